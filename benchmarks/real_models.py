@@ -1,0 +1,34 @@
+"""The public models that benchmarks and tests download, and inputs for them."""
+
+from pathlib import Path
+
+import numpy as np
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import LocalEntryNotFoundError
+
+MODELS = {
+    "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
+    "minilm-quantized": ("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"),
+    "kokoro": ("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"),
+    "piper": ("rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"),
+}
+
+
+def download(name: str) -> Path:
+    try:
+        return Path(hf_hub_download(*MODELS[name], local_files_only=True))
+    except LocalEntryNotFoundError:
+        return Path(hf_hub_download(*MODELS[name]))
+
+
+def inputs_for(name: str, tokens: int = 16) -> dict[str, np.ndarray]:
+    random = np.random.default_rng(0)
+    ids = random.integers(1, 100, (1, tokens), dtype=np.int64)
+    if name == "kokoro":
+        style = random.normal(0, 0.1, (1, 256)).astype(np.float32)
+        return {"input_ids": ids, "style": style, "speed": np.ones(1, np.float32)}
+    if name == "piper":
+        # Noise scales of 0 make it deterministic.
+        scales = np.array([0, 1, 0], np.float32)
+        return {"input": ids, "input_lengths": np.array([tokens], np.int64), "scales": scales}
+    return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}

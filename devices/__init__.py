@@ -1,0 +1,1 @@
+"""What a device supports and what it costs."""

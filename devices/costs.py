@@ -1,0 +1,18 @@
+"""What one graph costs on each device: the numbers that the simulator adds up."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from devices.spec import Link
+
+
+@dataclass(frozen=True, slots=True)
+class DeviceCosts:
+    node_ms: tuple[float, ...]
+    """Each node's time, in the graph's order, whether or not the device supports it."""
+    launch_ms: float
+    link: Link | None
+    priced_by: Mapping[str, int]
+    """How many nodes each source priced: "cost_ms", "preferred", "costs", "fallback" or "roofline"."""
+    assumed: Mapping[str, float]
+    """The speeds ("gflops", "memory_gb_per_s") that were needed and that the devices file left out."""

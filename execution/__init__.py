@@ -1,0 +1,1 @@
+"""Bundles on disk, and running them on onnxruntime."""

@@ -1,0 +1,1 @@
+"""The ModelPartitioner contract, the plan, its simulator, and the strategies."""

@@ -1,0 +1,45 @@
+"""What a strategy is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from partitioners.problem import Problem
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where each node runs.
+
+    `instances` maps each node's name to one of its `Problem.candidates`.
+
+    Without `subgraphs`, the framework groups the nodes into few subgraphs, and meets groups and limits by moving
+    nodes to later candidates. With them (lists of node names, in running order), it checks them, and neither merges
+    nor reorders.
+    """
+
+    instances: Mapping[str, str]
+    subgraphs: Sequence[Sequence[str]] | None = None
+
+
+@dataclass(frozen=True)
+class BoundedPlacement(Placement):
+    """A built-in search's result, with the bound that it proved for every valid plan."""
+
+    lower_bound_ms: float = 0.0
+
+
+class ModelPartitioner(ABC):
+    """A strategy. It only places nodes: the framework checks, wires, prices and writes.
+
+    Its options are its constructor's keyword arguments, each with a default.
+    The same problem must always get the same placement, since plans are cached by their inputs.
+    """
+
+    name: ClassVar[str]
+
+    @abstractmethod
+    def place(self, problem: "Problem") -> Placement:
+        """Choose an instance for each of `problem.nodes`."""

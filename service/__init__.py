@@ -1,0 +1,1 @@
+"""The doors, HTTP and the command line, over one set of use cases."""
