@@ -1,0 +1,1 @@
+"""Proved lower bounds on a plan's objective."""

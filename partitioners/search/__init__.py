@@ -1,0 +1,1 @@
+"""The searches behind the branch-parallel and cost-based strategies."""
