@@ -1,81 +1,157 @@
-"""The devices file, as data."""
+"""The devices file, as data. The fields' docstrings are the published schema's descriptions."""
 
-import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
 
+from devices.fields import (
+    Count,
+    Dtype,
+    Milliseconds,
+    Name,
+    NodeName,
+    NotBoolean,
+    Operator,
+    Positive,
+    Size,
+    Spec,
+    Speed,
+)
+from modelgraph.errors import did_you_mean, quoted
 from modelgraph.model import Target
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+MAX_INSTANCES = 1024
+PRESET_NAMES = ("nnapi", "coreml-mlprogram", "coreml-neuralnetwork")
 
-
-def parse_size(value: Any) -> Any:
-    """Bytes from "8MiB" or "1.5 GB". Anything but text is left for pydantic to judge."""
-    if not isinstance(value, str):
-        return value
-    match = _SIZE.fullmatch(value.strip())
-    if not match:
-        raise ValueError("should be a size such as 8MiB, 1.5GB or 4096.")
-    number, prefix, binary = match.groups()
-    return int(float(number) * (1024 if binary else 1000) ** (" kmgt".index((prefix or " ").lower())))
-
-
-Size = Annotated[int, Field(ge=0), BeforeValidator(parse_size, json_schema_input_type=int | str)]
 Fuser = Literal["none", "basic", "extended", "all", "default"]
 
 
-class Spec(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+def _choices(value: Any) -> list[Any]:
+    choices = value if isinstance(value, list) else [value]
+    leaves = (leaf for choice in choices for leaf in (choice if isinstance(choice, list) else [choice]))
+    if not choices or not all(isinstance(leaf, int | float | str | None) for leaf in leaves):
+        raise ValueError("should list the allowed values: numbers, strings, lists of them, or null for absent.")
+    return choices
 
 
 class OpRule(Spec):
-    """An operator that is supported only in some forms."""
+    """An operator that is supported only in some forms. A node must meet every condition."""
 
-    op: str
-    dtypes: list[str] | None = None
-    max_rank: int | None = Field(None, ge=0)
-    attributes: dict[str, list[Any]] = {}
-    constant_inputs: list[int] = []
+    op: Operator
+    """The operator, after its domain unless that is ONNX's own: Conv, com.microsoft:Gelu."""
+    dtypes: Annotated[list[Dtype], Field(min_length=1)] | None = None
+    """The types that its data inputs may have. Indices, shapes, conditions and a quantized bias aren't tested."""
+    max_rank: Count | None = None
+    """The most dimensions that its data inputs and its outputs may have."""
+    attributes: dict[Name, Annotated[list[Any], BeforeValidator(_choices, json_schema_input_type=Any)]] = Field({})
+    """The values that each attribute may have. null allows it to be absent."""
+    constant_inputs: list[Count] = Field([])
+    """The inputs, counted from 0, that must be weights or constants where they are given."""
+    input_dtypes: dict[Count, Annotated[list[Dtype], Field(min_length=1)]] = Field({})
+    """The types that single inputs may have, by position."""
+    input_ranks: dict[Count, Annotated[list[Count], Field(min_length=1)]] = Field({})
+    """The numbers of dimensions that single inputs may have, by position."""
+
+
+_OPERATOR = TypeAdapter[str](Operator)
+
+
+def _op_entry(value: Any) -> str | OpRule:
+    return OpRule.model_validate(value) if isinstance(value, dict | OpRule) else _OPERATOR.validate_python(value)
+
+
+_OP_ENTRIES = TypeAdapter(list[Annotated[Any, PlainValidator(_op_entry)]])
 
 
 class Link(Spec):
     """The connection between a device and host memory."""
 
-    gb_per_s: float = Field(gt=0)
-    latency_ms: float = Field(0, ge=0)
+    gb_per_s: Speed
+    """Its speed, in 10^9 bytes a second."""
+    latency_ms: Milliseconds = 0.0
+    """The time that each tensor takes besides."""
 
 
 class Runtime(Spec):
     """How onnxruntime runs a device's pieces."""
 
-    provider: str = "cpu"
-    threads: int | None = Field(None, ge=1)
+    provider: Name = "cpu"
+    """The execution provider."""
+    threads: Annotated[int, Field(ge=1, le=1024), NotBoolean] | None = None
+    """The threads that each instance may use."""
     fuser: Fuser = "default"
+    """onnxruntime's optimization level."""
 
 
 class Device(Spec):
-    name: str
-    count: int = Field(1, ge=1)
-    preset: str | None = None
-    ops: Literal["*"] | list[str | OpRule] = []
+    """What a device supports, what it costs and what limits it."""
+
+    name: Name
+    """What plans, pins and gates call it."""
+    count: Annotated[int, Field(ge=1, le=MAX_INSTANCES), NotBoolean] = 1
+    """How many identical instances there are: NAME:0, NAME:1 and so on. A single one is called NAME."""
+    kind: Name | None = None
+    """What cost tables call it. The default is its name."""
+    preset: str | None = Field(None, json_schema_extra={"enum": [*PRESET_NAMES, None]})
+    """A list of operators to start from, which the other fields extend."""
+    ops: Literal["*"] | list[str | OpRule] = Field([])
+    """The operators that it supports, or "*" for all. One of an operator's entries must match."""
     ops_file: str | None = None
-    nodes: list[str] = []
-    except_ops: list[str] = []
+    """A file of more operators, relative to this one: one a line, or a Markdown table. Command line only."""
+    nodes: list[NodeName] = Field([])
+    """Nodes that it supports by name, whatever their operator."""
+    except_ops: list[Operator] = Field([])
+    """Operators to take out of ops, ops_file and the preset."""
     static_shapes_only: bool = False
-    opset: int | None = Field(None, ge=1)
-    max_ir_version: int | None = Field(None, ge=3)
+    """Whether it needs every size of a node's inputs and outputs to be fixed."""
+    opset: Positive | None = None
+    """The ONNX opset that its pieces are converted to."""
+    max_ir_version: Annotated[int, Field(ge=3, le=2**31), NotBoolean] | None = None
+    """The newest ONNX IR version that its pieces may have."""
     last_resort: bool = False
-    gflops: float | None = Field(None, gt=0)
-    memory_gb_per_s: float | None = Field(None, gt=0)
-    launch_ms: float | None = Field(None, ge=0)
+    """Whether it takes only the nodes that no other device supports."""
+    gflops: Speed | None = None
+    """Its arithmetic speed, in 10^9 operations a second."""
+    memory_gb_per_s: Speed | None = None
+    """Its memory's speed, in 10^9 bytes a second."""
+    launch_ms: Milliseconds | None = None
+    """The time to start a subgraph. The default is a cost table's, or else 0."""
     link: Link | None = None
+    """Its connection to host memory. Without one, it shares host memory."""
     max_weight_bytes: Size | None = None
+    """The most weights that an instance holds: bytes, or a size such as 8MiB."""
     max_memory_bytes: Size | None = None
-    min_subgraph_size: int | None = Field(None, ge=1)
-    max_subgraphs: int | None = Field(None, ge=0)
+    """The most that an instance holds in weights and live tensors together."""
+    min_subgraph_size: Positive | None = None
+    """The fewest nodes that a subgraph on it may have."""
+    max_subgraphs: Count | None = None
+    """The most subgraphs that an instance may have."""
     runtime: Runtime = Runtime()
-    resources: dict[str, float] = {}
+    """How onnxruntime runs its pieces."""
+    resources: dict[Name, Annotated[float, Field(ge=0), NotBoolean]] = Field({})
+    """The Ray resources that each instance needs."""
+
+    @field_validator("ops", mode="before")
+    @classmethod
+    def _read_ops(cls, value: Any) -> Any:
+        # Each entry is judged as the one thing that it looks like, so a fault is told once.
+        if isinstance(value, str) and value.strip() == "*":
+            return "*"
+        if not isinstance(value, list | tuple):
+            raise ValueError('should be a list of operators, such as [Conv, Relu], or "*" in plain quotes for all.')
+        entries = _OP_ENTRIES.validate_python(value)
+        if any(isinstance(entry, OpRule) and entry.op == "*" for entry in entries):
+            raise ValueError('a rule is for one operator, so its op can\'t be "*". Write a rule for each.')
+        return "*" if "*" in entries else entries
+
+    @field_validator("preset")
+    @classmethod
+    def _known_preset(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        if (name := value.strip().lower()) not in PRESET_NAMES:
+            raise ValueError(f"unknown preset {quoted(value)}.{preset_hint(value)}")
+        return name
 
     @property
     def instance_names(self) -> list[str]:
@@ -85,8 +161,35 @@ class Device(Spec):
     def target(self) -> Target:
         return Target(self.opset, self.max_ir_version, self.static_shapes_only)
 
+    @property
+    def cost_kind(self) -> str:
+        return self.kind or self.name
+
 
 class DeviceList(Spec):
     """The devices in priority order. The last is the fallback."""
 
-    devices: list[Device] = Field(min_length=1)
+    devices: list[Device] = Field(min_length=1, max_length=MAX_INSTANCES)
+
+    @model_validator(mode="after")
+    def _distinct_names(self) -> Self:
+        if (total := sum(device.count for device in self.devices)) > MAX_INSTANCES:
+            raise ValueError(f"there are {total:,} instances, over the limit of {MAX_INSTANCES:,}. Lower a count.")
+        owners: dict[str, Device] = {}
+        for device in self.devices:
+            for name in dict.fromkeys([device.name, *device.instance_names]):
+                if name not in owners:
+                    owners[name] = device
+                elif owners[name].name == device.name:
+                    raise ValueError(f"two devices are named {quoted(name)}. Rename one, or list it once with a count.")
+                else:
+                    counted = device if name != device.name else owners[name]
+                    raise ValueError(
+                        f"{quoted(name)} is both a device and an instance of {quoted(counted.name)}. Rename one."
+                    )
+        return self
+
+
+def preset_hint(word: str) -> str:
+    """Sentences, with a leading space, for someone who wrote `word` for a preset."""
+    return f"{did_you_mean(word, PRESET_NAMES)} The presets are {', '.join(PRESET_NAMES)}."

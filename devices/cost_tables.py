@@ -1,0 +1,127 @@
+"""Cost tables: measured times, keyed so that they serve any model with the same nodes."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from devices.fields import Milliseconds, Name, Spec
+from devices.spec import Device, Link, Runtime
+from modelgraph.errors import InputError
+from modelgraph.graph import Node, Tensor
+from modelgraph.text import decode, parse_json
+from modelgraph.validation import validated
+
+FORMAT_VERSION = 1
+MAX_TABLE_BYTES = 64 * 2**20
+
+NodeKey = tuple[str, tuple[tuple[str, Any], ...], tuple[str, ...], tuple[str, ...]]
+"""The operator, its attributes in order of name, and its inputs' and outputs' types."""
+
+
+def _attribute(value: Any) -> Any:
+    items = value if isinstance(value, list | tuple) else [value]
+    if not all(isinstance(item, int | float | str) for item in items):
+        raise ValueError("should be a number, a string, or a list of them.")
+    return tuple(value) if isinstance(value, list) else value
+
+
+class NodeCost(Spec):
+    """The time of every node with this operator, attributes, shapes and data types."""
+
+    op: str
+    """The operator, after its domain unless that is ONNX's own."""
+    attributes: dict[str, Annotated[Any, BeforeValidator(_attribute)]] = Field({})
+    """Its numbers, strings and lists of them, with the operator's defaults filled in."""
+    inputs: list[str] = Field([])
+    """Each input's type and shape: "float32[1x3]", "const int64[2]", or "" where one is left out."""
+    outputs: list[str] = Field([])
+    """Each output's type and shape."""
+    ms: Milliseconds
+    """Its time."""
+
+    @property
+    def key(self) -> NodeKey:
+        return self.op, tuple(sorted(self.attributes.items())), tuple(self.inputs), tuple(self.outputs)
+
+
+class KindCosts(Spec):
+    """What was measured on one kind of device."""
+
+    kind: Name
+    """It prices the devices with this kind, or with this name and no kind."""
+    runtime: Runtime | None = None
+    """It prices only devices with these runtime settings. Without them, any."""
+    source: str = ""
+    """Where the figures come from, for people."""
+    launch_ms: Milliseconds | None = None
+    """The time to start a subgraph, for devices that state none."""
+    link: Link | None = None
+    """What handing a tensor over at a cut costs, for devices that state no link."""
+    nodes: list[NodeCost] = Field([])
+    """The nodes' times."""
+
+    def prices(self, device: Device) -> bool:
+        return self.kind == device.cost_kind and self.runtime in (None, device.runtime)
+
+
+class CostTable(Spec):
+    """Times of nodes, launches and hand-overs, by kind of device."""
+
+    format_version: Literal[1]
+    """The version of this format."""
+    kinds: list[KindCosts]
+    """One entry for each kind of device and its runtime settings."""
+
+
+@dataclass(frozen=True)
+class CostLayers:
+    """A time comes from `preferred`; else the fastest of `tables`; else `fallback`; else the roofline."""
+
+    preferred: CostTable | None = None
+    tables: tuple[CostTable, ...] = ()
+    fallback: CostTable | None = None
+
+    @property
+    def digest(self) -> str:
+        layers = [table and table.model_dump() for table in (self.preferred, self.fallback, *self.tables)]
+        return hashlib.sha256(json.dumps(layers, sort_keys=True).encode()).hexdigest()
+
+
+def parse_cost_table(data: bytes, field: str) -> CostTable:
+    """A table from a file's bytes. `field` names the flag or form field that gave it."""
+    if len(data) > MAX_TABLE_BYTES:
+        message = f"The {field} file is over the limit of {MAX_TABLE_BYTES:,} bytes. Is it the right file?"
+        raise InputError("too-large", message, field)
+    return cost_table_from(parse_json(decode(data, field), field), field)
+
+
+def cost_table_from(data: Any, field: str) -> CostTable:
+    """A table from parsed JSON."""
+    if isinstance(data, list):
+        message = f"The {field} file is a list, not a cost table. If onnxruntime's profiler wrote it,"
+        raise InputError(f"bad-{field}", f"{message} convert it with `partita costs import`.", field)
+    if not isinstance(data, dict) or "format_version" not in data:
+        message = f"The {field} file is not a cost table: it has no format_version. Make one with `partita profile`."
+        raise InputError(f"bad-{field}", message, field)
+    version = data["format_version"]
+    if type(version) is int and version > FORMAT_VERSION:
+        message = f"The {field} table has format_version {version}, and this Partita reads {FORMAT_VERSION}."
+        raise InputError(f"bad-{field}", f"{message} Upgrade Partita, or profile again.", field)
+    fields = {key: value for key, value in data.items() if key != "$schema"}
+    return validated(CostTable, fields, field, f"The {field} table")
+
+
+def node_key(node: Node) -> NodeKey:
+    return node.op, tuple(sorted(node.attributes.items())), _types(node.operands), _types(node.results)
+
+
+def _types(tensors: tuple[Tensor | None, ...]) -> tuple[str, ...]:
+    return tuple("" if tensor is None else _type(tensor) for tensor in tensors)
+
+
+def _type(tensor: Tensor) -> str:
+    shape = "?" if tensor.assumed_shape is None else "x".join(map(str, tensor.assumed_shape))
+    return f"{'const ' if tensor.constant else ''}{tensor.dtype or '?'}[{shape}]"

@@ -1,0 +1,77 @@
+"""Prices a graph's nodes on each device: from the graph itself, from cost tables, or by the roofline."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from devices.cost_tables import CostLayers, CostTable, KindCosts, NodeKey, node_key
+from devices.costs import DeviceCosts
+from devices.spec import Device, DeviceList
+from modelgraph.graph import Graph
+
+FALLBACK_SPEEDS = {"gflops": 50.0, "memory_gb_per_s": 10.0}
+ACCELERATOR_SPEEDS = {"gflops": 1000.0, "memory_gb_per_s": 50.0}
+UNSTATED_COST_MS = 1.0
+
+_Layer = tuple[str, list[KindCosts]]
+
+
+def price_graph(graph: Graph, devices: DeviceList, layers: CostLayers) -> tuple[DeviceCosts, ...]:
+    """Each device's costs, in the devices' order."""
+    fallback = devices.devices[-1]
+    stacks = [_layers_for(device, layers) if graph.runnable else [] for device in devices.devices]
+    keys = [node_key(node) for node in graph.nodes] if any(stacks) else []
+    return tuple(
+        _price(graph, keys, device, stack, FALLBACK_SPEEDS if _is_twin(device, fallback) else ACCELERATOR_SPEEDS)
+        for device, stack in zip(devices.devices, stacks, strict=True)
+    )
+
+
+def _is_twin(device: Device, fallback: Device) -> bool:
+    """Two cores listed apart are no faster than each other."""
+    labels = {"name", "count", "kind", "resources"}
+    return all(getattr(device, name) == getattr(fallback, name) for name in Device.model_fields.keys() - labels)
+
+
+def _layers_for(device: Device, layers: CostLayers) -> list[_Layer]:
+    """The layers that know the device, strongest first."""
+    named: list[tuple[str, Sequence[CostTable | None]]] = [
+        ("preferred", [layers.preferred]),
+        ("costs", layers.tables),
+        ("fallback", [layers.fallback]),
+    ]
+    found = [
+        (name, [kind for table in tables if table for kind in table.kinds if kind.prices(device)])
+        for name, tables in named
+    ]
+    return [(name, kinds) for name, kinds in found if kinds]
+
+
+def _price(
+    graph: Graph, keys: list[NodeKey], device: Device, stack: list[_Layer], defaults: dict[str, float]
+) -> DeviceCosts:
+    measured: dict[NodeKey, tuple[float, str]] = {}
+    for name, kinds in reversed(stack):
+        slowest_first = sorted((cost for kind in kinds for cost in kind.nodes), key=lambda cost: -cost.ms)
+        measured.update((cost.key, (cost.ms, name)) for cost in slowest_first)
+    ms_per_flop = 1e-6 / (device.gflops or defaults["gflops"])
+    ms_per_byte = 1e-6 / (device.memory_gb_per_s or defaults["memory_gb_per_s"])
+    times, sources = [], []
+    for index, node in enumerate(graph.nodes):
+        if node.cost_ms is not None:
+            ms, source = node.cost_ms.get(device.name, UNSTATED_COST_MS), "cost_ms"
+        elif measured and keys[index] in measured:
+            ms, source = measured[keys[index]]
+        else:
+            # The roofline (Williams et al., CACM 2009): arithmetic and memory traffic overlap.
+            ms, source = max(node.flops * ms_per_flop, node.accessed_bytes * ms_per_byte), "roofline"
+        times.append(ms)
+        sources.append(source)
+    priced_by = dict(Counter(sources))
+    unstated = {name: speed for name, speed in defaults.items() if getattr(device, name) is None}
+    launch_ms, link = device.launch_ms, device.link
+    for _, kinds in stack:
+        if launch_ms is None:
+            launch_ms = min((kind.launch_ms for kind in kinds if kind.launch_ms is not None), default=None)
+        if link is None:
+            link = max((kind.link for kind in kinds if kind.link), key=lambda link: link.gb_per_s, default=None)
+    return DeviceCosts(tuple(times), launch_ms or 0.0, link, priced_by, unstated if "roofline" in priced_by else {})
