@@ -9,6 +9,8 @@ from partitioners.options import Objective
 
 FORMAT_VERSION = 1
 
+MoveReason = Literal["group", "out-of-memory", "below-minimum-size", "too-many-subgraphs"]
+
 
 class Record(BaseModel):
     # Unknown fields are ignored: later releases add some without a new format version.
@@ -92,7 +94,7 @@ class Move(Record):
 
     nodes: list[str]
     instance: str
-    reason: Literal["group", "out-of-memory", "below-minimum-size", "too-many-subgraphs"]
+    reason: MoveReason
 
 
 class Rewrite(Record):

@@ -1,0 +1,17 @@
+"""Sizes, times and counts as people read them."""
+
+
+def size(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if abs(count) < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.1f} TiB"
+
+
+def duration(milliseconds: float) -> str:
+    return f"{milliseconds:,.0f} ms" if abs(milliseconds) >= 1000 else f"{milliseconds:.4g} ms"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

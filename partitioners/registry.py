@@ -1,0 +1,165 @@
+"""Finds a strategy by name: built in, from an entry point, or from a file."""
+
+import hashlib
+import importlib
+import inspect
+import json
+import sys
+import types
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from modelgraph.errors import InputError, did_you_mean, listed, quoted
+from modelgraph.text import read_bytes
+from partitioners.contract import ModelPartitioner
+from partitioners.planning import describe_exception
+
+ENTRY_POINT_GROUP = "partita.partitioners"
+BUILT_IN = {
+    "greedy-first-support": ("partitioners.greedy", "GreedyFirstSupport"),
+    "branch-parallel": ("partitioners.branch_parallel", "BranchParallel"),
+    "cost-based": ("partitioners.cost_based", "CostBased"),
+}
+_SHARED_OPTIONS = {"branch-parallel": ["objective"], "cost-based": ["objective", "effort", "deadline_s"]}
+
+
+class PartitionerInfo(BaseModel):
+    name: str
+    summary: str
+    options: dict[str, Any]
+    """Its own options, for `partitioner_option`, with their defaults."""
+    uses: list[str] = []
+    """The request's options that steer it."""
+    error: str | None = None
+    """Why a plug-in can't be loaded."""
+
+
+@dataclass(frozen=True, slots=True)
+class Strategy:
+    kind: type[ModelPartitioner]
+    version: str
+    """What a plan's id must cover besides Partita's own source."""
+
+    def create(self, settings: Sequence[str] = ()) -> ModelPartitioner:
+        """An instance with NAME=VALUE `settings`. A value is JSON, or text where the default is text."""
+        defaults = _options_of(self.kind)
+        arguments = {}
+        for setting in settings:
+            name, separator, text = (part.strip() for part in setting.partition("="))
+            if not separator or name not in defaults:
+                known = f"Write NAME=VALUE, with one of {listed(list(defaults), 20)}." if defaults else "It has none."
+                message = f"{quoted(setting)} is no option of partitioner {quoted(self.kind.name)}. {known}"
+                raise InputError("bad-option", message, "partitioner_option")
+            arguments[name] = _option_value(name, text, defaults[name])
+        partitioner: ModelPartitioner = _guarded(self.kind.name, "created", partial(self.kind, **arguments))
+        return partitioner
+
+
+def find_strategy(name: str, allow_files: bool = False) -> Strategy:
+    """`allow_files` is for the command line alone: it runs the code in FILE.py:Class."""
+    if name in BUILT_IN:
+        module, class_name = BUILT_IN[name]
+        return Strategy(getattr(importlib.import_module(module), class_name), "")
+    if name in _installed():
+        return _from_entry_point(_installed()[name])
+    file, _, class_name = name.rpartition(":")
+    if file.endswith(".py") and allow_files:
+        return _from_file(name, Path(file), class_name)
+    known = [*BUILT_IN, *_installed()]
+    hint = did_you_mean(name, known) or f" Choose from {listed(known, 20)}."
+    if ".py" in name:
+        hint = " Write FILE.py:Class." if allow_files else f" A file works only on the command line.{hint}"
+    raise InputError("unknown-partitioner", f"There is no partitioner {quoted(name)}.{hint}", "partitioner")
+
+
+def describe_partitioners() -> list[PartitionerInfo]:
+    return [_describe(name) for name in dict.fromkeys([*BUILT_IN, *_installed()])]
+
+
+def _describe(name: str) -> PartitionerInfo:
+    try:
+        kind = find_strategy(name).kind
+    except InputError as error:
+        return PartitionerInfo(name=name, summary="", options={}, error=error.message)
+    summary = inspect.cleandoc(kind.__doc__ or "").partition("\n")[0]
+    options = json.loads(json.dumps(_options_of(kind), default=repr))
+    return PartitionerInfo(name=name, summary=summary, options=options, uses=_SHARED_OPTIONS.get(name, []))
+
+
+@cache
+def _installed() -> dict[str, EntryPoint]:
+    return {point.name: point for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda each: each.name)}
+
+
+def _from_entry_point(point: EntryPoint) -> Strategy:
+    kind = _checked(point.name, _guarded(point.name, "loaded", point.load))
+    # An editable install changes without a new version number.
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    source = Path(file).read_bytes() if file and Path(file).is_file() else b""
+    release = point.dist.version if point.dist else ""
+    return Strategy(kind, f"{point.value} {release} {hashlib.sha256(source).hexdigest()}")
+
+
+def _from_file(name: str, path: Path, class_name: str) -> Strategy:
+    source = read_bytes(path, "partitioner")
+    digest = hashlib.sha256(source).hexdigest()
+    module = types.ModuleType(f"partita_plug_in_{digest[:16]}")
+    module.__file__ = str(path)
+    # Registered first, as dataclasses look their module up. The bytes that run are the bytes that were hashed.
+    sys.modules[module.__name__] = module
+    _guarded(name, "loaded", lambda: exec(compile(source, path, "exec"), vars(module)))
+    if not hasattr(module, class_name):
+        classes = [key for key, value in vars(module).items() if _is_strategy(value)]
+        hint = f" It has {listed(classes)}." if classes else " It has no subclass of partita.ModelPartitioner."
+        raise InputError("bad-partitioner", f"{quoted(str(path))} has no {quoted(class_name)}.{hint}", "partitioner")
+    return Strategy(_checked(name, getattr(module, class_name)), f"{class_name} {digest}")
+
+
+def _is_strategy(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, ModelPartitioner) and value is not ModelPartitioner
+
+
+def _checked(name: str, kind: Any) -> type[ModelPartitioner]:
+    if not _is_strategy(kind):
+        fault = "is not a subclass of partita.ModelPartitioner"
+    elif not isinstance(getattr(kind, "name", None), str):
+        fault = 'has no name. Add one to the class: name = "my-strategy"'
+    elif inspect.isabstract(kind):
+        fault = "has no place(self, problem) method"
+    else:
+        checked: type[ModelPartitioner] = kind
+        return checked
+    raise InputError("bad-partitioner", f"Partitioner {quoted(name)} {fault}.", "partitioner")
+
+
+def _guarded(name: str, verb: str, action: Callable[[], Any]) -> Any:
+    try:
+        return action()
+    except (Exception, SystemExit) as error:
+        message = f"Partitioner {quoted(name)} can't be {verb}: {describe_exception(error)}"
+        raise InputError("bad-partitioner", message, "partitioner") from None
+
+
+def _options_of(kind: type[ModelPartitioner]) -> dict[str, Any]:
+    parameters = inspect.signature(kind).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not inspect.Parameter.empty}
+
+
+def _option_value(name: str, text: str, default: Any) -> Any:
+    if isinstance(default, str):
+        return text
+    try:
+        value = json.loads(text)
+    except (ValueError, RecursionError):
+        value = text
+    expected = {bool: (bool,), int: (int,), float: (int, float)}.get(type(default))
+    if expected and type(value) not in expected:
+        message = f"The option {quoted(name)} takes a value like {json.dumps(default)}, not {quoted(text)}."
+        raise InputError("bad-option", message, "partitioner_option")
+    return value
