@@ -1,0 +1,200 @@
+"""`Executor`: runs a bundle."""
+
+import os
+import sys
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any, Self
+
+from devices.spec import Fuser
+from execution.bundle import Bundle, open_bundle
+from execution.engine import Engine, Ticket
+from execution.feeds import FeedChecker
+from execution.piece import Piece, check_runnable
+from execution.plan_reading import MAX_IN_FLIGHT
+from execution.scheduling import Scheduler
+from execution.sessions import usable_cores
+from execution.settings import (
+    ENGINES,
+    EXECUTORS,
+    FUSERS,
+    EngineKind,
+    ExecutorKind,
+    check_choice,
+    chosen_executor,
+    default_threads,
+    planned_runtimes,
+    with_threads,
+)
+from execution.trace import Trace
+from modelgraph.errors import InputError
+from partitioners.plan import Plan
+
+DEFAULT_TRACE = "partita-trace.json"
+
+
+class Executor:
+    """Runs a bundle's pieces and gives the whole model's outputs. Several threads may call one executor.
+
+    A tensor is a NumPy array, a sequence a list, and an empty optional None. Faults raise `PartitaError`.
+    """
+
+    def __init__(self, plan: Plan, engine: Engine, in_flight: int, resources: ExitStack) -> None:
+        """Use `Executor.open`."""
+        self._plan = plan
+        self._engine = engine
+        self._in_flight = in_flight
+        self._feeds = FeedChecker(plan)
+        # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
+        self._close = weakref.finalize(self, resources.close)
+
+    @classmethod
+    def open(
+        cls,
+        bundle: str | os.PathLike[str],
+        *,
+        fuser: Fuser | None = None,
+        executor: ExecutorKind = "default",
+        in_flight: int | None = None,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
+        trace: str | os.PathLike[str] | None = None,
+        engine: EngineKind = "local",
+        ray_address: str | None = None,
+    ) -> Self:
+        """Loads a bundle: a folder or a zip.
+
+        fuser: onnxruntime's optimization level, in place of each device's `runtime.fuser`.
+        executor: `simple` runs one piece at a time. `profiling` is `parallel`, and on closing it writes
+            a Chrome trace to `trace` and prints predicted against measured times to standard error.
+        in_flight: how many requests run at once, in place of the plan's number. Others wait their turn.
+        custom_ops: shared libraries of custom operators.
+        engine: `ray` gives each device instance an actor, on the cluster at `ray_address` or on a local one.
+        """
+        _check_options(fuser, executor, engine, trace, ray_address)
+        libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else list(custom_ops)
+        with ExitStack() as stack:
+            opened = stack.enter_context(open_bundle(bundle))
+            plan = opened.plan
+            check_runnable(plan)
+            in_flight = _checked_in_flight(in_flight, plan.in_flight)
+            recording = None
+            if executor == "profiling" or trace is not None:
+                executor, recording = "profiling", Trace(plan)
+                stack.callback(_report, recording, Path(trace or DEFAULT_TRACE).absolute())
+            running = _local_engine(opened, fuser, executor, in_flight, libraries, recording)
+            stack.callback(running.close)
+            return cls(plan, running, in_flight, stack.pop_all())
+
+    @property
+    def inputs(self) -> list[str]:
+        """The model's input names, in declared order."""
+        return list(self._plan.inputs)
+
+    @property
+    def outputs(self) -> list[str]:
+        """The model's output names, in declared order."""
+        return list(self._plan.outputs)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name. Subgraphs that don't depend on each other overlap."""
+        ticket = self._engine.submit(self._feeds.checked(feed), self._in_flight)
+        try:
+            return self._named(ticket)
+        finally:
+            ticket.cancel()
+
+    def stream(
+        self, feeds: Iterable[Mapping[str, Any]], *, in_flight: int | None = None
+    ) -> Generator[dict[str, Any], None, None]:
+        """Each feed's outputs, in order, with up to `in_flight` feeds under way.
+
+        A feed is copied as it is taken, so its arrays may be reused. An error comes after the outputs of all
+        earlier feeds. Closing or dropping the generator cancels the rest.
+        """
+        return self._stream(iter(feeds), _checked_in_flight(in_flight, self._in_flight))
+
+    def close(self) -> None:
+        """Stops running requests, which raise, and frees the pieces."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _stream(self, feeds: Iterable[Mapping[str, Any]], in_flight: int) -> Generator[dict[str, Any], None, None]:
+        window: deque[Ticket] = deque()
+        fault: Exception | None = None
+        source = iter(feeds)
+        try:
+            while True:
+                try:
+                    window.append(self._engine.submit(self._feeds.checked(next(source), copy=True), in_flight))
+                except StopIteration:
+                    break
+                except Exception as error:
+                    fault = error
+                    break
+                while window and (len(window) >= in_flight or window[0].done()):
+                    yield self._oldest(window)
+            while window:
+                yield self._oldest(window)
+            if fault:
+                raise fault
+        finally:
+            # Newest first, or each cancellation would let the next request start.
+            for ticket in reversed(window):
+                ticket.cancel()
+
+    def _oldest(self, window: deque[Ticket]) -> dict[str, Any]:
+        outputs = self._named(window[0])
+        window.popleft()
+        return outputs
+
+    def _named(self, ticket: Ticket) -> dict[str, Any]:
+        return dict(zip(self._plan.outputs, ticket.result(), strict=True))
+
+
+def _check_options(fuser: str | None, executor: str, engine: str, trace: object, ray_address: str | None) -> None:
+    check_choice("fuser", fuser or "default", FUSERS)
+    check_choice("executor", executor, EXECUTORS)
+    check_choice("engine", engine, ENGINES)
+    if trace is not None and executor not in ("default", "profiling"):
+        raise InputError("bad-option", f"The {executor} executor writes no trace. Use the profiling one.", "trace")
+    if ray_address is not None and engine != "ray":
+        raise InputError("bad-option", "A Ray address needs the ray engine. Add --engine ray.", "ray_address")
+
+
+def _checked_in_flight(given: int | None, default: int) -> int:
+    if given is not None and not (isinstance(given, int) and 1 <= given <= MAX_IN_FLIGHT):
+        raise InputError("bad-option", f"in_flight must be a whole number from 1 to {MAX_IN_FLIGHT:,}.", "in_flight")
+    return given or default
+
+
+def _local_engine(
+    bundle: Bundle,
+    fuser: Fuser | None,
+    executor: ExecutorKind,
+    in_flight: int,
+    custom_ops: Sequence[str | os.PathLike[str]],
+    trace: Trace | None,
+) -> Engine:
+    plan = bundle.plan
+    runtimes = planned_runtimes(plan, fuser)
+    overlapped = chosen_executor(runtimes, executor) != "simple"
+    runtimes = with_threads(runtimes, default_threads(plan, usable_cores(), in_flight, overlapped))
+    pieces = [
+        Piece(number, subgraph, bundle.folder / str(subgraph.file), runtimes[subgraph.device], custom_ops)
+        for number, subgraph in enumerate(plan.subgraphs)
+    ]
+    return Scheduler(plan, pieces, overlapped, trace.record if trace else None)
+
+
+def _report(trace: Trace, path: Path) -> None:
+    if trace.times():
+        trace.write(path)
+        print(f"{trace.table()}\nWrote {path}, which Perfetto opens.", file=sys.stderr)

@@ -1,0 +1,66 @@
+"""One subgraph's file, loaded."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from devices.spec import Runtime
+from execution.plan_reading import damaged
+from execution.sessions import cause_of, open_session
+from execution.values import Caller
+from modelgraph.errors import InputError, PartitaError, RunError, listed, printable, quoted
+from partitioners.plan import Plan, PlannedSubgraph
+
+
+def piece_title(number: int, subgraph: PlannedSubgraph) -> str:
+    return f"subgraph {number} ({printable(subgraph.file or '')}) on {quoted(subgraph.device)}"
+
+
+def check_runnable(plan: Plan) -> None:
+    if any(subgraph.file is None for subgraph in plan.subgraphs):
+        message = "This plan is of a JSON graph, which has no pieces to run. Partition an ONNX model."
+        raise InputError("not-runnable", message, "bundle")
+
+
+class Piece:
+    """Takes and gives values in the order of the subgraph's indexes. Its errors name it and its device."""
+
+    def __init__(
+        self,
+        number: int,
+        subgraph: PlannedSubgraph,
+        model: Path | bytes,
+        runtime: Runtime,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
+        adjust: Callable[[Any], None] | None = None,
+    ) -> None:
+        self._title = piece_title(number, subgraph)
+        try:
+            session = open_session(model, runtime, custom_ops, adjust)
+        except InputError as error:
+            raise InputError(error.code, f"Can't load {self._title}. {error}", error.field) from None
+        except Exception as error:
+            raise RunError("piece-load-failed", f"Can't load {self._title}: {load_fault(error)}") from None
+        self._inputs = subgraph.input_names
+        self._call = Caller(session, subgraph.output_names)
+        positions = {name: position for position, name in enumerate(self._call.outputs)}
+        self._positions = [positions[name] for name in subgraph.output_names]
+        strange = {item.name for item in session.get_inputs()} ^ set(self._inputs)
+        strange |= positions.keys() - {item.name for item in session.get_outputs()}
+        if strange:
+            raise damaged("bundle", f"the plan and the file of {self._title} disagree about {listed(sorted(strange))}")
+
+    def run(self, inputs: Sequence[Any], options: Any) -> list[Any]:
+        try:
+            made = self._call(dict(zip(self._inputs, inputs, strict=True)), options)
+        except PartitaError:
+            raise
+        except Exception as error:
+            raise RunError("piece-failed", f"Running {self._title} failed: {cause_of(error)}") from None
+        return [made[position] for position in self._positions]
+
+
+def load_fault(error: Exception) -> str:
+    unknown_operator = "is not a registered function/op" in str(error)
+    return cause_of(error) + (" Give the operator's library with --custom-ops." if unknown_operator else "")

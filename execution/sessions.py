@@ -1,0 +1,117 @@
+"""The one place that imports onnxruntime and makes its sessions."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from devices.spec import Runtime
+from modelgraph.errors import InputError, did_you_mean, listed, printable, quoted
+from modelgraph.telemetry import disable_telemetry
+
+disable_telemetry()
+
+import onnxruntime as ort  # noqa: E402
+
+__all__ = ["cause_of", "open_session", "ort", "provider_named", "run_options", "session_options", "usable_cores"]
+
+_LEVELS = {
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
+# Errors come back as exceptions. Logged as well, they would show twice.
+_FATAL_ONLY = 4
+_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_SOURCE_LINE = re.compile(
+    r"/\S+\.(?:cc|cpp|h):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? )?"
+)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    try:
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return max(1, min(cores, round(int(quota) / int(period))))
+    except (OSError, ValueError):
+        return cores
+
+
+def provider_named(name: str) -> str:
+    """onnxruntime's name for a provider that is written as `cuda` or `CUDAExecutionProvider`."""
+    available: dict[str, str] = {_short(provider): provider for provider in ort.get_available_providers()}
+    if _short(name) not in available:
+        message = (
+            f"This onnxruntime has no execution provider {quoted(name)}, only {listed(sorted(available), 20)}."
+            f"{did_you_mean(_short(name), available)} Install a build that has it, or change runtime.provider."
+        )
+        raise InputError("missing-provider", message, "devices")
+    return available[_short(name)]
+
+
+def _short(provider: str) -> str:
+    return provider.strip().lower().removesuffix("executionprovider")
+
+
+def session_options(runtime: Runtime, custom_ops: Sequence[str | os.PathLike[str]] = ()) -> Any:
+    """The settings of a piece, which shares the cores and the memory with many others."""
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = runtime.threads or usable_cores()
+    if runtime.fuser in _LEVELS:
+        options.graph_optimization_level = _LEVELS[runtime.fuser]
+    # A pool that spins after its piece has ended takes the cores from the next piece.
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    # An arena for each piece would keep that piece's peak for good, so memory would be the sum of all peaks.
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+    add_custom_ops(options, custom_ops)
+    return options
+
+
+def add_custom_ops(options: Any, libraries: Sequence[str | os.PathLike[str]]) -> None:
+    for library in libraries:
+        try:
+            # A bare name would be looked for on the system's library path.
+            options.register_custom_ops_library(str(Path(library).absolute()))
+        except Exception as error:
+            message = (
+                f"Can't load the custom operators in {quoted(str(library))}: {cause_of(error)} "
+                "Give a shared library that exports RegisterCustomOps."
+            )
+            raise InputError("bad-custom-ops", message, "custom_ops") from None
+
+
+def open_session(
+    model: Path | bytes,
+    runtime: Runtime,
+    custom_ops: Sequence[str | os.PathLike[str]] = (),
+    adjust: Callable[[Any], None] | None = None,
+) -> Any:
+    """An `InferenceSession` on the runtime's provider and no other. `adjust` may change the `SessionOptions`."""
+    provider = provider_named(runtime.provider)
+    options = session_options(runtime, custom_ops)
+    if adjust:
+        adjust(options)
+    session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)
+    # A provider whose own libraries are absent is listed as available, and then dropped with a mere warning.
+    if provider not in session.get_providers():
+        message = f"onnxruntime could not start {provider}. Install its libraries, or change runtime.provider."
+        raise InputError("missing-provider", message, "devices")
+    return session
+
+
+def run_options() -> Any:
+    """Quiet options for one request. Setting `terminate` on them stops its pieces at their next node."""
+    options = ort.RunOptions()
+    options.log_severity_level = _FATAL_ONLY
+    return options
+
+
+def cause_of(error: BaseException) -> str:
+    """onnxruntime's message as one sentence, without its status codes and C++ signatures."""
+    text = " ".join(_SOURCE_LINE.sub("", _STATUS.sub("", str(error)[:4000])).split()) or type(error).__name__
+    return f"{printable(text[:600]).rstrip('.')}."

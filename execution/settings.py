@@ -1,0 +1,47 @@
+"""Turns the plan's runtime settings and the user's overrides into those that each instance runs with."""
+
+from typing import Literal, get_args
+
+from devices.spec import Fuser, Runtime
+from modelgraph.errors import InputError, did_you_mean, listed, quoted
+from partitioners.plan import Plan
+
+ExecutorKind = Literal["simple", "parallel", "profiling", "default"]
+EngineKind = Literal["local", "ray"]
+FUSERS: tuple[str, ...] = get_args(Fuser)
+EXECUTORS: tuple[str, ...] = get_args(ExecutorKind)
+ENGINES: tuple[str, ...] = get_args(EngineKind)
+# Each piece has a pool of its own, and the system limits a process's threads.
+_MOST_DEFAULT_THREADS = 2048
+
+
+def check_choice(field: str, word: str, known: tuple[str, ...]) -> None:
+    if word not in known:
+        hint = did_you_mean(str(word), known) or f" Choose from {listed(known)}."
+        raise InputError("bad-option", f"There is no {field} {quoted(str(word))}.{hint}", field)
+
+
+def planned_runtimes(plan: Plan, fuser: Fuser | None) -> dict[str, Runtime]:
+    """By instance, for those that have a subgraph."""
+    declared = {instance.name: instance.runtime for instance in plan.instances}
+    runtimes = {subgraph.device: declared.get(subgraph.device, Runtime()) for subgraph in plan.subgraphs}
+    return {name: runtime.model_copy(update={"fuser": fuser or runtime.fuser}) for name, runtime in runtimes.items()}
+
+
+def chosen_executor(runtimes: dict[str, Runtime], executor: ExecutorKind) -> ExecutorKind:
+    """Without fusion one is hunting a fault, and wants one piece at a time."""
+    if executor != "default":
+        return executor
+    return "simple" if all(runtime.fuser == "none" for runtime in runtimes.values()) else "parallel"
+
+
+def default_threads(plan: Plan, cores: int, in_flight: int, overlapped: bool) -> int:
+    """For a device that sets none: the cores, shared among the instances that the plan keeps busy at once."""
+    work = sum(subgraph.end_ms - subgraph.start_ms for subgraph in plan.subgraphs)
+    interval = max(plan.predicted.period_ms, plan.predicted.latency_ms / in_flight)
+    busy = max(1, round(work / interval)) if overlapped and interval > 0 else 1
+    return max(1, min(cores // busy, 1 + _MOST_DEFAULT_THREADS // max(1, len(plan.subgraphs))))
+
+
+def with_threads(runtimes: dict[str, Runtime], threads: int) -> dict[str, Runtime]:
+    return {name: each.model_copy(update={"threads": each.threads or threads}) for name, each in runtimes.items()}
