@@ -26,6 +26,9 @@ def parse_yaml(text: str, field: str) -> Any:
     try:
         return _Builder(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), field).document()
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):
+            # libyaml reads ahead, and may meet its own limit before we meet ours.
+            raise too_deep(field) from None
         number = error.problem_mark.line if error.problem_mark else 0
         line = "".join(text.split("\n")[number : number + 1])
         problem = f"{error.problem}{f' ({error.context})' if error.context else ''}."
