@@ -1,0 +1,1 @@
+"""Reads ONNX models into planning graphs, and writes their pieces."""

@@ -1,0 +1,1 @@
+"""Finds the type, the shape and, for shape arithmetic, the value of every tensor."""

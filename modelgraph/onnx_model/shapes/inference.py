@@ -1,0 +1,134 @@
+"""Walks a graph in running order, and records a `Fact` for every tensor.
+
+ONNX's inference gives up where a shape is computed. So each node gets ONNX's answer, sharpened by rules that use
+the values of shape tensors, which are followed as polynomials in the input sizes. Linear in the nodes visited.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from modelgraph.onnx_model.program import Body, Program, Step, check_node_count
+from modelgraph.onnx_model.schemas import schema_of
+from modelgraph.onnx_model.shapes import nested
+from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, constant_fact, from_type
+from modelgraph.onnx_model.shapes.schema_inference import SchemaInference
+from modelgraph.onnx_model.shapes.shape_rules import sharpen
+from modelgraph.onnx_model.shapes.symbolic import symbol
+from modelgraph.onnx_model.shapes.value_rules import with_values
+
+_VISITS_PER_NODE = 4
+_LARGEST_SIZE = 2**62
+
+
+@dataclass(slots=True, eq=False)
+class Scope:
+    body: Body
+    opsets: Mapping[str, int]
+    facts: dict[str, Fact]
+    """Its own tensors, and those that it captures."""
+    depth: int = 0
+    inner: dict[Step, list["Scope"]] = field(default_factory=dict)
+    """The bodies of its control-flow nodes, in order, and those of its function calls."""
+    failures: dict[str, str] = field(default_factory=dict)
+    """By node: why its operands don't fit it."""
+
+    def operands(self, step: Step) -> list[Fact | None]:
+        return [self.facts[name] if name else None for name in step.inputs]
+
+    def results(self, step: Step) -> list[Fact | None]:
+        return [self.facts[name] if name else None for name in step.outputs]
+
+    @property
+    def outputs(self) -> list[Fact]:
+        return [self.facts[name] for name in self.body.outputs]
+
+
+class Inference:
+    """Finds what holds for every input."""
+
+    def __init__(self, program: Program, max_nodes: int, given: Mapping[str, Fact]) -> None:
+        """`given` are the user's own types for tensors of the main graph."""
+        self.program = program
+        self.functions = nested.FunctionBodies()
+        self._schemas = SchemaInference()
+        self._given = given
+        self._max_nodes = max_nodes
+        self._visits = 0
+        self._symbols = 0
+
+    def enter(self, body: Body, opsets: Mapping[str, int], known: Mapping[str, Fact], depth: int = 0) -> Scope:
+        """A scope in which no step has run. `known` has the body's inputs and captures."""
+        facts = {name: self._with_symbols(fact) for name, fact in known.items()}
+        for name, constant in body.constants.items():
+            if name not in facts:
+                facts[name] = constant_fact(constant, self.program.store)
+        return Scope(body, opsets, facts, depth)
+
+    def run(self, body: Body, opsets: Mapping[str, int], known: Mapping[str, Fact], depth: int = 0) -> Scope:
+        scope = self.enter(body, opsets, known, depth)
+        for step in body.steps:
+            self.visit(step, scope)
+        return scope
+
+    def visit(self, step: Step, scope: Scope) -> None:
+        # Nested calls can stand for exponentially many nodes.
+        self._visits += 1
+        check_node_count(self._visits // _VISITS_PER_NODE, self._max_nodes)
+        operands = scope.operands(step)
+        results = nested.infer(self, step, scope) if step.bodies or self.program.functions else None
+        if results is None:
+            captured = {name: scope.facts[name] for name in step.reads} if step.bodies else {}
+            results, failure = self._schemas.infer(step, operands, scope.opsets, captured)
+            if failure is None:
+                results, failure = sharpen(step, operands, results)
+            if failure is None:
+                results = with_values(step, operands, results)
+            else:
+                scope.failures[step.name] = failure
+        for name, fact in zip(step.outputs, results, strict=True):
+            if name:
+                scope.facts[name] = self.settle(name, fact, step, scope)
+
+    def settle(self, name: str, fact: Fact, step: Step, scope: Scope) -> Fact:
+        """Fill the gaps in what was inferred."""
+        if scope.depth == 0 and name in self._given:
+            given = self._given[name]
+            fact = _filled(fact, given, True) if given.dtype == fact.dtype else given if not fact.is_typed else fact
+        if name in scope.body.declared and (fact.shape is None or None in fact.shape):
+            is_custom = schema_of(step.op, scope.opsets) is None and step not in scope.inner
+            fact = _filled(fact, from_type(scope.body.declared[name]), is_custom and fact.shape is None)
+        return self._with_symbols(fact)
+
+    def _with_symbols(self, fact: Fact) -> Fact:
+        if not fact.shape:
+            return fact
+        shape = [None if type(size) is int and not 0 <= size < _LARGEST_SIZE else size for size in fact.shape]
+        if None not in shape:
+            return fact
+        self._symbols += 1
+        sizes = (symbol(f"{self._symbols}.{axis}", False) if size is None else size for axis, size in enumerate(shape))
+        return fact._replace(shape=tuple(sizes))
+
+    def declared(self, body: Body, name: str) -> Fact:
+        return from_type(body.declared[name]) if name in body.declared else UNKNOWN
+
+    def run_inner(self, body: Body, inputs: Sequence[Fact], outer: Scope) -> Scope:
+        known = {name: outer.facts[name] for name in body.captures}
+        for position, name in enumerate(body.inputs):
+            fact = inputs[position] if position < len(inputs) else UNKNOWN
+            known[name] = _filled(fact, self.declared(body, name), False)
+        return self.run(body, outer.opsets, known, outer.depth + 1)
+
+
+def _filled(fact: Fact, declared: Fact, trust_sizes: bool) -> Fact:
+    """Declared sizes are often those of one traced run, and `[]` often means that the author didn't say."""
+    if not fact.is_typed:
+        fact = Fact(declared.dtype, fact.shape, container=declared.container)
+    if fact.container or declared.shape is None or not (declared.shape or trust_sizes):
+        return fact
+    sizes = declared.shape if trust_sizes else (None,) * len(declared.shape)
+    if fact.shape is None:
+        return fact._replace(shape=sizes)
+    if len(fact.shape) != len(sizes):
+        return fact
+    return fact._replace(shape=tuple(b if a is None else a for a, b in zip(fact.shape, sizes, strict=True)))

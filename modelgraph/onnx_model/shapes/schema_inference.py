@@ -1,0 +1,140 @@
+"""One node's results, by ONNX's own inference, or onnxruntime's for the operators that only it has."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import onnx
+from onnx import TypeProto, defs, helper, numpy_helper, shape_inference
+
+from modelgraph.onnx_model.dtypes import SCHEMA_CODES
+from modelgraph.onnx_model.program import Step
+from modelgraph.onnx_model.schemas import schema_of
+from modelgraph.onnx_model.shapes.facts import UNKNOWN, Array, Fact, from_type, to_type
+from modelgraph.onnx_model.shapes.runtime_inference import infer_by_runtime
+from modelgraph.onnx_model.shapes.symbolic import Symbolic, symbol
+
+Operands = Sequence[Fact | None]
+ONNX_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError)
+
+# No result's shape depends on these operators' values, so nodes that differ only in values share an answer.
+_BLIND_TO_VALUES = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Pow", "Equal", "Where", "Cast", "Concat", "Gather", "Conv", "MatMul", "Gemm"}
+    | {"QuantizeLinear", "DequantizeLinear", "Clip", "Transpose", "Neg", "Identity"}
+)
+# Older schemas count a last window that starts in the padding. onnxruntime never does.
+_POOLS, _POOLS_FIXED_IN = ("MaxPool", "AveragePool", "LpPool"), 22
+
+
+class SchemaInference:
+    """Remembers its answers by operator, attributes and operands: real models repeat their layers."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, tuple[list[Fact], str | None]] = {}
+
+    def infer(
+        self, step: Step, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, Fact]
+    ) -> tuple[list[Fact], str | None]:
+        """The results, and what is wrong with the node, if anything."""
+        symbols: dict[Symbolic, Symbolic] = {}
+        values = step.op not in _BLIND_TO_VALUES
+        plain = [fact and _anonymous(fact, symbols, values) for fact in operands]
+        if step.bodies:
+            results, failure = _infer(step, plain, opsets, captured)
+        else:
+            key = (
+                step.op,
+                id(opsets),
+                tuple([attribute.SerializeToString() for attribute in step.proto.attribute]),
+                tuple(map(bool, step.outputs)),
+                *[f and (f.dtype, f.shape, f.container, None if f.value is None else f.value.tobytes()) for f in plain],
+            )
+            if (answer := self._answers.get(key)) is None:
+                answer = self._answers[key] = _infer(step, plain, opsets, captured)
+            results, failure = answer
+        if not symbols:
+            return results, failure
+        back = {stand_in: size for size, stand_in in symbols.items()}
+        return [
+            Fact(f.dtype, tuple([back[s] if isinstance(s, Symbolic) else s for s in f.shape])) if f.shape else f
+            for f in results
+        ], failure
+
+
+_STAND_INS = [symbol(f"s{index}", True) for index in range(64)]
+
+
+def _anonymous(fact: Fact, symbols: dict[Symbolic, Symbolic], keep_value: bool) -> Fact:
+    """`fact` with its symbols numbered in order of appearance."""
+    shape = fact.shape
+    if shape:
+        sizes = list(shape)
+        for axis, size in enumerate(shape):
+            if isinstance(size, Symbolic):
+                if size not in symbols and len(symbols) < len(_STAND_INS):
+                    symbols[size] = _STAND_INS[len(symbols)]
+                sizes[axis] = symbols.get(size)
+        shape = tuple(sizes)
+    return Fact(fact.dtype, shape, fact.numbers if keep_value else None, fact.container)
+
+
+def _infer(
+    step: Step, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, Fact]
+) -> tuple[list[Fact], str | None]:
+    if step.op in _POOLS and step.attribute("ceil_mode"):
+        opsets = {**opsets, "": max(opsets.get("", 0), _POOLS_FIXED_IN)}
+    schema = schema_of(step.op, opsets)
+    if not all(fact.is_typed for fact in operands if fact):
+        return _by_constraints(step, operands, schema), None
+    types = {name: to_type(fact, lambda size: None) for name, fact in captured.items()}
+    types |= {name: to_type(fact) for name, fact in zip(step.inputs, operands, strict=True) if fact}
+    values = {name: f.value for name, f in zip(step.inputs, operands, strict=True) if f and f.value is not None}
+    try:
+        found = infer_types(step.proto, schema, types, values, opsets)
+    except ONNX_ERRORS as error:
+        return _by_constraints(step, operands, schema), str(error)
+    stand_ins = {str(size): size for f in operands if f for size in f.shape or () if isinstance(size, Symbolic)}
+    results = [from_type(found[name], stand_ins.get) if name in found else UNKNOWN for name in step.outputs]
+    fallbacks = _by_constraints(step, operands, schema)
+    return [fact if fact.is_typed else fallback for fact, fallback in zip(results, fallbacks, strict=True)], None
+
+
+def infer_types(
+    node: onnx.NodeProto,
+    schema: defs.OpSchema | None,
+    types: dict[str, TypeProto],
+    values: Mapping[str, Array],
+    opsets: Mapping[str, int],
+) -> dict[str, TypeProto]:
+    """Raises one of `ONNX_ERRORS` if the node breaks its schema."""
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    data = {name: numpy_helper.from_array(value, name) for name, value in values.items()}
+    if schema is not None and schema.has_type_and_shape_inference_function:
+        return shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
+    inputs = [helper.make_value_info(name, proto) for name, proto in types.items() if name not in data]
+    graph = helper.make_graph([node], "node", inputs, [], list(data.values()))
+    model = onnx.ModelProto(ir_version=10, graph=graph, opset_import=imports)
+    if schema is None:
+        return infer_by_runtime(model)
+    # Inference on a whole model goes through the operator's function body.
+    return {value.name: value.type for value in shape_inference.infer_shapes(model).graph.value_info}
+
+
+def _by_constraints(step: Step, operands: Operands, schema: defs.OpSchema | None) -> list[Fact]:
+    """Element types alone: a result has the type of any operand with the same type variable."""
+    if schema is None or not schema.outputs:
+        return [UNKNOWN] * len(step.outputs)
+    if step.op == "Cast" and isinstance(wanted := step.attribute("to"), int):
+        return [Fact(wanted)] * len(step.outputs)
+    inputs, outputs = schema.inputs, schema.outputs
+    bound = {
+        formal.type_str: fact.dtype
+        for position, fact in enumerate(operands if inputs else ())
+        if fact
+        and fact.dtype
+        and not fact.container
+        and (formal := inputs[min(position, len(inputs) - 1)]).is_homogeneous
+    }
+    formals = (outputs[min(position, len(outputs) - 1)] for position in range(len(step.outputs)))
+    return [
+        Fact(SCHEMA_CODES.get(next(iter(formal.types)), 0) if len(formal.types) == 1 else bound.get(formal.type_str, 0))
+        for formal in formals
+    ]

@@ -1,0 +1,215 @@
+"""Result shapes that ONNX's inference misses, because they depend on values that are only partly numbers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import zip_longest
+
+import numpy as np
+
+from modelgraph.onnx_model.program import Step
+from modelgraph.onnx_model.shapes.facts import Fact
+from modelgraph.onnx_model.shapes.symbolic import Size, add, at_least, divide, multiply, product, subtract
+from modelgraph.onnx_model.shapes.value_rules import Call, slice_range
+
+_ENDLESS = 2**31 - 1
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def _reshape(call: Call) -> list[Size]:
+    source, wanted = call.fact(0).shape, call.sizes(1, "shape")
+    sizes: list[Size] = []
+    for axis, size in enumerate(wanted):
+        if size == 0 and not call.step.attribute("allowzero"):
+            sizes.append(source and source[axis])
+        else:
+            sizes.append(size if at_least(size, 0) else None)
+    if source is None:
+        return sizes
+    total = product(source)
+    if sizes.count(None) == 1:
+        known = product(size for size in sizes if size is not None)
+        sizes[sizes.index(None)] = divide(total, known)
+        fits = None not in sizes or not (isinstance(total, int) and isinstance(known, int) and known)
+    else:
+        fits = not (isinstance(total, int) and isinstance(product(sizes), int)) or total == product(sizes)
+    if not fits:
+        raise _MismatchError(f"{total} elements can't take the shape {wanted}")
+    return sizes
+
+
+def _broadcast(left: Size, right: Size) -> Size:
+    if left == 1 or right == 1:
+        return right if left == 1 else left
+    if isinstance(left, int) or isinstance(right, int):
+        return left if isinstance(left, int) else right
+    return left if left == right else None
+
+
+def _expand(call: Call) -> list[Size]:
+    pairs = zip_longest(reversed(call.shape(0)), reversed(call.sizes(1)), fillvalue=1)
+    return [_broadcast(left, right) for left, right in pairs][::-1]
+
+
+def _range(call: Call) -> list[Size]:
+    (start,), (limit,), (step,) = call.sizes(0), call.sizes(1), call.numbers(2)
+    if isinstance(step, float):
+        raise LookupError
+    length = divide(subtract(limit, start), step)
+    return [length if at_least(length, 0) else None]
+
+
+def _sliced(size: Size, start: Size, end: Size, step: Size) -> Size:
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+        return len(slice_range(size, start, end, step))
+    if step == -1 and start == -1 and isinstance(end, int) and end <= -_ENDLESS:
+        return size
+    if step != 1:
+        return None
+    first, last = _clamped(start, size), _clamped(end, size)
+    return subtract(last, first) if at_least(subtract(last, first), 0) else None
+
+
+def _clamped(index: Size, size: Size) -> Size:
+    """Where an index falls between 0 and `size`, if that is sure."""
+    if at_least(multiply(index, -1), 1):
+        index = 0 if at_least(multiply(index, -1), _ENDLESS) else add(index, size)
+    if at_least(index, _ENDLESS) or at_least(subtract(index, size), 0):
+        return size
+    return index if at_least(index, 0) and at_least(subtract(size, index), 0) else None
+
+
+def _slice(call: Call) -> list[Size]:
+    slices = call.slices()
+    return [_sliced(size, *slices[axis]) if axis in slices else size for axis, size in enumerate(call.shape(0))]
+
+
+def _concat(call: Call) -> list[Size]:
+    shapes = [fact.shape for fact in call.operands if fact and fact.shape is not None]
+    sizes = [
+        next((size for size in column if isinstance(size, int)), column[0]) for column in zip(*shapes, strict=True)
+    ]
+    axis = call.step.attribute("axis", 1)
+    length: Size = 0 if len(shapes) == len(call.operands) else None
+    for shape in shapes:
+        length = add(length, shape[axis])
+    sizes[axis] = length
+    return sizes
+
+
+def _pad(call: Call) -> list[Size]:
+    sizes, pads = list(call.shape(0)), call.sizes(1, "pads")
+    axes = call.numbers(3) or range(len(sizes))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        sizes[axis] = add(sizes[axis], add(before, after))
+    return sizes
+
+
+def _resize(call: Call) -> list[Size]:
+    sizes = list(call.shape(0))
+    axes = call.step.attribute("axes") or range(len(sizes))
+    if call.has(3) and call.sizes(3):
+        if call.step.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+            raise LookupError
+        for axis, size in zip(axes, call.sizes(3), strict=True):
+            sizes[axis] = size
+        return sizes
+    for axis, scale in zip(axes, call.numbers(2 if call.has(2) else 1, "scales"), strict=True):
+        size = sizes[axis]
+        if isinstance(size, int):
+            # onnxruntime multiplies in float32, which can round up to a whole number.
+            sizes[axis] = int(np.float32(size) * np.float32(scale))
+        else:
+            sizes[axis] = multiply(size, int(scale)) if scale == int(scale) else None
+    return sizes
+
+
+def _convolved(call: Call, kernel_position: int) -> list[Size]:
+    """Lengths that stay whole polynomials, as under "same" padding or a stride of 1."""
+    source, step = call.shape(0), call.step
+    kernel = call.shape(kernel_position)[2:]
+    count = len(kernel)
+    if step.attribute("auto_pad", "NOTSET") != "NOTSET" or step.attribute("output_shape"):
+        raise LookupError
+    pads, strides = step.attribute("pads", [0] * 2 * count), step.attribute("strides", [1] * count)
+    dilations, extras = step.attribute("dilations", [1] * count), step.attribute("output_padding", [0] * count)
+    sizes: list[Size] = [None, None]
+    for axis, size in enumerate(source[2:]):
+        overhang = subtract(multiply(subtract(kernel[axis], 1), dilations[axis]), pads[axis] + pads[axis + count])
+        if step.op == "ConvTranspose":
+            sizes.append(add(multiply(subtract(size, 1), strides[axis]), add(overhang, 1 + extras[axis])))
+        else:
+            sizes.append(subtract(size, overhang) if strides[axis] == 1 else None)
+    return sizes
+
+
+def _flatten(call: Call) -> list[Size]:
+    shape, axis = call.shape(0), call.step.attribute("axis", 1)
+    return [product(shape[:axis]), product(shape[axis:])]
+
+
+def _same_rank(call: Call) -> list[Size]:
+    return [None] * len(call.shape(0))
+
+
+def _rank_changed_by(sign: int) -> Callable[[Call], list[Size]]:
+    return lambda call: [None] * (len(call.shape(0)) + sign * len(call.value(1).ravel()))
+
+
+_RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
+    "Reshape": _reshape,
+    "Expand": _expand,
+    "ConstantOfShape": lambda call: call.sizes(0),
+    "Range": _range,
+    "Slice": _slice,
+    "Concat": _concat,
+    "Pad": _pad,
+    "Tile": lambda call: [multiply(*pair) for pair in zip(call.shape(0), call.sizes(1), strict=True)],
+    "Resize": _resize,
+    "Upsample": _resize,
+    **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger"), lambda call: _convolved(call, 1)),
+    "QLinearConv": lambda call: _convolved(call, 3),
+    "Flatten": _flatten,
+    "GroupNormalization": lambda call: call.shape(0),
+}
+# Where nothing else gives a rank: these hold whatever the values of the operands are.
+_RANK_RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
+    **dict.fromkeys(("Slice", "Pad", "Tile", "Resize", "Upsample", "Split", "TopK", "CenterCropPad"), _same_rank),
+    "Unsqueeze": _rank_changed_by(1),
+    "Squeeze": _rank_changed_by(-1),
+    **dict.fromkeys(("Conv", "ConvTranspose"), lambda call: [None] * len(call.shape(1))),
+    **dict.fromkeys(("Gemm", "Flatten", "NonZero"), lambda call: [None, None]),
+    **dict.fromkeys(("Range", "Shape"), lambda call: [None]),
+}
+# Here ONNX's numbers can differ from what onnxruntime computes.
+_OVERRULING = ("Resize", "Upsample", "Slice")
+
+
+def sharpen(step: Step, operands: Sequence[Fact | None], results: list[Fact]) -> tuple[list[Fact], str | None]:
+    """The results with more of their shapes known, and what is wrong with the node, if anything."""
+    if len(results) == 0 or (results[0].static_shape is not None and step.op not in (*_OVERRULING, "Reshape")):
+        return results, None
+    call = Call(step, operands)
+    try:
+        sizes = _apply(_RULES, call)
+    except _MismatchError as error:
+        return [Fact(fact.dtype) for fact in results], str(error)
+    shape = results[0].shape
+    if sizes is not None and (shape is None or len(shape) == len(sizes)):
+        pairs = zip_longest(sizes, shape or ())
+        overrule = step.op in _OVERRULING
+        merged = (
+            b if a is None or (isinstance(b, int) and not (overrule and isinstance(a, int))) else a for a, b in pairs
+        )
+        return [Fact(results[0].dtype, tuple(merged)), *results[1:]], None
+    if shape is None and (sizes := _apply(_RANK_RULES, call)) is not None:
+        return [Fact(fact.dtype, tuple(sizes)) for fact in results], None
+    return results, None
+
+
+def _apply(rules: Mapping[str, Callable[[Call], Sequence[Size]]], call: Call) -> Sequence[Size] | None:
+    try:
+        return rules[call.step.op](call) if call.step.op in rules else None
+    except (LookupError, ArithmeticError, ValueError, TypeError):
+        return None  # An operand is not known well enough.

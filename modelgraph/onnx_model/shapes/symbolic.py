@@ -1,0 +1,123 @@
+"""Sizes that depend on the inputs, as polynomials with whole coefficients over named sizes."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TypeAlias
+
+Size: TypeAlias = "int | Symbolic | None"
+"""None is unknown, and so is any arithmetic on it."""
+Symbol: TypeAlias = tuple[bool, str]
+"""Whether the model's inputs name it, and the name."""
+_Terms: TypeAlias = dict[tuple[Symbol, ...], int]
+
+_MAX_TERMS = 8
+_MAX_DEGREE = 8
+
+
+@dataclass(frozen=True, slots=True)
+class Symbolic:
+    """Never a plain number. Equal objects are equal sizes for every input."""
+
+    terms: tuple[tuple[tuple[Symbol, ...], int], ...]
+
+    @property
+    def is_named(self) -> bool:
+        return all(named for symbols, _ in self.terms for named, _ in symbols)
+
+    @property
+    def is_plain(self) -> bool:
+        """One symbol, by itself."""
+        return len(self.terms) == 1 and len(self.terms[0][0]) == 1 and self.terms[0][1] == 1
+
+    def __str__(self) -> str:
+        parts = (
+            "*".join([*([str(factor)] if factor != 1 or not symbols else []), *(name for _, name in symbols)])
+            for symbols, factor in reversed(self.terms)
+        )
+        return " + ".join(parts).replace("+ -", "- ")
+
+    def evaluate(self, sizes: Mapping[Symbol, int]) -> int | None:
+        try:
+            return sum(factor * math.prod(sizes[symbol] for symbol in symbols) for symbols, factor in self.terms)
+        except KeyError:
+            return None
+
+
+def symbol(name: str, named: bool) -> Symbolic:
+    return Symbolic(((((named, name),), 1),))
+
+
+def _terms(size: int | Symbolic) -> _Terms:
+    return dict(size.terms) if isinstance(size, Symbolic) else {(): size}
+
+
+def _size(terms: _Terms) -> Size:
+    kept = sorted((symbols, factor) for symbols, factor in terms.items() if factor)
+    if not kept or not kept[-1][0]:
+        return kept[0][1] if kept else 0
+    too_large = len(kept) > _MAX_TERMS or any(len(s) > _MAX_DEGREE or abs(factor) >= 2**62 for s, factor in kept)
+    return None if too_large else Symbolic(tuple(kept))
+
+
+def add(left: Size, right: Size) -> Size:
+    if left is None or right is None:
+        return None
+    terms = _terms(left)
+    for symbols, factor in _terms(right).items():
+        terms[symbols] = terms.get(symbols, 0) + factor
+    return _size(terms)
+
+
+def subtract(left: Size, right: Size) -> Size:
+    return add(left, multiply(right, -1))
+
+
+def multiply(left: Size, right: Size) -> Size:
+    if left is None or right is None:
+        return None
+    if isinstance(left, int) and isinstance(right, int):
+        return left * right
+    terms: _Terms = {}
+    for left_symbols, left_factor in _terms(left).items():
+        for right_symbols, right_factor in _terms(right).items():
+            symbols = tuple(sorted(left_symbols + right_symbols))
+            terms[symbols] = terms.get(symbols, 0) + left_factor * right_factor
+    return _size(terms)
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    result: Size = 1
+    for size in sizes:
+        result = multiply(result, size)
+    return result
+
+
+def divide(left: Size, right: Size) -> Size:
+    """The quotient, where it is sure to leave no remainder."""
+    if left is None or right is None or right == 0:
+        return None
+    if left == right:
+        return 1
+    (divisor_symbols, divisor), *others = _terms(right).items()
+    if others:
+        return None
+    terms: _Terms = {}
+    for symbols, factor in _terms(left).items():
+        rest = list(symbols)
+        for one in divisor_symbols:
+            if one not in rest:
+                return None
+            rest.remove(one)
+        if factor % divisor:
+            return None
+        terms[tuple(rest)] = factor // divisor
+    return _size(terms)
+
+
+def at_least(size: Size, bound: int) -> bool:
+    """Whether `size >= bound` for every input. Symbols are never negative."""
+    if not isinstance(size, Symbolic):
+        return size is not None and size >= bound
+    terms = _terms(size)
+    return terms.pop((), 0) >= bound and all(factor > 0 for factor in terms.values())
