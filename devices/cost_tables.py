@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
@@ -16,6 +18,7 @@ from modelgraph.validation import validated
 
 FORMAT_VERSION = 1
 MAX_TABLE_BYTES = 64 * 2**20
+_LONGEST_ATTRIBUTE = 64
 
 NodeKey = tuple[str, tuple[tuple[str, Any], ...], tuple[str, ...], tuple[str, ...]]
 """The operator, its attributes in order of name, and its inputs' and outputs' types."""
@@ -114,8 +117,35 @@ def cost_table_from(data: Any, field: str) -> CostTable:
     return validated(CostTable, fields, field, f"The {field} table")
 
 
+def fastest(kinds: Sequence[KindCosts]) -> KindCosts:
+    """The least of each cost among several measurements of a kind, and the earlier on a tie."""
+    nodes: dict[NodeKey, NodeCost] = {}
+    for kind in kinds:
+        for cost in kind.nodes:
+            if cost.ms < nodes.setdefault(key := cost.key, cost).ms:
+                nodes[key] = cost
+    links = [kind.link for kind in kinds if kind.link]
+    best = {
+        "source": "; ".join(dict.fromkeys(kind.source for kind in kinds if kind.source)),
+        "launch_ms": min((kind.launch_ms for kind in kinds if kind.launch_ms is not None), default=None),
+        "link": min(links, key=lambda link: (-link.gb_per_s, link.latency_ms), default=None),
+        "nodes": list(nodes.values()),
+    }
+    return kinds[0].model_copy(update=best)
+
+
 def node_key(node: Node) -> NodeKey:
-    return node.op, tuple(sorted(node.attributes.items())), _types(node.operands), _types(node.results)
+    attributes = tuple(sorted((name, _key_value(value)) for name, value in node.attributes.items()))
+    return node.op, attributes, _types(node.operands), _types(node.results)
+
+
+def _key_value(value: Any) -> Any:
+    """An attribute as JSON can hold it. A tree ensemble's are as big as weights, so a long one is its hash."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, tuple | str) and len(value) > _LONGEST_ATTRIBUTE:
+        return f"sha256:{hashlib.sha256(ascii(value).encode()).hexdigest()[:16]}"
+    return tuple(map(_key_value, value)) if isinstance(value, tuple) else value
 
 
 def _types(tensors: tuple[Tensor | None, ...]) -> tuple[str, ...]:

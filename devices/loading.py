@@ -9,15 +9,17 @@ from devices.op_lists import parse_op_list
 from devices.plain_yaml import parse_yaml
 from devices.presets import preset_ops
 from devices.spec import PRESET_NAMES, Device, DeviceList, OpRule, preset_hint
-from modelgraph.errors import InputError, did_you_mean, quoted
+from devices.spelling import check_operators
+from modelgraph.errors import InputError, quoted
 from modelgraph.text import decode, parse_json, read_bytes
 from modelgraph.validation import validated
+
+__all__ = ["MAX_FILE_BYTES", "check_operators", "devices_from", "load_devices", "parse_devices"]
 
 MAX_FILE_BYTES = 16 * 2**20
 
 _FIELD = "devices"
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
-_ONNX_DOMAINS = ("", "ai.onnx.ml")
 
 
 def load_devices(source: str) -> DeviceList:
@@ -42,30 +44,6 @@ def parse_devices(data: bytes) -> DeviceList:
 def devices_from(data: Any) -> DeviceList:
     """The devices in parsed JSON: a list, an object with `devices`, or a preset's name. It reads no path."""
     return _resolved(data, None)
-
-
-def check_operators(devices: DeviceList, known: frozenset[str]) -> None:
-    """Refuse a misspelt operator. Outside ONNX's domains, where `known` can't be whole, only a wrong letter case."""
-    folded = {name.casefold() for name in known}
-    for device in devices.devices:
-        listed = [] if device.ops == "*" else [entry if isinstance(entry, str) else entry.op for entry in device.ops]
-        for op in [*listed, *device.except_ops]:
-            domain = op.rpartition(":")[0]
-            if op in known or not (domain in _ONNX_DOMAINS or op.casefold() in folded) or _in_a_preset(op):
-                continue
-            with_domain = [name for name in sorted(known) if name.rpartition(":")[2] == op]
-            hint = did_you_mean(with_domain[0] if with_domain else op, known)
-            fix = hint or " Use ONNX's operator names, and DOMAIN:Name for others."
-            message = f"Device {quoted(device.name)} lists the unknown operator {quoted(op)}.{fix}"
-            raise InputError("unknown-operator", message, _FIELD)
-
-
-def _in_a_preset(op: str) -> bool:
-    try:
-        entries = [entry for name in PRESET_NAMES for entry in preset_ops(name)]
-    except InputError:
-        return False
-    return any(op == (entry if isinstance(entry, str) else entry.op) for entry in entries)
 
 
 def _parsed(data: bytes) -> Any:

@@ -3,16 +3,16 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from devices.cost_tables import CostLayers, CostTable, KindCosts, NodeKey, node_key
+from devices.cost_tables import CostLayers, CostTable, KindCosts, NodeKey, fastest, node_key
 from devices.costs import DeviceCosts
 from devices.spec import Device, DeviceList
-from modelgraph.graph import Graph
+from modelgraph.graph import Graph, Node
 
 FALLBACK_SPEEDS = {"gflops": 50.0, "memory_gb_per_s": 10.0}
 ACCELERATOR_SPEEDS = {"gflops": 1000.0, "memory_gb_per_s": 50.0}
 UNSTATED_COST_MS = 1.0
 
-_Layer = tuple[str, list[KindCosts]]
+_Layer = tuple[str, KindCosts]
 
 
 def price_graph(graph: Graph, devices: DeviceList, layers: CostLayers) -> tuple[DeviceCosts, ...]:
@@ -24,6 +24,11 @@ def price_graph(graph: Graph, devices: DeviceList, layers: CostLayers) -> tuple[
         _price(graph, keys, device, stack, FALLBACK_SPEEDS if _is_twin(device, fallback) else ACCELERATOR_SPEEDS)
         for device, stack in zip(devices.devices, stacks, strict=True)
     )
+
+
+def roofline_ms(node: Node, gflops: float, memory_gb_per_s: float) -> float:
+    """The longer of its arithmetic and its memory traffic, which overlap (Williams et al., CACM 2009)."""
+    return 1e-6 * max(node.flops / gflops, node.accessed_bytes / memory_gb_per_s)
 
 
 def _is_twin(device: Device, fallback: Device) -> bool:
@@ -43,18 +48,15 @@ def _layers_for(device: Device, layers: CostLayers) -> list[_Layer]:
         (name, [kind for table in tables if table for kind in table.kinds if kind.prices(device)])
         for name, tables in named
     ]
-    return [(name, kinds) for name, kinds in found if kinds]
+    return [(name, fastest(kinds)) for name, kinds in found if kinds]
 
 
 def _price(
     graph: Graph, keys: list[NodeKey], device: Device, stack: list[_Layer], defaults: dict[str, float]
 ) -> DeviceCosts:
-    measured: dict[NodeKey, tuple[float, str]] = {}
-    for name, kinds in reversed(stack):
-        slowest_first = sorted((cost for kind in kinds for cost in kind.nodes), key=lambda cost: -cost.ms)
-        measured.update((cost.key, (cost.ms, name)) for cost in slowest_first)
-    ms_per_flop = 1e-6 / (device.gflops or defaults["gflops"])
-    ms_per_byte = 1e-6 / (device.memory_gb_per_s or defaults["memory_gb_per_s"])
+    measured = {cost.key: (cost.ms, name) for name, kind in reversed(stack) for cost in kind.nodes}
+    gflops = device.gflops or defaults["gflops"]
+    memory_gb_per_s = device.memory_gb_per_s or defaults["memory_gb_per_s"]
     times, sources = [], []
     for index, node in enumerate(graph.nodes):
         if node.cost_ms is not None:
@@ -62,16 +64,12 @@ def _price(
         elif measured and keys[index] in measured:
             ms, source = measured[keys[index]]
         else:
-            # The roofline (Williams et al., CACM 2009): arithmetic and memory traffic overlap.
-            ms, source = max(node.flops * ms_per_flop, node.accessed_bytes * ms_per_byte), "roofline"
+            ms, source = roofline_ms(node, gflops, memory_gb_per_s), "roofline"
         times.append(ms)
         sources.append(source)
     priced_by = dict(Counter(sources))
     unstated = {name: speed for name, speed in defaults.items() if getattr(device, name) is None}
-    launch_ms, link = device.launch_ms, device.link
-    for _, kinds in stack:
-        if launch_ms is None:
-            launch_ms = min((kind.launch_ms for kind in kinds if kind.launch_ms is not None), default=None)
-        if link is None:
-            link = max((kind.link for kind in kinds if kind.link), key=lambda link: link.gb_per_s, default=None)
-    return DeviceCosts(tuple(times), launch_ms or 0.0, link, priced_by, unstated if "roofline" in priced_by else {})
+    stated: list[Device | KindCosts] = [device, *(kind for _, kind in stack)]
+    launch_ms = next((each.launch_ms for each in stated if each.launch_ms is not None), 0.0)
+    link = next((each.link for each in stated if each.link), None)
+    return DeviceCosts(tuple(times), launch_ms, link, priced_by, unstated if "roofline" in priced_by else {})

@@ -240,5 +240,6 @@ def test_a_misspelt_operator_gets_a_suggestion(fields, meant):
 
 @pytest.mark.parametrize("name", PRESET_NAMES)
 def test_a_presets_names_and_unknown_domains_are_not_misspelt(name):
-    devices = devices_from([{"name": "npu", "preset": name, "ops": ["com.acme:Warp"]}])
+    ops = ["com.acme:Warp", "com.microsoft:QAttention", "SimplifiedLayerNormalization"]
+    devices = devices_from([{"name": "npu", "preset": name, "ops": ops}])
     assert check_operators(devices, KNOWN) is None
