@@ -1,0 +1,1 @@
+"""What a server keeps under its data folder: models, plans and jobs, indexed in SQLite."""

@@ -1,0 +1,76 @@
+"""Claims a data folder for one server, and repairs what a crash left in it."""
+
+import fcntl
+import re
+import shutil
+import sqlite3
+from pathlib import Path
+from typing import BinaryIO, Literal, get_args
+
+from modelgraph.errors import InputError, quoted
+from service.store.database import Database
+from service.store.disk import sync
+
+Kind = Literal["models", "plans", "zips", "jobs"]
+KINDS: tuple[Kind, ...] = get_args(Kind)
+SCRATCH = "scratch"
+_INDEX = "partita.db"
+_OUR_NAME = re.compile("[0-9a-f]{16,}")
+
+
+def claim(root: Path) -> tuple[BinaryIO, Database]:
+    """The folder's lock, which lasts until it is closed or the process ends, and its index."""
+    shown = quoted(str(root))
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        _refuse_foreign_files(root)
+        lock = (root / "partita.lock").open("ab")
+    except OSError as error:
+        message = f"Can't write to the data folder {shown}: {error.strerror}. Choose another with --data-dir."
+        raise InputError("bad-data-dir", message) from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        database = Database(root / _INDEX)
+    except BaseException as error:
+        lock.close()
+        if isinstance(error, BlockingIOError):
+            message = f"Another server is using the data folder {shown}. Stop it, or choose another --data-dir."
+        elif isinstance(error, sqlite3.Error):
+            message = f"Can't open {_INDEX} in {shown}: {error}. Restore it, or choose another --data-dir."
+        else:
+            raise
+        raise InputError("bad-data-dir", message) from None
+    for name in (*KINDS, SCRATCH):
+        (root / name).mkdir(exist_ok=True)
+    sync(root)
+    return lock, database
+
+
+def _refuse_foreign_files(root: Path) -> None:
+    if (root / _INDEX).exists():
+        return
+    for name in (*KINDS, SCRATCH):
+        if (root / name).is_dir() and any((root / name).iterdir()):
+            raise InputError(
+                "bad-data-dir",
+                f"{quoted(str(root / name))} holds files, and there is no {_INDEX} beside it to say that they are "
+                "Partita's. Choose an empty --data-dir.",
+            )
+
+
+def repair(root: Path, database: Database) -> None:
+    """Makes the folders and the index agree. A folder without a row was never acknowledged."""
+    query = "SELECT kind, id, name, content FROM unsynced_files JOIN entries ON entry = position"
+    for kind, entry_id, name, content in database.rows(query):
+        path = root / kind / entry_id / name
+        if not path.is_file() or path.read_bytes() != content:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(content)
+    for kind in (*KINDS, SCRATCH):
+        indexed = {entry_id for (entry_id,) in database.rows("SELECT id FROM entries WHERE kind = ?", kind)}
+        present = {folder.name for folder in (root / kind).iterdir()}
+        for name in filter(_OUR_NAME.fullmatch, present - indexed):
+            shutil.rmtree(root / kind / name, ignore_errors=True)
+        if missing := indexed - present:
+            with database.transaction() as index:
+                index.executemany("DELETE FROM entries WHERE kind = ? AND id = ?", [(kind, name) for name in missing])

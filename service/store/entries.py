@@ -1,0 +1,214 @@
+"""Folders that never change, each named by its content, and the index that says which of them count.
+
+Publishing syncs a folder, renames it into place and only then commits its row, so a row always has its files.
+A small folder's files ride in that commit instead, which saves four syncs in five; they are synced later, in a batch.
+"""
+
+import json
+import secrets
+import shutil
+import sqlite3
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from service.store.data_folder import KINDS, SCRATCH, Kind, claim, repair
+from service.store.disk import file_sizes, sync, sync_tree
+from service.store.leases import Lease, Leases
+
+_SMALL_BYTES = 32 << 10
+_UNSYNCED_ENTRIES = 64
+_COLUMNS = "position, kind, id, bytes, created, about"
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    position: int
+    """Rises with each publication. It is the cursor of paging."""
+    kind: Kind
+    id: str
+    bytes: int
+    created: float
+    about: str
+    """JSON, as its publisher gave it."""
+
+    def facts(self) -> Any:
+        return json.loads(self.about)
+
+
+class Store:
+    """Safe between threads. `publish`, `delete` and `evict` wait for the disk; nothing else does."""
+
+    def __init__(self, root: Path, max_bytes: int) -> None:
+        self.root = root.absolute()
+        self.max_bytes = max_bytes
+        self._lock, self.database = claim(self.root)
+        repair(self.root, self.database)
+        self._leases = Leases(self.root / SCRATCH)
+        self._changing = threading.RLock()
+        self._used: dict[int, float] = {}
+        self._unsynced: int = self.database.rows("SELECT count(DISTINCT entry) FROM unsynced_files")[0][0]
+        self.total_bytes: int = self.database.rows("SELECT coalesce(sum(bytes), 0) FROM entries")[0][0]
+        self.evictions = 0
+
+    def scratch(self) -> Lease:
+        """An empty folder, which goes with its last lease unless it is published."""
+        folder = self.root / SCRATCH / secrets.token_hex(16)
+        folder.mkdir()
+        lease = self._leases.take(folder)
+        self._leases.condemn(folder)
+        return lease
+
+    def open(self, kind: Kind, entry_id: str) -> tuple[Entry, Lease] | None:
+        return self._open("kind = ? AND id = ?", kind, entry_id)
+
+    def open_answer(self, request_key: str) -> tuple[Entry, Lease] | None:
+        """The entry that was published for this request."""
+        return self._open("position = (SELECT entry FROM requests WHERE key = ?)", request_key)
+
+    def _open(self, condition: str, *values: str) -> tuple[Entry, Lease] | None:
+        with self._leases.lock:
+            entries = self._select(f"WHERE {condition}", *values)
+            if not entries or self._leases.is_condemned(self._folder(entries[0])):
+                return None
+            self._used[entries[0].position] = time.time()
+            return entries[0], self._leases.take(self._folder(entries[0]))
+
+    def newest(self, kind: Kind, limit: int = -1, before: int | None = None) -> list[Entry]:
+        return self._select(
+            "WHERE kind = ? AND position < ? ORDER BY position DESC LIMIT ?", kind, before or 2**63 - 1, limit
+        )
+
+    def publish(
+        self, kind: Kind, entry_id: str, staged: Path, about: str, request_key: str | None = None
+    ) -> tuple[Entry, Lease, bool]:
+        """Makes a scratch folder an entry, durably. The flag is false if the entry existed, in which case it stays."""
+        sizes = file_sizes(staged)
+        size = sum(sizes.values())
+        riding = {name: (staged / name).read_bytes() for name in sizes} if size <= _SMALL_BYTES else None
+        if riding is None:
+            sync_tree(staged)
+        with self._changing, ExitStack() as on_failure:
+            found = self.open(kind, entry_id)
+            lease = on_failure.enter_context(found[1] if found else self._move_in(staged, self.root / kind / entry_id))
+            if riding is None:
+                sync(self.root / kind)
+            with self.database.transaction() as index:
+                entry = found[0] if found else self._insert(index, kind, entry_id, size, about, riding or {})
+                if request_key:
+                    index.execute("INSERT OR REPLACE INTO requests VALUES (?, ?)", (request_key, entry.position))
+                self._record_uses(index)
+            if not found:
+                self._leases.pardon(lease.folder)
+                self.total_bytes += size
+                self._unsynced += riding is not None
+            on_failure.pop_all()
+        self._tidy()
+        return entry, lease, not found
+
+    def _move_in(self, staged: Path, folder: Path) -> Lease:
+        """The folder stays condemned, and so unseen, until its row is committed."""
+        with self._leases.lock:
+            # A deleted entry that is still being read has the same bytes, and serves again.
+            if not self._leases.in_use(folder):
+                shutil.rmtree(folder, ignore_errors=True)
+                staged.rename(folder)
+            self._leases.condemn(folder)
+            return self._leases.take(folder)
+
+    def _insert(
+        self, index: sqlite3.Connection, kind: Kind, entry_id: str, size: int, about: str, riding: dict[str, bytes]
+    ) -> Entry:
+        now = time.time()
+        added = index.execute(
+            "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)", (kind, entry_id, size, now, now, about)
+        )
+        entry = Entry(added.lastrowid or 0, kind, entry_id, size, now, about)
+        index.executemany(
+            "INSERT INTO unsynced_files VALUES (?, ?, ?)", [(entry.position, *file) for file in riding.items()]
+        )
+        return entry
+
+    def _record_uses(self, index: sqlite3.Connection) -> None:
+        """Reads cost no write: their times wait for the next commit."""
+        with self._leases.lock:
+            used, self._used = self._used, {}
+        index.executemany("UPDATE entries SET used = ? WHERE position = ?", [(at, row) for row, at in used.items()])
+
+    def _tidy(self) -> None:
+        # The entry is durable by now, so a failure here must not fail its request. The next one tries again.
+        with self._changing, suppress(OSError, sqlite3.OperationalError):
+            self.evict()
+            if self._unsynced >= _UNSYNCED_ENTRIES:
+                self._sync_small_entries()
+
+    def _sync_small_entries(self) -> None:
+        for entry in self._select("WHERE position IN (SELECT entry FROM unsynced_files)"):
+            sync_tree(self._folder(entry))
+        for kind in KINDS:
+            sync(self.root / kind)
+        with self.database.transaction() as index:
+            index.execute("DELETE FROM unsynced_files")
+        self._unsynced = 0
+
+    def evict(self) -> None:
+        """Removes the least recently used entries until the rest fit. Those in use stay, and so do jobs' uploads."""
+        with self._changing:
+            busy = 0
+            while self.total_bytes > self.max_bytes:
+                oldest = self._select("WHERE kind != 'jobs' ORDER BY used LIMIT 1 OFFSET ?", busy)
+                if not oldest:
+                    return
+                if self._remove(oldest, even_in_use=False):
+                    self.evictions += 1
+                else:
+                    busy += 1
+
+    def delete(self, kind: Kind, entry_id: str) -> bool:
+        """Whether it existed. Those who hold a lease on it keep its files until they are done."""
+        with self._changing:
+            kinds = (kind, "zips" if kind == "plans" else kind)
+            entries = self._select("WHERE kind IN (?, ?) AND id = ?", *kinds, entry_id)
+            self._remove(entries, even_in_use=True)
+        return any(entry.kind == kind for entry in entries)
+
+    def _remove(self, entries: Sequence[Entry], even_in_use: bool) -> bool:
+        folders = [self._folder(entry) for entry in entries]
+        with ExitStack() as held:
+            with self._leases.lock:
+                if not even_in_use and any(map(self._leases.in_use, folders)):
+                    return False
+                for folder in folders:
+                    held.enter_context(self._leases.take(folder))
+                    self._leases.condemn(folder)
+            try:
+                with self.database.transaction() as index:
+                    index.executemany("DELETE FROM entries WHERE position = ?", [(each.position,) for each in entries])
+            except BaseException:
+                for folder in folders:
+                    self._leases.pardon(folder)
+                raise
+        self.total_bytes -= sum(entry.bytes for entry in entries)
+        return True
+
+    def wait_for_removals(self) -> None:
+        """Until the space of everything that was deleted or abandoned, and is unused, is free."""
+        self._leases.wait_for_removals()
+
+    def close(self) -> None:
+        with self._changing:
+            with suppress(sqlite3.OperationalError), self.database.transaction() as index:
+                self._record_uses(index)
+            self._leases.close()
+            self.database.close()
+            self._lock.close()
+
+    def _select(self, clauses: str, *values: object) -> list[Entry]:
+        return [Entry(*row) for row in self.database.rows(f"SELECT {_COLUMNS} FROM entries {clauses}", *values)]
+
+    def _folder(self, entry: Entry) -> Path:
+        return self.root / entry.kind / entry.id
