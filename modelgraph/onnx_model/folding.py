@@ -16,7 +16,7 @@ def without_unused(program: Program) -> Program:
     needed, kept, removed = set(main.outputs), [], {}
     for step in reversed(main.steps):
         if needed.isdisjoint(step.outputs):
-            removed[step.name] = "unused"
+            removed |= dict.fromkeys(step.origins or (step.name,), "unused")
         else:
             needed.update(step.reads)
             kept.append(step)
@@ -42,7 +42,7 @@ def simplify(inference: Inference, inputs: Mapping[str, Fact], fold: bool) -> tu
             constants |= own_constants
             scope.facts |= {name: constant_fact(value, program.store) for name, value in own_constants.items()}
             pending += reversed(steps)
-            removed[step.name] = "inlined"
+            removed |= dict.fromkeys(step.origins or (step.name,), "inlined")
             continue
         inference.visit(step, scope)
         if foldable and _is_shape_arithmetic(step, scope, computed):
@@ -51,7 +51,7 @@ def simplify(inference: Inference, inputs: Mapping[str, Fact], fold: bool) -> tu
                 assert fact.value is not None
                 constants[name] = numpy_helper.from_array(fact.value, name)
                 computed.add(name)
-            removed[step.name] = "folded"
+            removed |= dict.fromkeys(step.origins or (step.name,), "folded")
         else:
             kept.append(step)
     simplified = without_unused(program.with_steps(kept, constants, removed))

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
+from numpy.typing import NDArray
 from onnx import (
     AttributeProto,
     FunctionProto,
@@ -91,6 +92,11 @@ class Program:
 
     def function_of(self, step: Step) -> FunctionProto | None:
         return self.functions.get((step.op, step.proto.overload)) if self.functions else None
+
+    def value_of(self, name: str) -> NDArray[Any] | None:
+        """A dense constant's value, which is read from the disk if need be."""
+        constant = self.main.constants.get(name)
+        return self.store.array(constant) if isinstance(constant, TensorProto) else None
 
     def with_steps(self, steps: list[Step], constants: dict[str, Constant], removed: Mapping[str, str]) -> "Program":
         main = replace(self.main, steps=steps, constants=constants)

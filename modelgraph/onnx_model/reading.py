@@ -3,12 +3,16 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 from modelgraph.model import ReadOptions
+from modelgraph.onnx_model.diagnoses import misfit
+from modelgraph.onnx_model.fixing import given_types, input_facts
 from modelgraph.onnx_model.loading import load
-from modelgraph.onnx_model.model import OnnxModel
+from modelgraph.onnx_model.model import Context, OnnxModel
 from modelgraph.onnx_model.program import read_program
+from modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from modelgraph.progress import Progress, no_progress
 
 
@@ -16,7 +20,18 @@ def read_onnx(path: Path, options: ReadOptions, progress: Progress = no_progress
     progress("reading", None)
     proto, store = load(path, options.follow_links)
     program = read_program(proto, store, options.max_nodes)
-    return OnnxModel(program, options, _in_background(store.digest))
+    inputs, values = input_facts(program, options)
+    given = given_types(program, options.types)
+    context = Context(options, inputs, given, SchemaInference(), _in_background(store.digest))
+    model = OnnxModel(program.with_steps(program.main.steps, program.main.constants | values, {}), context)
+    if model.failures and (options.shapes or options.dims or options.values):
+        # A node that fails without the settings too is not their fault.
+        unfixed = replace(context, options=ReadOptions(), inputs=input_facts(program, ReadOptions())[0])
+        failing_anyway = unfixed.simplify(program)[1].failures
+        for name, failure in model.failures.items():
+            if name not in failing_anyway:
+                raise misfit(model.graph, name, failure, options)
+    return model
 
 
 def onnx_digest(path: Path, follow_links: bool) -> str:

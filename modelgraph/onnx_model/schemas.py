@@ -37,6 +37,11 @@ _SETTINGS = {
     "Compress": (1,),
     "Attention": (3,),
 }
+# What onnxruntime adds to ONNX's own domain.
+_RUNTIME_EXTRAS = frozenset(
+    {"SimplifiedLayerNormalization", "MemcpyFromHost", "MemcpyToHost", "Affine", "Crop", "DynamicSlice", "ImageScaler"}
+    | {"ParametricSoftplus", "Scale", "ScaledTanh"}
+)
 _INDEX_TYPES = frozenset({"tensor(int32)", "tensor(int64)"})
 
 
@@ -55,7 +60,7 @@ def schema_of(op: str, opsets: Mapping[str, int]) -> defs.OpSchema | None:
 
 @cache
 def standard_operators() -> frozenset[str]:
-    return frozenset(qualified(schema.domain, schema.name) for schema in defs.get_all_schemas())
+    return _RUNTIME_EXTRAS | {qualified(schema.domain, schema.name) for schema in defs.get_all_schemas()}
 
 
 def plain_value(attribute: AttributeProto) -> Attribute | None:

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from modelgraph.onnx_model.program import Program, Step
 from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact
 from modelgraph.onnx_model.shapes.inference import Inference, Scope
+from modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from modelgraph.onnx_model.shapes.symbolic import Size, Symbol, Symbolic
 
 BATCH, LENGTH, IMAGE_SIDE, CHANNELS = 1, 128, 224, 3
@@ -15,19 +16,19 @@ _SELECTIONS = ("NonZero", "Compress", "Unique")
 _GROWERS = ("Range", "ConstantOfShape", "Loop", "NonMaxSuppression")
 
 
-def assume(program: Program, truth: Scope, max_nodes: int) -> tuple[Scope, dict[str, int]]:
+def assume(program: Program, truth: Scope, max_nodes: int, schemas: SchemaInference) -> tuple[Scope, dict[str, int]]:
     """Facts under assumed sizes, and the assumptions. Only the inputs' sizes and those that data decides are guessed."""
     if all(fact.static_shape is not None for fact in truth.facts.values()):
         return truth, {}
-    inference = _Assuming(program, max_nodes, truth)
+    inference = _Assuming(program, max_nodes, truth, schemas)
     known = {name: truth.facts[name] for name in program.main.constants}
     known |= inference.assume_inputs([name for name in program.main.inputs if name not in known])
     return inference.run(program.main, program.opsets, known), inference.assumed
 
 
 class _Assuming(Inference):
-    def __init__(self, program: Program, max_nodes: int, truth: Scope) -> None:
-        super().__init__(program, max_nodes, {})
+    def __init__(self, program: Program, max_nodes: int, truth: Scope, schemas: SchemaInference) -> None:
+        super().__init__(program, max_nodes, {}, schemas)
         self.assumed: dict[str, int] = {}
         self._truth = truth
         self._sizes: dict[Symbol, int] = {}

@@ -46,11 +46,11 @@ class Scope:
 class Inference:
     """Finds what holds for every input."""
 
-    def __init__(self, program: Program, max_nodes: int, given: Mapping[str, Fact]) -> None:
+    def __init__(self, program: Program, max_nodes: int, given: Mapping[str, Fact], schemas: SchemaInference) -> None:
         """`given` are the user's own types for tensors of the main graph."""
         self.program = program
         self.functions = nested.FunctionBodies()
-        self._schemas = SchemaInference()
+        self._schemas = schemas
         self._given = given
         self._max_nodes = max_nodes
         self._visits = 0

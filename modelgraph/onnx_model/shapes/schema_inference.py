@@ -42,7 +42,7 @@ class SchemaInference:
         else:
             key = (
                 step.op,
-                id(opsets),
+                opsets.get(step.op.rpartition(":")[0]),
                 tuple([attribute.SerializeToString() for attribute in step.proto.attribute]),
                 tuple(map(bool, step.outputs)),
                 *[f and (f.dtype, f.shape, f.container, None if f.value is None else f.value.tobytes()) for f in plain],

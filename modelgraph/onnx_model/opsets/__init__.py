@@ -1,0 +1,1 @@
+"""Writes nodes for the opset and IR version that a device demands."""
