@@ -1,0 +1,80 @@
+"""The strategy that asks what pays."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+from modelgraph.errors import NoPlanError
+from partitioners.bounds.quick import quick_bound
+from partitioners.branch_parallel import rank_branches
+from partitioners.contract import BoundedPlacement, ModelPartitioner, Placement
+from partitioners.grouping import group
+from partitioners.layout import Layout
+from partitioners.problem import Problem
+from partitioners.search.clock import Clock
+from partitioners.search.exact import MOST_NODES, solve_exactly
+from partitioners.search.ranking import TOLERANCE, Ranking
+
+_THREADS = 2
+_ALWAYS_EXACT = 8
+_EXACT_STEPS = 200_000
+_MOST_DEVICES_ALONE = 8
+
+
+class CostBased(ModelPartitioner):
+    """Searches over support, speed, memory, launches and transfers for the least latency or period."""
+
+    name = "cost-based"
+
+    def place(self, problem: Problem) -> Placement:
+        if not problem.nodes:
+            return Placement({})
+        ranking, clock = Ranking(problem), Clock(problem.options.deadline_s)
+        starts = _baselines(ranking)
+        bound = quick_bound(problem)
+        if len(problem.nodes) <= MOST_NODES and solve_exactly(ranking, _exact_steps(problem), clock):
+            if not ranking.fastest:
+                raise NoPlanError("no-plan-exists", "Each way to place and group the nodes breaks a limit.", "devices")
+            bound = max(bound, ranking.fastest.ms * (1 - TOLERANCE))
+        elif not ranking.is_settled(bound):
+            bound = _search(ranking, starts, bound, clock)
+        if not ranking.best:
+            raise NoPlanError("no-plan-found", "Each placement that it tried breaks a limit.", "devices")
+        placement = problem.placement_of(ranking.best.layout)
+        return BoundedPlacement(placement.instances, placement.subgraphs, bound)
+
+
+def _exact_steps(problem: Problem) -> float:
+    effort = problem.options.effort
+    return _EXACT_STEPS * (max(1.0, effort) if len(problem.nodes) <= _ALWAYS_EXACT else effort / 5)
+
+
+def _baselines(ranking: Ranking) -> list[Layout]:
+    """The other strategies' layouts, and each device doing all that it may. The result is no slower than these."""
+    problem = ranking.problem
+    greedy = rank_branches(ranking)
+    layouts = [greedy] if greedy else []
+    if ranking.best:
+        ranking.keep(ranking.best, is_baseline=True)
+        layouts.append(ranking.best.layout)
+    firsts = {each.device_index: index for index, each in reversed(list(enumerate(problem.instances)))}
+    for instance in list(firsts.values())[:_MOST_DEVICES_ALONE]:
+        assignment = [instance if instance in allowed else allowed[0] for allowed in problem.allowed]
+        layouts.append(ranking.offer(group(problem, assignment), is_baseline=True).layout)
+    return layouts
+
+
+def _search(ranking: Ranking, starts: list[Layout], bound: float, clock: Clock) -> float:
+    """Improve the ranking, and give a better bound."""
+    # numba and HiGHS take a second to import, which easy problems are spared.
+    from partitioners.search.bin_packing import packed
+    from partitioners.search.population import Population
+
+    problem = ranking.problem
+    threads = ThreadPoolExecutor(_THREADS, "search")
+    try:
+        if not ranking.best and (assignment := threads.submit(packed, problem, clock).result()):
+            starts = [*starts, ranking.offer(group(problem, assignment)).layout]
+        Population(ranking, threads, clock).search(starts, lambda: ranking.is_settled(bound))
+        return bound
+    finally:
+        clock.stop()
+        threads.shutdown(cancel_futures=True)

@@ -1,0 +1,158 @@
+"""The heuristic for graphs of any size: many short annealing runs, from pipelines and from each other's results."""
+
+import math
+import random
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from partitioners.layout import Layout
+from partitioners.search.annealing import Aim
+from partitioners.search.clock import Clock
+from partitioners.search.coarsening import coarsened
+from partitioners.search.levels import Level
+from partitioners.search.network import MEMORY, room_of
+from partitioners.search.pipelines import depth_first_order, pipeline
+from partitioners.search.ranking import OTHER_OBJECTIVE, Ranking
+from partitioners.search.runs import Run
+
+# Work is counted in the kernel's steps, of about 10 ns each.
+_MOST_WORK = 1.3e9
+_WORK_A_NODE = 6e6
+_ROUNDS = 10
+_RUNS_A_ROUND = 12
+_ELITE = 8
+_ORDERS = 6
+_MOST_CELLS = 4e6
+"""Clusters x instances, in a level."""
+
+
+class Population:
+    """Each round starts some runs afresh and reheats the best so far, often at a finer level. Then it keeps the best.
+
+    Rounds that price only loads come first, and rounds that price whole schedules follow.
+    """
+
+    def __init__(self, ranking: Ranking, threads: Executor, clock: Clock) -> None:
+        self._ranking, self._threads, self._clock = ranking, threads, clock
+        self._problem = problem = ranking.problem
+        self._is_latency = problem.objective == "latency"
+        self._dice = random.Random(0)
+        self._room = room_of(problem)
+        work = min(_MOST_WORK, _WORK_A_NODE * len(problem.nodes)) * problem.options.effort
+        # More effort goes into both more rounds and longer runs.
+        self._rounds = round(_ROUNDS * max(0.5, math.sqrt(problem.options.effort)))
+        self._work = work / self._rounds / _RUNS_A_ROUND
+        every = coarsened(problem)
+        small = [
+            clusters for clusters in every if len(clusters) <= min(self._work / 600, _MOST_CELLS / len(self._room))
+        ]
+        self._levels = [Level(ranking, clusters) for clusters in small or every[-1:]]
+        self._seeds: list[Run] = []
+        self._elite: list[Run] = []
+
+    def search(self, starts: Sequence[Layout], is_good_enough: Callable[[], bool]) -> None:
+        """Offer the ranking what is found. `starts` may break limits."""
+        self._sow(starts)
+        counts_subgraphs = self._problem.graph.runnable or any(
+            each.launch_ms or each.min_subgraph_size > 1 or each.device.max_subgraphs is not None
+            for each in self._problem.instances
+        )
+        by_loads = 1 if self._is_latency else self._rounds * 6 // 10 if counts_subgraphs else self._rounds
+        aim = None
+        for turn in range(self._rounds):
+            if is_good_enough() or self._clock.is_out:
+                break
+            self._problem.progress("searching", turn / self._rounds)
+            if turn in (0, by_loads) or not aim:
+                aim = self._change_aim(is_scheduled=turn >= by_loads)
+            before = self._elite[0].cost if self._elite else math.inf
+            self._play(aim, turn / (self._rounds - 1))
+            if self._elite[0].cost < before:
+                self._offer(self._elite[0], aim)
+
+    def _aim(self, is_scheduled: bool) -> Aim:
+        best, thrift = self._ranking.best, self._ranking.thrift
+        scale = (best.ms if best else float(self._levels[-1].fastest_ms.sum())) or 1.0
+        # The score's slope at the best plan, or a little beyond it, since a faster one tends to hand over more.
+        handover = thrift * scale / (6 + (best.handovers if best else 0))
+        return Aim(self._is_latency, is_scheduled, scale, handover, thrift * OTHER_OBJECTIVE, 0.0)
+
+    def _levels_for(self, aim: Aim) -> list[Level]:
+        """Those in which a run can try each cluster several times."""
+        most = math.sqrt(self._work / 6) if aim.is_scheduled else math.inf
+        return [level for level in self._levels if len(level.clusters) <= most] or self._levels[-1:]
+
+    def _sow(self, starts: Sequence[Layout]) -> None:
+        aim = self._aim(is_scheduled=True)
+
+        def plant(level: Level, order: int) -> Run | None:
+            if order and self._clock.is_out:
+                return None
+            price = aim.handover_ms / (1 if self._is_latency else len(self._room))
+            draft = pipeline(
+                level, depth_first_order(level, order), self._room, self._is_latency, price * (order % 2 == 0)
+            )
+            return Run(level, draft, self._room).priced(aim) if draft else None
+
+        orders = max(1, min(4 * _ORDERS, round(_ORDERS * math.sqrt(self._problem.options.effort))))
+        wanted = [(level, order) for level in self._levels_for(aim) for order in range(orders)]
+        self._seeds = _distinct([run for run in self._threads.map(plant, *zip(*wanted, strict=True)) if run])
+        for run in self._seeds[:2]:
+            self._offer(run, aim)
+        self._seeds += [Run(level, level.adopt(layout), self._room) for level in self._levels for layout in starts]
+
+    def _change_aim(self, is_scheduled: bool) -> Aim:
+        """What was found so far joins the seeds, and all are priced anew."""
+        aim = self._aim(is_scheduled)
+        levels, best = self._levels_for(aim), self._ranking.best
+        seeds = [run for run in self._seeds + self._elite if run.level in levels]
+        seeds += [Run(level, level.adopt(best.layout), self._room) for level in levels if best]
+        self._seeds, self._elite = _distinct([run.priced(aim) for run in seeds]), []
+        return aim
+
+    def _play(self, aim: Aim, progress: float) -> None:
+        dice, levels, best = self._dice, self._levels_for(aim), self._ranking.best
+        # The more subgraphs a plan has, the less each change to it is worth.
+        grain = min(1.0, 40 / len(best.layout)) if best else 1.0
+        tasks = []
+        for _ in range(_RUNS_A_ROUND):
+            if self._elite and dice.random() < 0.35 + 0.65 * progress:
+                start = self._elite[int(len(self._elite) * dice.random() ** (1 + 2 * progress))]
+                start = start.refined(levels[max(0, levels.index(start.level) - dice.choice((0, 1, 1, 9)))])
+                hot = _between(dice, 5e-4, 0.02)
+            else:
+                start = self._seeds[int(len(self._seeds) * dice.random() ** 2)]
+                hot = _between(dice, 0.002, 0.04)
+            guidance = dice.choice((0.0, 0.02, 0.1)) if aim.is_latency else _between(dice, 2, 12)
+            run = partial(self._run, start, aim._replace(guidance=guidance), hot * grain, 1e-4 * grain)
+            tasks.append(self._threads.submit(run, dice.getrandbits(62)))
+        self._elite = _distinct(self._elite + [task.result() for task in tasks])[:_ELITE]
+
+    def _run(self, start: Run, aim: Aim, hot: float, cold: float, seed: int) -> Run:
+        if not np.isfinite(self._room[:, MEMORY]).any():
+            return start.annealed(aim, hot, cold, self._work, seed, self._clock)
+        found = (start if seed % 2 else replace(start, room=self._room)).annealed(
+            aim, hot, cold, self._work / 2, seed, self._clock
+        )
+        return found.within_memory(self._ranking, aim, hot / 4, self._work / 8, seed, self._clock)
+
+    def _offer(self, run: Run, aim: Aim) -> None:
+        for candidate in run.candidates(self._ranking, aim):
+            self._ranking.keep(candidate)
+
+
+def _between(dice: random.Random, least: float, most: float) -> float:
+    return float(least * (most / least) ** dice.random())
+
+
+def _distinct(runs: list[Run]) -> list[Run]:
+    """Cheapest first. Of those that cost about the same, and so are likely the same, only the cheapest."""
+    kept: list[Run] = []
+    for run in sorted(runs, key=lambda each: each.cost):
+        if not kept or run.cost > kept[-1].cost * (1 + 5e-5):
+            kept.append(run)
+    return kept

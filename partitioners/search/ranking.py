@@ -1,0 +1,92 @@
+"""Checks and prices the layouts that a search comes up with, and picks one."""
+
+import math
+from dataclasses import dataclass
+
+from partitioners.layout import Layout
+from partitioners.limits import Violation, violations
+from partitioners.problem import Problem
+from partitioners.simulator import Timing, simulate
+from partitioners.topology import NO_WRITER
+
+# The share of the objective that a share more of hand-overs must buy. A JSON graph's times are taken at their word, so
+# hand-overs only break ties. A real model's cuts also cost fusions and calls that no price shows, and a stream's need
+# more requests in flight: twice the hand-overs must buy 1.4% of its latency, or 7% of its period.
+_TIE_BREAKING = 1e-4
+_REAL_MODEL = {"latency": 0.02, "throughput": 0.1}
+OTHER_OBJECTIVE = 0.05
+"""How much the time that isn't the objective matters, beside hand-overs."""
+TOLERANCE = 1e-9
+"""Times within this share of each other are equal."""
+_HEAVIEST_TENSOR = 8.0
+
+
+@dataclass(frozen=True, slots=True)
+class Candidate:
+    layout: Layout
+    timing: Timing
+    ms: float
+    """The objective."""
+    handovers: float
+    """One for each subgraph, and about one for each tensor that an instance takes from another."""
+    score: float
+    broken: list[Violation]
+
+
+class Ranking:
+    """The valid candidates so far. The best has the lowest score of those no slower than any baseline."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
+        self.thrift = _REAL_MODEL[problem.objective] if problem.graph.runnable else _TIE_BREAKING
+        sizes, writer = problem.topology.tensor_bytes, problem.topology.writer
+        typical = max(1.0, sum(sizes) / max(1, len(sizes)))
+        self.tensor_handovers = [
+            0.0 if source == NO_WRITER else min(_HEAVIEST_TENSOR, (1 + size / typical) / 2)
+            for size, source in zip(sizes, writer, strict=True)
+        ]
+        self._ceiling_ms = math.inf
+        self._front: list[Candidate] = []
+
+    @property
+    def best(self) -> Candidate | None:
+        fast_enough = [each for each in self._front if each.ms <= self._ceiling_ms * (1 + TOLERANCE / 1000)]
+        return min(fast_enough, key=lambda each: each.score, default=None)
+
+    @property
+    def fastest(self) -> Candidate | None:
+        return min(self._front, key=lambda each: each.ms, default=None)
+
+    def is_settled(self, bound_ms: float) -> bool:
+        """Whether no plan could be noticeably better, if none is faster than `bound_ms`."""
+        best = self.best
+        if not best or best.ms > bound_ms * (1 + max(TOLERANCE, self.thrift / 10)):
+            return False
+        # A plan that is as fast might still be tidier.
+        return len(best.layout) <= 2 * len({instance for instance, _ in best.layout})
+
+    def judge(self, layout: Layout) -> Candidate:
+        problem = self.problem
+        timing = simulate(problem, layout)
+        ms = timing.of(problem.objective)
+        other = timing.period_ms if problem.objective == "latency" else timing.latency_ms
+        crossing = sum([self.tensor_handovers[tensor] for step in timing.steps for tensor in step.moved_in])
+        handovers = len(timing.steps) + crossing
+        # The offset keeps plans that take no time apart.
+        score = (ms + 1e-300) * (handovers * (other / ms if ms else 1) ** OTHER_OBJECTIVE) ** self.thrift
+        return Candidate(layout, timing, ms, handovers, score, violations(problem, layout))
+
+    def keep(self, candidate: Candidate, is_baseline: bool = False) -> None:
+        """Unless it is invalid, or another beats it on both time and score."""
+        if candidate.broken:
+            return
+        ms, score = candidate.ms, candidate.score
+        if not any(each.ms <= ms and each.score <= score for each in self._front):
+            self._front = [each for each in self._front if each.ms < ms or each.score < score] + [candidate]
+        if is_baseline:
+            self._ceiling_ms = min(self._ceiling_ms, ms)
+
+    def offer(self, layout: Layout, is_baseline: bool = False) -> Candidate:
+        candidate = self.judge(layout)
+        self.keep(candidate, is_baseline)
+        return candidate

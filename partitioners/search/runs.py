@@ -1,0 +1,84 @@
+"""One annealing run, from hot to cold."""
+
+import math
+from dataclasses import dataclass, replace
+
+from partitioners.grouping import group
+from partitioners.search.annealing import INVALID, Aim, anneal
+from partitioners.search.clock import Clock
+from partitioners.search.levels import Level
+from partitioners.search.network import MEMORY, Floats
+from partitioners.search.ranking import Candidate, Ranking
+from partitioners.search.state import BEST, Draft, state_of
+from partitioners.search.timetable import joined
+
+_LEAST_STEPS = 30
+_QUENCHING_STEPS = 2
+# About 20 ms: the clock is read between steps.
+_MOST_WORK_A_STEP = 2e6
+_REPAIRS = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """Where a run starts, or what it found."""
+
+    level: Level
+    draft: Draft
+    room: Floats
+    cost: float = math.inf
+
+    def annealed(self, aim: Aim, hot: float, cold: float, work: float, seed: int, clock: Clock) -> "Run":
+        """The best draft seen. It depends only on the arguments, so runs may be spread over any threads.
+
+        Temperatures are shares of the aim's scale.
+        """
+        state = state_of(self.level.network, self.draft, self.room, seed)
+        best = Draft(*(array.copy() for array in self.draft))
+        steps = max(_LEAST_STEPS, math.ceil(work / _MOST_WORK_A_STEP)) if work else 1
+        for step in range(steps):
+            share = hot * (cold / hot) ** (step / steps) if step < steps - _QUENCHING_STEPS else cold / 100
+            anneal(self.level.network, state, best, aim, share * aim.scale_ms, 1.0 + work * (step + 1) / steps)
+            if clock.is_out:
+                break
+        return replace(self, draft=best, cost=float(state.totals[BEST]))
+
+    def priced(self, aim: Aim) -> "Run":
+        return self.annealed(aim, 1.0, 1.0, 0.0, 0, Clock(None))
+
+    def refined(self, level: Level) -> "Run":
+        return self if level is self.level else Run(level, level.refine(self.draft, self.level), self.room)
+
+    def candidates(self, ranking: Ranking, aim: Aim) -> list[Candidate]:
+        """The draft in the subgraphs that it was scheduled in, and in the fewest."""
+        problem = ranking.problem
+        layout = self.level.layout(self.priced(aim._replace(is_scheduled=True)).draft)
+        layouts = [layout, group(problem, self.draft.where[self.level.home].tolist())]
+        if aim.is_latency and len(layout) > len(layouts[1]):
+            layouts.append(joined(problem, layout))
+        return [ranking.judge(each) for each in layouts]
+
+    def within_memory(self, ranking: Ranking, aim: Aim, heat: float, work: float, seed: int, clock: Clock) -> "Run":
+        """Kernels count only the memory that any plan needs. Take from the room what this one needs beyond that."""
+        run = self
+        for attempt in range(_REPAIRS + 1):
+            if run.cost > aim.scale_ms * INVALID / 1000:
+                return run
+            broken = min(
+                (
+                    [each for each in option.broken if each.limit == "max_memory_bytes"]
+                    for option in run.candidates(ranking, aim)
+                ),
+                key=lambda found: sum(each.excess for each in found),
+            )
+            if not broken:
+                return run
+            if attempt == _REPAIRS or clock.is_out:
+                break
+            used, room = state_of(run.level.network, run.draft, run.room, 0).used, run.room.copy()
+            for violation in broken:
+                # An instance may always be left empty.
+                least = used[violation.instance, MEMORY] / 2
+                room[violation.instance, MEMORY] = max(least, used[violation.instance, MEMORY] - violation.excess)
+            run = replace(run, room=room).annealed(aim, heat, heat / 30, work, seed + attempt, clock)
+        return replace(run, cost=run.cost + aim.scale_ms * INVALID)
