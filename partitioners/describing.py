@@ -1,5 +1,6 @@
 """Writes down a priced layout as a plan."""
 
+import zlib
 from collections import Counter
 from collections.abc import Mapping
 
@@ -14,6 +15,7 @@ from partitioners.simulator import Step, Timing
 from partitioners.wiring import Ports, wire
 
 _ROUNDING = 1e-6
+_MOST_NEIGHBOURS = 8
 
 
 def describe(
@@ -69,11 +71,17 @@ def _subgraph(problem: Problem, position: int, subgraph: Subgraph, ports: Ports,
     nodes = [problem.nodes[node] for node in subgraph.nodes]
     # Two quantized units may share a DequantizeLinear.
     ops = {member.name: member.op for node in nodes for member in node.members or (Member(node.name, node.op),)}
+    contexts = {}
+    if problem.instances[subgraph.instance].is_fallback:
+        for index, node in zip(subgraph.nodes, nodes, strict=True):
+            names = [member.name for member in node.members] or [node.name]
+            contexts.update(dict.fromkeys(names, _context(problem, index)))
     return PlannedSubgraph(
         device=problem.instances[subgraph.instance].name,
         file=f"subgraph_{position:03}.onnx" if problem.graph.runnable else None,
         nodes=list(ops),
         ops=list(ops.values()),
+        contexts=list(contexts.values()),
         input_names=[name for name, _ in ports.inputs],
         input_indexes=[index for _, index in ports.inputs],
         output_names=[name for name, _ in ports.outputs],
@@ -81,6 +89,19 @@ def _subgraph(problem: Problem, position: int, subgraph: Subgraph, ports: Ports,
         start_ms=step.start_ms,
         end_ms=step.end_ms,
     )
+
+
+def _context(problem: Problem, node: int) -> str:
+    """Two hashes: of the operators within two steps before the node, and of those within two after it."""
+    nodes = problem.nodes
+    halves = []
+    for neighbours in (problem.topology.predecessors, problem.topology.successors):
+        near = [
+            (nodes[first].op, sorted(nodes[second].op for second in neighbours[first][:_MOST_NEIGHBOURS]))
+            for first in neighbours[node][:_MOST_NEIGHBOURS]
+        ]
+        halves.append(f"{zlib.crc32(repr(sorted(near)).encode()) & 0xFFFFFF:06x}")
+    return "-".join(halves)
 
 
 def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int) -> list[PlannedInstance]:

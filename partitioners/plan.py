@@ -25,6 +25,8 @@ class PlannedSubgraph(Record):
     """In an order that runs."""
     ops: list[str] = []
     """Each node's operator."""
+    contexts: list[str] = []
+    """On the fallback: a short hash of each node's neighbourhood, by which a baseline knows it under another name."""
     input_names: list[str]
     input_indexes: list[int]
     """-i-1 is model input i. From 0 up: a tensor passed between subgraphs."""

@@ -1,0 +1,71 @@
+"""Split a model between devices, and write the bundle.
+
+Exit status: 0 done; 1 a gate failed, and the bundle is still written; 2 bad input; 3 no plan fits the devices.
+"""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from service.cli.option_flags import add_model_flags, add_planning_flags, given_flags, request_of
+
+if TYPE_CHECKING:
+    from partitioners.plan import Plan
+    from service.gates import GateResult
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model_flags(parser)
+    parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the bundle: a folder, or a .zip")
+    parser.add_argument("--json", action="store_true", help="print plan.json in place of the table")
+    parser.add_argument("--server", metavar="URL", help="do the job on this server, with the token in PARTITA_TOKEN")
+    add_planning_flags(parser)
+    gates = parser.add_argument_group("gates for CI")
+    gates.add_argument("--require-device", metavar="NAME", action="append", help="fail if a node is elsewhere")
+    gates.add_argument("--allow-fallback", metavar="OP|GLOB", action="append", help="but for these nodes")
+    gates.add_argument("--max-subgraphs", metavar="N", help="fail if the accelerators have more subgraphs")
+    gates.add_argument("--max-latency-ms", metavar="MS", help="fail if the predicted latency is higher")
+    gates.add_argument("--baseline", metavar="PLAN", type=Path, help="fail if the plan is worse than this plan.json")
+    gates.add_argument("--baseline-tolerance", metavar="SHARE", help="by how much it may be: 0.05 is 5%% (default: 0)")
+    gates.add_argument("--junit", metavar="FILE", type=Path, help="write the gates' results as JUnit XML")
+    gates.add_argument("--markdown", metavar="FILE", type=Path, help="write a summary in Markdown")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from execution.bundle import read_plan
+    from execution.bundle_writing import staged_bundle
+    from modelgraph.validation import validated
+    from service.cli.progress_line import shown_progress
+    from service.gates import Gates, check_gates
+    from service.partitioning import partition_into
+    from service.summary import summary, warning_lines
+
+    request = request_of(arguments)
+    gates = validated(Gates, given_flags(arguments, Gates.model_fields), None, "The gates")
+    # Read first: it may be the plan that this run replaces.
+    baseline = read_plan(arguments.baseline, "baseline") if arguments.baseline else None
+    with shown_progress() as progress, staged_bundle(arguments.out) as folder:
+        if arguments.server:
+            from service.client import partition_on_server
+
+            plan = partition_on_server(arguments.server, request, folder, progress)
+        else:
+            plan = partition_into(request, folder, progress)
+        results = check_gates(plan, gates, baseline)
+    _write_reports(arguments, plan, results)
+    print(plan.to_json().decode() if arguments.json else summary(plan, with_warnings=False), end="", flush=True)
+    verdicts = [f"{'passed' if each.passed else 'FAILED'} {each.gate}: {each.message}" for each in results]
+    for line in warning_lines(plan) + verdicts:
+        print(line, file=sys.stderr)
+    return 0 if all(result.passed for result in results) else 1
+
+
+def _write_reports(arguments: argparse.Namespace, plan: "Plan", results: "list[GateResult]") -> None:
+    from execution.bundle_writing import atomic_file
+    from service.gate_reports import junit_xml, markdown_summary
+
+    for path, render in ((arguments.junit, junit_xml), (arguments.markdown, markdown_summary)):
+        if path:
+            with atomic_file(path) as file:
+                file.write(render(plan, results).encode())
