@@ -139,9 +139,10 @@ def given_types(program: Program, types: Mapping[str, str]) -> dict[str, Fact]:
         dtype = CODES.get(_TYPE_ALIASES.get(match[1], match[1])) if match else None
         sizes = [size.strip() for size in re.split("[x,]", match[2])] if match and match[2] else []
         if not match or not dtype or not all(re.fullmatch(r"[0-9]{1,12}|\?|-1", size) for size in sizes):
+            hint = "" if dtype else did_you_mean(written.partition("[")[0], CODES)
             message = (
-                f"Can't read the type {quoted(written)} for tensor {quoted(name)}."
-                f"{'' if dtype else did_you_mean(written.partition('[')[0], CODES)} Write it like float32 or float32[1x?x3]."
+                f"Can't read the type {quoted(written)} for tensor {quoted(name)}.{hint} "
+                "Write it like float32 or float32[1x?x3]."
             )
             raise InputError("bad-tensor-type", message, "tensor_type")
         shape = None if match[2] is None else tuple(int(size) if size.isdigit() else None for size in sizes)

@@ -1,8 +1,8 @@
-"""Simplifies the main graph as inference walks it: folds what became constant, inlines decided Ifs, drops the unused."""
+"""Simplifies the main graph during inference: folds what became constant, inlines decided Ifs, drops the unused."""
 
 from collections.abc import Mapping
 
-from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from modelgraph.onnx_model.dtypes import FLOATS
 from modelgraph.onnx_model.program import Body, Constant, Names, Program, Step, read_step, tensor_names
@@ -13,7 +13,7 @@ from modelgraph.onnx_model.shapes.nested import chosen_branch
 
 def without_unused(program: Program) -> Program:
     main = program.main
-    needed, kept, removed = set(main.outputs), [], {}
+    needed, kept, removed = set(main.outputs), [], dict[str, str]()
     for step in reversed(main.steps):
         if needed.isdisjoint(step.outputs):
             removed |= dict.fromkeys(step.origins or (step.name,), "unused")
@@ -28,7 +28,7 @@ def simplify(inference: Inference, inputs: Mapping[str, Fact], fold: bool) -> tu
     """The program and its facts. Without `fold`, only what rewrites made is folded, and the user's nodes stay."""
     program = inference.program
     main = program.main
-    constants, removed, kept = dict(main.constants), {}, []
+    constants, removed, kept = dict(main.constants), dict[str, str](), []
     scope = inference.enter(main, program.opsets, {n: fact for n, fact in inputs.items() if n not in constants})
     inliner = None
     computed = {name for name in main.inputs if name in constants}
@@ -123,8 +123,8 @@ def _rename_node(node: NodeProto, names: Mapping[str, str]) -> None:
 
 def _rename_graph(graph: GraphProto, names: Mapping[str, str]) -> None:
     # A local name that shadows a renamed one is renamed with it, and so still shadows it.
-    sparse: list[TensorProto] = [tensor.values for tensor in graph.sparse_initializer]
-    for value in (*graph.input, *graph.output, *graph.value_info, *graph.initializer, *sparse):
+    values: list[ValueInfoProto | TensorProto] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for value in values + [tensor.values for tensor in graph.sparse_initializer]:
         if value.name in names:
             value.name = names[value.name]
     for node in graph.node:

@@ -14,9 +14,9 @@ from modelgraph.model import Piece, ReadOptions, Written
 from modelgraph.onnx_model.diagnoses import reading_warnings
 from modelgraph.onnx_model.folding import simplify, without_unused
 from modelgraph.onnx_model.opsets.conversion import Converter
-from modelgraph.onnx_model.pieces import build_piece
+from modelgraph.onnx_model.pieces import build_piece, hiding_shapes
 from modelgraph.onnx_model.planning_graph import Describer
-from modelgraph.onnx_model.program import Names, Program, Step, as_text, tensor_names
+from modelgraph.onnx_model.program import Constant, Names, Program, Step, as_text, tensor_names
 from modelgraph.onnx_model.quantized_units import Quantization, unit_node, without_repeats
 from modelgraph.onnx_model.replacing import Replacement, with_replacements
 from modelgraph.onnx_model.schemas import standard_operators
@@ -110,14 +110,14 @@ class OnnxModel:
 
     def _build(self, piece: Piece, names: Names) -> ModelProto:
         steps = [step for name in piece.nodes for step in self._members(name)]
-        facts, extra = self._truth.facts, {}
+        facts, extra = hiding_shapes(self._program, self._truth, steps), dict[str, Constant]()
         if piece.target.opset or piece.target.max_ir_version:
             if piece.target.key not in self._converters:
                 self._converters[piece.target.key] = Converter(self._program, self._truth, piece.target)
             steps, extra = self._converters[piece.target.key].converted(steps)
         if self._quantization.units:
             steps, renames = without_repeats(steps, frozenset(piece.inputs), names)
-            facts = facts | {new: facts[old] for old, new in renames.items()} if renames else facts
+            facts = {**facts, **{new: facts[old] for old, new in renames.items()}} if renames else facts
         return build_piece(self._program, facts, piece, steps, extra)
 
     def _planning_graph(self) -> Graph:

@@ -1,5 +1,6 @@
 """Builds one piece as a ModelProto. Its large weights still point into the model's files."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnx import FunctionProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto, helper
@@ -7,7 +8,8 @@ from onnx import FunctionProto, ModelProto, NodeProto, SparseTensorProto, Tensor
 from modelgraph.errors import InputError, quoted
 from modelgraph.model import Piece, Target
 from modelgraph.onnx_model.program import Constant, FunctionKey, Program, Step, domain_of, qualified
-from modelgraph.onnx_model.shapes.facts import Fact, to_type
+from modelgraph.onnx_model.shapes.facts import Fact, from_type, to_type
+from modelgraph.onnx_model.shapes.inference import Scope
 
 _INITIALIZERS_APART_FROM_INPUTS = 4
 _NODE_METADATA = 10
@@ -43,6 +45,21 @@ def build_piece(
     _add_imports(model, program, piece.target)
     _set_ir_version(model, piece.target)
     return model
+
+
+def hiding_shapes(program: Program, truth: Scope, steps: Sequence[Step]) -> Mapping[str, Fact]:
+    """The facts to declare. onnxruntime runs an irregular node only as long as it can't infer the operands' shapes."""
+    if not truth.irregular:
+        return truth.facts
+    hidden: set[str] = set()
+    for step in reversed(steps):
+        if step.name in truth.irregular or not hidden.isdisjoint(step.outputs):
+            hidden.update(step.reads)
+    hidden = {name for name in hidden.difference(program.main.inputs) if name in truth.facts}
+    declared = program.main.declared
+    # Where the model declares a rank, onnxruntime has taken the node with it.
+    hidden = {name for name in hidden if name not in declared or not from_type(declared[name]).shape}
+    return ChainMap({name: truth.facts[name]._replace(shape=None) for name in hidden}, truth.facts)
 
 
 def _output(program: Program, name: str, fact: Fact) -> ValueInfoProto:

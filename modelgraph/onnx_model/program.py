@@ -194,7 +194,7 @@ def constant_of(step: Step) -> Constant | None:
     if attribute.ref_attr_name:
         return None
     if attribute.HasField("t"):
-        return attribute.t  # type: ignore[no-any-return]
+        return attribute.t
     if attribute.HasField("sparse_tensor"):
         return step.proto
     dtype = _CONSTANT_TYPES.get(attribute.name.removeprefix("value_").removesuffix("s"))

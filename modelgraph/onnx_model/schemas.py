@@ -69,7 +69,7 @@ def plain_value(attribute: AttributeProto) -> Attribute | None:
     value = helper.get_attribute_value(attribute)
     if isinstance(value, list):
         return tuple(map(as_text, value)) if attribute.type == AttributeProto.STRINGS else tuple(value)
-    return as_text(value) if isinstance(value, bytes) else value  # type: ignore[no-any-return]
+    return as_text(value) if isinstance(value, bytes) else value
 
 
 @lru_cache(maxsize=4096)

@@ -109,7 +109,7 @@ def _cached_attention(past: int) -> Callable[[_Call], float]:
 
 
 def _pool(call: _Call) -> float:
-    return call.made * math.prod(call.attributes["kernel_shape"])  # type: ignore[no-any-return]
+    return call.made * math.prod(call.attributes["kernel_shape"])
 
 
 def _fourier(call: _Call) -> float:

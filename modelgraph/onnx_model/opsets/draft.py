@@ -69,7 +69,7 @@ class Draft:
             raise ObstacleError(f"input {position} would have to be constant")
         self.node.input[position] = ""
         self.trim()
-        return numbers.ravel().tolist()  # type: ignore[no-any-return]
+        return numbers.ravel().tolist()
 
     def put(self, position: int, value: Any, dtype: int = TensorProto.INT64) -> None:
         """Set an input to a new constant."""

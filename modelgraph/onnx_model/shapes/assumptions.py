@@ -17,7 +17,7 @@ _GROWERS = ("Range", "ConstantOfShape", "Loop", "NonMaxSuppression")
 
 
 def assume(program: Program, truth: Scope, max_nodes: int, schemas: SchemaInference) -> tuple[Scope, dict[str, int]]:
-    """Facts under assumed sizes, and the assumptions. Only the inputs' sizes and those that data decides are guessed."""
+    """Facts under assumed sizes, and the assumptions: the inputs' sizes, and those that the data decides."""
     if all(fact.static_shape is not None for fact in truth.facts.values()):
         return truth, {}
     inference = _Assuming(program, max_nodes, truth, schemas)

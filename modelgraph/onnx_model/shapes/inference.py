@@ -7,11 +7,13 @@ the values of shape tensors, which are followed as polynomials in the input size
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from modelgraph.errors import InputError, quoted
+from modelgraph.onnx_model.dtypes import NAMES
 from modelgraph.onnx_model.program import Body, Program, Step, check_node_count
 from modelgraph.onnx_model.schemas import schema_of
 from modelgraph.onnx_model.shapes import nested
 from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, constant_fact, from_type
-from modelgraph.onnx_model.shapes.schema_inference import SchemaInference
+from modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads
 from modelgraph.onnx_model.shapes.shape_rules import sharpen
 from modelgraph.onnx_model.shapes.symbolic import symbol
 from modelgraph.onnx_model.shapes.value_rules import with_values
@@ -31,6 +33,8 @@ class Scope:
     """The bodies of its control-flow nodes, in order, and those of its function calls."""
     failures: dict[str, str] = field(default_factory=dict)
     """By node: why its operands don't fit it."""
+    irregular: set[str] = field(default_factory=set)
+    """Nodes that ONNX's inference refuses once it knows their operands' shapes, in a body too."""
 
     def operands(self, step: Step) -> list[Fact | None]:
         return [self.facts[name] if name else None for name in step.inputs]
@@ -79,12 +83,19 @@ class Inference:
         if results is None:
             captured = {name: scope.facts[name] for name in step.reads} if step.bodies else {}
             results, failure = self._schemas.infer(step, operands, scope.opsets, captured)
+            if failure and (relaxed := as_runtime_reads(step, operands)):
+                scope.irregular.add(step.name)
+                operands = relaxed
+                results, failure = self._schemas.infer(step, operands, scope.opsets, captured)
             if failure is None:
                 results, failure = sharpen(step, operands, results)
             if failure is None:
                 results = with_values(step, operands, results)
             else:
                 scope.failures[step.name] = failure
+                scope.irregular.add(step.name)
+        if any(inner.irregular for inner in scope.inner.get(step, ())):
+            scope.irregular.add(step.name)
         for name, fact in zip(step.outputs, results, strict=True):
             if name:
                 scope.facts[name] = self.settle(name, fact, step, scope)
@@ -92,8 +103,10 @@ class Inference:
     def settle(self, name: str, fact: Fact, step: Step, scope: Scope) -> Fact:
         """Fill the gaps in what was inferred."""
         if scope.depth == 0 and name in self._given:
-            given = self._given[name]
-            fact = _filled(fact, given, True) if given.dtype == fact.dtype else given if not fact.is_typed else fact
+            if fact.is_typed and fact.dtype != self._given[name].dtype:
+                message = f"Tensor {quoted(name)} is {NAMES.get(fact.dtype)}, not the type given. Remove that setting."
+                raise InputError("bad-tensor-type", message, "tensor_type")
+            fact = _filled(fact, self._given[name], True)
         if name in scope.body.declared and (fact.shape is None or None in fact.shape):
             is_custom = schema_of(step.op, scope.opsets) is None and step not in scope.inner
             fact = _filled(fact, from_type(scope.body.declared[name]), is_custom and fact.shape is None)

@@ -122,7 +122,7 @@ class FunctionBodies:
     def bind(self, function: FunctionProto, call: Step, opsets: Mapping[str, int]) -> tuple[Body, Mapping[str, int]]:
         attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.proto.attribute)}
         omitted = frozenset(function.input) - {f for f, name in zip(function.input, call.inputs, strict=False) if name}
-        key = (call.op, function.overload, omitted, *(a.SerializeToString() for a in attributes.values()))
+        key: Hashable = (call.op, function.overload, omitted, *(a.SerializeToString() for a in attributes.values()))
         if key not in self._bound:
             graph = GraphProto(
                 node=function.node,

@@ -22,6 +22,7 @@ _BLIND_TO_VALUES = frozenset(
 )
 # Older schemas count a last window that starts in the padding. onnxruntime never does.
 _POOLS, _POOLS_FIXED_IN = ("MaxPool", "AveragePool", "LpPool"), 22
+_PROBE = 5040  # Divisible by most strides and head counts.
 
 
 class SchemaInference:
@@ -48,7 +49,7 @@ class SchemaInference:
                 *[f and (f.dtype, f.shape, f.container, None if f.value is None else f.value.tobytes()) for f in plain],
             )
             if (answer := self._answers.get(key)) is None:
-                answer = self._answers[key] = _infer(step, plain, opsets, captured)
+                answer = self._answers[key] = _infer_warily(step, plain, opsets)
             results, failure = answer
         if not symbols:
             return results, failure
@@ -57,6 +58,21 @@ class SchemaInference:
             Fact(f.dtype, tuple([back[s] if isinstance(s, Symbolic) else s for s in f.shape])) if f.shape else f
             for f in results
         ], failure
+
+
+def as_runtime_reads(step: Step, operands: Operands) -> list[Fact | None] | None:
+    """Operands that ONNX refuses and onnxruntime takes, in the form that they stand for. Exporters write these."""
+    facts = list(operands)
+    if step.op == "Range":
+        return [
+            Fact(f.dtype, (), None if f.value is None else f.value.reshape(())) if f and f.shape == (1,) else f
+            for f in facts
+        ]
+    if step.op == "STFT" and facts and facts[0] and facts[0].shape and len(facts[0].shape) == 2:
+        return [Fact(facts[0].dtype, (*facts[0].shape, 1)), *facts[1:]]
+    if step.op == "Pad" and len(facts) == 4 and facts[3] and facts[3].numbers is not None:
+        return [*facts[:3], Fact(onnx.TensorProto.INT64, facts[3].shape, facts[3].numbers.astype("int64"))]
+    return None
 
 
 _STAND_INS = [symbol(f"s{index}", True) for index in range(64)]
@@ -76,6 +92,30 @@ def _anonymous(fact: Fact, symbols: dict[Symbolic, Symbolic], keep_value: bool) 
     return Fact(fact.dtype, shape, fact.numbers if keep_value else None, fact.container)
 
 
+def _infer_warily(step: Step, operands: Operands, opsets: Mapping[str, int]) -> tuple[list[Fact], str | None]:
+    """Some inference functions, such as Attention's, read an unknown size as 0 and compute on.
+
+    So a number is believed only if it also comes out when the unknown sizes are set to something else.
+    """
+    results, failure = _infer(step, operands, opsets, {})
+    shapes = [fact.shape for fact in operands if fact and fact.shape]
+    if failure or step.op in _BLIND_TO_VALUES or all(isinstance(size, int) for shape in shapes for size in shape):
+        return results, failure
+    numeric = [
+        f._replace(shape=tuple(s if isinstance(s, int) else _PROBE for s in f.shape)) if f and f.shape else f
+        for f in operands
+    ]
+    checked = []
+    for fact, probed in zip(results, _infer(step, numeric, opsets, {})[0], strict=True):
+        others = dict(enumerate(probed.shape or ()))
+        sizes = (
+            None if isinstance(size, int) and size != others.get(axis, size or None) else size
+            for axis, size in enumerate(fact.shape or ())
+        )
+        checked.append(fact._replace(shape=tuple(sizes)) if fact.shape else fact)
+    return checked, None
+
+
 def _infer(
     step: Step, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, Fact]
 ) -> tuple[list[Fact], str | None]:
@@ -93,6 +133,9 @@ def _infer(
         return _by_constraints(step, operands, schema), str(error)
     stand_ins = {str(size): size for f in operands if f for size in f.shape or () if isinstance(size, Symbolic)}
     results = [from_type(found[name], stand_ins.get) if name in found else UNKNOWN for name in step.outputs]
+    if step.op in _POOLS and "SAME" in str(step.attribute("auto_pad")) and max(step.attribute("dilations") or [1]) > 1:
+        # onnxruntime pads as if the window were not dilated.
+        results = [Fact(f.dtype, f.shape and (*f.shape[:2], *[None] * len(f.shape[2:]))) for f in results]
     fallbacks = _by_constraints(step, operands, schema)
     return [fact if fact.is_typed else fallback for fact, fallback in zip(results, fallbacks, strict=True)], None
 

@@ -1,16 +1,29 @@
 """Result shapes that ONNX's inference misses, because they depend on values that are only partly numbers."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from itertools import zip_longest
 
 import numpy as np
 
 from modelgraph.onnx_model.program import Step
 from modelgraph.onnx_model.shapes.facts import Fact
-from modelgraph.onnx_model.shapes.symbolic import Size, add, at_least, divide, multiply, product, subtract
+from modelgraph.onnx_model.shapes.symbolic import (
+    Size,
+    Symbolic,
+    add,
+    at_least,
+    capped,
+    divide,
+    is_capped,
+    multiply,
+    product,
+    subtract,
+)
 from modelgraph.onnx_model.shapes.value_rules import Call, slice_range
 
 _ENDLESS = 2**31 - 1
+_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where", "Equal", "Less", "Greater", "And", "Or")
 
 
 class _MismatchError(Exception):
@@ -22,7 +35,7 @@ def _reshape(call: Call) -> list[Size]:
     sizes: list[Size] = []
     for axis, size in enumerate(wanted):
         if size == 0 and not call.step.attribute("allowzero"):
-            sizes.append(source and source[axis])
+            sizes.append(None if source is None else source[axis])
         else:
             sizes.append(size if at_least(size, 0) else None)
     if source is None:
@@ -44,12 +57,18 @@ def _broadcast(left: Size, right: Size) -> Size:
         return right if left == 1 else left
     if isinstance(left, int) or isinstance(right, int):
         return left if isinstance(left, int) else right
-    return left if left == right else None
+    # Position tables are sliced to min(length, limit). Past the limit, that no longer broadcasts with the length.
+    return left if left == right or is_capped(right, left) else right if is_capped(left, right) else None
 
 
-def _expand(call: Call) -> list[Size]:
-    pairs = zip_longest(reversed(call.shape(0)), reversed(call.sizes(1)), fillvalue=1)
-    return [_broadcast(left, right) for left, right in pairs][::-1]
+def _broadcast_shapes(*shapes: Sequence[Size]) -> list[Size]:
+    return [reduce(_broadcast, sizes) for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)][::-1]
+
+
+def _elementwise(call: Call) -> list[Size]:
+    if call.step.attribute("broadcast"):
+        raise LookupError
+    return _broadcast_shapes(*map(call.shape, range(len(call.operands))))
 
 
 def _range(call: Call) -> list[Size]:
@@ -67,6 +86,15 @@ def _sliced(size: Size, start: Size, end: Size, step: Size) -> Size:
         return size
     if step != 1:
         return None
+    if (
+        start == 0
+        and isinstance(size, int)
+        and size > 1
+        and isinstance(end, Symbolic)
+        and end.is_plain
+        and end.is_named
+    ):
+        return capped(end, size)
     first, last = _clamped(start, size), _clamped(end, size)
     return subtract(last, first) if at_least(subtract(last, first), 0) else None
 
@@ -159,7 +187,8 @@ def _rank_changed_by(sign: int) -> Callable[[Call], list[Size]]:
 
 _RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
     "Reshape": _reshape,
-    "Expand": _expand,
+    "Expand": lambda call: _broadcast_shapes(call.shape(0), call.sizes(1)),
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
     "ConstantOfShape": lambda call: call.sizes(0),
     "Range": _range,
     "Slice": _slice,
@@ -184,11 +213,12 @@ _RANK_RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
 }
 # Here ONNX's numbers can differ from what onnxruntime computes.
 _OVERRULING = ("Resize", "Upsample", "Slice")
+_ALWAYS = (*_OVERRULING, "Reshape", "Concat")
 
 
 def sharpen(step: Step, operands: Sequence[Fact | None], results: list[Fact]) -> tuple[list[Fact], str | None]:
     """The results with more of their shapes known, and what is wrong with the node, if anything."""
-    if len(results) == 0 or (results[0].static_shape is not None and step.op not in (*_OVERRULING, "Reshape")):
+    if not results or (results[0].shape is not None and None not in results[0].shape and step.op not in _ALWAYS):
         return results, None
     call = Call(step, operands)
     try:

@@ -48,6 +48,17 @@ def symbol(name: str, named: bool) -> Symbolic:
     return Symbolic(((((named, name),), 1),))
 
 
+def capped(size: Symbolic, limit: int) -> Symbolic:
+    """The smaller of the two."""
+    return symbol(f"min({size.terms}, {limit})", False)
+
+
+def is_capped(size: Size, original: Size) -> bool:
+    if not isinstance(size, Symbolic) or not isinstance(original, Symbolic) or size.is_named:
+        return False
+    return size.is_plain and str(size).startswith(f"min({original.terms}, ")
+
+
 def _terms(size: int | Symbolic) -> _Terms:
     return dict(size.terms) if isinstance(size, Symbolic) else {(): size}
 

@@ -55,7 +55,7 @@ class Call:
 
     def sizes(self, position: int, attribute: str = "") -> list[Any]:
         """A list that newer opsets take as an input, and older ones as an attribute. Empty if it is left out."""
-        return self.value(position).ravel().tolist() if self.has(position) else self.step.attribute(attribute, [])  # type: ignore[no-any-return]
+        return self.value(position).ravel().tolist() if self.has(position) else self.step.attribute(attribute, [])
 
     def numbers(self, position: int, attribute: str = "") -> list[Any]:
         if self.has(position) and self.fact(position).numbers is None:
@@ -118,7 +118,7 @@ def _reduce_product(call: Call, shape: tuple[int, ...]) -> Array:
 def _divide(left: Array, right: Array) -> Array:
     if left.dtype.kind == "f":
         return left / right
-    return (left - np.fmod(left, right)) // right  # type: ignore[no-any-return]
+    return np.asarray((left - np.fmod(left, right)) // right)
 
 
 def _modulo(call: Call, shape: tuple[int, ...]) -> Array:
