@@ -1,0 +1,94 @@
+"""What the server adds to the work, and what its store saves. Each pair is timed in turns, in one run.
+
+python -m benchmarks.service
+"""
+
+import json
+import statistics
+import tempfile
+import time
+from collections.abc import Callable
+from itertools import count
+from pathlib import Path
+
+import httpx
+import numpy as np
+import tritonclient.http as triton
+
+from benchmarks import real_models
+from partita import Executor
+from service.examples import example_bytes
+from tests.support.server import Server
+
+
+def _seconds(action: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    action()
+    return time.perf_counter() - began
+
+
+def _compare(what: str, target: str, rounds: int, upper: Callable[[], object], lower: Callable[[], object]) -> None:
+    pairs = [(_seconds(upper), _seconds(lower)) for _ in range(rounds + 1)][1:]
+    above, below = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
+    print(f"{what}: {above:.2f} ms / {below:.2f} ms = {above / below:.2f} (target: {target})", flush=True)
+
+
+def _post(http: httpx.Client, body: dict, status: int) -> httpx.Response:
+    reply = http.post("/v1/partitions", json=body)
+    assert reply.status_code == status, reply.text
+    return reply
+
+
+def repeated_request(http: httpx.Client, digest: str) -> None:
+    """The first request names the model by digest too, so its upload is not counted."""
+    request, names = {}, count()
+
+    def first() -> None:
+        request.update(
+            model=digest, devices=[{"name": f"npu{next(names)}", "preset": "nnapi"}, {"name": "cpu", "ops": "*"}]
+        )
+        _post(http, request, 201)
+
+    _compare("MiniLM by digest, first / repeated", "at least 50", 7, first, lambda: _post(http, request, 200))
+
+
+def small_graph(http: httpx.Client) -> None:
+    """Every request is new, so each is planned and stored durably."""
+    graph, devices = (json.loads(example_bytes(f"two-branches.{name}.json")) for name in ("graph", "devices"))
+    names = count()
+
+    def plan() -> None:
+        graph["nodes"][0]["name"] = f"conv{next(names)}"
+        _post(http, {"graph": graph, **devices}, 201)
+
+    _compare("A JSON graph of 7 nodes / healthz", "at most 10", 300, plan, lambda: http.get("/healthz"))
+
+
+def inference(server: Server, digest: str, folder: Path) -> None:
+    plan_id = server.http.post("/v1/partitions", json={"model": digest, "devices": "nnapi"}).json()["id"]
+    (folder / "bundle.zip").write_bytes(server.http.get(f"/v1/partitions/{plan_id}/bundle").content)
+    feed = real_models.inputs_for("minilm", tokens=128)
+    with (
+        triton.InferenceServerClient(f"127.0.0.1:{server.port}") as client,
+        Executor.open(folder / "bundle.zip") as local,
+    ):
+
+        def remote() -> np.ndarray:
+            inputs = [triton.InferInput(name, [1, 128], "INT64").set_data_from_numpy(feed[name]) for name in feed]
+            return client.infer(plan_id, inputs).as_numpy("last_hidden_state")
+
+        np.testing.assert_allclose(remote(), local.run(feed)["last_hidden_state"], atol=1e-5)
+        _compare("MiniLM at 128 tokens, infer / Executor.run", "at most 1.25", 150, remote, lambda: local.run(feed))
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, Server(folder, "--workers", "2") as server:
+        with real_models.download("minilm").open("rb") as model:
+            digest = server.http.post("/v1/models", files={"model": model}).json()["digest"]
+        repeated_request(server.http, digest)
+        small_graph(server.http)
+        inference(server, digest, Path(folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""Serve the HTTP API.
+
+Each flag is also a variable: --max-upload is PARTITA_MAX_UPLOAD.
+With PARTITA_TOKEN set, requests need that bearer token.
+"""
+
+import argparse
+import os
+
+from modelgraph.quantities import size
+from modelgraph.validation import validated
+from service.http.settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    for name, field in Settings.model_fields.items():
+        flag = f"--{name.replace('_', '-')}"
+        meaning = f"{(field.description or '')[:1].lower()}{(field.description or '')[1:-1]}"
+        if field.annotation is bool:
+            parser.add_argument(flag, action="store_true", default=None, help=meaning)
+        elif name != "token":
+            shown = size(field.default) if _is_size(field.default) else field.default
+            default = "" if shown is None else f" (default: {shown})"
+            parser.add_argument(flag, metavar=name.rpartition("_")[2].upper(), help=f"{meaning}{default}")
+
+
+def _is_size(default: object) -> bool:
+    return isinstance(default, int) and default > 0 and default % 2**20 == 0
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from service.http.server import serve
+
+    given = {name: getattr(arguments, name, None) or _variable(name) for name in Settings.model_fields}
+    values = {name: value for name, value in given.items() if value}
+    serve(validated(Settings, values, None, "The settings (flags and PARTITA_* variables)"))
+    return 0
+
+
+def _variable(name: str) -> str:
+    value = os.environ.get(f"PARTITA_{name.upper()}", "").strip()
+    # Kubernetes sets PARTITA_PORT=tcp://... in every pod once a service is called partita.
+    return "" if name == "port" and value.startswith("tcp://") else value

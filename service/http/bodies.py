@@ -1,0 +1,79 @@
+"""Reads request bodies as they stream in, so that the server's memory doesn't depend on their size."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+from typing import BinaryIO
+
+from fastapi import Request
+
+from modelgraph.errors import InputError
+from service.http.context import service_of
+from service.jobs.upload import Part
+from service.store.disk import require_space
+
+IN_MEMORY_BYTES = 1 << 20
+_STALL_S = 60
+
+
+async def read_body(request: Request, limit: int, limit_name: str, consume: Callable[[bytes], object]) -> None:
+    """Hands the body to `consume`, a megabyte at a time, and off the event loop unless it is small."""
+    too_large = InputError("too-large", f"The request is over the limit of {limit:,} bytes ({limit_name}).")
+    declared = int(request.headers.get("content-length", 0))
+    if declared > limit:
+        raise too_large
+    if declared > IN_MEMORY_BYTES:
+        require_space(service_of(request).backend.store.root, declared)
+    total, batch = 0, bytearray()
+    async for chunk in _unless_stalled(request.stream()):
+        total += len(chunk)
+        if total > limit:
+            raise too_large
+        batch += chunk
+        if len(batch) >= IN_MEMORY_BYTES:
+            await asyncio.to_thread(consume, bytes(batch))
+            batch.clear()
+    if total <= IN_MEMORY_BYTES // 16:
+        consume(bytes(batch))
+    else:
+        await asyncio.to_thread(consume, bytes(batch))
+
+
+async def _unless_stalled(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    while True:
+        try:
+            async with asyncio.timeout(_STALL_S):
+                chunk = await anext(chunks, None)
+        except TimeoutError:
+            raise InputError("upload-stalled", f"No byte of the body came for {_STALL_S} s. Send it again.") from None
+        if chunk is None:
+            return
+        yield chunk
+
+
+class Spool:
+    """Bytes in memory up to `room`, and beyond it in the file that `path()` names."""
+
+    def __init__(self, room: int, path: Callable[[], Path]) -> None:
+        self.size = 0
+        self._room = room
+        self._path = path
+        self._memory = bytearray()
+        self._file: BinaryIO | None = None
+
+    def write(self, data: bytes) -> None:
+        self.size += len(data)
+        self._memory += data
+        if self.size > self._room:
+            self._file = self._file or self._path().open("wb")
+            self._file.write(self._memory)
+            self._memory.clear()
+
+    def close(self) -> None:
+        if self._file:
+            self._file.close()
+
+    def part(self, name: str) -> Part:
+        self.close()
+        file = Path(self._file.name).name if self._file else None
+        return Part(name=name, size=self.size, content=bytes(self._memory), file=file)

@@ -1,0 +1,43 @@
+"""Stored files as replies, with ETags and ranges."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from fastapi import Request, Response
+from fastapi.responses import FileResponse
+from starlette.types import Message, Receive, Scope, Send
+
+from modelgraph.errors import InputError
+from service.http.exchange import HEAD_ONLY
+
+_AT_ONCE_BYTES = 256 << 10
+
+
+class _Download(FileResponse):
+    chunk_size = 1 << 20
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_unless_refused(message: Message) -> None:
+            # Starlette would answer a bad range in plain text.
+            if message.get("status") in (400, 416) and self.stat_result:
+                detail = f"The Range is malformed, or outside the file's {self.stat_result.st_size:,} bytes."
+                raise InputError("bad-range", detail)
+            await send(message)
+
+        await super().__call__({**scope, "method": "HEAD"} if scope[HEAD_ONLY] else scope, receive, send_unless_refused)
+
+
+def download(request: Request, path: Path, media_type: str, tag: str, save_as: str | None = None) -> Response:
+    """A file that never changes under `tag`. The caller holds its folder for the request."""
+    headers = {"ETag": f'"{tag}"', "Cache-Control": "private, no-cache"}
+    offered = [each.strip().removeprefix("W/") for each in request.headers.get("if-none-match", "").split(",")]
+    if headers["ETag"] in offered or "*" in offered:
+        return Response(status_code=304, headers=headers)
+    return _Download(path, headers=headers, media_type=media_type, filename=save_as, stat_result=path.stat())
+
+
+def file_reply(path: Path, status: int, media_type: str, headers: Mapping[str, str]) -> Response:
+    """A file as the answer to a POST."""
+    if path.stat().st_size <= _AT_ONCE_BYTES:
+        return Response(path.read_bytes(), status, headers, media_type)
+    return _Download(path, status, headers, media_type)

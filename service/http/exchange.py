@@ -1,0 +1,91 @@
+"""Wraps each request: gives it an id, turns its errors into replies, releases its leases, logs it and counts it."""
+
+import asyncio
+import logging
+import re
+import secrets
+import time
+
+from fastapi import Request
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from service.http.context import LEASES, Service
+from service.http.errors import PROBLEM_CODE, problem_reply
+from service.http.logs import log, request_id
+from service.jobs.problem import problem, problem_of
+
+HEAD_ONLY = "partita.head"
+_CALLERS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_COUNTED_METHODS = ("GET", "HEAD", "POST", "DELETE")
+_POLLED = ("/healthz", "/v2/health/live", "/v2/health/ready", "/metrics")
+# As nginx logs it.
+_CLIENT_LEFT = 499
+
+
+class Exchange:
+    def __init__(self, app: ASGIApp, service: Service) -> None:
+        self._app = app
+        self._service = service
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        began, method, status = time.perf_counter(), scope["method"], 0
+        # Every GET route answers HEAD too. uvicorn, which keeps its own scope, drops the body.
+        scope = {**scope, "method": "GET" if method == "HEAD" else method, HEAD_ONLY: method == "HEAD", LEASES: []}
+        request = Request(scope)
+        offered = request.headers.get("x-request-id", "")
+        identity = offered if _CALLERS_ID.fullmatch(offered) else secrets.token_hex(8)
+        request_id.set(identity)
+
+        async def send_marked(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                marks = [(b"x-request-id", identity.encode()), (b"x-content-type-options", b"nosniff")]
+                message = {**message, "headers": [*message["headers"], *marks]}
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_marked)
+        except ClientDisconnect:
+            pass
+        except asyncio.CancelledError:
+            if status:
+                raise
+            failure = problem(503, "shutting-down", "The server stopped before the work was done. Try again.")
+            await problem_reply(request, failure)(scope, receive, send_marked)
+        except Exception as error:
+            if status:
+                raise
+            failure = problem_of(error, self._service.backend.store.root)
+            if failure.code == "disk-full":
+                await self._free_space(scope)
+            await problem_reply(request, failure)(scope, receive, send_marked)
+        finally:
+            _release(scope)
+            self._account(scope, method, status or _CLIENT_LEFT, time.perf_counter() - began)
+
+    async def _free_space(self, scope: Scope) -> None:
+        """So that the client's next request doesn't fail on what this one left."""
+        _release(scope)
+        await asyncio.to_thread(self._service.backend.store.wait_for_removals)
+
+    def _account(self, scope: Scope, method: str, status: int, seconds: float) -> None:
+        # Labels come from short lists, whatever clients send.
+        route = getattr(scope.get("route"), "path", "other")
+        self._service.metrics.count(method if method in _COUNTED_METHODS else "other", route, status, seconds)
+        fields = {
+            "method": method,
+            "path": scope["path"][:300],
+            "status": status,
+            "code": scope.get(PROBLEM_CODE),
+            "ms": round(seconds * 1000, 2),
+            "client": scope["client"] and scope["client"][0],
+        }
+        usual = logging.DEBUG if route in _POLLED else logging.INFO
+        log.log(logging.WARNING if status >= 500 else usual, "request", extra={"fields": fields})
+
+
+def _release(scope: Scope) -> None:
+    for lease in scope[LEASES]:
+        lease.close()

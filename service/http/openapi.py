@@ -1,0 +1,119 @@
+"""The parts of the OpenAPI description that FastAPI can't infer, since routes read their bodies as streams."""
+
+import copy
+from typing import Any
+
+from fastapi import FastAPI
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
+
+from devices.cost_tables import CostTable
+from devices.spec import PRESET_NAMES, Device
+from modelgraph.json_graph import JsonGraph
+from partitioners.plan import Plan
+from service.gates import Gates
+from service.http.errors import PROBLEM_JSON
+from service.jobs.inference.messages import InferRequest
+from service.jobs.problem import Problem
+from service.options import Options
+from service.store.model_files import DIGEST_PATTERN
+
+DESCRIPTION = """Splits a model graph between devices, stores the plan, and runs it.
+
+`curl -F model=@m.onnx -F devices=nnapi localhost:8000/v1/partitions` is a whole request.
+`/v1` errors are RFC 9457 problem details with a stable `code`. `/v2` is the Open Inference Protocol."""
+
+_MODELS: tuple[type[BaseModel], ...] = (Plan, Problem, Device, CostTable, JsonGraph, InferRequest, Options, Gates)
+_V2_ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
+
+
+def _ref(name: str) -> dict[str, str]:
+    return {"$ref": f"#/components/schemas/{name}"}
+
+
+def _file(description: str) -> dict[str, Any]:
+    return {"type": "string", "format": "binary", "description": description}
+
+
+def _body(content: dict[str, Any]) -> dict[str, Any]:
+    return {"requestBody": {"required": True, "content": content}}
+
+
+def _object(properties: dict[str, Any], *required: str) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": list(required), "additionalProperties": False}
+
+
+_DATA_FILES = {"type": "array", "items": _file("An external data file, under the name that the model records.")}
+_FORM_FIELDS = {
+    "model": _file("An ONNX model or a JSON graph; or, as text, the digest of a stored model."),
+    "devices": _file("A devices file in YAML or JSON; or, as text, the same or a preset's name."),
+    "data": _DATA_FILES,
+    "costs": {"type": "array", "items": _file("A cost table.")},
+    "preferred_costs": _file("A cost table that wins over all others."),
+    "fallback_costs": _file("A cost table for nodes that no other has."),
+    "baseline": _file("An earlier plan.json. A gate fails if the new plan is worse."),
+}
+_JSON_FIELDS = {
+    "graph": _ref("JsonGraph"),
+    "model": {"type": "string", "pattern": DIGEST_PATTERN, "description": "A stored model, in place of `graph`."},
+    "devices": {"anyOf": [{"type": "array", "items": _ref("Device")}, {"enum": list(PRESET_NAMES)}]},
+    "costs": {"type": "array", "items": _ref("CostTable")},
+    "preferred_costs": _ref("CostTable"),
+    "fallback_costs": _ref("CostTable"),
+    "baseline": _ref("Plan"),
+}
+_GRAPH_EXAMPLE = {
+    "graph": {
+        "inputs": ["x"],
+        "outputs": ["y"],
+        "nodes": [
+            {"name": "conv", "op": "conv2d", "inputs": ["x"], "outputs": ["c"]},
+            {"name": "nms", "op": "nms", "inputs": ["c"], "outputs": ["y"]},
+        ],
+    },
+    "devices": [{"name": "npu", "ops": ["conv2d"]}, {"name": "cpu", "ops": "*"}],
+}
+_DIGEST_EXAMPLE = {"model": f"sha256:{'0' * 64}", "devices": "nnapi", "dim": ["batch_size=1"], "max_subgraphs": 40}
+_INFER_EXAMPLE = {"inputs": [{"name": "x", "datatype": "FP32", "shape": [1, 2], "data": [0.5, 1.5]}]}
+
+PARTITION_BODY = _body(
+    {
+        "application/json": {
+            "schema": _ref("PartitionJson"),
+            "examples": {
+                "graph": {"summary": "A JSON graph", "value": _GRAPH_EXAMPLE},
+                "digest": {"summary": "A stored model, with a gate", "value": _DIGEST_EXAMPLE},
+            },
+        },
+        "multipart/form-data": {"schema": _ref("PartitionForm")},
+    }
+)
+MODEL_BODY = _body(
+    {"multipart/form-data": {"schema": _object({"model": _file("The model."), "data": _DATA_FILES}, "model")}}
+)
+INFER_BODY = _body({"application/json": {"schema": _ref("InferRequest"), "example": _INFER_EXAMPLE}})
+
+
+def described(app: FastAPI) -> dict[str, Any]:
+    description = copy.deepcopy(app.openapi())
+    schemas = description["components"]["schemas"]
+    keyed = [(model, "validation") for model in _MODELS]
+    schemas |= models_json_schema(keyed, ref_template="#/components/schemas/{model}")[1]["$defs"]  # type: ignore[arg-type]
+    settings = schemas.pop("Options")["properties"] | schemas.pop("Gates")["properties"]
+    schemas["PartitionJson"] = _object(_JSON_FIELDS | settings, "devices")
+    schemas["PartitionForm"] = _object(_FORM_FIELDS | settings, "model", "devices")
+    for name in ("HTTPValidationError", "ValidationError"):
+        schemas.pop(name, None)
+    for path, operations in description["paths"].items():
+        for operation in operations.values():
+            _correct_errors(operation["responses"], path.startswith("/v2"))
+    return description
+
+
+def _correct_errors(responses: dict[str, Any], is_v2: bool) -> None:
+    # FastAPI's own 422, which `framework_error` turns into a 400.
+    if PROBLEM_JSON not in responses.get("422", {}).get("content", {}):
+        responses.pop("422", None)
+    for response in responses.values():
+        if is_v2 and PROBLEM_JSON in response.get("content", {}):
+            response["content"] = {"application/json": {"schema": _V2_ERROR}}

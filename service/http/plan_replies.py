@@ -1,0 +1,56 @@
+"""A plan in the form that the client accepts: plan.json, the table, or the gates' verdict as JUnit or Markdown."""
+
+from pathlib import Path
+from typing import Any
+
+from fastapi import Request, Response
+
+from execution.bundle import read_plan
+from execution.plan_reading import PLAN_FILE
+from service.gate_reports import junit_xml, markdown_summary
+from service.gates import GateResult
+from service.http.context import service_of
+from service.http.downloads import download, file_reply
+from service.http.errors import problem_reply
+from service.http.negotiation import preferred
+from service.jobs.backend import plan_bytes
+from service.jobs.problem import failed_gates
+from service.store.leases import Lease
+from service.summary import summary
+
+_JSON, _TABLE, _JUNIT, _MARKDOWN = "application/json", "text/plain", "application/xml", "text/markdown"
+PLAN_CONTENT: dict[str, Any] = {
+    _JSON: {"schema": {"$ref": "#/components/schemas/Plan"}},
+    **{media_type: {"schema": {"type": "string"}} for media_type in (_TABLE, _JUNIT, _MARKDOWN)},
+}
+
+
+async def plan_reply(
+    request: Request, plan_id: str, bundle: Lease, gates: list[GateResult], status: int = 200
+) -> Response:
+    """422 if a gate failed. The caller holds `bundle` for the request."""
+    media_type = preferred(request.headers.get("accept", ""), list(PLAN_CONTENT))
+    failure = failed_gates(plan_id, gates)
+    headers = {"Location": f"/v1/partitions/{plan_id}", "Vary": "Accept"}
+    if media_type != _JSON:
+        backend = service_of(request).backend
+        text = await backend.read(plan_bytes(bundle), _rendered, bundle.folder, media_type, gates)
+        return Response(text, failure.status if failure else status, headers, media_type)
+    if failure:
+        return problem_reply(request, failure)
+    if request.method != "GET":
+        return file_reply(bundle.folder / PLAN_FILE, status, _JSON, headers | {"ETag": f'"{plan_id}"'})
+    reply = download(request, bundle.folder / PLAN_FILE, _JSON, plan_id)
+    reply.headers["Vary"] = "Accept"
+    return reply
+
+
+def _rendered(bundle: Path, media_type: str, gates: list[GateResult]) -> str:
+    plan = read_plan(bundle)
+    if media_type == _TABLE:
+        lines = [
+            summary(plan).rstrip("\n"),
+            *(f"FAILED {each.gate}: {each.message}" for each in gates if not each.passed),
+        ]
+        return "".join(f"{line}\n" for line in lines)
+    return junit_xml(plan, gates) if media_type == _JUNIT else markdown_summary(plan, gates)

@@ -1,0 +1,118 @@
+"""Listens, serves until SIGTERM or Ctrl-C, and then drains."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import psutil
+import uvicorn
+
+from modelgraph.errors import InputError, quoted
+from service.http.app import build_app
+from service.http.context import Service
+from service.http.logs import log, log_as_json
+from service.http.metrics import Metrics
+from service.http.settings import Settings
+from service.jobs.backend import Backend
+from service.jobs.durable import Jobs
+from service.jobs.orders import Limits
+from service.jobs.planning import WARM_MODULES
+from service.jobs.pool import Pool
+from service.jobs.process import Caps
+from service.store.entries import Store
+
+# Above the minute for which load balancers keep an idle connection, so that they close it first.
+_KEEP_ALIVE_S = 75
+# Reading is quick, and comes before the check for a stored or running plan, which a short --queue must not block.
+_READING_QUEUE = 256
+
+
+def serve(settings: Settings) -> None:
+    with _listen(settings) as listener, closing(Store(settings.data_dir, settings.max_store)) as store:
+        log_as_json(settings.log_level)
+        asyncio.run(_serve(settings, listener, store))
+
+
+def _listen(settings: Settings) -> socket.socket:
+    where = f"{quoted(settings.host)}, port {settings.port}"
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        if not (ipaddress.ip_address(address[0]).is_loopback or settings.token or settings.allow_anonymous):
+            raise InputError(
+                "no-token",
+                f"Other machines could reach {where}, and there is no token. Set PARTITA_TOKEN to a secret, "
+                "or pass --allow-anonymous (PARTITA_ALLOW_ANONYMOUS=1) to let anyone in.",
+            )
+        # With the protocol named, asyncio turns Nagle's algorithm off, which would add 40 ms to a reply.
+        return socket.socket(family, kind, protocol, socket.create_server(address, family=family).detach())
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InputError(
+            "cannot-listen", f"Can't listen on {where}: {cause}. Choose another --host or --port."
+        ) from None
+
+
+def _backend(settings: Settings, store: Store) -> Backend:
+    memory = settings.worker_memory or psutil.virtual_memory().total // 2
+    planning = Caps(settings.plan_timeout, "--plan-timeout", memory)
+    inference = Caps(settings.infer_timeout, "--infer-timeout", memory)
+    return Backend(
+        store,
+        Limits(settings.max_nodes, settings.max_instances, settings.max_effort),
+        planners=Pool("planning", settings.workers, settings.queue, planning, WARM_MODULES),
+        runners=Pool("inference", settings.infer_workers, settings.queue, inference),
+        readers=Pool("reading", 1, max(settings.queue, _READING_QUEUE), planning),
+    )
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leaves signals to `_serve`. uvicorn would raise them again, before jobs have drained."""
+        yield
+
+
+async def _serve(settings: Settings, listener: socket.socket, store: Store) -> None:
+    backend = _backend(settings, store)
+    jobs = Jobs(backend)
+    backend.planners.warm_up()
+    config = uvicorn.Config(
+        build_app(Service(settings, backend, jobs, Metrics(backend, jobs))),
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=settings.drain_timeout,
+    )
+    server = _Server(config)
+    deadline = 0.0
+
+    def stop() -> None:
+        nonlocal deadline
+        # A second signal stops the wait.
+        server.force_exit, server.should_exit = server.should_exit, True
+        deadline = time.monotonic() + settings.drain_timeout
+        log.info("draining")
+        backend.planners.stop_warming()
+        jobs.pause_queued()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    try:
+        jobs.resume()
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        print(f"Partita is listening on {url}", flush=True)
+        log.info("listening", extra={"fields": {"url": url, "data_dir": str(store.root)}})
+        await server.serve([listener])
+        await jobs.drain(lambda: server.force_exit or time.monotonic() > deadline)
+    finally:
+        for pool in backend.pools:
+            await pool.close()

@@ -1,0 +1,62 @@
+"""From a request to its upload, and on to a checked order."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+from fastapi import Request
+from python_multipart.multipart import parse_options_header
+
+from modelgraph.errors import InputError, quoted
+from service.http.bodies import IN_MEMORY_BYTES, Spool, read_body
+from service.http.context import hold, service_of
+from service.http.multipart import MAX_FIELD_BYTES, MultipartReader
+from service.jobs.backend import HeldOrder
+from service.jobs.upload import Upload
+from service.store.leases import Lease
+
+_URLENCODED = "application/x-www-form-urlencoded"
+
+
+@asynccontextmanager
+async def received_order(request: Request) -> AsyncIterator[HeldOrder]:
+    """The partition request in the body, in any of its forms. Its files stay for as long as the block."""
+    upload, folder = await received_upload(request)
+    with folder:
+        async with service_of(request).backend.order(upload, folder) as held:
+            yield held
+
+
+async def received_upload(request: Request) -> tuple[Upload, Lease]:
+    raw_type, options = parse_options_header(request.headers.get("content-type"))
+    media_type = raw_type.decode("latin-1").lower()
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise InputError("unsupported-media-type", "This route takes no Content-Encoding. Send the body as it is.")
+    if media_type not in ("multipart/form-data", "application/json", _URLENCODED, ""):
+        message = f"The body is {quoted(media_type)}. Send multipart/form-data (curl -F) or application/json."
+        raise InputError("unsupported-media-type", message)
+    service = service_of(request)
+    folder = hold(request, service.backend.store.scratch())
+    if media_type != "multipart/form-data":
+        return await _whole_body(request, folder.folder, media_type == _URLENCODED), folder
+    if not options.get(b"boundary"):
+        raise InputError("bad-multipart", "The Content-Type names no boundary. Let your client set that header.")
+    with closing(MultipartReader(options[b"boundary"], folder.folder)) as reader:
+        await read_body(request, service.settings.max_upload, "--max-upload", reader.write)
+        return reader.upload(), folder
+
+
+async def _whole_body(request: Request, folder: Path, urlencoded: bool) -> Upload:
+    limit = min((service_of(request).settings.max_upload, "--max-upload"), (MAX_FIELD_BYTES, "that of a JSON body"))
+    first_byte = b""
+
+    def consume(data: bytes) -> None:
+        nonlocal first_byte
+        first_byte = first_byte or data.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
+        spool.write(data)
+
+    with closing(Spool(IN_MEMORY_BYTES, lambda: folder / "body")) as spool:
+        await read_body(request, *limit, consume)
+        # `curl -d @request.json` calls its JSON a form.
+        is_form = not spool.size or (urlencoded and first_byte != b"{")
+        return Upload(encoding="urlencoded" if is_form else "json", parts=(spool.part("body"),))

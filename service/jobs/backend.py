@@ -1,0 +1,128 @@
+"""The store and the workers, as the routes and the jobs use them."""
+
+import asyncio
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack, asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import TypeVar, TypeVarTuple
+
+from execution.bundle_writing import write_zip
+from modelgraph.errors import InputError, quoted
+from modelgraph.progress import Progress, no_progress
+from service.gates import GateResult
+from service.jobs.orders import Limits, NeedsWorkerError, Order, judge, screen
+from service.jobs.planning import plan_order
+from service.jobs.pool import Pool
+from service.jobs.shared_work import Published, SharedWork, publish
+from service.jobs.upload import Upload
+from service.store.disk import require_space
+from service.store.entries import Entry, Store
+from service.store.leases import Lease
+
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
+ZIP_FILE = "bundle.zip"
+_THREAD_BYTES = 256 << 10
+
+
+@dataclass(frozen=True, slots=True)
+class HeldOrder:
+    order: Order
+    leases: tuple[Lease, ...]
+    """On its upload, and on the stored model that it names."""
+
+
+class Backend:
+    def __init__(self, store: Store, limits: Limits, planners: Pool, runners: Pool, readers: Pool) -> None:
+        self.store = store
+        self.limits = limits
+        self.planners = planners
+        self.runners = runners
+        self.readers = readers
+        self.plans_served: Counter[str] = Counter()
+        self._planning = SharedWork()
+        self._zipping = SharedWork()
+
+    @property
+    def pools(self) -> tuple[Pool, ...]:
+        return self.planners, self.runners, self.readers
+
+    async def read(
+        self, size: int, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments, admitted: bool = False
+    ) -> _Result:
+        """Short work on `size` bytes of text, which waits for no planning: in a thread if little, else in a worker."""
+        if size <= _THREAD_BYTES:
+            return await asyncio.to_thread(function, *arguments)
+        return await self.readers.run(function, *arguments, admitted=admitted)
+
+    def open_plan(self, plan_id: str) -> tuple[Entry, Lease]:
+        found = self.store.open("plans", plan_id)
+        if found is None:
+            raise missing("plan", plan_id, "Partition the model again.")
+        return found
+
+    def open_model(self, digest: str) -> tuple[Entry, Lease]:
+        found = self.store.open("models", digest)
+        if found is None:
+            raise missing("model", digest, "Upload it with POST /v1/models.", "model")
+        return found
+
+    @asynccontextmanager
+    async def order(self, upload: Upload, folder: Lease, admitted: bool = False) -> AsyncIterator[HeldOrder]:
+        try:
+            order = await self.read(upload.size, screen, upload, folder.folder, self.limits, admitted=admitted)
+        except NeedsWorkerError:
+            order = await self.readers.run(screen, upload, folder.folder, self.limits, admitted=admitted)
+        with ExitStack() as held:
+            leases = [folder]
+            if order.stored_model:
+                model, lease = self.open_model(order.stored_model)
+                leases.append(held.enter_context(lease))
+                order = replace(order, model_folder=lease.folder, model_name=model.facts()["name"])
+            yield HeldOrder(order, tuple(leases))
+
+    async def plan(self, held: HeldOrder, progress: Progress = no_progress, admitted: bool = False) -> Published:
+        """The order's plan: the stored one, the one that another request is waiting for, or a new one."""
+        order = held.order
+
+        async def make(report: Progress) -> Published:
+            with self.store.scratch() as staged:
+                plan_id, facts = await self.planners.run(
+                    plan_order, order, staged.folder, progress=report, admitted=admitted
+                )
+                report("storing", None)
+                published = await publish(self.store, "plans", plan_id, staged.folder, facts, order.key)
+            self.plans_served["computed"] += 1
+            return published
+
+        if stored := self.store.open_answer(order.key):
+            self.plans_served["stored"] += 1
+            return *stored, False
+        return await self._planning.join(order.key, make, held.leases, progress)
+
+    async def judge(self, order: Order, bundle: Lease) -> list[GateResult]:
+        if not order.has_gates:
+            return []
+        size = order.upload.size + plan_bytes(bundle)
+        return await self.read(size, judge, order, bundle.folder, admitted=True)
+
+    async def zip_of(self, plan: Entry, bundle: Lease) -> Lease:
+        """A folder that holds `ZIP_FILE`. It is kept like any entry, so that a download can be resumed."""
+
+        async def make(_: Progress) -> Published:
+            require_space(self.store.root, plan.bytes)
+            with self.store.scratch() as staged:
+                await asyncio.to_thread(write_zip, bundle.folder, staged.folder / ZIP_FILE)
+                return await publish(self.store, "zips", plan.id, staged.folder, "{}")
+
+        return (self.store.open("zips", plan.id) or await self._zipping.join(plan.id, make, [bundle]))[1]
+
+
+def plan_bytes(bundle: Lease) -> int:
+    return (bundle.folder / "plan.json").stat().st_size
+
+
+def missing(what: str, name: str, fix: str, field: str | None = None) -> InputError:
+    message = f"There is no {what} {quoted(name, 80)} on this server. It may have been deleted or evicted. {fix}"
+    return InputError(f"{what}-not-found", message, field)

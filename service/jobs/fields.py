@@ -1,0 +1,156 @@
+"""The fields of a partition request, from a form or from JSON. Options and gates bring their own names."""
+
+import hashlib
+import json
+import typing
+from pathlib import Path
+from typing import Any, TypeVar
+from urllib.parse import parse_qsl
+
+from pydantic import BaseModel
+
+from devices.cost_tables import CostLayers, CostTable, cost_table_from, parse_cost_table
+from devices.loading import devices_from, parse_devices
+from devices.spec import DeviceList
+from execution.plan_reading import parse_plan
+from modelgraph.errors import InputError, did_you_mean, quoted
+from modelgraph.text import decode, parse_json
+from modelgraph.validation import validated
+from partitioners.plan import Plan
+from service.gates import Gates
+from service.jobs.upload import MAX_PARTS, MODEL_FOLDER, Part, Upload
+from service.options import Options
+from service.store.model_files import MODEL_FILE, bare_digest
+
+_Model = TypeVar("_Model", bound=BaseModel)
+_SETTINGS = {**Options.model_fields, **Gates.model_fields}
+_FILES = ("model", "devices", "costs", "preferred_costs", "fallback_costs", "baseline")
+_REPEATED = {"costs", *(name for name, field in _SETTINGS.items() if typing.get_origin(field.annotation) is list)}
+
+
+def without_graph(upload: Upload, folder: Path) -> Upload:
+    """The upload with a JSON body's `graph` moved to a file, like any other model."""
+    if upload.encoding != "json" or upload.model_files:
+        return upload
+    body = _json_body(upload, folder)
+    if body.get("graph") is None:
+        return upload
+    if not isinstance(body["graph"], dict):
+        raise InputError("bad-graph", "The graph should be an object with inputs, outputs and nodes.", "graph")
+    graph = json.dumps(body.pop("graph")).encode()
+    (folder / MODEL_FOLDER).mkdir(exist_ok=True)
+    (folder / MODEL_FOLDER / MODEL_FILE).write_bytes(graph)
+    rest = json.dumps(body).encode()
+    if upload.parts[0].file:
+        (folder / upload.parts[0].file).write_bytes(rest)
+    part = upload.parts[0].model_copy(update={"size": len(rest), "content": b"" if upload.parts[0].file else rest})
+    return Upload(encoding="json", parts=(part,), model_files={MODEL_FILE: hashlib.sha256(graph).hexdigest()})
+
+
+class Fields:
+    """A form's values are bytes, and JSON's are whatever was parsed. An empty or null one counts as absent."""
+
+    def __init__(self, upload: Upload, folder: Path) -> None:
+        self._has_model_file = MODEL_FILE in upload.model_files
+        values = _json_body(upload, folder) if upload.encoding == "json" else _form_values(upload, folder)
+        self._values = {name: value for name, value in values.items() if value is not None}
+        known = [*_FILES, *_SETTINGS, "graph" if upload.encoding == "json" else "data"]
+        for name in self._values:
+            if name not in known:
+                raise InputError("unknown-field", f"There is no field {quoted(name)}.{did_you_mean(name, known)}", name)
+
+    def stored_model(self) -> str | None:
+        """The digest that names the model. None if its file came with the request."""
+        named = self._values.get("model")
+        if self._has_model_file and named is None:
+            return None
+        if self._has_model_file:
+            raise InputError("bad-model", "The request has two models. Send a file or graph, or a digest.", "model")
+        if named is None:
+            message = "The request has no model. Send one with -F model=@m.onnx, or as `graph` in a JSON body."
+            raise InputError("missing-field", message, "model")
+        text = named[:200].decode(errors="replace") if isinstance(named, bytes) else str(named)
+        digest = bare_digest(text)
+        if digest is None:
+            raise InputError(
+                "bad-model",
+                f"The model {quoted(text, 80)} is neither a file nor the digest of a stored model. "
+                "With curl, a file takes an @: -F model=@m.onnx.",
+                "model",
+            )
+        return digest
+
+    def devices(self) -> DeviceList:
+        given = self._values.get("devices")
+        if given is None:
+            message = "The request has no devices. Send a file or a preset's name: -F devices=nnapi."
+            raise InputError("missing-field", message, "devices")
+        return parse_devices(given) if isinstance(given, bytes) else devices_from(given)
+
+    def options(self) -> Options:
+        return self._settings(Options, "The options")
+
+    def gates(self) -> Gates:
+        return self._settings(Gates, "The gates")
+
+    def costs(self) -> CostLayers:
+        tables = self._values.get("costs", [])
+        preferred, fallback = (self._values.get(name) for name in ("preferred_costs", "fallback_costs"))
+        return CostLayers(
+            preferred=None if preferred is None else _cost_table(preferred, "preferred_costs"),
+            tables=tuple(_cost_table(table, "costs") for table in (tables if isinstance(tables, list) else [tables])),
+            fallback=None if fallback is None else _cost_table(fallback, "fallback_costs"),
+        )
+
+    def baseline(self) -> Plan | None:
+        given = self._values.get("baseline")
+        if given is None:
+            return None
+        return parse_plan(given if isinstance(given, bytes) else json.dumps(given).encode(), "baseline")
+
+    def _settings(self, model: type[_Model], what: str) -> _Model:
+        given = {name: _as_text(value, name) for name, value in self._values.items() if name in model.model_fields}
+        return validated(model, given, None, what)
+
+
+def _as_text(value: Any, name: str) -> Any:
+    if isinstance(value, list):
+        return [_as_text(item, name) for item in value]
+    if not isinstance(value, bytes):
+        return value
+    # A file's blank lines count in the line numbers that errors give.
+    return decode(value, name) if name == "partition_config" else decode(value, name).strip()
+
+
+def _cost_table(given: Any, field: str) -> CostTable:
+    return parse_cost_table(given, field) if isinstance(given, bytes) else cost_table_from(given, field)
+
+
+def _json_body(upload: Upload, folder: Path) -> dict[str, Any]:
+    body = parse_json(decode(upload.parts[0].read(folder), "request"), "request")
+    if not isinstance(body, dict):
+        raise InputError("bad-json", 'The body should be an object: {"graph": {...}, "devices": [...]}.')
+    return body
+
+
+def _form_values(upload: Upload, folder: Path) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for part in upload.parts if upload.encoding == "multipart" else _urlencoded(upload.parts[0].read(folder)):
+        if not part.size:
+            continue
+        if part.name in _REPEATED:
+            values.setdefault(part.name, []).append(part.read(folder))
+        elif part.name in values:
+            raise InputError("repeated-field", f"The field {quoted(part.name)} comes twice. Send it once.", part.name)
+        else:
+            values[part.name] = part.read(folder)
+    return values
+
+
+def _urlencoded(body: bytes) -> list[Part]:
+    try:
+        # Latin-1 keeps each byte as it is, for `decode` to judge.
+        pairs = parse_qsl(body.decode("latin-1"), encoding="latin-1", max_num_fields=MAX_PARTS)
+    except ValueError:
+        raise InputError("too-large", f"The form has over {MAX_PARTS:,} fields. Send JSON.") from None
+    return [Part(name=name, size=len(value), content=value.encode("latin-1")) for name, value in pairs]

@@ -1,0 +1,1 @@
+"""The Open Inference Protocol's messages, and running them in a worker."""

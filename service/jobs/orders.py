@@ -1,0 +1,84 @@
+"""A checked partition request. It stays light: whoever needs its devices or cost tables reads them from the upload."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from devices.spec import DeviceList
+from execution.bundle import read_plan
+from modelgraph.errors import InputError
+from partitioners.registry import BUILT_IN
+from service.gates import GateResult, Gates, check_gates
+from service.identity import request_id
+from service.jobs.fields import Fields, without_graph
+from service.jobs.upload import MODEL_FOLDER, Upload
+from service.jobs.worker import in_worker
+from service.options import Options
+from service.partitioning import PartitionRequest
+from service.store.model_files import MODEL_FILE, upload_digest
+
+
+@dataclass(frozen=True, slots=True)
+class Limits:
+    max_nodes: int
+    max_instances: int
+    max_effort: float
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    upload: Upload
+    folder: Path
+    """The upload's."""
+    key: str
+    """Equal for requests that give the same plan."""
+    stored_model: str | None
+    """The digest that the request gave in place of a file."""
+    model_folder: Path
+    model_name: str
+    has_gates: bool
+    limits: Limits
+
+    def request(self) -> PartitionRequest:
+        """Call it in a worker."""
+        fields = Fields(self.upload, self.folder)
+        return PartitionRequest(
+            model=self.model_folder / MODEL_FILE,
+            devices=fields.devices(),
+            options=fields.options(),
+            costs=fields.costs(),
+            trusted=False,
+            max_nodes=self.limits.max_nodes,
+        )
+
+
+class NeedsWorkerError(Exception):
+    """The request names a plug-in, whose code the server's own process doesn't load."""
+
+
+def screen(upload: Upload, folder: Path, limits: Limits) -> Order:
+    """Refuses all that can be refused without reading the model."""
+    upload = without_graph(upload, folder)
+    fields = Fields(upload, folder)
+    stored = fields.stored_model()
+    devices, options = fields.devices(), fields.options()
+    _check_limits(devices, options, limits)
+    if options.partitioner not in BUILT_IN and not in_worker():
+        raise NeedsWorkerError
+    has_gates = (fields.gates(), fields.baseline()) != (Gates(), None)
+    key = request_id(stored or upload_digest(upload.model_files), devices, options, fields.costs())
+    return Order(upload, folder, key, stored, folder / MODEL_FOLDER, upload.model_name, has_gates, limits)
+
+
+def judge(order: Order, bundle: Path) -> list[GateResult]:
+    fields = Fields(order.upload, order.folder)
+    return check_gates(read_plan(bundle), fields.gates(), fields.baseline())
+
+
+def _check_limits(devices: DeviceList, options: Options, limits: Limits) -> None:
+    instances = sum(device.count for device in devices.devices)
+    if instances > limits.max_instances:
+        message = f"The devices have {instances:,} instances, and this server takes {limits.max_instances:,}."
+        raise InputError("too-many-instances", f"{message} Lower a count, or raise --max-instances.", "devices")
+    if options.effort > limits.max_effort:
+        message = f"The effort is {options.effort:g}, and this server allows {limits.max_effort:g}."
+        raise InputError("too-much-effort", f"{message} Lower it, or raise --max-effort.", "effort")

@@ -1,0 +1,95 @@
+"""The inside of a worker process: runs one pickled call at a time, and reports its progress."""
+
+import ctypes
+import importlib
+import os
+import pickle
+import signal
+import socket
+import struct
+import sys
+import threading
+import time
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from modelgraph.errors import InputError, NoPlanError, PartitaError, RunError
+from modelgraph.telemetry import disable_telemetry
+from service.store.disk import as_disk_full
+
+FRAME_HEADER = struct.Struct("<Q")
+_PR_SET_PDEATHSIG = 1
+_PROGRESS_INTERVAL_S = 0.1
+
+_server: socket.socket | None = None
+_sending = threading.Lock()
+_last_report = ("", 0.0)
+
+
+def frame(message: Any) -> bytes:
+    pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+    return FRAME_HEADER.pack(len(pickled)) + pickled
+
+
+def in_worker() -> bool:
+    return _server is not None
+
+
+def report_progress(stage: str, done: float | None) -> None:
+    """The `Progress` of a function that runs in a worker."""
+    global _last_report
+    now = time.monotonic()
+    if stage != _last_report[0] or now - _last_report[1] > _PROGRESS_INTERVAL_S:
+        _last_report = (stage, now)
+        _send(("progress", (stage, done)))
+
+
+def main() -> None:
+    global _server
+    descriptor, server_pid, *warm_modules = sys.argv[1:]
+    _follow_the_server(int(server_pid))
+    disable_telemetry()
+    _server = socket.socket(fileno=int(descriptor))
+    _server.set_inheritable(False)
+    for module in warm_modules:
+        importlib.import_module(module)
+    with suppress(ConnectionError), _server.makefile("rb") as calls:
+        _send(("ready", None))
+        while header := calls.read(FRAME_HEADER.size):
+            _answer(calls.read(*FRAME_HEADER.unpack(header)))
+
+
+def _follow_the_server(server_pid: int) -> None:
+    # An init system signals every process of a service, but the server decides when its workers stop.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+        # When memory runs out, the kernel should kill a worker and not the server.
+        with suppress(OSError):
+            Path("/proc/self/oom_score_adj").write_text("1000")
+    if os.getppid() != server_pid:
+        sys.exit()
+
+
+def _answer(call: bytes) -> None:
+    global _last_report
+    _last_report = ("", 0.0)
+    try:
+        function, arguments = pickle.loads(call)
+        _send(("result", function(*arguments)))
+    except PartitaError as error:
+        # A subclass could make the server import its module.
+        plain = next(kind for kind in (InputError, NoPlanError, RunError, PartitaError) if isinstance(error, kind))
+        _send(("error", plain(error.code, error.message, error.field)))
+    except MemoryError:
+        _send(("error", PartitaError("memory-limit", "The work needs more memory than the server has.")))
+    except Exception as error:
+        _send(("error", as_disk_full(error) or RuntimeError(f"A worker failed:\n{traceback.format_exc()}")))
+
+
+def _send(message: tuple[str, Any]) -> None:
+    if _server is not None:
+        with _sending:
+            _server.sendall(frame(message))

@@ -1,0 +1,52 @@
+"""Short forms of benchmarks/service_resilience.py, and a disk that is really full."""
+
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from benchmarks.service_resilience import crowd, kills, memory_growth
+from tests.support.http_requests import ASYNC, graph_request, layers, post_model, problem
+from tests.support.server import Server
+
+
+def test_kill_9_under_load_loses_nothing_that_was_promised(tmp_path):
+    plans, whole_plans, jobs, whole_jobs = kills(tmp_path, rounds=2, longest_s=0.2).values()
+    assert min(plans, jobs) > 0
+    assert (whole_plans, whole_jobs) == (plans, jobs)
+
+
+def test_32_clients_get_no_server_error(server):
+    statuses = crowd(server, rounds=2)
+    assert {200, 201, 202, 204} <= statuses.keys() <= {200, 201, 202, 204, 404, 503}
+
+
+def test_an_upload_does_not_stay_in_memory(server, tmp_path):
+    assert memory_growth(server, tmp_path, 200 << 20) < 40 << 20
+
+
+def test_a_full_disk_gives_a_clear_error_and_the_next_request_works(tmp_path):
+    (tmp_path / "data").mkdir()
+    launcher = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=8m small "$0" && exec "$@"', tmp_path / "data"]
+    if not shutil.which("unshare") or subprocess.run([*launcher, "true"], capture_output=True).returncode:
+        pytest.skip("this system allows no private mount")
+    with Server(tmp_path, launcher=launcher) as server:
+        http = server.http
+        kept = post_model(http, layers("kept"))
+        declared = post_model(http, bytes(9 << 20))
+        undeclared = http.post("/v1/partitions", content=iter([b" " * (9 << 20)]))
+        # The upload fits, and the bundle beside it doesn't.
+        unwritable = post_model(http, layers("large", 800))
+        for reply in (declared, undeclared, unwritable):
+            problem(reply, 507, "disk-full")
+        assert post_model(http, layers("next", 300)).status_code == 201
+
+        filler = Path(f"/proc/{server.process.pid}/root{server.data_dir}/filler")
+        with pytest.raises(OSError, match="No space"):
+            filler.write_bytes(bytes(9 << 20))
+        for headers in ({}, ASYNC):
+            problem(http.post("/v1/partitions", json=graph_request("full"), headers=headers), 507, "disk-full")
+        assert http.get(kept.headers["location"]).content == kept.content
+        filler.unlink()
+        assert http.post("/v1/partitions", json=graph_request("full")).status_code == 201

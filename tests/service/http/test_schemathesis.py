@@ -1,0 +1,33 @@
+"""Schemathesis sends what the OpenAPI description allows, and what it forbids, to every route."""
+
+import subprocess
+import sys
+
+from tests.support.http_requests import ASYNC, layers, post_model
+
+CHECKS = (
+    "not_a_server_error",
+    "status_code_conformance",
+    "content_type_conformance",
+    "response_headers_conformance",
+    "response_schema_conformance",
+)
+
+
+def test_no_server_error_and_no_reply_outside_the_schema(server, tmp_path):
+    # Real names, or each route would only ever answer 404.
+    model = layers("schemathesis")
+    job = server.ended(post_model(server.http, model, ASYNC).json()["id"])
+    digest = server.http.post("/v1/models", files={"model": model.SerializeToString()}).json()["digest"]
+    names = {"plan_id": job["plan_id"], "job_id": job["id"], "digest": digest}
+    settings = ["[[operations]]", 'exclude-method = "DELETE"', "[operations.parameters]"]
+    (tmp_path / "schemathesis.toml").write_text("\n".join(settings + [f'{key} = "{names[key]}"' for key in names]))
+    command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "1"]
+    command += ["--checks", ",".join(CHECKS), "--max-examples", "5", "--phases", "examples,coverage,fuzzing"]
+    command += ["--suppress-health-check", "all", "--generation-database", "none", "--no-color"]
+    before = len(server.logs())
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    print(done.stdout)
+    assert done.returncode == 0, done.stdout + done.stderr
+    answered = {(line["path"], line["status"]) for line in server.logs()[before:] if line["event"] == "request"}
+    assert {("/v1/partitions", 201), (f"/v1/partitions/{job['plan_id']}/bundle", 200)} <= answered

@@ -1,0 +1,89 @@
+import asyncio
+import os
+
+import psutil
+import pytest
+
+from modelgraph.errors import PartitaError
+from service.jobs.pool import Pool
+from service.jobs.process import Caps
+from tests.support import worker_tasks
+
+MEMORY = 100 << 20
+
+
+def with_pool(scenario, size=1, queue=4, seconds=60):
+    async def main():
+        pool = Pool("test", size, queue, Caps(seconds, "--plan-timeout", MEMORY), [worker_tasks.__name__])
+        try:
+            return await scenario(pool)
+        finally:
+            await pool.close()
+
+    return asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("call", "seconds", "code", "words"),
+    [
+        ((worker_tasks.crash,), 60, "worker-crashed", "Segmentation fault"),
+        ((worker_tasks.hang,), 1.5, "time-limit", "--plan-timeout"),
+        ((worker_tasks.hog, 2 * MEMORY), 60, "memory-limit", "--worker-memory"),
+    ],
+)
+def test_a_bad_call_fails_alone(call, seconds, code, words):
+    async def scenario(pool):
+        return await asyncio.gather(pool.run(os.getpid), pool.run(*call), pool.run(os.getpid), return_exceptions=True)
+
+    before, error, after = with_pool(scenario, seconds=seconds)
+    assert (error.code, words in error.message) == (code, True)
+    assert isinstance(after, int)
+    assert after != before
+
+
+def test_mapped_files_do_not_count_as_memory(tmp_path):
+    with (tmp_path / "weights").open("wb") as file:
+        file.truncate(2 * MEMORY)
+    assert with_pool(lambda pool: pool.run(worker_tasks.read_mapped, tmp_path / "weights")) == 0
+
+
+def test_the_queue_is_bounded_and_cancelling_kills_the_worker():
+    async def scenario(pool):
+        first = await pool.run(os.getpid)
+        hanging = asyncio.Event()
+        stuck = asyncio.create_task(
+            pool.run(worker_tasks.hang, progress=lambda stage, _: stage == "hanging" and hanging.set())
+        )
+        await hanging.wait()
+        queued = asyncio.create_task(pool.run(os.getpid))
+        await asyncio.sleep(0)
+        with pytest.raises(PartitaError, match="queue is full"):
+            await pool.run(os.getpid)
+        admitted = asyncio.create_task(pool.run(os.getpid, admitted=True))
+        stuck.cancel()
+        assert await queued == await admitted != first
+        assert not psutil.pid_exists(first)
+
+    with_pool(scenario, queue=1)
+
+
+def test_an_exception_keeps_the_worker_which_never_sees_the_token(monkeypatch):
+    monkeypatch.setenv("PARTITA_TOKEN", "secret")
+
+    async def scenario(pool):
+        first = await pool.run(os.getpid)
+        with pytest.raises(RuntimeError, match="ValueError"):
+            await pool.run(int, "x")
+        assert await pool.run(worker_tasks.token) is None
+        assert await pool.run(os.getpid) == first
+
+    with_pool(scenario)
+
+
+def test_calls_with_one_affinity_return_to_their_worker():
+    async def scenario(pool):
+        a, b = await asyncio.gather(pool.run(os.getpid, affinity="a"), pool.run(os.getpid, affinity="b"))
+        assert a != b
+        assert [await pool.run(os.getpid, affinity=key) for key in "abba"] == [a, b, b, a]
+
+    with_pool(scenario, size=2)
