@@ -3,6 +3,7 @@
 from concurrent.futures import ThreadPoolExecutor
 
 from modelgraph.errors import NoPlanError
+from partitioners.bounds.paths import path_bound
 from partitioners.bounds.quick import quick_bound
 from partitioners.branch_parallel import rank_branches
 from partitioners.contract import BoundedPlacement, ModelPartitioner, Placement
@@ -14,6 +15,7 @@ from partitioners.search.exact import MOST_NODES, solve_exactly
 from partitioners.search.ranking import TOLERANCE, Ranking
 
 _THREADS = 2
+_PROOF_STARTS, _PROOF_DUE = 0.2, 0.4
 _ALWAYS_EXACT = 8
 _EXACT_STEPS = 200_000
 _MOST_DEVICES_ALONE = 8
@@ -29,7 +31,7 @@ class CostBased(ModelPartitioner):
             return Placement({})
         ranking, clock = Ranking(problem), Clock(problem.options.deadline_s)
         starts = _baselines(ranking)
-        bound = quick_bound(problem)
+        bound = max(quick_bound(problem), path_bound(problem) if problem.objective == "latency" else 0.0)
         if len(problem.nodes) <= MOST_NODES and solve_exactly(ranking, _exact_steps(problem), clock):
             if not ranking.fastest:
                 raise NoPlanError("no-plan-exists", "Each way to place and group the nodes breaks a limit.", "devices")
@@ -65,6 +67,7 @@ def _baselines(ranking: Ranking) -> list[Layout]:
 def _search(ranking: Ranking, starts: list[Layout], bound: float, clock: Clock) -> float:
     """Improve the ranking, and give a better bound."""
     # numba and HiGHS take a second to import, which easy problems are spared.
+    from partitioners.bounds.relaxations import relaxed_bound
     from partitioners.search.bin_packing import packed
     from partitioners.search.population import Population
 
@@ -73,8 +76,17 @@ def _search(ranking: Ranking, starts: list[Layout], bound: float, clock: Clock) 
     try:
         if not ranking.best and (assignment := threads.submit(packed, problem, clock).result()):
             starts = [*starts, ranking.offer(group(problem, assignment)).layout]
-        Population(ranking, threads, clock).search(starts, lambda: ranking.is_settled(bound))
-        return bound
+        proof = None
+        for done in Population(ranking, threads, clock).search(starts):
+            problem.progress("searching", done)
+            # The solver shares the threads for a fixed number of rounds, so the result doesn't hang on its speed.
+            if proof and done >= _PROOF_DUE:
+                bound = proof.result()
+            if ranking.is_settled(bound) or clock.is_out:
+                break
+            if not proof and done >= _PROOF_STARTS and ranking.fastest:
+                proof = threads.submit(relaxed_bound, problem, bound, ranking.fastest.ms, clock)
+        return proof.result() if proof else bound
     finally:
         clock.stop()
         threads.shutdown(cancel_futures=True)

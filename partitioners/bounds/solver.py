@@ -1,5 +1,6 @@
 """Mixed-integer programs, solved by HiGHS within a count of its work."""
 
+import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,9 @@ import highspy
 import numpy as np
 
 from partitioners.search.clock import Clock
+
+_QUESTIONS = 250
+_REFERENCE_SIZE = 4000
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,35 +34,27 @@ class Program:
         self._variables: list[int] = []
         self._factors: list[float] = []
 
-    @property
-    def size(self) -> int:
-        return len(self._factors)
-
     def variable(self, cost: float = 0.0, least: float = 0.0, most: float = 1.0, is_integer: bool = False) -> int:
         self._columns.append((cost, least, most, is_integer))
         return len(self._columns) - 1
 
     def require(self, terms: Mapping[int, float], least: float = -math.inf, most: float = math.inf) -> None:
         self._limits.append((least, most))
-        self._variables += terms
-        self._factors += terms.values()
+        self._variables += [variable for variable, factor in terms.items() if factor]
+        self._factors += [factor for factor in terms.values() if factor]
         self._starts.append(len(self._factors))
 
-    def solve(self, checks: float, clock: Clock, **options: Any) -> Outcome:
-        """Stop when the solver has asked `checks` times whether to go on, which it does at fixed points of its work."""
+    def solve(self, effort: float, clock: Clock, **options: Any) -> Outcome:
+        """Work is counted in how often the solver asks whether to go on, which it does at fixed points."""
         highs = highspy.Highs()
         for name, value in {"output_flag": False, "threads": 1, "random_seed": 0, **options}.items():
             highs.setOptionValue(name, value)
         highs.passModel(self._model())
-        left = [checks]
-
-        def ask(event: Any) -> None:
-            left[0] -= 1
-            event.interrupt(left[0] < 0 or clock.is_out)
-
-        highs.cbMipInterrupt.subscribe(ask)
+        asked = itertools.count()
+        # A question comes about every 10 ms at the reference size, and far more often in smaller programs.
+        most = _QUESTIONS * effort * (_REFERENCE_SIZE / (200 + len(self._factors))) ** 1.7
+        highs.cbMipInterrupt.subscribe(lambda event: event.interrupt(next(asked) > most or clock.is_out))
         highs.run()
-        self.used = checks - left[0]
         info = highs.getInfo()
         is_solved = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
         return Outcome(

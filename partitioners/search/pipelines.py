@@ -7,12 +7,13 @@ import random
 import numpy as np
 
 from partitioners.search.levels import Level
-from partitioners.search.network import Floats, Integers, Network, rows
+from partitioners.search.network import Floats, Integers, Network, rows, units
 from partitioners.search.state import Draft
 
 _MOST_STATES = 200
 _MOST_CELLS = 2e7
-_MOST_CUTS = 700
+_MOST_CUTS = 500
+_NEAR = 0.05
 
 
 def depth_first_order(level: Level, seed: int) -> Integers:
@@ -95,23 +96,27 @@ def _steps(twins: list[list[int]]) -> list[list[tuple[int, int]]]:
 
 
 def _stretches(network: Network, order: Integers, most: int) -> Integers:
-    """Each cluster's stretch of the order. Where there must be fewer than clusters, the narrowest cuts part them."""
-    position = np.argsort(order).astype(np.int32)
-    if len(order) <= most:
-        return position
+    """Each cluster's stretch of the order. They part at the narrowest cuts, and keep a group's near members whole."""
+    count, position = len(order), np.argsort(order).astype(np.int32)
     made = network.writer >= 0
-    last_read = (
-        np.maximum.reduceat(position[network.readers], network.reader_start[:-1]) if made.any() else position[:0]
-    )
-    width = np.zeros(len(order) + 1)
-    if made.any():
-        np.add.at(width, position[network.writer[made]] + 1, network.handovers[made])
-        np.add.at(width, last_read[made] + 1, -network.handovers[made])
-    width = width.cumsum()
-    starts = np.zeros(len(order), np.int32)
-    for window in np.array_split(np.arange(1, len(order)), most - 1):
-        starts[window[width[window].argmin()]] = 1
-    return starts.cumsum(dtype=np.int32)[position]
+    last_read = np.zeros(len(made), np.int32)
+    np.maximum.at(last_read, network.reads, position[rows(network.read_start)])
+    width = _crossing(count, position[network.writer[made]], last_read[made], network.handovers[made])
+    unit = units(network.mate)[order]
+    ranked = np.argsort(unit, kind="stable")
+    is_near = (np.diff(unit[ranked]) == 0) & (np.diff(ranked) <= _NEAR * count)
+    cuts = np.flatnonzero(_crossing(count, ranked[:-1][is_near], ranked[1:][is_near], 1.0) == 0)[1:]
+    if len(cuts) >= most:
+        cuts = np.array([window[width[window].argmin()] for window in np.array_split(cuts, most - 1)])
+    return np.searchsorted(cuts, position, side="right").astype(np.int32)
+
+
+def _crossing(count: int, firsts: np.ndarray, lasts: np.ndarray, values: Floats | float) -> Floats:
+    """For the cut before each position: the sum of the values of the spans that cross it."""
+    changes = np.zeros(count + 1)
+    np.add.at(changes, firsts + 1, values)
+    np.subtract.at(changes, lasts + 1, values)
+    return changes.cumsum()[:-1]
 
 
 def _stage_costs(level: Level, stretch: Integers, instance: int, room: Floats, handover_ms: float) -> Floats:

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
@@ -20,7 +20,7 @@ from partitioners.search.ranking import OTHER_OBJECTIVE, Ranking
 from partitioners.search.runs import Run
 
 # Work is counted in the kernel's steps, of about 10 ns each.
-_MOST_WORK = 1.3e9
+_MOST_WORK = 1e9
 _WORK_A_NODE = 6e6
 _ROUNDS = 10
 _RUNS_A_ROUND = 12
@@ -54,8 +54,11 @@ class Population:
         self._seeds: list[Run] = []
         self._elite: list[Run] = []
 
-    def search(self, starts: Sequence[Layout], is_good_enough: Callable[[], bool]) -> None:
-        """Offer the ranking what is found. `starts` may break limits."""
+    def search(self, starts: Sequence[Layout]) -> Iterator[float]:
+        """Offer the ranking what is found, and give the share that is done before each round.
+
+        `starts` may break limits.
+        """
         self._sow(starts)
         counts_subgraphs = self._problem.graph.runnable or any(
             each.launch_ms or each.min_subgraph_size > 1 or each.device.max_subgraphs is not None
@@ -64,9 +67,7 @@ class Population:
         by_loads = 1 if self._is_latency else self._rounds * 6 // 10 if counts_subgraphs else self._rounds
         aim = None
         for turn in range(self._rounds):
-            if is_good_enough() or self._clock.is_out:
-                break
-            self._problem.progress("searching", turn / self._rounds)
+            yield turn / self._rounds
             if turn in (0, by_loads) or not aim:
                 aim = self._change_aim(is_scheduled=turn >= by_loads)
             before = self._elite[0].cost if self._elite else math.inf

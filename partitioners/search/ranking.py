@@ -18,6 +18,7 @@ OTHER_OBJECTIVE = 0.05
 """How much the time that isn't the objective matters, beside hand-overs."""
 TOLERANCE = 1e-9
 """Times within this share of each other are equal."""
+_SMALLEST_GAP = 1.5e-4
 _HEAVIEST_TENSOR = 8.0
 
 
@@ -60,7 +61,7 @@ class Ranking:
     def is_settled(self, bound_ms: float) -> bool:
         """Whether no plan could be noticeably better, if none is faster than `bound_ms`."""
         best = self.best
-        if not best or best.ms > bound_ms * (1 + max(TOLERANCE, self.thrift / 10)):
+        if not best or best.ms > bound_ms * (1 + max(_SMALLEST_GAP, self.thrift / 10)):
             return False
         # A plan that is as fast might still be tidier.
         return len(best.layout) <= 2 * len({instance for instance, _ in best.layout})
