@@ -16,3 +16,5 @@ class DeviceCosts:
     """How many nodes each source priced: "cost_ms", "preferred", "costs", "fallback" or "roofline"."""
     assumed: Mapping[str, float]
     """The speeds ("gflops", "memory_gb_per_s") that were needed and that the devices file left out."""
+    warnings: tuple[str, ...] = ()
+    """Why cost tables that were given price nothing."""

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 from devices.cost_tables import CostLayers, CostTable, KindCosts, NodeKey, fastest, node_key
 from devices.costs import DeviceCosts
 from devices.spec import Device, DeviceList
+from modelgraph.errors import listed, quoted
 from modelgraph.graph import Graph, Node
 
 FALLBACK_SPEEDS = {"gflops": 50.0, "memory_gb_per_s": 10.0}
@@ -20,10 +22,12 @@ def price_graph(graph: Graph, devices: DeviceList, layers: CostLayers) -> tuple[
     fallback = devices.devices[-1]
     stacks = [_layers_for(device, layers) if graph.runnable else [] for device in devices.devices]
     keys = [node_key(node) for node in graph.nodes] if any(stacks) else []
-    return tuple(
+    costs = [
         _price(graph, keys, device, stack, FALLBACK_SPEEDS if _is_twin(device, fallback) else ACCELERATOR_SPEEDS)
         for device, stack in zip(devices.devices, stacks, strict=True)
-    )
+    ]
+    costs[0] = replace(costs[0], warnings=(*_unused_tables(graph, devices, layers), *costs[0].warnings))
+    return tuple(costs)
 
 
 def roofline_ms(node: Node, gflops: float, memory_gb_per_s: float) -> float:
@@ -72,4 +76,26 @@ def _price(
     stated: list[Device | KindCosts] = [device, *(kind for _, kind in stack)]
     launch_ms = next((each.launch_ms for each in stated if each.launch_ms is not None), 0.0)
     link = next((each.link for each in stated if each.link), None)
-    return DeviceCosts(tuple(times), launch_ms, link, priced_by, unstated if "roofline" in priced_by else {})
+    warnings = []
+    if measured and priced_by.keys() == {"roofline"}:
+        warnings.append(
+            f"The cost tables for {quoted(device.name)} hold none of this model's nodes, so the roofline priced them. "
+            "Give the --shape or --dim that was profiled, or profile again."
+        )
+    assumed = unstated if "roofline" in priced_by else {}
+    return DeviceCosts(tuple(times), launch_ms, link, priced_by, assumed, tuple(warnings))
+
+
+def _unused_tables(graph: Graph, devices: DeviceList, layers: CostLayers) -> list[str]:
+    tables = [table for table in (layers.preferred, *layers.tables, layers.fallback) if table]
+    if tables and not graph.runnable:
+        return ["The cost tables were not used: a JSON graph is priced by its nodes' cost_ms."]
+    warnings = []
+    for table in tables:
+        if not any(kind.prices(device) for kind in table.kinds for device in devices.devices):
+            kinds = listed(list(dict.fromkeys(kind.kind for kind in table.kinds))) or "no device"
+            warnings.append(
+                f"A cost table for {kinds} was not used: no device has that name or kind, with the runtime settings "
+                "that it was measured under. Set a device's kind, or profile again."
+            )
+    return list(dict.fromkeys(warnings))

@@ -1,0 +1,90 @@
+"""Makes a cost table from a trace that onnxruntime's profiler wrote on a real device."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from devices.cost_tables import CostTable, KindCosts
+from devices.table_building import node_costs
+from execution.model_files import ModelFile
+from execution.profiling.attribution import attribute
+from execution.profiling.kernels import Kernel
+from modelgraph.errors import InputError, did_you_mean, listed, quoted
+from modelgraph.graph import Graph
+from modelgraph.validation import validated
+
+
+def import_profile(graph: Graph, kernels: Sequence[Kernel], kind: str, provider: str | None) -> CostTable:
+    """The times of the nodes that `provider` ran, as a table for devices of `kind`."""
+    chosen = _chosen_provider(kernels, provider)
+    found = attribute(graph, kernels)
+    _check_same_model(kernels, found.traced)
+    _check_shapes(graph, kernels)
+    times = [
+        (node, ms) for node, ms, ran in zip(graph.nodes, found.node_ms, found.providers, strict=True) if ran == chosen
+    ]
+    if not times:
+        message = f"None of the kernels that {quoted(chosen)} ran could be traced to the model's nodes."
+        raise InputError("wrong-model", f"{message} Give the model that was profiled.", "model")
+    fields = {"kind": kind, "source": f"an onnxruntime profile of {chosen}", "nodes": node_costs(times)}
+    return CostTable(format_version=1, kinds=[validated(KindCosts, fields, "kind", "The kind")])
+
+
+def with_planning_names(kernels: Sequence[Kernel], model: Path) -> list[Kernel]:
+    """Both onnxruntime and Partita call a nameless node by its place, but onnxruntime doesn't count Constant nodes."""
+    nodes = ModelFile(model).proto.graph.node
+    counted = [(position, node) for position, node in enumerate(nodes) if node.op_type != "Constant"]
+    names = {
+        f"{node.op_type}_{index}": f"{node.op_type}_{position}"
+        for index, (position, node) in enumerate(counted)
+        if not node.name
+    }
+    return [replace(kernel, name=names.get(kernel.name, kernel.name)) for kernel in kernels]
+
+
+def _short(provider: str) -> str:
+    return provider.strip().lower().removesuffix("executionprovider")
+
+
+def _chosen_provider(kernels: Sequence[Kernel], wanted: str | None) -> str:
+    providers = {_short(kernel.provider): kernel.provider for kernel in kernels}
+    if wanted is None and len(providers) == 1:
+        return kernels[0].provider
+    if wanted is not None and _short(wanted) in providers:
+        return providers[_short(wanted)]
+    hint = did_you_mean(_short(wanted), providers) if wanted else ""
+    message = f"The profile has the times of {listed(sorted(providers))}. Choose one with --provider.{hint}"
+    raise InputError("bad-option", message, "provider")
+
+
+def _check_same_model(kernels: Sequence[Kernel], traced: Sequence[bool]) -> None:
+    """Most kernels can be traced to a node, apart from those that a provider compiled and named after itself."""
+    plain = [found for kernel, found in zip(kernels, traced, strict=True) if not _is_compiled(kernel)]
+    if 2 * sum(plain) < len(plain):
+        message = (
+            f"Only {sum(plain):,} of the profile's {len(plain):,} kernels are named after this model's nodes. "
+            "Give the model that was profiled."
+        )
+        raise InputError("wrong-model", message, "model")
+
+
+def _is_compiled(kernel: Kernel) -> bool:
+    return kernel.name.startswith(f"{kernel.provider}_")
+
+
+def _check_shapes(graph: Graph, kernels: Sequence[Kernel]) -> None:
+    """Times filed under other shapes than they were measured at would be wrong, and nothing would show it."""
+    nodes = {node.name: node for node in graph.nodes}
+    inputs = set(graph.inputs)
+    for kernel in kernels:
+        node = nodes.get(kernel.name)
+        if node is None or not kernel.input_shapes or node.op.rpartition(":")[2] != kernel.op:
+            continue
+        for tensor in filter(None, node.operands):
+            if tensor.name in inputs and tensor.assumed_shape not in (None, *kernel.input_shapes):
+                seen = ", ".join(str(list(shape)) for shape in sorted(kernel.input_shapes))
+                message = (
+                    f"Node {quoted(node.name)} was profiled on shapes {seen}, but its input {quoted(tensor.name)} is "
+                    f"taken to be {list(tensor.assumed_shape or ())}. Give the profiled sizes with --shape or --dim."
+                )
+                raise InputError("wrong-shape", message, "shape")
