@@ -41,9 +41,9 @@ class Bundle:
     def changed_files(self) -> list[str]:
         """The pieces and data files whose bytes are not those that the plan recorded."""
         recorded = self.plan.sha256
-        return [name for name in files_to_run(self.plan) if name in recorded and self._digest(name) != recorded[name]]
+        return [name for name in files_to_run(self.plan) if name in recorded and self.digest(name) != recorded[name]]
 
-    def _digest(self, name: str) -> str:
+    def digest(self, name: str) -> str:
         with (self.folder / name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
@@ -137,7 +137,7 @@ def _unpack(path: Path, plan: Plan, folder: Path) -> None:
                 f"Unpacking the zip needs {size:,} bytes in {quoted(str(folder.parent))}, which has less. "
                 "Unzip it elsewhere, or set TMPDIR."
             )
-            raise InputError("no-space", message, "bundle")
+            raise InputError("disk-full", message, "bundle")
         for name, member in wanted.items():
             with archive.open(member) as source, (folder / name).open("wb") as target:
                 shutil.copyfileobj(source, target, 2**20)

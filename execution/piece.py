@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from devices.spec import Runtime
+from execution.bundle import Bundle
 from execution.plan_reading import damaged
 from execution.sessions import cause_of, open_session
 from execution.values import Caller
@@ -21,6 +22,19 @@ def check_runnable(plan: Plan) -> None:
     if any(subgraph.file is None for subgraph in plan.subgraphs):
         message = "This plan is of a JSON graph, which has no pieces to run. Partition an ONNX model."
         raise InputError("not-runnable", message, "bundle")
+
+
+def check_unchanged(bundle: Bundle) -> None:
+    """Refuses a bundle with an altered piece, which could run and give a wrong result."""
+    changed = bundle.changed_files()
+    for number, subgraph in enumerate(bundle.plan.subgraphs):
+        for name in (str(subgraph.file), *subgraph.data_files):
+            if name in changed:
+                message = (
+                    f"The bundle is damaged: {quoted(name)}, which {piece_title(number, subgraph)} needs, has changed "
+                    "since it was written. Copy it again. If you meant to change it, update sha256 in plan.json."
+                )
+                raise InputError("damaged-bundle", message, "bundle")
 
 
 class Piece:

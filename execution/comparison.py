@@ -1,0 +1,93 @@
+"""Compares a value with the one that it should be."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from execution.feeds import dtype_text, shape_text
+from execution.values import Array, is_float
+
+_CHUNK = 2**20
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """A number passes if |got - wanted| <= atol + rtol * |wanted|. NaN equals NaN. Integers and text must be equal."""
+
+    rtol: float
+    atol: float
+
+    def widened(self, other: "Tolerance") -> "Tolerance":
+        return Tolerance(max(self.rtol, other.rtol), max(self.atol, other.atol))
+
+
+@dataclass(frozen=True)
+class Difference:
+    elements: int = 0
+    wrong: int = 0
+    """Elements beyond the tolerance."""
+    max_error: float = 0.0
+    """The largest absolute difference between finite numbers."""
+    finite: int = 0
+    """Wanted elements that are neither NaN nor infinite."""
+    mismatch: str | None = None
+    """A difference of kind, type or shape, which leaves no elements to compare."""
+
+    @property
+    def passed(self) -> bool:
+        return not self.wrong and not self.mismatch
+
+    def __add__(self, other: "Difference") -> "Difference":
+        return Difference(
+            self.elements + other.elements,
+            self.wrong + other.wrong,
+            max(self.max_error, other.max_error),
+            self.finite + other.finite,
+            self.mismatch or other.mismatch,
+        )
+
+    def __str__(self) -> str:
+        if self.mismatch:
+            return self.mismatch
+        size = f"largest error {self.max_error:.3g}"
+        if self.wrong:
+            return f"{self.wrong:,} of {self.elements:,} elements differ" + (f", {size}" if self.max_error else "")
+        return f"within tolerance, {size}" if self.max_error else "identical"
+
+
+def compare(got: Any, wanted: Any, tolerance: Tolerance) -> Difference:
+    if form_of(got) != form_of(wanted):
+        return Difference(mismatch=f"is {form_of(got)}, and should be {form_of(wanted)}")
+    if isinstance(wanted, dict):
+        if got.keys() != wanted.keys():
+            return Difference(mismatch="has other keys than it should")
+        return compare(np.array([got[key] for key in wanted]), np.array(list(wanted.values())), tolerance)
+    if isinstance(wanted, list):
+        return sum((compare(*pair, tolerance) for pair in zip(got, wanted, strict=True)), Difference())
+    if wanted is None:
+        return Difference()
+    got, wanted = got.ravel(), wanted.ravel()
+    chunks = (slice(start, start + _CHUNK) for start in range(0, wanted.size, _CHUNK))
+    return sum((_compare_flat(got[chunk], wanted[chunk], tolerance) for chunk in chunks), Difference())
+
+
+def form_of(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return f"{dtype_text(value.dtype)} {shape_text(value.shape)}"
+    if isinstance(value, list):
+        return f"a sequence of {len(value)}"
+    return "empty" if value is None else "a map"
+
+
+def _compare_flat(got: Array, wanted: Array, tolerance: Tolerance) -> Difference:
+    if wanted.dtype.kind in "OU":
+        return Difference(wanted.size, int(np.count_nonzero(got != wanted)), 0.0, wanted.size)
+    wide = np.complex128 if wanted.dtype.kind == "c" else np.float64
+    with np.errstate(all="ignore"):
+        ours, theirs = got.astype(wide), wanted.astype(wide)
+        errors = np.abs(ours - theirs)
+        close = np.isclose(ours, theirs, tolerance.rtol, tolerance.atol, True) if is_float(got.dtype) else got == wanted
+    largest = float(np.max(errors, where=errors < math.inf, initial=0.0))
+    return Difference(wanted.size, int(np.count_nonzero(~close)), largest, int(np.count_nonzero(np.isfinite(theirs))))

@@ -1,0 +1,105 @@
+"""ONNX files as `verify` and `bench` load them: changed in memory, with any external weights left on disk."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx.parser
+from google.protobuf.message import DecodeError
+
+from modelgraph.errors import InputError, PartitaError, quoted
+from modelgraph.text import decode, read_bytes
+
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_LARGEST_PROTOBUF = 2**31
+
+
+class ModelFile:
+    def __init__(self, path: Path) -> None:
+        self.proto = _parsed(path)
+        self._data_folder = _relocate_data(self.proto, path)
+
+    def point_to_data(self, options: Any) -> None:
+        """Tells a session that is made from bytes where the external data is."""
+        if self._data_folder:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", self._data_folder)
+
+    def seed(self) -> list[str]:
+        """Gives every random node the same seed, and returns the operators of those that had none."""
+        unseeded = set()
+        for node in _nodes(self.proto):
+            # Dropout is random only in training mode, its third input.
+            dropout = node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]
+            is_random = (node.op_type in _RANDOM or dropout) and node.domain in ("", "ai.onnx")
+            if is_random and all(attribute.name != "seed" for attribute in node.attribute):
+                node.attribute.append(onnx.helper.make_attribute("seed", 1 if dropout else 1.0))
+                unseeded.add(node.op_type)
+        return sorted(unseeded)
+
+    def expose(self, names: set[str]) -> None:
+        """Makes outputs of those of these tensors that a node of the main graph makes."""
+        graph = self.proto.graph
+        made = {name for node in graph.node for name in node.output} - {output.name for output in graph.output}
+        graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in sorted(names & made))
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
+    data = read_bytes(path, "model", _LARGEST_PROTOBUF)
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if model.HasField("graph"):
+        return model
+    try:
+        return onnx.parser.parse_model(decode(data, "model"))
+    except (PartitaError, onnx.parser.ParseError, ValueError, RuntimeError):
+        if data.startswith(b"version https://git-lfs"):
+            problem = "is a Git LFS pointer. Run `git lfs pull`."
+        else:
+            problem = "is not a whole ONNX model. Give the file that was partitioned."
+        raise InputError("bad-model", f"{quoted(str(path))} {problem}", "model") from None
+
+
+def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    pending = [model.graph.node, *(function.node for function in model.functions)]
+    while pending:
+        for node in pending.pop():
+            yield node
+            pending += [attribute.g.node for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    attributes = [attribute for node in _nodes(model) for attribute in node.attribute]
+    yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
+    for graph in [model.graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))]:
+        yield from graph.initializer
+        yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
+
+
+def _relocate_data(model: onnx.ModelProto, path: Path) -> str | None:
+    """Points external data at its real files, under the folder that is returned.
+
+    onnxruntime refuses a link that leaves the model's folder, and Bazel and the Hugging Face cache make those.
+    """
+    entries = [entry for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location"]
+    real = {}
+    for location in {entry.value for entry in entries}:
+        if Path(location).is_absolute() or os.path.normpath(location).split(os.sep, 1)[0] == os.pardir:
+            message = f"The external data {quoted(location)} is outside the model's folder. Move it beside the model."
+            raise InputError("bad-model", message, "model")
+        found = [place for folder in (path.parent, path.resolve().parent) if (place := folder / location).is_file()]
+        if not found:
+            message = (
+                f"The external data {quoted(location)} of {quoted(str(path))} is missing. Put it beside the model."
+            )
+            raise InputError("missing-external-data", message, "model")
+        real[location] = found[0].resolve()
+    if not real:
+        return None
+    folder = os.path.commonpath([file.parent for file in real.values()])
+    for entry in entries:
+        entry.value = str(real[entry.value].relative_to(folder))
+    return folder

@@ -1,0 +1,55 @@
+"""Run a bundle on inputs from a file."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+
+from modelgraph.errors import InputError, printable, quoted
+from service.cli.run_flags import add_bundle_flags, add_executor_flags, executor_options
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--inputs", type=Path, metavar="IN.npz", help="arrays named after the model's inputs")
+    parser.add_argument("--out", type=Path, required=True, metavar="OUT.npz", help="where to write the outputs")
+    add_executor_flags(parser)
+    add_bundle_flags(parser)
+
+
+def run(arguments: argparse.Namespace) -> int:
+    from execution.bundle import open_bundle
+    from execution.bundle_writing import atomic_file
+    from execution.comparison import form_of
+    from execution.executor import Executor
+    from execution.feeds import FeedChecker
+    from execution.piece import check_runnable, check_unchanged
+    from execution.plan_reading import files_of
+    from execution.tensor_files import read_tensors, write_tensors
+
+    with open_bundle(arguments.bundle) as bundle:
+        plan = bundle.plan
+        check_runnable(plan)
+        _check_out(arguments.out, [arguments.inputs, arguments.bundle, *(bundle.folder / n for n in files_of(plan))])
+        feed = read_tensors(arguments.inputs, plan.inputs) if arguments.inputs else {}
+        # Before the pieces load, which can take a while.
+        FeedChecker(plan).checked(feed)
+        check_unchanged(bundle)
+        with (
+            atomic_file(arguments.out) as file,
+            Executor.open(bundle.folder, **executor_options(arguments)) as executor,
+        ):
+            outputs = executor.run(feed)
+            write_tensors(file, outputs)
+    forms = {name: form_of(value) for name, value in outputs.items()}
+    report = sys.stderr if arguments.out == Path("/dev/stdout") else sys.stdout
+    if arguments.json:
+        print(json.dumps({"out": str(arguments.out), "outputs": forms}), file=report)
+    else:
+        lines = [f"{printable(name)}: {form}" for name, form in forms.items()]
+        print("\n".join([*lines, f"Wrote {printable(str(arguments.out))}"]), file=report)
+    return 0
+
+
+def _check_out(out: Path, read: list[Path | None]) -> None:
+    if out.is_file() and any(path and path.is_file() and out.samefile(path) for path in read):
+        raise InputError("bad-out", f"{quoted(str(out))} is a file that this run reads. Give another --out.", "out")
