@@ -3,15 +3,16 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from devices.fields import Milliseconds, Name, Spec
 from devices.spec import Device, Link, Runtime
-from modelgraph.errors import InputError
+from modelgraph.errors import InputError, quoted
 from modelgraph.graph import Node, Tensor
 from modelgraph.text import decode, parse_json
 from modelgraph.validation import validated
@@ -19,6 +20,7 @@ from modelgraph.validation import validated
 FORMAT_VERSION = 1
 MAX_TABLE_BYTES = 64 * 2**20
 _LONGEST_ATTRIBUTE = 64
+_TENSOR_TYPE = re.compile(r"(const )?(\w+|\?)\[(\?|\d+(x\d+)*)?\]")
 
 NodeKey = tuple[str, tuple[tuple[str, Any], ...], tuple[str, ...], tuple[str, ...]]
 """The operator, its attributes in order of name, and its inputs' and outputs' types."""
@@ -31,6 +33,15 @@ def _attribute(value: Any) -> Any:
     return tuple(value) if isinstance(value, list) else value
 
 
+def _tensor_type(text: str) -> str:
+    if text and not _TENSOR_TYPE.fullmatch(text):
+        raise ValueError(f'should be a type and shape such as "float32[1x3]", not {quoted(text)}.')
+    return text
+
+
+TensorType = Annotated[str, AfterValidator(_tensor_type)]
+
+
 class NodeCost(Spec):
     """The time of every node with this operator, attributes, shapes and data types."""
 
@@ -38,9 +49,9 @@ class NodeCost(Spec):
     """The operator, after its domain unless that is ONNX's own."""
     attributes: dict[str, Annotated[Any, BeforeValidator(_attribute)]] = Field({})
     """Its numbers, strings and lists of them, with the operator's defaults filled in."""
-    inputs: list[str] = Field([])
+    inputs: list[TensorType] = Field([])
     """Each input's type and shape: "float32[1x3]", "const int64[2]", or "" where one is left out."""
-    outputs: list[str] = Field([])
+    outputs: list[TensorType] = Field([])
     """Each output's type and shape."""
     ms: Milliseconds
     """Its time."""

@@ -18,7 +18,7 @@ MAX_VALUES = 1_000_000
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
-_BARE_STAR = re.compile(r"[:\-\[,]\s*\*\s*($|[,\]}#])")
+_BARE_STAR = re.compile(r"[:\-\[,]\s*\*\s*($|[,\]}#])", re.MULTILINE)
 
 
 def parse_yaml(text: str, field: str) -> Any:
@@ -30,9 +30,10 @@ def parse_yaml(text: str, field: str) -> Any:
             # libyaml reads ahead, and may meet its own limit before we meet ours.
             raise too_deep(field) from None
         number = error.problem_mark.line if error.problem_mark else 0
-        line = "".join(text.split("\n")[number : number + 1])
+        # A fault often shows only on the next line.
+        nearby = "\n".join(line[:1000] for line in text.split("\n")[max(number - 1, 0) : number + 1])
         problem = f"{error.problem}{f' ({error.context})' if error.context else ''}."
-        raise _malformed(field, number, printable(problem) + _hint(line)) from None
+        raise _malformed(field, number, printable(problem) + _hint(nearby)) from None
     except yaml.reader.ReaderError as error:
         number = text.count("\n", 0, max(text.find(chr(error.character)), 0)) if error.character >= 0 else 0
         raise _malformed(field, number, "it holds a control character. Is this a text file?") from None
@@ -42,10 +43,12 @@ def _malformed(field: str, line_index: int, problem: str) -> InputError:
     return InputError("bad-yaml", f"The {field} file is malformed at line {line_index + 1}: {problem}", field)
 
 
-def _hint(line: str) -> str:
-    if _BARE_STAR.search(line[:1000]):
+def _hint(nearby: str) -> str:
+    if _BARE_STAR.search(nearby):
         return ' Write "*" in quotes.'
-    if "\t" in line or "\xa0" in line:
+    if "```" in nearby:
+        return " Remove the Markdown fence."
+    if "\t" in nearby or "\xa0" in nearby:
         return " Use plain spaces, not tabs or non-breaking spaces."
     return " Check the indentation, brackets and quotes there."
 

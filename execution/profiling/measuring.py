@@ -108,8 +108,9 @@ def _as_run(runtime: Runtime) -> Runtime:
 def _trial_cut(graph: Graph, devices: DeviceList) -> Cut:
     """Where the devices' support forces many cuts, those are the cuts that plans will have."""
     forced = by_support(graph, devices)
-    _, pieces = plan_trial(graph, forced)
-    return forced if _FEWEST_PIECES <= len(pieces) <= _MOST_PIECES else slices(graph, _SLICES)
+    plan, pieces = plan_trial(graph, forced)
+    typed = all(tensor.dtype for tensor in plan.tensors if tensor.role == "internal")
+    return forced if typed and _FEWEST_PIECES <= len(pieces) <= _MOST_PIECES else slices(graph, _SLICES)
 
 
 @dataclass(frozen=True)

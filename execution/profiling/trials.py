@@ -60,9 +60,19 @@ def whole(graph: Graph) -> Cut:
 
 
 def slices(graph: Graph, count: int) -> Cut:
-    """Equal runs of nodes, on two instances in turn."""
-    count = min(count, len(graph.nodes))
-    return Cut([position * count // len(graph.nodes) % 2 for position in range(len(graph.nodes))], in_order=True)
+    """Equal runs of nodes, on two instances in turn. No run ends while a tensor of unknown type is live."""
+    last_reader = {name: position for position, node in enumerate(graph.nodes) for name in node.inputs}
+    sides: list[int] = []
+    side = current = 0
+    untyped_until = -1
+    for position, node in enumerate(graph.nodes):
+        due = position * count // len(graph.nodes)
+        if due > current and position > untyped_until:
+            side, current = 1 - side, due
+        sides.append(side)
+        untyped = [last_reader.get(name, -1) for name in node.outputs if graph.tensors[name].dtype is None]
+        untyped_until = max([untyped_until, *untyped])
+    return Cut(sides, in_order=True)
 
 
 def by_support(graph: Graph, devices: DeviceList) -> Cut:

@@ -82,6 +82,8 @@ def test_other_ways_to_write_a_list(text):
         ("device: []", 'Did you mean "devices"?'),
         ("devices:\n  - name: a\n   ops: []", "line 3"),
         ("devices:\n\t- name: a", "not tabs"),
+        ("devices:\n  - name:\xa0a\n    count: 2", "non-breaking spaces"),
+        ("```yaml\n- name: a\n```", "Markdown fence"),
         ("- name: a\n  ops: *\n", 'Write "*" in quotes'),
         ("- name: a\n  ops: \u201c*\u201d", "plain quotes"),
         ("- name: a\n  ops: Conv, Relu", "[Conv, Relu]"),
