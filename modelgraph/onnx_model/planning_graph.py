@@ -98,7 +98,7 @@ class Describer:
         if step.op == "Loop" and operands and operands[0] and (count := operands[0].numbers) is not None:
             return int(count.item()) if count.size == 1 and 0 < count.item() < 2**31 - 1 else 1
         if step.op == "Scan" and operands and operands[-1] and (shape := operands[-1].static_shape):
-            return int(shape[(step.attribute("scan_input_axes") or [0])[-1] % len(shape)])
+            return int(shape[(step.attribute("scan_input_axes", []) or [0])[-1] % len(shape)])
         return 1
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -25,7 +26,11 @@ Constant: TypeAlias = TensorProto | SparseTensorProto | NodeProto
 """A weight. Only a Constant node with a sparse value stays a node, since it makes a dense tensor."""
 FunctionKey: TypeAlias = tuple[str, str]
 
-_CONSTANT_TYPES = {"float": TensorProto.FLOAT, "int": TensorProto.INT64, "string": TensorProto.STRING}
+_CONSTANT_TYPES = {
+    **dict.fromkeys((AttributeProto.FLOAT, AttributeProto.FLOATS), TensorProto.FLOAT),
+    **dict.fromkeys((AttributeProto.INT, AttributeProto.INTS), TensorProto.INT64),
+    **dict.fromkeys((AttributeProto.STRING, AttributeProto.STRINGS), TensorProto.STRING),
+}
 
 
 def domain_of(written: str) -> str:
@@ -52,10 +57,12 @@ class Step:
     origins: tuple[str, ...] = ()
 
     def attribute(self, name: str, default: Any = None) -> Any:
+        """An attribute of another type than `default` counts as absent."""
         for attribute in self.proto.attribute:
-            if attribute.name == name:
+            if attribute.name == name and not attribute.ref_attr_name:
                 value = helper.get_attribute_value(attribute)
-                return value.decode(errors="replace") if isinstance(value, bytes) else value
+                value = value.decode(errors="replace") if isinstance(value, bytes) else value
+                return value if default is None or isinstance(value, type(default)) else default
         return default
 
     def nested(self) -> Iterator["Step"]:
@@ -159,6 +166,7 @@ def read_step(node: NodeProto, name: str, origins: tuple[str, ...] = ()) -> Step
     _require_text((domain, op_type, *inputs, *outputs))
     bodies = {}
     for attribute in node.attribute:
+        _require_text((attribute.name,))
         if attribute.HasField("g"):
             bodies[attribute.name] = read_body(attribute.g)
         elif attribute.type == AttributeProto.GRAPHS:
@@ -197,7 +205,7 @@ def constant_of(step: Step) -> Constant | None:
         return attribute.t
     if attribute.HasField("sparse_tensor"):
         return step.proto
-    dtype = _CONSTANT_TYPES.get(attribute.name.removeprefix("value_").removesuffix("s"))
+    dtype = _CONSTANT_TYPES.get(attribute.type)
     if dtype is None:
         return None
     value = helper.get_attribute_value(attribute)
@@ -258,6 +266,6 @@ def _require_text(names: Iterable[str]) -> None:
 
 def _declared_twice(names: list[str]) -> InputError:
     names.sort()
-    name = next(name for name, following in zip(names, names[1:], strict=False) if name == following)  # noqa: RUF007
+    name = next(name for name, following in pairwise(names) if name == following)
     message = f"Tensor {quoted(name)} has two writers: it is declared twice as an input or weight. Remove one."
     return InputError("two-writers", message, "model")

@@ -15,15 +15,15 @@ from modelgraph.onnx_model.shapes.symbolic import at_least
 
 Adapter = Callable[[Draft], None]
 
+ADAPTERS_COMPLETE_UP_TO = 23
+"""From opset 7 to this one, each version that changes an operator's meaning but not its signature has an adapter."""
+OLDEST_OPSET = 7
+
 _REDUCTIONS = tuple(
     f"Reduce{kind}" for kind in ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
 )
 _SOFTMAXES = ("Softmax", "LogSoftmax", "Hardmax")
 _GRID_MODES = {"linear": "bilinear", "cubic": "bicubic"}
-
-
-def _unchanged(draft: Draft) -> None:
-    """The new version only allows more types or attributes."""
 
 
 def _refused(reason: str) -> Adapter:
@@ -134,9 +134,10 @@ def _single_precision(value: float) -> float:
 
 
 def _clip_down(draft: Draft) -> None:
-    for position, name in ((2, "max"), (1, "min")):
-        value = draft.take(position)
-        draft.set(name, _single_precision(value[0]) if value else float("inf" if name == "max" else "-inf"))
+    largest = float(np.finfo(np.float32).max)
+    (high,), (low,) = draft.take(2) or [largest], draft.take(1) or [-largest]
+    draft.set("max", _single_precision(high))
+    draft.set("min", _single_precision(min(low, high)))
 
 
 def _clip_up(draft: Draft) -> None:
@@ -166,7 +167,11 @@ def _dropout_down(draft: Draft) -> None:
 
 
 def _per_tensor(draft: Draft) -> None:
-    require(draft.shape(1) == (), "it has one scale for a whole tensor")
+    for position in filter(draft.has, (1, 2)):
+        if draft.shape(position):
+            require(draft.shape(position) == (1,), "it has one scale for a whole tensor")
+            dtype = draft.fact(position).dtype
+            draft.put(position, draft.take(position)[0], dtype)
     draft.pop("axis")
 
 
@@ -266,7 +271,6 @@ def _each(ops: tuple[str, ...], version: int, adapter: Adapter) -> dict[tuple[st
 
 
 _BOTH_WAYS: dict[tuple[str, int], Adapter] = {
-    **{("Loop", version): _unchanged for version in (11, 13, 16)},
     **_each(("Cast", "CastLike"), 24, _no_float8),
     ("BatchNormalization", 14): _inference_only,
     ("ConvTranspose", 11): _explicit_padding,
@@ -277,23 +281,18 @@ DOWN: dict[tuple[str, int], Adapter] = {
     **_BOTH_WAYS,
     **_each(("ArgMax", "ArgMin", "Compress", "Concat", "Flatten", "ReduceSum", *_REDUCTIONS), 11, _positive_axes),
     **_each(("Split", "Squeeze", "Unsqueeze", "TopK", *_SOFTMAXES), 11, _positive_axes),
-    **_each(("DepthToSpace", "LpPool", "MaxUnpool"), 11, _unchanged),
-    **_each(("AveragePool", "MaxPool"), 10, _unchanged),
     **_each(("Max", "Mean", "Min", "Sum"), 8, _same_shapes),
     **_each(_SOFTMAXES, 13, _softmax(-1)),
     **_each(("ReduceSum", "Squeeze", "Unsqueeze"), 13, _to_attribute("axes")),
     **_each(("QuantizeLinear", "DequantizeLinear"), 13, _per_tensor),
     **_each(_REDUCTIONS, 18, _to_attribute("axes")),
     **_each(("ScatterElements", "ScatterND"), 18, _without("reduction", "max", "min")),
-    ("BatchNormalization", 15): _unchanged,
     ("Clip", 11): _clip_down,
     ("DFT", 20): _dft_down,
     ("Dropout", 12): _dropout_down,
     ("Gather", 11): _gather_down,
-    ("GatherND", 12): _unchanged,
     ("Gemm", 11): _gemm_down,
     ("GridSample", 20): _grid_sample_down,
-    ("LpPool", 18): _unchanged,
     ("Mod", 28): _float_modulo_down,
     ("Pad", 11): _pad_down,
     ("Pad", 18): _pad_axes_down,
@@ -305,7 +304,6 @@ DOWN: dict[tuple[str, int], Adapter] = {
     ("Resize", 19): _without("coordinate_transformation_mode", "half_pixel_symmetric"),
     ("RoiAlign", 16): _roi_align_down,
     ("Scan", 11): _scan_axes_down,
-    ("Shape", 15): _unchanged,
     ("Slice", 10): _slice_down,
     ("Slice", 11): _slice_axes_down,
     ("Split", 13): _to_attribute("split"),
@@ -320,7 +318,7 @@ UP: dict[tuple[str, int], Adapter] = {
     ("Pad", 11): _pad_up,
     ("Resize", 11): _resize_modes_up,
     ("Resize", 13): _resize_optionals_up,
-    ("Scan", 11): _unchanged,
+    ("RoiAlign", 16): lambda draft: draft.set("coordinate_transformation_mode", "output_half_pixel"),
     ("Split", 13): _to_input("split"),
     ("Split", 18): _split_up,
 }

@@ -1,12 +1,13 @@
 """Takes one node through each version of its operator that lies between two opsets."""
 
 from functools import lru_cache
+from itertools import pairwise
 
 from onnx import ModelProto, NodeProto, defs, helper, numpy_helper, version_converter
 
 from modelgraph.onnx_model.diagnoses import brief
 from modelgraph.onnx_model.dtypes import NAMES, SCHEMA_NAMES
-from modelgraph.onnx_model.opsets.adapters import DOWN, UP
+from modelgraph.onnx_model.opsets.adapters import ADAPTERS_COMPLETE_UP_TO, DOWN, OLDEST_OPSET, UP
 from modelgraph.onnx_model.opsets.draft import Draft, ObstacleError, require
 from modelgraph.onnx_model.schemas import plain_value, schema_of
 from modelgraph.onnx_model.shapes.facts import Fact, to_type
@@ -29,9 +30,10 @@ def versions_between(op: str, source: int, target: int) -> tuple[defs.OpSchema, 
 
 def convert(draft: Draft, source: int, target: int, has_bodies: bool) -> None:
     schemas = versions_between(draft.node.op_type, source, target)
-    for current, following in zip(schemas, schemas[1:], strict=False):  # noqa: RUF007
+    for current, following in pairwise(schemas):
         is_down = following.since_version < current.since_version
         version = max(current.since_version, following.since_version)
+        require(version > OLDEST_OPSET or not is_down, f"onnxruntime runs no form older than opset {OLDEST_OPSET}")
         dropped = [name for name in current.attributes if name not in following.attributes] if is_down else []
         for name in dropped:
             default = plain_value(current.attributes[name].default_value)
@@ -41,7 +43,7 @@ def convert(draft: Draft, source: int, target: int, has_bodies: bool) -> None:
             adapter(draft)
         for name in dropped:
             require(draft.get(name) is None, f"it has no attribute {name}")
-        if not adapter and not has_bodies and not _differ_in_types_only(current, following):
+        if not adapter and not has_bodies and not _only_extends(draft.node.op_type, version):
             _convert_by_onnx(draft, version - (not is_down), version - is_down)
     _check(draft, schemas[-1], target, has_bodies)
 
@@ -56,15 +58,23 @@ def _is_idle(draft: Draft, name: str, default: object) -> bool:
     return value == default and name not in ("coordinate_transformation_mode", "nearest_mode")
 
 
-def _differ_in_types_only(one: defs.OpSchema, other: defs.OpSchema) -> bool:
-    def described(schema: defs.OpSchema) -> object:
-        formals = [(formal.name, formal.option) for formal in (*schema.inputs, *schema.outputs)]
-        attributes = {
-            name: (spec.description, plain_value(spec.default_value)) for name, spec in schema.attributes.items()
-        }
-        return schema.doc, formals, attributes
+@lru_cache(maxsize=4096)
+def _only_extends(op: str, version: int) -> bool:
+    """Whether the version just allows more types or attributes. ONNX's converter takes 20 ms to find the same."""
+    older, newer = versions_between(op, version - 1, version)
 
-    return bool(one.doc) and described(one) == described(other)
+    def formals(schema: defs.OpSchema) -> object:
+        return [(formal.name, formal.option) for formal in (*schema.inputs, *schema.outputs)]
+
+    def defaults(schema: defs.OpSchema) -> dict[str, object]:
+        return {name: plain_value(spec.default_value) for name, spec in schema.attributes.items()}
+
+    def texts(schema: defs.OpSchema) -> object:
+        return schema.doc, {name: spec.description for name, spec in schema.attributes.items()}
+
+    is_covered = OLDEST_OPSET < version <= ADAPTERS_COMPLETE_UP_TO
+    keeps_meaning = is_covered or (bool(older.doc) and texts(older) == texts(newer))
+    return keeps_meaning and formals(older) == formals(newer) and defaults(older).items() <= defaults(newer).items()
 
 
 def _convert_by_onnx(draft: Draft, source: int, target: int) -> None:

@@ -84,7 +84,7 @@ def _loop(inference: "Inference", step: Step, scope: "Scope", initial: list[Fact
 def _scan(inference: "Inference", step: Step, scope: "Scope", operands: list[Fact]) -> list[Fact]:
     states = len(operands) - step.attribute("num_scan_inputs", 0)
     inputs = [Fact(fact.dtype, fact.shape) for fact in operands[:states]]
-    input_axes, output_axes = (dict(enumerate(step.attribute(f"scan_{k}_axes", ()))) for k in ("input", "output"))
+    input_axes, output_axes = (dict(enumerate(step.attribute(f"scan_{k}_axes", []))) for k in ("input", "output"))
     length: Size = None
     for position, fact in enumerate(operands[states:]):
         sizes, axis = list(fact.shape or ()), input_axes.get(position, 0)

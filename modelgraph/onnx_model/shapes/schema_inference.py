@@ -133,7 +133,11 @@ def _infer(
         return _by_constraints(step, operands, schema), str(error)
     stand_ins = {str(size): size for f in operands if f for size in f.shape or () if isinstance(size, Symbolic)}
     results = [from_type(found[name], stand_ins.get) if name in found else UNKNOWN for name in step.outputs]
-    if step.op in _POOLS and "SAME" in str(step.attribute("auto_pad")) and max(step.attribute("dilations") or [1]) > 1:
+    if (
+        step.op in _POOLS
+        and "SAME" in str(step.attribute("auto_pad"))
+        and max(step.attribute("dilations", []) or [1]) > 1
+    ):
         # onnxruntime pads as if the window were not dilated.
         results = [Fact(f.dtype, f.shape and (*f.shape[:2], *[None] * len(f.shape[2:]))) for f in results]
     fallbacks = _by_constraints(step, operands, schema)
