@@ -1,6 +1,7 @@
 """Compares a value with the one that it should be."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from execution.feeds import dtype_text, shape_text
 from execution.values import Array, is_float
+from modelgraph.errors import printable
 
 _CHUNK = 2**20
 
@@ -79,6 +81,11 @@ def form_of(value: Any) -> str:
     if isinstance(value, list):
         return f"a sequence of {len(value)}"
     return "empty" if value is None else "a map"
+
+
+def named_forms(values: Mapping[str, Any], limit: int = 4) -> str:
+    shown = ", ".join(f"{printable(name)} {form_of(value)}" for name, value in list(values.items())[:limit])
+    return f"{shown} and {len(values) - limit} more" if len(values) > limit else shown or "none"
 
 
 def _compare_flat(got: Array, wanted: Array, tolerance: Tolerance) -> Difference:

@@ -24,6 +24,7 @@ _BATCH = re.compile(r"batch|^[nb]$|^bs$", re.IGNORECASE)
 _LENGTH = re.compile(r"len(gth)?s?$")
 _ZEROS = re.compile(r"token_type|segment|^sid$|speaker|^use_cache")
 _ONES = re.compile(r"mask|speed|scale")
+_EMBEDDING = re.compile(r"style|embed")
 _RATE = re.compile(r"^sr$|sampl(e|ing)_rate")
 
 
@@ -39,7 +40,7 @@ class Wanted:
 
 @dataclass(frozen=True)
 class _Guess:
-    length: int = 16
+    length: int = 8
     past: int = 4
     side: int = 64
     integers: tuple[int, int] = (1, 50)
@@ -51,6 +52,7 @@ _GUESSES = (
     _Guess(integers=(0, 2)),
     _Guess(length=1),
     _Guess(past=0),
+    _Guess(length=32, side=32),
     _Guess(length=512, side=224, integers=(0, 2)),
     _Guess(length=16000, side=640, integers=(0, 2)),
     _Guess(length=4, side=4, integers=(1, 2), positive=True),
@@ -105,7 +107,7 @@ def _guesses(inputs: Sequence[Wanted], fixed: Mapping[str, Any]) -> Iterator[dic
 
 def _shapes(inputs: Sequence[Wanted], guess: _Guess) -> dict[str, tuple[int, ...]]:
     named: dict[str, int] = {}
-    shapes = {}
+    shapes: dict[str, tuple[int, ...]] = {}
     for each in sorted(inputs, key=_is_mask):
         sizes = []
         for axis, size in enumerate(each.shape):
@@ -167,7 +169,8 @@ def _tensor(
     elif _ONES.search(name):
         values = np.ones(shape)
     elif is_float(dtype):
-        values = random.standard_normal(shape, np.float32)
+        # At full scale, a voice's style vector stretches each sound to its longest.
+        values = random.normal(0, 0.1 if _EMBEDDING.search(name) else 1, shape)
         values = np.abs(values) + 0.1 if guess.positive else values
     elif dtype.kind == "b":
         values = random.integers(0, 2, shape)

@@ -27,16 +27,16 @@ class ModelFile:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", self._data_folder)
 
     def seed(self) -> list[str]:
-        """Gives every random node the same seed, and returns the operators of those that had none."""
-        unseeded = set()
+        """Gives a seed to each random node that has none, and returns the random operators."""
+        operators = set()
         for node in _nodes(self.proto):
             # Dropout is random only in training mode, its third input.
             dropout = node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]
-            is_random = (node.op_type in _RANDOM or dropout) and node.domain in ("", "ai.onnx")
-            if is_random and all(attribute.name != "seed" for attribute in node.attribute):
-                node.attribute.append(onnx.helper.make_attribute("seed", 1 if dropout else 1.0))
-                unseeded.add(node.op_type)
-        return sorted(unseeded)
+            if (node.op_type in _RANDOM or dropout) and node.domain in ("", "ai.onnx"):
+                operators.add(node.op_type)
+                if all(attribute.name != "seed" for attribute in node.attribute):
+                    node.attribute.append(onnx.helper.make_attribute("seed", 1 if dropout else 1.0))
+        return sorted(operators)
 
     def expose(self, names: set[str]) -> None:
         """Makes outputs of those of these tensors that a node of the main graph makes."""

@@ -34,9 +34,6 @@ class _Step:
 
 
 class _Request:
-    __slots__ = ("error", "finished", "gate", "in_flight", "number", "options", "outputs", "readers", "running")
-    __slots__ += ("scheduler", "steps_left", "values", "waits")
-
     def __init__(self, scheduler: "Scheduler", inputs: Sequence[Any], in_flight: int) -> None:
         self.scheduler = scheduler
         self.number = -1

@@ -56,20 +56,25 @@ def _short(provider: str) -> str:
     return provider.strip().lower().removesuffix("executionprovider")
 
 
-def session_options(runtime: Runtime, custom_ops: Sequence[str | os.PathLike[str]] = ()) -> Any:
-    """The settings of a piece, which shares the cores and the memory with many others."""
+def session_options(runtime: Runtime, custom_ops: Sequence[str | os.PathLike[str]] = (), alone: bool = False) -> Any:
+    """The settings of a piece, which shares cores and memory with many others; or, if `alone`, onnxruntime's own."""
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = runtime.threads or usable_cores()
     if runtime.fuser in _LEVELS:
         options.graph_optimization_level = _LEVELS[runtime.fuser]
+    if not alone:
+        _share_the_machine(options)
+    add_custom_ops(options, custom_ops)
+    return options
+
+
+def _share_the_machine(options: Any) -> None:
     # A pool that spins after its piece has ended takes the cores from the next piece.
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # An arena for each piece would keep that piece's peak for good, so memory would be the sum of all peaks.
     options.enable_cpu_mem_arena = False
     options.enable_mem_pattern = False
-    add_custom_ops(options, custom_ops)
-    return options
 
 
 def add_custom_ops(options: Any, libraries: Sequence[str | os.PathLike[str]]) -> None:
@@ -90,10 +95,11 @@ def open_session(
     runtime: Runtime,
     custom_ops: Sequence[str | os.PathLike[str]] = (),
     adjust: Callable[[Any], None] | None = None,
+    alone: bool = False,
 ) -> Any:
     """An `InferenceSession` on the runtime's provider and no other. `adjust` may change the `SessionOptions`."""
     provider = provider_named(runtime.provider)
-    options = session_options(runtime, custom_ops)
+    options = session_options(runtime, custom_ops, alone)
     if adjust:
         adjust(options)
     session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)

@@ -73,8 +73,12 @@ def verify(bundle: Bundle, model: Path, options: VerifyOptions, progress: Progre
     file = ModelFile(model)
     random_operators = file.seed()
     whole = WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)
-    del file
     feed = whole.feed(options.inputs)
+    if random_operators and options.inputs is None:
+        # Trying inputs drew random numbers. The pieces will draw their first.
+        del whole
+        whole = WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)
+    del file
     wanted = whole.run(feed)
     del whole
     tolerance, notes = _tolerance(plan, options, wanted)

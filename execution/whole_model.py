@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from devices.spec import Runtime
 from execution.feeds import FeedChecker, input_specs
-from execution.made_up_inputs import inputs_of, working_inputs
+from execution.made_up_inputs import Shape, inputs_of, working_inputs
 from execution.model_files import ModelFile
 from execution.piece import load_fault
 from execution.sessions import cause_of, open_session, run_options
@@ -25,6 +26,7 @@ class WholeModel:
         runtime: Runtime,
         custom_ops: Sequence[str | os.PathLike[str]] = (),
         adjust: Callable[[Any], None] | None = None,
+        alone: bool = False,
     ) -> None:
         def adjusted(options: Any) -> None:
             file.point_to_data(options)
@@ -33,7 +35,7 @@ class WholeModel:
 
         _check_same_ends(file, plan)
         try:
-            session = open_session(file.proto.SerializeToString(), runtime, custom_ops, adjusted)
+            session = open_session(file.proto.SerializeToString(), runtime, custom_ops, adjusted, alone)
         except PartitaError:
             raise
         except Exception as error:
@@ -42,12 +44,19 @@ class WholeModel:
         self._plan = plan
         self.call = Caller(session)
 
-    def feed(self, inputs: Path | None) -> dict[str, Any]:
-        """Every input: those of the file, checked and completed, or else made-up ones that the model runs on."""
+    def feed(self, inputs: Path | None, as_priced: bool = False) -> dict[str, Any]:
+        """Every input: those of the file, checked and completed, or else made-up ones that the model runs on.
+
+        With `as_priced`, they have the sizes that the plan assumed, if the model runs on those.
+        """
         plan = self._plan
         if inputs is not None:
             return dict(zip(plan.inputs, FeedChecker(plan).checked(read_tensors(inputs, plan.inputs)), strict=True))
         shapes = {name: spec.shape for name, spec in input_specs(plan).items()}
+        if as_priced:
+            priced = {name: _assumed(name, shape, plan) for name, shape in shapes.items()}
+            with suppress(InputError):
+                return working_inputs(inputs_of(self.call.session, priced), self._run, plan.fixed_values)
         return working_inputs(inputs_of(self.call.session, shapes), self._run, plan.fixed_values)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -60,6 +69,13 @@ class WholeModel:
     def _run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         made = self.call({name: for_session(value) for name, value in feed.items()}, run_options())
         return {name: for_python(value) for name, value in zip(self.call.outputs, made, strict=True)}
+
+
+def _assumed(name: str, shape: Shape | None, plan: Plan) -> Shape | None:
+    sizes = plan.assumptions.dimensions
+    return shape and [
+        size if isinstance(size, int) else sizes.get(size or f"{name}[{axis}]", size) for axis, size in enumerate(shape)
+    ]
 
 
 def _check_same_ends(file: ModelFile, plan: Plan) -> None:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from modelgraph.errors import listed, printable
+from service.cli.progress_line import shown_progress
 from service.cli.run_flags import FUSERS, add_bundle_flags, add_reference_flags
 
 if TYPE_CHECKING:
@@ -50,7 +51,8 @@ def run(arguments: argparse.Namespace) -> int:
 
     options = VerifyOptions(arguments.inputs, arguments.fuser, arguments.rtol, arguments.atol, arguments.custom_ops)
     with open_bundle(arguments.bundle) as bundle:
-        verdict = verify(bundle, arguments.model, options)
+        with shown_progress() as progress:
+            verdict = verify(bundle, arguments.model, options, progress)
         if verdict.culprit and arguments.save_repro:
             save_reproduction(bundle, verdict.culprit, arguments.save_repro)
     print(json.dumps(_document(verdict, bundle.plan, arguments)) if arguments.json else _text(verdict, arguments))
@@ -87,7 +89,7 @@ def _document(verdict: "Verdict", plan: "Plan", arguments: argparse.Namespace) -
 
 
 def _text(verdict: "Verdict", arguments: argparse.Namespace) -> str:
-    from execution.comparison import form_of
+    from execution.comparison import named_forms
 
     if verdict.passed:
         lines = ["OK: the pieces match the whole model."]
@@ -108,9 +110,7 @@ def _text(verdict: "Verdict", arguments: argparse.Namespace) -> str:
     elif verdict.culprit:
         lines.append("Add --save-repro DIR to save that piece with its inputs.")
     if arguments.inputs is None and verdict.feed:
-        shown = [f"{printable(name)} {form_of(value)}" for name, value in verdict.feed.items()]
-        more = f" and {len(shown) - 4} more" if len(shown) > 4 else ""
-        lines.append(f"Made-up inputs: {', '.join(shown[:4])}{more}.")
+        lines.append(f"Made-up inputs: {named_forms(verdict.feed)}.")
     bounds = verdict.tolerance
     lines.append(f"Tolerance: rtol {bounds.rtol:g}, atol {bounds.atol:g}. Optimization level: {arguments.fuser}.")
     return "\n".join([*lines, *verdict.notes])
