@@ -1,4 +1,4 @@
-"""What the server adds to the work, and what its store saves. Each pair is timed in turns, in one run.
+"""What the server adds to the work, and what its store saves.
 
 python -m benchmarks.service
 """
@@ -8,6 +8,8 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import closing
+from http.client import HTTPConnection
 from itertools import count
 from pathlib import Path
 
@@ -20,6 +22,8 @@ from partita import Executor
 from service.examples import example_bytes
 from tests.support.server import Server
 
+_JSON = {"Content-Type": "application/json"}
+
 
 def _seconds(action: Callable[[], object]) -> float:
     began = time.perf_counter()
@@ -27,9 +31,13 @@ def _seconds(action: Callable[[], object]) -> float:
     return time.perf_counter() - began
 
 
-def _compare(what: str, target: str, rounds: int, upper: Callable[[], object], lower: Callable[[], object]) -> None:
-    pairs = [(_seconds(upper), _seconds(lower)) for _ in range(rounds + 1)][1:]
-    above, below = (1000 * statistics.median(times) for times in zip(*pairs, strict=True))
+def _median_ms(rounds: int, *actions: Callable[[], object]) -> list[float]:
+    """For each action. They take turns, and the first round only warms up."""
+    rows = [[_seconds(action) for action in actions] for _ in range(rounds + 1)][1:]
+    return [1000 * statistics.median(times) for times in zip(*rows, strict=True)]
+
+
+def _report(what: str, target: str, above: float, below: float) -> None:
     print(f"{what}: {above:.2f} ms / {below:.2f} ms = {above / below:.2f} (target: {target})", flush=True)
 
 
@@ -49,19 +57,32 @@ def repeated_request(http: httpx.Client, digest: str) -> None:
         )
         _post(http, request, 201)
 
-    _compare("MiniLM by digest, first / repeated", "at least 50", 7, first, lambda: _post(http, request, 200))
+    times = _median_ms(7, first, lambda: _post(http, request, 200))
+    _report("MiniLM by digest, first / repeated", "at least 50", *times)
 
 
-def small_graph(http: httpx.Client) -> None:
-    """Every request is new, so each is planned and stored durably."""
+def small_graph(server: Server) -> None:
+    """Every request is new, so each is planned and stored durably. The client's own time is in both sides."""
     graph, devices = (json.loads(example_bytes(f"two-branches.{name}.json")) for name in ("graph", "devices"))
     names = count()
 
-    def plan() -> None:
+    def new_body() -> bytes:
         graph["nodes"][0]["name"] = f"conv{next(names)}"
-        _post(http, {"graph": graph, **devices}, 201)
+        return json.dumps({"graph": graph, **devices}).encode()
 
-    _compare("A JSON graph of 7 nodes / healthz", "at most 10", 300, plan, lambda: http.get("/healthz"))
+    def with_httpx(method: str, path: str, body: bytes | None, status: int) -> None:
+        assert server.http.request(method, path, content=body, headers=_JSON).status_code == status
+
+    def with_http_client(method: str, path: str, body: bytes | None, status: int) -> None:
+        bare.request(method, path, body, _JSON)
+        reply = bare.getresponse()
+        assert (reply.status, bool(reply.read())) == (status, True)
+
+    with closing(HTTPConnection("127.0.0.1", server.port)) as bare:
+        for client, call in (("httpx", with_httpx), ("http.client", with_http_client)):
+            plan = _median_ms(300, lambda call=call: call("POST", "/v1/partitions", new_body(), 201))
+            health = _median_ms(300, lambda call=call: call("GET", "/healthz", None, 200))
+            _report(f"A JSON graph of 7 nodes / healthz, with {client}", "at most 10", *plan, *health)
 
 
 def inference(server: Server, digest: str, folder: Path) -> None:
@@ -78,7 +99,8 @@ def inference(server: Server, digest: str, folder: Path) -> None:
             return client.infer(plan_id, inputs).as_numpy("last_hidden_state")
 
         np.testing.assert_allclose(remote(), local.run(feed)["last_hidden_state"], atol=1e-5)
-        _compare("MiniLM at 128 tokens, infer / Executor.run", "at most 1.25", 150, remote, lambda: local.run(feed))
+        times = _median_ms(150, remote, lambda: local.run(feed))
+        _report("MiniLM at 128 tokens, infer / Executor.run", "at most 1.25", *times)
 
 
 def main() -> None:
@@ -86,7 +108,7 @@ def main() -> None:
         with real_models.download("minilm").open("rb") as model:
             digest = server.http.post("/v1/models", files={"model": model}).json()["digest"]
         repeated_request(server.http, digest)
-        small_graph(server.http)
+        small_graph(server)
         inference(server, digest, Path(folder))
 
 

@@ -52,9 +52,9 @@ async def _unless_stalled(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 
 
 class Spool:
-    """Bytes in memory up to `room`, and beyond it in the file that `path()` names."""
+    """Bytes in memory up to `room`, and beyond it in the file at `path`."""
 
-    def __init__(self, room: int, path: Callable[[], Path]) -> None:
+    def __init__(self, room: int, path: Path) -> None:
         self.size = 0
         self._room = room
         self._path = path
@@ -65,7 +65,9 @@ class Spool:
         self.size += len(data)
         self._memory += data
         if self.size > self._room:
-            self._file = self._file or self._path().open("wb")
+            if self._file is None:
+                self._path.parent.mkdir(exist_ok=True)
+                self._file = self._path.open("wb")
             self._file.write(self._memory)
             self._memory.clear()
 
@@ -73,7 +75,7 @@ class Spool:
         if self._file:
             self._file.close()
 
-    def part(self, name: str) -> Part:
+    def part(self, name: str, is_file: bool = False) -> Part:
         self.close()
-        file = Path(self._file.name).name if self._file else None
-        return Part(name=name, size=self.size, content=bytes(self._memory), file=file)
+        file = self._path.name if self._file else None
+        return Part(name=name, size=self.size, is_file=is_file, content=bytes(self._memory), file=file)

@@ -8,6 +8,7 @@ from fastapi import Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
+from starlette.routing import Match
 
 from modelgraph.errors import printable, quoted
 from service.http.logs import request_id
@@ -54,7 +55,18 @@ async def framework_error(request: Request, error: Exception) -> Response:
     assert isinstance(error, HTTPException)
     code = HTTPStatus(error.status_code).phrase.lower().replace(" ", "-")
     detail = f"{error.detail}: {request.method} {quoted(request.scope['path'])}. /docs lists the routes."
-    return problem_reply(request, problem(error.status_code, code, detail), error.headers)
+    headers = {"Allow": _allowed_methods(request)} if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED else {}
+    return problem_reply(request, problem(error.status_code, code, detail), headers)
+
+
+def _allowed_methods(request: Request) -> str:
+    """Starlette names only those of the path's first route."""
+    methods = [
+        method
+        for method in ("GET", "POST", "DELETE")
+        if any(route.matches({**request.scope, "method": method})[0] == Match.FULL for route in request.app.routes)
+    ]
+    return ", ".join(methods).replace("GET", "GET, HEAD")
 
 
 def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:

@@ -42,6 +42,7 @@ class MultipartReader:
         self._model_name = ""
         self._field_bytes = 0
         self._name = ""
+        self._is_file = False
         self._sink: Spool | _ModelFile | None = None
         self._ended = False
         try:
@@ -97,14 +98,14 @@ class MultipartReader:
         options = parse_options_header(self._disposition)[1]
         self._disposition = b""
         name, file_name = (options.get(key, b"").decode(errors="replace") for key in (b"name", b"filename"))
-        self._name = name[:_LONGEST_NAME]
+        self._name, self._is_file = name[:_LONGEST_NAME], bool(file_name)
         if file_name and name in ("model", "data"):
             stored_as = MODEL_FILE if name == "model" else data_file_name(file_name)
             self._sink = _ModelFile(stored_as, self._folder / MODEL_FOLDER / stored_as)
             if name == "model":
                 self._model_name = printable(file_name.rpartition("/")[2][:_LONGEST_NAME])
         else:
-            self._sink = Spool(max(IN_MEMORY_BYTES - self._field_bytes, 0), lambda: self._folder / f"part-{number}")
+            self._sink = Spool(max(IN_MEMORY_BYTES - self._field_bytes, 0), self._folder / f"part-{number}")
 
     def _on_data(self, data: bytes, start: int, end: int) -> None:
         if isinstance(self._sink, Spool):
@@ -124,7 +125,7 @@ class MultipartReader:
             if self._name == "data" and sink.size:
                 sink.close()
                 raise InputError("bad-data-name", "A data part needs its file's name: -F data=@weights.bin.", "data")
-            self._parts.append(sink.part(self._name))
+            self._parts.append(sink.part(self._name, self._is_file))
 
     def _on_end(self) -> None:
         self._ended = True

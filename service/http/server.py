@@ -6,6 +6,7 @@ import signal
 import socket
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
 import psutil
@@ -29,6 +30,8 @@ from service.store.entries import Store
 _KEEP_ALIVE_S = 75
 # Reading is quick, and comes before the check for a stored or running plan, which a short --queue must not block.
 _READING_QUEUE = 256
+# Enough that a few long zips or syncs leave some for everyone else.
+_DISK_THREADS = 32
 
 
 def serve(settings: Settings) -> None:
@@ -78,6 +81,7 @@ class _Server(uvicorn.Server):
 
 
 async def _serve(settings: Settings, listener: socket.socket, store: Store) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_DISK_THREADS))
     backend = _backend(settings, store)
     jobs = Jobs(backend)
     backend.planners.warm_up()

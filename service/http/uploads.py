@@ -12,6 +12,7 @@ from service.http.bodies import IN_MEMORY_BYTES, Spool, read_body
 from service.http.context import hold, service_of
 from service.http.multipart import MAX_FIELD_BYTES, MultipartReader
 from service.jobs.backend import HeldOrder
+from service.jobs.fields import FIELD_NAMES
 from service.jobs.upload import Upload
 from service.store.leases import Lease
 
@@ -21,6 +22,9 @@ _URLENCODED = "application/x-www-form-urlencoded"
 @asynccontextmanager
 async def received_order(request: Request) -> AsyncIterator[HeldOrder]:
     """The partition request in the body, in any of its forms. Its files stay for as long as the block."""
+    for name in request.query_params:
+        if name in FIELD_NAMES:
+            raise InputError("bad-parameter", f"{name} goes in the body, not in the URL: -F {name}=VALUE.", name)
     upload, folder = await received_upload(request)
     with folder:
         async with service_of(request).backend.order(upload, folder) as held:
@@ -55,7 +59,7 @@ async def _whole_body(request: Request, folder: Path, urlencoded: bool) -> Uploa
         first_byte = first_byte or data.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
         spool.write(data)
 
-    with closing(Spool(IN_MEMORY_BYTES, lambda: folder / "body")) as spool:
+    with closing(Spool(IN_MEMORY_BYTES, folder / "body")) as spool:
         await read_body(request, *limit, consume)
         # `curl -d @request.json` calls its JSON a form.
         is_form = not spool.size or (urlencoded and first_byte != b"{")

@@ -23,6 +23,7 @@ from service.store.leases import Lease
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 ZIP_FILE = "bundle.zip"
+_AT_ONCE_BYTES = 2 << 10
 _THREAD_BYTES = 256 << 10
 
 
@@ -51,7 +52,9 @@ class Backend:
     async def read(
         self, size: int, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments, admitted: bool = False
     ) -> _Result:
-        """Short work on `size` bytes of text, which waits for no planning: in a thread if little, else in a worker."""
+        """Short work on `size` bytes of text, which waits for no planning: here, in a thread or in a worker."""
+        if size <= _AT_ONCE_BYTES:
+            return function(*arguments)
         if size <= _THREAD_BYTES:
             return await asyncio.to_thread(function, *arguments)
         return await self.readers.run(function, *arguments, admitted=admitted)

@@ -81,6 +81,7 @@ class Jobs:
         order = held.order
         self._arriving += 1
         try:
+            order.folder.mkdir(exist_ok=True)
             await asyncio.to_thread((order.folder / _REQUEST_FILE).write_text, order.upload.model_dump_json(), "utf-8")
             about = json.dumps({"model": order.stored_model})
             entry, lease, _ = await publish(self._store, "jobs", secrets.token_hex(16), order.folder, about)

@@ -24,7 +24,11 @@ from service.store.model_files import MODEL_FILE, bare_digest
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _SETTINGS = {**Options.model_fields, **Gates.model_fields}
-_FILES = ("model", "devices", "costs", "preferred_costs", "fallback_costs", "baseline")
+FIELD_NAMES = ("model", "devices", "costs", "preferred_costs", "fallback_costs", "baseline", *_SETTINGS)
+_HINTS = {
+    "graph": " In a form, send a JSON graph as the model: -F model=@graph.json.",
+    **dict.fromkeys(("inputs", "outputs", "nodes"), ' A graph goes inside the body: {"graph": ..., "devices": ...}.'),
+}
 _REPEATED = {"costs", *(name for name, field in _SETTINGS.items() if typing.get_origin(field.annotation) is list)}
 
 
@@ -38,7 +42,7 @@ def without_graph(upload: Upload, folder: Path) -> Upload:
     if not isinstance(body["graph"], dict):
         raise InputError("bad-graph", "The graph should be an object with inputs, outputs and nodes.", "graph")
     graph = json.dumps(body.pop("graph")).encode()
-    (folder / MODEL_FOLDER).mkdir(exist_ok=True)
+    (folder / MODEL_FOLDER).mkdir(parents=True, exist_ok=True)
     (folder / MODEL_FOLDER / MODEL_FILE).write_bytes(graph)
     rest = json.dumps(body).encode()
     if upload.parts[0].file:
@@ -48,16 +52,17 @@ def without_graph(upload: Upload, folder: Path) -> Upload:
 
 
 class Fields:
-    """A form's values are bytes, and JSON's are whatever was parsed. An empty or null one counts as absent."""
+    """A form's values are bytes, and JSON's are whatever was parsed. Blank text and null count as absent."""
 
     def __init__(self, upload: Upload, folder: Path) -> None:
         self._has_model_file = MODEL_FILE in upload.model_files
         values = _json_body(upload, folder) if upload.encoding == "json" else _form_values(upload, folder)
         self._values = {name: value for name, value in values.items() if value is not None}
-        known = [*_FILES, *_SETTINGS, "graph" if upload.encoding == "json" else "data"]
+        known = [*FIELD_NAMES, "graph" if upload.encoding == "json" else "data"]
         for name in self._values:
             if name not in known:
-                raise InputError("unknown-field", f"There is no field {quoted(name)}.{did_you_mean(name, known)}", name)
+                hint = _HINTS.get(name) or did_you_mean(name, known) or " /docs lists the fields."
+                raise InputError("unknown-field", f"There is no field {quoted(name)}.{hint}", name[:200])
 
     def stored_model(self) -> str | None:
         """The digest that names the model. None if its file came with the request."""
@@ -136,7 +141,10 @@ def _json_body(upload: Upload, folder: Path) -> dict[str, Any]:
 def _form_values(upload: Upload, folder: Path) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for part in upload.parts if upload.encoding == "multipart" else _urlencoded(upload.parts[0].read(folder)):
-        if not part.size:
+        if not part.size and not part.is_file:
+            # A build's unset variable must not turn its gate off.
+            if part.name in Gates.model_fields:
+                raise InputError("bad-option", f"{part.name} is empty. Give it a value, or leave it out.", part.name)
             continue
         if part.name in _REPEATED:
             values.setdefault(part.name, []).append(part.read(folder))
@@ -150,7 +158,7 @@ def _form_values(upload: Upload, folder: Path) -> dict[str, Any]:
 def _urlencoded(body: bytes) -> list[Part]:
     try:
         # Latin-1 keeps each byte as it is, for `decode` to judge.
-        pairs = parse_qsl(body.decode("latin-1"), encoding="latin-1", max_num_fields=MAX_PARTS)
+        pairs = parse_qsl(body.decode("latin-1"), keep_blank_values=True, encoding="latin-1", max_num_fields=MAX_PARTS)
     except ValueError:
         raise InputError("too-large", f"The form has over {MAX_PARTS:,} fields. Send JSON.") from None
     return [Part(name=name, size=len(value), content=value.encode("latin-1")) for name, value in pairs]

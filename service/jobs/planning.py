@@ -37,7 +37,8 @@ class PlanFacts(BaseModel):
 
 
 def plan_order(order: Order, folder: Path) -> tuple[str, str]:
-    """Fills `folder` with the bundle. Gives the plan's id, and its `PlanFacts` as JSON."""
+    """Makes `folder`, with the bundle in it. Gives the plan's id, and its `PlanFacts` as JSON."""
+    folder.mkdir()
     plan = partition_into(order.request(), folder, report_progress)
     outline = PlanOutline(
         model_name=order.model_name,

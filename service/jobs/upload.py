@@ -16,6 +16,8 @@ class _Stored(BaseModel):
 class Part(_Stored):
     name: str
     size: int
+    is_file: bool = False
+    """Whether it came with a file's name."""
     content: bytes = b""
     file: str | None = None
     """In the upload's folder, in place of `content`."""

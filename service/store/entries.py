@@ -56,9 +56,8 @@ class Store:
         self.evictions = 0
 
     def scratch(self) -> Lease:
-        """An empty folder, which goes with its last lease unless it is published."""
+        """A new folder, which goes with its last lease unless it is published. Whoever first writes to it makes it."""
         folder = self.root / SCRATCH / secrets.token_hex(16)
-        folder.mkdir()
         lease = self._leases.take(folder)
         self._leases.condemn(folder)
         return lease

@@ -75,6 +75,8 @@ class Leases:
                     self._remove(folder)
 
     def _remove(self, folder: Path) -> None:
+        if not folder.exists():
+            return
         # Renamed at once, since its name may be needed again before gigabytes are unlinked.
         if folder.parent != self._trash:
             try:

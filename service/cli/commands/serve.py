@@ -21,7 +21,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         elif name != "token":
             shown = size(field.default) if _is_size(field.default) else field.default
             default = "" if shown is None else f" (default: {shown})"
-            parser.add_argument(flag, metavar=name.rpartition("_")[2].upper(), help=f"{meaning}{default}")
+            parser.add_argument(flag, metavar=_metavar(name, field.default), help=f"{meaning}{default}")
+
+
+def _metavar(name: str, default: object) -> str:
+    if _is_size(default) or name.endswith("memory"):
+        return "SIZE"
+    last_word = name.rpartition("_")[2]
+    return {"timeout": "SECONDS", "port": "PORT"}.get(last_word, "N" if isinstance(default, int) else last_word.upper())
 
 
 def _is_size(default: object) -> bool:

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection
 from pathlib import PurePath
+from typing import Annotated, Any
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Path, Request, Response
 from fastapi.responses import JSONResponse
 from pydantic import BaseModel
 
@@ -30,6 +31,11 @@ class Offer(BaseModel):
     url: str
 
 
+def _one_of(names: Collection[str]) -> Any:
+    """For the description alone: `_known` gives the better error."""
+    return Path(json_schema_extra={"enum": list(names)})
+
+
 @router.get("/partitioners", responses=problems(422, 503))
 async def list_partitioners(request: Request) -> list[PartitionerInfo]:
     """The built-in and installed strategies, with their options."""
@@ -50,7 +56,7 @@ async def list_presets() -> list[Offer]:
     response_class=Response,
     responses={200: {"content": {"application/yaml": {}}}, **problems(404)},
 )
-def get_preset(name: str) -> Response:
+def get_preset(name: Annotated[str, _one_of(PRESET_NAMES)]) -> Response:
     """A preset as a devices file to edit."""
     return Response(preset_file(_known(name, PRESET_NAMES, "preset")), media_type="application/yaml")
 
@@ -66,7 +72,7 @@ async def list_examples() -> list[Offer]:
     response_class=Response,
     responses={200: {"content": {media_type: {} for media_type in _MEDIA_TYPES.values()}}, **problems(404, 503)},
 )
-async def get_example(request: Request, name: str) -> Response:
+async def get_example(request: Request, name: Annotated[str, _one_of(EXAMPLE_NAMES)]) -> Response:
     """One example file."""
     content = await service_of(request).backend.readers.run(example_bytes, _known(name, EXAMPLE_NAMES, "example"))
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
@@ -84,7 +90,7 @@ async def list_schemas() -> list[Offer]:
     response_class=Response,
     responses={200: {"content": {"application/schema+json": {}}}, **problems(404)},
 )
-def get_schema(name: str) -> Response:
+def get_schema(name: Annotated[str, _one_of(_FORMATS)]) -> Response:
     """One JSON Schema."""
     schema = _FORMATS[_known(name, _FORMATS, "schema")].model_json_schema()
     return JSONResponse(schema, media_type="application/schema+json")

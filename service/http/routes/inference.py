@@ -82,7 +82,7 @@ async def run_model(request: Request, plan_id: str) -> Response:
     plan, bundle = _runnable(request, plan_id)
     coding, json_bytes = _coding(request), _json_bytes(request)
     scratch = hold(request, service.backend.store.scratch()).folder
-    with closing(Spool(IN_MEMORY_BYTES, lambda: scratch / "body")) as spool:
+    with closing(Spool(IN_MEMORY_BYTES, scratch / "body")) as spool:
         await read_body(request, settings.max_tensors, "--max-tensors", spool.write)
         body = spool.part("body")
     accepted = request.headers.get("accept-encoding", "")

@@ -57,6 +57,7 @@ def infer(call: Inference) -> Answer:
     json_bytes = len(header) if has_binary else None
     if len(body) <= _IN_MEMORY_BYTES:
         return Answer(body, json_bytes, coding)
+    call.spill.mkdir(exist_ok=True)
     (call.spill / "reply").write_bytes(body)
     return Answer(call.spill / "reply", json_bytes, coding)
 

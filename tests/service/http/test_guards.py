@@ -27,6 +27,10 @@ BAD_REQUESTS = {
     "a misspelt field": (form(objectiv="latency"), 400, "unknown-field", 'Did you mean "objective"'),
     "a wrong value": (form(objective="speed"), 400, "bad-option", "throughput"),
     "one option twice": (form(objective=["latency"] * 2), 400, "repeated-field", "objective"),
+    "an option in the URL": (form() | {"params": {"objective": "throughput"}}, 400, "bad-parameter", "in the body"),
+    "a gate with no value": (form(require_device=""), 400, "bad-option", "is empty"),
+    "an empty baseline": (form(("baseline", b"")), 400, "damaged-bundle", "baseline"),
+    "a graph alone": ({"json": chain("bad")}, 400, "unknown-field", '{"graph":'),
     "too much effort": (form(effort="11"), 400, "too-much-effort", "--max-effort"),
     "a path for devices": (form(devices="devices.yaml"), 400, "unknown-preset", "neither"),
     "an ops_file": (form(devices="[{name: a, ops_file: ops.txt}]"), 400, "ops-file-refused", "command line"),
@@ -104,6 +108,7 @@ def test_only_a_bundles_own_files_are_served(http):
     problem(http.get(f"{path}/subgraphs/3"), 404, "file-not-found")
     problem(http.get(f"{path}/subgraphs/-1"), 400, "bad-parameter")
     problem(http.put(path), 405, "method-not-allowed")
+    assert http.put(path).headers["allow"] == "GET, HEAD, DELETE"
 
 
 def test_without_a_token_other_sites_pages_are_refused(server):

@@ -27,7 +27,6 @@ def test_no_server_error_and_no_reply_outside_the_schema(server, tmp_path):
     command += ["--suppress-health-check", "all", "--generation-database", "none", "--no-color"]
     before = len(server.logs())
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
-    print(done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr
     answered = {(line["path"], line["status"]) for line in server.logs()[before:] if line["event"] == "request"}
     assert {("/v1/partitions", 201), (f"/v1/partitions/{job['plan_id']}/bundle", 200)} <= answered

@@ -20,6 +20,7 @@ def name(number):
 def put(store, number, size=100, kind="plans", key=None):
     """A lease on the entry."""
     with store.scratch() as staged:
+        staged.folder.mkdir()
         (staged.folder / "file").write_bytes(bytes([number % 256]) * size)
         return store.publish(kind, name(number), staged.folder, "{}", key)[1]
 
