@@ -1,0 +1,28 @@
+# Any image with Python 3.11 or later and its venv module.
+ARG BASE=python:3.12-slim
+
+FROM ${BASE} AS build
+ARG PIP_INDEX_URL=""
+COPY . /source
+RUN python3 -m venv /opt/partita \
+    && /opt/partita/bin/python -m pip install --no-cache-dir /source \
+    && /opt/partita/bin/python -m pip uninstall --yes pip setuptools \
+    && find /opt/partita/lib/*/site-packages -type d -name tests ! -path '*/numpy/*' -prune -exec rm -r {} +
+
+FROM ${BASE}
+COPY --from=build /opt/partita /opt/partita
+# CI systems choose their own user id, so any may write to both folders.
+RUN useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin partita \
+    && install -d -m 1777 /data /work
+ENV PATH=/opt/partita/bin:$PATH \
+    PARTITA_HOST=0.0.0.0 \
+    PARTITA_DATA_DIR=/data \
+    XDG_CACHE_HOME=/data/cache \
+    ORT_DISABLE_TELEMETRY=1
+USER 10001:10001
+WORKDIR /work
+VOLUME /data
+EXPOSE 8000
+HEALTHCHECK --interval=10s --timeout=5s --start-period=20s CMD ["python3", "-I", "-m", "service.http.probe"]
+ENTRYPOINT ["partita"]
+CMD ["serve"]

@@ -1,0 +1,25 @@
+# Copy to .github/workflows/. Set the variable PARTITA_IMAGE to where you pushed the image.
+name: partition
+on: [pull_request]
+
+jobs:
+  partition:
+    runs-on: ubuntu-latest
+    steps:
+      - uses: actions/checkout@v4
+        with:
+          lfs: true
+      - name: Partition, and fail if the plan got worse
+        env:
+          IMAGE: ${{ vars.PARTITA_IMAGE }}
+        run: >
+          docker run --rm --user "$(id -u):$(id -g)" --volume "$PWD:/work" "$IMAGE"
+          partition model.onnx --devices devices.yaml --out bundle
+          --baseline baseline/plan.json --junit gates.xml --markdown gates.md
+      - if: ${{ !cancelled() && hashFiles('gates.md') != '' }}
+        run: cat gates.md >> "$GITHUB_STEP_SUMMARY"
+      - if: ${{ !cancelled() }}
+        uses: actions/upload-artifact@v4
+        with:
+          name: bundle
+          path: bundle
