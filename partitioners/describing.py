@@ -63,7 +63,12 @@ def describe(
         moves=_moves(problem, moves),
         unknown_ranks=unranked if graph.runnable else [],
         metadata=dict(graph.metadata),
-        warnings=[*graph.warnings, *problem.warnings, *cautions(problem, layout, moves, timing)],
+        warnings=[
+            *graph.warnings,
+            *dict.fromkeys(warning for cost in problem.costs for warning in cost.warnings),
+            *problem.warnings,
+            *cautions(problem, layout, moves, timing),
+        ],
     )
 
 

@@ -1,6 +1,7 @@
 """The flags that say what to plan, for every subcommand that reads a model and devices."""
 
 import argparse
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +15,10 @@ _MOST_CONFIG_BYTES = 2**24
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", metavar="MODEL", type=Path, help="an ONNX file or a JSON graph")
     parser.add_argument("--devices", metavar="FILE", required=True, help="a YAML or JSON file, or a preset's name")
+    add_input_flags(parser)
+
+
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("inputs (each may repeat)")
     group.add_argument("--shape", metavar="NAME=1x3x48x320", action="append", help="fix an input's shape")
     group.add_argument("--dim", metavar="NAME=N", action="append", help="fix a named dimension")
@@ -49,7 +54,7 @@ def add_planning_flags(parser: argparse.ArgumentParser, with_partitioner: bool =
     group.add_argument("--fallback-costs", metavar="FILE", type=Path, help="the table that is asked last")
 
 
-def given_flags(arguments: argparse.Namespace, names: Any) -> dict[str, Any]:
+def given_flags(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     """Those of `names` that the user gave. Pydantic judges their values, as it does for HTTP."""
     return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
 
