@@ -19,6 +19,9 @@ class Ticket(Protocol):
 
 
 class Engine(Protocol):
+    def run(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
+        """Submits a request and waits for its result."""
+
     def submit(self, inputs: Sequence[Any], in_flight: int) -> Ticket:
         """Queues a request, which starts once fewer than `in_flight` are running."""
 

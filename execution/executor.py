@@ -16,7 +16,7 @@ from execution.feeds import FeedChecker
 from execution.piece import Piece, check_runnable
 from execution.plan_reading import MAX_IN_FLIGHT
 from execution.scheduling import Scheduler
-from execution.sessions import usable_cores
+from execution.sessions import keep_memory, usable_cores
 from execution.settings import (
     ENGINES,
     EXECUTORS,
@@ -26,9 +26,11 @@ from execution.settings import (
     check_choice,
     chosen_executor,
     default_threads,
+    instances_that_keep_memory,
     planned_runtimes,
     with_threads,
 )
+from execution.steps import steps_of
 from execution.trace import Trace
 from modelgraph.errors import InputError
 from partitioners.plan import Plan
@@ -100,11 +102,7 @@ class Executor:
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name. Subgraphs that don't depend on each other overlap."""
-        ticket = self._engine.submit(self._feeds.checked(feed), self._in_flight)
-        try:
-            return self._named(ticket)
-        finally:
-            ticket.cancel()
+        return self._named(self._engine.run(self._feeds.checked(feed), self._in_flight))
 
     def stream(
         self, feeds: Iterable[Mapping[str, Any]], *, in_flight: int | None = None
@@ -151,12 +149,12 @@ class Executor:
                 ticket.cancel()
 
     def _oldest(self, window: deque[Ticket]) -> dict[str, Any]:
-        outputs = self._named(window[0])
+        outputs = self._named(window[0].result())
         window.popleft()
         return outputs
 
-    def _named(self, ticket: Ticket) -> dict[str, Any]:
-        return dict(zip(self._plan.outputs, ticket.result(), strict=True))
+    def _named(self, outputs: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._plan.outputs, outputs, strict=True))
 
 
 def _check_options(fuser: str | None, executor: str, engine: str, trace: object, ray_address: str | None) -> None:
@@ -187,11 +185,12 @@ def _local_engine(
     runtimes = planned_runtimes(plan, fuser)
     overlapped = chosen_executor(runtimes, executor) != "simple"
     runtimes = with_threads(runtimes, default_threads(plan, usable_cores(), in_flight, overlapped))
+    adjust = dict.fromkeys(instances_that_keep_memory(plan), keep_memory)
     pieces = [
-        Piece(number, subgraph, bundle.folder / str(subgraph.file), runtimes[subgraph.device], custom_ops)
-        for number, subgraph in enumerate(plan.subgraphs)
+        Piece(number, each, bundle.folder / str(each.file), runtimes[each.device], custom_ops, adjust.get(each.device))
+        for number, each in enumerate(plan.subgraphs)
     ]
-    return Scheduler(plan, pieces, overlapped, trace.record if trace else None)
+    return Scheduler(steps_of(plan, pieces, overlapped), len(plan.outputs), trace.record if trace else None)
 
 
 def _report(trace: Trace, path: Path) -> None:

@@ -36,16 +36,26 @@ class FeedChecker:
         self._required = {
             name for name, spec in self._specs.items() if spec.kind != "optional" and name not in plan.fixed_values
         }
+        self._accepted: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
+        """By input: the last type and shape that passed as they were."""
 
     def checked(self, feed: Mapping[str, Any], copy: bool = False) -> list[Any]:
         """The model's inputs in declared order. With `copy`, the caller may go on to change its arrays."""
-        if not isinstance(feed, Mapping):
+        if not isinstance(feed, dict) and not isinstance(feed, Mapping):
             raise _wrong(f"Give the inputs as a dict from name to array, not a {type(feed).__name__}.")
         if feed.keys() != self._required:
             self._check_names(feed)
-        for name in self._plan.fixed_values.keys() & feed.keys():
-            self._check_fixed(name, feed[name])
-        return [self._value(spec, feed, copy) for spec in self._specs.values()]
+            for name in self._plan.fixed_values.keys() & feed.keys():
+                self._check_fixed(name, feed[name])
+        values = []
+        for name, spec in self._specs.items():
+            value = feed.get(name)
+            if type(value) is not np.ndarray or self._accepted.get(name) != (value.dtype, value.shape):
+                value = self._value(spec, value, copy)
+            elif copy:
+                value = value.copy()
+            values.append(value)
+        return values
 
     def _check_names(self, feed: Mapping[str, Any]) -> None:
         plan = self._plan
@@ -82,11 +92,10 @@ class FeedChecker:
                 "Leave it out, or partition again with another --value."
             )
 
-    def _value(self, spec: PlannedTensor, feed: Mapping[str, Any], copy: bool) -> Any:
+    def _value(self, spec: PlannedTensor, value: Any, copy: bool) -> Any:
         dtype = self._dtypes[spec.name]
         if spec.name in self._plan.fixed_values:
             return fixed_array(self._plan.fixed_values[spec.name], dtype, spec.shape)
-        value = feed.get(spec.name)
         if value is None and spec.kind == "optional":
             return None
         if spec.kind == "map":
@@ -106,6 +115,8 @@ class FeedChecker:
                 f"The input {quoted(spec.name)} has shape {shape_text(array.shape)}, and the bundle takes "
                 f"{shape_text(spec.shape)}. Reshape it, or partition the model for that shape."
             )
+        if dtype is not None and dtype.kind != "O":
+            self._accepted[spec.name] = (dtype, array.shape)
         return array
 
 

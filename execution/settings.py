@@ -1,5 +1,6 @@
 """Turns the plan's runtime settings and the user's overrides into those that each instance runs with."""
 
+from collections import Counter
 from typing import Literal, get_args
 
 from devices.spec import Fuser, Runtime
@@ -13,6 +14,7 @@ EXECUTORS: tuple[str, ...] = get_args(ExecutorKind)
 ENGINES: tuple[str, ...] = get_args(EngineKind)
 # Each piece has a pool of its own, and the system limits a process's threads.
 _MOST_DEFAULT_THREADS = 2048
+_FEW_PIECES = 3
 
 
 def check_choice(field: str, word: str, known: tuple[str, ...]) -> None:
@@ -41,6 +43,13 @@ def default_threads(plan: Plan, cores: int, in_flight: int, overlapped: bool) ->
     interval = max(plan.predicted.period_ms, plan.predicted.latency_ms / in_flight)
     busy = max(1, round(work / interval)) if overlapped and interval > 0 else 1
     return max(1, min(cores // busy, 1 + _MOST_DEFAULT_THREADS // max(1, len(plan.subgraphs))))
+
+
+def instances_that_keep_memory(plan: Plan) -> set[str]:
+    """Those with so few pieces that each may hold on to its buffers, and no memory limit to break by it."""
+    limited = {instance.name for instance in plan.instances if instance.max_memory_bytes is not None}
+    pieces = Counter(subgraph.device for subgraph in plan.subgraphs)
+    return {name for name, count in pieces.items() if count <= _FEW_PIECES} - limited
 
 
 def with_threads(runtimes: dict[str, Runtime], threads: int) -> dict[str, Runtime]:

@@ -9,7 +9,7 @@ Job = Callable[[int], object]
 """Serves that many requests."""
 
 _FEWEST_ROUNDS = 5
-_TURN_SECONDS = 0.15
+_TURN_SECONDS = 0.06
 _MOST_IN_A_TURN = 10_000
 # After a run, onnxruntime's default pool spins for tens of milliseconds, on the cores that the next job needs.
 _IDLE_SECONDS, _IDLE_TRIES = 0.004, 50

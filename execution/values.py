@@ -7,7 +7,7 @@ a sequence is a list, a map is a dict, and an empty optional is None.
 import ctypes
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
@@ -62,7 +62,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 def for_session(value: Any) -> Any:
     """A Python value in a form that a session takes."""
-    if not isinstance(value, np.ndarray) or value.dtype not in _BY_DTYPE:
+    if not isinstance(value, np.ndarray) or value.dtype.isbuiltin == 1 or value.dtype not in _BY_DTYPE:
         return value
     number, bits = _BY_DTYPE[value.dtype]
     data = value.ravel().view(np.uint8)
@@ -102,11 +102,13 @@ class Caller:
         declared = {output.name: output.type for output in session.get_outputs()}
         self.outputs = list(dict.fromkeys(declared if outputs is None else outputs))
         self._types = [declared.get(name, "") for name in self.outputs]
+        # The public method's checks, which the native one repeats, take as long as a small piece does.
+        self._run = getattr(session, "_sess", session).run
         self._narrow = any(element_of(declared) in _NARROW for declared in self._types)
 
-    def __call__(self, feed: Mapping[str, Any], options: Any = None) -> Sequence[Any]:
+    def __call__(self, feed: dict[str, Any], options: Any = None) -> Sequence[Any]:
         if not self._narrow:
-            return self.session.run(self.outputs, feed, options) if self.outputs else []
+            return self._run(self.outputs, feed, options) if self.outputs else []
         declared = {item.name: item.type for item in self.session.get_inputs()}
         wrapped = {name: _wrapped(value, declared[name]) for name, value in feed.items() if value is not None}
         made = self.session.run_with_ort_values(self.outputs, wrapped, options)

@@ -1,0 +1,128 @@
+"""Running a plan, against the whole model under its best settings and against a split made by hand.
+
+python -m benchmarks.execution [towers] [pipeline] [cut] [memory] [--seconds 10]
+"""
+
+import argparse
+import contextlib
+import io
+import itertools
+import json
+import sys
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+
+from benchmarks.real_models import download, inputs_for
+from benchmarks.towers import save_towers, tower_inputs
+from devices.loading import load_devices
+from devices.spec import Runtime
+from execution.benchmarking import Baseline, Reference, latency_baselines, streamed
+from execution.bundle import read_plan
+from execution.model_files import ModelFile
+from execution.sessions import open_session
+from execution.timing import Timing, one_by_one, timed
+from partita import Executor
+from service.cli.main import main as partita
+
+TWO_CORES = [{"name": "core", "count": 2, "ops": "*", "runtime": {"threads": 1}}]
+TOWERS = [(64, 0.5), (96, 0.35), (96, 1.0), (160, 0.35)]
+TOKENS = 128
+STREAMED_REQUESTS = 10_000
+
+
+def command(name: str, model: Path, devices: list[dict], out: Path, *flags: object) -> Path:
+    devices_file = out.with_name("devices.json")
+    devices_file.write_text(json.dumps({"devices": devices}))
+    with contextlib.redirect_stdout(io.StringIO()):
+        if partita([str(word) for word in (name, model, "--devices", devices_file, "--out", out, *flags)]):
+            sys.exit(f"partita {name} failed")
+    return out
+
+
+def minilm_pipeline(folder: Path, tokens: int = TOKENS) -> Path:
+    """MiniLM in balanced stages on two one-thread devices, priced by this machine's own times."""
+    model, shapes = download("minilm"), ("--dim", "batch_size=1", "--dim", f"sequence_length={tokens}")
+    costs = command("profile", model, TWO_CORES, folder / "costs.json", *shapes)
+    flags = ("--partitioner", "cost-based", "--objective", "throughput", "--effort", 0.1, "--costs", costs, *shapes)
+    return command("partition", model, TWO_CORES, folder / "pipeline", *flags)
+
+
+def show(title: str, times: dict[str, Timing], **ratios: tuple[str, str]) -> None:
+    print(title)
+    for name, timing in times.items():
+        print(f"  {name:<14}{timing.median_ms:8.3f} ms  ({timing.low_ms:.3f} to {timing.high_ms:.3f})")
+    for label, (over, under) in ratios.items():
+        print(f"  {label.replace('_', ' ')}: {times[over].median_ms / times[under].median_ms:.2f}", flush=True)
+
+
+def towers(folder: Path, seconds: float) -> None:
+    for side, width in TOWERS:
+        model, feed = save_towers(folder / "towers.onnx", (0, 1), side, width), tower_inputs(side=side)
+        bundle = command("partition", model, TWO_CORES, folder / "towers", "--partitioner", "branch-parallel")
+        baseline, whole = Reference(ModelFile(model), read_plan(bundle), feed).best(latency_baselines(), 0.5)
+        halves = [save_towers(folder / f"tower{n}.onnx", [n], side, width) for n in (0, 1)]
+        left, right = (open_session(half, Runtime(threads=1), alone=True) for half in halves)
+        with ThreadPoolExecutor(1) as pool, Executor.open(bundle) as executor:
+
+            def by_hand(left=left, right=right, feed=feed, pool=pool):
+                other = pool.submit(right.run, None, {"x1": feed["x1"]})
+                return left.run(None, {"x0": feed["x0"]})[0] + other.result()[0]
+
+            plan = one_by_one(lambda feed=feed, executor=executor: executor.run(feed))
+            times = timed({"whole model": whole, "by hand": one_by_one(by_hand), "plan": plan}, seconds)
+        title = f"Two MobileNetV2 towers of width {width} at {side}x{side}; the whole model on {baseline}"
+        show(title, times, speed_over_by_hand=("by hand", "plan"), speed_over_whole=("whole model", "plan"))
+
+
+def pipeline(folder: Path, seconds: float) -> None:
+    bundle, feed = minilm_pipeline(folder), inputs_for("minilm", TOKENS)
+    plan = read_plan(bundle)
+    reference = Reference(ModelFile(download("minilm")), plan, feed)
+    with Executor.open(bundle) as executor:
+        jobs = {"one device": reference.job(Baseline(1)), "plan": streamed(executor, feed)}
+        times = timed(jobs, seconds, fewest_in_a_turn=40)
+    title = f"MiniLM at {TOKENS} tokens, streamed through {len(plan.subgraphs)} subgraphs, {plan.in_flight} in flight"
+    show(title, times, throughput_over_one_device=("one device", "plan"))
+
+
+def cut(folder: Path, seconds: float) -> None:
+    model, feed = download("minilm"), inputs_for("minilm", TOKENS)
+    names = sorted({op if isinstance(op, str) else op.op for op in load_devices("nnapi").devices[0].ops})
+    bundle = command("partition", model, [{"name": "npu", "ops": names}, {"name": "cpu", "ops": "*"}], folder / "cut")
+    plan = read_plan(bundle)
+    baseline, whole = Reference(ModelFile(model), plan, feed).best(latency_baselines(), 0.5)
+    with Executor.open(bundle) as executor:
+        times = timed({"whole model": whole, "plan": one_by_one(lambda: executor.run(feed))}, seconds, 4)
+    title = f"MiniLM at {TOKENS} tokens in {len(plan.subgraphs)} pieces; the whole model on {baseline}"
+    show(title, times, time_over_whole=("plan", "whole model"))
+
+
+def memory(folder: Path, seconds: float) -> None:
+    model, feed = save_towers(folder / "towers.onnx", (0, 1), 32, 0.35), tower_inputs(side=32)
+    bundle = command("partition", model, TWO_CORES, folder / "towers", "--partitioner", "branch-parallel")
+    with Executor.open(bundle, in_flight=4) as executor:
+        results = enumerate(executor.stream(itertools.repeat(feed, STREAMED_REQUESTS)), 1)
+        sizes = {count: psutil.Process().memory_info().rss for count, _ in results if count in (100, 1000, 10_000)}
+    print("Resident memory in a stream")
+    for count, size in sizes.items():
+        print(f"  after {count:>6,} requests {size / 2**20:8.2f} MiB")
+
+
+def main() -> None:
+    cases = {case.__name__: case for case in (towers, pipeline, cut, memory)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)} (default: all)")
+    parser.add_argument("--seconds", type=float, default=10, help="for each comparison")
+    arguments = parser.parse_args()
+    if not set(arguments.cases) <= cases.keys():
+        parser.error(f"choose from {', '.join(cases)}")
+    with tempfile.TemporaryDirectory() as folder:
+        for name in arguments.cases or cases:
+            cases[name](Path(folder), arguments.seconds)
+
+
+if __name__ == "__main__":
+    main()
