@@ -32,7 +32,8 @@ def reading_warnings(nodes: Sequence[Node], failures: Mapping[str, str]) -> tupl
 def misfit(graph: Graph, name: str, failure: str, options: ReadOptions) -> InputError:
     """The error for settings under which node `name` can't run."""
     node = next(node for node in graph.nodes if name in (node.name, *(member.name for member in node.members)))
-    shapes = ", ".join(shape_text(t.shape) for t in node.operands[:4] if t and t.shape is not None)  # type: ignore[arg-type]
+    operands = (graph.tensors[tensor.name] for tensor in node.operands[:4] if tensor)
+    shapes = ", ".join(shape_text(tensor.shape) for tensor in operands if tensor.shape is not None)
     field = "shape" if options.shapes else "dim" if options.dims else "value"
     message = (
         f"The model can't run with this {field}: node {quoted(name)} ({printable(node.op)}) gets {printable(shapes)}. "

@@ -24,7 +24,7 @@ def _named(name: str) -> Size:
     return None if _ANONYMOUS.fullmatch(name) else symbol(name, True)
 
 
-def shape_text(shape: Iterable[Size]) -> str:
+def shape_text(shape: Iterable[object]) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "a scalar"
 
 

@@ -1,7 +1,7 @@
 """Turns a file into a ModelProto whose large weights stay on disk. The content tells the format, never the name."""
 
 import re
-from itertools import accumulate, chain
+from itertools import accumulate
 from pathlib import Path
 
 import onnx.parser
@@ -16,8 +16,7 @@ from modelgraph.onnx_model.storage import (
     LFS_POINTER,
     WeightStore,
     lfs_pointer,
-    tensors_in_graph,
-    tensors_in_nodes,
+    tensors_in,
     unreadable,
 )
 
@@ -48,9 +47,7 @@ def load(path: Path, follow_links: bool) -> tuple[ModelProto, WeightStore]:
         lacks = "graph" if not model.HasField("graph") else "opset_import" if model.ir_version else "ir_version"
         message = f"The model has no {lacks}. The file is truncated, or not ONNX: copy or export it again."
         raise InputError("not-onnx", message, "model")
-    in_functions = (tensors_in_nodes(function.node) for function in model.functions)
-    defaults = (attribute.t for f in model.functions for attribute in f.attribute_proto if attribute.HasField("t"))
-    for tensor in chain(tensors_in_graph(model.graph), defaults, *in_functions):
+    for tensor in tensors_in(model):
         store.adopt(tensor)
     return model, store
 

@@ -14,7 +14,7 @@ from modelgraph.model import Piece, ReadOptions, Written
 from modelgraph.onnx_model.diagnoses import reading_warnings
 from modelgraph.onnx_model.folding import simplify, without_unused
 from modelgraph.onnx_model.opsets.conversion import Converter
-from modelgraph.onnx_model.pieces import build_piece, hiding_shapes
+from modelgraph.onnx_model.pieces import build_piece
 from modelgraph.onnx_model.planning_graph import Describer
 from modelgraph.onnx_model.program import Constant, Names, Program, Step, as_text, tensor_names
 from modelgraph.onnx_model.quantized_units import Quantization, unit_node, without_repeats
@@ -22,6 +22,7 @@ from modelgraph.onnx_model.replacing import Replacement, with_replacements
 from modelgraph.onnx_model.schemas import standard_operators
 from modelgraph.onnx_model.shapes.assumptions import assume
 from modelgraph.onnx_model.shapes.facts import Fact, to_type
+from modelgraph.onnx_model.shapes.hiding import Declarations
 from modelgraph.onnx_model.shapes.inference import Inference, Scope
 from modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from modelgraph.onnx_model.writing import write_models
@@ -50,6 +51,7 @@ class OnnxModel:
         self._steps = {step.name: step for step in self._program.main.steps}
         self._quantization = Quantization(self._program, self._truth.facts)
         self._converters = {t.key: Converter(self._program, self._truth, t) for t in context.options.targets}
+        self._declarations = Declarations(program.source, self._truth)
         self.graph = self._planning_graph()
 
     @property
@@ -76,7 +78,7 @@ class OnnxModel:
 
     @property
     def ir_version(self) -> int:
-        return self._program.header.ir_version
+        return self._program.source.ir_version
 
     @property
     def functions(self) -> Mapping[tuple[str, str], FunctionProto]:
@@ -110,7 +112,7 @@ class OnnxModel:
 
     def _build(self, piece: Piece, names: Names) -> ModelProto:
         steps = [step for name in piece.nodes for step in self._members(name)]
-        facts, extra = hiding_shapes(self._program, self._truth, steps), dict[str, Constant]()
+        facts, extra = self._declarations.for_piece(steps), dict[str, Constant]()
         if piece.target.opset or piece.target.max_ir_version:
             if piece.target.key not in self._converters:
                 self._converters[piece.target.key] = Converter(self._program, self._truth, piece.target)
@@ -140,7 +142,7 @@ class OnnxModel:
             fixed_values=dict(context.options.values),
             assumed_dimensions=dimensions,
             removed_nodes={name: why for name, why in program.removed.items() if name not in present},
-            metadata={as_text(entry.key): as_text(entry.value) for entry in program.header.metadata_props},
+            metadata={as_text(entry.key): as_text(entry.value) for entry in program.source.metadata_props},
             warnings=reading_warnings(nodes, self.failures),
         )
 

@@ -1,6 +1,5 @@
 """Builds one piece as a ModelProto. Its large weights still point into the model's files."""
 
-from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnx import FunctionProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto, helper
@@ -8,8 +7,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, SparseTensorProto, Tensor
 from modelgraph.errors import InputError, quoted
 from modelgraph.model import Piece, Target
 from modelgraph.onnx_model.program import Constant, FunctionKey, Program, Step, domain_of, qualified
-from modelgraph.onnx_model.shapes.facts import Fact, from_type, to_type
-from modelgraph.onnx_model.shapes.inference import Scope
+from modelgraph.onnx_model.shapes.facts import Fact, to_type
 
 _INITIALIZERS_APART_FROM_INPUTS = 4
 _NODE_METADATA = 10
@@ -19,9 +17,8 @@ def build_piece(
     program: Program, facts: Mapping[str, Fact], piece: Piece, steps: Sequence[Step], extra: Mapping[str, Constant]
 ) -> ModelProto:
     """`steps` are in the target's opset, and `extra` has the constants that converting them made."""
-    model = ModelProto()
-    model.CopyFrom(program.header)
-    model.producer_name = "partita"
+    source = program.source
+    model = ModelProto(ir_version=source.ir_version, producer_name="partita", metadata_props=source.metadata_props)
     graph = model.graph
     graph.name = piece.file.removesuffix(".onnx")
     inputs, outputs = dict.fromkeys(piece.inputs), dict.fromkeys(piece.outputs)
@@ -45,21 +42,6 @@ def build_piece(
     _add_imports(model, program, piece.target)
     _set_ir_version(model, piece.target)
     return model
-
-
-def hiding_shapes(program: Program, truth: Scope, steps: Sequence[Step]) -> Mapping[str, Fact]:
-    """The facts to declare. onnxruntime runs an irregular node only as long as it can't infer the operands' shapes."""
-    if not truth.irregular:
-        return truth.facts
-    hidden: set[str] = set()
-    for step in reversed(steps):
-        if step.name in truth.irregular or not hidden.isdisjoint(step.outputs):
-            hidden.update(step.reads)
-    hidden = {name for name in hidden.difference(program.main.inputs) if name in truth.facts}
-    declared = program.main.declared
-    # Where the model declares a rank, onnxruntime has taken the node with it.
-    hidden = {name for name in hidden if name not in declared or not from_type(declared[name]).shape}
-    return ChainMap({name: truth.facts[name]._replace(shape=None) for name in hidden}, truth.facts)
 
 
 def _output(program: Program, name: str, fact: Fact) -> ValueInfoProto:
@@ -129,8 +111,8 @@ def _add_imports(model: ModelProto, program: Program, target: Target) -> None:
             if node.domain == "ai.onnx":
                 node.domain = ""
             used.add(node.domain)
-    # onnxruntime needs ONNX's own domain for the casts and copies that it inserts, and assumes the newest without it.
-    for domain in sorted(used | ({""} & versions.keys()) or versions):
+    # A model must import something.
+    for domain in sorted(used or ([""] if "" in versions else versions)):
         model.opset_import.add(domain=domain, version=versions.get(domain, 1))
 
 

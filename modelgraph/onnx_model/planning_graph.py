@@ -1,6 +1,8 @@
 """Builds planning nodes and tensors from a program and its facts."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from typing import Literal
 
 from onnx import SparseTensorProto, TensorProto, TypeProto
@@ -9,9 +11,9 @@ from modelgraph.graph import Dimension, Node, Tensor
 from modelgraph.onnx_model.dtypes import NAMES, byte_size
 from modelgraph.onnx_model.program import Constant, Step
 from modelgraph.onnx_model.schemas import attributes_of, data_positions
-from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact
+from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, Shape
 from modelgraph.onnx_model.shapes.inference import Scope
-from modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
+from modelgraph.onnx_model.shapes.symbolic import Symbolic
 from modelgraph.onnx_model.work import accessed_bytes, flops
 
 _KINDS: dict[str | None, Literal["sequence", "optional", "map"]] = {
@@ -38,7 +40,7 @@ class Describer:
             self.tensors[name] = Tensor(
                 name=name,
                 dtype=NAMES.get(fact.dtype),
-                shape=None if fact.shape is None else tuple([_dimension(size) for size in fact.shape]),
+                shape=None if fact.shape is None else _dimensions(fact.shape),
                 assumed_shape=assumed,
                 bytes=_stored_bytes(self._truth.body.constants.get(name), size),
                 constant=fact.constant,
@@ -65,6 +67,9 @@ class Describer:
             weight_bytes = sum(own + sum(node.weight_bytes for node in nodes) for nodes, own in inner)
             if step.bodies:
                 body = tuple(deep for nodes, _ in inner for node in nodes for deep in (node, *node.body))
+        if step.name in self._truth.irregular:
+            # A piece can't declare these shapes, so devices must not count on them.
+            operands = tuple(t if t is None or t.constant else replace(t, shape=None) for t in operands)
         return Node(
             name=step.name,
             op=step.op,
@@ -102,10 +107,9 @@ class Describer:
         return 1
 
 
-def _dimension(size: Size) -> Dimension:
-    if isinstance(size, Symbolic):
-        return str(size) if size.is_named else None
-    return size
+@lru_cache(maxsize=1024)
+def _dimensions(shape: Shape) -> tuple[Dimension, ...]:
+    return tuple((str(size) if size.is_named else None) if isinstance(size, Symbolic) else size for size in shape)
 
 
 def _kind(fact: Fact) -> Literal["tensor", "sequence", "optional", "map"]:

@@ -87,8 +87,8 @@ class Body:
 
 @dataclass(frozen=True, slots=True)
 class Program:
-    header: ModelProto
-    """The model without its graph and functions."""
+    source: ModelProto
+    """As it was read."""
     main: Body
     opsets: Mapping[str, int]
     functions: Mapping[FunctionKey, FunctionProto]
@@ -129,14 +129,10 @@ class Names:
 def read_program(model: ModelProto, store: WeightStore, max_nodes: int) -> Program:
     graph = model.graph
     check_node_count(len(graph.node), max_nodes)
-    header = ModelProto(ir_version=model.ir_version, metadata_props=model.metadata_props)
-    for name in ("domain", "model_version"):
-        if model.HasField(name) and not isinstance(getattr(model, name), bytes):
-            setattr(header, name, getattr(model, name))
     _require_text(opset.domain for opset in model.opset_import)
     main, constant_nodes = _read_graph(graph, is_main=True)
     return Program(
-        header=header,
+        source=model,
         main=main,
         opsets=opsets_of(model),
         functions={(qualified(f.domain, f.name), f.overload): f for f in model.functions},

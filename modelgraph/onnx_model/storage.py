@@ -9,7 +9,7 @@ from pathlib import Path, PureWindowsPath
 from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
-from onnx import GraphProto, NodeProto, TensorProto, numpy_helper
+from onnx import AttributeProto, GraphProto, ModelProto, SparseTensorProto, TensorProto, numpy_helper
 
 from modelgraph.errors import InputError, quoted
 from modelgraph.onnx_model.dtypes import NAMES, byte_size
@@ -35,27 +35,30 @@ def extent_of(tensor: TensorProto) -> Extent:
     return Extent(location, int(offset), int(length))
 
 
-def tensors_in_graph(graph: GraphProto) -> Iterator[TensorProto]:
+def tensors_in(model: ModelProto) -> Iterator[TensorProto | SparseTensorProto]:
+    """Initializers and attributes, at any depth."""
+    yield from _tensors_in_graph(model.graph)
+    for function in model.functions:
+        yield from _tensors_in_attributes(function.attribute_proto)
+        yield from _tensors_in_attributes(attribute for node in function.node for attribute in node.attribute)
+
+
+def _tensors_in_graph(graph: GraphProto) -> Iterator[TensorProto | SparseTensorProto]:
     yield from graph.initializer
-    for sparse in graph.sparse_initializer:
-        yield from (sparse.values, sparse.indices)
-    yield from tensors_in_nodes(graph.node)
+    yield from graph.sparse_initializer
+    yield from _tensors_in_attributes(attribute for node in graph.node for attribute in node.attribute)
 
 
-def tensors_in_nodes(nodes: Iterable[NodeProto]) -> Iterator[TensorProto]:
-    """The tensors in attributes, at any depth."""
-    for node in nodes:
-        for attribute in node.attribute:
-            if attribute.HasField("t"):
-                yield attribute.t
-            elif attribute.HasField("g"):
-                yield from tensors_in_graph(attribute.g)
-            elif attribute.type not in (attribute.INT, attribute.INTS, attribute.FLOAT):
-                yield from attribute.tensors
-                for sparse in (attribute.sparse_tensor, *attribute.sparse_tensors):
-                    yield from (part for part in (sparse.values, sparse.indices) if part.data_type)
-                for graph in attribute.graphs:
-                    yield from tensors_in_graph(graph)
+def _tensors_in_attributes(attributes: Iterable[AttributeProto]) -> Iterator[TensorProto | SparseTensorProto]:
+    for attribute in attributes:
+        for field, value in attribute.ListFields():
+            if field.name in ("t", "sparse_tensor"):
+                yield value
+            elif field.name in ("tensors", "sparse_tensors"):
+                yield from value
+            elif field.name in ("g", "graphs"):
+                for graph in [value] if field.name == "g" else value:
+                    yield from _tensors_in_graph(graph)
 
 
 class WeightStore:
@@ -72,8 +75,14 @@ class WeightStore:
         """The external data, by its location in the model's folder."""
         return {location: path for location, path in sorted(self._paths.items()) if location != OWN_FILE}
 
-    def adopt(self, tensor: TensorProto) -> None:
+    def adopt(self, tensor: TensorProto | SparseTensorProto) -> None:
         """Check a tensor's data against its shape. Small external data is read in: it may be a Reshape's shape."""
+        if isinstance(tensor, SparseTensorProto):
+            for part in (tensor.values, tensor.indices):
+                self.adopt(part)
+                if is_stored(part):
+                    self.embed(part)
+            return
         name = quoted(str(tensor.name))
         if tensor.data_type not in NAMES or min(tensor.dims, default=0) < 0:
             raise _damaged(f"Weight {name} has an unknown element type or a negative size.")

@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from itertools import chain
 from pathlib import Path
@@ -13,9 +13,10 @@ from onnx import ModelProto, TensorProto
 
 from modelgraph.errors import InputError, quoted
 from modelgraph.model import Written
-from modelgraph.onnx_model.storage import Extent, WeightStore, extent_of, is_stored, tensors_in_graph, tensors_in_nodes
+from modelgraph.onnx_model.storage import Extent, WeightStore, extent_of, is_stored, tensors_in
 from modelgraph.onnx_model.wire import GRAPH_FIELD, INITIALIZER_FIELD, LARGE, RAW_DATA_FIELD, field_header, refer
 from modelgraph.progress import Progress
+from modelgraph.quantities import size
 
 LARGE_PIECE = 256 << 20
 """A piece with more bytes of weights keeps them in a data file, which onnxruntime maps and needn't parse."""
@@ -28,8 +29,12 @@ Part: TypeAlias = Extent | bytes
 
 def write_models(models: Mapping[str, ModelProto], store: WeightStore, folder: Path, progress: Progress) -> Written:
     """Write each model under its file name. It uses the models up."""
-    files, data_files = _lay_out_data(models)
-    files |= {name: _parts(model, store, set(data_files[name])) for name, model in models.items()}
+    weights = {name: [part for _, part in _large_weights(model)] for name, model in models.items()}
+    files, places = _lay_out_data(weights)
+    data_files = {
+        name: tuple(sorted({places[p].location for p in parts if p in places})) for name, parts in weights.items()
+    }
+    files |= {name: _parts(model, store, places) for name, model in models.items()}
     total = sum(_length(part) for parts in files.values() for part in parts)
     _check_space(folder, total)
     copied = dict.fromkeys(files, 0)
@@ -66,16 +71,9 @@ def _length(part: Part) -> int:
     return part.length if isinstance(part, Extent) else len(part)
 
 
-def _inner_tensors(model: ModelProto) -> Iterator[TensorProto]:
-    return chain(tensors_in_graph(model.graph), *(tensors_in_nodes(function.node) for function in model.functions))
-
-
 def _large_weights(model: ModelProto) -> Iterator[tuple[TensorProto, Part]]:
-    graph = model.graph
-    sparse = [part for tensor in graph.sparse_initializer for part in (tensor.values, tensor.indices)]
-    kept_inside = set(map(id, sparse))
-    for tensor in _inner_tensors(model):
-        if id(tensor) in kept_inside:
+    for tensor in tensors_in(model):
+        if not isinstance(tensor, TensorProto):
             continue
         if is_stored(tensor):
             yield tensor, extent_of(tensor)
@@ -83,14 +81,13 @@ def _large_weights(model: ModelProto) -> Iterator[tuple[TensorProto, Part]]:
             yield tensor, data
 
 
-def _lay_out_data(models: Mapping[str, ModelProto]) -> tuple[dict[str, list[Part]], dict[str, tuple[str, ...]]]:
-    """Move shared weights, and those of large pieces, to data files: one for each set of pieces that read it."""
-    weights = {name: list(_large_weights(model)) for name, model in models.items()}
+def _lay_out_data(weights: Mapping[str, Sequence[Part]]) -> tuple[dict[str, list[Part]], dict[Part, Extent]]:
+    """Data files for the weights that pieces share, one for each set of readers, and for those of large pieces."""
     readers: dict[Part, dict[str, None]] = {}
-    for name, found in weights.items():
-        for _, part in found:
+    for name, parts in weights.items():
+        for part in parts:
             readers.setdefault(part, {})[name] = None
-    large = {name for name, found in weights.items() if sum(_length(part) for _, part in found) > LARGE_PIECE}
+    large = {name for name, parts in weights.items() if sum(map(_length, parts)) > LARGE_PIECE}
     files: dict[str, list[Part]] = {}
     ends: dict[str, int] = {}
     shared: dict[tuple[str, ...], str] = {}
@@ -107,36 +104,24 @@ def _lay_out_data(models: Mapping[str, ModelProto]) -> tuple[dict[str, list[Part
         places[part] = Extent(file, ends.get(file, 0) + padding, _length(part))
         ends[file] = places[part].offset + _length(part)
         files.setdefault(file, []).extend((bytes(padding), part))
-    data_files = {}
-    for name, found in weights.items():
-        moved = [(tensor, places[part]) for tensor, part in found if part in places]
-        for tensor, place in moved:
-            # The mark keeps these apart from tensors that still point at a model's file of the same name.
-            refer(tensor, *place)
-            tensor.external_data.add(key=_PLACED)
-        data_files[name] = tuple(sorted({place.location for _, place in moved}))
-    return files, data_files
+    return files, places
 
 
-_PLACED = "placed"
-
-
-def _parts(model: ModelProto, store: WeightStore, data_files: set[str]) -> list[Part]:
+def _parts(model: ModelProto, store: WeightStore, places: Mapping[Part, Extent]) -> list[Part]:
     """The piece's file. Protobuf takes fields in any order, so the streamed initializers can come last."""
     initializers: list[Part] = []
     for position in reversed(range(len(model.graph.initializer))):
         tensor = model.graph.initializer[position]
-        if is_stored(tensor) and len(tensor.external_data) == 3:
-            extent = extent_of(tensor)
+        if is_stored(tensor) and (extent := extent_of(tensor)) not in places:
             head = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims).SerializeToString()
             head += field_header(RAW_DATA_FIELD, extent.length)
             initializers += [extent, field_header(INITIALIZER_FIELD, len(head) + extent.length) + head]
             del model.graph.initializer[position]
-    for tensor in _inner_tensors(model):
-        if is_stored(tensor) and len(tensor.external_data) == 3:
-            store.embed(tensor)
+    for tensor, part in _large_weights(model):
+        if part in places:
+            refer(tensor, *places[part])
         elif is_stored(tensor):
-            del tensor.external_data[3]
+            store.embed(tensor)
     graph = model.graph.SerializeToString(deterministic=True)
     model.ClearField("graph")
     header = field_header(GRAPH_FIELD, len(graph) + sum(map(_length, initializers)))
@@ -148,7 +133,7 @@ def _check_space(folder: Path, needed: int) -> None:
     # Some network and FUSE file systems report no size at all.
     if usage.total and needed > usage.free:
         message = (
-            f"The bundle needs {needed / 1e6:,.0f} MB, but the disk that holds {quoted(str(folder.parent))} "
-            f"has {usage.free / 1e6:,.0f} MB free. Free some space, or write it elsewhere."
+            f"The bundle needs {size(needed)}, but the disk that holds {quoted(str(folder.parent))} "
+            f"has {size(usage.free)} free. Free some space, or write it elsewhere."
         )
         raise InputError("disk-full", message, "out")

@@ -38,9 +38,10 @@ class Fact(NamedTuple):
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
-        if self.shape is None or not all(type(size) is int for size in self.shape):
-            return None
-        return cast(tuple[int, ...], self.shape)
+        for size in self.shape or ():
+            if type(size) is not int:
+                return None
+        return cast("tuple[int, ...] | None", self.shape)
 
     @property
     def is_typed(self) -> bool:

@@ -52,11 +52,11 @@ def chosen_branch(condition: Fact) -> str | None:
 def _if(inference: "Inference", step: Step, scope: "Scope", condition: Fact) -> list[Fact]:
     branches = {name: inference.run_inner(body, (), scope) for name, body in step.bodies.items()}
     scope.inner[step] = list(branches.values())
-    # Only what both branches share is declared: ONNX's checker doesn't know which one runs.
     merged = [common(*pair) for pair in zip(*(branch.outputs for branch in branches.values()), strict=False)]
     chosen = branches.get(chosen_branch(condition) or "")
     if chosen is None:
         return merged
+    # A sequence takes the type of both: it is optional if either branch says so.
     return [both if both.container else fact for fact, both in zip(chosen.outputs, merged, strict=False)]
 
 
@@ -122,7 +122,7 @@ class FunctionBodies:
     def bind(self, function: FunctionProto, call: Step, opsets: Mapping[str, int]) -> tuple[Body, Mapping[str, int]]:
         attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.proto.attribute)}
         omitted = frozenset(function.input) - {f for f, name in zip(function.input, call.inputs, strict=False) if name}
-        key: Hashable = (call.op, function.overload, omitted, *(a.SerializeToString() for a in attributes.values()))
+        key = (call.op, function.overload, omitted, tuple(a.SerializeToString() for a in attributes.values()))
         if key not in self._bound:
             graph = GraphProto(
                 node=function.node,

@@ -3,11 +3,11 @@
 from functools import cache
 from typing import Any
 
-from onnx import ModelProto, TypeProto, helper
+from onnx import ModelProto, TensorProto, TypeProto, helper
 
 from modelgraph.onnx_model.dtypes import SCHEMA_CODES
 from modelgraph.onnx_model.program import qualified
-from modelgraph.onnx_model.storage import is_stored, tensors_in_graph
+from modelgraph.onnx_model.storage import is_stored, tensors_in
 from modelgraph.telemetry import disable_telemetry
 
 _RUNTIME_DOMAINS = ("", "ai.onnx", "com.microsoft", "com.microsoft.nchwc")
@@ -34,7 +34,8 @@ def infer_by_runtime(model: ModelProto) -> dict[str, TypeProto]:
     if schema is None:
         return {}
     # With external data, onnxruntime would look for files.
-    loaded = {} if any(map(is_stored, tensors_in_graph(model.graph))) else _by_loading(model)
+    is_whole = not any(isinstance(tensor, TensorProto) and is_stored(tensor) for tensor in tensors_in(model))
+    loaded = _by_loading(model) if is_whole else {}
     return _by_constraints(model, schema) | loaded
 
 

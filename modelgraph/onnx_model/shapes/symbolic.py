@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-Size: TypeAlias = "int | Symbolic | None"
-"""None is unknown, and so is any arithmetic on it."""
 Symbol: TypeAlias = tuple[bool, str]
 """Whether the model's inputs name it, and the name."""
 _Terms: TypeAlias = dict[tuple[Symbol, ...], int]
@@ -42,6 +40,10 @@ class Symbolic:
             return sum(factor * math.prod(sizes[symbol] for symbol in symbols) for symbols, factor in self.terms)
         except KeyError:
             return None
+
+
+Size: TypeAlias = int | Symbolic | None
+"""None is unknown, and so is any arithmetic on it."""
 
 
 def symbol(name: str, named: bool) -> Symbolic:

@@ -97,7 +97,8 @@ def _constant_of_shape(call: Call, shape: tuple[int, ...]) -> Array:
 
 def _cast(call: Call, shape: tuple[int, ...]) -> Array:
     value = call.value(0)
-    if value.dtype == object and call.step.attribute("to") not in (TensorProto.INT64, TensorProto.INT32):
+    is_integer = call.fact(0).dtype != TensorProto.BOOL and call.step.attribute("to") in _SIZE_TYPES[:2]
+    if value.dtype == object and not is_integer:
         raise LookupError
     return value
 
@@ -202,7 +203,8 @@ _RULES: dict[str, Rule] = {
     "Mul": _elementwise(np.multiply, symbolic.multiply),
     "Div": _elementwise(_divide, symbolic.divide),
     "Mod": _modulo,
-    "Pow": _elementwise(np.power),
+    # In double precision, so that the result is the nearest float32 on every machine.
+    "Pow": _elementwise(lambda base, exponent: np.power(base, exponent, dtype=np.float64)),
     "Max": _elementwise(np.maximum, _larger),
     "Min": _elementwise(np.minimum, _smaller),
     "Equal": _elementwise(np.equal, _equal),

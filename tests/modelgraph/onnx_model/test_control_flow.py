@@ -115,3 +115,16 @@ def test_inlining_keeps_apart_the_names_that_two_ifs_share(tmp_path):
         y = If <then_branch = {branch("Exp(a)")}, else_branch = {branch("Abs(a)")}> (c) }}""")
     result = cut(tmp_path, model, npu("Neg"), X | {"c": np.array(True)}, "--value", "c=true")
     assert [subgraph["nodes"] for subgraph in result.on("cpu")] == [["inner"], ["inner_1"]]
+
+
+def test_a_branch_that_cannot_take_the_fixed_shape_does_not_keep_its_piece_from_loading(tmp_path):
+    model = model_from(
+        """g (float[2,n] x, bool c) => (float[2,?] y) {
+        a = Relu(x)
+        y = If <then_branch = t () => (float[2,?] r) { r = MatMul(a, narrow) },
+                else_branch = e () => (float[2,?] r) { r = MatMul(x, wide) }> (c) }""",
+        narrow=floats(3, 4),
+        wide=floats(5, 4),
+    )
+    result = cut(tmp_path, model, npu("Relu"), X | {"c": np.array(True)}, "--shape", "x=2x3")
+    assert result.tensors("input")["x"]["shape"] == [2, 3]

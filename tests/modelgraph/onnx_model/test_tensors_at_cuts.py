@@ -33,7 +33,7 @@ def test_a_cut_after_an_operator_of_onnxruntime(tmp_path):
         *(("float32", ["n", 3]), ("float32", ["n", 3]), ("float32", ["n", 4]))
     ]
     imports = [[opset.domain for opset in result.piece(subgraph).opset_import] for subgraph in result.subgraphs[:2]]
-    assert imports == [["", "com.microsoft"], [""]]
+    assert imports == [["com.microsoft"], [""]]
 
 
 @pytest.mark.parametrize(

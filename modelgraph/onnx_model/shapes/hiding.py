@@ -1,0 +1,42 @@
+"""Keeps a piece from declaring shapes that would stop it from loading.
+
+onnxruntime runs some nodes that ONNX's inference refuses, such as a branch that doesn't fit a fixed shape, as long as
+that inference doesn't know their operands. So what leads to one is declared no better than the whole model has it.
+"""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+
+from onnx import ModelProto, shape_inference
+
+from modelgraph.onnx_model.program import Step
+from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, common, from_type
+from modelgraph.onnx_model.shapes.inference import Scope
+from modelgraph.onnx_model.shapes.schema_inference import ONNX_ERRORS
+
+
+class Declarations:
+    def __init__(self, source: ModelProto, truth: Scope) -> None:
+        self._source = source
+        self._truth = truth
+
+    def for_piece(self, steps: Sequence[Step]) -> Mapping[str, Fact]:
+        facts, irregular = self._truth.facts, self._truth.irregular
+        hidden: set[str] = set()
+        for step in reversed(steps if irregular else ()):
+            if step.name in irregular or not hidden.isdisjoint(step.outputs):
+                hidden.update(step.reads)
+        return (
+            ChainMap({n: common(facts[n], self._known_to_onnx.get(n, UNKNOWN)) for n in hidden}, facts)
+            if hidden
+            else facts
+        )
+
+    @cached_property
+    def _known_to_onnx(self) -> dict[str, Fact]:
+        try:
+            graph = shape_inference.infer_shapes(self._source).graph
+        except ONNX_ERRORS:
+            graph = self._source.graph
+        return {value.name: from_type(value.type) for value in (*graph.value_info, *graph.output, *graph.input)}
