@@ -44,8 +44,8 @@ def markdown_summary(plan: Plan, results: Sequence[GateResult]) -> str:
         "| device | nodes | subgraphs | weights | tensors moved |",
         "| --- | ---: | ---: | ---: | ---: |",
         *(
-            f"| {_text(each.name)} | {each.nodes} | {each.subgraphs} | {size(each.weight_bytes)} | {each.moved_tensors} |"
-            for each in plan.instances
+            f"| {_text(row.name)} | {row.nodes} | {row.subgraphs} | {size(row.weight_bytes)} | {row.moved_tensors} |"
+            for row in plan.instances
         ),
     ]
     if results:
