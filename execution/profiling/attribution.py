@@ -22,6 +22,7 @@ _ADDED = re.compile(r"(?:/\w+/|_(?:bn_|mul_)?nchwc|_quant)?(?:_token_\d+)*$")
 _LEAST_WEIGHT_MS = 1e-5
 # These take in the normalization and the activation that follow them, and keep their name.
 _ABSORBING = ("Conv", "Gemm")
+_INSERTED = ("ReorderInput", "ReorderOutput", "MemcpyFromHost", "MemcpyToHost", "Transpose", "Cast")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,15 +32,15 @@ class Attribution:
     providers: list[str]
     """The provider that ran each node."""
     traced: list[bool]
-    """Whether each kernel has a seed."""
+    """Whether each kernel could be tied to nodes."""
 
 
 def attribute(graph: Graph, kernels: Sequence[Kernel]) -> Attribution:
     """The nodes' times, which add up to the kernels'."""
     members = _seeds(graph, kernels)
-    traced = list(map(bool, members))
     owner = _absorb(graph, kernels, members)
     _adopt_inserted(kernels, members)
+    traced = list(map(bool, members))
     # What a provider compiled has a name of its own. All that is known is that it holds nodes which no other does.
     strays = [position for position, nodes in enumerate(members) if not nodes]
     unowned = [node for node, kernel in enumerate(owner) if kernel is None]
@@ -127,3 +128,12 @@ def _adopt_inserted(kernels: Sequence[Kernel], members: list[list[int]]) -> None
             members[position] = next((fed[name] for name in kernels[position].outputs if name in fed), [])
         if members[position]:
             fed.update(dict.fromkeys(kernels[position].inputs, members[position]))
+    # Without the optimized graph, the running order is the best guide.
+    for order in (reversed(range(len(kernels))), range(len(kernels))):
+        nearest: dict[str, list[int]] = {}
+        for position in order:
+            kernel = kernels[position]
+            if members[position]:
+                nearest[kernel.provider] = members[position]
+            elif kernel.op in _INSERTED:
+                members[position] = nearest.get(kernel.provider, [])

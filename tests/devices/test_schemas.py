@@ -10,6 +10,7 @@ import yaml
 from devices.cost_tables import CostTable
 from devices.presets import PRESET_NAMES, preset_file
 from devices.spec import DeviceList
+from service.examples import example_bytes
 
 ROOT = Path(__file__).parents[2]
 MODELS = {"devices": DeviceList, "costs": CostTable}
@@ -36,7 +37,7 @@ def test_the_devices_schema_takes_good_files_and_refuses_bad_ones():
     validator = jsonschema.Draft202012Validator(schema_of("devices"))
     for name in PRESET_NAMES:
         validator.validate(json.loads(json.dumps(yaml.safe_load(preset_file(name)))))
-    validator.validate(json.loads((ROOT / "examples" / "two-branches.devices.json").read_text()))
+    validator.validate(json.loads(example_bytes("two-branches.devices.json")))
     validator.validate({"devices": [{"name": "npu", "max_weight_bytes": "8MiB"}]})
     for bad in ({"cuont": 2}, {"count": 0}, {"gflops": -1}, {"ops": [{"op": "Conv", "dtypes": ["float"]}]}):
         assert not validator.is_valid({"devices": [{"name": "npu", **bad}]}), bad

@@ -33,6 +33,7 @@ GELU = chain(("mat", "MatMul", 9), ("div", "Div", 1), ("erf", "Erf", 2), ("mul",
     [
         [kernel("conv", "FusedConv", 10)],
         [kernel("relu_out_nchwc", "Conv", 10)],
+        [kernel("ReorderInput", "ReorderInput", 3), kernel("relu_out_nchwc", "Conv", 7)],
         [kernel("anything", "FusedConv", 10, outputs=("relu_out",))],
         [
             kernel("ReorderInput", "ReorderInput", 3, inputs=("x",), outputs=("blocked",)),

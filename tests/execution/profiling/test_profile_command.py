@@ -13,6 +13,7 @@ from execution.profiling.trials import slices
 from modelgraph.model import ReadOptions
 from modelgraph.progress import no_progress
 from modelgraph.reading import read_model
+from service.examples import example_bytes
 from tests.support.command import partita, partition, write_json
 from tests.support.profiled_models import convolutions, save_model
 
@@ -123,9 +124,10 @@ def test_bad_input_names_its_cause_and_keeps_the_earlier_table(profiled, tmp_pat
     (tmp_path / "costs.json").write_text("earlier")
     np.savez(tmp_path / "in.npz", X=np.ones(1))
     custom = save_model(tmp_path / "c.onnx", HEADER + "g (float[4] x) => (float[4] y) { y = com.acme.Warp(x) }")
+    (graph := tmp_path / "graph.json").write_bytes(example_bytes("two-branches.graph.json"))
     gpu = {**CPU, "runtime": {"provider": "no-such"}}
     for outcome, words in [
-        (profile(tmp_path, ROOT / "examples" / "two-branches.graph.json"), "JSON graph can't be run"),
+        (profile(tmp_path, graph), "JSON graph can't be run"),
         (profile(tmp_path, profiled.model, devices=[gpu]), "no execution provider"),
         (profile(tmp_path, profiled.model, "--inputs", tmp_path / "in.npz"), 'Did you mean "x"'),
         (profile(tmp_path, profiled.model, "--seconds", "nan"), "--seconds"),

@@ -1,0 +1,150 @@
+"""Predicted against measured times after `partita profile`, and cost-based plans against greedy ones.
+
+Each cycle profiles afresh, plans with that table, and then times the plans in turns. Run it on an idle machine:
+
+    python -m benchmarks.predictions [--cycles N] [CASE...]
+"""
+
+import argparse
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import repeat
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.real_models import download, inputs_for
+from benchmarks.towers import save_towers, tower_inputs
+from devices.cost_tables import CostLayers
+from devices.loading import devices_from
+from devices.presets import preset_ops
+from devices.spec import DeviceList
+from execution.executor import Executor
+from execution.profiling.measuring import profile
+from execution.profiling.stopwatch import timed_in_turns
+from service.options import Options
+from service.partitioning import PartitionRequest, partition_into
+from service.tables import text_table
+
+TOLERANCE = 0.15
+GREEDY, COST_BASED = "greedy-first-support", "cost-based"
+TOKENS = 128
+# Enough for every instance to find a subgraph ready.
+IN_FLIGHT = 6
+CORES = [{"name": "core", "count": 2, "ops": "*", "runtime": {"threads": 1}}]
+
+
+@dataclass(frozen=True)
+class Case:
+    request: PartitionRequest
+    feed: dict[str, np.ndarray]
+    streamed: bool = True
+    cut_unseen: bool = False
+    """Whether profiling is kept from the devices' support, so that it can't try the very cut that it must predict."""
+
+
+def two_towers(folder: Path) -> Case:
+    options = Options(partitioner="branch-parallel", effort=0.1)
+    request = PartitionRequest(save_towers(folder / "towers.onnx"), devices_from(CORES), options, trusted=True)
+    return Case(request, tower_inputs())
+
+
+def minilm(devices: list[dict], **options: str) -> Case:
+    sized = Options(dim=["batch_size=1", f"sequence_length={TOKENS}"], effort=0.1, **options)
+    request = PartitionRequest(download("minilm"), devices_from(devices), sized, trusted=True)
+    return Case(request, inputs_for("minilm", TOKENS))
+
+
+def nnapi_cut(threads: int) -> Case:
+    ops = sorted({entry if isinstance(entry, str) else entry.op for entry in preset_ops("nnapi")})
+    runtime = {"threads": threads}
+    case = minilm([{"name": "npu", "ops": ops, "runtime": runtime}, {"name": "cpu", "ops": "*", "runtime": runtime}])
+    # A period assumes that the devices don't share cores.
+    return replace(case, streamed=threads == 1)
+
+
+CASES: dict[str, Callable[[Path], Case]] = {
+    "two-towers": two_towers,
+    "pipelined-minilm": lambda folder: minilm(CORES, partitioner=COST_BASED, objective="throughput"),
+    "nnapi-minilm": lambda folder: nnapi_cut(1),
+    "nnapi-minilm-2-threads": lambda folder: nnapi_cut(2),
+    "nnapi-minilm-unseen-cut": lambda folder: replace(nnapi_cut(1), cut_unseen=True, streamed=False),
+}
+
+
+def period_ms(executor: Executor, feed: dict[str, np.ndarray], seconds: float) -> float:
+    """The time between results while the pipeline is full."""
+    stream = executor.stream(repeat(feed), in_flight=IN_FLIGHT)
+    ends: list[float] = []
+    while len(ends) < 4 * IN_FLIGHT or len(ends) % IN_FLIGHT != 1 or ends[-1] - ends[IN_FLIGHT] < seconds:
+        next(stream)
+        ends.append(time.perf_counter())
+    stream.close()
+    # Results come in bursts of up to IN_FLIGHT, so whole windows are timed.
+    return 1e3 * float(np.median(np.diff(ends[IN_FLIGHT::IN_FLIGHT]))) / IN_FLIGHT
+
+
+def cycle(case: Case, folder: Path) -> dict[tuple[str, str], tuple[float, float]]:
+    """Predicted and measured milliseconds, by partitioner and quantity."""
+    request = case.request
+    devices = request.devices
+    if case.cut_unseen:
+        devices = DeviceList(devices=[device.model_copy(update={"ops": "*"}) for device in devices.devices])
+    costs = CostLayers(tables=(profile(request.read(), devices, case.feed).table,))
+    plans = {}
+    for name in dict.fromkeys([request.options.partitioner, GREEDY, COST_BASED]):
+        (folder / name).mkdir()
+        options = request.options.model_copy(update={"partitioner": name})
+        plans[name] = partition_into(replace(request, options=options, costs=costs), folder / name)
+    found = {}
+    with ExitStack() as stack:
+        executors = {name: stack.enter_context(Executor.open(folder / name)) for name in plans}
+        rounds = timed_in_turns([partial(each.run, case.feed) for each in executors.values()], 1.0 * len(plans))
+        for (name, plan), times in zip(plans.items(), rounds, strict=True):
+            found[name, "latency"] = plan.predicted.latency_ms, statistics.median(times)
+            if case.streamed:
+                found[name, "period"] = plan.predicted.period_ms, period_ms(executors[name], case.feed, 0.7)
+    return found
+
+
+def report(name: str, case: Case, cycles: list[dict]) -> bool:
+    rows, met = [["plan", "quantity", "predicted ms", "measured ms", "error", "least", "most"]], True
+    for key in cycles[0]:
+        predicted, measured = np.array([each[key] for each in cycles]).T
+        errors = predicted / measured - 1
+        met &= abs(np.median(errors)) <= TOLERANCE
+        times = [f"{np.median(each):.3f}" for each in (predicted, measured)]
+        rows.append([*key, *times, *(f"{error:+.1%}" for error in (np.median(errors), min(errors), max(errors)))])
+    quantity = "period" if case.request.options.objective == "throughput" else "latency"
+    ratios = [each[COST_BASED, quantity][1] / each[GREEDY, quantity][1] for each in cycles]
+    # Slower in every cycle, and by more than two runs of one plan differ.
+    met &= min(ratios) <= 1.02
+    print(f"{name}: {'met' if met else 'MISSED'}\n{text_table(rows, 2)}")
+    print(f"cost-based / greedy {quantity}: {np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})\n")
+    return bool(met)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("cases", nargs="*", metavar="CASE", help=", ".join(CASES))
+    parser.add_argument("--cycles", type=int, default=3)
+    arguments = parser.parse_args()
+    if unknown := set(arguments.cases) - set(CASES):
+        parser.error(f"unknown case {min(unknown)}")
+    met = True
+    for name in arguments.cases or CASES:
+        with tempfile.TemporaryDirectory() as scratch:
+            case = CASES[name](Path(scratch))
+            cycles = [cycle(case, Path(tempfile.mkdtemp(dir=scratch))) for _ in range(arguments.cycles)]
+        met &= report(name, case, cycles)
+    return 0 if met else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
