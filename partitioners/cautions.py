@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from devices.spec import Device
 from devices.support import Support
-from modelgraph.errors import listed, printable
+from modelgraph.errors import did_you_mean, listed, printable
 from modelgraph.graph import Graph
 from modelgraph.quantities import counted, duration
 from partitioners.layout import Layout, Subgraph, assignment_of
@@ -30,6 +30,7 @@ _BARRED_BY = {
 
 
 def cautions(problem: Problem, layout: Layout, moves: _Moves, timing: Timing) -> Iterator[str]:
+    yield from _unknown_cost_keys(problem)
     used = {problem.instances[instance].device_index for instance, _ in layout}
     for index, device in enumerate(problem.devices.devices[:-1]):
         if index not in used and problem.nodes:
@@ -66,6 +67,18 @@ def shape_flags(graph: Graph) -> list[str]:
         for name in graph.inputs
         if not (tensor := graph.tensors[name]).is_static and tensor.kind == "tensor" and name not in graph.fixed_values
     ]
+
+
+def _unknown_cost_keys(problem: Problem) -> Iterator[str]:
+    """Times for devices that aren't listed are fine, unless a listed one has none: then one is misspelt."""
+    keys = {key for node in problem.nodes for key in node.cost_ms or ()}
+    names = [device.name for device in problem.devices.devices]
+    unknown, untimed = sorted(keys.difference(names)), [name for name in names if name not in keys]
+    if unknown and untimed:
+        yield (
+            f"Nodes take 1 ms on {listed(untimed)}, since cost_ms has times for {listed(unknown)} instead."
+            f"{did_you_mean(unknown[0], untimed)}"
+        )
 
 
 def _why_idle(problem: Problem, device: Device, moves: _Moves) -> str:

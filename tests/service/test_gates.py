@@ -1,0 +1,86 @@
+import random
+import shutil
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.support.json_graphs import CPU, attempt, chain, npu, refused
+
+DEVICES = [npu("a", count=2), CPU]
+BLOCKS = ["a", "erf", "a", "a", "shape", "a"] * 4
+
+
+def verdict(folder, graph, *flags):
+    outcome = attempt(folder, graph, DEVICES, "--junit", folder / "junit.xml", *flags)
+    cases = ElementTree.parse(folder / "junit.xml").iter("testcase")
+    failures = {case.get("name"): case[0].text.split("\n")[1:] for case in cases if case[0].tag == "failure"}
+    assert outcome.status == (1 if failures else 0), outcome.err
+    assert (folder / "bundle" / "plan.json").exists()
+    return failures
+
+
+def renamed(graph):
+    names = [each["name"] for each in graph["nodes"]]
+    for each, name in zip(graph["nodes"], random.Random(0).sample(names, len(names)), strict=True):
+        each["name"] = name
+    return graph
+
+
+@pytest.fixture
+def baseline(tmp_path):
+    attempt(tmp_path, chain(*BLOCKS), DEVICES)
+    return "--baseline", shutil.copy(tmp_path / "bundle" / "plan.json", tmp_path / "old.json")
+
+
+def test_require_device_names_the_nodes_that_fall_back(tmp_path):
+    graph = chain("a", "erf", "shape", "a")
+    assert verdict(tmp_path, graph, "--require-device", "npu") == {"require-device": ["n1", "n2"]}
+    assert verdict(tmp_path, graph, "--require-device", "npu:0", "--allow-fallback", "erf") == {
+        "require-device": ["n2"]
+    }
+    assert verdict(tmp_path, graph, "--require-device", "npu", "--allow-fallback", "n[12]") == {}
+
+
+def test_limits_on_subgraphs_and_latency(tmp_path):
+    graph = chain("a", "erf", "a")
+    assert verdict(tmp_path, graph, "--max-subgraphs", 2, "--max-latency-ms", 3) == {}
+    assert list(verdict(tmp_path, graph, "--max-subgraphs", 1, "--max-latency-ms", 2.9)) == [
+        "max-subgraphs",
+        "max-latency-ms",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        (["--require-device", "nup"], 'Did you mean "npu"?'),
+        (["--allow-fallback", "erf"], "require_device"),
+        (["--max-latency-ms", "nan"], "max_latency_ms"),
+        (["--baseline", "missing.json"], "missing.json"),
+    ],
+)
+def test_a_gate_that_could_never_fail_is_bad_input(tmp_path, flags, cause):
+    assert cause in refused(tmp_path, chain("a"), DEVICES, *flags)
+
+
+def test_renaming_every_node_passes_the_baseline(tmp_path, baseline):
+    assert verdict(tmp_path, renamed(chain(*BLOCKS)), *baseline) == {}
+
+
+@pytest.mark.parametrize("op", ["erf", "new"])
+@pytest.mark.parametrize("position", [0, 3, 4, 9, 12, 17, 24])
+def test_one_inserted_operator_is_the_only_one_blamed(tmp_path, baseline, op, position):
+    graph = renamed(chain(*BLOCKS[:position], op, *BLOCKS[position:]))
+    failures = verdict(tmp_path, graph, *baseline)
+    assert [name for names in failures.values() for name in names] == [graph["nodes"][position]["name"]]
+
+
+def test_the_tolerance_lets_figures_grow_by_a_share(tmp_path, baseline):
+    graph = chain(*BLOCKS, "erf", "a")
+    assert list(verdict(tmp_path, graph, *baseline)) == ["baseline-fallback", "baseline-subgraphs", "baseline-time"]
+    assert verdict(tmp_path, graph, *baseline, "--baseline-tolerance", 0.25) == {}
+
+
+def test_a_run_may_be_gated_by_the_plan_that_it_replaces(tmp_path):
+    attempt(tmp_path, chain("a"), DEVICES)
+    assert "baseline-time" in verdict(tmp_path, chain("a", "a"), "--baseline", tmp_path / "bundle" / "plan.json")
