@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
 
 from modelgraph.onnx_model.dtypes import FLOATS
-from modelgraph.onnx_model.program import Body, Constant, Names, Program, Step, read_step, tensor_names
+from modelgraph.onnx_model.program import Body, Constant, Names, Program, Step, graphs_of, read_step, tensor_names
 from modelgraph.onnx_model.shapes.facts import Fact, constant_fact
 from modelgraph.onnx_model.shapes.inference import Inference, Scope
 from modelgraph.onnx_model.shapes.nested import chosen_branch
@@ -116,9 +116,8 @@ def renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
 def _rename_node(node: NodeProto, names: Mapping[str, str]) -> None:
     node.input[:] = [names.get(name, name) for name in node.input]
     node.output[:] = [names.get(name, name) for name in node.output]
-    for attribute in node.attribute:
-        for graph in (attribute.g, *attribute.graphs):
-            _rename_graph(graph, names)
+    for graph in graphs_of(node):
+        _rename_graph(graph, names)
 
 
 def _rename_graph(graph: GraphProto, names: Mapping[str, str]) -> None:

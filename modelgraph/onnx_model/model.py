@@ -14,7 +14,7 @@ from modelgraph.model import Piece, ReadOptions, Written
 from modelgraph.onnx_model.diagnoses import reading_warnings
 from modelgraph.onnx_model.folding import simplify, without_unused
 from modelgraph.onnx_model.opsets.conversion import Converter
-from modelgraph.onnx_model.pieces import build_piece
+from modelgraph.onnx_model.pieces import build_piece, declare_bodies
 from modelgraph.onnx_model.planning_graph import Describer
 from modelgraph.onnx_model.program import Constant, Names, Program, Step, as_text, tensor_names
 from modelgraph.onnx_model.quantized_units import Quantization, unit_node, without_repeats
@@ -120,7 +120,10 @@ class OnnxModel:
         if self._quantization.units:
             steps, renames = without_repeats(steps, frozenset(piece.inputs), names)
             facts = {**facts, **{new: facts[old] for old, new in renames.items()}} if renames else facts
-        return build_piece(self._program, facts, piece, steps, extra)
+        model = build_piece(self._program, facts, piece, steps, extra)
+        if piece.target.declare_shapes and any(step.bodies for step in steps):
+            declare_bodies(model.graph, self._truth)
+        return model
 
     def _planning_graph(self) -> Graph:
         program, context, main = self._program, self._context, self._program.main

@@ -2,12 +2,22 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
-from onnx import FunctionProto, ModelProto, NodeProto, SparseTensorProto, TensorProto, ValueInfoProto, helper
+from onnx import (
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    ValueInfoProto,
+    helper,
+)
 
 from modelgraph.errors import InputError, quoted
 from modelgraph.model import Piece, Target
-from modelgraph.onnx_model.program import Constant, FunctionKey, Program, Step, domain_of, qualified
-from modelgraph.onnx_model.shapes.facts import Fact, to_type
+from modelgraph.onnx_model.program import Constant, FunctionKey, Program, Step, domain_of, graphs_of, qualified
+from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, to_type
+from modelgraph.onnx_model.shapes.inference import Scope
 
 _INITIALIZERS_APART_FROM_INPUTS = 4
 _NODE_METADATA = 10
@@ -44,6 +54,21 @@ def build_piece(
     return model
 
 
+def declare_bodies(graph: GraphProto, scope: Scope) -> None:
+    """Declare every tensor inside the bodies of the graph's nodes."""
+    scopes = {max(step.outputs): inner for step, inner in scope.inner.items() if step.bodies and step.outputs}
+    for node in graph.node if scopes else ():
+        for body, inner in zip(graphs_of(node), scopes.get(max(node.output, default=""), ()), strict=False):
+            for value in (*body.input, *body.output):
+                if inner.facts[value.name].shape is not None:
+                    value.type.CopyFrom(to_type(inner.facts[value.name]))
+            del body.value_info[:]
+            for name in (name for made in body.node for name in made.output):
+                if name not in inner.body.outputs and inner.facts.get(name, UNKNOWN).is_typed:
+                    body.value_info.add(name=name, type=to_type(inner.facts[name]))
+            declare_bodies(body, inner)
+
+
 def _output(program: Program, name: str, fact: Fact) -> ValueInfoProto:
     if fact.shape is None and not fact.container and name in program.main.outputs and name in program.main.declared:
         return ValueInfoProto(name=name, type=program.main.declared[name])
@@ -76,10 +101,8 @@ def _add_constant(model: ModelProto, name: str, constant: Constant) -> None:
 def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     for node in nodes:
         yield node
-        for attribute in node.attribute:
-            if attribute.HasField("g") or attribute.graphs:
-                for graph in (attribute.g, *attribute.graphs):
-                    yield from nested_nodes(graph.node)
+        for graph in graphs_of(node):
+            yield from nested_nodes(graph.node)
 
 
 def called_functions(program: Program, nodes: Iterable[NodeProto]) -> list[FunctionProto]:

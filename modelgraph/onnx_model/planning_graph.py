@@ -1,5 +1,6 @@
 """Builds planning nodes and tensors from a program and its facts."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -21,6 +22,7 @@ _KINDS: dict[str | None, Literal["sequence", "optional", "map"]] = {
     "optional_type": "optional",
     "map_type": "map",
 }
+_MOST_ELEMENTS = 2**44  # More than any machine holds, and few enough for 64-bit sums.
 _NOT_DATA = ("int64", "int32", "bool")
 
 
@@ -36,6 +38,8 @@ class Describer:
         """`fallback_bytes` is the size of a tensor that has no assumed shape."""
         if name not in self.tensors:
             fact, assumed = self._truth.facts[name], self._assumed.facts.get(name, UNKNOWN).static_shape
+            if assumed and math.prod(size or 1 for size in assumed) > _MOST_ELEMENTS:
+                assumed, fallback_bytes = None, _MOST_ELEMENTS
             size = fallback_bytes if assumed is None else byte_size(fact.dtype, assumed)
             self.tensors[name] = Tensor(
                 name=name,

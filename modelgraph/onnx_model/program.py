@@ -152,6 +152,11 @@ def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
     return {domain_of(opset.domain): opset.version for opset in owner.opset_import}
 
 
+def graphs_of(node: NodeProto) -> list[GraphProto]:
+    """Its bodies, in the order of `Step.bodies`."""
+    return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
+
+
 def read_body(graph: GraphProto) -> Body:
     return _read_graph(graph, is_main=False)[0]
 

@@ -9,7 +9,7 @@ from modelgraph.onnx_model.dtypes import NAMES, ir_version_for
 from modelgraph.onnx_model.opsets.draft import Draft, ObstacleError, require
 from modelgraph.onnx_model.opsets.versions import convert, versions_between
 from modelgraph.onnx_model.pieces import called_functions, nested_nodes
-from modelgraph.onnx_model.program import Constant, Names, Program, Step, domain_of, read_step, tensor_names
+from modelgraph.onnx_model.program import Constant, Names, Program, Step, domain_of, graphs_of, read_step, tensor_names
 from modelgraph.onnx_model.shapes.facts import to_type
 from modelgraph.onnx_model.shapes.inference import Scope
 
@@ -84,8 +84,7 @@ class Converter:
         except (LookupError, ValueError, TypeError, ArithmeticError):
             raise ObstacleError(f"{step.op} can't be written for opset {target}: the node is malformed") from None
         constants |= draft.constants
-        graphs = (graph for a in draft.node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs))
-        for graph, inner in zip(graphs, scope.inner[step] if step.bodies else (), strict=False):
+        for graph, inner in zip(graphs_of(draft.node), scope.inner[step] if step.bodies else (), strict=False):
             # Constant nodes become initializers, which every opset has for every type.
             local = {name: value for name, value in inner.body.constants.items() if isinstance(value, TensorProto)}
             nodes = [value for value in inner.body.constants.values() if isinstance(value, NodeProto)]

@@ -128,3 +128,11 @@ def test_a_branch_that_cannot_take_the_fixed_shape_does_not_keep_its_piece_from_
     )
     result = cut(tmp_path, model, npu("Relu"), X | {"c": np.array(True)}, "--shape", "x=2x3")
     assert result.tensors("input")["x"]["shape"] == [2, 3]
+
+
+def test_a_static_device_gets_the_shapes_inside_bodies_declared_too(tmp_path):
+    model = model_from(NESTED, w=floats(2, 3), trips=3)
+    result = cut(tmp_path, model, [{"name": "npu", "ops": "*", "static_shapes_only": True}], X | {"c": np.array(True)})
+    loop = result.piece(result.on("npu")[0]).graph.node[1].attribute[0].g
+    (product,) = loop.node[1].attribute[0].g.value_info
+    assert (product.name, [dim.dim_value for dim in product.type.tensor_type.shape.dim]) == ("m", [2, 3])

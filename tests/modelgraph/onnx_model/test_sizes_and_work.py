@@ -115,3 +115,8 @@ def test_what_support_rules_see_of_a_node(tmp_path):
     assert (resize.data_operands, where.data_operands) == ((0,), (1, 2))
     assert resize.attributes["mode"] == "nearest"
     assert [tensor and tensor.constant for tensor in resize.operands] == [False, None, True]
+
+
+def test_absurd_sizes_can_still_be_planned(tmp_path):
+    model = model_from("g (float[1] x) => (y) { a = Expand(x, sizes)  y = Relu(a) }", sizes=[2**60] * 30)
+    assert cut(tmp_path, model, npu("Relu"), None).tensors("internal")["a"]["shape"] == [2**60] * 30
