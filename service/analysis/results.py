@@ -32,6 +32,8 @@ class Reason(Record):
     """A clause to follow the device's name."""
     cost_ms: float | None = None
     """For "cost" and "choice": how much the objective would rise with the node moved there."""
+    estimated: bool = False
+    """True where `cost_ms` only adds up the times that the move changes, and no whole plan was simulated."""
 
 
 class NodeReasons(Record):
@@ -40,7 +42,7 @@ class NodeReasons(Record):
     op: str
     """Empty for a removed node, whose operator the bundle doesn't keep."""
     planned_as: str | None = None
-    """The quantized unit or the rewritten node that stands for it. A node rewritten into several has several entries."""
+    """The quantized unit or rewritten node that stands for it. A node that several stand for has an entry for each."""
     instance: str | None = None
     subgraph: int | None = None
     ms: float = 0.0
@@ -72,7 +74,7 @@ class Explanation(Record):
     partitioner: str
     objective: Objective
     groups: list[ReasonGroup]
-    """Those passed over come first, and then those with the most nodes."""
+    """Those passed over come first, and then those that take the most time."""
     nodes: list[NodeReasons]
     notes: list[str] = []
 
@@ -84,6 +86,7 @@ class DeviceChange(Record):
     add_ops: list[str] = []
     remove_except_ops: list[str] = []
     remove_fields: list[str] = []
+    set_fields: dict[str, int | float] = {}
 
 
 class Suggestion(Record):
@@ -113,5 +116,5 @@ class Advice(Record):
     """Null where the fallback alone is no valid plan."""
     warnings: list[str] = []
     suggestions: list[Suggestion] = []
-    """The largest gain first. Each stands alone: gains don't add up."""
+    """By basis, the surest first, and then by gain. Each stands alone: gains don't add up."""
     notes: list[str] = []

@@ -1,0 +1,102 @@
+"""The changes that advice tries, other than to a device's support."""
+
+import shlex
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, Literal
+
+from modelgraph.errors import NoPlanError, printable, quoted
+from modelgraph.quantities import size
+from partitioners.cautions import shape_flags
+from partitioners.fitting import fit
+from partitioners.layout import Layout
+from partitioners.memory import plan_memory, weight_bytes
+from partitioners.pipelining import requests_in_flight
+from partitioners.problem import Problem
+from partitioners.simulator import simulate
+from service.analysis.lifts import changed_devices, instruction, keeping_speeds
+from service.analysis.results import DeviceChange
+from service.analysis.static_shapes import with_fixed_inputs
+
+Kind = Literal["support", "limit", "constraint", "static-shapes", "strategy", "rewrite"]
+_MOST_PINS = 4
+_MOST_LIMITED_DEVICES = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    kind: Kind
+    title: str
+    how: str
+    problem: Callable[[], Problem]
+    """Made when it is tried, and not kept: a large graph's is large."""
+    change: DeviceChange | None = None
+    flags: list[str] = field(default_factory=list)
+
+
+def device_proposal(problem: Problem, kind: Kind, title: str, change: DeviceChange) -> Proposal:
+    change = keeping_speeds(problem, change)
+    changed = partial(problem.with_devices, changed_devices(problem.devices, change))
+    return Proposal(kind, title, instruction(change), changed, change)
+
+
+def raised_limits(problem: Problem) -> Iterator[Proposal]:
+    """For each accelerator: its limits, raised to what it needs to take all that it may."""
+    names = ("max_weight_bytes", "max_memory_bytes", "max_subgraphs")
+    limited = [
+        (index, device, stated)
+        for index, device in enumerate(problem.devices.devices[:-1])
+        if (stated := [name for name in names if getattr(device, name) is not None])
+    ]
+    for index, device, stated in limited[:_MOST_LIMITED_DEVICES]:
+        free = problem.with_devices(
+            changed_devices(problem.devices, DeviceChange(device=device.name, remove_fields=stated))
+        )
+        try:
+            needed = _needed(free, fit(free, [allowed[0] for allowed in free.allowed]).layout, index)
+        except NoPlanError:
+            continue
+        if raised := {name: needed[name] for name in stated if needed[name] > getattr(device, name)}:
+            amounts = [f"{name} to {size(value) if 'bytes' in name else value}" for name, value in raised.items()]
+            title = printable(f"Raise {' and '.join(amounts)} on {device.name}")
+            yield device_proposal(problem, "limit", title, DeviceChange(device=device.name, set_fields=dict(raised)))
+    for device in problem.devices.devices[:-1][:_MOST_LIMITED_DEVICES]:
+        if (device.min_subgraph_size or 1) > 1:
+            change = DeviceChange(device=device.name, set_fields={"min_subgraph_size": 1})
+            yield device_proposal(problem, "limit", printable(f"Allow small subgraphs on {device.name}"), change)
+
+
+def _needed(problem: Problem, layout: Layout, device: int) -> dict[str, int]:
+    timing = simulate(problem, layout)
+    memory = plan_memory(problem, layout, timing, requests_in_flight(timing, problem.objective))
+    own = [index for index, instance in enumerate(problem.instances) if instance.device_index == device]
+    weights = weight_bytes(problem, layout)
+    return {
+        "max_weight_bytes": max(weights[instance] for instance in own),
+        "max_memory_bytes": max(memory.peak_bytes(instance) for instance in own),
+        "max_subgraphs": sum(subgraph.instance in own for subgraph in layout),
+    }
+
+
+def dropped_constraints(problem: Problem) -> Iterator[Proposal]:
+    options = problem.options
+
+    def without(title: str, flag: str, **update: Any) -> Proposal:
+        changed = options.model_copy(update=update)
+        made = partial(Problem, problem.graph, problem.devices, problem.costs, changed, topology=problem.topology)
+        return Proposal("constraint", title, printable(f"Leave out {flag}."), made)
+
+    for pin in list(dict.fromkeys(options.pin))[:_MOST_PINS]:
+        others = [other for other in options.pin if other != pin]
+        yield without(f"Drop the pin {quoted(pin)}", f"--pin {shlex.quote(pin)}", pin=others)
+    if options.partition_config:
+        yield without("Drop the partition config", "--partition-config", partition_config="")
+    if options.min_subgraph_size > 1:
+        yield without("Allow small subgraphs", "--min-subgraph-size", min_subgraph_size=1)
+
+
+def fixed_shapes(problem: Problem) -> Iterator[Proposal]:
+    if problem.graph.runnable and (flags := shape_flags(problem.graph)):
+        how = printable(f"Add {' '.join(flags)}, with your own sizes.")
+        yield Proposal("static-shapes", "Fix the inputs' shapes", how, partial(with_fixed_inputs, problem), flags=flags)
