@@ -2,8 +2,9 @@
 
 import hashlib
 import secrets
+import shutil
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,7 @@ from pydantic import BaseModel
 from execution.plan_reading import PLAN_FILE, files_of, parse_plan
 from modelgraph.errors import InputError, PartitaError, printable, quoted
 from modelgraph.progress import Progress
+from modelgraph.quantities import size
 from modelgraph.reading import is_json_graph
 from partitioners.plan import Plan
 from service.http.connection import Connection, error_from
@@ -84,17 +86,19 @@ def _upload(server: Connection, files: Mapping[str, Path], progress: Progress) -
 
     parts = [(heading(name, path), path, path.stat().st_size) for name, path in files.items()]
     ending = f"--{boundary}--\r\n".encode()
-    total = sum(len(head) + size + 2 for head, _, size in parts) + len(ending)
+    total = sum(len(head) + length + 2 for head, _, length in parts) + len(ending)
 
     def chunks() -> Iterator[bytes]:
         sent = 0
-        for head, path, size in parts:
+        for head, path, length in parts:
             yield head
             with path.open("rb") as file:
-                for start in range(0, size, _CHUNK_BYTES):
-                    yield file.read(min(_CHUNK_BYTES, size - start)).ljust(min(_CHUNK_BYTES, size - start))
+                for start in range(0, length, _CHUNK_BYTES):
+                    # A file that changes meanwhile keeps its declared length, and its digest gives it away.
+                    wanted = min(_CHUNK_BYTES, length - start)
+                    yield file.read(wanted).ljust(wanted)
                     progress("uploading", (sent + start) / total)
-            sent += size
+            sent += length
             yield b"\r\n"
         yield ending
 
@@ -140,28 +144,37 @@ def _run_job(server: Connection, body: dict[str, Any], progress: Progress) -> st
 def _download(server: Connection, plan_id: str, folder: Path, progress: Progress) -> Plan:
     """File by file, which needs no room for a zip at either end."""
 
-    def fetch(name: str) -> None:
+    def fetch(name: str, report: Callable[[float], None]) -> None:
         path = f"v1/partitions/{quote(plan_id, safe='')}/files/{quote(name, safe='')}"
-        server.patiently(partial(_fetch_rest, server, path, folder / name))
+        server.patiently(partial(_fetch_rest, server, path, folder / name, report))
 
-    fetch(PLAN_FILE)
+    fetch(PLAN_FILE, lambda _: None)
     plan = parse_plan((folder / PLAN_FILE).read_bytes(), "server's plan")
     names = [name for name in files_of(plan) if name != PLAN_FILE]
+
+    def report_file(number: int, share: float) -> None:
+        progress("downloading", (number + share) / len(names))
+
     for number, name in enumerate(names):
-        progress("downloading", number / len(names))
-        fetch(name)
+        fetch(name, partial(report_file, number))
         if _sha256(folder / name) != plan.sha256.get(name):
             message = f"The server's {quoted(name)} doesn't match its checksum. Delete the plan {plan.id} there."
             raise InputError("damaged-bundle", message)
     return plan
 
 
-def _fetch_rest(server: Connection, path: str, target: Path) -> None:
+def _fetch_rest(server: Connection, path: str, target: Path, report: Callable[[float], None]) -> None:
     """Carries on from where an earlier attempt broke off."""
     start = max(target.stat().st_size - 1, 0) if target.exists() else 0
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
     with server.http.stream("GET", path, headers=headers) as reply:
         server.check(reply)
+        coming, free = int(reply.headers.get("content-length", 0)), shutil.disk_usage(target.parent).free
+        if coming > free:
+            message = f"{quoted(target.name)} needs {size(coming)} of disk, and {size(free)} is free. Free some space."
+            raise InputError("disk-full", message, "out")
         with target.open("ab") as file:
             file.truncate(start if reply.status_code == httpx.codes.PARTIAL_CONTENT else 0)
-            file.writelines(reply.iter_bytes())
+            for chunk in reply.iter_bytes():
+                file.write(chunk)
+                report(reply.num_bytes_downloaded / coming if coming else 0)

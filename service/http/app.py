@@ -21,6 +21,7 @@ def build_app(service: Service) -> FastAPI:
         title="Partita",
         version=version("partita"),
         description=DESCRIPTION,
+        openapi_tags=[{"name": name} for name in ("plans", "jobs", "models", "inference", "catalog", "operation")],
         docs_url=None,
         redoc_url=None,
         openapi_url=None,

@@ -18,7 +18,7 @@ from modelgraph.text import decode, parse_json
 from modelgraph.validation import validated
 from partitioners.plan import Plan
 from service.gates import Gates
-from service.jobs.upload import MAX_PARTS, MODEL_FOLDER, Part, Upload
+from service.jobs.upload import MAX_PARTS, Part, Upload
 from service.options import Options
 from service.store.model_files import MODEL_FILE, bare_digest
 
@@ -42,8 +42,8 @@ def without_graph(upload: Upload, folder: Path) -> Upload:
     if not isinstance(body["graph"], dict):
         raise InputError("bad-graph", "The graph should be an object with inputs, outputs and nodes.", "graph")
     graph = json.dumps(body.pop("graph")).encode()
-    (folder / MODEL_FOLDER).mkdir(parents=True, exist_ok=True)
-    (folder / MODEL_FOLDER / MODEL_FILE).write_bytes(graph)
+    folder.mkdir(exist_ok=True)
+    (folder / MODEL_FILE).write_bytes(graph)
     rest = json.dumps(body).encode()
     if upload.parts[0].file:
         (folder / upload.parts[0].file).write_bytes(rest)
@@ -84,6 +84,10 @@ class Fields:
                 "model",
             )
         return digest
+
+    def may_have_aliases(self) -> bool:
+        """With them, a devices file of two kilobytes can take seconds to read."""
+        return isinstance(given := self._values.get("devices"), bytes) and b"&" in given
 
     def devices(self) -> DeviceList:
         given = self._values.get("devices")

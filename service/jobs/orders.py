@@ -10,7 +10,7 @@ from partitioners.registry import BUILT_IN
 from service.gates import GateResult, Gates, check_gates
 from service.identity import request_id
 from service.jobs.fields import Fields, without_graph
-from service.jobs.upload import MODEL_FOLDER, Upload
+from service.jobs.upload import Upload
 from service.jobs.worker import in_worker
 from service.options import Options
 from service.partitioning import PartitionRequest
@@ -52,7 +52,7 @@ class Order:
 
 
 class NeedsWorkerError(Exception):
-    """The request names a plug-in, whose code the server's own process doesn't load."""
+    """The request has a plug-in to load or YAML aliases to expand, and the server's own process does neither."""
 
 
 def screen(upload: Upload, folder: Path, limits: Limits) -> Order:
@@ -60,13 +60,14 @@ def screen(upload: Upload, folder: Path, limits: Limits) -> Order:
     upload = without_graph(upload, folder)
     fields = Fields(upload, folder)
     stored = fields.stored_model()
-    devices, options = fields.devices(), fields.options()
-    _check_limits(devices, options, limits)
-    if options.partitioner not in BUILT_IN and not in_worker():
+    options = fields.options()
+    if not in_worker() and (options.partitioner not in BUILT_IN or fields.may_have_aliases()):
         raise NeedsWorkerError
+    devices = fields.devices()
+    _check_limits(devices, options, limits)
     has_gates = (fields.gates(), fields.baseline()) != (Gates(), None)
     key = request_id(stored or upload_digest(upload.model_files), devices, options, fields.costs())
-    return Order(upload, folder, key, stored, folder / MODEL_FOLDER, upload.model_name, has_gates, limits)
+    return Order(upload, folder, key, stored, folder / upload.model_folder, upload.model_name, has_gates, limits)
 
 
 def judge(order: Order, bundle: Path) -> list[GateResult]:

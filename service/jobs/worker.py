@@ -24,8 +24,8 @@ _PR_SET_PDEATHSIG = 1
 _PROGRESS_INTERVAL_S = 0.1
 
 _server: socket.socket | None = None
-_sending = threading.Lock()
-_last_report = ("", 0.0)
+_sending = threading.RLock()
+_unsent_progress: tuple[str, float | None] | None = None
 
 
 def frame(message: Any) -> bytes:
@@ -39,11 +39,19 @@ def in_worker() -> bool:
 
 def report_progress(stage: str, done: float | None) -> None:
     """The `Progress` of a function that runs in a worker."""
-    global _last_report
-    now = time.monotonic()
-    if stage != _last_report[0] or now - _last_report[1] > _PROGRESS_INTERVAL_S:
-        _last_report = (stage, now)
-        _send(("progress", (stage, done)))
+    global _unsent_progress
+    with _sending:
+        _unsent_progress = (stage, done)
+
+
+def _forward_progress() -> None:
+    """From a thread of its own, so that a call that ends in milliseconds wakes the server only once."""
+    with suppress(OSError):
+        while True:
+            time.sleep(_PROGRESS_INTERVAL_S)
+            with _sending:
+                if _unsent_progress:
+                    _send(("progress", _unsent_progress))
 
 
 def main() -> None:
@@ -57,6 +65,7 @@ def main() -> None:
         importlib.import_module(module)
     with suppress(ConnectionError), _server.makefile("rb") as calls:
         _send(("ready", None))
+        threading.Thread(target=_forward_progress, daemon=True).start()
         while header := calls.read(FRAME_HEADER.size):
             _answer(calls.read(*FRAME_HEADER.unpack(header)))
 
@@ -74,8 +83,6 @@ def _follow_the_server(server_pid: int) -> None:
 
 
 def _answer(call: bytes) -> None:
-    global _last_report
-    _last_report = ("", 0.0)
     try:
         function, arguments = pickle.loads(call)
         _send(("result", function(*arguments)))
@@ -90,6 +97,9 @@ def _answer(call: bytes) -> None:
 
 
 def _send(message: tuple[str, Any]) -> None:
-    if _server is not None:
-        with _sending:
+    """Whatever is sent supersedes the progress so far, so none follows a call's answer."""
+    global _unsent_progress
+    with _sending:
+        _unsent_progress = None
+        if _server is not None:
             _server.sendall(frame(message))

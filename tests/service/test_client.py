@@ -1,8 +1,10 @@
 import json
 import os
+import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import httpx
 import onnx
@@ -46,6 +48,13 @@ def test_faults_have_the_same_status_and_words_as_without_a_server(tmp_path, dev
     command = ["partition", graph, "--devices", listed, "--out", tmp_path / "out", *flags]
     local, remote = partita(*command), partita(*command, "--server", shared_server().url)
     assert (remote.status, remote.err) == (status, local.err)
+
+
+def test_a_download_that_cannot_fit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10))
+    graph, url = write_json(tmp_path / "g.json", chain("a")), shared_server().url
+    outcome = partita("partition", graph, "--devices", "nnapi", "--out", tmp_path / "out", "--server", url)
+    assert (outcome.status, "10 B is free" in outcome.err) == (2, True)
 
 
 def test_a_wrong_address_is_named(tmp_path, monkeypatch):

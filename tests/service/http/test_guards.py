@@ -3,6 +3,7 @@ import socket
 
 import httpx
 import onnx
+import psutil
 import pytest
 
 from tests.support.command import partita
@@ -92,6 +93,15 @@ def test_external_data_cannot_name_a_file_of_the_server(server, absolute):
     weight.ClearField("raw_data")
     reply = post_model(server.http, model)
     assert (reply.status_code, reply.json()["field"]) == (400, "model")
+
+
+def test_yaml_aliases_are_expanded_outside_the_server(server):
+    ops, devices = (", ".join([alias] * 150) for alias in ("*op", "*device"))
+    text = f"x-a: &op {{op: Conv}}\nx-b: &device {{name: npu, ops: [{ops}]}}\ndevices: [{devices}]"
+    process = psutil.Process(server.process.pid)
+    before = sum(process.cpu_times()[:2])
+    problem(server.http.post("/v1/partitions", **form(devices=text)), 400, "bad-devices")
+    assert sum(process.cpu_times()[:2]) - before < 0.2
 
 
 def test_a_partitioner_cannot_be_a_file(http, tmp_path):
@@ -200,7 +210,7 @@ class TestAGuardedServer:
 
     def test_nodes_and_instances_are_limited(self, guarded):
         many = guarded.http.post("/v1/partitions", json={"graph": chain("many", ["Conv"] * 6), "devices": DEVICES})
-        assert (many.status_code in (400, 413), "5" in many.json()["detail"]) == (True, True)
+        assert "over the limit of 5" in problem(many, 400, "too-many-nodes")["detail"]
         request = graph_request("wide", devices=[{"name": "cpu", "ops": "*", "count": 5}])
         problem(guarded.http.post("/v1/partitions", json=request), 400, "too-many-instances")
 
