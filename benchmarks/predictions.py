@@ -3,6 +3,9 @@
 Each cycle profiles afresh, plans with that table, and then times the plans in turns. Run it on an idle machine:
 
     python -m benchmarks.predictions [--cycles N] [CASE...]
+
+The verdict is on the median error. "Without drift" divides out how much the uncut model's own time changed between
+profiling and measuring, which tells a busy machine from a wrong prediction.
 """
 
 import argparse
@@ -16,6 +19,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import repeat
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -28,6 +32,7 @@ from devices.spec import DeviceList
 from execution.executor import Executor
 from execution.profiling.measuring import profile
 from execution.profiling.stopwatch import timed_in_turns
+from partitioners.plan import Plan
 from service.options import Options
 from service.partitioning import PartitionRequest, partition_into
 from service.tables import text_table
@@ -50,13 +55,13 @@ class Case:
 
 
 def two_towers(folder: Path) -> Case:
-    options = Options(partitioner="branch-parallel", effort=0.1)
+    options = Options(partitioner="branch-parallel", effort=0.05)
     request = PartitionRequest(save_towers(folder / "towers.onnx"), devices_from(CORES), options, trusted=True)
     return Case(request, tower_inputs())
 
 
 def minilm(devices: list[dict], **options: str) -> Case:
-    sized = Options(dim=["batch_size=1", f"sequence_length={TOKENS}"], effort=0.1, **options)
+    sized = Options(dim=["batch_size=1", f"sequence_length={TOKENS}"], effort=0.05, **options)
     request = PartitionRequest(download("minilm"), devices_from(devices), sized, trusted=True)
     return Case(request, inputs_for("minilm", TOKENS))
 
@@ -90,43 +95,66 @@ def period_ms(executor: Executor, feed: dict[str, np.ndarray], seconds: float) -
     return 1e3 * float(np.median(np.diff(ends[IN_FLIGHT::IN_FLIGHT]))) / IN_FLIGHT
 
 
-def cycle(case: Case, folder: Path) -> dict[tuple[str, str], tuple[float, float]]:
-    """Predicted and measured milliseconds, by partitioner and quantity."""
+class Reading(NamedTuple):
+    predicted_ms: float
+    measured_ms: float
+    drift: float
+    """The uncut model's time beside this measurement, over its time while it was profiled."""
+
+
+def cycle(case: Case, folder: Path) -> dict[tuple[str, str], Reading]:
+    """By partitioner and quantity."""
     request = case.request
     devices = request.devices
+    fallback = devices.devices[-1].model_copy(update={"count": 1})
     if case.cut_unseen:
         devices = DeviceList(devices=[device.model_copy(update={"ops": "*"}) for device in devices.devices])
-    costs = CostLayers(tables=(profile(request.read(), devices, case.feed).table,))
-    plans = {}
-    for name in dict.fromkeys([request.options.partitioner, GREEDY, COST_BASED]):
+    profiled = profile(request.read(), devices, case.feed)
+    whole_ms = profiled.by_device[fallback.name].whole_ms
+
+    def planned(name: str, partitioner: str, devices: DeviceList) -> Plan:
         (folder / name).mkdir()
-        options = request.options.model_copy(update={"partitioner": name})
-        plans[name] = partition_into(replace(request, options=options, costs=costs), folder / name)
+        options = request.options.model_copy(update={"partitioner": partitioner})
+        costs = CostLayers(tables=(profiled.table,))
+        return partition_into(replace(request, devices=devices, options=options, costs=costs), folder / name)
+
+    names = dict.fromkeys([request.options.partitioner, GREEDY, COST_BASED])
+    plans = {name: planned(name, name, request.devices) for name in names}
+    planned("uncut", GREEDY, DeviceList(devices=[fallback]))
     found = {}
     with ExitStack() as stack:
-        executors = {name: stack.enter_context(Executor.open(folder / name)) for name in plans}
-        rounds = timed_in_turns([partial(each.run, case.feed) for each in executors.values()], 1.0 * len(plans))
-        for (name, plan), times in zip(plans.items(), rounds, strict=True):
-            found[name, "latency"] = plan.predicted.latency_ms, statistics.median(times)
+        uncut, *executors = (stack.enter_context(Executor.open(folder / name)) for name in ["uncut", *plans])
+        jobs = [partial(each.run, case.feed) for each in (uncut, *executors)]
+        control_ms, *latencies = map(statistics.median, timed_in_turns(jobs, 0.6 * len(jobs)))
+        for (name, plan), executor, latency_ms in zip(plans.items(), executors, latencies, strict=True):
+            found[name, "latency"] = Reading(plan.predicted.latency_ms, latency_ms, control_ms / whole_ms)
             if case.streamed:
-                found[name, "period"] = plan.predicted.period_ms, period_ms(executors[name], case.feed, 0.7)
+                (before,) = timed_in_turns(jobs[:1], 0.1)
+                measured_ms = period_ms(executor, case.feed, 0.5)
+                (after,) = timed_in_turns(jobs[:1], 0.1)
+                drift = statistics.median(before + after) / whole_ms
+                found[name, "period"] = Reading(plan.predicted.period_ms, measured_ms, drift)
     return found
 
 
-def report(name: str, case: Case, cycles: list[dict]) -> bool:
-    rows, met = [["plan", "quantity", "predicted ms", "measured ms", "error", "least", "most"]], True
+def report(name: str, case: Case, cycles: list[dict[tuple[str, str], Reading]]) -> bool:
+    rows, met = [["plan", "quantity", "predicted ms", "measured ms", "error", "least", "most", "without drift"]], True
     for key in cycles[0]:
-        predicted, measured = np.array([each[key] for each in cycles]).T
+        predicted, measured, drift = np.array([each[key] for each in cycles]).T
         errors = predicted / measured - 1
         met &= abs(np.median(errors)) <= TOLERANCE
         times = [f"{np.median(each):.3f}" for each in (predicted, measured)]
-        rows.append([*key, *times, *(f"{error:+.1%}" for error in (np.median(errors), min(errors), max(errors)))])
+        shown = np.median(errors), min(errors), max(errors), np.median(predicted * drift / measured - 1)
+        rows.append([*key, *times, *(f"{error:+.1%}" for error in shown)])
     quantity = "period" if case.request.options.objective == "throughput" else "latency"
-    ratios = [each[COST_BASED, quantity][1] / each[GREEDY, quantity][1] for each in cycles]
-    # Slower in every cycle, and by more than two runs of one plan differ.
+    ratios = [each[COST_BASED, quantity].measured_ms / each[GREEDY, quantity].measured_ms for each in cycles]
+    # Measurably slower: in every cycle, and by more than two runs of one plan differ.
     met &= min(ratios) <= 1.02
     print(f"{name}: {'met' if met else 'MISSED'}\n{text_table(rows, 2)}")
-    print(f"cost-based / greedy {quantity}: {np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})\n")
+    print(
+        f"cost-based / greedy {quantity}: {np.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})\n",
+        flush=True,
+    )
     return bool(met)
 
 

@@ -74,17 +74,17 @@ def _is_compiled(kernel: Kernel) -> bool:
 
 def _check_shapes(graph: Graph, kernels: Sequence[Kernel]) -> None:
     """Times filed under other shapes than they were measured at would be wrong, and nothing would show it."""
-    nodes = {node.name: node for node in graph.nodes}
-    inputs = set(graph.inputs)
-    for kernel in kernels:
-        node = nodes.get(kernel.name)
-        if node is None or not kernel.input_shapes or node.op.rpartition(":")[2] != kernel.op:
-            continue
-        for tensor in filter(None, node.operands):
-            if tensor.name in inputs and tensor.assumed_shape not in (None, *kernel.input_shapes):
-                seen = ", ".join(str(list(shape)) for shape in sorted(kernel.input_shapes))
-                message = (
-                    f"Node {quoted(node.name)} was profiled on shapes {seen}, but its input {quoted(tensor.name)} is "
-                    f"taken to be {list(tensor.assumed_shape or ())}. Give the profiled sizes with --shape or --dim."
-                )
-                raise InputError("wrong-shape", message, "shape")
+    seen = {shape for kernel in kernels for shape in kernel.input_shapes}
+    # Shape and Size may have been folded away.
+    read = {
+        tensor.name for node in graph.nodes if node.op not in ("Shape", "Size") for tensor in node.operands if tensor
+    }
+    for name in graph.inputs:
+        tensor = graph.tensors[name]
+        shape = tensor.assumed_shape
+        if seen and name in read and tensor.kind == "tensor" and shape is not None and shape not in seen:
+            message = (
+                f"The input {quoted(name)} is taken to have the shape {list(shape)}, which nothing in the profile has. "
+                "Give the profiled sizes with --shape or --dim."
+            )
+            raise InputError("wrong-shape", message, "shape")
