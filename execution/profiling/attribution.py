@@ -22,7 +22,6 @@ _ADDED = re.compile(r"(?:/\w+/|_(?:bn_|mul_)?nchwc|_quant)?(?:_token_\d+)*$")
 _LEAST_WEIGHT_MS = 1e-5
 # These take in the normalization and the activation that follow them, and keep their name.
 _ABSORBING = ("Conv", "Gemm")
-_INSERTED = ("ReorderInput", "ReorderOutput", "MemcpyFromHost", "MemcpyToHost", "Transpose", "Cast")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,15 +31,15 @@ class Attribution:
     providers: list[str]
     """The provider that ran each node."""
     traced: list[bool]
-    """Whether each kernel could be tied to nodes."""
+    """Whether each kernel has a seed."""
 
 
 def attribute(graph: Graph, kernels: Sequence[Kernel]) -> Attribution:
     """The nodes' times, which add up to the kernels'."""
     members = _seeds(graph, kernels)
+    traced = list(map(bool, members))
     owner = _absorb(graph, kernels, members)
     _adopt_inserted(kernels, members)
-    traced = list(map(bool, members))
     # What a provider compiled has a name of its own. All that is known is that it holds nodes which no other does.
     strays = [position for position, nodes in enumerate(members) if not nodes]
     unowned = [node for node, kernel in enumerate(owner) if kernel is None]
@@ -135,5 +134,5 @@ def _adopt_inserted(kernels: Sequence[Kernel], members: list[list[int]]) -> None
             kernel = kernels[position]
             if members[position]:
                 nearest[kernel.provider] = members[position]
-            elif kernel.op in _INSERTED:
+            elif kernel.may_be_inserted:
                 members[position] = nearest.get(kernel.provider, [])

@@ -58,18 +58,18 @@ def _chosen_provider(kernels: Sequence[Kernel], wanted: str | None) -> str:
 
 
 def _check_same_model(kernels: Sequence[Kernel], traced: Sequence[bool]) -> None:
-    """Most kernels can be traced to a node, apart from those that a provider compiled and named after itself."""
-    plain = [found for kernel, found in zip(kernels, traced, strict=True) if not _is_compiled(kernel)]
+    """Most kernels can be traced to a node, apart from those that onnxruntime added or a provider compiled."""
+    plain = [
+        found
+        for kernel, found in zip(kernels, traced, strict=True)
+        if not (kernel.is_compiled or kernel.may_be_inserted)
+    ]
     if 2 * sum(plain) < len(plain):
         message = (
             f"Only {sum(plain):,} of the profile's {len(plain):,} kernels are named after this model's nodes. "
             "Give the model that was profiled."
         )
         raise InputError("wrong-model", message, "model")
-
-
-def _is_compiled(kernel: Kernel) -> bool:
-    return kernel.name.startswith(f"{kernel.provider}_")
 
 
 def _check_shapes(graph: Graph, kernels: Sequence[Kernel]) -> None:

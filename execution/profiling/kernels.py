@@ -12,6 +12,7 @@ from modelgraph.text import decode
 MAX_TRACE_BYTES = 2**30
 
 _SUFFIX = "_kernel_time"
+_INSERTED = ("ReorderInput", "ReorderOutput", "MemcpyFromHost", "MemcpyToHost", "Transpose", "Cast")
 _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling")
 
 
@@ -27,6 +28,15 @@ class Kernel:
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     """Its tensors' names, where the optimized graph is at hand."""
+
+    @property
+    def may_be_inserted(self) -> bool:
+        """Whether onnxruntime adds such kernels itself, to change a layout, a type or a device."""
+        return self.op in _INSERTED
+
+    @property
+    def is_compiled(self) -> bool:
+        return self.name.startswith(f"{self.provider}_")
 
 
 def read_kernels(data: bytes) -> list[Kernel]:
