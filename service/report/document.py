@@ -1,0 +1,67 @@
+"""Writes the HTML report."""
+
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from modelgraph.errors import printable
+from modelgraph.progress import Progress, no_progress
+from modelgraph.quantities import counted, duration, size
+from service.analysis.advice import advise
+from service.analysis.opening import open_plan
+from service.analysis.reasons import explain_plan
+from service.analysis.wording import CAUSE_LABELS
+from service.report import assets
+from service.report.drawing import BOX_HEIGHT, BOX_WIDTH, draw
+from service.report.palette import colours_of
+from service.report.script_data import script_data
+from service.report.subgraphs import some_ops, subgraph_facts
+from service.report.verdict import verdict_of
+
+
+def report_html(bundle: Path, title: str, progress: Progress = no_progress) -> bytes:
+    """The same bytes for the same bundle and title."""
+    opened = open_plan(bundle)
+    advice = advise(opened, progress)
+    explanation = explain_plan(opened)
+    subgraphs = subgraph_facts(opened)
+    page = _environment().get_template("report.html")
+    return page.render(
+        title=title,
+        plan=opened.plan,
+        verdict=verdict_of(opened.plan, opened.ms, advice.fallback_alone_ms),
+        advice=advice,
+        explanation=explanation,
+        colours=colours_of(opened.problem.instances),
+        subgraphs=subgraphs,
+        drawing=draw(subgraphs),
+        data=script_data(opened, subgraphs, explanation),
+    ).encode()
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
+    environment.filters.update(counted=counted, duration=duration, size=size, some_ops=some_ops)
+    environment.filters.update(number="{:,}".format, percent=_percent)
+    environment.globals.update(assets=assets, cause_labels=CAUSE_LABELS, box=(BOX_WIDTH, BOX_HEIGHT))
+    return environment
+
+
+def _shown(value: object) -> object:
+    """Autoescaping leaves control characters, and those that reverse the text around them."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _percent(part: float, whole: float, digits: int = 0) -> str:
+    return f"{part / whole if whole else 0:.{digits}%}"

@@ -1,0 +1,114 @@
+// A lane for each instance. Only what is in view is drawn, and at most one bar for each pixel of a lane.
+
+function startTimeline() {
+  const AXIS = 22, LANE = 46, BAR_TOP = 9, BAR = 24, TICK_SPACING = 110, MOST_WAITS = 60, MAX_ZOOM = 4096;
+  const PHASES = ["launch", "transfer", "nodes", "transfer"];
+  const track = byId("track");
+  const tops = new Map([...byId("lanes").children].map((lane, row) => [Number(lane.dataset.instance), AXIS + row * LANE]));
+  const height = AXIS + tops.size * LANE;
+  const total = data.latency || 1;
+  const barTop = (each) => tops.get(each.instance) + BAR_TOP;
+  const pixelsPerMs = () => ((track.clientWidth - 2) * zoom) / total;
+  let zoom = 1;
+
+  function axis(x, width) {
+    const rough = TICK_SPACING / pixelsPerMs();
+    const unit = 10 ** Math.floor(Math.log10(rough));
+    const step = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough * 0.7);
+    const marks = [];
+    for (let tick = Math.floor(track.scrollLeft / pixelsPerMs() / step); x(tick * step) < width; tick++) {
+      const at = Math.round(x(tick * step)) - 0.5;
+      marks.push(svg("path", { class: "grid", d: `M${at},6V${height}` }));
+      if (at < width - 56) marks.push(svg("text", { x: at + 4, y: 15 }, `${Number((tick * step).toPrecision(10))} ms`));
+    }
+    return marks;
+  }
+
+  function bar(each, x) {
+    const group = svg("g", { "data-subgraph": each.number, fill: each.colour }, svg("title", {}, summary(each)));
+    const rect = (kind, from, width, y, tall) => group.append(svg("rect", { class: kind, x: from, width, y, height: tall }));
+    const width = Math.max(x(each.end) - x(each.start), 1);
+    if (width < 3) rect("nodes", x(each.start), width, barTop(each), BAR);
+    else {
+      let at = each.start;
+      each.phases.forEach((ms, phase) => {
+        if (ms) rect(PHASES[phase], x(at), ms * pixelsPerMs(), barTop(each), BAR);
+        at += ms;
+      });
+    }
+    // A hairline parts neighbours that have no launch between them.
+    if (width > 12) rect("lane", x(each.end) - 1, 1, barTop(each), BAR);
+    if (each.critical) rect("critical-path", x(each.start), width, barTop(each) + BAR + 3, 3);
+    return group;
+  }
+
+  // From the end of each subgraph on another instance to the start of the one that reads from it.
+  function waits(each, x) {
+    const sources = each.sources.map((number) => subgraphs[number]).filter((source) => source.instance !== each.instance);
+    return sources.slice(-MOST_WAITS).map((source) => {
+      const [from, to] = [barTop(source) + BAR / 2, barTop(each) + (barTop(source) < barTop(each) ? 0 : BAR)];
+      return svg("path", { class: "wait", d: `M${x(source.end)},${from}H${x(each.start)}V${to}` });
+    });
+  }
+
+  function draw() {
+    const width = track.clientWidth, scale = pixelsPerMs(), left = track.scrollLeft;
+    if (width <= 2) return;
+    const x = (ms) => 1 + ms * scale - left;
+    const lastPixel = new Map();
+    const shown = subgraphs.filter((each) => {
+      const pixel = Math.round(x(each.end));
+      if (pixel < 0 || x(each.start) > width || lastPixel.get(each.instance) === pixel) return false;
+      return lastPixel.set(each.instance, pixel);
+    });
+    const frame = { x: x(chosen.start), y: barTop(chosen) - 1, width: Math.max(chosen.ms * scale, 2), height: BAR + 2 };
+    filled(byId("bars"), { width, height }).replaceChildren(
+      ...axis(x, width),
+      ...[...tops.values()].map((top) => svg("rect", { class: "lane", y: top + BAR_TOP, width, height: BAR })),
+      ...(shown.length <= MOST_WAITS / 4 ? shown : [chosen]).flatMap((each) => waits(each, x)),
+      ...shown.map((each) => bar(each, x)),
+      svg("rect", { class: "chosen", ...frame }),
+    );
+  }
+
+  function summary(each) {
+    const times = `${duration(each.ms)}, from ${duration(each.start)}`;
+    return `Subgraph ${each.number} on ${each.name}: ${counted(each.nodes.length, "node")}, ${times}`;
+  }
+
+  function inView(ms) {
+    const at = ms * pixelsPerMs() - track.scrollLeft;
+    return at >= 0 && at <= track.clientWidth;
+  }
+
+  // The time under `anchor` stays there. Without one, the chosen subgraph does, or else the middle.
+  function zoomBy(factor, anchor) {
+    anchor ??= inView(chosen.start) ? chosen.start * pixelsPerMs() - track.scrollLeft : track.clientWidth / 2;
+    const ms = (track.scrollLeft + anchor) / pixelsPerMs();
+    zoom = Math.max(1, Math.min(zoom * factor, MAX_ZOOM));
+    byId("extent").style.width = `${zoom * 100}%`;
+    track.scrollLeft = ms * pixelsPerMs() - anchor;
+    draw();
+  }
+
+  choiceListeners.push(() => {
+    if (!inView(chosen.start) && !inView(chosen.end)) track.scrollLeft = chosen.start * pixelsPerMs() - track.clientWidth / 4;
+    byId("chosen-summary").textContent = summary(chosen);
+    draw();
+  });
+  track.addEventListener("scroll", draw);
+  track.addEventListener("click", (event) => {
+    const number = event.target.closest("[data-subgraph]")?.dataset.subgraph;
+    if (number) choose(Number(number));
+  });
+  track.addEventListener("wheel", (event) => {
+    if (!event.ctrlKey && !event.metaKey) return;
+    event.preventDefault();
+    zoomBy(2 ** Math.max(-1, Math.min(-event.deltaY / 100, 1)), event.clientX - track.getBoundingClientRect().left);
+  }, { passive: false });
+  onKeys(track, { ...stepKeys("ArrowLeft", "ArrowRight"), "+": () => zoomBy(2), "=": () => zoomBy(2), "-": () => zoomBy(0.5) });
+  byId("zoom-in").addEventListener("click", () => zoomBy(2));
+  byId("zoom-out").addEventListener("click", () => zoomBy(0.5));
+  byId("zoom-fit").addEventListener("click", () => zoomBy(0));
+  new ResizeObserver(() => requestAnimationFrame(draw)).observe(track);
+}
