@@ -62,7 +62,7 @@ def towers(folder: Path, seconds: float) -> None:
     for side, width in TOWERS:
         model, feed = save_towers(folder / "towers.onnx", (0, 1), side, width), tower_inputs(side=side)
         bundle = command("partition", model, TWO_CORES, folder / "towers", "--partitioner", "branch-parallel")
-        baseline, whole = Reference(ModelFile(model), read_plan(bundle), feed).best(latency_baselines(), 0.5)
+        reference = Reference(ModelFile(model), read_plan(bundle), feed)
         halves = [save_towers(folder / f"tower{n}.onnx", [n], side, width) for n in (0, 1)]
         left, right = (open_session(half, Runtime(threads=1), alone=True) for half in halves)
         with ThreadPoolExecutor(1) as pool, Executor.open(bundle) as executor:
@@ -72,7 +72,8 @@ def towers(folder: Path, seconds: float) -> None:
                 return left.run(None, {"x0": feed["x0"]})[0] + other.result()[0]
 
             plan = one_by_one(lambda feed=feed, executor=executor: executor.run(feed))
-            times = timed({"whole model": whole, "by hand": one_by_one(by_hand), "plan": plan}, seconds)
+            jobs = {"by hand": one_by_one(by_hand), "plan": plan}
+            baseline, times = reference.contest(jobs, latency_baselines(), seconds)
         title = f"Two MobileNetV2 towers of width {width} at {side}x{side}; the whole model on {baseline}"
         show(title, times, speed_over_by_hand=("by hand", "plan"), speed_over_whole=("whole model", "plan"))
 
@@ -93,9 +94,10 @@ def cut(folder: Path, seconds: float) -> None:
     names = sorted({op if isinstance(op, str) else op.op for op in load_devices("nnapi").devices[0].ops})
     bundle = command("partition", model, [{"name": "npu", "ops": names}, {"name": "cpu", "ops": "*"}], folder / "cut")
     plan = read_plan(bundle)
-    baseline, whole = Reference(ModelFile(model), plan, feed).best(latency_baselines(), 0.5)
+    reference = Reference(ModelFile(model), plan, feed)
     with Executor.open(bundle) as executor:
-        times = timed({"whole model": whole, "plan": one_by_one(lambda: executor.run(feed))}, seconds, 4)
+        jobs = {"plan": one_by_one(lambda: executor.run(feed))}
+        baseline, times = reference.contest(jobs, latency_baselines(), seconds, fewest_in_a_turn=4)
     title = f"MiniLM at {TOKENS} tokens in {len(plan.subgraphs)} pieces; the whole model on {baseline}"
     show(title, times, time_over_whole=("plan", "whole model"))
 

@@ -3,7 +3,7 @@
 import itertools
 import os
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
@@ -17,9 +17,11 @@ from execution.values import for_session
 from execution.whole_model import WholeModel
 from partitioners.plan import Plan
 
-# A stream's first and last requests leave instances idle. In a turn of this many windows, that costs about 3%.
-_WINDOWS_IN_A_TURN = 16
-_TUNING_SHARE = 0.05
+# A stream's first and last requests leave instances idle. In a turn of this many windows, that costs at most 10%.
+_WINDOWS_IN_A_TURN = 10
+# Each baseline loads the model again, so a large model gets fewer.
+_MOST_LOADED_BYTES = 2**31
+WHOLE_MODEL = "whole model"
 
 
 @dataclass(frozen=True)
@@ -69,24 +71,22 @@ class Reference:
         serve = one_by_one(lambda: call(feed))
         return serve if baseline.callers == 1 else _shared(serve, baseline.callers)
 
-    def best(self, baselines: Iterator[Baseline], seconds: float, fewest: int = 1) -> tuple[Baseline, Job]:
-        """The fastest. At most two are loaded at once."""
-        winner = next(baselines)
-        job = self.job(winner)
-        for baseline in baselines:
-            jobs = {"held": job, "new": self.job(baseline)}
-            times = timed(jobs, seconds, fewest)
-            if times["new"].median_ms < times["held"].median_ms:
-                winner, job = baseline, jobs["new"]
-            del jobs
-        return winner, job
+    def contest(
+        self, jobs: Mapping[str, Job], baselines: Sequence[Baseline], seconds: float, fewest_in_a_turn: int = 1
+    ) -> tuple[Baseline, dict[str, Timing]]:
+        """Times the jobs and every baseline in turns. The fastest baseline's time is named `WHOLE_MODEL`."""
+        weights = sum(instance.weight_bytes for instance in self.plan.instances)
+        baselines = baselines[: max(1, _MOST_LOADED_BYTES // max(1, weights))]
+        times = timed({**jobs, **{str(each): self.job(each) for each in baselines}}, seconds, fewest_in_a_turn)
+        best = min(baselines, key=lambda each: times[str(each)].median_ms)
+        return best, {WHOLE_MODEL: times[str(best)], **{name: times[name] for name in jobs}}
 
 
-def latency_baselines() -> Iterator[Baseline]:
+def latency_baselines() -> list[Baseline]:
+    """The likeliest to win comes first."""
     cores = usable_cores()
-    yield from (Baseline(threads) for threads in sorted({cores, max(1, cores // 2), min(cores, 4), 1}, reverse=True))
-    if cores > 1:
-        yield Baseline(cores, parallel_nodes=True)
+    counts = sorted({cores, max(1, cores // 2), min(cores, 4), 1}, reverse=True)
+    return [Baseline(threads) for threads in counts] + [Baseline(cores, parallel_nodes=True)] * (cores > 1)
 
 
 def streamed(executor: Executor, feed: Mapping[str, Any]) -> Job:
@@ -95,20 +95,15 @@ def streamed(executor: Executor, feed: Mapping[str, Any]) -> Job:
 
 def bench(executor: Executor, reference: Reference, in_flight: int, seconds: float) -> tuple[Contest, Contest]:
     """The contests for latency and for throughput."""
-    feed, tuning = reference.feed, seconds * _TUNING_SHARE
-    baseline, job = reference.best(latency_baselines(), tuning)
-    times = timed({"plan": one_by_one(lambda: executor.run(feed)), "whole": job}, seconds / 3)
-    latency = Contest(times["plan"], times["whole"], baseline)
-    del job
+    feed, cores = reference.feed, usable_cores()
+    best, times = reference.contest({"plan": one_by_one(lambda: executor.run(feed))}, latency_baselines(), seconds / 2)
+    latency = Contest(times["plan"], times[WHOLE_MODEL], best)
     # The whole model may have as many requests at once as the plan.
-    callers = min(in_flight, usable_cores())
-    rivals = dict.fromkeys(
-        [baseline, Baseline(usable_cores() // callers, callers=callers)] if callers > 1 else [baseline]
-    )
-    baseline, job = reference.best(iter(rivals), tuning, callers)
+    callers = min(in_flight, cores)
+    rivals = [Baseline(cores // callers, callers=callers)] * (callers > 1) + [best]
     fewest = 1 if in_flight == 1 else _WINDOWS_IN_A_TURN * in_flight
-    times = timed({"plan": streamed(executor, feed), "whole": job}, seconds / 3, fewest)
-    return latency, Contest(times["plan"], times["whole"], baseline)
+    best, times = reference.contest({"plan": streamed(executor, feed)}, rivals, seconds / 2, fewest)
+    return latency, Contest(times["plan"], times[WHOLE_MODEL], best)
 
 
 def _shared(serve: Callable[[int], object], callers: int) -> Job:

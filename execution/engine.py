@@ -1,9 +1,26 @@
 """What the executor asks of the thing that runs the pieces, in this process or on a cluster."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
+from devices.spec import Runtime
 from modelgraph.errors import RunError
+
+Recorder = Callable[[int, int, float, float], None]
+"""Takes a request's number, a subgraph's, and its start and end in seconds."""
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    runtimes: dict[str, Runtime]
+    """By instance, for those that have a subgraph."""
+    overlapped: bool
+    """Whether a request's subgraphs may run side by side."""
+    in_flight: int
+    custom_ops: Sequence[str | os.PathLike[str]]
+    record: Recorder | None
 
 
 class Ticket(Protocol):

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from devices.spec import Fuser
 from execution.bundle import Bundle, open_bundle
-from execution.engine import Engine, Ticket
+from execution.engine import Engine, EngineOptions, Ticket
 from execution.feeds import FeedChecker
 from execution.piece import Piece, check_runnable
 from execution.plan_reading import MAX_IN_FLIGHT
@@ -25,6 +25,7 @@ from execution.settings import (
     ExecutorKind,
     check_choice,
     chosen_executor,
+    default_in_flight,
     default_threads,
     instances_that_keep_memory,
     planned_runtimes,
@@ -81,12 +82,15 @@ class Executor:
             opened = stack.enter_context(open_bundle(bundle))
             plan = opened.plan
             check_runnable(plan)
-            in_flight = _checked_in_flight(in_flight, plan.in_flight)
+            in_flight = _checked_in_flight(in_flight, default_in_flight(plan, engine))
             recording = None
             if executor == "profiling" or trace is not None:
                 executor, recording = "profiling", Trace(plan)
                 stack.callback(_report, recording, Path(trace or DEFAULT_TRACE).absolute())
-            running = _local_engine(opened, fuser, executor, in_flight, libraries, recording)
+            runtimes = planned_runtimes(plan, fuser)
+            overlapped = chosen_executor(runtimes, executor) != "simple"
+            options = EngineOptions(runtimes, overlapped, in_flight, libraries, recording.record if recording else None)
+            running = _ray_engine(opened, options, ray_address) if engine == "ray" else _local_engine(opened, options)
             stack.callback(running.close)
             return cls(plan, running, in_flight, stack.pop_all())
 
@@ -173,24 +177,27 @@ def _checked_in_flight(given: int | None, default: int) -> int:
     return given or default
 
 
-def _local_engine(
-    bundle: Bundle,
-    fuser: Fuser | None,
-    executor: ExecutorKind,
-    in_flight: int,
-    custom_ops: Sequence[str | os.PathLike[str]],
-    trace: Trace | None,
-) -> Engine:
+def _local_engine(bundle: Bundle, options: EngineOptions) -> Engine:
     plan = bundle.plan
-    runtimes = planned_runtimes(plan, fuser)
-    overlapped = chosen_executor(runtimes, executor) != "simple"
-    runtimes = with_threads(runtimes, default_threads(plan, usable_cores(), in_flight, overlapped))
+    threads = default_threads(plan, usable_cores(), options.in_flight, options.overlapped)
+    runtimes, libraries = with_threads(options.runtimes, threads), options.custom_ops
     adjust = dict.fromkeys(instances_that_keep_memory(plan), keep_memory)
     pieces = [
-        Piece(number, each, bundle.folder / str(each.file), runtimes[each.device], custom_ops, adjust.get(each.device))
+        Piece(number, each, bundle.folder / str(each.file), runtimes[each.device], libraries, adjust.get(each.device))
         for number, each in enumerate(plan.subgraphs)
     ]
-    return Scheduler(steps_of(plan, pieces, overlapped), len(plan.outputs), trace.record if trace else None)
+    return Scheduler(steps_of(plan, pieces, options.overlapped), len(plan.outputs), options.record)
+
+
+def _ray_engine(bundle: Bundle, options: EngineOptions, address: str | None) -> Engine:
+    try:
+        from execution.ray_engine.engine import RayEngine
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "ray":
+            raise
+        message = "The ray engine needs Ray. Install Partita with its extra: pip install 'partita[ray]'."
+        raise InputError("missing-extra", message, "engine") from None
+    return RayEngine(bundle, options, address)
 
 
 def _report(trace: Trace, path: Path) -> None:

@@ -32,7 +32,7 @@ class FeedChecker:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._specs = input_specs(plan)
-        self._dtypes = {name: numpy_dtype(spec.dtype) if spec.dtype else None for name, spec in self._specs.items()}
+        self._dtypes = {name: _dtype_of(spec) for name, spec in self._specs.items()}
         self._required = {
             name for name, spec in self._specs.items() if spec.kind != "optional" and name not in plan.fixed_values
         }
@@ -127,6 +127,13 @@ def fixed_array(value: Any, dtype: np.dtype[Any] | None, shape: Sequence[int | s
         return array
     sizes = [size if isinstance(size, int) else 1 for size in shape]
     return np.full(sizes, array) if array.size == 1 else array.reshape(sizes)
+
+
+def _dtype_of(spec: PlannedTensor) -> np.dtype[Any] | None:
+    try:
+        return numpy_dtype(spec.dtype) if spec.dtype else None
+    except (TypeError, ValueError):
+        raise _wrong(f"Partita can't feed {quoted(spec.name)}, whose type is {quoted(str(spec.dtype))}.") from None
 
 
 def _wrong(message: str) -> InputError:

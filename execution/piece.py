@@ -49,6 +49,7 @@ class Piece:
         custom_ops: Sequence[str | os.PathLike[str]] = (),
         adjust: Callable[[Any], None] | None = None,
     ) -> None:
+        self.number = number
         self._title = piece_title(number, subgraph)
         try:
             session = open_session(model, runtime, custom_ops, adjust)

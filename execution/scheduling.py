@@ -12,16 +12,13 @@ import heapq
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from execution.engine import closed_error
+from execution.engine import Recorder, closed_error
 from execution.sessions import run_options
 from execution.steps import Step
 from execution.values import for_python, for_session
-
-Recorder = Callable[[int, int, float, float], None]
-"""Takes a request's number, a subgraph's, and its start and end in seconds."""
 
 _BRIEF_SECONDS = 0.05
 

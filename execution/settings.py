@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Literal, get_args
 
 from devices.spec import Fuser, Runtime
+from execution.plan_reading import MAX_IN_FLIGHT
 from modelgraph.errors import InputError, did_you_mean, listed, quoted
 from partitioners.plan import Plan
 
@@ -35,6 +36,11 @@ def chosen_executor(runtimes: dict[str, Runtime], executor: ExecutorKind) -> Exe
     if executor != "default":
         return executor
     return "simple" if all(runtime.fuser == "none" for runtime in runtimes.values()) else "parallel"
+
+
+def default_in_flight(plan: Plan, engine: EngineKind) -> int:
+    """A pipeline on Ray gets one more, which waits in the object store and hides the time of Ray's own calls."""
+    return min(MAX_IN_FLIGHT, plan.in_flight + (engine == "ray" and plan.in_flight > 1))
 
 
 def default_threads(plan: Plan, cores: int, in_flight: int, overlapped: bool) -> int:

@@ -39,12 +39,13 @@ def run(arguments: argparse.Namespace) -> int:
     from execution.model_files import ModelFile
     from execution.piece import check_runnable
     from execution.sessions import usable_cores
+    from execution.settings import default_in_flight
     from execution.whole_model import WholeModel
 
     with open_bundle(arguments.bundle) as bundle:
         plan = bundle.plan
         check_runnable(plan)
-        in_flight = plan.in_flight if arguments.in_flight is None else arguments.in_flight
+        in_flight = default_in_flight(plan, arguments.engine) if arguments.in_flight is None else arguments.in_flight
         with (
             Executor.open(bundle.folder, in_flight=in_flight, **executor_options(arguments)) as executor,
             shown_progress() as progress,

@@ -1,0 +1,1 @@
+"""Runs a bundle on Ray, with an actor for each device instance. Needs the `ray` extra."""

@@ -1,0 +1,147 @@
+"""Started by test_ray.py, inside its namespace."""
+
+import json
+import os
+import shutil
+import socket
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import psutil
+import pytest
+import ray
+from ray.cluster_utils import Cluster
+
+from benchmarks.loopback import is_isolated
+from execution.ray_engine import cluster as ray_cluster
+from partita import Executor, PartitaError
+from tests.support.bundles import bundle_of, dealt, layers, npz, wait_for
+from tests.support.command import partita
+from tests.support.onnx_models import floats, model_from
+
+if not is_isolated():
+    pytest.exit("Ray starts only in a network namespace of its own.", 1)
+
+# It returns to its first device, and has a failing index, a text output and a bfloat16 cut.
+MODEL = """g (float[N, 8] x, int64 i) => (float[N, 8] y, string[8] row, seq(float[N, 8]) both) {
+    m = MatMul(x, w)
+    narrow = Cast<to = 16>(m) same = Identity(narrow) wide = Cast<to = 1>(same)
+    t = Tanh(wide) picked = Gather(t, i) both = SequenceConstruct(t, x)
+    y = MatMul(t, w) row = Cast<to = 8>(picked)
+}"""
+
+
+def stages():
+    return [child for child in psutil.Process().children(recursive=True) if child.name().startswith("ray::Stage")]
+
+
+def feeds(count):
+    # Over 100 KB, so that the tensors go through the object store.
+    return [{"x": floats(4096, 8, seed=seed), "i": np.array(seed)} for seed in range(count)]
+
+
+def assert_equal(got, wanted):
+    assert len(got) == len(wanted)
+    for ours, theirs in zip(got, wanted, strict=True):
+        np.testing.assert_equal(ours, theirs)
+
+
+class TestTwoNodes:
+    @pytest.fixture(scope="class")
+    def address(self):
+        with ray_cluster.on_loopback_alone(), pytest.MonkeyPatch.context() as patch:
+            patch.setenv("RAY_enable_worker_prestart", "0")
+            cluster = Cluster()
+            try:
+                for name in ("left", "right"):
+                    cluster.add_node(
+                        num_cpus=2, resources={name: 1}, include_dashboard=False, object_store_memory=2**27
+                    )
+                yield cluster.address
+            finally:
+                cluster.shutdown()
+
+    @pytest.fixture(scope="class")
+    def engines(self, address, tmp_path_factory):
+        devices = dealt(["MatMul", "Cast"], resources={"left": 1})
+        devices[1]["resources"] = {"right": 1}
+        bundle = bundle_of(tmp_path_factory.mktemp("two"), model_from(MODEL, w=floats(8, 8)), devices)
+        with Executor.open(bundle) as local, Executor.open(bundle, engine="ray", ray_address=address) as remote:
+            # From here on, no actor can read the driver's files.
+            shutil.rmtree(bundle)
+            yield local, remote
+
+    def test_each_instance_has_an_actor_on_the_node_with_its_resource(self, engines):
+        homes = [" ".join(stage.parent().cmdline()) for stage in stages()]
+        assert sorted(("left," in home, "right," in home) for home in homes) == [(False, True), (True, False)]
+
+    def test_outputs_equal_the_local_engines(self, engines):
+        local, remote = engines
+        assert_equal(list(remote.stream(feeds(6), in_flight=3)), list(local.stream(feeds(6))))
+        assert remote.run(feeds(1)[0])["y"].flags.writeable
+
+    def test_the_driver_fetches_no_tensor_between_stages(self, engines, monkeypatch):
+        fetched, get = [], ray.get
+        monkeypatch.setattr(ray, "get", lambda references: fetched.extend(values := get(references)) or values)
+        engines[1].run(feeds(1)[0])
+        assert sorted(index for item in fetched if isinstance(item, dict) for index in item) == [-3, -2, -1]
+
+    def test_a_failing_piece_is_named_and_the_next_request_runs(self, engines):
+        local, remote = engines
+        with pytest.raises(PartitaError, match=r'subgraph \d \(subgraph_00\d.onnx\) on "cpu" failed.*out of'):
+            remote.run({"x": floats(2, 8), "i": np.array(9)})
+        assert_equal([remote.run(feeds(1)[0])], [local.run(feeds(1)[0])])
+
+    def test_every_request_is_answered_once_and_in_order_when_actors_are_killed(self, engines):
+        local, remote = engines
+        victims, got = stages(), []
+        for outputs in remote.stream(feeds(24), in_flight=4):
+            got.append(outputs)
+            if len(got) in (5, 14):
+                victims[len(got) == 14].kill()
+        assert_equal(got, list(local.stream(feeds(24))))
+        assert len(stages()) == 2
+        assert not {stage.pid for stage in stages()} & {victim.pid for victim in victims}
+
+    def test_a_resource_that_no_node_has_is_named(self, address, engines, tmp_path, monkeypatch):
+        monkeypatch.setattr(ray_cluster, "_TOO_SMALL_SECONDS", 0)
+        bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"], resources={"npu": 1}))
+        with pytest.raises(PartitaError, match=r'No node .* "a" needs: 1 of "CPU" and 1 of "npu"'):
+            Executor.open(bundle, engine="ray", ray_address=address)
+
+
+class TestLocalStart:
+    def test_an_address_where_nothing_listens_is_a_quick_error(self, tmp_path):
+        bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
+        with socket.socket() as unused:
+            unused.bind(("127.0.0.1", 0))
+            with pytest.raises(PartitaError, match="Can't reach a Ray cluster"):
+                Executor.open(bundle, engine="ray", ray_address=f"127.0.0.1:{unused.getsockname()[1]}")
+
+    def test_run_starts_ray_on_loopback_probes_nothing_and_stops_it(self, tmp_path, monkeypatch):
+        model = model_from("g (bfloat16[2] x) => (float[2] y) { wide = Cast<to = 1>(x) y = Neg(wide) }")
+        bundle = bundle_of(tmp_path, model, dealt(["Cast"], resources={"npu": 1}))
+        inputs = npz(tmp_path / "in.npz", x=np.array([1, 2], ml_dtypes.bfloat16))
+        listening, commands, shutdown = set(), [], ray.shutdown
+
+        def look_then_shut_down(*arguments, **keywords):
+            listening.update(each.laddr.ip for each in psutil.net_connections() if each.status == "LISTEN")
+            commands.extend(word for child in psutil.Process().children(recursive=True) for word in child.cmdline())
+            shutdown(*arguments, **keywords)
+
+        monkeypatch.setattr(ray, "shutdown", look_then_shut_down)
+        environment = dict(os.environ)
+        flags = ("--engine", "ray", "--trace", tmp_path / "trace.json")
+        outcome = partita("run", bundle, "--inputs", inputs, "--out", tmp_path / "out.npz", *flags)
+        assert outcome.status == 0, outcome.err
+        assert np.load(tmp_path / "out.npz")["y"].tolist() == [-1, -2]
+        assert sum(event["ph"] == "X" for event in json.loads(flags[-1].read_text())["traceEvents"]) == 2
+        assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}
+        assert not [word for word in commands if word.endswith("dashboard.py")]
+        names, counts = (line.split() for line in Path("/proc/net/snmp").read_text().splitlines()[:2])
+        assert counts[names.index("OutNoRoutes")] == "0"
+        assert os.environ.get("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER") == environment.get(
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"
+        )
+        wait_for(lambda: not [each for each in psutil.Process().children(True) if each.status() != "zombie"])
