@@ -77,9 +77,7 @@ class _Adviser:
         self.notes: list[str] = []
         if self._replanner.partitioner is None:
             name = quoted(opened.problem.options.partitioner)
-            self.notes.append(
-                f"The partitioner {name} is not installed, and a file is never loaded, so it was not run."
-            )
+            self.notes.append(f"The partitioner {name} was not run: advice loads only installed ones.")
 
     def suggestion(self, proposal: Proposal, outcome: Outcome) -> Suggestion:
         opened = self._opened
@@ -163,16 +161,16 @@ def _pays_together(whole: Suggestion, parts: list[tuple[frozenset[Lift], Suggest
 def _warnings(ms: float, alone: float | None, suggestions: list[Suggestion]) -> Iterator[str]:
     if alone is not None and ms > _NOTICEABLY * alone:
         yield f"This plan is predicted slower than the fallback alone: {duration(ms)} against {duration(alone)}."
-    by_support = max((each.gain_ms for each in suggestions if each.kind == "support" and _adds_ops(each)), default=0.0)
+    by_operators = max((each.gain_ms for each in suggestions if _adds_ops(each)), default=0.0)
     for each in suggestions:
-        if each.kind in ("static-shapes", "rewrite", "strategy") and each.basis != "replanned":
-            if each.gain_ms > _NOTICEABLY * by_support:
-                gain = f"about {duration(each.gain_ms)}"
-                yield f"{each.title} first: that should gain {gain}, more than any one operator. {each.how}"
+        # These rank low for being unsure, and yet take only a flag.
+        if each.flags and each.basis != "replanned" and each.gain_ms > _NOTICEABLY * by_operators:
+            gain = f"about {duration(each.gain_ms)}"
+            yield f"{each.title} first: that should gain {gain}, more than any new operator. {each.how}"
 
 
 def _adds_ops(suggestion: Suggestion) -> bool:
-    return bool(suggestion.change and not suggestion.change.remove_fields)
+    return suggestion.kind == "support" and bool(suggestion.change and not suggestion.change.remove_fields)
 
 
 def _notes(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str]:

@@ -124,7 +124,7 @@ def changed_devices(devices: DeviceList, change: DeviceChange) -> DeviceList:
 
 
 def keeping_speeds(problem: Problem, change: DeviceChange) -> DeviceChange:
-    """A device that differs from the fallback is assumed to be faster. Where the edit ends that, it states the speeds."""
+    """A device that differs from the fallback is assumed to be faster. An edit that ends that states the speeds."""
     index = [device.name for device in problem.devices.devices].index(change.device)
     sample = replace(problem.graph, nodes=problem.graph.nodes[:1])
     assumed = problem.costs[index].assumed

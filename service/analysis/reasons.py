@@ -34,7 +34,7 @@ def explain_plan(opened: OpenedPlan, pattern: str | None = None) -> Explanation:
     """All nodes, or those that `pattern` names: a node, an operator, or a glob over names."""
     plan, problem = opened.plan, opened.problem
     chosen, removed = _selected(opened, pattern)
-    reasons = _Reasoner(opened).of(list(chosen))
+    reasons = reasons_of(opened, list(chosen))
     home = assignment_of([Subgraph(position, nodes) for position, (_, nodes) in enumerate(opened.layout)])
     entries = []
     for position, names in chosen.items():
@@ -60,6 +60,10 @@ def explain_plan(opened: OpenedPlan, pattern: str | None = None) -> Explanation:
         nodes=entries,
         notes=list(_notes(problem.graph, removed, reasons)),
     )
+
+
+def reasons_of(opened: OpenedPlan, nodes: Sequence[int]) -> dict[int, list[Reason]]:
+    return _Reasoner(opened).of(nodes)
 
 
 def _selected(opened: OpenedPlan, pattern: str | None) -> tuple[dict[int, list[tuple[str, str]]], list[str]]:
