@@ -4,7 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-_TURN_S = 0.02
+# Long enough for the caches to settle.
+_TURN_S = 0.05
 _FEWEST_ROUNDS = 3
 
 
