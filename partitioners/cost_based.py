@@ -82,7 +82,7 @@ def _search(ranking: Ranking, starts: list[Layout], bound: float, clock: Clock) 
             # The solver shares the threads for a fixed number of rounds, so the result doesn't hang on its speed.
             if proof and done >= _PROOF_DUE:
                 bound = proof.result()
-            if ranking.is_settled(bound) or clock.is_out:
+            if (done and ranking.is_settled(bound)) or clock.is_out:
                 break
             if not proof and done >= _PROOF_STARTS and ranking.fastest:
                 proof = threads.submit(relaxed_bound, problem, bound, ranking.fastest.ms, clock)

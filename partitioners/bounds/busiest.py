@@ -24,8 +24,8 @@ _SETTINGS = {
 def busiest_bound(loads: Loads, least_ms: float, most_ms: float, effort: float, clock: Clock) -> float:
     """A time from `least_ms`, which is proved already, up to `most_ms`, that some instance must reach.
 
-    It is the assignment program of Tarnawski et al. (2020) on the dearest tensors and the slowest units, up to
-    a few thousand coefficients. The other units are a pool of work that can be divided at will. The solver's bound holds
+    It is the assignment program of Tarnawski et al. (2020) on the dearest tensors and the slowest units, up to a few
+    thousand coefficients. The other units are a pool of work that can be divided at will. The solver's bound holds
     wherever it stops.
     """
     devices = [device for device, count in enumerate(loads.counts) for _ in range(count)]

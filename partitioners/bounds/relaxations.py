@@ -11,7 +11,7 @@ _MOST_INSTANCES = 64
 
 
 def relaxed_bound(problem: Problem, proved_ms: float, reached_ms: float, clock: Clock) -> float:
-    """A bound of at least `proved_ms`, given a plan that takes `reached_ms`. No instance's total is over the latency."""
+    """At least `proved_ms`, given a plan that takes `reached_ms`. The busiest instance bounds the latency too."""
     loads = loads_of(problem, proved_ms)
     bound = max(proved_ms, counting_bound(loads))
     # With many instances, the busiest says little about the latency.

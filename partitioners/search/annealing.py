@@ -23,6 +23,7 @@ from partitioners.search.state import (
 
 # Columns of `State.lanes`, about each instance's last subgraph.
 _START, _SPAN, _OPEN, _SIZE, _EXPORTS, _COUNT = range(6)
+_RECUTTING = 0.05
 INVALID = 1e6
 """Times the scale: what keeps any valid draft ahead of those that break a limit."""
 
@@ -41,6 +42,10 @@ class Aim(NamedTuple):
     """What the period counts for, beside the latency."""
     guidance: float
     """How much the instances that aren't the bottleneck count, which leads across plateaus."""
+    reordering: float = 0.1
+    """The share of the moves that change the order, where there is a schedule."""
+    most_added_ms: float = np.inf
+    """A move that adds more to the sum of the loads is dropped without being priced."""
 
 
 @kernel
@@ -50,61 +55,65 @@ def anneal(network: Network, state: State, best: Draft, aim: Aim, temperature: f
     Limits may be broken on the way, at a price that rises for as long as they are.
     """
     totals = state.totals
-    energy, excess, moves = np.inf, 0.0, 0
+    energy, excess, load, moves = np.inf, 0.0, np.inf, 0
     while totals[WORK] < until:
         totals[CHANGES] = totals[SHIFT_TO] = 0
         totals[WORK] += 6 + len(state.load)
-        recut, old_cut = below(state.random, len(state.where)), -1
-        kind = uniform(state.random) if aim.is_scheduled else 0.0
+        cluster, allowance = below(state.random, len(state.where)), -np.log(1 - uniform(state.random))
+        old_cut = state.cut[cluster]
         # The first pass only prices the draft as it is.
-        if moves and kind > 0.9:
-            old_cut = state.cut[recut]
-            state.cut[recut] = (old_cut + 1 + below(state.random, 2)) % 3
-        elif moves and not _change(network, state, kind):
+        if moves and aim.is_scheduled and uniform(state.random) < _RECUTTING:
+            state.cut[cluster] = (old_cut + 1 + below(state.random, 2)) % 3
+            # Overrides that do nothing would pile up, and stand in the way of later moves.
+            allowance += 7 * (np.int64(state.cut[cluster] == AUTOMATIC) - np.int64(old_cut == AUTOMATIC))
+        elif moves and not _change(network, state, cluster, aim.reordering * aim.is_scheduled):
             continue
         moves += 1
         price = totals[PENALTY] * aim.scale_ms
-        limit = energy + price * excess - temperature * np.log(1 - uniform(state.random))
-        new_excess, cost, new_energy = _overflow(state), np.inf, np.inf
-        if price * (new_excess - excess) < 0.1 * aim.scale_ms + 10 * temperature or moves == 1:
+        new_load, new_excess = _sums(state)
+        cost = new_energy = np.inf
+        is_hopeful = price * (new_excess - excess) < 0.03 * aim.scale_ms + 5 * temperature
+        if moves == 1 or (is_hopeful and (new_load - load < aim.most_added_ms or excess > 0)):
             latency, misfits = _schedule(network, state, aim) if aim.is_scheduled else (0.0, 0.0)
             cost, new_energy = _cost(network, state, aim, latency, temperature)
             new_excess += misfits
-        if new_energy + price * new_excess <= limit:
-            energy, excess = new_energy, new_excess
+        if new_energy + price * new_excess <= energy + price * excess + allowance * temperature:
+            energy, excess, load = new_energy, new_excess, new_load
             _keep_if_best(state, best, cost + aim.scale_ms * INVALID * excess)
         else:
             undo(network, state)
-            state.cut[recut] = state.cut[recut] if old_cut < 0 else old_cut
+            state.cut[cluster] = old_cut
         if moves % 16 == 0:
-            totals[PENALTY] = min(1e4, totals[PENALTY] * 1.02) if excess else max(0.02, totals[PENALTY] / 1.01)
+            totals[PENALTY] = min(1e4, totals[PENALTY] * 1.02) if excess else max(0.3, totals[PENALTY] / 1.01)
 
 
 @inner
-def _change(network: Network, state: State, kind: float) -> bool:
-    """Below 0.7, `kind` sends clusters elsewhere; above 0.55, it changes the order. False if nothing changed."""
-    cluster, source = below(state.random, len(state.where)), -1
+def _change(network: Network, state: State, cluster: int, reordering: float) -> bool:
+    """Send clusters elsewhere, change the order, or both. False if nothing changed."""
+    kind, source = uniform(state.random), -1
     # A second move from the first one's target makes room there, or evens the loads.
-    for _ in range(0 if kind > 0.7 else 1 + (uniform(state.random) < 0.3)):
+    for _ in range(0 if kind < reordering / 2 else 1 + (uniform(state.random) < 0.3)):
         cluster, target = pick_start(network, state, source)
         if source >= 0 and state.totals[CHANGES] and uniform(state.random) < 0.4:
             target = int(state.previous[0])
         if target != state.where[cluster]:
             send(network, state, cluster, target)
         source = target
-    is_shifted = kind > 0.55 and shift(network, state, cluster)
+    is_shifted = kind < reordering and shift(network, state, cluster)
     return is_shifted or state.totals[CHANGES] > 0
 
 
 @inner
-def _overflow(state: State) -> float:
-    total = 0.0
+def _sums(state: State) -> tuple[float, float]:
+    """Of the loads, and of the shares by which instances are over their room."""
+    load, excess = 0.0, 0.0
     for instance in range(len(state.load)):
+        load += state.load[instance]
         for kind in range(2):
             used, room = state.used[instance, kind], state.room[instance, kind]
             if used > room:
-                total += 0.01 + (used - room) / used
-    return total
+                excess += 0.01 + (used - room) / used
+    return load, excess
 
 
 @inner

@@ -9,12 +9,12 @@ import operator
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 from numba import from_dtype, types
+from numba.core import cgutils
 from numba.core.typing.templates import AbstractTemplate, AttributeTemplate, infer_getattr, infer_global, signature
 from numba.extending import NativeValue, lower_builtin, lower_getattr_generic, models, register_model, unbox
 
-_WORD = ir.IntType(64)
+_WORD = cgutils.intp_t
 _ADDRESS, _LENGTH, _COLUMNS = range(3)
 
 

@@ -69,20 +69,21 @@ class _Branching(Contraction):
         self.ms = [problem.instances[allowed[0]].node_ms[node] for node, allowed in enumerate(problem.allowed)]
 
     def loss(self, tail: int, head: int) -> float:
-        losses = []
-        if len(self.after[tail]) == 1:
-            losses.append(0.0 if _within(self.before[head], tail, self.before[tail]) else self.ms[tail])
-        if len(self.before[head]) == 1:
-            losses.append(0.0 if _within(self.after[tail], head, self.after[head]) else self.ms[head])
-        return min(losses)
+        return min(self._loss(tail, head, self.before, self.after), self._loss(head, tail, self.after, self.before))
+
+    def _loss(self, side: int, main: int, behind: list[dict[int, int]], ahead: list[dict[int, int]]) -> float:
+        """Of giving `side` to `main`, if that is all that lies ahead of it."""
+        if len(ahead[side]) > 1:
+            return math.inf
+        others = behind[main]
+        # Edges that only skip over `side`, as a residual connection does, lead to no parallel work.
+        if len(others) <= _MOST_COMPARED and all(each == side or each in behind[side] for each in others):
+            return 0.0
+        # The light end of a tower waits until the tower is whole.
+        return math.inf if any(len(ahead[each]) == 1 for each in behind[side]) else self.ms[side]
 
     def absorb(self, kept: int, gone: int) -> None:
         self.ms[kept] += self.ms[gone]
-
-
-def _within(neighbours: dict[int, int], but: int, others: dict[int, int]) -> bool:
-    """Whether the edges to `neighbours` only skip over `but`, as a residual connection does."""
-    return len(neighbours) <= _MOST_COMPARED and all(each == but or each in others for each in neighbours)
 
 
 class _Dealer:

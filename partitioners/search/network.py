@@ -1,8 +1,8 @@
 """A problem as arrays over clusters of nodes, for the kernels. It prices them exactly as the simulator does."""
 
 import bisect
-from collections.abc import Sequence
-from itertools import accumulate, chain
+from collections.abc import Container, Sequence
+from itertools import accumulate, chain, pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from partitioners.layout import Subgraph
 from partitioners.limits import is_bound_to_device
+from partitioners.packing import weights_of
 from partitioners.problem import Problem
 from partitioners.search.contraction import cluster_of
 from partitioners.search.ranking import Ranking
@@ -114,10 +115,22 @@ def room_of(problem: Problem) -> Floats:
     return np.array([[np.inf if limit is None else limit for limit in pair] for pair in limits], float)
 
 
-def working_bytes(problem: Problem, node: int) -> int:
+def lasting_bytes(problem: Problem) -> dict[int, int]:
+    """The sizes of the model's inputs and outputs, which a subgraph holds from its start or to its end."""
+    topology = problem.topology
+    return {
+        tensor: size
+        for tensor, size in enumerate(topology.tensor_bytes)
+        if topology.is_output[tensor] or topology.writer[tensor] == NO_WRITER
+    }
+
+
+def working_bytes(problem: Problem, node: int, but: Container[int] = ()) -> int:
     """The tensors that are live while `node` runs, in any plan."""
     topology = problem.topology
-    return sum([topology.tensor_bytes[tensor] for tensor in topology.reads[node] + topology.writes[node]])
+    return sum(
+        [topology.tensor_bytes[each] for each in topology.reads[node] + topology.writes[node] if each not in but]
+    )
 
 
 def rows(start: Integers) -> Integers:
@@ -166,33 +179,37 @@ def _allowed(problem: Problem, home: Sequence[int], mate: Integers) -> NDArray[n
 
 
 def _demands(problem: Problem, clusters: Sequence[Sequence[int]]) -> tuple[Floats, list[list[int]], Floats]:
-    """Weights, and the least that live tensors add: the most that any one of an instance's nodes works on.
+    """Weights; and for memory, also the model's inputs and outputs, and the most that any one node works on.
 
-    That maximum becomes a sum of shares, one for each step up to it.
+    That maximum becomes a sum of shares, one for each step up to it. Other live tensors depend on the subgraphs.
     """
     topology, room = problem.topology, room_of(problem)
+    limits_memory = np.isfinite(room[:, MEMORY]).any()
+    lasting = lasting_bytes(problem) if limits_memory else {}
+    sizes = [(size, size) for size in topology.weight_bytes]
+    users: dict[int, list[int]] = {}
+    for cluster, nodes in enumerate(clusters if np.isfinite(room).any() else ()):
+        tensors = {tensor for node in nodes for tensor in topology.reads[node] + topology.writes[node]}
+        for item in (*weights_of(problem, nodes), *[len(sizes) + tensor for tensor in tensors if tensor in lasting]):
+            users.setdefault(item, []).append(cluster)
     demand = np.zeros((len(clusters), 2))
     shares: list[list[int]] = [[] for _ in clusters]
     share_demand: list[tuple[int, int]] = []
-    users: dict[int, list[int]] = {}
-    for cluster, nodes in enumerate(clusters if np.isfinite(room).any() else ()):
-        for weight in {weight for node in nodes for weight in topology.weights[node]}:
-            users.setdefault(weight, []).append(cluster)
-    for weight, sharing in sorted(users.items()):
-        size = topology.weight_bytes[weight]
+    for item, sharing in sorted(users.items()):
+        size = sizes[item] if item < len(sizes) else (0, lasting[item - len(sizes)])
         if len(sharing) == 1:
             demand[sharing[0]] += size
         else:
             for cluster in sharing:
                 shares[cluster].append(len(share_demand))
-            share_demand.append((size, size))
-    if np.isfinite(room[:, MEMORY]).any():
-        working = [max(working_bytes(problem, node) for node in nodes) for nodes in clusters]
+            share_demand.append(size)
+    if limits_memory:
+        working = [max([working_bytes(problem, node, lasting) for node in nodes]) for nodes in clusters]
         steps: list[int] = []
-        for size in sorted(set(working) - {0}, reverse=True):
-            if len(steps) < _WORKING_SIZES and (not steps or size < 0.75 * steps[0]):
-                steps.insert(0, size)
-        for cluster, size in enumerate(working):
-            shares[cluster] += range(len(share_demand), len(share_demand) + bisect.bisect_right(steps, size))
-        share_demand += [(0, size - below) for size, below in zip(steps, [0, *steps], strict=False)]
+        for amount in sorted(set(working) - {0}, reverse=True):
+            if len(steps) < _WORKING_SIZES and (not steps or amount < 0.75 * steps[0]):
+                steps.insert(0, amount)
+        for cluster, amount in enumerate(working):
+            shares[cluster] += range(len(share_demand), len(share_demand) + bisect.bisect_right(steps, amount))
+        share_demand += [(0, step - below) for below, step in pairwise([0, *steps])]
     return demand, shares, np.array(share_demand, float).reshape(-1, 2)

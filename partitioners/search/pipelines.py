@@ -128,14 +128,14 @@ def _stage_costs(level: Level, stretch: Integers, instance: int, room: Floats, h
     reader = stretch[rows(network.read_start)]
     last_read = np.zeros(len(source), np.int32)
     np.maximum.at(last_read, network.reads, reader)
-    last_read[network.is_output] = count
-    move = network.move[:, instance] + handover_ms * network.handovers
+    move, tidiness = network.move[:, instance], handover_ms * network.handovers
     ms = np.where(network.allowed[:, instance], network.ms[:, instance], level.fastest_ms)
     cost = _Table(count)
     cost.add_each(stretch, ms)
-    cost.add_once(network.reads, reader, source, move)
-    cost.add(np.zeros_like(made), source[made], source[made], last_read[made], move[made])
-    times = cost.totals() + network.launch[instance] + handover_ms
+    cost.add_once(network.reads, reader, source, move + tidiness)
+    for last, values in ((np.where(network.is_output, count, last_read), move), (last_read, tidiness)):
+        cost.add(np.zeros_like(made), source[made], source[made], last[made], values[made])
+    times: Floats = cost.totals() + network.launch[instance] + handover_ms
     for kind in np.flatnonzero(np.isfinite(room)):
         used = _Table(count)
         used.add_each(stretch, network.demand[:, kind] * network.allowed[:, instance])
@@ -168,7 +168,7 @@ class _Table:
             (missed, least, -1),
             (missed, most + 1, 1),
         ):
-            np.add.at(self._corners, (end + 1, start), sign * values)
+            np.add.at(self._corners, (np.add(end, 1), start), sign * values)
 
     def add_each(self, stretch: Integers, values: Floats) -> None:
         self.add(np.zeros_like(stretch), stretch, stretch, self._count, values)

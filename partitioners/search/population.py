@@ -5,7 +5,6 @@ import random
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
@@ -14,7 +13,7 @@ from partitioners.search.annealing import Aim
 from partitioners.search.clock import Clock
 from partitioners.search.coarsening import coarsened
 from partitioners.search.levels import Level
-from partitioners.search.network import MEMORY, room_of
+from partitioners.search.network import MEMORY, lasting_bytes, room_of
 from partitioners.search.pipelines import depth_first_order, pipeline
 from partitioners.search.ranking import OTHER_OBJECTIVE, Ranking
 from partitioners.search.runs import Run
@@ -22,8 +21,10 @@ from partitioners.search.runs import Run
 # Work is counted in the kernel's steps, of about 10 ns each.
 _MOST_WORK = 1e9
 _WORK_A_NODE = 6e6
+_WORK_A_CHECKED_NODE = 3e4
 _ROUNDS = 10
 _RUNS_A_ROUND = 12
+_FOCUSED = 0.6
 _ELITE = 8
 _ORDERS = 6
 _MOST_CELLS = 4e6
@@ -42,10 +43,13 @@ class Population:
         self._is_latency = problem.objective == "latency"
         self._dice = random.Random(0)
         self._room = room_of(problem)
+        self._lasting_bytes = sum(lasting_bytes(problem).values())
         work = min(_MOST_WORK, _WORK_A_NODE * len(problem.nodes)) * problem.options.effort
         # More effort goes into both more rounds and longer runs.
         self._rounds = round(_ROUNDS * max(0.5, math.sqrt(problem.options.effort)))
-        self._work = work / self._rounds / _RUNS_A_ROUND
+        self._runs = 2 * round(_RUNS_A_ROUND / 2 * min(1.0, max(0.3, 2 * math.sqrt(problem.options.effort))))
+        self._work = work / self._rounds / self._runs
+        self._can_focus = 50 < len(problem.nodes) < self._work / 500
         every = coarsened(problem)
         small = [
             clusters for clusters in every if len(clusters) <= min(self._work / 600, _MOST_CELLS / len(self._room))
@@ -80,7 +84,9 @@ class Population:
         scale = (best.ms if best else float(self._levels[-1].fastest_ms.sum())) or 1.0
         # The score's slope at the best plan, or a little beyond it, since a faster one tends to hand over more.
         handover = thrift * scale / (6 + (best.handovers if best else 0))
-        return Aim(self._is_latency, is_scheduled, scale, handover, thrift * OTHER_OBJECTIVE, 0.0)
+        return Aim(
+            self._is_latency, is_scheduled, scale, handover, thrift * OTHER_OBJECTIVE, 0.0 if self._is_latency else 4.0
+        )
 
     def _levels_for(self, aim: Aim) -> list[Level]:
         """Those in which a run can try each cluster several times."""
@@ -100,7 +106,7 @@ class Population:
             return Run(level, draft, self._room).priced(aim) if draft else None
 
         orders = max(1, min(4 * _ORDERS, round(_ORDERS * math.sqrt(self._problem.options.effort))))
-        wanted = [(level, order) for level in self._levels_for(aim) for order in range(orders)]
+        wanted = [(level, order) for level in self._levels for order in range(orders)]
         self._seeds = _distinct([run for run in self._threads.map(plant, *zip(*wanted, strict=True)) if run])
         for run in self._seeds[:2]:
             self._offer(run, aim)
@@ -110,36 +116,47 @@ class Population:
         """What was found so far joins the seeds, and all are priced anew."""
         aim = self._aim(is_scheduled)
         levels, best = self._levels_for(aim), self._ranking.best
-        seeds = [run for run in self._seeds + self._elite if run.level in levels]
+        seeds = [run for run in self._seeds if run.level in levels] + self._elite
         seeds += [Run(level, level.adopt(best.layout), self._room) for level in levels if best]
         self._seeds, self._elite = _distinct([run.priced(aim) for run in seeds]), []
         return aim
 
     def _play(self, aim: Aim, progress: float) -> None:
-        dice, levels, best = self._dice, self._levels_for(aim), self._ranking.best
+        dice, best = self._dice, self._ranking.best
         # The more subgraphs a plan has, the less each change to it is worth.
         grain = min(1.0, 40 / len(best.layout)) if best else 1.0
-        tasks = []
-        for _ in range(_RUNS_A_ROUND):
-            if self._elite and dice.random() < 0.35 + 0.65 * progress:
-                start = self._elite[int(len(self._elite) * dice.random() ** (1 + 2 * progress))]
-                start = start.refined(levels[max(0, levels.index(start.level) - dice.choice((0, 1, 1, 9)))])
-                hot = _between(dice, 5e-4, 0.02)
-            else:
-                start = self._seeds[int(len(self._seeds) * dice.random() ** 2)]
-                hot = _between(dice, 0.002, 0.04)
-            guidance = dice.choice((0.0, 0.02, 0.1)) if aim.is_latency else _between(dice, 2, 12)
-            run = partial(self._run, start, aim._replace(guidance=guidance), hot * grain, 1e-4 * grain)
-            tasks.append(self._threads.submit(run, dice.getrandbits(62)))
-        self._elite = _distinct(self._elite + [task.result() for task in tasks])[:_ELITE]
+        seeds = [dice.getrandbits(62) for _ in range(self._runs)]
+        found = _distinct(list(self._threads.map(lambda seed: self._run(aim, progress, grain, seed), seeds)))
+        if np.isfinite(self._room[:, MEMORY]).any():
+            count = max(1, int(self._work * self._runs / _WORK_A_CHECKED_NODE / len(self._problem.nodes)))
+            schedule = (0.003 * grain, 1e-4 * grain, self._work / 4, dice.getrandbits(62), self._clock)
+            found = list(self._threads.map(lambda run: run.within_memory(self._ranking, aim, *schedule), found[:count]))
+        self._elite = _distinct(self._elite + found)[:_ELITE]
 
-    def _run(self, start: Run, aim: Aim, hot: float, cold: float, seed: int) -> Run:
-        if not np.isfinite(self._room[:, MEMORY]).any():
-            return start.annealed(aim, hot, cold, self._work, seed, self._clock)
-        found = (start if seed % 2 else replace(start, room=self._room)).annealed(
-            aim, hot, cold, self._work / 2, seed, self._clock
+    def _run(self, aim: Aim, progress: float, grain: float, seed: int) -> Run:
+        dice, levels = random.Random(seed), self._levels_for(aim)
+        aim = aim._replace(
+            guidance=dice.choice((0.0, 0.02, 0.1)) if aim.is_latency else _between(dice, 2, 12),
+            reordering=dice.choice((0.0, 0.1, 0.4)),
+            most_added_ms=dice.choice((0.07, 0.07, math.inf)) * aim.scale_ms if aim.is_latency else math.inf,
         )
-        return found.within_memory(self._ranking, aim, hot / 4, self._work / 8, seed, self._clock)
+        if not self._elite or dice.random() > 0.35 + 0.65 * progress:
+            start, hot = self._seeds[int(len(self._seeds) * dice.random() ** 2)], _between(dice, 0.002, 0.04)
+        else:
+            start = self._elite[int(len(self._elite) * dice.random() ** (1 + 2 * progress))]
+            hot = _between(dice, 5e-4, 0.02)
+            if aim.is_latency and aim.is_scheduled and self._can_focus and dice.random() < _FOCUSED:
+                detail = dice.choice(self._levels[:2])
+                start = start.focused(self._ranking, aim, detail, dice.random(), round(_between(dice, 40, 160)))
+                hot = _between(dice, 0.003, 0.05)
+            elif start.level in levels:
+                start = start.refined(levels[max(0, levels.index(start.level) - dice.choice((0, 1, 1, 9)))])
+            elif len(levels[0].clusters) == len(self._problem.nodes):
+                start = start.refined(levels[0])
+        if dice.random() < 0.3:
+            # Room that one placement's tensors took may be free in another, and cuts can free inputs and outputs.
+            start = replace(start, room=self._room + np.array([0, dice.choice((0, self._lasting_bytes))]))
+        return start.annealed(aim, hot * grain, 1e-4 * grain, self._work, seed, self._clock)
 
     def _offer(self, run: Run, aim: Aim) -> None:
         for candidate in run.candidates(self._ranking, aim):

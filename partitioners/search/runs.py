@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass, replace
+from itertools import groupby
 
 from partitioners.grouping import group
+from partitioners.layout import Layout
 from partitioners.search.annealing import INVALID, Aim, anneal
 from partitioners.search.clock import Clock
 from partitioners.search.levels import Level
@@ -46,20 +48,44 @@ class Run:
     def priced(self, aim: Aim) -> "Run":
         return self.annealed(aim, 1.0, 1.0, 0.0, 0, Clock(None))
 
+    def layout(self, aim: Aim) -> Layout:
+        return self.level.layout(self.priced(aim._replace(is_scheduled=True)).draft)
+
     def refined(self, level: Level) -> "Run":
+        """At a level whose clusters are parts of this one's."""
         return self if level is self.level else Run(level, level.refine(self.draft, self.level), self.room)
+
+    def focused(self, ranking: Ranking, aim: Aim, detail: Level, middle: float, width: int) -> "Run":
+        """With `width` clusters of `detail` around the share `middle` of the way, and whole subgraphs elsewhere.
+
+        A latency is a sum of many parts. Reheating one leaves the others as good as they were, and is quick to price.
+        """
+        layout, home = self.layout(aim), detail.home.tolist()
+        parts = [
+            (position, list(nodes))
+            for position, subgraph in enumerate(layout)
+            for _, nodes in groupby(sorted(subgraph.nodes, key=home.__getitem__), key=home.__getitem__)
+        ]
+        first = round(middle * len(parts) - width / 2)
+        clusters: dict[tuple[int, int], list[int]] = {}
+        for index, (position, nodes) in enumerate(parts):
+            clusters.setdefault((position, min(max(index, first - 1), first + width)), []).extend(nodes)
+        level = Level(ranking, list(clusters.values()))
+        return Run(level, level.adopt(layout), self.room)
 
     def candidates(self, ranking: Ranking, aim: Aim) -> list[Candidate]:
         """The draft in the subgraphs that it was scheduled in, and in the fewest."""
         problem = ranking.problem
-        layout = self.level.layout(self.priced(aim._replace(is_scheduled=True)).draft)
+        layout = self.layout(aim)
         layouts = [layout, group(problem, self.draft.where[self.level.home].tolist())]
         if aim.is_latency and len(layout) > len(layouts[1]):
             layouts.append(joined(problem, layout))
         return [ranking.judge(each) for each in layouts]
 
-    def within_memory(self, ranking: Ranking, aim: Aim, heat: float, work: float, seed: int, clock: Clock) -> "Run":
-        """Kernels count only the memory that any plan needs. Take from the room what this one needs beyond that."""
+    def within_memory(
+        self, ranking: Ranking, aim: Aim, hot: float, cold: float, work: float, seed: int, clock: Clock
+    ) -> "Run":
+        """Kernels only estimate live tensors. Take from the room what this draft needs beyond that, and go on."""
         run = self
         for attempt in range(_REPAIRS + 1):
             if run.cost > aim.scale_ms * INVALID / 1000:
@@ -77,8 +103,7 @@ class Run:
                 break
             used, room = state_of(run.level.network, run.draft, run.room, 0).used, run.room.copy()
             for violation in broken:
-                # An instance may always be left empty.
                 least = used[violation.instance, MEMORY] / 2
                 room[violation.instance, MEMORY] = max(least, used[violation.instance, MEMORY] - violation.excess)
-            run = replace(run, room=room).annealed(aim, heat, heat / 30, work, seed + attempt, clock)
+            run = replace(run, room=room).annealed(aim, hot, cold, work, seed + attempt, clock)
         return replace(run, cost=run.cost + aim.scale_ms * INVALID)

@@ -77,7 +77,10 @@ def state_of(network: Network, draft: Draft, room: Floats, seed: int) -> State:
     sequence = where[draft.order]
     runs = np.bincount(sequence[np.diff(sequence, prepend=-1) != 0], minlength=instances)
     return State(
-        *(array.copy() for array in draft),
+        draft.where.copy(),
+        draft.order.copy(),
+        draft.cut.copy(),
+        draft.subgraph.copy(),
         np.argsort(draft.order).astype(np.int32),
         held,
         shared,
@@ -87,11 +90,14 @@ def state_of(network: Network, draft: Draft, room: Floats, seed: int) -> State:
         runs.astype(np.int32),
         totals,
         np.array([seed], np.uint64),
-        *np.zeros((4, 2 * count + 2), np.int32),
-        np.zeros(count),
-        np.zeros((len(tensors), instances)),
-        np.zeros(count),
-        np.zeros((instances, 8)),
+        picked=np.zeros(count, np.int32),
+        changed=np.zeros(2 * count, np.int32),
+        previous=np.zeros(2 * count, np.int32),
+        saved_order=np.zeros(count, np.int32),
+        mark=np.zeros(count),
+        arrived=np.zeros((len(tensors), instances)),
+        end=np.zeros(count),
+        lanes=np.zeros((instances, 8)),
     )
 
 

@@ -1,0 +1,68 @@
+import math
+
+import pytest
+
+from partitioners.bounds.counting import counting_bound
+from partitioners.bounds.loads import loads_of
+from partitioners.bounds.paths import path_bound
+from partitioners.bounds.quick import quick_bound
+from partitioners.bounds.relaxations import relaxed_bound
+from partitioners.search.clock import Clock
+from tests.support.brute_force import least_ms
+from tests.support.search_problems import CPU, MB, Sketch, random_problem
+
+NPU = {"name": "npu", "ops": "*", "link": {"gb_per_s": 1}}
+LAST_RESORT = {**CPU, "last_resort": True}
+
+
+def chain(length, **fields):
+    sketch = Sketch()
+    sketch.chain("n", "x", length, **fields)
+    return sketch
+
+
+@pytest.mark.parametrize("coefficients", [30, 5000])
+@pytest.mark.parametrize("objective", ["latency", "throughput"])
+def test_no_bound_is_above_the_best_plan(objective, coefficients, monkeypatch):
+    # With few coefficients, most nodes are in the program's pool.
+    monkeypatch.setattr("partitioners.bounds.busiest._COEFFICIENTS", coefficients)
+    for seed in range(coefficients, coefficients + 25):
+        problem = random_problem(seed, 5, objective, ("group", "max_weight_bytes")[seed % 3 :])
+        if 0 < (best := least_ms(problem)) < math.inf:
+            assert relaxed_bound(problem, quick_bound(problem), 1.5 * best, Clock(None)) <= best, seed
+            assert objective == "throughput" or path_bound(problem) <= best, seed
+
+
+def test_the_critical_path_pays_for_each_change_of_device():
+    sketch = Sketch(input_bytes=MB)
+    sketch.add("b", sketch.add("a", "x", op="conv", size=2 * MB), op="nms")
+    problem = sketch.problem([{**NPU, "ops": ["conv"], "launch_ms": 0.5}, LAST_RESORT])
+    assert quick_bound(problem) == pytest.approx(0.5 + 1 + 1 + 2 + 1)
+
+
+def test_work_is_shared_by_speed():
+    problem = chain(100, ms={"npu": 1, "cpu": 2}).problem([{**NPU, "count": 2}, CPU], objective="throughput")
+    assert quick_bound(problem) == pytest.approx(100 / 2.5)
+
+
+def test_a_path_is_cut_as_often_as_its_weights_need():
+    problem = chain(12, size=5 * MB, weight_bytes=MB).problem(
+        [{**NPU, "count": 4, "max_weight_bytes": 4 * MB}, LAST_RESORT]
+    )
+    assert path_bound(problem) == pytest.approx(12 + 2 * 10 + 5)
+
+
+def test_what_outweighs_all_accelerators_runs_on_the_fallback():
+    problem = chain(12, ms={"npu": 1, "cpu": 10}, weight_bytes=MB).problem([{**NPU, "max_weight_bytes": 4 * MB}, CPU])
+    assert path_bound(problem) == pytest.approx(4 * 1 + 8 * 10, rel=0.01)
+
+
+def test_whole_nodes_are_counted():
+    problem = chain(25).problem([{**CPU, "count": 6}], objective="throughput")
+    assert counting_bound(loads_of(problem, 1.0)) == pytest.approx(5)
+
+
+def test_the_program_sees_the_moves_that_balance_needs():
+    problem = chain(12, size=2 * MB).problem([{**NPU, "count": 2}, LAST_RESORT], objective="throughput")
+    assert quick_bound(problem) == pytest.approx(6)
+    assert relaxed_bound(problem, 6.0, 14.0, Clock(None)) == pytest.approx(7 + 2, rel=1e-3)
