@@ -60,7 +60,8 @@ class Describer:
         results = tuple([self.tensor(name, largest) if name else None for name in step.outputs])
         attributes = attributes_of(step, self._truth.opsets)
         positions = data_positions(step, self._truth.opsets)
-        work, accessed = flops(step.op, operands, results, attributes), accessed_bytes(step.op, operands, results)
+        work = flops(step.op, operands, results, attributes)
+        accessed = accessed_bytes(step.op, operands, results, attributes)
         body: tuple[Node, ...] = ()
         weight_bytes = 0
         if step in self._truth.inner:

@@ -147,7 +147,7 @@ def unit_node(unit: Unit, describer: Describer) -> Node:
         operands=operands,
         results=results,
         data_operands=tuple(position for position in node.data_operands if position != 2 or not float_bias),
-        accessed_bytes=accessed_bytes(node.op, operands, results),
+        accessed_bytes=accessed_bytes(node.op, operands, results, node.attributes),
         members=tuple(Member(step.name, step.op) for step in unit.steps),
         origins=tuple(dict.fromkeys(name for step in unit.steps for name in step.origins or (step.name,))),
     )

@@ -11,6 +11,7 @@ Tensors = Sequence[Tensor | None]
 _VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout"})
 _SHAPE_READERS = frozenset({"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"})
 _PARTIAL_READERS = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "GatherBlockQuantized"})
+_RECURRENT = ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM")
 _COPIES = (
     _VIEWS
     | _PARTIAL_READERS
@@ -127,7 +128,7 @@ _COUNTERS: dict[str, Callable[[_Call], float]] = {
     **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulBnb4", "MatMulInteger16"), _matmul),
     **dict.fromkeys(("Gemm", "FusedGemm"), _gemm),
     "Einsum": _einsum,
-    **dict.fromkeys(("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM"), _recurrent),
+    **dict.fromkeys(_RECURRENT, _recurrent),
     "Attention": _attention,
     **dict.fromkeys(("com.microsoft:Attention", "QAttention"), _projecting_attention),
     "MultiHeadAttention": _cached_attention(6),
@@ -150,7 +151,7 @@ def flops(op: str, operands: Tensors, results: Tensors, attributes: Mapping[str,
     return float(_PER_ELEMENT.get(short, 1) * max(map(_elements, (*operands, *results)), default=0))
 
 
-def accessed_bytes(op: str, operands: Tensors, results: Tensors) -> int:
+def accessed_bytes(op: str, operands: Tensors, results: Tensors, attributes: Mapping[str, Any]) -> int:
     short = op.removeprefix("com.microsoft:")
     if short in _VIEWS:
         return 0
@@ -160,4 +161,7 @@ def accessed_bytes(op: str, operands: Tensors, results: Tensors) -> int:
     read = sum({tensor.name: tensor.bytes for tensor in operands if tensor}.values())
     if short in _PARTIAL_READERS and operands and operands[0]:
         read -= max(0, operands[0].bytes - written)
+    if short in _RECURRENT and len(operands) > 2 and operands[2] and len(shape := _shape(operands[0])) == 3:
+        # The recurrent weights are read again at each step.
+        read += operands[2].bytes * max(0, shape[1 if attributes.get("layout") else 0] - 1)
     return read + written

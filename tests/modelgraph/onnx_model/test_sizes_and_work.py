@@ -120,3 +120,9 @@ def test_what_support_rules_see_of_a_node(tmp_path):
 def test_absurd_sizes_can_still_be_planned(tmp_path):
     model = model_from("g (float[1] x) => (y) { a = Expand(x, sizes)  y = Relu(a) }", sizes=[2**60] * 30)
     assert cut(tmp_path, model, npu("Relu"), None).tensors("internal")["a"]["shape"] == [2**60] * 30
+
+
+def test_a_recurrent_layer_reads_its_recurrent_weights_at_each_step(tmp_path):
+    text = "g (float[9,1,3] x) => (y) { y = RNN <hidden_size = 5> (x, w, r) }"
+    (node,) = graph_of(tmp_path, model_from(text, w=floats(1, 5, 3), r=floats(1, 5, 5))).nodes
+    assert node.accessed_bytes == 4 * (9 * 3 + 5 * 3 + 9 * 5 * 5 + 9 * 5)
