@@ -41,16 +41,17 @@ class _Part(BaseModel):
 
 
 class JsonNode(_Part):
+    # Factories, since pydantic would deep-copy a default for each node.
     name: _Name
     op: _Name
-    inputs: list[str] = []
-    outputs: list[str] = []
-    cost_ms: dict[str, Annotated[float, Field(ge=0, le=1e12, strict=True)]] = {}
+    inputs: list[str] = Field(default_factory=list)
+    outputs: list[str] = Field(default_factory=list)
+    cost_ms: dict[str, Annotated[float, Field(ge=0, le=1e12, strict=True)]] = Field(default_factory=dict)
     """By device name. 1 ms where absent."""
     weight_bytes: _Bytes = 0
     group: str | int | None = None
     """A group's members share an instance."""
-    attributes: dict[str, int | float | str | list[int | float | str]] = {}
+    attributes: dict[str, int | float | str | list[int | float | str]] = Field(default_factory=dict)
 
 
 class JsonTensor(_Part):

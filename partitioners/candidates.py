@@ -72,15 +72,11 @@ def find_candidates(
 def _supporting(graph: Graph, instances: Sequence[Instance]) -> list[tuple[int, ...]]:
     supports = {instance.device_index: instance.device for instance in instances}
     checks = [Support(device).refusal for device in supports.values()]
+    verdicts = list(zip(*([not refusal for refusal in map(check, graph.nodes)] for check in checks), strict=True))
     # Nodes share their tuples: there are few distinct ones, and there may be many instances.
-    by_verdicts: dict[tuple[bool, ...], tuple[int, ...]] = {}
-    allowed = []
-    for node in graph.nodes:
-        verdicts = tuple([check(node) is None for check in checks])
-        if verdicts not in by_verdicts:
-            by_verdicts[verdicts] = tuple(index for index, each in enumerate(instances) if verdicts[each.device_index])
-        allowed.append(by_verdicts[verdicts])
-    orphans = [node for node, choices in zip(graph.nodes, allowed, strict=True) if not choices]
+    choices = {row: tuple(at for at, each in enumerate(instances) if row[each.device_index]) for row in set(verdicts)}
+    allowed = [choices[row] for row in verdicts]
+    orphans = [node for node, left in zip(graph.nodes, allowed, strict=True) if not left]
     if orphans:
         first = orphans[0]
         reasons = "".join(

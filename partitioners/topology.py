@@ -36,22 +36,32 @@ class Topology:
 
     @classmethod
     def of(cls, graph: Graph) -> "Topology":
-        names = list(dict.fromkeys([*graph.inputs, *(name for node in graph.nodes for name in node.outputs)]))
-        index = {name: position for position, name in enumerate(names)}
-        reads = [[index[name] for name in node.inputs] for node in graph.nodes]
-        writes = [[index[name] for name in node.outputs] for node in graph.nodes]
-        writer = [NO_WRITER] * len(names)
-        readers: list[list[int]] = [[] for _ in names]
-        predecessors: list[list[int]] = []
-        successors: list[list[int]] = [[] for _ in graph.nodes]
-        for node, tensors in enumerate(reads):
-            for tensor in tensors:
-                readers[tensor].append(node)
-            for tensor in writes[node]:
-                writer[tensor] = node
-            predecessors.append(list({writer[tensor]: None for tensor in tensors if writer[tensor] != NO_WRITER}))
-            for before in predecessors[node]:
-                successors[before].append(node)
+        # One pass of plain loops: this takes longer than grouping does.
+        index = {name: position for position, name in enumerate(graph.inputs)}
+        writer = [NO_WRITER] * len(index)
+        readers: list[list[int]] = [[] for _ in index]
+        reads, writes, predecessors = [], [], []
+        successors: list[list[int]] = []
+        for position, node in enumerate(graph.nodes):
+            read, written, before = [], [], []
+            for name in node.inputs:
+                tensor = index[name]
+                read.append(tensor)
+                readers[tensor].append(position)
+                source = writer[tensor]
+                if source != NO_WRITER and (not (after := successors[source]) or after[-1] != position):
+                    after.append(position)
+                    before.append(source)
+            for name in node.outputs:
+                index[name] = tensor = len(writer)
+                written.append(tensor)
+                writer.append(position)
+                readers.append([])
+            reads.append(read)
+            writes.append(written)
+            predecessors.append(before)
+            successors.append([])
+        names = list(index)
         outputs = dict.fromkeys(graph.outputs)
         weights, weight_bytes = _number_weights(graph)
         return cls(
@@ -74,7 +84,10 @@ class Topology:
 
 def _number_weights(graph: Graph) -> tuple[list[list[int]], list[int]]:
     index: dict[str, int] = {}
-    by_node = [[index.setdefault(name, len(index)) for name in node.weights] for node in graph.nodes]
+    by_node: list[list[int]] = [[] for _ in graph.nodes]
+    for node, weights in zip(graph.nodes, by_node, strict=True):
+        for name in node.weights:
+            weights.append(index.setdefault(name, len(index)))  # noqa: PERF401
     sizes = [graph.tensors[name].bytes for name in index]
     for node, weights in zip(graph.nodes, by_node, strict=True):
         if node.weight_bytes:

@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import importlib
 import os
 import pkgutil
@@ -15,6 +16,7 @@ from modelgraph.errors import InputError, PartitaError, did_you_mean, quoted
 from service.cli import commands
 
 _INTERRUPTED = 128 + signal.SIGINT
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -26,6 +28,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
         signal.signal(signal.SIGTERM, _unwind)
+        # A big graph is millions of objects that hold no cycles. By default, looking for some takes half the time.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
     try:
         return _run(words)
     except PartitaError as error:
