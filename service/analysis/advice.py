@@ -11,7 +11,14 @@ from modelgraph.quantities import counted, duration
 from partitioners.cautions import fallback_alone
 from service.analysis.lifts import Gaps, Lift
 from service.analysis.opening import OpenedPlan
-from service.analysis.proposals import Proposal, device_proposal, dropped_constraints, fixed_shapes, raised_limits
+from service.analysis.proposals import (
+    Proposal,
+    device_proposal,
+    dropped_constraints,
+    fixed_shapes,
+    raised_limits,
+    rewriting,
+)
 from service.analysis.replanning import Outcome, Replanner
 from service.analysis.results import Advice, Suggestion
 from service.analysis.strategies import better_strategies
@@ -43,7 +50,7 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
     adviser = _Adviser(opened, progress)
     problem = opened.problem
     trials = adviser.support_trials()
-    others = chain(raised_limits(problem), dropped_constraints(problem), fixed_shapes(problem))
+    others = chain(raised_limits(problem), dropped_constraints(problem), fixed_shapes(problem), rewriting(opened))
     trials += filter(None, map(adviser.tried, others))
     suggestions = adviser.confirmed([trial for trial in trials if _helps(trial.suggestion)], replan)
     for name, outcome in better_strategies(opened, search=bool(replan)):

@@ -38,6 +38,8 @@ class MovedNode(Record):
     after: PlacedNode
     reason: Reason | None = None
     """Why the second plan doesn't have it on its old device."""
+    earlier_reason: Reason | None = None
+    """Why the first plan didn't have it on its new device."""
 
 
 class Difference(Record):
@@ -63,11 +65,15 @@ def diff_plans(before: OpenedPlan, after: OpenedPlan) -> Difference:
     olds, news = _placed(before), _placed(after)
     old_places, new_places = _places(before), _places(after)
     moved = [new for new, old in sorted(old_of.items()) if old_places[old] != new_places[new]]
-    reasons = reasons_of(after, moved)
+    reasons, earlier = reasons_of(after, moved), reasons_of(before, [old_of[new] for new in moved])
 
-    def reason(new: int) -> Reason | None:
-        names = (old_places[old_of[new]].device, olds[old_of[new]].instance)
-        return next((each for each in reasons[new] if each.device in names), None)
+    def move(old: int, new: int) -> MovedNode:
+        return MovedNode(
+            before=olds[old],
+            after=news[new],
+            reason=_about(reasons[new], old_places[old].device, olds[old].instance),
+            earlier_reason=_about(earlier[old], new_places[new].device, news[new].instance),
+        )
 
     matched = set(old_of.values())
     return Difference(
@@ -75,12 +81,16 @@ def diff_plans(before: OpenedPlan, after: OpenedPlan) -> Difference:
         after=_totals(after),
         latency_change_ms=after.timing.latency_ms - before.timing.latency_ms,
         period_change_ms=after.timing.period_ms - before.timing.period_ms,
-        moved=[MovedNode(before=olds[old_of[new]], after=news[new], reason=reason(new)) for new in moved],
+        moved=[move(old_of[new], new) for new in moved],
         added=[node for new, node in enumerate(news) if new not in old_of],
         removed=[node for old, node in enumerate(olds) if old not in matched],
         stayed=len(old_of) - len(moved),
         renamed=sum(olds[old].name != news[new].name for new, old in old_of.items()),
     )
+
+
+def _about(reasons: list[Reason], *names: str) -> Reason | None:
+    return next((reason for reason in reasons if reason.device in names), None)
 
 
 def _placed(opened: OpenedPlan) -> list[PlacedNode]:

@@ -57,18 +57,22 @@ class _Side:
             ]
             before.append(hash((self.forms[node], *sources)))
         after = [0] * len(before)
+        slots: list[list[int]] = [[] for _ in before]
         uses = [[outputs[name] for name in node.outputs if name in outputs] for node in problem.nodes]
         for node in reversed(range(len(before))):
             after[node] = hash((self.forms[node], *sorted(uses[node])))
             for slot, tensor in enumerate(topology.reads[node]):
                 if topology.writer[tensor] != NO_WRITER:
                     uses[topology.writer[tensor]].append(hash((after[node], slot)))
+                    slots[topology.writer[tensor]].append(slot)
+        # Which operand a node feeds tells a query from a key.
+        roles = [hash((form, *sorted(fed))) for form, fed in zip(self.forms, slots, strict=True)]
         both = [hash(pair) for pair in zip(before, after, strict=True)]
-        self.signatures = [both, before, after, *self._neighbourhoods()]
+        self.signatures = [both, before, after, *self._neighbourhoods(roles)]
         """The most telling first."""
 
-    def _neighbourhoods(self) -> list[list[int]]:
-        found, colours = [], self.forms
+    def _neighbourhoods(self, colours: list[int]) -> list[list[int]]:
+        found = [colours]
         for radius in range(1, max(_RADII) + 1):
             colours = [
                 hash((own, *sorted([colours[each] for each in before]), 0, *sorted([colours[each] for each in after])))
@@ -90,11 +94,11 @@ class _Matcher:
         self._all = [*self._wide, (old.forms, new.forms), (old.ops, new.ops)]
 
     def kept(self) -> tuple[int, int]:
-        """How many edges join pairs in both graphs, and how many pairs are alike in form."""
-        edges = sum(
-            len({self.old_of.get(each) for each in self._new.neighbours[0][new]} & {*self._old.neighbours[0][old]})
-            for old, new in self._pairs
-        )
+        """How many edges both graphs have between pairs, and how many pairs are alike in form."""
+        edges = 0
+        for old, new in self._pairs:
+            sources = {self.old_of[each] for each in _paired_before(new, self._new, self.old_of)}
+            edges += len(sources & _paired_before(old, self._old, self._new_of))
         return edges, sum(self._old.forms[old] == self._new.forms[new] for old, new in self._pairs)
 
     def pair_namesakes(self) -> None:
@@ -109,7 +113,7 @@ class _Matcher:
             self._pair_among(olds, news, [level], ties=False)
         # What neighbours say counts for more than a likeness far away.
         for ties in (False, True):
-            for level in self._all[:-1] if not ties and not self._pairs else self._wide[:-1]:
+            for level in self._wide[:-2] if self._pairs else self._all[:-1]:
                 self._spread()
                 self._pair_among(olds, news, [level], ties=ties)
         self._spread()
@@ -148,6 +152,13 @@ class _Matcher:
                 if olds and (news := _nearby(new, new_edges, self.old_of, skipped)):
                     self._pair_among(olds, news, self._all, ties=False)
                     self._pair_among(olds, news, self._all if skipped else self._all[:1], ties=True)
+
+
+def _paired_before(node: int, side: _Side, paired: dict[int, int]) -> set[int]:
+    """The paired nodes that feed it, directly or through a few unpaired ones."""
+    edges = side.neighbours[0]
+    between = _nearby(node, edges, paired, _MOST_SKIPPED)[:_MOST_NEARBY]
+    return {each for near in (node, *between) for each in edges[near] if each in paired}
 
 
 def _nearby(node: int, edges: list[list[int]], paired: dict[int, int], skipped: int) -> list[int]:

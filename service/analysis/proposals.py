@@ -1,10 +1,11 @@
 """The changes that advice tries, other than to a device's support."""
 
 import shlex
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from modelgraph.errors import NoPlanError, printable, quoted
 from modelgraph.quantities import size
@@ -16,10 +17,11 @@ from partitioners.pipelining import requests_in_flight
 from partitioners.problem import Problem
 from partitioners.simulator import simulate
 from service.analysis.lifts import changed_devices, instruction, keeping_speeds
-from service.analysis.results import DeviceChange
+from service.analysis.opening import OpenedPlan
+from service.analysis.results import DeviceChange, Kind
 from service.analysis.static_shapes import with_fixed_inputs
+from service.analysis.wording import op_counts
 
-Kind = Literal["support", "limit", "constraint", "static-shapes", "strategy", "rewrite"]
 _MOST_PINS = 4
 _MOST_LIMITED_DEVICES = 4
 
@@ -94,6 +96,27 @@ def dropped_constraints(problem: Problem) -> Iterator[Proposal]:
         yield without("Drop the partition config", "--partition-config", partition_config="")
     if options.min_subgraph_size > 1:
         yield without("Allow small subgraphs", "--min-subgraph-size", min_subgraph_size=1)
+
+
+def rewriting(opened: OpenedPlan) -> Iterator[Proposal]:
+    """As if each device supported the nodes that could be rewritten for it, in the time that they would take whole."""
+    problem = opened.problem
+    if not problem.graph.runnable or opened.plan.rewrites or opened.plan.skipped_rewrites:
+        return
+    # The rules' catalog is large, and no JSON graph needs it.
+    from service.rewriting.prospects import rewritable_nodes
+
+    *accelerators, fallback = problem.devices.devices
+    found = [rewritable_nodes(problem.graph, device) for device in accelerators]
+    ops = Counter(node.op for node in problem.nodes if any(node.name in names for names in found))
+    if ops:
+        devices = [
+            device.model_copy(update={"nodes": [*device.nodes, *names]})
+            for device, names in zip(accelerators, found, strict=True)
+        ]
+        made = partial(problem.with_devices, problem.devices.model_copy(update={"devices": [*devices, fallback]}))
+        title = printable(f"Rewrite {op_counts(dict(ops.most_common()))} into supported operators")
+        yield Proposal("rewrite", title, "Add --rewrite.", made, flags=["--rewrite"])
 
 
 def fixed_shapes(problem: Problem) -> Iterator[Proposal]:

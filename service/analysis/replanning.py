@@ -1,18 +1,18 @@
 """What a plan becomes on a changed problem: by its own strategy, or by a cheap screen in place of a search."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from modelgraph.errors import PartitaError
 from partitioners.contract import ModelPartitioner
 from partitioners.fitting import fit
 from partitioners.layout import Layout, Subgraph
-from partitioners.limits import violations
 from partitioners.planning import solve
 from partitioners.problem import Problem
 from partitioners.registry import find_strategy
+from partitioners.search.ranking import Ranking
 from partitioners.search.timetable import joined
-from partitioners.simulator import completed, simulate
+from partitioners.simulator import completed
 from service.analysis.opening import OpenedPlan
 from service.analysis.relocation import Relocator, connected_runs
 
@@ -53,11 +53,13 @@ def replanned(problem: Problem, partitioner: ModelPartitioner) -> Outcome | None
     return Outcome(solution.timing.of(problem.objective), solution.layout, "screened" if is_timed else "replanned")
 
 
-def fastest(problem: Problem, layouts: list[Layout]) -> Outcome | None:
-    """The best of those that keep the limits."""
-    valid = [completed(problem, layout) for layout in layouts if not violations(problem, layout)]
-    outcomes = [Outcome(simulate(problem, layout).of(problem.objective), layout, "screened") for layout in valid]
-    return min(outcomes, key=lambda outcome: (outcome.ms, len(outcome.layout)), default=None)
+def best_of(problem: Problem, layouts: Sequence[Layout], baselines: Sequence[Layout]) -> Outcome | None:
+    """The valid one that a search would pick: it weighs hand-overs too, but is never slower than a baseline."""
+    ranking = Ranking(problem)
+    for position, layout in enumerate([*baselines, *layouts]):
+        if all(instance in problem.allowed[node] for instance, nodes in layout for node in nodes):
+            ranking.offer(layout, is_baseline=position < len(baselines))
+    return ranking.best and Outcome(ranking.best.ms, completed(problem, ranking.best.layout), "screened")
 
 
 class Replanner:
@@ -98,12 +100,7 @@ class Replanner:
         if moves := dict(self._moves(relocator, before)):
             cut, regrouped = relocator.layouts(moves)
             layouts += [joined(problem, cut), regrouped]
-        if problem.devices.devices != old.devices.devices or problem.options != old.options:
-            layouts += self._greedy(problem)
-        possible = [
-            layout for layout in layouts if all(at in problem.allowed[node] for at, nodes in layout for node in nodes)
-        ]
-        return fastest(problem, possible)
+        return best_of(problem, layouts, self._greedy(problem))
 
     def _greedy(self, problem: Problem) -> list[Layout]:
         """The built-in searches are never slower than greedy-first-support. Of a plug-in, nothing is known."""

@@ -19,6 +19,7 @@ Cause = Literal[
     "priority",
     "choice",
 ]
+Kind = Literal["support", "limit", "constraint", "static-shapes", "strategy", "rewrite"]
 
 
 class Reason(Record):
@@ -90,7 +91,7 @@ class DeviceChange(Record):
 
 
 class Suggestion(Record):
-    kind: Literal["support", "limit", "constraint", "static-shapes", "strategy", "rewrite"]
+    kind: Kind
     title: str
     how: str
     """What to edit or which flags to give, in a sentence."""

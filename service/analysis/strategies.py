@@ -6,7 +6,7 @@ from partitioners.layout import Layout, Subgraph
 from partitioners.registry import find_strategy
 from service.analysis.opening import OpenedPlan
 from service.analysis.relocation import Relocator
-from service.analysis.replanning import BRANCH_PARALLEL, COST_BASED, GREEDY, Outcome, fastest, replanned, work_to_plan
+from service.analysis.replanning import BRANCH_PARALLEL, COST_BASED, GREEDY, Outcome, best_of, replanned, work_to_plan
 
 _WORK = 100_000
 _NOTICEABLY = 0.99
@@ -25,7 +25,7 @@ def better_strategies(opened: OpenedPlan, search: bool) -> Iterator[tuple[str, O
         if name == GREEDY or search or work_to_plan(problem, name) <= _WORK:
             outcome = replanned(problem, find_strategy(name).create())
         else:
-            outcome = fastest(problem, [*layouts, *_only_what_pays(opened)]) if name == COST_BASED else None
+            outcome = best_of(problem, _only_what_pays(opened), layouts) if name == COST_BASED else None
         if outcome:
             layouts.append(outcome.layout)
             if outcome.ms < _NOTICEABLY * best:

@@ -135,7 +135,7 @@ def difference_text(difference: Difference, everything: bool = False) -> str:
         change = signed(sum(move.after.ms - move.before.ms for move in moves))
         lines += ["", f"From {source} to {target}: {_ops([move.after for move in moves])}, {change} in nodes"]
         rows = [(_names(move), move.after.op, signed(move.after.ms - move.before.ms)) for move in moves[:most]]
-        why = [_clause(move.reason) if move.reason else "" for move in moves[:most]]
+        why = [_why_moved(move) for move in moves[:most]]
         lines += [f"  {line}" for line in _table(rows, 2, why) + _more(len(moves), most, "node")]
     for verb, nodes in (("Added", difference.added), ("Removed", difference.removed)):
         if nodes:
@@ -144,6 +144,13 @@ def difference_text(difference: Difference, everything: bool = False) -> str:
             listing = _table([(node.name, node.op, node.instance, duration(node.ms)) for node in largest], 3)
             lines += [f"  {line}" for line in listing + _more(len(nodes), most, "node")]
     return _text(lines)
+
+
+def _why_moved(move: MovedNode) -> str:
+    """Whichever plan had no say tells more: a node that became supported went up by mere priority."""
+    sides = [(prefix, reason) for prefix, reason in (("", move.reason), ("was ", move.earlier_reason)) if reason]
+    sides.sort(key=lambda side: (side[1].cause == "priority", side[1].cost_ms is not None))
+    return sides[0][0] + _clause(sides[0][1]) if sides else ""
 
 
 def _ops(nodes: Sequence[PlacedNode]) -> str:
