@@ -19,6 +19,7 @@ _LARGEST_PROTOBUF = 2**31
 class ModelFile:
     def __init__(self, path: Path) -> None:
         self.proto = _parsed(path)
+        _make_loadable(self.proto)
         self._data_folder = _relocate_data(self.proto, path)
 
     def point_to_data(self, options: Any) -> None:
@@ -61,6 +62,20 @@ def _parsed(path: Path) -> onnx.ModelProto:
         else:
             problem = "is not a whole ONNX model. Give the file that was partitioned."
         raise InputError("bad-model", f"{quoted(str(path))} {problem}", "model") from None
+
+
+def _make_loadable(model: onnx.ModelProto) -> None:
+    """onnxruntime refuses repeated node names, and takes all dimensions named "?" to be equal."""
+    seen = set()
+    for node in model.graph.node:
+        if node.name in seen:
+            node.ClearField("name")
+        seen.add(node.name)
+    graph = model.graph
+    for value in (*graph.input, *graph.output, *graph.value_info):
+        for dimension in value.type.tensor_type.shape.dim:
+            if dimension.dim_param in ("?", "-1"):
+                dimension.ClearField("dim_param")
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:

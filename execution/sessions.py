@@ -63,6 +63,9 @@ def session_options(runtime: Runtime, custom_ops: Sequence[str | os.PathLike[str
     options.intra_op_num_threads = runtime.threads or usable_cores()
     if runtime.fuser in _LEVELS:
         options.graph_optimization_level = _LEVELS[runtime.fuser]
+    elif _short(runtime.provider) == "cpu":
+        # The shapes that a piece declares allow this fusion, whose CPU kernel is slower than the two that it replaces.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
     if not alone:
         _share_the_machine(options)
     add_custom_ops(options, custom_ops)

@@ -1,6 +1,5 @@
 """The driver. It submits each request's subgraphs as actor calls joined by references, and Ray does the rest."""
 
-import os
 import threading
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
@@ -167,7 +166,7 @@ class RayEngine:
         plan, options = self._plan, self._options
         threads = default_threads(plan, cores_of_a_node(), options.in_flight, options.overlapped)
         stored = cache(_stored)
-        libraries = {f"library{n}/{Path(path).name}": stored(path) for n, path in enumerate(options.custom_ops)}
+        libraries = {f"library{n}/{Path(path).name}": stored(Path(path)) for n, path in enumerate(options.custom_ops)}
         keeping = instances_that_keep_memory(plan)
         shipments = {}
         for name, runtime in with_threads(options.runtimes, threads).items():
@@ -181,10 +180,10 @@ class RayEngine:
         return shipments
 
 
-def _stored(path: str | os.PathLike[str]) -> list[Any]:
+def _stored(path: Path) -> list[Any]:
     """The file in the object store, in chunks. As arrays, they are read from there without a copy."""
     try:
-        with Path(path).open("rb") as file:
+        with path.open("rb") as file:
             return [ray.put(np.frombuffer(chunk, np.uint8)) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")]
     except OSError as error:
         raise InputError("unreadable-file", f"Can't read {quoted(str(path))}: {error.strerror}.") from None

@@ -62,6 +62,7 @@ class Stage:
         """Takes parcels, and receipts of subgraphs that must end first. Returns its receipt, then its parcels."""
         fault = self.load(shipped)
         subgraph, parcels = self._shipment.subgraphs[number], self._shipment.parcels[number]
+        returned: list[object]
         try:
             for item in (fault, *received):
                 if isinstance(item, PartitaError):

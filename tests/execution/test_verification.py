@@ -114,6 +114,11 @@ def test_made_up_inputs_suit_a_decoder_with_past_keys(tmp_path, total):
     assert (shapes["past_key"], shapes["attention_mask"]) == ("float32 [1, 1, 4, 4]", "float32 [1, 12]")
 
 
+def test_a_model_whose_names_onnxruntime_would_refuse(tmp_path):
+    model = model_from('g (float["?", "?"] x) => (float["?", "?"] y) { [n] t = Transpose(x) [n] y = Neg(t) }')
+    assert verify(bundle_of(tmp_path, model, dealt(["Neg"]))).status == 0
+
+
 def test_a_fixed_value_reaches_the_whole_model(tmp_path):
     text = "g (float[2] x, float gain) => (float[2] y) { m = Mul(x, gain) y = Neg(m) }"
     bundle = bundle_of(tmp_path, model_from(text), dealt(["Mul"]), "--value", "gain=0.1")
