@@ -36,7 +36,7 @@ class CostBased(ModelPartitioner):
             if not ranking.fastest:
                 raise NoPlanError("no-plan-exists", "Each way to place and group the nodes breaks a limit.", "devices")
             bound = max(bound, ranking.fastest.ms * (1 - TOLERANCE))
-        elif not ranking.is_settled(bound):
+        elif not (ranking.is_settled(bound) or (clock.is_out and ranking.best)):
             bound = _search(ranking, starts, bound, clock)
         if not ranking.best:
             raise NoPlanError("no-plan-found", "Each placement that it tried breaks a limit.", "devices")

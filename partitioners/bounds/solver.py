@@ -13,6 +13,7 @@ from partitioners.search.clock import Clock
 
 _QUESTIONS = 250
 _REFERENCE_SIZE = 4000
+_SOUND = (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kInterrupt)
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,12 +56,12 @@ class Program:
         most = _QUESTIONS * effort * (_REFERENCE_SIZE / (200 + len(self._factors))) ** 1.7
         highs.cbMipInterrupt.subscribe(lambda event: event.interrupt(next(asked) > most or clock.is_out))
         highs.run()
-        info = highs.getInfo()
+        info, status = highs.getInfo(), highs.getModelStatus()
         is_solved = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
         return Outcome(
-            highs.getModelStatus() == highspy.HighsModelStatus.kInfeasible,
+            status == highspy.HighsModelStatus.kInfeasible,
             list(highs.getSolution().col_value) if is_solved else None,
-            info.mip_dual_bound,
+            info.mip_dual_bound if status in _SOUND else -math.inf,
         )
 
     def _model(self) -> highspy.HighsLp:

@@ -95,6 +95,9 @@ class Population:
 
     def _sow(self, starts: Sequence[Layout]) -> None:
         aim = self._aim(is_scheduled=True)
+        adopted = [Run(level, level.adopt(layout), self._room) for level in self._levels for layout in starts]
+        # The first call may compile the kernel. On this thread, an interrupt can end that.
+        adopted[-1].priced(aim)
 
         def plant(level: Level, order: int) -> Run | None:
             if order and self._clock.is_out:
@@ -110,7 +113,7 @@ class Population:
         self._seeds = _distinct([run for run in self._threads.map(plant, *zip(*wanted, strict=True)) if run])
         for run in self._seeds[:2]:
             self._offer(run, aim)
-        self._seeds += [Run(level, level.adopt(layout), self._room) for level in self._levels for layout in starts]
+        self._seeds += adopted
 
     def _change_aim(self, is_scheduled: bool) -> Aim:
         """What was found so far joins the seeds, and all are priced anew."""

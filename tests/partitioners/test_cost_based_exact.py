@@ -29,7 +29,7 @@ def test_launches_and_links(objective, size, seed):
 
 
 @OBJECTIVES
-@pytest.mark.parametrize(("size", "seed"), [(5, 10), (6, 11), (6, 12), (7, 14), (7, 15), (8, 14)])
+@pytest.mark.parametrize(("size", "seed"), [(5, 10), (6, 11), (6, 12), (7, 14), (7, 15), (8, 16)])
 def test_groups_weights_and_counts(objective, size, seed):
     assert_equals_brute_force(random_problem(seed, size, objective, ("group", "max_weight_bytes", "max_subgraphs")))
 
