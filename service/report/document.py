@@ -8,7 +8,7 @@ from markupsafe import Markup
 
 from modelgraph.errors import printable
 from modelgraph.progress import Progress, no_progress
-from modelgraph.quantities import counted, duration, size
+from modelgraph.quantities import counted, size
 from service.analysis.advice import advise
 from service.analysis.opening import open_plan
 from service.analysis.reasons import explain_plan
@@ -17,7 +17,7 @@ from service.report import assets
 from service.report.drawing import BOX_HEIGHT, BOX_WIDTH, draw
 from service.report.palette import colours_of
 from service.report.script_data import script_data
-from service.report.subgraphs import some_ops, subgraph_facts
+from service.report.subgraphs import brief_duration, subgraph_facts
 from service.report.verdict import verdict_of
 
 
@@ -32,6 +32,7 @@ def report_html(bundle: Path, title: str, progress: Progress = no_progress) -> b
         title=title,
         plan=opened.plan,
         verdict=verdict_of(opened.plan, opened.ms, advice.fallback_alone_ms),
+        warnings=_distinct(opened.plan.warnings, advice.warnings),
         advice=advice,
         explanation=explanation,
         colours=colours_of(opened.problem.instances),
@@ -39,6 +40,10 @@ def report_html(bundle: Path, title: str, progress: Progress = no_progress) -> b
         drawing=draw(subgraphs),
         data=script_data(opened, subgraphs, explanation),
     ).encode()
+
+
+def _distinct(planned: list[str], advised: list[str]) -> list[str]:
+    return [*planned, *(new for new in advised if not any(old.startswith(new) for old in planned))]
 
 
 @cache
@@ -52,7 +57,7 @@ def _environment() -> Environment:
         lstrip_blocks=True,
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
-    environment.filters.update(counted=counted, duration=duration, size=size, some_ops=some_ops)
+    environment.filters.update(counted=counted, duration=brief_duration, size=size)
     environment.filters.update(number="{:,}".format, percent=_percent)
     environment.globals.update(assets=assets, cause_labels=CAUSE_LABELS, box=(BOX_WIDTH, BOX_HEIGHT))
     return environment
@@ -64,4 +69,6 @@ def _shown(value: object) -> object:
 
 
 def _percent(part: float, whole: float, digits: int = 0) -> str:
-    return f"{part / whole if whole else 0:.{digits}%}"
+    """0% and 100% are kept for none and all."""
+    share, step = part / whole if whole else 0, 10 ** -(digits + 2)
+    return f"{min(max(share, step), 1 - step) if 1e-9 < share < 1 - 1e-9 else share:.{digits}%}"

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from modelgraph.errors import printable
-from modelgraph.quantities import counted, duration, size
+from modelgraph.quantities import counted, size
 from service.analysis.opening import OpenedPlan, open_plan
 from service.report.edges import telling_edges
-from service.report.subgraphs import SubgraphFacts, subgraph_facts
+from service.report.subgraphs import SubgraphFacts, brief_duration, subgraph_facts
 
 _LONGEST_LINE = 200
 _TINT = "30"
@@ -33,7 +33,8 @@ def _subgraphs(facts: Sequence[SubgraphFacts]) -> Iterator[str]:
     if implied := sum(len(each.sources) for each in facts) - sum(map(len, edges)):
         yield _label(f"Left out, since longer paths imply them: {counted(implied, 'edge')}")
     for each in facts:
-        label = _label(f"{each.number}: {each.device}", f"{counted(each.nodes, 'node')}, {duration(each.ms)}", each.ops)
+        figures = f"{counted(each.nodes, 'node')}, {brief_duration(each.ms)}"
+        label = _label(f"{each.number}: {each.device}", figures, each.ops)
         yield f"s{each.number} [{label}, {_colours(each)}, penwidth={3 if each.critical else 1}]"
     for each, sources in zip(facts, edges, strict=True):
         for source in sorted(sources):

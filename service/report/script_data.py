@@ -20,15 +20,18 @@ _REMOVED = {
 def script_data(opened: OpenedPlan, subgraphs: Sequence[SubgraphFacts], explanation: Explanation) -> dict[str, Any]:
     texts: dict[str, int] = {}
     instances = opened.problem.instances
+    priority = {name: each.device_index for each in instances for name in (each.name, each.device.name)}
 
     def shared(text: str) -> int:
         return texts.setdefault(text, len(texts))
 
     def row(node: NodeReasons) -> list[Any]:
-        own = -1 if node.subgraph is None else instances[subgraphs[node.subgraph].instance].device_index
-        # The devices of higher priority come first, and theirs are the reasons that people ask about.
-        lines = [f"{reason.device}: {reason.message}" for reason in node.reasons]
-        asked, rest = (lines[:own], lines[own:]) if own >= 0 else ([], lines)
+        own = 0 if node.instance is None else priority[node.instance]
+        # People ask why a node missed a device of higher priority. The other reasons are only remarks.
+        asked, rest = (
+            [f"{each.device}: {each.message}" for each in node.reasons if (priority[each.device] <= own) == higher]
+            for higher in (True, False)
+        )
         if node.planned_as:
             rest = [*rest, f"Planned as {node.planned_as}"]
         if node.removed:

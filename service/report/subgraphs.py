@@ -3,12 +3,13 @@
 from collections import Counter
 from dataclasses import dataclass
 
-from modelgraph.quantities import counted
+from modelgraph.quantities import counted, duration
 from partitioners.simulator import Timing
 from service.analysis.opening import OpenedPlan
 from service.report.palette import colours_of
 
 _MOST_OPS = 4
+_NEGLIGIBLE_MS = 0.001
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,7 +60,7 @@ def subgraph_facts(opened: OpenedPlan) -> list[SubgraphFacts]:
                 device=instance.name,
                 colour=colours[where],
                 nodes=len(opened.plan.subgraphs[number].nodes),
-                ops=some_ops(sorted(by_op, key=lambda op: -by_op[op])),
+                ops=_some_ops(sorted(by_op, key=lambda op: -by_op[op])),
                 start_ms=step.start_ms,
                 phases_ms=(instance.launch_ms, moves_in, sum(by_op.values()), moves_out),
                 sources=dict(sources),
@@ -86,6 +87,10 @@ def critical_path(timing: Timing) -> set[int]:
     return path
 
 
-def some_ops(ops: list[str]) -> str:
+def brief_duration(milliseconds: float) -> str:
+    return f"< {duration(_NEGLIGIBLE_MS)}" if 0 < milliseconds < _NEGLIGIBLE_MS else duration(milliseconds)
+
+
+def _some_ops(ops: list[str]) -> str:
     more = f" and {counted(len(ops) - _MOST_OPS, 'other')}" if len(ops) > _MOST_OPS else ""
     return ", ".join(ops[:_MOST_OPS]) + more

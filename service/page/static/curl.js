@@ -15,11 +15,11 @@ function formFlag([name, value]) {
 
 /** `example` names a built-in file to fetch first. The token itself is never shown. */
 export function curlCommand(fields, example, needsToken) {
-  const curl = (path) => [
-    `curl --fail-with-body ${word(new URL(path, location.href).href)}`,
+  const curl = (flags, path) => [
+    `curl ${flags} ${word(new URL(path, location.href).href)}`,
     ...(needsToken ? ['-H "Authorization: Bearer $PARTITA_TOKEN"'] : []),
   ];
-  const commands = [[...curl("v1/partitions"), ...fields.map(formFlag)]];
-  if (example) commands.unshift([...curl(`v1/examples/${example}`), "-sSO"]);
+  const commands = [[...curl("--fail-with-body", "v1/partitions"), ...fields.map(formFlag)]];
+  if (example) commands.unshift(curl("-fsSO", `v1/examples/${example}`));
   return commands.map((parts) => parts.join(" \\\n  ")).join(" &&\n");
 }

@@ -1,20 +1,29 @@
 // Marks the chosen subgraph in the graph, and lists its nodes beside it.
 
 function startGraph(showInTable) {
-  const MOST_NODES = 100, MOST_LISTED = 12;
+  const MOST_NODES = 100, SMALLEST_SCALE = 0.75;
   const canvas = byId("canvas");
 
-  function some(items, separator) {
-    const shown = items.slice(0, MOST_LISTED).flatMap((item, index) => (index ? [separator, item] : [item]));
-    return items.length > MOST_LISTED ? [...shown, ` and ${items.length - MOST_LISTED} more`] : shown;
+  // A wide graph shrinks to fit, for as long as its text can be read. Then it scrolls.
+  const picture = canvas.firstElementChild;
+  Object.assign(picture.style, { maxWidth: "100%", minWidth: `${SMALLEST_SCALE * picture.getAttribute("width")}px` });
+
+  // A long list stays folded, so that the nodes below it are in view.
+  function folded(items, most, noun) {
+    if (items.length <= most) return items;
+    const list = html("details", {}, html("summary", {}, counted(items.length, noun)));
+    for (const item of items) list.append(item);
+    return [list];
   }
+
+  const tensors = (names) => folded(names.map((name) => html("p", {}, html("bdi", {}, name))), 2, "tensor");
 
   function links(numbers) {
     const follow = (number) => () => {
       choose(number);
       byId("detail").focus({ preventScroll: true });
     };
-    return some(numbers.toSorted((a, b) => a - b).map((number) => linkButton(follow(number), `${number}`)), " ");
+    return folded(numbers.toSorted((a, b) => a - b).map((number) => linkButton(follow(number), `${number}`)), 12, "subgraph");
   }
 
   function facts(each) {
@@ -24,10 +33,10 @@ function startGraph(showInTable) {
       Time: [parts.map(([name, ms]) => `${name} ${duration(ms)}`).join(", ") || duration(0)],
       Starts: [`at ${duration(each.start)}${each.critical ? ", on the critical path" : ""}`],
       File: each.file ? [each.file] : [],
-      After: links(each.sources),
-      Before: links(each.targets),
-      Inputs: some(each.inputs.map((name) => html("bdi", {}, name)), ", "),
-      Outputs: some(each.outputs.map((name) => html("bdi", {}, name)), ", "),
+      "Reads from": links(each.sources),
+      Feeds: links(each.targets),
+      Inputs: tensors(each.inputs),
+      Outputs: tensors(each.outputs),
     };
     const given = Object.entries(rows).filter(([, value]) => value.length);
     return html("dl", { class: "facts" }, ...given.flatMap(([name, value]) => [html("dt", {}, name), html("dd", {}, ...value)]));

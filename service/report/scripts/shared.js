@@ -15,8 +15,8 @@ for (const node of nodes) node.subgraph?.nodes.push(node);
 for (const each of subgraphs) for (const source of each.sources) subgraphs[source].targets.push(each.number);
 
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
-const fine = new Intl.NumberFormat("en", { maximumSignificantDigits: 4, maximumFractionDigits: 6, roundingPriority: "lessPrecision" });
-const duration = (ms) => `${(ms >= 1000 ? whole : fine).format(ms)} ms`;
+const fine = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
+const duration = (ms) => `${ms > 0 && ms < 0.001 ? "<\u00a00.001" : (ms >= 1000 ? whole : fine).format(ms)}\u00a0ms`;
 const counted = (count, noun) => `${whole.format(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 // Children are nodes or plain text. Nothing here parses markup.

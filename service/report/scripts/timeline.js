@@ -27,15 +27,15 @@ function startTimeline() {
   function bar(each, x) {
     const group = svg("g", { "data-subgraph": each.number, fill: each.colour }, svg("title", {}, summary(each)));
     const rect = (kind, from, width, y, tall) => group.append(svg("rect", { class: kind, x: from, width, y, height: tall }));
-    const width = Math.max(x(each.end) - x(each.start), 1);
-    if (width < 3) rect("nodes", x(each.start), width, barTop(each), BAR);
-    else {
-      let at = each.start;
-      each.phases.forEach((ms, phase) => {
-        if (ms) rect(PHASES[phase], x(at), ms * pixelsPerMs(), barTop(each), BAR);
-        at += ms;
-      });
-    }
+    const exact = each.ms * pixelsPerMs(), width = Math.max(exact, 1);
+    // A bar that is widened to be seen is also paler, so that a lane looks as busy as it is.
+    if (exact < 1) group.setAttribute("opacity", Math.max(exact, 0.3));
+    rect("", x(each.start), width, barTop(each), BAR);
+    let at = each.start;
+    each.phases.forEach((ms, phase) => {
+      if (ms * pixelsPerMs() >= 0.5) rect(PHASES[phase], x(at), ms * pixelsPerMs(), barTop(each), BAR);
+      at += ms;
+    });
     // A hairline parts neighbours that have no launch between them.
     if (width > 12) rect("lane", x(each.end) - 1, 1, barTop(each), BAR);
     if (each.critical) rect("critical-path", x(each.start), width, barTop(each) + BAR + 3, 3);
@@ -109,6 +109,6 @@ function startTimeline() {
   onKeys(track, { ...stepKeys("ArrowLeft", "ArrowRight"), "+": () => zoomBy(2), "=": () => zoomBy(2), "-": () => zoomBy(0.5) });
   byId("zoom-in").addEventListener("click", () => zoomBy(2));
   byId("zoom-out").addEventListener("click", () => zoomBy(0.5));
-  byId("zoom-fit").addEventListener("click", () => zoomBy(0));
+  byId("zoom-fit").addEventListener("click", () => zoomBy(1 / zoom));
   new ResizeObserver(() => requestAnimationFrame(draw)).observe(track);
 }

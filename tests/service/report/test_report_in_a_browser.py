@@ -1,0 +1,117 @@
+"""The report as a file, offline, in Chromium."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.awkward_names import AWKWARD_NAMES, awkward_case
+from tests.support.browser import chromium, opened
+from tests.support.command import partita, partition
+from tests.support.json_graphs import CPU, chain, npu
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as started:
+        yield started
+
+
+def report_url(folder, graph, devices, *flags):
+    partition(graph, devices, folder / "bundle")
+    assert partita("report", folder / "bundle", "--out", folder / "report.html", *flags).status == 0
+    return (folder / "report.html").as_uri()
+
+
+@pytest.fixture(scope="module")
+def long_chain(tmp_path_factory):
+    """120 nodes in 80 subgraphs. The slowest is n77."""
+    graph = chain(*["Conv", "Relu", "Erf"] * 40)
+    graph["nodes"][77]["cost_ms"] = {"npu": 9, "cpu": 9}
+    return report_url(tmp_path_factory.mktemp("report"), graph, [npu("Conv", "Relu", launch_ms=0.5), CPU])
+
+
+def names_in_table(tab):
+    return tab.locator("#rows td:first-child").all_text_contents()
+
+
+def test_the_table_pages_searches_and_filters(browser, long_chain):
+    with opened(browser, long_chain, offline=True) as tab:
+        expect(tab.locator("#count")).to_have_text("1 to 25 of 120 nodes")
+        tab.click("#next")
+        assert names_in_table(tab) == [f"n{at}" for at in range(25, 50)]
+
+        tab.keyboard.press("/")
+        tab.keyboard.type("ERF n11")
+        assert names_in_table(tab) == ["n11", "n110", "n113", "n116", "n119"]
+        expect(tab.locator("#rows tr").first).to_contain_text("npu: not in its ops")
+        tab.select_option("#where", label="npu")
+        expect(tab.locator("#count")).to_have_text("No node matches.")
+
+        tab.click("#reasons button")
+        expect(tab.locator("#count")).to_have_text("1 to 25 of 40 nodes")
+        tab.select_option("#order", "time")
+        assert names_in_table(tab)[0] == "n77"
+        tab.locator("#rows button").first.click()
+        expect(tab.locator("#detail h3")).to_have_text("Subgraph 51 on cpu")
+        expect(tab.locator("#box-51")).to_be_in_viewport()
+
+
+def test_the_timeline_and_the_graph_open_subgraphs(browser, long_chain):
+    with opened(browser, long_chain, offline=True) as tab:
+        bar = tab.locator('[data-subgraph="51"]')
+        assert bar.bounding_box()["width"] / tab.locator("#track").bounding_box()["width"] == pytest.approx(
+            9 / 148, 0.05
+        )
+        bar.click()
+        expect(tab.locator("#box-51")).to_have_attribute("aria-selected", "true")
+        tab.keyboard.press("ArrowRight")
+        assert tab.locator("#detail li bdi").all_text_contents() == ["n78", "n79"]
+
+        tab.keyboard.type("+++")
+        assert bar.bounding_box()["width"] / tab.locator("#track").bounding_box()["width"] == pytest.approx(
+            72 / 148, 0.05
+        )
+        expect(tab.locator('[data-subgraph="0"]')).to_have_count(0)
+        tab.click("#zoom-fit")
+        expect(tab.locator("#bars .critical-path")).to_have_count(80)
+
+        tab.click("#box-53")
+        tab.keyboard.press("End")
+        expect(tab.locator("#chosen-summary")).to_contain_text("Subgraph 79 on cpu: 1 node")
+        tab.get_by_role("button", name="in the table").click()
+        assert names_in_table(tab) == ["n119"]
+
+
+def test_it_follows_the_colour_scheme_and_fits_a_phone(browser, long_chain):
+    with opened(browser, long_chain, viewport={"width": 360, "height": 700}) as tab:
+        assert tab.evaluate("document.documentElement.scrollWidth") == 360
+        expect(tab.locator("body")).to_have_css("background-color", "rgb(246, 247, 249)")
+        tab.emulate_media(color_scheme="dark")
+        expect(tab.locator("body")).to_have_css("background-color", "rgb(18, 21, 26)")
+
+
+def test_the_verdict_and_the_graph_need_no_script(browser, long_chain):
+    with opened(browser, long_chain, java_script_enabled=False) as tab:
+        assert "slower than cpu alone" in tab.inner_text("h1")
+        assert tab.is_visible("#box-79")
+        assert not tab.is_visible("#search")
+
+
+def test_names_are_text(browser, tmp_path):
+    url = report_url(tmp_path, *awkward_case(), "--title", f"{AWKWARD_NAMES[0]}\u202e\0")
+    with opened(browser, url, offline=True) as tab:
+        assert tab.text_content("#title") == f"{AWKWARD_NAMES[0]}\\u202e\\x00"
+        assert AWKWARD_NAMES[-1] in tab.text_content("h1")
+        for place in ("#rows td:nth-child(1)", "#rows td:nth-child(2)", "#lanes bdi", ".box bdi", "#memory bdi"):
+            assert tab.locator(place).all_text_contents() == AWKWARD_NAMES
+        for number, name in enumerate(AWKWARD_NAMES):
+            tab.click(f"#box-{number}")
+            # The device, the input, the output and the node.
+            assert tab.locator("#detail bdi").all_text_contents() == [name, ["x", *AWKWARD_NAMES][number], name, name]
+        assert (tab.locator("img").count(), tab.locator("script").count()) == (0, 2)
+        assert "bold" not in tab.locator("b").all_text_contents()
+
+
+def test_its_policy_stops_a_script_that_is_not_its_own(browser, long_chain):
+    inject = "document.body.append(Object.assign(document.createElement('script'), {text: 'window.ran = true'}))"
+    with pytest.raises(AssertionError, match="Content Security Policy"), opened(browser, long_chain) as tab:
+        assert tab.evaluate(f"{inject}, window.ran") is None
