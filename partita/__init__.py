@@ -6,10 +6,11 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from execution.executor import Executor
     from modelgraph.errors import PartitaError
+    from modelgraph.rewriting.rule import RewriteRule
     from partitioners.contract import ModelPartitioner, Placement
     from partitioners.problem import Problem
 
-__all__ = ["Executor", "ModelPartitioner", "PartitaError", "Placement", "Problem"]
+__all__ = ["Executor", "ModelPartitioner", "PartitaError", "Placement", "Problem", "RewriteRule"]
 
 # Loaded on first use, so that a plug-in doesn't pay for onnxruntime.
 _HOMES = {
@@ -18,6 +19,7 @@ _HOMES = {
     "PartitaError": "modelgraph.errors",
     "Placement": "partitioners.contract",
     "Problem": "partitioners.problem",
+    "RewriteRule": "modelgraph.rewriting.rule",
 }
 
 

@@ -26,6 +26,7 @@ _LIBRARIES = {
     "onnx": "onnx",
     "onnx_ir": "onnx_ir",
     "onnxruntime": "onnxruntime",
+    "onnxscript": "onnxscript",
     "pydantic": "pydantic",
 }
 
@@ -38,6 +39,11 @@ def request_id(
     if options.partitioner not in BUILT_IN:
         # A plug-in is known by its source, wherever its file lies.
         settings["partitioner"] = find_strategy(options.partitioner, allow_files=trusted).version
+    if options.rewrite:
+        # Imported here, since it takes NumPy along.
+        from service.rewriting.plug_ins import installed_rules_version
+
+        settings["rewrite"] = installed_rules_version()
     return _hashed(model_digest, devices.model_dump(mode="json"), settings, costs.digest, _software())
 
 

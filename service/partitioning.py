@@ -9,6 +9,7 @@ from devices.loading import check_operators
 from devices.pricing import price_graph
 from devices.spec import DeviceList
 from execution.plan_reading import PLAN_FILE
+from modelgraph.errors import InputError
 from modelgraph.graph import Graph
 from modelgraph.model import MAX_NODES, Model, Piece
 from modelgraph.progress import Progress, no_progress
@@ -72,10 +73,24 @@ def partition_into(request: PartitionRequest, folder: Path, progress: Progress =
 def plan_model(
     request: PartitionRequest, model: Model, partitioner: ModelPartitioner, progress: Progress = no_progress
 ) -> Planned:
+    options = request.options
+    if options.approximate and not options.rewrite:
+        raise InputError("bad-option", "--approximate only widens --rewrite. Add that, or remove it.", "approximate")
+    if options.rewrite and model.graph.runnable:
+        # Imported here, since a JSON graph is planned without onnx.
+        from modelgraph.onnx_model.model import OnnxModel
+        from service.rewriting.choosing import plan_with_rewrites
+
+        assert isinstance(model, OnnxModel)
+        return plan_with_rewrites(request, model, partitioner, progress)
     progress("planning", None)
     problem = request.problem(model.graph, progress)
     solution = solve(problem, partitioner)
-    return Planned(model, problem, solution, plan_of(problem, partitioner.name, solution))
+    plan = plan_of(problem, partitioner.name, solution)
+    if options.rewrite:
+        warning = "--rewrite did nothing: the nodes of a JSON graph are never rewritten."
+        plan = plan.model_copy(update={"warnings": [*plan.warnings, warning]})
+    return Planned(model, problem, solution, plan)
 
 
 def _write_files(planned: Planned, folder: Path, progress: Progress) -> Plan:

@@ -13,13 +13,14 @@ def parameters(function):
 
 
 def test_the_public_names():
-    assert dir(partita) == ["Executor", "ModelPartitioner", "PartitaError", "Placement", "Problem"]
+    assert dir(partita) == ["Executor", "ModelPartitioner", "PartitaError", "Placement", "Problem", "RewriteRule"]
     assert all(isinstance(getattr(partita, name), type) for name in partita.__all__)
 
 
 def test_their_arguments():
     assert parameters(partita.ModelPartitioner.place) == ["problem"]
     assert [field.name for field in dataclasses.fields(partita.Placement)] == ["instances", "subgraphs"]
+    assert parameters(partita.RewriteRule) == ["name", "op", "build", "max_error"]
     assert parameters(partita.Problem.candidates) == ["node"]
     assert parameters(partita.Problem.price) == ["placement"]
     assert parameters(partita.Executor.run) == ["feed"]

@@ -1,0 +1,1 @@
+"""The built-in rules. Each module lists its own in `RULES`."""

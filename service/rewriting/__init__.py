@@ -1,0 +1,1 @@
+"""Chooses which rewrites make a plan better."""

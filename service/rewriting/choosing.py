@@ -1,0 +1,149 @@
+"""Planning with rewrites. The plan without them always competes, so the result is never worse."""
+
+from collections.abc import Sequence
+
+from devices.pricing import price_graph
+from devices.support import Support
+from modelgraph.errors import InputError, NoPlanError, listed, printable, quoted
+from modelgraph.graph import Graph
+from modelgraph.onnx_model.model import OnnxModel
+from modelgraph.progress import Progress
+from modelgraph.quantities import counted
+from partitioners.contract import ModelPartitioner
+from partitioners.greedy import GreedyFirstSupport
+from partitioners.instances import instances_of
+from partitioners.options import PlanOptions
+from partitioners.plan import Plan, Rewrite, SkippedRewrite
+from partitioners.planning import plan_of
+from partitioners.problem import Problem
+from service.partitioning import PartitionRequest, Planned
+from service.rewriting.offers import Offer, Offers
+from service.rewriting.screening import Screening
+from service.rewriting.trials import Choice, Trial, Trials, compatible, score_of
+from service.rewriting.wishes import Wishes
+
+
+def plan_with_rewrites(
+    request: PartitionRequest, model: OnnxModel, partitioner: ModelPartitioner, progress: Progress
+) -> Planned:
+    devices, options = request.devices, request.options
+
+    def problem_of(graph: Graph, chosen: PlanOptions) -> Problem:
+        return Problem(graph, devices, price_graph(graph, devices, request.costs), chosen, progress)
+
+    instances = instances_of(devices, price_graph(model.graph, devices, request.costs), options)
+    wishes = Wishes(model.graph, devices, instances, options)
+    found = Offers(model, devices, wishes, options.approximate, progress)
+    reasons = dict(found.reasons)
+    trials = Trials(model, found.all, wishes, problem_of)
+    offers, rewritten = _holding_in_place(request, model, trials, found.all, reasons)
+    progress("planning", None)
+    best = _best(trials, offers, rewritten, partitioner, Screening(trials, offers, options.effort, progress))
+    if best is None:
+        raise _no_plan(trials.errors.get(compatible(offers)) or trials.errors[frozenset()], reasons)
+    for offer in reversed(offers):
+        name = printable(devices.devices[offer.device].name)
+        reasons |= {node.name: f"{name}: the plan would be no better" for node in offer.nodes}
+    plan = _with_rewrites(plan_of(best.problem, partitioner.name, best.solution), model.graph, best, reasons)
+    return Planned(best.model, best.problem, best.solution, plan)
+
+
+def _holding_in_place(
+    request: PartitionRequest, model: OnnxModel, trials: Trials, offers: Sequence[Offer], reasons: dict[str, str]
+) -> tuple[list[Offer], OnnxModel | None]:
+    """The offers that the device still accepts inside the whole model, and the model with all that go together."""
+    devices = request.devices.devices
+    supports = [Support(device) for device in devices]
+    kept, unseen = list(offers), list(offers)
+    models: dict[Choice, OnnxModel] = {}
+    while unseen:
+        batch = compatible(unseen)
+        unseen = [offer for offer in unseen if offer not in batch]
+        try:
+            rewritten = trials.model(batch)
+        except InputError as error:
+            if error.code != "too-many-nodes":
+                raise
+            continue
+        models = models or {batch: rewritten}
+        owners = {node.name: offer for offer in batch for node in offer.nodes}
+        failures, faulty = rewritten.failures, set()
+        for node in rewritten.graph.nodes:
+            offer = next((owners[name] for name in node.origins if name in owners), None)
+            refusal = offer and supports[offer.device].refusal(node)
+            if offer and (why := refusal.message if refusal else failures.get(node.name)):
+                faulty.add(offer)
+                reason = f"{printable(devices[offer.device].name)}: it would need {printable(node.op)} ({why})"
+                reasons |= {each.name: reason for each in offer.nodes}
+        kept = [offer for offer in kept if offer not in faulty]
+    return kept, models.get(compatible(kept))
+
+
+def _best(
+    trials: Trials,
+    offers: list[Offer],
+    rewritten: OnnxModel | None,
+    partitioner: ModelPartitioner,
+    screening: Screening,
+) -> Trial | None:
+    """At most four runs of the user's strategy, unless that is the fast one itself."""
+    plain = trials.run(frozenset(), partitioner)
+    if not offers:
+        return plain
+    is_fast = type(partitioner) is GreedyFirstSupport
+    everything = compatible(offers)
+    full = trials.run(everything, GreedyFirstSupport(), rewritten)
+    size = len(full.problem.nodes) if full else sum(len(offer.expansion.nodes) for offer in offers)
+    screened = screening.search(plain if is_fast else trials.run(frozenset(), GreedyFirstSupport()), full, size)
+    if is_fast:
+        return screened
+    # A search uses rewrites that greedy can't, such as those that let a second device share the work.
+    finalists = {trial.choice: trial.model for trial in (screened, full) if trial and trial.choice} or {
+        everything: None
+    }
+    best = plain
+    for choice, model in finalists.items():
+        trial = trials.run(choice, partitioner, model)
+        best = trial if score_of(trial).beats(score_of(best)) else best
+    if best and (idle := {offer for offer in best.choice if _is_idle(best, offer)}):
+        leaner = plain if idle == best.choice else trials.run(best.choice - idle, partitioner)
+        best = best if best.score.beats(score_of(leaner)) else leaner
+    return best
+
+
+def _is_idle(trial: Trial, offer: Offer) -> bool:
+    """Whether none of its nodes went to the device that they were made for."""
+    devices = {trial.problem.instances[instance].device_index for instance, _ in trial.places(offer)}
+    return bool(devices) and offer.device not in devices and not offer.is_required
+
+
+def _no_plan(error: NoPlanError | InputError, reasons: dict[str, str]) -> Exception:
+    name = next((name for name in reasons if f"node {quoted(name)}" in error.message), None)
+    if name is None:
+        return error
+    return type(error)(error.code, f"{error.message} It can't be rewritten for {reasons[name]}.", error.field)
+
+
+def _with_rewrites(plan: Plan, original: Graph, trial: Trial, reasons: dict[str, str]) -> Plan:
+    positions = {node.name: position for position, node in enumerate(original.nodes)}
+    chosen = sorted(trial.choice, key=lambda offer: positions[offer.nodes[0].name])
+    done = {node.name for offer in chosen for node in offer.nodes}
+    rewrites = [
+        Rewrite(
+            rule="+".join(offer.expansion.rules),
+            nodes=[node.name for node in offer.nodes],
+            ops=[node.op for node in offer.nodes],
+            new_nodes=[trial.problem.nodes[node].name for _, node in trial.places(offer)],
+            max_error=offer.expansion.max_error,
+        )
+        for offer in chosen
+    ]
+    left = sorted(reasons.keys() - done, key=positions.__getitem__)
+    warnings = list(plan.warnings)
+    if unchecked := [offer.nodes[0].name for offer in chosen if not offer.expansion.is_checked]:
+        warnings.append(
+            f"{counted(len(unchecked), 'rewrite')} could not be run alone to be checked: {listed(unchecked)}. "
+            "Run partita verify."
+        )
+    skipped = [SkippedRewrite(node=name, reason=reasons[name]) for name in left]
+    return plan.model_copy(update={"rewrites": rewrites, "skipped_rewrites": skipped, "warnings": warnings})

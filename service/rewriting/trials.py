@@ -1,0 +1,106 @@
+"""Plans the model with one set of rewrites."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from modelgraph.errors import InputError, NoPlanError
+from modelgraph.graph import Graph
+from modelgraph.onnx_model.model import OnnxModel
+from modelgraph.rewriting.expansion import sharing_weights
+from partitioners.contract import ModelPartitioner
+from partitioners.options import PlanOptions
+from partitioners.planning import Solution, solve
+from partitioners.problem import Problem
+from service.rewriting.offers import Offer
+from service.rewriting.wishes import Wishes
+
+Choice = frozenset[Offer]
+_ROUNDING = 1e-9
+
+
+@dataclass(frozen=True, slots=True)
+class Score:
+    ms: float = math.inf
+    subgraphs: int = 0
+
+    def beats(self, other: "Score") -> bool:
+        """Faster; or no slower, in fewer subgraphs."""
+        return self.ms < other.ms * (1 - _ROUNDING) or (self.ms <= other.ms and self.subgraphs < other.subgraphs)
+
+
+@dataclass(frozen=True)
+class Trial:
+    choice: Choice
+    model: OnnxModel
+    problem: Problem
+    solution: Solution
+
+    @cached_property
+    def score(self) -> Score:
+        return Score(self.solution.timing.of(self.problem.objective), len(self.solution.layout))
+
+    @cached_property
+    def _placed(self) -> dict[str, list[tuple[int, int]]]:
+        placed: dict[str, list[tuple[int, int]]] = {}
+        for instance, nodes in self.solution.layout:
+            for node in nodes:
+                for name in self.problem.nodes[node].user_names:
+                    placed.setdefault(name, []).append((instance, node))
+        return placed
+
+    def places(self, offer: Offer) -> list[tuple[int, int]]:
+        """The instance and the index of each node that stands for the offer's own."""
+        return list(dict.fromkeys(place for node in offer.nodes for place in self._placed.get(node.name, ())))
+
+    def node_ms(self, offer: Offer) -> float:
+        return sum(self.problem.instances[instance].node_ms[node] for instance, node in self.places(offer))
+
+
+class Trials:
+    def __init__(
+        self,
+        model: OnnxModel,
+        offers: Sequence[Offer],
+        wishes: Wishes,
+        problem_of: Callable[[Graph, PlanOptions], Problem],
+    ) -> None:
+        self._model, self._wishes, self._problem_of = model, wishes, problem_of
+        self._ranks = {offer: rank for rank, offer in enumerate(offers)}
+        self.errors: dict[Choice, NoPlanError | InputError] = {}
+
+    def ordered(self, offers: Iterable[Offer]) -> list[Offer]:
+        return sorted(offers, key=self._ranks.__getitem__)
+
+    def model(self, choice: Choice) -> OnnxModel:
+        replacements = list(sharing_weights(offer.replacement for offer in self.ordered(choice)))
+        return self._model.replaced(replacements) if replacements else self._model
+
+    def run(self, choice: Choice, partitioner: ModelPartitioner, model: OnnxModel | None = None) -> Trial | None:
+        """None where no plan fits, or the model would grow too large."""
+        try:
+            model = model or self.model(choice)
+            replaced = [node for offer in self.ordered(choice) for node in offer.nodes]
+            problem = self._problem_of(model.graph, self._wishes.options_after(model.graph, replaced))
+            return Trial(choice, model, problem, solve(problem, partitioner))
+        except (NoPlanError, InputError) as error:
+            if isinstance(error, InputError) and error.code != "too-many-nodes":
+                raise
+            self.errors[choice] = error
+            return None
+
+
+def score_of(trial: Trial | None) -> Score:
+    return trial.score if trial else Score()
+
+
+def compatible(offers: Iterable[Offer]) -> Choice:
+    """Each offer whose nodes no earlier one has taken."""
+    taken: set[str] = set()
+    chosen = []
+    for offer in offers:
+        if taken.isdisjoint(names := [node.name for node in offer.nodes]):
+            taken.update(names)
+            chosen.append(offer)
+    return frozenset(chosen)

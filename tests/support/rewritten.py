@@ -1,0 +1,48 @@
+"""Plans small models with rewriting, on one device that lacks some operators, and runs what was written."""
+
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+import onnx
+
+from devices.loading import devices_from
+from service.options import Options
+from service.partitioning import PartitionRequest, partition_into
+from tests.support.onnx_models import saved
+from tests.support.onnx_oracle import run_bundle
+
+
+class Rewritten(NamedTuple):
+    plan: object
+    outputs: dict
+
+    @property
+    def ops(self):
+        return [op for subgraph in self.plan.subgraphs for op in subgraph.ops]
+
+    @property
+    def rules(self):
+        return {name for rewrite in self.plan.rewrites for name in rewrite.rule.split("+")}
+
+
+def without(*ops, **fields):
+    return {"name": "npu", "ops": "*", "except_ops": list(ops), **fields}
+
+
+def only(ops, **fields):
+    return {"name": "npu", "ops": ops.split(), **fields}
+
+
+def rewritten(model, device, feed, **options):
+    """With no other device, there is a plan only if everything that this one lacks was rewritten."""
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = Path(scratch, "bundle")
+        bundle.mkdir()
+        request = PartitionRequest(
+            saved(model, Path(scratch)), devices_from([device]), Options(rewrite=True, **options)
+        )
+        plan = partition_into(request, bundle)
+        for subgraph in plan.subgraphs:
+            onnx.checker.check_model(bundle / subgraph.file, full_check=True)
+        return Rewritten(plan, run_bundle(bundle, feed))
