@@ -25,6 +25,7 @@ from modelgraph.onnx_model.shapes.facts import Fact, to_type
 from modelgraph.onnx_model.shapes.hiding import Declarations
 from modelgraph.onnx_model.shapes.inference import Inference, Scope
 from modelgraph.onnx_model.shapes.schema_inference import SchemaInference
+from modelgraph.onnx_model.storage import WeightStore
 from modelgraph.onnx_model.writing import write_models
 from modelgraph.progress import Progress
 
@@ -84,6 +85,10 @@ class OnnxModel:
     def functions(self) -> Mapping[tuple[str, str], FunctionProto]:
         """By operator name, as in `Node.op`, and overload."""
         return self._program.functions
+
+    @property
+    def store(self) -> WeightStore:
+        return self._program.store
 
     def node_proto(self, name: str) -> NodeProto:
         """A planning node, or a member of a quantized unit. Not to be changed."""
