@@ -129,7 +129,7 @@ class _Adviser:
             if (trial := self._lifted(gaps, lifts)) and (len(lifts) == 1 or _pays_together(trial.suggestion, parts)):
                 kept.append((gaps, lifts, trial))
         if useless := [lift.op for _, lifts, each in kept for lift in lifts if lift.op and not _helps(each.suggestion)]:
-            self.notes.append(printable(f"Alone, these gain nothing: {some(list(dict.fromkeys(useless)), 12)}."))
+            self.notes.append(printable(f"Alone, these showed no gain: {some(list(dict.fromkeys(useless)), 12)}."))
         if skipped := len(singles) + len(sets) - len(queue):
             self.notes.append(f"To bound the work, {counted(skipped, 'less promising change')} went untried.")
         if devices and len(lifts := devices[0].everything()) > 1 and (trial := self._lifted(devices[0], lifts)):
@@ -173,7 +173,7 @@ def _warnings(ms: float, alone: float | None, suggestions: list[Suggestion]) -> 
         # These rank low for being unsure, and yet take only a flag.
         if each.flags and each.basis != "replanned" and each.gain_ms > _NOTICEABLY * by_operators:
             gain = f"about {duration(each.gain_ms)}"
-            yield f"{each.title} first: that should gain {gain}, more than any new operator. {each.how}"
+            yield f"{each.title}: that should gain {gain}, more than any new operator. {each.how}"
 
 
 def _adds_ops(suggestion: Suggestion) -> bool:

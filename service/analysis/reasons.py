@@ -148,9 +148,10 @@ class _Reasoner:
         problem, node = self._problem, self._problem.nodes[position]
         own = problem.instances[self._assignment[position]]
         allowed = {problem.instances[each].device_index for each in problem.allowed[position]}
-        wish, cause = self._moves.get(node.name, (None, "group"))
+        move = self._moves.get(node.name)
         for index, device in enumerate(problem.devices.devices):
-            if wish is not None and problem.instances[wish].device_index == index:
+            if move and problem.instances[move[0]].device_index == index:
+                wish, cause = move
                 # A node that went to a twin was kept off one instance only.
                 name = problem.instances[wish].name if index == own.device_index else device.name
                 yield index, Reason(device=name, cause=cause, message=self._limit_message(index, cause))

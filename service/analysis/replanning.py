@@ -21,16 +21,23 @@ GREEDY, BRANCH_PARALLEL, COST_BASED = "greedy-first-support", "branch-parallel",
 # Work is counted in nodes that greedy-first-support plans, so that advice is the same on any machine.
 _WORK_A_NODE = {GREEDY: 1, BRANCH_PARALLEL: 12}
 _PLUG_IN_WORK_A_NODE = 12
-_SCREEN_WORK_A_NODE = 3
+_SCREEN_WORK_A_NODE = 4
 _SOLVED_WITHOUT_SEARCH = 8
 _SEARCH_WORK_A_NODE = 600
 _LEAST_SEARCH_WORK = 100_000
+_SHARES = (0.3, 0.0)
 
 
 class Outcome(NamedTuple):
     ms: float
     layout: Layout
     basis: Literal["replanned", "screened"]
+
+
+class _Move(NamedTuple):
+    change_ms: float
+    nodes: list[int]
+    target: int
 
 
 def work_to_plan(problem: Problem, strategy: str) -> float:
@@ -59,7 +66,8 @@ def best_of(problem: Problem, layouts: Sequence[Layout], baselines: Sequence[Lay
     for position, layout in enumerate([*baselines, *layouts]):
         if all(instance in problem.allowed[node] for instance, nodes in layout for node in nodes):
             ranking.offer(layout, is_baseline=position < len(baselines))
-    return ranking.best and Outcome(ranking.best.ms, completed(problem, ranking.best.layout), "screened")
+    best = ranking.best
+    return Outcome(best.ms, completed(problem, best.layout), "screened") if best else None
 
 
 class Replanner:
@@ -97,9 +105,12 @@ class Replanner:
         relocator = Relocator(problem, kept)
         before = [allowed for allowed, position in zip(old.allowed, index, strict=True) if position is not None]
         layouts: list[Layout] = [relocator.layout]
-        if moves := dict(self._moves(relocator, before)):
-            cut, regrouped = relocator.layouts(moves)
-            layouts += [joined(problem, cut), regrouped]
+        moves = sorted(self._moves(relocator, before))
+        # Each cut has a price of its own, so the runs that save the most are also tried without the rest.
+        for count in sorted({sum(move.change_ms <= share * moves[0].change_ms for move in moves) for share in _SHARES}):
+            if count:
+                cut, regrouped = relocator.layouts({node: move.target for move in moves[:count] for node in move.nodes})
+                layouts += [joined(problem, cut), regrouped]
         return best_of(problem, layouts, self._greedy(problem))
 
     def _greedy(self, problem: Problem) -> list[Layout]:
@@ -111,7 +122,7 @@ class Replanner:
         except PartitaError:
             return []
 
-    def _moves(self, relocator: Relocator, before: list[tuple[int, ...]]) -> Iterator[tuple[int, int]]:
+    def _moves(self, relocator: Relocator, before: list[tuple[int, ...]]) -> Iterator[_Move]:
         """Each connected run that a device may now take more of goes there, if that saves time."""
         problem = relocator.problem
         gained: dict[int, set[int]] = {}
@@ -129,8 +140,8 @@ class Replanner:
                 instances = sorted(own.intersection(*{problem.allowed[node] for node in run}))
                 if instances and (core := sorted(new.intersection(run))):
                     target = relocator.nearest(run, instances)
-                    saving, nodes = min(
-                        (sum(relocator.time_changes(each, target).values()), each) for each in (run, core)
-                    )
-                    if saving <= 0:
-                        yield from ((node, target) for node in nodes)
+                    options = [
+                        _Move(sum(relocator.time_changes(each, target).values()), each, target) for each in (run, core)
+                    ]
+                    if min(options).change_ms <= 0:
+                        yield min(options)
