@@ -28,7 +28,7 @@ from partita import Executor
 from service.cli.main import main as partita
 
 TWO_CORES = [{"name": "core", "count": 2, "ops": "*", "runtime": {"threads": 1}}]
-TOWERS = [(64, 0.5), (96, 0.35), (96, 1.0), (160, 0.35)]
+TOWERS = [(64, 0.5), (96, 0.35), (128, 0.35), (96, 1.0)]
 TOKENS = 128
 STREAMED_REQUESTS = 10_000
 
@@ -84,9 +84,11 @@ def pipeline(folder: Path, seconds: float) -> None:
     reference = Reference(ModelFile(download("minilm")), plan, feed)
     with Executor.open(bundle) as executor:
         jobs = {"one device": reference.job(Baseline(1)), "plan": streamed(executor, feed)}
-        times = timed(jobs, seconds, fewest_in_a_turn=40)
+        # What two cores can give at best, with every weight on both devices.
+        jobs["two copies"] = reference.job(Baseline(1, callers=2))
+        times = timed(jobs, seconds, fewest_in_a_turn=50)
     title = f"MiniLM at {TOKENS} tokens, streamed through {len(plan.subgraphs)} subgraphs, {plan.in_flight} in flight"
-    show(title, times, throughput_over_one_device=("one device", "plan"))
+    show(title, times, throughput_over_one_device=("one device", "plan"), two_copies=("one device", "two copies"))
 
 
 def cut(folder: Path, seconds: float) -> None:
