@@ -56,7 +56,6 @@ def whole_model(path: Path) -> Callable[[Tensors], Any]:
 
 def main() -> int:
     from tokenizers import Tokenizer
-    from tokenizers.decoders import DecodeStream
 
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("bundle", type=Path)
@@ -65,18 +64,18 @@ def main() -> int:
     parser.add_argument("--tokens", type=int, default=32)
     parser.add_argument("--compare", action="store_true", help="check that the whole model gives the same tokens")
     arguments = parser.parse_args()
-    tokenizer = Tokenizer.from_buffer((arguments.export / "tokenizer.json").read_bytes())
+    tokenizer = Tokenizer.from_str((arguments.export / "tokenizer.json").read_text("utf-8")).compile()
     prompt = tokenizer.encode(arguments.prompt).ids
     if not prompt:
         parser.error("the prompt is empty")
 
-    tokens, text = [], DecodeStream(skip_special_tokens=True)
+    tokens, text = [], tokenizer.decode_stream(prompt, skip_special_tokens=True)
     with Executor.open(arguments.bundle) as executor:
         start = (executor.inputs, empty_cache(arguments.bundle), prompt)
         print(arguments.prompt, end="")
         for _, token in zip(range(arguments.tokens), generate(executor.run, *start), strict=False):
             tokens.append(token)
-            print(text.step(tokenizer, token) or "", end="", flush=True)
+            print(text.step(token) or "", end="", flush=True)
     print()
     if not arguments.compare:
         return 0

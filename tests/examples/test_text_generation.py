@@ -31,8 +31,8 @@ def decoder():
             f"s{n} = MatMul(query{n}, t{n})",
             f"p{n} = Softmax(s{n})",
             f'a{n} = MatMul(p{n}, "present.{n}.value")',
-            f"r{n} = Add(h{n}, a{n})",
-            f"h{n + 1} = Tanh(r{n})",
+            f"r{n} = Add(query{n}, a{n})",
+            f"h{n + 1} = Sin(r{n})",
         ]
     lines += [f"last = Squeeze(h{LAYERS}, one)", 'logits = Einsum<equation="btw,vw->btv">(last, embedding)']
     inputs = ", ".join(["int64[1, length] input_ids", *ports["past_key_values"]])
