@@ -1,4 +1,4 @@
-# Any image with Python 3.11 or later and its venv module.
+# Any Debian or Ubuntu image with Python 3.11 or later and its venv module.
 ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
@@ -10,6 +10,11 @@ RUN python3 -m venv /opt/partita \
     && find /opt/partita/lib/*/site-packages -type d -name tests ! -path '*/numpy/*' -prune -exec rm -r {} +
 
 FROM ${BASE}
+# The Graphviz in pygraphviz's wheel, which lays out the report's graph, links to these and doesn't bring them.
+# hadolint ignore=DL3008
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends libexpat1 libglib2.0-0 libx11-6 libxext6 libxrender1 \
+    && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/partita /opt/partita
 # CI systems choose their own user id, so any may write to both folders.
 RUN useradd --uid 10001 --no-create-home --shell /usr/sbin/nologin partita \

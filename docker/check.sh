@@ -95,6 +95,10 @@ inside partita partition model.onnx --devices devices.yaml --partitioner cost-ba
 inside partita verify other --model model.onnx
 cmp bundle/plan.json other/plan.json
 
+step The report and the rewrites find their libraries
+inside partita report other --out report.html
+inside partita partition model.onnx --devices devices.yaml --rewrite --out rewritten
+
 step The search compiles its kernels there too
 python_program='import json
 nodes = [{"name": f"n{n}", "op": "op", "inputs": [f"t{n // 2}"], "outputs": [f"t{n + 1}"],
