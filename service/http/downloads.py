@@ -7,8 +7,9 @@ from fastapi import Request, Response
 from fastapi.responses import FileResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from modelgraph.errors import InputError
+from service.http.errors import problem_reply
 from service.http.exchange import HEAD_ONLY
+from service.jobs.problem import problem
 
 _AT_ONCE_BYTES = 256 << 10
 
@@ -17,14 +18,23 @@ class _Download(FileResponse):
     chunk_size = 1 << 20
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        refused = False
+
         async def send_unless_refused(message: Message) -> None:
             # Starlette would answer a bad range in plain text.
-            if message.get("status") in (400, 416) and self.stat_result:
-                detail = f"The Range is malformed, or outside the file's {self.stat_result.st_size:,} bytes."
-                raise InputError("bad-range", detail)
-            await send(message)
+            nonlocal refused
+            refused = refused or message.get("status") in (400, 416)
+            if not refused:
+                await send(message)
 
-        await super().__call__({**scope, "method": "HEAD"} if scope[HEAD_ONLY] else scope, receive, send_unless_refused)
+        # HTTP has a server ignore a range in a unit that it doesn't know.
+        headers = [each for each in scope["headers"] if each[0] != b"range" or each[1].lower().startswith(b"bytes")]
+        method = "HEAD" if scope[HEAD_ONLY] else scope["method"]
+        await super().__call__({**scope, "method": method, "headers": headers}, receive, send_unless_refused)
+        if refused:
+            size = Path(self.path).stat().st_size
+            failure = problem(416, "bad-range", f"The Range is malformed, or outside the file's {size:,} bytes.")
+            await problem_reply(Request(scope), failure, {"Content-Range": f"bytes */{size}"})(scope, receive, send)
 
 
 def download(request: Request, path: Path, media_type: str, tag: str, save_as: str | None = None) -> Response:

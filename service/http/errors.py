@@ -54,7 +54,9 @@ async def framework_error(request: Request, error: Exception) -> Response:
         return problem_reply(request, problem(400, "bad-parameter", f"{name}: {printable(fault['msg'])}.", name))
     assert isinstance(error, HTTPException)
     code = HTTPStatus(error.status_code).phrase.lower().replace(" ", "-")
-    detail = f"{error.detail}: {request.method} {quoted(request.scope['path'])}. /docs lists the routes."
+    path = request.scope["path"]
+    fix = "No route ends with a slash." if path != "/" and path.endswith("/") else "/docs lists the routes."
+    detail = f"{error.detail}: {request.method} {quoted(path)}. {fix}"
     headers = {"Allow": _allowed_methods(request)} if error.status_code == HTTPStatus.METHOD_NOT_ALLOWED else {}
     return problem_reply(request, problem(error.status_code, code, detail), headers)
 

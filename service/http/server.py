@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
-import psutil
 import uvicorn
 
 from modelgraph.errors import InputError, quoted
@@ -17,13 +16,14 @@ from service.http.app import build_app
 from service.http.context import Service
 from service.http.logs import log, log_as_json
 from service.http.metrics import Metrics
+from service.http.protocol import PlainHttp
 from service.http.settings import Settings
 from service.jobs.backend import Backend
 from service.jobs.durable import Jobs
 from service.jobs.orders import Limits
 from service.jobs.planning import WARM_MODULES
 from service.jobs.pool import Pool
-from service.jobs.process import Caps
+from service.jobs.process import Caps, usable_memory
 from service.store.entries import Store
 
 # Above the minute for which load balancers keep an idle connection, so that they close it first.
@@ -51,8 +51,10 @@ def _listen(settings: Settings) -> socket.socket:
                 f"Other machines could reach {where}, and there is no token. Set PARTITA_TOKEN to a secret, "
                 "or pass --allow-anonymous (PARTITA_ALLOW_ANONYMOUS=1) to let anyone in.",
             )
+        both_families = address[0] == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(address, family=family, dualstack_ipv6=both_families)
         # With the protocol named, asyncio turns Nagle's algorithm off, which would add 40 ms to a reply.
-        return socket.socket(family, kind, protocol, socket.create_server(address, family=family).detach())
+        return socket.socket(family, kind, protocol, listener.detach())
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise InputError(
@@ -61,7 +63,7 @@ def _listen(settings: Settings) -> socket.socket:
 
 
 def _backend(settings: Settings, store: Store) -> Backend:
-    memory = settings.worker_memory or psutil.virtual_memory().total // 2
+    memory = settings.worker_memory or usable_memory() // 2
     planning = Caps(settings.plan_timeout, "--plan-timeout", memory)
     inference = Caps(settings.infer_timeout, "--infer-timeout", memory)
     return Backend(
@@ -69,7 +71,7 @@ def _backend(settings: Settings, store: Store) -> Backend:
         Limits(settings.max_nodes, settings.max_instances, settings.max_effort),
         planners=Pool("planning", settings.workers, settings.queue, planning, WARM_MODULES),
         runners=Pool("inference", settings.infer_workers, settings.queue, inference),
-        readers=Pool("reading", 1, max(settings.queue, _READING_QUEUE), planning),
+        readers=Pool("reading", settings.workers, max(settings.queue, _READING_QUEUE), planning),
     )
 
 
@@ -91,6 +93,7 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
         access_log=False,
         server_header=False,
         lifespan="off",
+        http=PlainHttp,
         ws="none",
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=settings.drain_timeout,
@@ -111,6 +114,8 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
         asyncio.get_running_loop().add_signal_handler(number, stop)
     try:
         jobs.resume()
+        # --max-store may have been lowered. By now the jobs hold the models that they need.
+        store.tidy()
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         print(f"Partita is listening on {url}", flush=True)

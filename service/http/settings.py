@@ -36,7 +36,7 @@ class Settings(BaseModel):
     max_effort: float = Field(10, gt=0)
     """The highest effort that a request may ask for."""
     workers: int = Field(2, ge=1, le=256)
-    """The processes that plan."""
+    """The processes that plan, and the most that do short work beside them."""
     infer_workers: int = Field(2, ge=1, le=256)
     """The most processes that run plans."""
     loaded_plans: int = Field(4, ge=1)
@@ -48,7 +48,7 @@ class Settings(BaseModel):
     infer_timeout: float = Field(300, gt=0)
     """The seconds that one inference may take, with loading the plan."""
     worker_memory: Bytes | None = None
-    """The memory that a worker may take (default: half of the machine's)."""
+    """The memory that a worker may take (default: half of the machine's, or of the container's limit)."""
     drain_timeout: int = Field(25, ge=0)
     """The seconds that work under way gets after SIGTERM."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -7,7 +7,7 @@ from pathlib import Path
 from fastapi import Request
 from python_multipart.multipart import parse_options_header
 
-from modelgraph.errors import InputError, quoted
+from modelgraph.errors import InputError, did_you_mean, quoted
 from service.http.bodies import IN_MEMORY_BYTES, Spool, read_body
 from service.http.context import hold, service_of
 from service.http.multipart import MAX_FIELD_BYTES, MultipartReader
@@ -17,14 +17,18 @@ from service.jobs.upload import Upload
 from service.store.leases import Lease
 
 _URLENCODED = "application/x-www-form-urlencoded"
+# The tag of its IR version.
+_ONNX_START = b"\x08"
 
 
 @asynccontextmanager
 async def received_order(request: Request) -> AsyncIterator[HeldOrder]:
     """The partition request in the body, in any of its forms. Its files stay for as long as the block."""
     for name in request.query_params:
-        if name in FIELD_NAMES:
-            raise InputError("bad-parameter", f"{name} goes in the body, not in the URL: -F {name}=VALUE.", name)
+        # Misspelt too, or a gate would be off in silence.
+        if name in FIELD_NAMES or did_you_mean(name, FIELD_NAMES):
+            message = f"{quoted(name)} is in the URL, and options go in the body: -F NAME=VALUE."
+            raise InputError("bad-parameter", message, name[:200])
     upload, folder = await received_upload(request)
     with folder:
         async with service_of(request).backend.order(upload, folder) as held:
@@ -61,6 +65,9 @@ async def _whole_body(request: Request, folder: Path, urlencoded: bool) -> Uploa
 
     with closing(Spool(IN_MEMORY_BYTES, folder / "body")) as spool:
         await read_body(request, *limit, consume)
+        if first_byte == _ONNX_START:
+            message = "The body looks like a bare ONNX file. Send it in a form: -F model=@m.onnx."
+            raise InputError("unsupported-media-type", message)
         # `curl -d @request.json` calls its JSON a form.
-        is_form = not spool.size or (urlencoded and first_byte != b"{")
+        is_form = not spool.size or (urlencoded and (first_byte.isalnum() or first_byte == b"&"))
         return Upload(encoding="urlencoded" if is_form else "json", parts=(spool.part("body"),))

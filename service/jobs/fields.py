@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import typing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -18,13 +19,15 @@ from modelgraph.text import decode, parse_json
 from modelgraph.validation import validated
 from partitioners.plan import Plan
 from service.gates import Gates
-from service.jobs.upload import MAX_PARTS, Part, Upload
+from service.jobs.upload import MAX_PARTS, MODEL_FOLDER, Part, Upload
 from service.options import Options
 from service.store.model_files import MODEL_FILE, bare_digest
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _SETTINGS = {**Options.model_fields, **Gates.model_fields}
-FIELD_NAMES = ("model", "devices", "costs", "preferred_costs", "fallback_costs", "baseline", *_SETTINGS)
+_FILES = ("devices", "costs", "preferred_costs", "fallback_costs", "baseline")
+FIELD_NAMES = ("model", *_FILES, *_SETTINGS)
+_FILE_NAME = re.compile(r"@?([A-Z]:)?[\w ./\\~-]{1,250}\.(ya?ml|json|txt|cfg|conf|config)", re.IGNORECASE)
 _HINTS = {
     "graph": " In a form, send a JSON graph as the model: -F model=@graph.json.",
     **dict.fromkeys(("inputs", "outputs", "nodes"), ' A graph goes inside the body: {"graph": ..., "devices": ...}.'),
@@ -33,7 +36,7 @@ _REPEATED = {"costs", *(name for name, field in _SETTINGS.items() if typing.get_
 
 
 def without_graph(upload: Upload, folder: Path) -> Upload:
-    """The upload with a JSON body's `graph` moved to a file, like any other model."""
+    """The upload with a JSON body's `graph` set apart, like any other model."""
     if upload.encoding != "json" or upload.model_files:
         return upload
     body = _json_body(upload, folder)
@@ -42,13 +45,17 @@ def without_graph(upload: Upload, folder: Path) -> Upload:
     if not isinstance(body["graph"], dict):
         raise InputError("bad-graph", "The graph should be an object with inputs, outputs and nodes.", "graph")
     graph = json.dumps(body.pop("graph")).encode()
-    folder.mkdir(exist_ok=True)
-    (folder / MODEL_FILE).write_bytes(graph)
-    rest = json.dumps(body).encode()
-    if upload.parts[0].file:
-        (folder / upload.parts[0].file).write_bytes(rest)
-    part = upload.parts[0].model_copy(update={"size": len(rest), "content": b"" if upload.parts[0].file else rest})
-    return Upload(encoding="json", parts=(part,), model_files={MODEL_FILE: hashlib.sha256(graph).hexdigest()})
+    rest, spilled = json.dumps(body).encode(), upload.parts[0].file
+    if spilled:
+        (folder / spilled).write_bytes(rest)
+        (folder / MODEL_FOLDER).mkdir(exist_ok=True)
+        (folder / MODEL_FOLDER / MODEL_FILE).write_bytes(graph)
+    return Upload(
+        encoding="json",
+        parts=(Part(name="body", size=len(rest), content=b"" if spilled else rest, file=spilled),),
+        model_files={MODEL_FILE: hashlib.sha256(graph).hexdigest()},
+        graph=None if spilled else graph,
+    )
 
 
 class Fields:
@@ -63,6 +70,8 @@ class Fields:
             if name not in known:
                 hint = _HINTS.get(name) or did_you_mean(name, known) or " /docs lists the fields."
                 raise InputError("unknown-field", f"There is no field {quoted(name)}.{hint}", name[:200])
+        for name in (*_FILES, "partition_config"):
+            _refuse_file_names(self._values.get(name), name)
 
     def stored_model(self) -> str | None:
         """The digest that names the model. None if its file came with the request."""
@@ -122,6 +131,14 @@ class Fields:
         return validated(model, given, None, what)
 
 
+def _refuse_file_names(given: Any, field: str) -> None:
+    for value in given if isinstance(given, list) and field == "costs" else [given]:
+        text = value[:300].decode(errors="replace") if isinstance(value, bytes) else value
+        if isinstance(text, str) and _FILE_NAME.fullmatch(text):
+            message = f"{field} holds the name {quoted(text)}, and the server reads no path. Send the file's content."
+            raise InputError("file-expected", f"{message} With curl: -F {field}=@FILE.", field)
+
+
 def _as_text(value: Any, name: str) -> Any:
     if isinstance(value, list):
         return [_as_text(item, name) for item in value]
@@ -147,7 +164,7 @@ def _form_values(upload: Upload, folder: Path) -> dict[str, Any]:
     for part in upload.parts if upload.encoding == "multipart" else _urlencoded(upload.parts[0].read(folder)):
         if not part.size and not part.is_file:
             # A build's unset variable must not turn its gate off.
-            if part.name in Gates.model_fields:
+            if part.name in (*Gates.model_fields, "baseline"):
                 raise InputError("bad-option", f"{part.name} is empty. Give it a value, or leave it out.", part.name)
             continue
         if part.name in _REPEATED:

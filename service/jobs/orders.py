@@ -1,6 +1,9 @@
 """A checked partition request. It stays light: whoever needs its devices or cost tables reads them from the upload."""
 
+import os
+import sys
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from devices.spec import DeviceList
@@ -10,7 +13,7 @@ from partitioners.registry import BUILT_IN
 from service.gates import GateResult, Gates, check_gates
 from service.identity import request_id
 from service.jobs.fields import Fields, without_graph
-from service.jobs.upload import Upload
+from service.jobs.upload import MODEL_FOLDER, Upload
 from service.jobs.worker import in_worker
 from service.options import Options
 from service.partitioning import PartitionRequest
@@ -42,13 +45,27 @@ class Order:
         """Call it in a worker."""
         fields = Fields(self.upload, self.folder)
         return PartitionRequest(
-            model=self.model_folder / MODEL_FILE,
+            model=self._model_file(),
             devices=fields.devices(),
             options=fields.options(),
             costs=fields.costs(),
             trusted=False,
             max_nodes=self.limits.max_nodes,
         )
+
+    def _model_file(self) -> Path:
+        if self.upload.graph is None:
+            return self.model_folder / MODEL_FILE
+        path = _file_in_memory() or self.model_folder / MODEL_FILE
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(self.upload.graph)
+        return path
+
+
+@cache
+def _file_in_memory() -> Path | None:
+    """One serves all of a worker's calls, and spares each small graph a folder and a file on disk."""
+    return Path(f"/proc/self/fd/{os.memfd_create('graph')}") if sys.platform == "linux" else None
 
 
 class NeedsWorkerError(Exception):
@@ -67,7 +84,7 @@ def screen(upload: Upload, folder: Path, limits: Limits) -> Order:
     _check_limits(devices, options, limits)
     has_gates = (fields.gates(), fields.baseline()) != (Gates(), None)
     key = request_id(stored or upload_digest(upload.model_files), devices, options, fields.costs())
-    return Order(upload, folder, key, stored, folder / upload.model_folder, upload.model_name, has_gates, limits)
+    return Order(upload, folder, key, stored, folder / MODEL_FOLDER, upload.model_name, has_gates, limits)
 
 
 def judge(order: Order, bundle: Path) -> list[GateResult]:

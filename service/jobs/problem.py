@@ -22,7 +22,6 @@ _STATUS_BY_CODE = {
     "job-cancelled": 409,
     "too-large": 413,
     "unsupported-media-type": 415,
-    "bad-range": 416,
     "internal-error": 500,
     "queue-full": 503,
     "worker-killed": 503,

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import psutil
@@ -28,6 +29,15 @@ class Caps:
     seconds_flag: str
     """The setting that an error names."""
     memory_bytes: int
+
+
+def usable_memory(control_group: Path = Path("/sys/fs/cgroup")) -> int:
+    """The machine's memory, or the container's limit if that is lower."""
+    limits = [psutil.virtual_memory().total]
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):
+            limits.append(int((control_group / name).read_text()))
+    return min(limits)
 
 
 class WorkerProcess:

@@ -32,13 +32,10 @@ class Upload(_Stored):
     parts: tuple[Part, ...]
     """All but the model's files. Unless it is multipart, one part holds the whole body."""
     model_files: dict[str, str] = {}
-    """The SHA-256 of each file in `model_folder`."""
+    """The SHA-256 of each file in `MODEL_FOLDER`."""
     model_name: str = ""
-
-    @property
-    def model_folder(self) -> str:
-        """Within the upload's. A JSON body's graph has no data files, and is quicker without a folder of its own."""
-        return "." if self.encoding == "json" else MODEL_FOLDER
+    graph: bytes | None = None
+    """A JSON body's graph that is small enough to need no file, though `model_files` lists it."""
 
     @property
     def size(self) -> int:

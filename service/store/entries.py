@@ -11,6 +11,7 @@ import sqlite3
 import threading
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -41,7 +42,7 @@ class Entry:
 
 
 class Store:
-    """Safe between threads. `publish`, `delete` and `evict` wait for the disk; nothing else does."""
+    """Safe between threads. `publish`, `delete` and `tidy` wait for the disk; nothing else does."""
 
     def __init__(self, root: Path, max_bytes: int) -> None:
         self.root = root.absolute()
@@ -50,6 +51,7 @@ class Store:
         repair(self.root, self.database)
         self._leases = Leases(self.root / SCRATCH)
         self._changing = threading.RLock()
+        self._syncer = ThreadPoolExecutor(1, "syncer")
         self._used: dict[int, float] = {}
         self._unsynced: int = self.database.rows("SELECT count(DISTINCT entry) FROM unsynced_files")[0][0]
         self.total_bytes: int = self.database.rows("SELECT coalesce(sum(bytes), 0) FROM entries")[0][0]
@@ -72,10 +74,14 @@ class Store:
     def _open(self, condition: str, *values: str) -> tuple[Entry, Lease] | None:
         with self._leases.lock:
             entries = self._select(f"WHERE {condition}", *values)
-            if not entries or self._leases.is_condemned(self._folder(entries[0])):
+            if not entries:
+                return None
+            folder = self._folder(entries[0])
+            # People free a full disk by hand, too.
+            if self._leases.is_condemned(folder) or not folder.exists():
                 return None
             self._used[entries[0].position] = time.time()
-            return entries[0], self._leases.take(self._folder(entries[0]))
+            return entries[0], self._leases.take(folder)
 
     def newest(self, kind: Kind, limit: int = -1, before: int | None = None) -> list[Entry]:
         return self._select(
@@ -93,6 +99,8 @@ class Store:
             sync_tree(staged)
         with self._changing, ExitStack() as on_failure:
             found = self.open(kind, entry_id)
+            if not found and (fileless := self._select("WHERE kind = ? AND id = ?", kind, entry_id)):
+                self._remove(fileless, even_in_use=True)
             lease = on_failure.enter_context(found[1] if found else self._move_in(staged, self.root / kind / entry_id))
             if riding is None:
                 sync(self.root / kind)
@@ -106,14 +114,14 @@ class Store:
                 self.total_bytes += size
                 self._unsynced += riding is not None
             on_failure.pop_all()
-        self._tidy()
+        self.tidy()
         return entry, lease, not found
 
     def _move_in(self, staged: Path, folder: Path) -> Lease:
         """The folder stays condemned, and so unseen, until its row is committed."""
         with self._leases.lock:
             # A deleted entry that is still being read has the same bytes, and serves again.
-            if not self._leases.in_use(folder):
+            if not (self._leases.in_use(folder) and folder.exists()):
                 shutil.rmtree(folder, ignore_errors=True)
                 staged.rename(folder)
             self._leases.condemn(folder)
@@ -138,34 +146,37 @@ class Store:
             used, self._used = self._used, {}
         index.executemany("UPDATE entries SET used = ? WHERE position = ?", [(at, row) for row, at in used.items()])
 
-    def _tidy(self) -> None:
-        # The entry is durable by now, so a failure here must not fail its request. The next one tries again.
+    def tidy(self) -> None:
+        """Keeps to `max_bytes`. A failure here must not fail a request whose entry is durable: the next tries again."""
         with self._changing, suppress(OSError, sqlite3.OperationalError):
-            self.evict()
             if self._unsynced >= _UNSYNCED_ENTRIES:
-                self._sync_small_entries()
+                self._unsynced = 0
+                self._syncer.submit(self._sync_small_entries)
+            self._evict()
 
     def _sync_small_entries(self) -> None:
+        """Hundreds of syncs, which no request waits for. What fails stays in the index for the next batch."""
+        synced = []
         for entry in self._select("WHERE position IN (SELECT entry FROM unsynced_files)"):
-            sync_tree(self._folder(entry))
+            with suppress(OSError):
+                sync_tree(self._folder(entry))
+                synced.append((entry.position,))
         for kind in KINDS:
             sync(self.root / kind)
         with self.database.transaction() as index:
-            index.execute("DELETE FROM unsynced_files")
-        self._unsynced = 0
+            index.executemany("DELETE FROM unsynced_files WHERE entry = ?", synced)
 
-    def evict(self) -> None:
+    def _evict(self) -> None:
         """Removes the least recently used entries until the rest fit. Those in use stay, and so do jobs' uploads."""
-        with self._changing:
-            busy = 0
-            while self.total_bytes > self.max_bytes:
-                oldest = self._select("WHERE kind != 'jobs' ORDER BY used LIMIT 1 OFFSET ?", busy)
-                if not oldest:
-                    return
-                if self._remove(oldest, even_in_use=False):
-                    self.evictions += 1
-                else:
-                    busy += 1
+        busy = 0
+        while self.total_bytes > self.max_bytes:
+            oldest = self._select("WHERE kind != 'jobs' ORDER BY used LIMIT 1 OFFSET ?", busy)
+            if not oldest:
+                return
+            if self._remove(oldest, even_in_use=False):
+                self.evictions += 1
+            else:
+                busy += 1
 
     def delete(self, kind: Kind, entry_id: str) -> bool:
         """Whether it existed. Those who hold a lease on it keep its files until they are done."""
@@ -200,6 +211,7 @@ class Store:
 
     def close(self) -> None:
         with self._changing:
+            self._syncer.shutdown()
             with suppress(sqlite3.OperationalError), self.database.transaction() as index:
                 self._record_uses(index)
             self._leases.close()

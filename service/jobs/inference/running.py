@@ -9,7 +9,7 @@ from modelgraph.errors import InputError, did_you_mean, listed, quoted
 from modelgraph.text import decode
 from modelgraph.validation import validated
 from service.jobs.inference.codings import compressed, decompressed
-from service.jobs.inference.messages import VERSION, InferRequest, TensorParameters
+from service.jobs.inference.messages import VERSION, InferRequest, TensorParameters, model_metadata
 
 _IN_MEMORY_BYTES = 4 << 20
 # If ignored, these would give a wrong answer in silence.
@@ -63,10 +63,14 @@ def infer(call: Inference) -> Answer:
 
 
 def _parsed(call: Inference) -> tuple[InferRequest, dict[str, Any]]:
-    from service.jobs.inference.tensors import to_array
+    from service.jobs.inference.tensors import from_raw, to_array
 
     body = call.body if isinstance(call.body, bytes) else call.body.read_bytes()
     body = decompressed(body, call.coding, call.max_bytes)
+    if call.json_bytes == 0:
+        # The extension's raw request: the body is the model's one input, and all outputs come back as binary.
+        feed = from_raw(model_metadata(call.bundle).inputs, body)
+        return InferRequest(inputs=[], parameters={"binary_data_output": True}), feed
     offset = len(body) if call.json_bytes is None else call.json_bytes
     if offset > len(body):
         raise InputError("bad-input", f"Inference-Header-Content-Length is beyond the body's {len(body):,} bytes.")
@@ -76,7 +80,7 @@ def _parsed(call: Inference) -> tuple[InferRequest, dict[str, Any]]:
     except (ValueError, RecursionError) as error:
         raise InputError("bad-json", f"The request's JSON is malformed: {str(error)[:200]}.") from None
     request = validated(InferRequest, document, "request", "The request")
-    feed: dict[str, Any] = {}
+    feed = {}
     for tensor in request.inputs:
         if tensor.name in feed:
             raise InputError("bad-input", f"The input {quoted(tensor.name)} comes twice. Send it once.")

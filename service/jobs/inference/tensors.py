@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from modelgraph.errors import InputError, did_you_mean, quoted
-from service.jobs.inference.messages import DATATYPE_BY_DTYPE, DTYPE_BY_DATATYPE, Tensor
+from service.jobs.inference.messages import DATATYPE_BY_DTYPE, DTYPE_BY_DATATYPE, Tensor, TensorMetadata
 
 _LENGTH = struct.Struct("<I")
 _SPECIAL_DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "BYTES": object}
@@ -22,7 +22,7 @@ def to_array(tensor: Tensor, binary: memoryview | None) -> NDArray[Any]:
         raise _wrong(tensor, f"has the unknown datatype {quoted(tensor.datatype)}.{hint}")
     if (binary is None) == (tensor.data is None):
         raise _wrong(tensor, "needs either data or a binary_data_size.")
-    dtype = np.dtype(_SPECIAL_DTYPES.get(tensor.datatype, DTYPE_BY_DATATYPE[tensor.datatype]))
+    dtype = _dtype(tensor.datatype)
     flat = _from_json(tensor, dtype) if binary is None else _from_binary(tensor, dtype, binary)
     if flat.size != math.prod(tensor.shape):
         raise _wrong(tensor, f"has {flat.size:,} values, and its shape takes {math.prod(tensor.shape):,}.")
@@ -30,6 +30,29 @@ def to_array(tensor: Tensor, binary: memoryview | None) -> NDArray[Any]:
         return flat.reshape(tensor.shape)
     except ValueError:
         raise _wrong(tensor, "has a shape that is too large.") from None
+
+
+def from_raw(inputs: list[TensorMetadata], body: bytes) -> dict[str, NDArray[Any]]:
+    """The feed of a request that has no JSON. The body's length gives the one dimension that may be open."""
+    if len(inputs) != 1 or inputs[0].shape.count(-1) > 1 or inputs[0].datatype not in DTYPE_BY_DATATYPE:
+        raise InputError(
+            "bad-input",
+            "With an Inference-Header-Content-Length of 0, the model must have one input: a tensor with at most one "
+            "open dimension. Describe the inputs in JSON.",
+        )
+    name, datatype, shape = inputs[0].name, inputs[0].datatype, inputs[0].shape
+    if datatype == "BYTES":
+        count, body = 1, _LENGTH.pack(len(body)) + body
+    else:
+        count = len(body) // _dtype(datatype).itemsize
+    open_size = max(count // (abs(math.prod(shape)) or 1), 1)
+    tensor = Tensor(name=name, datatype=datatype, shape=[open_size if size == -1 else size for size in shape])
+    return {name: to_array(tensor, memoryview(body))}
+
+
+def _dtype(datatype: str) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(_SPECIAL_DTYPES.get(datatype, DTYPE_BY_DATATYPE[datatype]))
+    return dtype
 
 
 def _from_json(tensor: Tensor, dtype: np.dtype[Any]) -> NDArray[Any]:

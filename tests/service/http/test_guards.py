@@ -12,6 +12,7 @@ from tests.support.server import Server, eventually
 
 FORM = {"Content-Type": "multipart/form-data; boundary=b"}
 JSON = {"Content-Type": "application/json"}
+CURL_DATA = {"Content-Type": "application/x-www-form-urlencoded"}
 GRAPH = json.dumps(chain("bad")).encode()
 
 
@@ -33,7 +34,17 @@ BAD_REQUESTS = {
     "an empty baseline": (form(("baseline", b"")), 400, "damaged-bundle", "baseline"),
     "a graph alone": ({"json": chain("bad")}, 400, "unknown-field", '{"graph":'),
     "too much effort": (form(effort="11"), 400, "too-much-effort", "--max-effort"),
-    "a path for devices": (form(devices="devices.yaml"), 400, "unknown-preset", "neither"),
+    "a misspelt gate in the URL": (form() | {"params": {"max-subgraphs": "0"}}, 400, "bad-parameter", "in the body"),
+    "a baseline with no value": (form(baseline=""), 400, "bad-option", "is empty"),
+    "a path for devices": (form(devices="../my devices.YAML"), 400, "file-expected", "-F devices=@FILE"),
+    "a path for rules": (form(partition_config="rules.txt"), 400, "file-expected", "-F partition_config=@FILE"),
+    "a path for costs": (form(costs=r"C:\costs.json"), 400, "file-expected", "-F costs=@FILE"),
+    "a path in JSON": ({"json": graph_request("bad", baseline="old/plan.json")}, 400, "file-expected", "content"),
+    "a bare model": (
+        {"content": layers("bare").SerializeToString(), "headers": CURL_DATA},
+        *(415, "unsupported-media-type", "-F model=@"),
+    ),
+    "JSON in the quotes that cmd.exe keeps": ({"content": b"'{}'", "headers": CURL_DATA}, 400, "bad-json", "line 1"),
     "an ops_file": (form(devices="[{name: a, ops_file: ops.txt}]"), 400, "ops-file-refused", "command line"),
     "a baseline that is no plan": (form(("baseline", b"{}")), 400, "bad-plan", "format_version"),
     "a table that is none": (form(("costs", b"{}")), 400, "bad-costs", "partita profile"),
@@ -117,6 +128,7 @@ def test_only_a_bundles_own_files_are_served(http):
         assert http.get(f"{path}/files/{name}").status_code == 404
     problem(http.get(f"{path}/subgraphs/3"), 404, "file-not-found")
     problem(http.get(f"{path}/subgraphs/-1"), 400, "bad-parameter")
+    assert "slash" in problem(http.get(f"{path}/"), 404, "not-found")["detail"]
     problem(http.put(path), 405, "method-not-allowed")
     assert http.put(path).headers["allow"] == "GET, HEAD, DELETE"
 
@@ -169,6 +181,19 @@ def test_bad_settings_stop_the_start(tmp_path, monkeypatch, flags, words):
 def test_a_port_or_a_folder_in_use_is_named(server, tmp_path):
     assert "already in use" in partita("serve", "--port", server.port, "--data-dir", tmp_path).err
     assert "Another server" in partita("serve", "--port", 0, "--data-dir", server.data_dir).err
+
+
+def test_a_restart_with_a_lower_cap_frees_the_disk(tmp_path):
+    with Server(tmp_path) as server:
+        paths = [post_model(server.http, layers(f"old{n}", 100)).headers["location"] for n in range(3)]
+    with Server(tmp_path, "--max-store", "200kB") as server:
+        assert [server.http.get(path).status_code for path in paths] == [404, 200, 200]
+
+
+@pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this system has no IPv6")
+def test_all_ipv6_addresses_include_ipv4_which_the_images_health_check_uses(tmp_path):
+    with Server(tmp_path, "--host", "::", token="s3cret") as server:
+        assert server.http.get(f"http://127.0.0.1:{server.port}/healthz").status_code == 200
 
 
 class TestAGuardedServer:

@@ -13,6 +13,7 @@ from benchmarks import real_models
 from tests.support.http_requests import graph_request, layers, onnx_text, post_model
 
 X = {"name": "x", "datatype": "FP32", "shape": [1, 8], "data": [0.5] * 8}
+RAW = {"Inference-Header-Content-Length": "0"}
 
 
 @pytest.fixture
@@ -114,6 +115,24 @@ def test_nested_data_is_the_same_as_flat(http):
     assert flat.json() == nested.json()
 
 
+def test_a_raw_request_is_the_one_input(http, client):
+    def raw(model, body):
+        plan_id = post_model(http, model).json()["id"]
+        return http.post(f"/v2/models/{plan_id}/infer", content=body, headers=RAW)
+
+    def output(reply):
+        length = int(reply.headers["inference-header-content-length"])
+        return client.parse_response_body(reply.content, header_length=length).as_numpy("y")
+
+    model, x = layers("infer"), np.arange(24, dtype="f").reshape(3, 8)
+    expected = whole(model.SerializeToString(), {"x": x})[0]
+    np.testing.assert_allclose(output(raw(model, x.tobytes())), expected, rtol=1e-5)
+    text = onnx_text("(string[1] x) => (string[1] y)", "y = Identity(x)")
+    assert output(raw(text, b"a text")).tolist() == [b"a text"]
+    two_open = onnx_text("(float[n,m] x) => (float[n,m] y)", "y = Relu(x)")
+    assert "at most one open dimension" in raw(two_open, x.tobytes()).json()["error"]
+
+
 def with_binary(size, data):
     header = json.dumps({"inputs": [X | {"data": None, "parameters": {"binary_data_size": size}}]}).encode()
     return {"content": header + data, "headers": {"Inference-Header-Content-Length": str(len(header))}}
@@ -143,6 +162,7 @@ BAD_REQUESTS = {
     "short binary data": (with_binary(32, bytes(31)), "ends within"),
     "long binary data": (with_binary(32, bytes(33)), "1 bytes that no"),
     "a split value": (with_binary(31, bytes(31)), "no whole number"),
+    "a raw request with a row and a half": ({"content": bytes(48), "headers": RAW}, "has 12 values"),
     "a bad header length": (
         {"content": b"{}", "headers": {"Inference-Header-Content-Length": "-1"}},
         "number of bytes",

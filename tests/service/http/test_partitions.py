@@ -11,7 +11,7 @@ import pytest
 
 from service.options import Options
 from tests.support.command import partita, partition
-from tests.support.http_requests import DEVICES, DEVICES_FILE, chain, graph_request, layers, post_model, problem
+from tests.support.http_requests import ASYNC, DEVICES, DEVICES_FILE, chain, graph_request, layers, post_model, problem
 
 
 def test_the_reply_and_the_bundle_are_the_commands(http, tmp_path):
@@ -35,19 +35,32 @@ def test_every_way_to_send_a_json_graph_gives_the_commands_plan(http, tmp_path):
     partition(graph, DEVICES, tmp_path / "local")
     digest = http.post("/v1/models", files={"model": json.dumps(graph).encode()}).json()["digest"]
     body = json.dumps(graph_request("ways"), indent=4)
+    curl_data = {"Content-Type": "application/x-www-form-urlencoded"}
     replies = [
         http.post("/v1/partitions", json=graph_request("ways")),
         http.post("/v1/partitions", content=body.encode("utf-16"), headers={"Content-Type": "application/json"}),
-        http.post("/v1/partitions", content=body, headers={"Content-Type": "application/x-www-form-urlencoded"}),
+        http.post("/v1/partitions", content=body, headers=curl_data),
+        http.post("/v1/partitions", content=body.encode("utf-16"), headers=curl_data),
         http.post("/v1/partitions", content=body + " " * 2**21, headers={"Content-Type": "Application/JSON"}),
         post_model(http, json.dumps(graph, indent=2).encode()),
         http.post("/v1/partitions", json={"model": digest, "devices": {"devices": DEVICES}}),
         http.post("/v1/partitions", data={"model": digest[7:].upper(), "devices": DEVICES_FILE}),
         http.post("/v1/partitions", data={"model": digest}, files={"devices": DEVICES_FILE.encode("utf-8-sig")}),
     ]
-    assert [reply.status_code for reply in replies] == [201] + [200] * 7
+    assert [reply.status_code for reply in replies] == [201] + [200] * 8
     assert {reply.content for reply in replies} == {(tmp_path / "local" / "plan.json").read_bytes()}
     problem(http.get(f"{replies[0].headers['location']}/subgraphs/0"), 404, "file-not-found")
+
+
+@pytest.mark.parametrize("headers", [{}, ASYNC])
+def test_graphs_of_any_size_follow_each_other_unmixed(server, headers):
+    for length, padding in ((9, 0), (2, 0), (5, 2**21), (1, 0)):
+        graph = chain(f"size{len(headers)}", ["Conv"] * length)
+        body = json.dumps({"graph": graph, "devices": DEVICES}) + " " * padding
+        reply = server.http.post("/v1/partitions", content=body, headers=headers)
+        if headers:
+            reply = server.http.get(f"/v1/partitions/{server.ended(reply.json()['id'])['plan_id']}")
+        assert reply.json()["subgraphs"][0]["nodes"] == [node["name"] for node in graph["nodes"]]
 
 
 def test_a_partition_config_may_be_a_file(http):
@@ -107,7 +120,10 @@ def test_downloads_have_etags_and_ranges(http):
         assert (part.status_code, part.content) == (206, whole.content[10:])
         head = http.head(url)
         assert (head.content, int(head.headers["content-length"])) == (b"", len(whole.content))
-        problem(http.get(url, headers={"Range": "bytes=99999999-"}), 416, "bad-range")
+        beyond = http.get(url, headers={"Range": "bytes=99999999-"})
+        problem(beyond, 416, "bad-range")
+        assert beyond.headers["content-range"] == f"bytes */{len(whole.content)}"
+        assert http.get(url, headers={"Range": "lines=1-2"}).content == whole.content
     assert len(tags) == 4
     assert zipfile.ZipFile(io.BytesIO(http.get(f"{path}/bundle").content)).testzip() is None
 

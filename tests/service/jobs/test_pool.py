@@ -6,7 +6,7 @@ import pytest
 
 from modelgraph.errors import PartitaError
 from service.jobs.pool import Pool
-from service.jobs.process import Caps
+from service.jobs.process import Caps, usable_memory
 from tests.support import worker_tasks
 
 MEMORY = 100 << 20
@@ -87,3 +87,12 @@ def test_calls_with_one_affinity_return_to_their_worker():
         assert [await pool.run(os.getpid, affinity=key) for key in "abba"] == [a, b, b, a]
 
     with_pool(scenario, size=2)
+
+
+@pytest.mark.parametrize("name", ["memory.max", "memory/memory.limit_in_bytes"])
+def test_a_containers_limit_stands_for_the_machines_memory(tmp_path, name):
+    (tmp_path / "memory").mkdir()
+    machine = psutil.virtual_memory().total
+    for text, expected in (("1048576\n", 2**20), ("max\n", machine), (f"{2**63 - 4096}\n", machine)):
+        (tmp_path / name).write_text(text)
+        assert usable_memory(tmp_path) == expected

@@ -1,5 +1,7 @@
 import hashlib
+import shutil
 import sqlite3
+import threading
 from contextlib import closing
 
 import pytest
@@ -101,7 +103,40 @@ def test_small_files_leave_the_index_once_they_are_synced(tmp_path):
     with closing(Store(tmp_path, 10**6)) as store:
         for number in range(70):
             put(store, number).close()
-        assert store.database.rows("SELECT count(*) FROM unsynced_files") == [(6,)]
+    with closing(Store(tmp_path, 10**6)) as store:
+        assert store.database.rows("SELECT count(*) FROM unsynced_files")[0][0] <= 6
+
+
+def test_no_publication_waits_for_that_batch_and_a_file_that_fails_it_stays_in_the_index(tmp_path, monkeypatch):
+    published = threading.Event()
+
+    def slow_sync(folder):
+        assert published.wait(30)
+        if folder.name == name(0):
+            raise OSError
+
+    monkeypatch.setattr("service.store.entries.sync_tree", slow_sync)
+    with closing(Store(tmp_path, 10**6)) as store:
+        for number in range(70):
+            put(store, number).close()
+        published.set()
+    (tmp_path / "plans" / name(0) / "file").unlink()
+    with closing(Store(tmp_path, 10**6)) as store:
+        assert store.database.rows("SELECT count(*) FROM unsynced_files")[0][0] <= 7
+        assert (tmp_path / "plans" / name(0) / "file").read_bytes() == bytes(100)
+
+
+@pytest.mark.parametrize("in_use", [False, True])
+def test_an_entry_that_was_removed_by_hand_is_missing_and_can_be_made_again(store, in_use):
+    lease = put(store, 0, key="request")
+    if not in_use:
+        lease.close()
+    shutil.rmtree(lease.folder)
+    assert (store.open("plans", name(0)), store.open_answer("request")) == (None, None)
+    put(store, 0, key="request").close()
+    lease.close()
+    assert (store.open_answer("request")[1].folder / "file").read_bytes() == bytes(100)
+    assert store.total_bytes == 100
 
 
 def test_uses_are_remembered_across_a_restart(tmp_path):
