@@ -49,11 +49,13 @@ def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[Tensor
         if not runnable:
             continue
         results = _results(start, rewritten, [feed for feed, _, _ in runnable])
-        for (_, is_extreme, want), got in zip(runnable, results, strict=True):
+        for (feed, is_extreme, want), got in zip(runnable, results, strict=True):
             if got is None and start is _on_reference:
                 return False
             if got is None:
                 raise NotCoveredError("onnxruntime runs the node, but not what it would become")
+            if is_extreme:
+                want = [_without_overflow(feed["in0"], got[0], want[0])]
             if not all(_agree(*pair, is_extreme, max_error) for pair in zip(got, want, strict=True)):
                 where = " on huge, infinite or NaN inputs" if is_extreme else ""
                 raise NotCoveredError(f"its result would differ{where}")
@@ -154,6 +156,15 @@ def _is_plain_recurrence(node: NodeProto) -> bool:
     """The reference evaluator ignores the other attributes, and the lengths."""
     plain = {"hidden_size", "layout", "direction", "linear_before_reset"}
     return not any(node.input[4:5]) and all(attribute.name in plain for attribute in node.attribute)
+
+
+def _without_overflow(x: Array, got: Array, want: Array) -> Array:
+    """A rewrite needn't overflow where the original does, as onnxruntime's Softplus of 100 does in float16."""
+    return (
+        np.where(np.isfinite(x) & np.isinf(want), got, want).astype(want.dtype)
+        if x.shape == got.shape == want.shape
+        else want
+    )
 
 
 def _agree(got: Any, want: Any, is_extreme: bool, max_error: float) -> bool:

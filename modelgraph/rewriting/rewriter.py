@@ -28,6 +28,7 @@ from modelgraph.rewriting.site import Site
 MAX_DEPTH = 12
 MAX_NEW_NODES = 20_000
 """For one node."""
+_NEEDS_APPROXIMATION = "only an approximation would do, which needs --approximate"
 
 Judge: TypeAlias = Callable[[Node], str | None]
 """Why the device refuses a node, as a clause."""
@@ -84,15 +85,15 @@ class Rewriter:
                 found.append(self._lowered(excerpt, way, above))
             except NotCoveredError as error:
                 reasons.append(str(error))
-        for expansion in sorted(found, key=lambda each: (each.max_error or 0, each.accessed_bytes, len(each.nodes))):
+        for expansion in sorted(found, key=_preference):
             try:
                 if expansion.max_error and not self._approximate:
-                    raise NotCoveredError("only an approximation would do, which needs --approximate")
+                    raise NotCoveredError(_NEEDS_APPROXIMATION)
                 is_checked = check(excerpt, expansion.nodes, expansion.weights, expansion.max_error or 0)
                 return replace(expansion, is_checked=is_checked)
             except NotCoveredError as error:
                 reasons.insert(0, str(error))
-        return reasons[0]
+        return _NEEDS_APPROXIMATION if _NEEDS_APPROXIMATION in reasons else reasons[0]
 
     def _lowered(self, excerpt: Excerpt, way: _Way, above: frozenset[str]) -> Expansion:
         model = self._inferred(excerpt, way.apply(excerpt))
@@ -126,15 +127,14 @@ class Rewriter:
         try:
             expansion = self.expand(excerpt, above)
         except NotCoveredError as error:
-            raise (error if "--approximate" in str(error) else _needs(node, why)) from None
+            raise (error if str(error) == _NEEDS_APPROXIMATION else _needs(node, why)) from None
         return expansion, expansion.placed(excerpt)
 
     def _inferred(self, excerpt: Excerpt, replacement: Replacement) -> OnnxModel:
         if len(replacement.nodes) > MAX_NEW_NODES:
             raise NotCoveredError(f"it would take over {MAX_NEW_NODES:,} nodes")
         try:
-            store = excerpt.source._program.store
-            program = read_program(excerpt.model(excerpt.nodes, []), store, self._options.max_nodes)
+            program = read_program(excerpt.model(excerpt.nodes, []), excerpt.source.store, self._options.max_nodes)
             context = Context(self._options, input_facts(program, self._options)[0], {}, self._schemas, str)
             model = OnnxModel(with_replacements(program, [replacement]), context)
         except InputError as error:
@@ -142,6 +142,10 @@ class Rewriter:
         for why in model.failures.values():
             raise NotCoveredError(f"what it would become is not valid: {why.rstrip('.')}")
         return model
+
+
+def _preference(expansion: Expansion) -> tuple[float, ...]:
+    return expansion.max_error or 0, expansion.accessed_bytes, len(expansion.nodes), len(expansion.rules)
 
 
 def _built(build: Callable[[Site], object], excerpt: Excerpt) -> Replacement:

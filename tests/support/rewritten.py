@@ -10,12 +10,13 @@ from devices.loading import devices_from
 from service.options import Options
 from service.partitioning import PartitionRequest, partition_into
 from tests.support.onnx_models import saved
-from tests.support.onnx_oracle import run_bundle
+from tests.support.onnx_oracle import run_whole
 
 
 class Rewritten(NamedTuple):
     plan: object
     outputs: dict
+    piece: onnx.ModelProto
 
     @property
     def ops(self):
@@ -34,7 +35,7 @@ def only(ops, **fields):
     return {"name": "npu", "ops": ops.split(), **fields}
 
 
-def rewritten(model, device, feed, **options):
+def rewritten(model, device, feed, run=run_whole, **options):
     """With no other device, there is a plan only if everything that this one lacks was rewritten."""
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch, "bundle")
@@ -43,6 +44,7 @@ def rewritten(model, device, feed, **options):
             saved(model, Path(scratch)), devices_from([device]), Options(rewrite=True, **options)
         )
         plan = partition_into(request, bundle)
-        for subgraph in plan.subgraphs:
-            onnx.checker.check_model(bundle / subgraph.file, full_check=True)
-        return Rewritten(plan, run_bundle(bundle, feed))
+        [subgraph] = plan.subgraphs
+        path = bundle / subgraph.file
+        onnx.checker.check_model(path, full_check=True)
+        return Rewritten(plan, run(path, {name: feed[name] for name in subgraph.input_names}), onnx.load(path))

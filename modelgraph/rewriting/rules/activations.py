@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from modelgraph.rewriting.rule import Value, built_in, has_constant
+from modelgraph.rewriting.rule import Value, built_in
 
 if TYPE_CHECKING:
     from modelgraph.rewriting.site import Site
@@ -25,8 +25,8 @@ def _softplus(s: "Site") -> Value:
     return s.op("Add", s.op("Relu", s.x), tail)
 
 
-def _sloped(s: "Site", slope: Value) -> Value:
-    return s.op("Sub", s.op("Relu", s.x), s.op("Mul", s.op("Relu", s.op("Neg", s.x)), slope))
+def _prelu(s: "Site") -> Value:
+    return s.op("Sub", s.op("Relu", s.x), s.op("Mul", s.op("Relu", s.op("Neg", s.x)), s.input(1)))
 
 
 def _leaky_relu_by_max(s: "Site") -> Value:
@@ -71,12 +71,6 @@ def _clip_by_relu(s: "Site") -> Value:
     return s.op("Add", above, low) if low else above
 
 
-def _one_sided_clip(s: "Site", side: str) -> Value:
-    bound = s.value(s.input(1))
-    s.require(len(s.inputs) == 2 and bound is not None and bound.ndim == 0, "its second input is not one number")
-    return s.op("Clip", s.x, **{side: np.asarray(bound).item()})
-
-
 def _gelu(s: "Site", inner: Value) -> Value:
     return s.op("Mul", s.op("Mul", s.x, 0.5), s.op("Add", inner, 1.0))
 
@@ -106,16 +100,13 @@ def _quick_gelu(s: "Site") -> Value:
 RULES = (
     built_in("hardsigmoid-by-clip", "HardSigmoid", "Mul Add Clip", _hard_sigmoid),
     built_in("softplus-by-exp", "Softplus", "Abs Neg Exp Add Log Relu", _softplus),
-    built_in("prelu-by-relu", "PRelu", "Relu Neg Mul Sub", lambda s: _sloped(s, s.input(1))),
+    built_in("prelu-by-relu", "PRelu", "Relu Neg Mul Sub", _prelu),
     built_in("leakyrelu-by-prelu", "LeakyRelu", "PRelu", lambda s: s.op("PRelu", s.x, s.attributes["alpha"])),
     built_in("leakyrelu-by-max", "LeakyRelu", "Mul Max", _leaky_relu_by_max),
-    built_in("leakyrelu-by-relu", "LeakyRelu", "Relu Neg Mul Sub", lambda s: _sloped(s, s.attributes["alpha"])),
     built_in("elu-by-min", "Elu", "Min Exp Sub Mul Relu Add", _elu),
-    built_in("relu-by-clip", "Relu", "Clip", lambda s: s.op("Clip", s.x, min=0.0)),
+    built_in("relu-by-clip", "Relu", "Clip", lambda s: s.op("Clip", s.x, min=0.0, max=math.inf)),
     built_in("clip-by-min-max", "Clip", "Max Min", _clip_by_min_max),
     built_in("clip-by-relu", "Clip", "Sub Relu", _clip_by_relu),
-    built_in("max-by-clip", "Max", "Clip", lambda s: _one_sided_clip(s, "min"), has_constant(1)),
-    built_in("min-by-clip", "Min", "Clip", lambda s: _one_sided_clip(s, "max"), has_constant(1)),
     built_in("gelu-by-erf", "Gelu", "Mul Erf Add", _gelu_by_erf, lambda n: n.attributes.get("approximate") != "tanh"),
     built_in(
         "gelu-by-tanh", "Gelu", "Mul Add Tanh", _gelu_by_tanh, lambda n: n.attributes.get("approximate") == "tanh"
