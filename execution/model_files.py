@@ -1,7 +1,7 @@
-"""ONNX files as `verify` and `bench` load them: changed in memory, with any external weights left on disk."""
+"""ONNX files that are changed in memory before they load, with any external weights left on disk."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,8 @@ import onnx
 import onnx.parser
 from google.protobuf.message import DecodeError
 
+from devices.spec import Runtime
+from execution.sessions import open_session
 from modelgraph.errors import InputError, PartitaError, quoted
 from modelgraph.text import decode, read_bytes
 
@@ -26,6 +28,22 @@ class ModelFile:
         """Tells a session that is made from bytes where the external data is."""
         if self._data_folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", self._data_folder)
+
+    def open(
+        self,
+        runtime: Runtime,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
+        adjust: Callable[[Any], None] | None = None,
+        alone: bool = False,
+    ) -> Any:
+        """As `open_session` does."""
+
+        def adjusted(options: Any) -> None:
+            self.point_to_data(options)
+            if adjust:
+                adjust(options)
+
+        return open_session(self.proto.SerializeToString(), runtime, custom_ops, adjusted, alone)
 
     def seed(self) -> list[str]:
         """Gives a seed to each random node that has none, and returns the random operators."""

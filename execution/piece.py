@@ -52,7 +52,12 @@ class Piece:
         self.number = number
         self._title = piece_title(number, subgraph)
         try:
-            session = open_session(model, runtime, custom_ops, adjust)
+            if isinstance(model, Path) and any((model.parent / name).is_symlink() for name in subgraph.data_files):
+                from execution.model_files import ModelFile
+
+                session = ModelFile(model).open(runtime, custom_ops, adjust)
+            else:
+                session = open_session(model, runtime, custom_ops, adjust)
         except InputError as error:
             raise InputError(error.code, f"Can't load {self._title}. {error}", error.field) from None
         except Exception as error:

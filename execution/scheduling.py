@@ -43,8 +43,9 @@ class _Request:
         return self.finished
 
     def result(self) -> Sequence[Any]:
-        if not self.finished:
-            self.gate.acquire()
+        # A signal that comes just before the wait, or to another thread, doesn't interrupt it.
+        while not self.finished:
+            self.gate.acquire(timeout=_BRIEF_SECONDS)
         if self.error:
             raise self.error
         outputs, self.outputs = self.outputs, []
@@ -101,7 +102,7 @@ class Scheduler:
                     task = self._take_own(request)
             return request.result()
         except BaseException:
-            self.cancel(request)
+            self.cancel(request, interrupted=True)
             raise
 
     def submit(self, inputs: Sequence[Any], in_flight: int) -> _Request:
@@ -111,17 +112,18 @@ class Scheduler:
                 self._enqueue(request)
                 self._wake()
         except BaseException:
-            self.cancel(request)
+            self.cancel(request, interrupted=True)
             raise
         return request
 
-    def cancel(self, request: _Request) -> None:
+    def cancel(self, request: _Request, interrupted: bool = False) -> None:
         request.fail(closed_error())
         # The garbage collector may drop an abandoned stream on a thread that holds the lock.
         if not self._lock.acquire(timeout=1):
             return
         try:
-            self._repair(request)
+            if interrupted:
+                self._repair(request)
             self._settle(request)
             self._admit()
             self._wake()
@@ -129,6 +131,10 @@ class Scheduler:
             self._lock.release()
 
     def close(self) -> None:
+        if threading.current_thread() in self._workers:
+            # The garbage collector called, maybe while this worker holds the lock.
+            threading.Thread(target=self.close).start()
+            return
         with self._lock:
             self._closed = True
             for request in [*self._queued, *self._active]:
@@ -140,8 +146,7 @@ class Scheduler:
             self._startable.clear()
             self._wake()
         for worker in self._workers:
-            if worker is not threading.current_thread():
-                worker.join()
+            worker.join()
 
     def _work(self) -> None:
         alarm = threading.Lock()

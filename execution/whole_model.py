@@ -11,7 +11,7 @@ from execution.feeds import FeedChecker, input_specs
 from execution.made_up_inputs import Shape, inputs_of, working_inputs
 from execution.model_files import ModelFile
 from execution.piece import load_fault
-from execution.sessions import cause_of, open_session, run_options
+from execution.sessions import cause_of, run_options
 from execution.tensor_files import read_tensors
 from execution.values import Caller, for_python, for_session
 from modelgraph.errors import InputError, PartitaError, listed
@@ -28,14 +28,9 @@ class WholeModel:
         adjust: Callable[[Any], None] | None = None,
         alone: bool = False,
     ) -> None:
-        def adjusted(options: Any) -> None:
-            file.point_to_data(options)
-            if adjust:
-                adjust(options)
-
         _check_same_ends(file, plan)
         try:
-            session = open_session(file.proto.SerializeToString(), runtime, custom_ops, adjusted, alone)
+            session = file.open(runtime, custom_ops, adjust, alone)
         except PartitaError:
             raise
         except Exception as error:

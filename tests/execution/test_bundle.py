@@ -5,9 +5,9 @@ import pytest
 
 from execution import bundle as bundles
 from partita import Executor, PartitaError
-from tests.support.bundles import bundle_of, contents, dealt, edit_plan, layers, npz
+from tests.support.bundles import bundle_of, contents, dealt, edit_plan, layers, npz, plan_of
 from tests.support.command import partita, partition
-from tests.support.onnx_models import floats
+from tests.support.onnx_models import floats, model_from
 from tests.support.onnx_oracle import assert_same, run_whole
 
 FEED = {"x": floats(2, 8)}
@@ -80,6 +80,18 @@ def test_a_bundle_opens_in_each_of_its_forms(bundle, form):
 def test_a_plan_that_cannot_run_is_refused(bundle, change, said):
     edit_plan(bundle, change)
     assert said in refusal(bundle)
+
+
+def test_a_bundle_of_links_into_a_content_store_runs(tmp_path):
+    text = "g (float[1, 1024] x) => (float[1, 1024] y) { a = MatMul(x, w) t = Tanh(a) y = MatMul(t, w) }"
+    model, feed = model_from(text, w=floats(1024, 1024) / 32), {"x": floats(1, 1024)}
+    bundle = bundle_of(tmp_path, model, dealt(["MatMul"]))
+    assert plan_of(bundle)["data_files"]
+    for number, path in enumerate(list(bundle.iterdir())):
+        (tmp_path / str(number)).mkdir()
+        path.symlink_to(path.rename(tmp_path / str(number) / "blob"))
+    with Executor.open(bundle) as executor:
+        assert_same(executor.run(feed), run_whole(model, feed))
 
 
 def test_damaged_files_are_named(bundle):

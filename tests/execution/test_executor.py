@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from execution import scheduling
 from execution.piece import Piece
 from partita import Executor, PartitaError
-from tests.support.bundles import FOREVER, bundle_of, counting, dealt, layers, lookup, npz, plan_of, workers
+from tests.support.bundles import FOREVER, bundle_of, counting, dealt, layers, lookup, npz, plan_of, wait_for, workers
 from tests.support.command import partita
 from tests.support.onnx_models import floats, model_from
 from tests.support.onnx_oracle import assert_same, run_whole, session
@@ -228,6 +228,16 @@ def test_an_abandoned_stream_stops_its_requests(endless):
         assert executor.run(count_to(5))["y"] == 5
 
 
+def test_an_executor_and_stream_dropped_on_a_worker_end_cleanly(chain, before_piece):
+    """The garbage collector runs on any thread."""
+    before, dropping = len(workers()), threading.Event()
+    before_piece(lambda number, inputs: number == 5 and len(inputs[0]) == 2 and dropping.wait(30) and held.clear())
+    held = [Executor.open(chain).stream(FEEDS, in_flight=2)]
+    next(held[0])
+    dropping.set()
+    wait_for(lambda: not held and len(workers()) == before)
+
+
 def test_closing_ends_running_and_waiting_requests(endless, before_piece):
     looping = threading.Event()
     before_piece(lambda number, inputs: number == 1 and looping.set())
@@ -242,11 +252,11 @@ def test_closing_ends_running_and_waiting_requests(endless, before_piece):
 
 def test_ctrl_c_stops_a_piece_that_would_never_end(endless, tmp_path):
     script = """
-import os, sys
+import signal, sys
 from execution.piece import Piece
 from service.cli.main import main
 run = Piece.run
-Piece.run = lambda piece, *rest: (piece.number == 1 and os.kill(os.getpid(), 2), run(piece, *rest))[1]
+Piece.run = lambda piece, *rest: (piece.number == 1 and signal.raise_signal(signal.SIGINT), run(piece, *rest))[1]
 sys.exit(main())
 """
     inputs = npz(tmp_path / "in.npz", **count_to(FOREVER))

@@ -83,6 +83,16 @@ def test_tolerances_can_be_set(tmp_path):
     assert [verify(bundle, *flags).status for flags in ((), ("--atol", 1), ("--rtol", "nan"))] == [1, 0, 2]
 
 
+def test_an_approximated_bundle_is_judged_by_its_own_error(tmp_path):
+    model = model_from("g (float[64] x) => (float[64] y) { a = Mul(x, x) g = Gelu(a) y = Add(g, x) }", opset=20)
+    devices = dealt(["Mul", "Add", "Tanh", "Pow"], launch_ms=1)
+    bundle = bundle_of(tmp_path, model, devices, "--rewrite", "--approximate")
+    result = verify(bundle, "--json").json()
+    assert 0 < result["outputs"]["y"]["max_error"] < result["tolerance"]["atol"]
+    assert any("approximated" in note for note in result["notes"])
+    assert verify(bundle, "--rtol", 0, "--atol", 1e-6).status == 1
+
+
 def test_a_random_model_is_said_to_be_and_is_still_checked(tmp_path):
     text = "g (float[9] x) => (float[9] y) { r = RandomNormalLike(x) s = Add(x, r) y = Mul(s, w) }"
     bundle = bundle_of(tmp_path, model_from(text, w=floats(9)), dealt(["Mul"]))
