@@ -6,11 +6,12 @@ from collections.abc import Iterator, Mapping
 
 from devices.spec import Device
 from devices.support import Support
-from modelgraph.errors import did_you_mean, listed, printable
+from modelgraph.errors import listed, printable, quoted
 from modelgraph.graph import Graph
-from modelgraph.quantities import counted, duration
+from modelgraph.quantities import counted, duration, size
 from partitioners.layout import Layout, Subgraph, assignment_of
 from partitioners.limits import violations
+from partitioners.mismatches import mismatched_names
 from partitioners.packing import weight_room, weights_of
 from partitioners.plan import MoveReason
 from partitioners.problem import Problem
@@ -30,7 +31,7 @@ _BARRED_BY = {
 
 
 def cautions(problem: Problem, layout: Layout, moves: _Moves, timing: Timing) -> Iterator[str]:
-    yield from _unknown_cost_keys(problem)
+    yield from mismatched_names(problem)
     used = {problem.instances[instance].device_index for instance, _ in layout}
     for index, device in enumerate(problem.devices.devices[:-1]):
         if index not in used and problem.nodes:
@@ -69,18 +70,6 @@ def shape_flags(graph: Graph) -> list[str]:
     ]
 
 
-def _unknown_cost_keys(problem: Problem) -> Iterator[str]:
-    """Times for devices that aren't listed are fine, unless a listed one has none: then one is misspelt."""
-    keys = {key for node in problem.nodes for key in node.cost_ms or ()}
-    names = [device.name for device in problem.devices.devices]
-    unknown, untimed = sorted(keys.difference(names)), [name for name in names if name not in keys]
-    if unknown and untimed:
-        yield (
-            f"Nodes take 1 ms on {listed(untimed)}, since cost_ms has times for {listed(unknown)} instead."
-            f"{did_you_mean(unknown[0], untimed)}"
-        )
-
-
 def _why_idle(problem: Problem, device: Device, moves: _Moves) -> str:
     support = Support(device)
     refusals = [support.refusal(node) for node in problem.nodes]
@@ -110,16 +99,26 @@ def _spills(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:
         if reason == "out-of-memory" and not problem.instances[instance].is_fallback
     }
     # A search moves nothing, so what it left on the fallback for want of room is found by looking.
-    spilled = {**_without_room(problem, layout, assignment), **spilled}
-    on_fallback = [instance for node, instance in spilled.items() if problem.instances[assignment[node]].is_fallback]
-    for name, count in Counter(problem.instances[instance].device.name for instance in on_fallback).items():
+    spilled = {**_without_room(problem, layout, assignment, spilled), **spilled}
+    by_device: dict[str, list[int]] = {}
+    for node, instance in sorted(spilled.items()):
+        if problem.instances[assignment[node]].is_fallback:
+            by_device.setdefault(problem.instances[instance].device.name, []).append(node)
+    sizes, room = problem.topology.weight_bytes, weight_room(problem)
+    for name, nodes in by_device.items():
+        weights = {node: sum(sizes[weight] for weight in problem.topology.weights[node]) for node in nodes}
+        largest = max(nodes, key=weights.__getitem__)
+        remedy = "Raise its limit or its count"
+        if weights[largest] > room[spilled[largest]]:
+            alone = f"{quoted(problem.nodes[largest].name)} alone has {size(weights[largest])} of weights"
+            remedy = f"{alone}, more than an instance holds. Raise its limit"
         yield (
-            f"Memory limits on {printable(name)} spilled {counted(count, 'node')} to the fallback. "
-            "Raise its limit or its count, or set last_resort on the fallback to make this an error."
+            f"Memory limits on {printable(name)} spilled {counted(len(nodes), 'node')} to the fallback. "
+            f"{remedy}, or set last_resort on the fallback to make this an error."
         )
 
 
-def _without_room(problem: Problem, layout: Layout, assignment: list[int]) -> dict[int, int]:
+def _without_room(problem: Problem, layout: Layout, assignment: list[int], known: dict[int, int]) -> dict[int, int]:
     """Nodes on the fallback whose weights fit on no accelerator that may run them, each with its first."""
     room, sizes = weight_room(problem), problem.topology.weight_bytes
     if min(room) == float("inf"):
@@ -130,7 +129,7 @@ def _without_room(problem: Problem, layout: Layout, assignment: list[int]) -> di
     left = [limit - sum(sizes[weight] for weight in weights) for limit, weights in zip(room, held, strict=True)]
     found = {}
     for node, instance in enumerate(assignment):
-        if problem.instances[instance].is_fallback and problem.topology.weights[node]:
+        if problem.instances[instance].is_fallback and problem.topology.weights[node] and node not in known:
             weights = weights_of(problem, [node])
             others = [other for other in problem.allowed[node] if not problem.instances[other].is_fallback]
             if others and all(sum(sizes[each] for each in weights - held[other]) > left[other] for other in others):

@@ -1,21 +1,33 @@
 """Turns a wish for each node's instance into a layout that keeps every limit."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 
 from modelgraph.errors import NoPlanError
 from partitioners.grouping import group
 from partitioners.layout import Layout, Subgraph
 from partitioners.limits import Violation, is_bound_to_device, violations
-from partitioners.memory import plan_memory, weight_bytes
-from partitioners.packing import pack, weight_room, weights_of
+from partitioners.packing import pack, twins_of, weight_room, weights_of
 from partitioners.plan import MoveReason
 from partitioners.problem import Problem
-from partitioners.simulator import simulate
 
-# Each round takes O(N + E). Past this many, each takes whole instances from the nodes at fault, which soon ends it.
+# Each round takes O(N + E), so their number must not grow with the graph. The patient ones take the least that might
+# do. The hasty ones take half of an instance's nodes off its device, and later ones all that can go.
 _PATIENT_ROUNDS = 24
+_HASTY_ROUNDS = 36
+_MOST_ROUNDS = 48
+# Subgraphs may merge where they land, so the first rounds move them by one instance only.
+_STEPWISE_ROUNDS = 8
+# Requests in flight multiply the tensors, and a spill may leave few in flight: so room goes a part at a time.
+_LEAST_ROOM_KEPT = 0.8
+
+_REASONS: dict[str, MoveReason] = {
+    "max_memory_bytes": "out-of-memory",
+    "max_subgraphs": "too-many-subgraphs",
+    "min_subgraph_size": "below-minimum-size",
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,102 +37,133 @@ class Fitted:
     """For each node that didn't get its wish: the instance that it wished for, and why not."""
 
 
-def fit(problem: Problem, preferred: Sequence[int]) -> Fitted:
+def fit(problem: Problem, preferred: Sequence[int], may_repeat: Callable[[], bool] = lambda: True) -> Fitted:
     """Pack, group and check; take away what broke a limit, and repeat.
 
-    Nodes only ever lose candidates, so this ends. Each round groups afresh, so a move can't leave a cycle.
+    Each round groups afresh, so a move can't leave a cycle. It gives up when `may_repeat` says no.
     """
-    repair = _Repair(problem)
-    rounds = 0
-    while True:
-        needs_packing = repair.barred or problem.topology.groups or min(repair.room) < math.inf
-        assignment = pack(problem, preferred, repair.room, repair.barred) if needs_packing else preferred
+    repair = _Repair(problem, preferred)
+    for rounds in count(1):
+        assignment = repair.assignment()
         layout = group(problem, assignment)
         broken = violations(problem, layout)
         if not broken:
-            return Fitted(layout, repair.moves(preferred, assignment))
-        rounds += 1
-        if not repair.answer(broken, layout, is_patient=rounds <= _PATIENT_ROUNDS):
-            cause = broken[0].describe(problem)
-            raise NoPlanError("no-plan-found", f"The nodes can't move elsewhere, and {cause}.", "devices")
+            return Fitted(layout, repair.moves(assignment))
+        is_spent = rounds >= _MOST_ROUNDS + len(problem.devices.devices)
+        if is_spent or not may_repeat() or not repair.answer(broken, layout, rounds):
+            break
+    raise NoPlanError("no-plan-found", f"The nodes can't move elsewhere, and {broken[0].describe(problem)}.", "devices")
 
 
 class _Repair:
     """What has been taken away so far: room from instances, and instances from nodes."""
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, preferred: Sequence[int]) -> None:
         self._problem = problem
+        self._preferred = preferred
         self._leader = {node: members[0] for members in problem.topology.groups for node in members}
-        self.room = weight_room(problem)
-        self.barred: dict[int, dict[int, MoveReason]] = {}
+        self._twins = twins_of(problem)
+        self._room = weight_room(problem)
+        self._choices = list(problem.allowed)
+        self._is_narrowed = False
+        self._reasons: dict[int, MoveReason] = {}
         self._bar_oversized_nodes()
+
+    def assignment(self) -> Sequence[int]:
+        if self._is_narrowed or self._leader or min(self._room) < math.inf:
+            return pack(self._problem, self._preferred, self._room, self._choices)
+        return self._preferred
 
     def _bar_oversized_nodes(self) -> None:
         problem, topology = self._problem, self._problem.topology
-        limits = [instance.device.max_memory_bytes for instance in problem.instances]
-        limited = [(instance, limit) for instance, limit in enumerate(limits) if limit is not None]
-        for node in range(len(problem.nodes) if limited else 0):
-            size = sum(topology.tensor_bytes[tensor] for tensor in topology.reads[node] + topology.writes[node])
-            size += sum(topology.weight_bytes[weight] for weight in weights_of(problem, [node]))
-            self._bar([node], [instance for instance, limit in limited if size > limit], "out-of-memory")
+        limits = {
+            twins: limit
+            for twins, instance in zip(self._twins, problem.instances, strict=True)
+            if (limit := instance.device.max_memory_bytes) is not None
+        }
+        sizes = [
+            sum([topology.tensor_bytes[tensor] for tensor in topology.reads[node] + topology.writes[node]])
+            + sum([topology.weight_bytes[weight] for weight in topology.weights[node]])
+            for node in range(len(problem.nodes) if limits else 0)
+        ]
+        for twins, limit in limits.items():
+            self._bar([node for node, size in enumerate(sizes) if size > limit], twins, "out-of-memory")
 
-    def answer(self, broken: list[Violation], layout: Layout, is_patient: bool) -> bool:
+    def answer(self, broken: list[Violation], layout: Layout, rounds: int) -> bool:
         """Take something away for each violation. False if there is nothing left to take."""
+        held: list[list[Subgraph]] = [[] for _ in self._twins]
+        for subgraph in layout:
+            held[subgraph.instance].append(subgraph)
         # Spilling changes the subgraphs, so their sizes are judged only once memory is settled.
-        crowded = [violation for violation in broken if violation.limit == "max_memory_bytes"]
+        broken = [violation for violation in broken if violation.limit == "max_memory_bytes"] or broken
+        if rounds > _HASTY_ROUNDS:
+            faults = {self._twins[violation.instance]: _REASONS[violation.limit] for violation in broken}
+            if sum(self._bar(range(len(self._choices)), twins, reason) for twins, reason in faults.items()):
+                return True
         changed = False
-        for violation in crowded or broken:
-            own = [] if is_patient and violation.nodes else [s for s in layout if s.instance == violation.instance]
+        for violation in broken:
             if violation.limit == "max_memory_bytes":
-                changed |= self._relieve(violation, layout, own, is_patient)
+                changed |= self._relieve(violation, held[violation.instance], rounds <= _PATIENT_ROUNDS)
             elif violation.limit == "max_subgraphs":
-                changed |= self._thin_out(violation, own)
+                changed |= self._thin_out(violation, held, rounds <= _STEPWISE_ROUNDS)
             else:
-                device = self._problem.instances[violation.instance].device_index
-                twins = [index for index, each in enumerate(self._problem.instances) if each.device_index == device]
-                changed |= self._bar(violation.nodes, twins, "below-minimum-size")
+                changed |= self._bar(violation.nodes, self._twins[violation.instance], "below-minimum-size")
         return changed
 
-    def _relieve(self, violation: Violation, layout: Layout, own: list[Subgraph], is_patient: bool) -> bool:
-        instance = violation.instance
-        if violation.nodes and is_patient:
-            return self._bar(violation.nodes, [instance], "out-of-memory")
-        weights = weight_bytes(self._problem, layout)[instance]
-        if weights and is_patient:
-            memory = plan_memory(self._problem, layout, simulate(self._problem, layout), 1)
-            # A weight that several subgraphs load frees more than its size.
-            fewer = max(0, weights - math.ceil(violation.excess * weights / memory.loaded_weight_bytes[instance]))
-            self.room[instance] = fewer
-            return True
+    def _relieve(self, violation: Violation, own: list[Subgraph], is_patient: bool) -> bool:
+        problem, instance = self._problem, violation.instance
+        sizes = problem.topology.weight_bytes
         nodes = [node for subgraph in own for node in subgraph.nodes]
-        return self._bar(nodes[len(nodes) // 2 :], [instance], "out-of-memory") or self._bar(
-            nodes, [instance], "out-of-memory"
+        later = nodes[len(nodes) // 2 :]
+        if not is_patient and self._bar(later, self._twins[instance], "out-of-memory"):
+            return True
+        if violation.nodes and self._bar(violation.nodes, [instance], "out-of-memory"):
+            return True
+        if not violation.nodes and (weights := sum(sizes[weight] for weight in weights_of(problem, nodes))):
+            # A weight that several subgraphs load frees more than its size.
+            loaded = sum(sizes[weight] for subgraph in own for weight in weights_of(problem, subgraph.nodes))
+            least = int(weights * _LEAST_ROOM_KEPT) if is_patient and problem.objective == "throughput" else 0
+            self._room[instance] = max(least, weights - math.ceil(violation.excess * weights / loaded))
+            return True
+        return self._bar(later, [instance], "out-of-memory") or self._bar(nodes, [instance], "out-of-memory")
+
+    def _thin_out(self, violation: Violation, held: list[list[Subgraph]], is_stepwise: bool) -> bool:
+        """Keep the subgraphs that do the most work. The rest go one instance on, or are dealt to all its twins."""
+        problem, instance = self._problem, violation.instance
+        node_ms, most = problem.instances[instance].node_ms, len(held[instance]) - violation.excess
+        ranked = sorted(
+            held[instance], key=lambda each: (is_bound_to_device(problem, each), sum(node_ms[n] for n in each.nodes))
         )
-
-    def _thin_out(self, violation: Violation, own: list[Subgraph]) -> bool:
-        """Give up the subgraphs that do the least work."""
-        node_ms = self._problem.instances[violation.instance].node_ms
-        own.sort(key=lambda each: (is_bound_to_device(self._problem, each), sum(node_ms[node] for node in each.nodes)))
-        nodes = [node for subgraph in own[: violation.excess] for node in subgraph.nodes]
-        return self._bar(nodes, [violation.instance], "too-many-subgraphs")
-
-    def _bar(self, nodes: Iterable[int], instances: Sequence[int], reason: MoveReason) -> bool:
-        """Keep `nodes` off `instances`, but for those that would have nowhere to go."""
+        surplus = ranked[: violation.excess]
+        last = instance + 1 if is_stepwise else self._twins[instance].stop
         changed = False
-        for node in nodes if instances else ():
-            leader = self._leader.get(node, node)
-            before = self.barred.get(leader, {})
-            after: dict[int, MoveReason] = {**dict.fromkeys(instances, reason), **before}
-            if len(after) > len(before) and not after.keys() >= set(self._problem.allowed[node]):
-                self.barred[leader] = after
-                changed = True
+        for taker in range(instance + 1, last + 1):
+            share = len(surplus) if taker == last else min(len(surplus), most - len(held[taker]))
+            nodes = [node for _ in range(share) for node in surplus.pop().nodes]
+            changed |= self._bar(nodes, range(instance, taker), "too-many-subgraphs")
         return changed
 
-    def moves(self, preferred: Sequence[int], assignment: Sequence[int]) -> dict[int, tuple[int, MoveReason]]:
+    def _bar(self, nodes: Iterable[int], instances: Collection[int], reason: MoveReason) -> bool:
+        """Keep `nodes` off `instances`, but for those that would have nowhere to go."""
+        narrowed: dict[tuple[int, ...], tuple[int, ...]] = {}
+        changed = False
+        for node in nodes:
+            leader = self._leader.get(node, node)
+            before = self._choices[leader]
+            if before not in narrowed:
+                narrowed[before] = tuple(instance for instance in before if instance not in instances)
+            if 0 < len(narrowed[before]) < len(before):
+                self._choices[leader] = narrowed[before]
+                self._is_narrowed = changed = True
+                if self._preferred[leader] in instances:
+                    self._reasons.setdefault(leader, reason)
+        return changed
+
+    def moves(self, assignment: Sequence[int]) -> dict[int, tuple[int, MoveReason]]:
         found: dict[int, tuple[int, MoveReason]] = {}
-        for node, (wish, instance) in enumerate(zip(preferred, assignment, strict=True)):
+        for node, (wish, instance) in enumerate(zip(self._preferred, assignment, strict=True)):
             if wish != instance:
                 leader = self._leader.get(node, node)
-                otherwise: MoveReason = "out-of-memory" if wish == preferred[leader] else "group"
-                found[node] = (wish, self.barred.get(leader, {}).get(wish, otherwise))
+                is_led = wish != self._preferred[leader]
+                found[node] = (wish, "group" if is_led else self._reasons.get(leader, "out-of-memory"))
         return found

@@ -7,8 +7,8 @@ from typing import Literal
 
 from modelgraph.errors import printable, quoted
 from partitioners.layout import Layout, Subgraph, assignment_of
-from partitioners.memory import plan_memory, weight_bytes
-from partitioners.pipelining import requests_in_flight
+from partitioners.memory import Memory, plan_memory, weight_bytes
+from partitioners.pipelining import fewest_conceivable, requests_in_flight
 from partitioners.problem import Problem
 from partitioners.simulator import simulate
 
@@ -73,14 +73,21 @@ def _memory(problem: Problem, layout: Layout) -> list[Violation]:
     if all(limit is None for limit in limits):
         return []
     timing = simulate(problem, layout)
-    memory = plan_memory(problem, layout, timing, requests_in_flight(timing, problem.objective))
-    found = []
-    for instance, limit in enumerate(limits):
-        if limit is not None and memory.peak_bytes(instance) > limit:
-            own = [node for where, nodes in layout if where == instance for node in nodes]
-            crowded = [node for node in own if memory.live_at_node[node] > limit]
-            found.append(Violation("max_memory_bytes", instance, memory.peak_bytes(instance) - limit, crowded))
-    return found
+    # Simulating the stream is dear, and more requests in flight can only take more memory.
+    fewest = fewest_conceivable(timing, problem.objective)
+    found = _over(limits, layout, plan_memory(problem, layout, timing, fewest))
+    if found or (in_flight := requests_in_flight(timing, problem.objective)) == fewest:
+        return found
+    return _over(limits, layout, plan_memory(problem, layout, timing, in_flight))
+
+
+def _over(limits: list[int | None], layout: Layout, memory: Memory) -> list[Violation]:
+    over = {at: limit for at, limit in enumerate(limits) if limit is not None and memory.peak_bytes(at) > limit}
+    crowded: dict[int, list[int]] = {instance: [] for instance in over}
+    for instance, nodes in layout:
+        if instance in over:
+            crowded[instance] += [node for node in nodes if memory.live_at_node[node] > over[instance]]
+    return [Violation("max_memory_bytes", at, memory.peak_bytes(at) - limit, crowded[at]) for at, limit in over.items()]
 
 
 def _sizes(problem: Problem, layout: Layout) -> list[Violation]:

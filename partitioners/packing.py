@@ -1,10 +1,10 @@
 """Puts each node on the first instance with room for its weights."""
 
 import math
-from collections.abc import Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Sequence
 
 from modelgraph.errors import NoPlanError, quoted
-from partitioners.plan import MoveReason
 from partitioners.problem import Problem
 
 # A node with less than this share of an instance's room stays with its neighbours.
@@ -30,36 +30,40 @@ def weight_room(problem: Problem) -> list[float]:
     ]
 
 
-def pack(
-    problem: Problem,
-    preferred: Sequence[int],
-    room: Sequence[float],
-    barred: Mapping[int, Mapping[int, MoveReason]],
-) -> list[int]:
-    """First fit, from each node's preferred instance on through its later candidates: O(N x instances).
+def twins_of(problem: Problem) -> list[range]:
+    """By instance: all the instances of its device."""
+    twins: list[range] = []
+    for device in problem.devices.devices:
+        twins += [range(len(twins), len(twins) + device.count)] * device.count
+    return twins
 
-    `barred` has the instances that a unit, known by its first node, must keep off.
+
+def pack(
+    problem: Problem, preferred: Sequence[int], room: Sequence[float], choices: Sequence[tuple[int, ...]]
+) -> list[int]:
+    """First fit, from each node's preferred instance on through its later `choices`: O(N x instances).
+
     Nodes with no way out are packed first, so that others don't take their room.
     """
-    sizes = problem.topology.weight_bytes
+    sizes, twins = problem.topology.weight_bytes, twins_of(problem)
+    light = [_LIGHT_SHARE * limit for limit in weight_room(problem)]
     left = list(room)
     held: list[set[int]] = [set() for _ in room]
+    placed: set[int] = set()
     overflow: dict[int, int] = {}
     assignment = [0] * len(preferred)
-
-    def freedom(unit: Sequence[int]) -> int:
-        allowed = problem.allowed[unit[0]]
-        return 0 if len(allowed) == 1 else 1 + any(room[instance] == math.inf for instance in reversed(allowed))
-
-    for unit in sorted(units_of(problem), key=freedom):
+    freedom = {
+        allowed: 0 if len(allowed) == 1 else 1 + any(room[instance] == math.inf for instance in allowed)
+        for allowed in set(problem.allowed)
+    }
+    for unit in sorted(units_of(problem), key=lambda unit: freedom[problem.allowed[unit[0]]]):
         wish, weights = preferred[unit[0]], weights_of(problem, unit)
-        choices = [each for each in problem.allowed[unit[0]] if each not in barred.get(unit[0], ())]
+        whole, is_shared = sum([sizes[weight] for weight in weights]), not placed.isdisjoint(weights)
         # Every bias and Relu would fit back on a full instance, at the price of two cuts each.
-        is_light = sum([sizes[weight] for weight in weights]) <= _LIGHT_SHARE * room[wish]
+        is_light = whole <= light[wish]
         start = overflow.get(wish, wish) if is_light else wish
-        start = start if start in choices else wish
-        for instance in sorted(choices, key=lambda each: (each < start, each != wish and each < start, each)):
-            needed = sum([sizes[weight] for weight in weights - held[instance]])
+        for instance in _in_turn(choices[unit[0]], wish, start, twins[wish].stop):
+            needed = sum([sizes[weight] for weight in weights - held[instance]]) if is_shared else whole
             if needed <= left[instance]:
                 break
         else:
@@ -67,9 +71,16 @@ def pack(
             raise NoPlanError("no-plan-found", message, "devices")
         left[instance] -= needed
         held[instance] |= weights
-        is_twin = problem.instances[instance].device_index == problem.instances[wish].device_index
-        if is_twin and wish in choices and (instance != start or not is_light):
+        placed |= weights
+        if (instance != start or not is_light) and instance in twins[wish] and wish in choices[unit[0]]:
             overflow[wish] = instance
         for node in unit:
             assignment[node] = instance
     return assignment
+
+
+def _in_turn(choices: tuple[int, ...], wish: int, start: int, next_device: int) -> tuple[int, ...]:
+    """The device's instances from `start` on, and then from `wish`; later devices; and earlier ones last."""
+    at_wish, at_start = bisect_left(choices, wish), bisect_left(choices, start)
+    at_next = bisect_left(choices, next_device)
+    return choices[at_start:at_next] + choices[at_wish:at_start] + choices[at_next:] + choices[:at_wish]

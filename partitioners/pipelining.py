@@ -12,15 +12,21 @@ _MEASURED_ROUNDS = 4
 _MOST_EVENTS = 1_000_000
 
 
+def fewest_conceivable(timing: Timing, objective: Objective) -> int:
+    """What Little's law asks for: latency / period."""
+    if objective == "latency" or timing.period_ms <= 0:
+        return 1
+    return max(1, math.ceil(timing.latency_ms / timing.period_ms / _TOLERANCE))
+
+
 def requests_in_flight(timing: Timing, objective: Objective) -> int:
     """The fewest that come within 1% of the period, found by simulating the stream.
 
-    Little's law gives the least that could do, latency / period. A plan that returns to an instance needs more,
-    since its requests wait for each other.
+    A plan that returns to an instance needs more than `fewest_conceivable`, since its requests wait for each other.
     """
     if objective == "latency" or timing.period_ms <= 0:
         return 1
-    count = max(1, math.ceil(timing.latency_ms / timing.period_ms / _TOLERANCE))
+    count = fewest_conceivable(timing, objective)
     most = 4 * len({step.instance for step in timing.steps})
     events = 0
     while count < most:

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from partitioners import fitting, remedies
 from tests.support.json_graphs import CPU, chain, graph_of, layout, node, npu, planned, random_graph, refused, where
 
 STRATEGIES = ["greedy-first-support", "branch-parallel", "cost-based"]
@@ -125,3 +126,45 @@ def test_with_an_unlimited_fallback_every_limit_is_met(tmp_path, seed, objective
         assert instance["peak_bytes"] <= limits.get("max_memory_bytes", instance["peak_bytes"])
         assert len(sizes) <= limits.get("max_subgraphs", len(sizes))
         assert all(size >= limits.get("min_subgraph_size", 1) for size in sizes)
+
+
+def test_a_spill_that_more_instances_would_not_cure_names_its_node(tmp_path):
+    [warning] = planned(tmp_path, weighing(1, 50), [npu("a", max_weight_bytes=10), CPU])["warnings"]
+    assert '"n1" alone has 50 B of weights' in warning
+    assert "count" not in warning
+
+
+def test_a_light_node_goes_back_to_an_instance_with_room_before_it_spills(tmp_path):
+    plan = planned(tmp_path, weighing(900, 1000, 1), [npu("a", count=2, max_weight_bytes=1000), CPU])
+    assert where(plan) == {"n0": "npu:0", "n1": "npu:1", "n2": "npu:0"}
+
+
+def test_subgraphs_are_dealt_to_more_instances_than_there_are_rounds(tmp_path):
+    plan = planned(tmp_path, chain(*"ab" * 110), [npu("a", count=100, max_subgraphs=1), CPU])
+    assert [instance["subgraphs"] for instance in plan["instances"][:-1]] == [1] * 100
+
+
+def test_the_largest_node_named_is_one_that_a_limit_applies_to(tmp_path):
+    graph = weighing(900, 6, 7)
+    graph["nodes"][0]["op"] = "b"
+    message = refused(tmp_path, graph, [npu("a", max_weight_bytes=10), LAST_RESORT], status=3)
+    assert 'can\'t be divided is node "n2"' in message
+
+
+def test_a_minimum_size_that_leaves_no_plan_is_the_remedy_named(tmp_path):
+    devices = [npu("a"), {"name": "dsp", "ops": ["a"]}, {"name": "cpu", "ops": ["b"]}]
+    message = refused(tmp_path, chain(*"bab"), devices, "--min-subgraph-size", "2", status=3)
+    assert "It fits with no minimum subgraph size." in message
+
+
+def test_remedies_for_a_big_graph_take_few_rounds_and_work(tmp_path, monkeypatch):
+    rounds, group = [], fitting.group
+    monkeypatch.setattr(fitting, "group", lambda *given: rounds.append(1) or group(*given))
+    monkeypatch.setattr(remedies, "_NODES_A_SEARCH", 0)
+    graph, limits = random_graph(0, 300, "aaab"), {"count": 3, "max_memory_bytes": 1000}
+    message = refused(tmp_path, graph, [npu("a", **limits), LAST_RESORT], status=3)
+    assert len(rounds) < 60
+    offered = re.findall(r"(\w+): (\d+) on npu", message)
+    assert offered
+    for field, value in offered:
+        planned(tmp_path, graph, [npu("a", **{**limits, field: int(value)}), LAST_RESORT])
