@@ -2,33 +2,54 @@
 
 from collections.abc import Iterator
 
-from modelgraph.errors import InputError, did_you_mean, quoted
+from modelgraph.errors import did_you_mean, quoted
 from modelgraph.graph import Graph
 
 _MOST_COLONS = 64
+_MOST_WARNINGS = 10
+
+
+def plain_rules(config: str) -> str:
+    """Each rule once, without comments, blank lines or margins, so that those don't change a plan's id."""
+    rules: dict[str, None] = {}
+    for number, line in enumerate(config.lstrip("\ufeff").splitlines(), 1):
+        rule = line.strip()
+        if rule and not rule.startswith("#"):
+            if rule.startswith(":") or rule.count(":") > _MOST_COLONS:
+                raise ValueError(f"can't read line {number}. Write it like op_type:input1,input2:output1.")
+            rules[rule] = None
+    return "\n".join(rules)
 
 
 def apply_rules(graph: Graph, config: str) -> tuple[dict[int, str], list[str]]:
-    """The rule that matches each forced node, and a warning for each rule that matches nothing."""
-    lines = [(number, line.strip()) for number, line in enumerate(config.lstrip("\ufeff").splitlines(), 1)]
-    rules = [(number, line) for number, line in lines if line and not line.startswith("#")]
-    if not rules:
+    """The rule that matches each forced node, and warnings of those that match none. `config` is `plain_rules`."""
+    if not config:
         return {}, []
     index = _index(graph)
     forced: dict[int, str] = {}
-    warnings = []
-    for number, rule in rules:
-        if rule.startswith(":") or rule.count(":") > _MOST_COLONS:
-            message = f"Can't read line {number} of the partition config. Write it like op_type:input1,input2:output1."
-            raise InputError("bad-option", message, "partition_config")
+    idle = []
+    for rule in config.split("\n"):
         nodes = {node for keys in _readings(rule) for node in _having(keys, index)}
-        forced.update(dict.fromkeys(nodes - forced.keys(), rule))
+        for node in nodes:
+            forced.setdefault(node, rule)
         if not nodes:
-            op = rule.partition(":")[0].strip()
-            operators = [name for role, name in index if role == "op"]
-            hint = " No such node has all those tensors." if op in operators else did_you_mean(op, operators)
-            warnings.append(f"Line {number} of the partition config, {quoted(rule)}, matches no node.{hint}")
+            idle.append(rule)
+    operators = {name for role, name in index if role == "op"}
+    warnings = [
+        f"The partition config's rule {quoted(rule)} matches no node.{_hint(rule, operators)}"
+        for rule in idle[:_MOST_WARNINGS]
+    ]
+    if len(idle) > _MOST_WARNINGS:
+        warnings.append(f"{len(idle):,} rules of the partition config match no node in all.")
     return forced, warnings
+
+
+def _hint(rule: str, operators: set[str]) -> str:
+    if any(keys[0][1] in operators for keys in _readings(rule)):
+        return " No such node has all those tensors."
+    if "#" in rule:
+        return " Put a comment on a line of its own."
+    return did_you_mean(rule.partition(":")[0], operators)
 
 
 def _index(graph: Graph) -> dict[tuple[str, str], set[int]]:

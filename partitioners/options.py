@@ -1,8 +1,10 @@
 """The choices that shape planning."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from partitioners.fallback_rules import plain_rules
 
 Objective = Literal["latency", "throughput"]
 MAX_EFFORT = 1000.0
@@ -21,7 +23,7 @@ class PlanOptions(BaseModel):
     """Stops a search after this many seconds. The result then depends on the machine."""
     pin: list[str] = []
     """PATTERN=DEVICE. The pattern is a node's name, a glob over names, or an operator."""
-    partition_config: str = ""
+    partition_config: Annotated[str, AfterValidator(plain_rules)] = ""
     """Rules in Paddle Lite's format, one a line, that force nodes to the fallback."""
     min_subgraph_size: int = Field(1, ge=1)
     """The fewest nodes in an accelerator's subgraph, for devices that set none themselves."""

@@ -84,6 +84,37 @@ def test_a_rule_that_matches_nothing_is_reported(tmp_path):
     plan = with_rules(tmp_path, "RELU\nconv:in:0,sum")
     assert fallen(plan) == []
     assert plan["warnings"][:2] == [
-        'Line 1 of the partition config, "RELU", matches no node. Did you mean "relu"?',
-        'Line 2 of the partition config, "conv:in:0,sum", matches no node. No such node has all those tensors.',
+        'The partition config\'s rule "RELU" matches no node. Did you mean "relu"?',
+        'The partition config\'s rule "conv:in:0,sum" matches no node. No such node has all those tensors.',
     ]
+
+
+def test_comments_and_spacing_in_the_rules_leave_the_plan_the_same(tmp_path):
+    assert with_rules(tmp_path, "relu\nRELU") == with_rules(tmp_path, "# why\r\n\r\n  relu \r\nRELU\r\nrelu\r\n")
+
+
+def test_a_rule_without_an_operator_is_refused_by_its_line(tmp_path):
+    (tmp_path / "rules.txt").write_text("# why\n:in:0")
+    assert "line 2" in refused(tmp_path, GRAPH, DEVICES, "--partition-config", tmp_path / "rules.txt")
+
+
+def test_a_flood_of_stale_rules_and_pins_is_counted(tmp_path):
+    plan = with_rules(tmp_path, "\n".join(f"conv:t{at}" for at in range(99)), *(f"--pin=n{at}=cpu" for at in range(50)))
+    assert len(plan["warnings"]) < 25
+    assert {"99 rules of the partition config match no node in all.", "50 pins match no node in all."} < {
+        *plan["warnings"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("pattern", "nodes"),
+    [
+        ("*/conv", ["/left/conv", "/stem/conv"]),
+        ("/[ls]*/r?lu", ["/left/relu"]),
+        ("su*", ["sum"]),
+        ("op:vendor:*", ["sum"]),
+        ("/left", []),
+    ],
+)
+def test_globs(tmp_path, pattern, nodes):
+    assert fallen(planned(tmp_path, GRAPH, DEVICES, f"--pin={pattern}=cpu")) == nodes
