@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from xml.etree import ElementTree
 
-from modelgraph.errors import printable
+from modelgraph.errors import PartitaError, printable
 from modelgraph.quantities import duration, size
 from partitioners.plan import Plan
 from service.gates import GateResult
@@ -15,11 +15,23 @@ _PUNCTUATION = re.compile(r"[\\`*_{}\[\]<>|&~!#$@:]")
 
 def junit_xml(plan: Plan, results: Sequence[GateResult]) -> str:
     """One test case for the plan itself, since some CI systems fail on an empty report, and one for each gate."""
-    counts = {"tests": str(len(results) + 1), "failures": str(sum(not result.passed for result in results))}
+    made = GateResult(gate="plan", passed=True, message=f"Plan {plan.id} by {plan.partitioner}.")
+    return _junit([made, *results])
+
+
+def junit_without_plan(error: PartitaError) -> str:
+    return _junit([GateResult(gate="plan", passed=False, message=" ".join(error.message.split()))])
+
+
+def markdown_without_plan(error: PartitaError) -> str:
+    return "\n\n".join(["## Partita: no plan", *(_text(line.strip()) for line in error.message.split("\n"))]) + "\n"
+
+
+def _junit(results: Sequence[GateResult]) -> str:
+    counts = {"tests": str(len(results)), "failures": str(sum(not result.passed for result in results))}
     root = ElementTree.Element("testsuites", counts)
     suite = ElementTree.SubElement(root, "testsuite", {"name": "partita", **counts, "errors": "0"})
-    made = GateResult(gate="plan", passed=True, message=f"Plan {plan.id} by {plan.partitioner}.")
-    for result in (made, *results):
+    for result in results:
         case = ElementTree.SubElement(suite, "testcase", classname="partita", name=result.gate)
         # XML 1.0 has no way to write most control characters.
         message = printable(result.message)

@@ -4,6 +4,7 @@ import argparse
 import errno
 import gc
 import importlib
+import io
 import os
 import pkgutil
 import signal
@@ -16,6 +17,7 @@ from modelgraph.errors import InputError, PartitaError, did_you_mean, quoted
 from service.cli import commands
 
 _INTERRUPTED = 128 + signal.SIGINT
+_READER_GONE = 141
 _OBJECTS_BETWEEN_COLLECTIONS = 200_000
 
 
@@ -30,15 +32,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(signal.SIGTERM, _unwind)
         # A big graph is millions of objects that hold no cycles. By default, looking for some takes half the time.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        _accept_any_text()
     try:
-        return _run(words)
+        status = _run(words)
+        print(end="", flush=True)
+        return status
     except PartitaError as error:
         print(f"error: {error}", file=sys.stderr)
         return error.exit_status
     except BrokenPipeError:
         # Python flushes standard output again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
+        # As for SIGPIPE, and not 0: a gate or a check may have failed.
+        return _READER_GONE
+    except MemoryError:
+        print("error: out of memory. Give the process more, or use a smaller model or shapes.", file=sys.stderr)
+        return PartitaError.exit_status
     except OSError as error:
         where = f" ({quoted(str(error.filename))})" if error.filename else ""
         fix = "Free some space." if error.errno == errno.ENOSPC else "Check the path and its permissions."
@@ -47,6 +56,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return _INTERRUPTED
+
+
+def _accept_any_text() -> None:
+    """Files and pipes get UTF-8 in every locale, as JSON must be. A terminal gets escapes for what it lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
 
 
 def _unwind(number: int, frame: FrameType | None) -> NoReturn:

@@ -84,3 +84,21 @@ def test_the_tolerance_lets_figures_grow_by_a_share(tmp_path, baseline):
 def test_a_run_may_be_gated_by_the_plan_that_it_replaces(tmp_path):
     attempt(tmp_path, chain("a"), DEVICES)
     assert "baseline-time" in verdict(tmp_path, chain("a", "a"), "--baseline", tmp_path / "bundle" / "plan.json")
+
+
+def test_a_tolerance_may_be_in_percent_and_is_repeated_back(tmp_path, baseline):
+    graph = chain(*BLOCKS, "erf", "a")
+    assert "baseline-time" in verdict(tmp_path, graph, *baseline, "--baseline-tolerance", "5%")
+    assert "The tolerance is 500%." in attempt(tmp_path, graph, DEVICES, *baseline, "--baseline-tolerance", 5).err
+
+
+def test_a_run_without_a_plan_replaces_the_reports_of_one_that_passed(tmp_path):
+    flags = ("--junit", tmp_path / "junit.xml", "--markdown", tmp_path / "summary.md")
+    assert attempt(tmp_path, chain("a"), [npu("a")], *flags).status == 0
+    assert attempt(tmp_path, chain("b"), [npu("a")], *flags).status == 3
+    assert "No device supports" in ElementTree.parse(tmp_path / "junit.xml").find(".//failure").text
+    assert "no plan" in (tmp_path / "summary.md").read_text()
+
+
+def test_a_misspelt_gate_is_refused_before_the_model_is_read(tmp_path):
+    assert "nup" in refused(tmp_path, tmp_path / "missing.onnx", DEVICES, "--require-device", "nup")

@@ -5,6 +5,9 @@ Exit status: 0 done; 1 a gate failed, and the bundle is still written; 2 bad inp
 
 import argparse
 import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -27,33 +30,26 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     gates.add_argument("--max-subgraphs", metavar="N", help="fail if the accelerators have more subgraphs")
     gates.add_argument("--max-latency-ms", metavar="MS", help="fail if the predicted latency is higher")
     gates.add_argument("--baseline", metavar="PLAN", type=Path, help="fail if the plan is worse than this plan.json")
-    gates.add_argument("--baseline-tolerance", metavar="SHARE", help="by how much it may be: 0.05 is 5%% (default: 0)")
+    gates.add_argument("--baseline-tolerance", metavar="SHARE", help="by how much it may be: 0.05 or 5%% (default: 0)")
     gates.add_argument("--junit", metavar="FILE", type=Path, help="write the gates' results as JUnit XML")
     gates.add_argument("--markdown", metavar="FILE", type=Path, help="write a summary in Markdown")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from execution.bundle import read_plan
-    from execution.bundle_writing import staged_bundle
-    from modelgraph.validation import validated
-    from service.cli.progress_line import shown_progress
-    from service.gates import Gates, check_gates
-    from service.partitioning import partition_into
+    from modelgraph.errors import PartitaError
+    from service.gate_reports import junit_without_plan, junit_xml, markdown_summary, markdown_without_plan
     from service.summary import summary, warning_lines
 
-    request = request_of(arguments)
-    gates = validated(Gates, given_flags(arguments, Gates.model_fields), None, "The gates")
-    # Read first: it may be the plan that this run replaces.
-    baseline = read_plan(arguments.baseline, "baseline") if arguments.baseline else None
-    with shown_progress() as progress, staged_bundle(arguments.out) as folder:
-        if arguments.server:
-            from service.client import partition_on_server
-
-            plan = partition_on_server(arguments.server, request, folder, progress)
-        else:
-            plan = partition_into(request, folder, progress)
-        results = check_gates(plan, gates, baseline)
-    _write_reports(arguments, plan, results)
+    try:
+        plan, results = _partition(arguments)
+    except PartitaError as error:
+        # Otherwise CI would show the reports of an earlier run that passed.
+        with suppress(PartitaError, OSError):
+            _write(arguments.junit, partial(junit_without_plan, error))
+            _write(arguments.markdown, partial(markdown_without_plan, error))
+        raise
+    _write(arguments.junit, partial(junit_xml, plan, results))
+    _write(arguments.markdown, partial(markdown_summary, plan, results))
     print(plan.to_json().decode() if arguments.json else summary(plan, with_warnings=False), end="", flush=True)
     verdicts = [f"{'passed' if each.passed else 'FAILED'} {each.gate}: {each.message}" for each in results]
     for line in warning_lines(plan) + verdicts:
@@ -61,11 +57,33 @@ def run(arguments: argparse.Namespace) -> int:
     return 0 if all(result.passed for result in results) else 1
 
 
-def _write_reports(arguments: argparse.Namespace, plan: "Plan", results: "list[GateResult]") -> None:
-    from execution.bundle_writing import atomic_file
-    from service.gate_reports import junit_xml, markdown_summary
+def _partition(arguments: argparse.Namespace) -> "tuple[Plan, list[GateResult]]":
+    from execution.bundle import read_plan
+    from execution.bundle_writing import staged_bundle
+    from modelgraph.validation import validated
+    from service.cli.progress_line import shown_progress
+    from service.gates import Gates, check_gates, refuse_bad_gates
+    from service.partitioning import partition_into
 
-    for path, render in ((arguments.junit, junit_xml), (arguments.markdown, markdown_summary)):
-        if path:
-            with atomic_file(path) as file:
-                file.write(render(plan, results).encode())
+    request = request_of(arguments)
+    gates = validated(Gates, given_flags(arguments, Gates.model_fields), None, "The gates")
+    # Read first: it may be the plan that this run replaces.
+    baseline = read_plan(arguments.baseline, "baseline") if arguments.baseline else None
+    names = {name for device in request.devices.devices for name in (device.name, *device.instance_names)}
+    refuse_bad_gates(gates, names, baseline)
+    with shown_progress() as progress, staged_bundle(arguments.out) as folder:
+        if arguments.server:
+            from service.client import partition_on_server
+
+            plan = partition_on_server(arguments.server, request, folder, progress)
+        else:
+            plan = partition_into(request, folder, progress)
+    return plan, check_gates(plan, gates, baseline)
+
+
+def _write(path: Path | None, render: Callable[[], str]) -> None:
+    from execution.bundle_writing import atomic_file
+
+    if path:
+        with atomic_file(path) as file:
+            file.write(render().encode())

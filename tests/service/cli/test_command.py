@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from service.examples import example_bytes
-from tests.support.command import partita, partita_process, partition
+from tests.support.command import partita, partita_process, partition, write_json
 from tests.support.json_graphs import CPU, attempt, chain, npu, planned, refused
 from tests.support.onnx_models import model_from, saved
 
@@ -46,8 +46,15 @@ def test_help_and_json_graphs_import_neither_onnx_nor_onnxruntime(tmp_path, word
     assert not imported & {"onnx", "onnxruntime", "numba", "fastapi"}
 
 
-@pytest.mark.parametrize(("given", "expected"), [({}, "1"), ({"ORT_DISABLE_TELEMETRY": "0"}, "0")])
-def test_telemetry_is_off_before_onnxruntime_loads_unless_the_user_chose(given, expected):
+@pytest.mark.parametrize(
+    ("given", "action", "expected"),
+    [
+        ({}, "partita.Executor", "1"),
+        ({}, "import service.cli.main, onnxruntime", "1"),
+        ({"ORT_DISABLE_TELEMETRY": "0"}, "partita.Executor", "0"),
+    ],
+)
+def test_telemetry_is_off_before_onnxruntime_loads_unless_the_user_chose(given, action, expected):
     # The hook ends the process as the import starts, so nothing is ever sent.
     script = (
         "import os, sys, partita\n"
@@ -56,8 +63,7 @@ def test_telemetry_is_off_before_onnxruntime_loads_unless_the_user_chose(given, 
         "        print(os.environ.get('ORT_DISABLE_TELEMETRY'), flush=True)\n"
         "        os._exit(0)\n"
         "sys.addaudithook(stop)\n"
-        "partita.Executor"
-    )
+    ) + action
     env = {name: value for name, value in os.environ.items() if name != "ORT_DISABLE_TELEMETRY"} | given
     assert subprocess.check_output([sys.executable, "-c", script], env=env, text=True).strip() == expected
 
@@ -119,3 +125,19 @@ def test_another_process_writes_the_same_bytes(tmp_path):
         flags = ("--devices", DEVICES, "--out", tmp_path / f"{seed}.zip", "--pin", "relu=cpu")
         assert partita_process("partition", GRAPH, *flags, env=os.environ | {"PYTHONHASHSEED": seed}).status == 0
     assert (tmp_path / "1.zip").read_bytes() == (tmp_path / "2.zip").read_bytes()
+
+
+def test_a_closed_pipe_does_not_hide_a_failed_gate(tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    words = ["partition", GRAPH, "--devices", DEVICES, "--out", tmp_path, "--require-device", "npu"]
+    done = subprocess.run([sys.executable, "-m", "partita", *words], stdout=writer, stderr=subprocess.PIPE, check=False)
+    os.close(writer)
+    assert (done.returncode, done.stderr) == (141, b"")
+
+
+def test_json_output_is_utf_8_in_any_locale(tmp_path):
+    devices = write_json(tmp_path / "devices.json", [{"name": "处理器é", "ops": "*"}])
+    words = ["partition", GRAPH, "--devices", devices, "--out", tmp_path / "out", "--json"]
+    outcome = partita_process(*words, encoding="utf-8", env=os.environ | {"PYTHONIOENCODING": "latin-1"})
+    assert outcome.out.encode() == (tmp_path / "out" / "plan.json").read_bytes()
