@@ -13,7 +13,8 @@ from modelgraph.errors import InputError, printable, quoted
 from modelgraph.text import MAX_NESTING, too_deep
 
 MAX_VALUES = 1_000_000
-"""Counted with aliases expanded."""
+MAX_ALIASED_VALUES = 100_000
+"""Lower, since a few lines of aliases can ask for all of it."""
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
@@ -67,6 +68,7 @@ class _Builder:
         self._field = field
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._size = 0
+        self._aliased = 0
 
     def document(self) -> Any:
         found = None
@@ -85,6 +87,10 @@ class _Builder:
             if event.anchor not in self._anchors:
                 raise self._fault(event, f"the alias {quoted(str(event.anchor))} has no complete anchor before it.")
             value, size = self._anchors[event.anchor]
+            self._aliased += size
+            if self._aliased > MAX_ALIASED_VALUES:
+                message = f"The {self._field} file's aliases stand for over {MAX_ALIASED_VALUES:,} values."
+                raise InputError("too-large", f"{message} Use fewer aliases.", self._field)
             self._grow(size)
             return value
         if event.tag not in (None, "!", "tag:yaml.org,2002:str"):
@@ -131,8 +137,8 @@ class _Builder:
     def _grow(self, size: int) -> None:
         self._size += size
         if self._size > MAX_VALUES:
-            message = f"The {self._field} file holds over {MAX_VALUES:,} values once its aliases are expanded."
-            raise InputError("too-large", f"{message} Use fewer aliases.", self._field)
+            message = f"The {self._field} file holds over {MAX_VALUES:,} values. Is it the right file?"
+            raise InputError("too-large", message, self._field)
 
     def _fault(self, event: Any, problem: str) -> InputError:
         return _malformed(self._field, event.start_mark.line, problem)

@@ -14,6 +14,7 @@ FALLBACK_SPEEDS = {"gflops": 50.0, "memory_gb_per_s": 10.0}
 ACCELERATOR_SPEEDS = {"gflops": 1000.0, "memory_gb_per_s": 50.0}
 UNSTATED_COST_MS = 1.0
 
+_TRAITS = [name for name in Device.model_fields if name not in ("name", "count", "kind", "resources")]
 _Layer = tuple[str, KindCosts]
 
 
@@ -37,8 +38,7 @@ def roofline_ms(node: Node, gflops: float, memory_gb_per_s: float) -> float:
 
 def _is_twin(device: Device, fallback: Device) -> bool:
     """Two cores listed apart are no faster than each other."""
-    labels = {"name", "count", "kind", "resources"}
-    return all(getattr(device, name) == getattr(fallback, name) for name in Device.model_fields.keys() - labels)
+    return device is fallback or all(getattr(device, name) == getattr(fallback, name) for name in _TRAITS)
 
 
 def _layers_for(device: Device, layers: CostLayers) -> list[_Layer]:

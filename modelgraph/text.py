@@ -3,12 +3,15 @@
 import codecs
 import json
 import re
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from modelgraph.errors import InputError, quoted
 
 MAX_NESTING = 64
+_PART_BYTES = 2**16
 
 # UTF-32's little-endian mark starts with UTF-16's, so it comes first.
 _MARKS = (
@@ -24,7 +27,9 @@ def read_bytes(path: Path, field: str, limit: int | None = None) -> bytes:
     """A file's bytes. `field` says what the file is, such as "devices"."""
     try:
         with path.open("rb") as file:
-            data = file.read(-1 if limit is None else limit + 1)
+            # In parts, since `read(limit)` sets the whole limit aside for a file of any size.
+            parts = iter(partial(file.read, _PART_BYTES), b"")
+            data = b"".join(parts if limit is None else islice(parts, limit // _PART_BYTES + 1))
     except OSError as error:
         message = f"Can't read the {field} file {quoted(str(path))}: {error.strerror}. Check the path."
         raise InputError("unreadable-file", message, field) from None

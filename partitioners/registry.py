@@ -146,6 +146,7 @@ def _guarded(name: str, verb: str, action: Callable[[], Any]) -> Any:
         raise InputError("bad-partitioner", message, "partitioner") from None
 
 
+@cache
 def _options_of(kind: type[ModelPartitioner]) -> dict[str, Any]:
     parameters = inspect.signature(kind).parameters.values()
     return {each.name: each.default for each in parameters if each.default is not inspect.Parameter.empty}

@@ -139,9 +139,15 @@ def test_an_alias_bomb_is_refused():
     assert "aliases" in refusal_of(f"x-0: &a0 [Conv]\n{levels}devices: [{{name: a, ops: *a29}}]")
 
 
+def test_a_small_file_cannot_ask_for_much_work_through_aliases():
+    ops, devices = (", ".join([alias] * 300) for alias in ("*op", "*device"))
+    text = f"x-a: &op {{op: Conv}}\nx-b: &device {{name: npu, ops: [{ops}]}}\ndevices: [{devices}]"
+    assert "Use fewer aliases" in refusal_of(text)
+
+
 def test_nesting_built_from_aliases_is_refused():
-    levels = "".join(f"x-{n}: &a{n} {'[' * 50}*a{n - 1}{']' * 50}\n" for n in range(1, 100))
-    assert "devices[0]" in refusal_of(f"x-0: &a0 [Conv]\n{levels}devices: [{{name: a, ops: *a99}}]")
+    levels = "".join(f"x-{n}: &a{n} {'[' * 50}*a{n - 1}{']' * 50}\n" for n in range(1, 40))
+    assert "devices[0]" in refusal_of(f"x-0: &a0 [Conv]\n{levels}devices: [{{name: a, ops: *a39}}]")
 
 
 PLAIN = st.recursive(
