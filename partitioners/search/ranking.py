@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 
+from partitioners.grouping import group
 from partitioners.layout import Layout
 from partitioners.limits import Violation, violations
 from partitioners.problem import Problem
@@ -29,7 +30,7 @@ class Candidate:
     ms: float
     """The objective."""
     handovers: float
-    """One for each subgraph, and about one for each tensor that an instance takes from another."""
+    """One a subgraph, and about one for each tensor that an instance takes from another; on top of the usual."""
     score: float
     broken: list[Violation]
 
@@ -46,6 +47,9 @@ class Ranking:
             0.0 if source == NO_WRITER else min(_HEAVIEST_TENSOR, (1 + size / typical) / 2)
             for size, source in zip(sizes, writer, strict=True)
         ]
+        # Where support alone cuts a graph into hundreds of pieces, using an accelerator at all is no extravagance.
+        by_support = group(problem, [allowed[0] for allowed in problem.allowed])
+        self._usual_handovers = self._handovers(simulate(problem, by_support)) - 1
         self._ceiling_ms = math.inf
         self._front: list[Candidate] = []
 
@@ -71,11 +75,14 @@ class Ranking:
         timing = simulate(problem, layout)
         ms = timing.of(problem.objective)
         other = timing.period_ms if problem.objective == "latency" else timing.latency_ms
-        crossing = sum([self.tensor_handovers[tensor] for step in timing.steps for tensor in step.moved_in])
-        handovers = len(timing.steps) + crossing
+        handovers = self._usual_handovers + self._handovers(timing)
         # The offset keeps plans that take no time apart.
         score = (ms + 1e-300) * (handovers * (other / ms if ms else 1) ** OTHER_OBJECTIVE) ** self.thrift
         return Candidate(layout, timing, ms, handovers, score, violations(problem, layout))
+
+    def _handovers(self, timing: Timing) -> float:
+        crossing = sum([self.tensor_handovers[tensor] for step in timing.steps for tensor in step.moved_in])
+        return len(timing.steps) + crossing
 
     def keep(self, candidate: Candidate, is_baseline: bool = False) -> None:
         """Unless it is invalid, or another beats it on both time and score."""

@@ -104,6 +104,15 @@ def test_free_launches_and_links_still_give_a_clean_pipeline():
     assert (len(plan.subgraphs), plan.in_flight) == (2, 2)
 
 
+def test_many_small_offloads_that_add_up_are_taken():
+    sketch, top = Sketch(), "x"
+    for block in range(60):
+        top = sketch.add(f"odd{block}", sketch.add(f"a{block}", top, ms={"npu": 0.1, "cpu": 0.3}), op="odd", ms=2)
+    sketch.add("slow", top, ms={"npu": 20, "cpu": 1})
+    plan = planned(sketch, [{"name": "npu", "ops": ["op"]}, CPU], runnable=True)
+    assert plan.predicted.latency_ms == pytest.approx(60 * 2.1 + 1)
+
+
 def weights_in_a_row(sizes):
     sketch, top = Sketch(), "x"
     for index, size in enumerate(sizes):
