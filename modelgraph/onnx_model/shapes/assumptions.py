@@ -30,6 +30,7 @@ class _Assuming(Inference):
     def __init__(self, program: Program, max_nodes: int, truth: Scope, schemas: SchemaInference) -> None:
         super().__init__(program, max_nodes, {}, schemas)
         self.assumed: dict[str, int] = {}
+        self.functions = truth.functions
         self._truth = truth
         self._sizes: dict[Symbol, int] = {}
 

@@ -28,6 +28,8 @@ class Scope:
     opsets: Mapping[str, int]
     facts: dict[str, Fact]
     """Its own tensors, and those that it captures."""
+    functions: nested.FunctionBodies
+    """Another pass over the same program must use these, to meet the same steps."""
     depth: int = 0
     inner: dict[Step, list["Scope"]] = field(default_factory=dict)
     """The bodies of its control-flow nodes, in order, and those of its function calls."""
@@ -66,7 +68,7 @@ class Inference:
         for name, constant in body.constants.items():
             if name not in facts:
                 facts[name] = constant_fact(constant, self.program.store)
-        return Scope(body, opsets, facts, depth)
+        return Scope(body, opsets, facts, self.functions, depth)
 
     def run(self, body: Body, opsets: Mapping[str, int], known: Mapping[str, Fact], depth: int = 0) -> Scope:
         scope = self.enter(body, opsets, known, depth)
