@@ -7,6 +7,7 @@ SCRIPT is run as `python SCRIPT MODEL BUNDLE INPUTS.npz`, in place of `partita v
 """
 
 import argparse
+import json
 import sys
 import tempfile
 import time
@@ -21,6 +22,7 @@ from benchmarks.real_models import MODELS, download, inputs_for
 from benchmarks.rewrite_models import lstm_tagger, mobilenet_v3
 from devices.presets import PRESET_NAMES
 from tests.support.command import partition
+from tests.support.onnx_oracle import run_whole
 
 GENERATED = {"mobilenet-v3": mobilenet_v3, "lstm-tagger": lstm_tagger}
 _HAND_OVER = {"launch_ms": 0.05, "link": {"gb_per_s": 8, "latency_ms": 0.01}}
@@ -33,6 +35,27 @@ def model_and_inputs(name: str, folder: Path) -> tuple[Path, dict[str, np.ndarra
     onnx.save(model, folder / "model.onnx")
     shape = [dim.dim_value for dim in model.graph.input[0].type.tensor_type.shape.dim]
     return folder / "model.onnx", {"x": np.random.default_rng(0).normal(size=shape).astype(np.float32)}
+
+
+def worst_piece(model: Path, bundle: Path, feed: dict[str, np.ndarray]) -> float:
+    """The largest error of any piece that is fed the whole model's own tensors, as a share of its result's size.
+
+    Where a model amplifies rounding, this tells a wrong rewrite from one that only rounds differently.
+    """
+    subgraphs = json.loads((bundle / "plan.json").read_text())["subgraphs"]
+    whole = onnx.load(model)
+    cuts = {name for subgraph in subgraphs for name in subgraph["output_names"]}
+    cuts &= {name for node in whole.graph.node for name in node.output} - {each.name for each in whole.graph.output}
+    whole.graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(cuts))
+    values, worst = feed | run_whole(whole, feed), 0.0
+    for subgraph in subgraphs:
+        made = run_whole(bundle / subgraph["file"], {name: values[name] for name in subgraph["input_names"]})
+        for name, got in made.items():
+            want = values.setdefault(name, got).astype(float)
+            same = (got == want) | (np.isnan(got.astype(float)) & np.isnan(want))
+            error = np.nan_to_num(np.abs(got[~same] - want[~same]), nan=np.inf).max(initial=0)
+            worst = max(worst, error / np.abs(want[np.isfinite(want)]).max(initial=1e-9))
+    return worst
 
 
 def accelerator_subgraphs(plan: dict[str, Any]) -> int:
@@ -52,11 +75,12 @@ def compare(name: str, preset: str, arguments: argparse.Namespace, flags: list[s
             plans.append(partition(model, devices, bundle, *shapes, *flags, *more))
             seconds.append(time.process_time() - start)
         is_same = matches(model, bundle, inputs, arguments.checker)
+        verdict = "yes" if is_same else f"NO; piece by piece, to {worst_piece(model, bundle, feed):.0e}"
     before, after = (plan["predicted"]["latency_ms"] for plan in plans)
     counts = [accelerator_subgraphs(plan) for plan in plans]
     cells = (name, preset, len(plans[1]["rewrites"]), f"{counts[0]} → {counts[1]}", f"{before:.2f} → {after:.2f}")
     timing = f"{seconds[0]:.1f} → {seconds[1]:.1f}"
-    print(f"| {' | '.join(map(str, cells))} | {timing} | {'yes' if is_same else 'NO'} |", flush=True)
+    print(f"| {' | '.join(map(str, cells))} | {timing} | {verdict} |", flush=True)
     return is_same and after <= before and (name != "mobilenet-v3" or bool(flags) or counts[1] == 1)
 
 

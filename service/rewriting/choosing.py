@@ -98,11 +98,9 @@ def _best(
     if is_fast:
         return screened
     # A search uses rewrites that greedy can't, such as those that let a second device share the work.
-    finalists = {trial.choice: trial.model for trial in (screened, full) if trial and trial.choice} or {
-        everything: None
-    }
+    finalists = {trial.choice: trial.model for trial in (screened, full) if trial and trial.choice}
     best = plain
-    for choice, model in finalists.items():
+    for choice, model in finalists.items() or [(everything, rewritten)]:
         trial = trials.run(choice, partitioner, model)
         best = trial if score_of(trial).beats(score_of(best)) else best
     if best and (idle := {offer for offer in best.choice if _is_idle(best, offer)}):

@@ -27,7 +27,7 @@ def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) ->
         by_op.setdefault(rule.op, []).append(rule)
     support, reachable = Support(device), _reachable(device, rules)
     after_pads = {node.inputs[0] for node in graph.nodes if node.op == "Conv" and node.inputs}
-    found = {}
+    found: dict[str, str] = {}
     for node in graph.nodes:
         refusal = support.refusal(node) if node.op in by_op or node.op == "Pad" else None
         if refusal is None or refusal.kind in _HOPELESS or not _is_open(node, device):

@@ -6,6 +6,7 @@ put groups back. Each trial infers and plans the whole model, so their number fa
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
 
 import networkx as nx
 
@@ -88,7 +89,7 @@ class Screening:
 
     def _neighbourhoods(self) -> list[list[Offer]]:
         """Offers for one device that share a tensor, directly or through others."""
-        joined = nx.utils.UnionFind()
+        joined: Any = nx.utils.UnionFind()
         for offer in self._offers:
             joined.union(offer, *((offer.device, name) for n in offer.nodes for name in (*n.inputs, *n.outputs)))
         return [group for group in _grouped((offer, joined[offer]) for offer in self._offers) if len(group) > 1]

@@ -16,7 +16,7 @@ def _is_one_dimensional(node: Node) -> bool:
 def _conv_by_2d(s: "Site") -> Value:
     """With a last axis of 1, which Reshape can add and drop whatever the other sizes are."""
     given = s.attributes
-    settings = {name: [*given[name], 1] for name in ("kernel_shape", "strides", "dilations") if name in given}
+    settings = {name: [*value, 1] for name, value in given.items() if name in ("kernel_shape", "strides", "dilations")}
     if "pads" in given:
         settings["pads"] = [given["pads"][0], 0, given["pads"][1], 0]
     value = s.value(s.input(1))

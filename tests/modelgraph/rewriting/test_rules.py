@@ -159,7 +159,8 @@ def test_nested_functions_are_inlined_only_as_far_as_needed():
     <domain: "local", opset_import: ["" : 18]>
     Inner(a) => (b) {
         zero = Constant<value_float=0.0>() sum = ReduceSum<keepdims=0>(a) yes = Less(sum, zero)
-        b = If(yes) <then_branch = p () => (float[n] t) { t = Neg(a) }, else_branch = q () => (float[n] t) { t = Exp(a) }>
+        b = If(yes) <then_branch = p () => (float[n] t) { t = Neg(a) },
+                     else_branch = q () => (float[n] t) { t = Exp(a) }>
     }"""
     model, feed = model_from(text, domains=["local"]), {"x": floats(5)}
     assert same_after(model, without("local:Outer"), feed).ops == ["LeakyRelu", "local:Inner"] * 2
@@ -180,7 +181,9 @@ def test_the_devices_conditions_apply_to_the_new_nodes():
 
 
 def test_nodes_that_share_a_weight_share_what_it_becomes():
-    text = "g (float[n,9] x) => (float[n,9] y) { t = Gemm<transB=1>(x, w) u = Gemm<transB=1>(t, w) y = Gemm<transB=1>(u, v) }"
+    text = """g (float[n,9] x) => (float[n,9] y) {
+        t = Gemm<transB=1>(x, w) u = Gemm<transB=1>(t, w) y = Gemm<transB=1>(u, v)
+    }"""
     result = same_after(model_from(text, w=floats(9, 9), v=floats(9, 9, seed=1)), only("MatMul"), {"x": floats(2, 9)})
     assert len(result.piece.graph.initializer) == 2
 

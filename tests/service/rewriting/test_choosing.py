@@ -11,6 +11,7 @@ from benchmarks.rewrite_models import mobilenet_v3
 from service.examples import example_bytes
 from tests.support.command import partita, partition
 from tests.support.onnx_models import CPU, cut, floats, model_from, npu, refusal, saved
+from tests.support.server import shared_server
 
 OPS = ("Tanh", "Mul", "Add", "Clip", "Relu")
 FEED = {"x": floats(4, 64)}
@@ -153,3 +154,12 @@ def test_a_json_graph_is_never_rewritten(tmp_path):
 
 def test_approximate_needs_rewrite(tmp_path):
     assert "--rewrite" in refusal(tmp_path, chain("Erf"), "--approximate")
+
+
+def test_the_server_rewrites_too():
+    files = {
+        "model": chain("Tanh", "Erf", "Tanh").SerializeToString(),
+        "devices": json.dumps({"devices": npu(*OPS, launch_ms=1)}).encode(),
+    }
+    reply = shared_server().http.post("/v1/partitions", files=files, data={"rewrite": "true", "approximate": "true"})
+    assert [rewrite["rule"] for rewrite in reply.json()["rewrites"]] == ["erf-by-tanh"]
