@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,6 +21,8 @@ BUSY_PATIENCE_S = 1800.0
 _TIMEOUT = httpx.Timeout(300, connect=10)
 _BUSY = (429, 503)
 _AWAY = (408, 502, 504)
+# A bad certificate, and https:// for a server that speaks plain HTTP.
+_LASTING = re.compile("CERTIFICATE|WRONG_VERSION_NUMBER|record layer failure")
 
 
 class _NotNowError(Exception):
@@ -54,7 +57,7 @@ class Connection:
                 if busy:
                     failing_since.pop(False, None)
                 waited = time.monotonic() - failing_since.setdefault(busy, time.monotonic())
-                if waited >= (BUSY_PATIENCE_S if busy else PATIENCE_S) or "CERTIFICATE" in str(error):
+                if waited >= (BUSY_PATIENCE_S if busy else PATIENCE_S) or _LASTING.search(str(error)):
                     cause = printable(str(error) or type(error).__name__)
                     message = f"No answer from {self._shown} ({cause}). Check the address, and that the server runs."
                     raise InputError("server-unreachable", message, "server") from None

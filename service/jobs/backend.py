@@ -119,7 +119,13 @@ class Backend:
                 await asyncio.to_thread(write_zip, bundle.folder, staged.folder / ZIP_FILE)
                 return await publish(self.store, "zips", plan.id, staged.folder, "{}")
 
-        return (self.store.open("zips", plan.id) or await self._zipping.join(plan.id, make, [bundle]))[1]
+        if stored := self.store.open("zips", plan.id):
+            return stored[1]
+        with (await self._zipping.join(plan.id, make, [bundle]))[1] as zipped:
+            # The plan's deletion found no zip to take along.
+            if bundle.is_condemned:
+                await asyncio.to_thread(self.store.delete, "zips", plan.id)
+            return zipped.share()
 
 
 def plan_bytes(bundle: Lease) -> int:

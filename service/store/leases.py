@@ -18,6 +18,10 @@ class Lease:
         self._leases = leases
         self._open = True
 
+    @property
+    def is_condemned(self) -> bool:
+        return self._leases.is_condemned(self.folder)
+
     def share(self) -> "Lease":
         """Another lease on the folder, for work that may outlive this one."""
         return self._leases.take(self.folder)

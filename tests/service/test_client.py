@@ -4,12 +4,14 @@ import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from types import SimpleNamespace
 
 import httpx
 import onnx
 import pytest
 
+from modelgraph.errors import InputError
 from service.http import connection
 from tests.support.command import partita, partition, write_json
 from tests.support.http_requests import DEVICES, chain, layers
@@ -55,6 +57,13 @@ def test_a_download_that_cannot_fit_is_refused(tmp_path, monkeypatch):
     graph, url = write_json(tmp_path / "g.json", chain("a")), shared_server().url
     outcome = partita("partition", graph, "--devices", "nnapi", "--out", tmp_path / "out", "--server", url)
     assert (outcome.status, "10 B is free" in outcome.err) == (2, True)
+
+
+def test_https_to_a_plain_server_fails_without_waiting():
+    url = shared_server().url.replace("http", "https")
+    server = connection.Connection(url, lambda stage, _: pytest.fail(stage))
+    with closing(server), pytest.raises(InputError, match="SSL"):
+        server.json("GET", "healthz")
 
 
 def test_a_wrong_address_is_named(tmp_path, monkeypatch):

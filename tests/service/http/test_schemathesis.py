@@ -19,8 +19,10 @@ def test_no_server_error_and_no_reply_outside_the_schema(server, tmp_path):
     model = layers("schemathesis")
     job = server.ended(post_model(server.http, model, ASYNC).json()["id"])
     digest = server.http.post("/v1/models", files={"model": model.SerializeToString()}).json()["digest"]
-    names = {"plan_id": job["plan_id"], "job_id": job["id"], "digest": digest}
-    settings = ["[[operations]]", 'exclude-method = "DELETE"', "[operations.parameters]"]
+    names = {"plan_id": job["plan_id"], "other_id": job["plan_id"], "job_id": job["id"], "digest": digest}
+    # Its body is that of /v1/partitions, whose hundreds of edge cases take most of this test's time.
+    settings = ["[[operations]]", 'include-path = "/v1/comparisons"', "phases.coverage.enabled = false"]
+    settings += ["[[operations]]", 'exclude-method = "DELETE"', "[operations.parameters]"]
     (tmp_path / "schemathesis.toml").write_text("\n".join(settings + [f'{key} = "{names[key]}"' for key in names]))
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "1"]
     command += ["--checks", ",".join(CHECKS), "--max-examples", "5", "--phases", "examples,coverage,fuzzing"]
@@ -29,4 +31,6 @@ def test_no_server_error_and_no_reply_outside_the_schema(server, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     answered = {(line["path"], line["status"]) for line in server.logs()[before:] if line["event"] == "request"}
-    assert {("/v1/partitions", 201), (f"/v1/partitions/{job['plan_id']}/bundle", 200)} <= answered
+    views = ("bundle", "report", "dot", "explanation", "advice", f"diff/{job['plan_id']}")
+    assert {(f"/v1/partitions/{job['plan_id']}/{view}", 200) for view in views} <= answered
+    assert {("/v1/partitions", 201), ("/v1/comparisons", 200)} <= answered
