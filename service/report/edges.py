@@ -6,9 +6,10 @@ others. A model cut in hundreds of places has edges that cross hundreds of ranks
 
 from collections.abc import Collection, Iterator, Sequence
 
-MAX_DRAWN = 5000
+_MAX_DRAWN = 2000
+_MAX_REDUCED = 20_000
 _ALL_EDGES_CROWDING = 150
-_MAX_CROWDING = 2500
+_MAX_CROWDING = 4000
 
 Sources = Sequence[Collection[int]]
 """For each subgraph, the earlier ones that it reads from."""
@@ -16,7 +17,7 @@ Sources = Sequence[Collection[int]]
 
 def telling_edges(sources: Sources) -> Sources:
     """All the edges of a simple graph. Of a crowded one, only those that no longer path implies."""
-    if len(sources) > MAX_DRAWN or max(_crowding(sources)) <= _ALL_EDGES_CROWDING:
+    if len(sources) > _MAX_REDUCED or max(_crowding(sources)) <= _ALL_EDGES_CROWDING:
         return sources
     # The transitive reduction, in O(E * N / 64): each subgraph's ancestors are the bits of one integer.
     ancestors: list[int] = []
@@ -34,7 +35,7 @@ def telling_edges(sources: Sources) -> Sources:
 
 def drawable(sources: Sources) -> Sources:
     """The telling edges of as many of the first subgraphs as can be laid out quickly."""
-    edges = telling_edges(sources[:MAX_DRAWN])
+    edges = telling_edges(sources[:_MAX_DRAWN])
     return edges[: sum(crowding <= _MAX_CROWDING for crowding in _crowding(edges))]
 
 
