@@ -26,17 +26,14 @@ _MOST_COMPARED = 8
 def offer_branches(ranking: Ranking) -> None:
     """Offer a layout for each level of branches that promises a gain, coarsest first."""
     problem = ranking.problem
-    promised, finest = math.inf, None
+    promised = math.inf
     for branches in reversed(list(_levels(problem))):
         dealer = _Dealer(problem, branches)
         if dealer.deal() and dealer.latency_ms < promised * _WORTHWHILE:
-            promised, finest = dealer.latency_ms, branches
+            promised = dealer.latency_ms
             if not _offer(ranking, group(problem, dealer.assignment), branches):
                 with suppress(NoPlanError):
                     _offer(ranking, fit(problem, dealer.assignment).layout, branches)
-    if finest:
-        # Where moves eat the gain from spreading, cuts alone may still let the devices work side by side.
-        _offer(ranking, group(problem, [allowed[0] for allowed in problem.allowed]), finest)
 
 
 def _offer(ranking: Ranking, grouped: Layout, branches: Sequence[Sequence[int]]) -> bool:
