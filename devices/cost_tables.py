@@ -101,7 +101,7 @@ class CostLayers:
     @property
     def digest(self) -> str:
         layers = [table and table.model_dump() for table in (self.preferred, self.fallback, *self.tables)]
-        return hashlib.sha256(json.dumps(layers, sort_keys=True).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(layers, sort_keys=True).encode()).hexdigest() if any(layers) else ""
 
 
 def parse_cost_table(data: bytes, field: str) -> CostTable:

@@ -29,3 +29,7 @@ class PlanOptions(BaseModel):
     """The fewest nodes in an accelerator's subgraph, for devices that set none themselves."""
     partitioner_option: list[str] = []
     """NAME=VALUE, for a plug-in's own options."""
+    rewrite: bool = False
+    """Rewrites operators that a device lacks into those it has, where the plan gets better."""
+    approximate: bool = False
+    """Lets `rewrite` use approximations too."""

@@ -28,13 +28,16 @@ class Solution:
     proved_bound_ms: float
 
 
-def solve(problem: Problem, partitioner: ModelPartitioner) -> Solution:
+def solve(problem: Problem, partitioner: ModelPartitioner, with_remedies: bool = True) -> Solution:
+    """A loop that drops a `NoPlanError` unread should turn `with_remedies` off: finding them takes seconds."""
     try:
         placement = _place(problem, partitioner)
         fitted = resolve(problem, placement)
     except PlacementError as error:
         raise PlacementError(error.code, f"Partitioner {quoted(partitioner.name)} {error}", error.field) from None
     except NoPlanError as error:
+        if not with_remedies:
+            raise
         raise explain_misfit(problem, partitioner.name, error) from None
     layout = completed(problem, fitted.layout)
     bound = placement.lower_bound_ms if isinstance(placement, BoundedPlacement) else 0.0

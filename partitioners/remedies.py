@@ -58,8 +58,8 @@ def _for_device(problem: Problem, index: int) -> Iterator[str]:
         trials = _Trials(problem)
         # What the device takes without the limit is a figure to start from.
         if unlimited := trials.fitted({index: {limit: None}}):
-            works, taken = partial(trials.works, index, limit), _taken(*unlimited, index, limit)
-            if value := _least(getattr(device, limit), taken, works):
+            works = partial(trials.works, index, limit)
+            if value := _least(getattr(device, limit), taken(*unlimited, index, limit), works):
                 yield f"{limit}: {value} on {name}"
     most = min(_MOST_COUNT, device.count + MAX_INSTANCES - len(problem.instances))
     works, failing = partial(_Trials(problem).works, index, "count"), device.count
@@ -96,7 +96,7 @@ class _Trials:
         return self._rounds >= 0
 
 
-def _taken(problem: Problem, layout: Layout, device_index: int, limit: str) -> int:
+def taken(problem: Problem, layout: Layout, device_index: int, limit: str) -> int:
     """The most that one of the device's instances has of what `limit` counts."""
     own = [at for at, instance in enumerate(problem.instances) if instance.device_index == device_index]
     if limit == "max_subgraphs":

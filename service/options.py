@@ -24,10 +24,6 @@ class Options(PlanOptions):
     """NAME=16000 fixes an input's value, written as JSON."""
     tensor_type: list[str] = []
     """NAME=float32 or NAME=float32[1x3] gives the type of a tensor that a custom operator makes."""
-    rewrite: bool = False
-    """Rewrites operators that a device lacks into those it has, where the plan gets better."""
-    approximate: bool = False
-    """Lets `rewrite` use approximations too."""
 
     def for_reading(self, devices: DeviceList, max_nodes: int, follow_links: bool) -> ReadOptions:
         targets = (device.target for device in devices.devices if device.opset or device.max_ir_version)

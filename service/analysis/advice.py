@@ -50,7 +50,7 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
     adviser = _Adviser(opened, progress)
     problem = opened.problem
     trials = adviser.support_trials()
-    others = chain(raised_limits(problem), dropped_constraints(problem), fixed_shapes(problem), rewriting(opened))
+    others = chain(raised_limits(problem), dropped_constraints(problem), fixed_shapes(problem), rewriting(problem))
     trials += filter(None, map(adviser.tried, others))
     suggestions = adviser.confirmed([trial for trial in trials if _helps(trial.suggestion)], replan)
     for name, outcome in better_strategies(opened, search=bool(replan)):
@@ -89,7 +89,7 @@ class _Adviser:
     def suggestion(self, proposal: Proposal, outcome: Outcome) -> Suggestion:
         opened = self._opened
         gain = opened.ms - outcome.ms
-        is_guess = proposal.kind in ("static-shapes", "rewrite") or bool(opened.plan.rewrites)
+        is_guess = proposal.kind in ("static-shapes", "rewrite") or opened.problem.options.rewrite
         return Suggestion(
             kind=proposal.kind,
             title=proposal.title,
@@ -187,5 +187,5 @@ def _notes(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str]:
         name, ops = change.device, ", ".join(map(quoted, change.add_ops))
         file = f'devices: [{{name: {name}, preset: {name}, ops: [{ops}]}}, {{name: cpu, ops: "*"}}]'
         yield f"To extend the preset, write a devices file: {file}"
-    if opened.plan.rewrites and suggestions:
+    if opened.problem.options.rewrite and suggestions:
         yield "These figures keep the plan's rewrites. With the change, --rewrite may choose others."

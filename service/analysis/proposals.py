@@ -11,13 +11,9 @@ from modelgraph.errors import NoPlanError, printable, quoted
 from modelgraph.quantities import size
 from partitioners.cautions import shape_flags
 from partitioners.fitting import fit
-from partitioners.layout import Layout
-from partitioners.memory import plan_memory, weight_bytes
-from partitioners.pipelining import requests_in_flight
 from partitioners.problem import Problem
-from partitioners.simulator import simulate
+from partitioners.remedies import limits_of, taken
 from service.analysis.lifts import changed_devices, instruction, keeping_speeds
-from service.analysis.opening import OpenedPlan
 from service.analysis.results import DeviceChange, Kind
 from service.analysis.static_shapes import with_fixed_inputs
 from service.analysis.wording import op_counts
@@ -45,20 +41,17 @@ def device_proposal(problem: Problem, kind: Kind, title: str, change: DeviceChan
 
 def raised_limits(problem: Problem) -> Iterator[Proposal]:
     """For each accelerator: its limits, raised to what it needs to take all that it may."""
-    names = ("max_weight_bytes", "max_memory_bytes", "max_subgraphs")
-    limited = [
-        (index, device, stated)
-        for index, device in enumerate(problem.devices.devices[:-1])
-        if (stated := [name for name in names if getattr(device, name) is not None])
-    ]
-    for index, device, stated in limited[:_MOST_LIMITED_DEVICES]:
+    limited = [(index, device) for index, device in enumerate(problem.devices.devices[:-1]) if limits_of(device)]
+    for index, device in limited[:_MOST_LIMITED_DEVICES]:
+        stated = limits_of(device)
         free = problem.with_devices(
             changed_devices(problem.devices, DeviceChange(device=device.name, remove_fields=stated))
         )
         try:
-            needed = _needed(free, fit(free, [allowed[0] for allowed in free.allowed]).layout, index)
+            layout = fit(free, [allowed[0] for allowed in free.allowed]).layout
         except NoPlanError:
             continue
+        needed = {name: taken(free, layout, index, name) for name in stated}
         if raised := {name: needed[name] for name in stated if needed[name] > getattr(device, name)}:
             amounts = [f"{name} to {size(value) if 'bytes' in name else value}" for name, value in raised.items()]
             title = printable(f"Raise {' and '.join(amounts)} on {device.name}")
@@ -67,18 +60,6 @@ def raised_limits(problem: Problem) -> Iterator[Proposal]:
         if (device.min_subgraph_size or 1) > 1:
             change = DeviceChange(device=device.name, set_fields={"min_subgraph_size": 1})
             yield device_proposal(problem, "limit", printable(f"Allow small subgraphs on {device.name}"), change)
-
-
-def _needed(problem: Problem, layout: Layout, device: int) -> dict[str, int]:
-    timing = simulate(problem, layout)
-    memory = plan_memory(problem, layout, timing, requests_in_flight(timing, problem.objective))
-    own = [index for index, instance in enumerate(problem.instances) if instance.device_index == device]
-    weights = weight_bytes(problem, layout)
-    return {
-        "max_weight_bytes": max(weights[instance] for instance in own),
-        "max_memory_bytes": max(memory.peak_bytes(instance) for instance in own),
-        "max_subgraphs": sum(subgraph.instance in own for subgraph in layout),
-    }
 
 
 def dropped_constraints(problem: Problem) -> Iterator[Proposal]:
@@ -98,10 +79,9 @@ def dropped_constraints(problem: Problem) -> Iterator[Proposal]:
         yield without("Allow small subgraphs", "--min-subgraph-size", min_subgraph_size=1)
 
 
-def rewriting(opened: OpenedPlan) -> Iterator[Proposal]:
+def rewriting(problem: Problem) -> Iterator[Proposal]:
     """As if each device supported the nodes that could be rewritten for it, in the time that they would take whole."""
-    problem = opened.problem
-    if not problem.graph.runnable or opened.plan.rewrites or opened.plan.skipped_rewrites:
+    if not problem.graph.runnable or problem.options.rewrite:
         return
     # The rules' catalog is large, and no JSON graph needs it.
     from service.rewriting.prospects import rewritable_nodes

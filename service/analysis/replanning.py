@@ -52,7 +52,7 @@ def work_to_plan(problem: Problem, strategy: str) -> float:
 def replanned(problem: Problem, partitioner: ModelPartitioner) -> Outcome | None:
     """None if it finds no plan."""
     try:
-        solution = solve(problem, partitioner)
+        solution = solve(problem, partitioner, with_remedies=False)
     except PartitaError:
         return None
     # A search against the clock may end elsewhere next time.

@@ -4,6 +4,7 @@ import shlex
 import pytest
 
 from benchmarks.real_models import download
+from service.analysis.opening import open_plan
 from tests.support.command import partita, partition
 from tests.support.json_graphs import CPU, chain, npu, random_graph
 from tests.support.onnx_models import floats, model_from, saved
@@ -182,6 +183,11 @@ def test_rewriting_is_offered_where_it_would_help(tmp_path):
     assert (offer["flags"], offer["basis"]) == (["--rewrite"], "estimate")
     assert partition(model, devices, tmp_path / "rewritten", "--rewrite")["predicted"]["latency_ms"] < advice["ms"]
     assert not of_kind(partita("explain", tmp_path / "rewritten", "--json").json()["advice"], "rewrite")
+
+
+def test_a_bundle_remembers_that_rewriting_was_on_even_if_it_changed_nothing(tmp_path):
+    partition(chain("a"), [CPU], tmp_path / "bundle", "--rewrite")
+    assert open_plan(tmp_path / "bundle").problem.options.rewrite
 
 
 def test_a_plan_that_nothing_helps_says_so(tmp_path):
