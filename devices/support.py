@@ -65,14 +65,15 @@ class Support:
         if not isinstance(verdict, list):
             return verdict
         # The rule that the node comes closest to meeting gives the most useful reason.
-        closest: list[tuple[RefusalKind, str]] = []
+        missed = []
         for rule in verdict:
-            faults = list(_faults(rule, node))
-            if not faults:
+            if not (faults := list(_faults(rule, node))):
                 return None
-            if not closest or len(faults) < len(closest):
-                closest = faults
-        return Refusal(*closest[0], node.op)
+            missed.append(faults)
+        kind, message = min(missed, key=len)[0]
+        # Two rules that are each one step away offer two fixes.
+        other = next((faults[0][1] for faults in missed if len(faults) == 1 and faults[0][0] != kind), None)
+        return Refusal(kind, f"{message}, or else {other}" if other else message, node.op)
 
     def _verdict(self, op: str) -> Refusal | list[OpRule] | None:
         name = operator_name(op)

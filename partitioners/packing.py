@@ -3,12 +3,15 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import groupby
 
+from devices.spec import Device
 from modelgraph.errors import NoPlanError, quoted
 from partitioners.problem import Problem
 
 # A node with less than this share of an instance's room stays with its neighbours.
 _LIGHT_SHARE = 0.01
+_NO_TRAITS = ("name", "count", "kind", "resources", "max_weight_bytes", "max_memory_bytes")
 
 
 def units_of(problem: Problem) -> list[Sequence[int]]:
@@ -38,6 +41,21 @@ def twins_of(problem: Problem) -> list[range]:
     return twins
 
 
+def _peers_of(problem: Problem) -> list[range]:
+    """By instance: its twins, and the devices listed next to its own that differ only in name, count or room."""
+    peers: list[range] = []
+    for _, alike in groupby(problem.devices.devices, key=_traits):
+        count = sum(device.count for device in alike)
+        peers += [range(len(peers), len(peers) + count)] * count
+    return peers
+
+
+def _traits(device: Device) -> object:
+    if device.max_weight_bytes is None and device.max_memory_bytes is None:
+        return device.name
+    return [value for field, value in device if field not in _NO_TRAITS]
+
+
 def pack(
     problem: Problem, preferred: Sequence[int], room: Sequence[float], choices: Sequence[tuple[int, ...]]
 ) -> list[int]:
@@ -45,7 +63,7 @@ def pack(
 
     Nodes with no way out are packed first, so that others don't take their room.
     """
-    sizes, twins = problem.topology.weight_bytes, twins_of(problem)
+    sizes, peers = problem.topology.weight_bytes, _peers_of(problem)
     light = [_LIGHT_SHARE * limit for limit in weight_room(problem)]
     left = list(room)
     held: list[set[int]] = [set() for _ in room]
@@ -62,7 +80,7 @@ def pack(
         # Every bias and Relu would fit back on a full instance, at the price of two cuts each.
         is_light = whole <= light[wish]
         start = overflow.get(wish, wish) if is_light else wish
-        for instance in _in_turn(choices[unit[0]], wish, start, twins[wish].stop):
+        for instance in _in_turn(choices[unit[0]], wish, start, peers[wish].stop):
             needed = sum([sizes[weight] for weight in weights - held[instance]]) if is_shared else whole
             if needed <= left[instance]:
                 break
@@ -72,7 +90,7 @@ def pack(
         left[instance] -= needed
         held[instance] |= weights
         placed |= weights
-        if (instance != start or not is_light) and instance in twins[wish] and wish in choices[unit[0]]:
+        if (instance != start or not is_light) and instance in peers[wish] and wish in choices[unit[0]]:
             overflow[wish] = instance
         for node in unit:
             assignment[node] = instance
@@ -80,7 +98,7 @@ def pack(
 
 
 def _in_turn(choices: tuple[int, ...], wish: int, start: int, next_device: int) -> tuple[int, ...]:
-    """The device's instances from `start` on, and then from `wish`; later devices; and earlier ones last."""
+    """The peers from `start` on, and then from `wish`; later devices; and earlier ones last."""
     at_wish, at_start = bisect_left(choices, wish), bisect_left(choices, start)
     at_next = bisect_left(choices, next_device)
     return choices[at_start:at_next] + choices[at_wish:at_start] + choices[at_next:] + choices[:at_wish]

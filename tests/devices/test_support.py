@@ -178,3 +178,8 @@ def test_every_footnote_makes_a_valid_rule():
     for ops, words, _ in _FOOTNOTES:
         for op in ops.split():
             assert all(entry.op == op for entry in entries_for(op, words))
+
+
+def test_two_rules_that_are_equally_close_both_give_their_fix():
+    found = refusal(node("Gather", WEIGHT, INDICES), preset="nnapi")
+    assert found.message == "input 1 must be constant, or else input 1 must be int32, not int64"

@@ -30,6 +30,12 @@ def test_weightless_nodes_do_not_go_back_to_a_full_instance(tmp_path):
     assert layout(plan) == [("npu:0", ["n0", "n1"]), ("npu:1", ["n2", "n3", "n4", "n5"])]
 
 
+def test_nor_where_like_devices_are_listed_apart(tmp_path):
+    devices = [npu("a", name="left", max_weight_bytes=1000), npu("a", name="right", max_weight_bytes=2000), CPU]
+    plan = planned(tmp_path, weighing(900, 0, 900, 0, 900, 0), devices)
+    assert layout(plan) == [("left", ["n0", "n1"]), ("right", ["n2", "n3", "n4", "n5"])]
+
+
 def test_room_is_kept_for_a_node_that_can_run_nowhere_else(tmp_path):
     plan = planned(tmp_path, weighing(8, 8), [npu("a", max_weight_bytes=10), CPU], "--pin", "n1=npu")
     assert where(plan) == {"n0": "cpu", "n1": "npu"}
