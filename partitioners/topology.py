@@ -87,7 +87,7 @@ def _number_weights(graph: Graph) -> tuple[list[list[int]], list[int]]:
     by_node: list[list[int]] = [[] for _ in graph.nodes]
     for node, weights in zip(graph.nodes, by_node, strict=True):
         for name in node.weights:
-            weights.append(index.setdefault(name, len(index)))  # noqa: PERF401
+            weights.append(index.setdefault(name, len(index)))
     sizes = [graph.tensors[name].bytes for name in index]
     for node, weights in zip(graph.nodes, by_node, strict=True):
         if node.weight_bytes:

@@ -29,7 +29,9 @@ def test_the_server_replies_with_the_commands_plan(tmp_path):
         port = probe.getsockname()[1]
     lines = block("sh", "partita serve").replace("8000", str(port))
     output = typed(f"export PARTITA_PORT={port}\ntrap 'kill $!; wait' EXIT\n{lines}", tmp_path)
-    assert partita("partition", tmp_path / "two-branches.onnx", "--devices", "nnapi", "--out", tmp_path / "b").status == 0
+    assert (
+        partita("partition", tmp_path / "two-branches.onnx", "--devices", "nnapi", "--out", tmp_path / "b").status == 0
+    )
     assert output.endswith((tmp_path / "b" / "plan.json").read_bytes())
 
 
