@@ -35,12 +35,12 @@ _DISK_THREADS = 32
 
 
 def serve(settings: Settings) -> None:
-    with _listen(settings) as listener, closing(Store(settings.data_dir, settings.max_store)) as store:
+    with listen(settings) as listener, closing(Store(settings.data_dir, settings.max_store)) as store:
         log_as_json(settings.log_level)
         asyncio.run(_serve(settings, listener, store))
 
 
-def _listen(settings: Settings) -> socket.socket:
+def listen(settings: Settings) -> socket.socket:
     where = f"{quoted(settings.host)}, port {settings.port}"
     try:
         found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)

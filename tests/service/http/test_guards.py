@@ -1,11 +1,15 @@
 import json
 import socket
+from contextlib import closing
 
 import httpx
 import onnx
 import psutil
 import pytest
 
+from service.http.server import listen
+from service.http.settings import Settings
+from service.store.entries import Store
 from tests.support.command import partita
 from tests.support.http_requests import DEVICES, DEVICES_FILE, chain, graph_request, layers, post_model, problem
 from tests.support.server import Server, eventually
@@ -183,17 +187,24 @@ def test_a_port_or_a_folder_in_use_is_named(server, tmp_path):
     assert "Another server" in partita("serve", "--port", 0, "--data-dir", server.data_dir).err
 
 
-def test_a_restart_with_a_lower_cap_frees_the_disk(tmp_path):
-    with Server(tmp_path) as server:
-        paths = [post_model(server.http, layers(f"old{n}", 100)).headers["location"] for n in range(3)]
-    with Server(tmp_path, "--max-store", "200kB") as server:
-        assert [server.http.get(path).status_code for path in paths] == [404, 200, 200]
+def test_a_start_with_a_lower_cap_frees_the_disk(tmp_path):
+    digests = [digit * 64 for digit in "012"]
+    with closing(Store(tmp_path / "data", 10**6)) as store:
+        for digest in digests:
+            with store.scratch() as staged:
+                staged.folder.mkdir()
+                (staged.folder / "model").write_bytes(bytes(1000))
+                store.publish("models", digest, staged.folder, '{"name": ""}')[1].close()
+    with Server(tmp_path, "--max-store", "2kB") as server:
+        assert [server.http.get(f"/v1/models/{digest}").status_code for digest in digests] == [404, 200, 200]
 
 
 @pytest.mark.skipif(not socket.has_dualstack_ipv6(), reason="this system has no IPv6")
-def test_all_ipv6_addresses_include_ipv4_which_the_images_health_check_uses(tmp_path):
-    with Server(tmp_path, "--host", "::", token="s3cret") as server:
-        assert server.http.get(f"http://127.0.0.1:{server.port}/healthz").status_code == 200
+def test_all_ipv6_addresses_include_ipv4_which_the_images_health_check_uses():
+    with listen(Settings(host="::", port=0, token="s3cret")) as listener:
+        address = ("127.0.0.1", listener.getsockname()[1])
+        with socket.create_connection(address) as connection:
+            assert connection.getpeername() == address
 
 
 class TestAGuardedServer:

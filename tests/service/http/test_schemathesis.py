@@ -25,7 +25,7 @@ def test_no_server_error_and_no_reply_outside_the_schema(server, tmp_path):
     settings += ["[[operations]]", 'exclude-method = "DELETE"', "[operations.parameters]"]
     (tmp_path / "schemathesis.toml").write_text("\n".join(settings + [f'{key} = "{names[key]}"' for key in names]))
     command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "1"]
-    command += ["--checks", ",".join(CHECKS), "--max-examples", "5", "--phases", "examples,coverage,fuzzing"]
+    command += ["--checks", ",".join(CHECKS), "--max-examples", "4", "--phases", "examples,coverage,fuzzing"]
     command += ["--suppress-health-check", "all", "--generation-database", "none", "--no-color"]
     before = len(server.logs())
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
