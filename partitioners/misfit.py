@@ -18,7 +18,8 @@ def explain_misfit(problem: Problem, partitioner_name: str, error: NoPlanError) 
     Its code is "no-plan-exists" where that is proved, here or by the strategy, and otherwise "no-plan-found".
     """
     confined = _confined(problem)
-    proof = _too_large(problem, confined) or _too_many(problem, confined)
+    too_large = _too_large(problem, confined)
+    proof = too_large or _too_many(problem, confined)
     if proof or error.code == "no-plan-exists":
         code, lines = "no-plan-exists", [f"No plan exists. {proof or error.message}"]
     else:
@@ -33,7 +34,8 @@ def explain_misfit(problem: Problem, partitioner_name: str, error: NoPlanError) 
         more = "; and more" if len(limits) > _MOST_LIMITS_SHOWN else ""
         lines.append(f"Limits: {'; '.join(limits[:_MOST_LIMITS_SHOWN])}{more}.")
     weight, largest = confined[0] if confined else (0, ())
-    if weight and (named := _named(problem, largest)) not in (proof or ""):
+    if weight and not too_large:
+        named = _named(problem, largest)
         lines.append(f"The largest that must fit and can't be divided is {named}, with {size(weight)} of weights.")
     if found := remedies(problem):
         lines.append(f"It fits with {', or '.join(found)}.")

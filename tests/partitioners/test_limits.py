@@ -157,6 +157,13 @@ def test_the_largest_node_named_is_one_that_a_limit_applies_to(tmp_path):
     assert 'can\'t be divided is node "n2"' in message
 
 
+def test_a_node_whose_tensors_fit_nowhere_is_the_only_one_named(tmp_path):
+    graph = {**weighing(9, 1), "tensors": {"n1": {"bytes": 500}}}
+    message = refused(tmp_path, graph, [npu("a", max_memory_bytes=100), LAST_RESORT], status=3)
+    assert '"n1" (a) has 1 B of weights and 500 B of tensors' in message
+    assert '"n0"' not in message
+
+
 def test_a_minimum_size_that_leaves_no_plan_is_the_remedy_named(tmp_path):
     devices = [npu("a"), {"name": "dsp", "ops": ["a"]}, {"name": "cpu", "ops": ["b"]}]
     message = refused(tmp_path, chain(*"bab"), devices, "--min-subgraph-size", "2", status=3)
