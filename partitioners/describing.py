@@ -15,6 +15,8 @@ from partitioners.simulator import Step, Timing
 from partitioners.wiring import Ports, wire
 
 _ROUNDING = 1e-6
+# Bounds keep a margin for rounding, which a tight one should not show.
+_SAME = 2e-9
 _MOST_NEIGHBOURS = 8
 
 
@@ -30,6 +32,8 @@ def describe(
     reached = timing.of(problem.objective)
     if bound_ms > reached * (1 + _ROUNDING) + _ROUNDING:
         raise AssertionError(f"The lower bound, {bound_ms} ms, is above a valid plan's {reached} ms.")
+    if bound_ms >= reached * (1 - _SAME):
+        bound_ms = reached
     ports, tensors = wire(problem, layout)
     in_flight = requests_in_flight(timing, problem.objective)
     costs = {device.name: cost for device, cost in zip(problem.devices.devices, problem.costs, strict=True)}
@@ -51,9 +55,7 @@ def describe(
         ],
         tensors=tensors,
         instances=_instances(problem, layout, timing, in_flight),
-        predicted=Predicted(
-            latency_ms=timing.latency_ms, period_ms=timing.period_ms, lower_bound_ms=min(bound_ms, reached)
-        ),
+        predicted=Predicted(latency_ms=timing.latency_ms, period_ms=timing.period_ms, lower_bound_ms=bound_ms),
         in_flight=in_flight,
         assumptions=Assumptions(
             dimensions=dict(graph.assumed_dimensions),

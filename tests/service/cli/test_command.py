@@ -23,6 +23,12 @@ def test_the_example_is_partitioned_run_and_verified(tmp_path):
     assert [subgraph["device"] for subgraph in plan["subgraphs"]] == ["npu:0", "npu:1", "cpu"]
 
 
+@pytest.mark.parametrize("strategy", ["branch-parallel", "cost-based"])
+def test_a_tight_bound_equals_the_plans_time(tmp_path, strategy):
+    predicted = partition(GRAPH, DEVICES, tmp_path / "out", "--partitioner", strategy)["predicted"]
+    assert predicted["lower_bound_ms"] == predicted["latency_ms"] == 4.0
+
+
 def test_the_example_keeps_a_file_that_the_user_edited(tmp_path):
     (tmp_path / "two-branches.devices.yaml").write_text("mine")
     assert partita("example", tmp_path, "--files-only").status == 0
