@@ -31,7 +31,7 @@ from devices.presets import preset_ops
 from devices.spec import DeviceList
 from execution.executor import Executor
 from execution.profiling.measuring import profile
-from execution.profiling.stopwatch import timed_in_turns
+from execution.timing import timed_in_turns
 from partitioners.plan import Plan
 from service.options import Options
 from service.partitioning import PartitionRequest, partition_into

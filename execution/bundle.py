@@ -25,7 +25,7 @@ from modelgraph.errors import InputError, listed, printable, quoted
 from modelgraph.text import read_bytes
 from partitioners.plan import Plan
 
-__all__ = ["PLAN_FILE", "Bundle", "open_bundle", "parse_plan", "read_bundle_file", "read_plan"]
+__all__ = ["PLAN_FILE", "Bundle", "bundle_paths", "open_bundle", "parse_plan", "read_bundle_file", "read_plan"]
 
 # A zip may unpack to the larger of these two. Weights hardly compress; a zip bomb does.
 MAX_ZIP_EXPANSION = 200
@@ -89,6 +89,11 @@ def read_bundle_file(path: str | os.PathLike[str], name: str, field: str = "bund
         return read_bytes(_folder_of(path) / name, field, MAX_PLAN_BYTES)
     message = f"{quoted(str(path))} has no {printable(name)}. Give a whole bundle: the --out of `partita partition`."
     raise InputError("no-bundle" if name == PLAN_FILE else "damaged-bundle", message, field)
+
+
+def bundle_paths(path: Path, plan: Plan) -> list[Path]:
+    """The zip at `path`, or else each file of the folder."""
+    return [path] if _is_zip(path) else [_folder_of(path) / name for name in files_of(plan)]
 
 
 def _folder_of(path: Path) -> Path:

@@ -9,7 +9,7 @@ import secrets
 import shutil
 import stat
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -30,9 +30,8 @@ def staged_bundle(out: Path) -> Iterator[Path]:
 
     `out` is a folder or a `.zip`, or a symlink to one. It may be absent, empty or an earlier bundle.
     """
-    target = Path(os.path.realpath(out))
-    zipped = out.suffix.lower() == ".zip" and not target.is_dir()
-    _check_replaceable(out, target, zipped)
+    target, zipped = _destination(out)
+    check_replaceable(out)
     with ExitStack() as stack:
         try:
             stack.enter_context(_made_parents(target))
@@ -44,7 +43,7 @@ def staged_bundle(out: Path) -> Iterator[Path]:
         staged.mkdir()
         yield staged
         # The work may have taken minutes.
-        _check_replaceable(out, target, zipped)
+        check_replaceable(out)
         if zipped:
             write_zip(staged, target)
         elif in_place or not _swap(staged, target):
@@ -66,11 +65,23 @@ def write_zip(folder: Path, target: Path) -> None:
                 shutil.copyfileobj(source, entry, 2**20)
 
 
+def check_out(out: Path, sources: Iterable[Path | None], field: str = "out", folder: bool = False) -> None:
+    """Refuses, before the work, a result that would replace something that the work reads. A `folder` goes whole."""
+    if out.is_dir() and not folder:
+        raise InputError("bad-out", f"{quoted(str(out))} is a folder. Give a file's name.", field)
+    if not out.is_file() and not out.is_dir():
+        return
+    for source in sources:
+        if source and source.exists() and any(map(out.samefile, (source, source.resolve().parent))):
+            flag = _flag(field)
+            message = f"{flag} would replace {quoted(str(source))}, which this command reads. Give another {flag}."
+            raise InputError("bad-out", message, field)
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A file to write, which takes the place of `path` if the block ends without an error."""
-    if path.is_dir():
-        raise InputError("bad-out", f"{quoted(str(path))} is a folder. Give a file's name.", "out")
+    check_out(path, ())
     if path.exists() and not path.is_file():
         # A pipe or a device, such as /dev/stdout, can only be written to.
         with path.open("wb") as stream:
@@ -103,7 +114,15 @@ def _unwritable(out: Path, error: OSError) -> InputError:
     return InputError("bad-out", message, "out")
 
 
-def _check_replaceable(out: Path, target: Path, zipped: bool) -> None:
+def _destination(out: Path) -> tuple[Path, bool]:
+    """Where a bundle goes, and whether as a zip."""
+    target = Path(os.path.realpath(out))
+    return target, out.suffix.lower() == ".zip" and not target.is_dir()
+
+
+def check_replaceable(out: Path, field: str = "out") -> None:
+    """Refuses a place for a bundle that holds anything else."""
+    target, zipped = _destination(out)
     if not target.exists() or (zipped and target.is_file() and target.stat().st_size == 0):
         return
     if target.is_dir():
@@ -113,19 +132,24 @@ def _check_replaceable(out: Path, target: Path, zipped: bool) -> None:
             with zipfile.ZipFile(target) as archive:
                 others = set(archive.namelist())
         except ZIP_FAULTS:
-            raise _occupied(out, "is a file that is not a bundle") from None
+            raise _occupied(out, field, "is a file that is not a bundle") from None
     else:
-        raise _occupied(out, "is a file, and a bundle is a folder or a .zip")
+        raise _occupied(out, field, "is a file, and a bundle is a folder or a .zip")
     if PLAN_FILE in others:
         with suppress(InputError):
             others -= {name for name in files_of(read_plan(target)) if not (target / name).is_dir()}
     if others:
-        raise _occupied(out, f"holds {listed(sorted(others), 3)}, which Partita can't tell to be part of a bundle")
+        why = f"holds {listed(sorted(others), 3)}, which Partita can't tell to be part of a bundle"
+        raise _occupied(out, field, why)
 
 
-def _occupied(out: Path, why: str) -> InputError:
-    message = f"{quoted(str(out))} {why}. It was left alone. Give another --out, or move that away."
-    return InputError("out-occupied", message, "out")
+def _flag(field: str) -> str:
+    return f"--{field.replace('_', '-')}"
+
+
+def _occupied(out: Path, field: str, why: str) -> InputError:
+    message = f"{quoted(str(out))} {why}. It was left alone. Give another {_flag(field)}, or move that away."
+    return InputError("out-occupied", message, field)
 
 
 def _contents(folder: Path) -> list[str]:

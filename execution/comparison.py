@@ -12,6 +12,7 @@ from execution.values import Array, is_float
 from modelgraph.errors import printable
 
 _CHUNK = 2**20
+_SHARE_OF_PEAK = 1e-3
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Tolerance:
 
     rtol: float
     atol: float
+    scaled: bool = False
+    """Whether atol is at most a thousandth of a tensor's largest number, so that no tiny tensor passes for any."""
 
     def widened(self, other: "Tolerance") -> "Tolerance":
         return Tolerance(max(self.rtol, other.rtol), max(self.atol, other.atol))
@@ -36,6 +39,8 @@ class Difference:
     """Wanted elements that are neither NaN nor infinite."""
     mismatch: str | None = None
     """A difference of kind, type or shape, which leaves no elements to compare."""
+    peak: float = 0.0
+    """The largest finite magnitude that was wanted, of a floating-point type."""
 
     @property
     def passed(self) -> bool:
@@ -48,6 +53,7 @@ class Difference:
             max(self.max_error, other.max_error),
             self.finite + other.finite,
             self.mismatch or other.mismatch,
+            max(self.peak, other.peak),
         )
 
     def __str__(self) -> str:
@@ -71,8 +77,11 @@ def compare(got: Any, wanted: Any, tolerance: Tolerance) -> Difference:
     if wanted is None:
         return Difference()
     got, wanted = got.ravel(), wanted.ravel()
-    chunks = (slice(start, start + _CHUNK) for start in range(0, wanted.size, _CHUNK))
-    return sum((_compare_flat(got[chunk], wanted[chunk], tolerance) for chunk in chunks), Difference())
+    chunks = [slice(start, start + _CHUNK) for start in range(0, wanted.size, _CHUNK)]
+    peak = max((_peak(wanted[chunk]) for chunk in chunks if is_float(wanted.dtype)), default=0.0)
+    if tolerance.scaled and peak:
+        tolerance = Tolerance(tolerance.rtol, min(tolerance.atol, _SHARE_OF_PEAK * peak))
+    return sum((_compare_flat(got[chunk], wanted[chunk], tolerance) for chunk in chunks), Difference(peak=peak))
 
 
 def form_of(value: Any) -> str:
@@ -86,6 +95,11 @@ def form_of(value: Any) -> str:
 def named_forms(values: Mapping[str, Any], limit: int = 4) -> str:
     shown = ", ".join(f"{printable(name)} {form_of(value)}" for name, value in list(values.items())[:limit])
     return f"{shown} and {len(values) - limit} more" if len(values) > limit else shown or "none"
+
+
+def _peak(values: Array) -> float:
+    sizes = np.abs(values).astype(np.float64)
+    return float(np.max(sizes, where=np.isfinite(sizes), initial=0.0))
 
 
 def _compare_flat(got: Array, wanted: Array, tolerance: Tolerance) -> Difference:

@@ -1,16 +1,18 @@
 """`Executor`: runs a bundle."""
 
+import ctypes
 import os
 import sys
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
 from devices.spec import Fuser
-from execution.bundle import Bundle, open_bundle
+from execution.bundle import Bundle, bundle_paths, open_bundle
+from execution.bundle_writing import check_out
 from execution.engine import Engine, EngineOptions, Ticket
 from execution.feeds import FeedChecker
 from execution.piece import Piece, check_runnable
@@ -33,7 +35,7 @@ from execution.settings import (
 )
 from execution.steps import steps_of
 from execution.trace import Trace
-from modelgraph.errors import InputError
+from modelgraph.errors import InputError, RunError
 from partitioners.plan import Plan
 
 DEFAULT_TRACE = "partita-trace.json"
@@ -51,8 +53,9 @@ class Executor:
         self._engine = engine
         self._in_flight = in_flight
         self._feeds = FeedChecker(plan)
+        self._process = os.getpid()
         # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
-        self._close = weakref.finalize(self, resources.close)
+        self._close = weakref.finalize(self, _release, resources, self._process)
 
     @classmethod
     def open(
@@ -86,7 +89,9 @@ class Executor:
             recording = None
             if executor == "profiling" or trace is not None:
                 executor, recording = "profiling", Trace(plan)
-                stack.callback(_report, recording, Path(trace or DEFAULT_TRACE).absolute())
+                target = Path(trace or DEFAULT_TRACE).absolute()
+                check_out(target, bundle_paths(Path(bundle), plan), "trace")
+                stack.callback(_report, recording, target)
             runtimes = planned_runtimes(plan, fuser)
             overlapped = chosen_executor(runtimes, executor) != "simple"
             options = EngineOptions(runtimes, overlapped, in_flight, libraries, recording.record if recording else None)
@@ -106,7 +111,7 @@ class Executor:
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name. Subgraphs that don't depend on each other overlap."""
-        return self._named(self._engine.run(self._feeds.checked(feed), self._in_flight))
+        return self._named(self._engine.run(self._checked(feed), self._in_flight))
 
     def stream(
         self, feeds: Iterable[Mapping[str, Any]], *, in_flight: int | None = None
@@ -116,6 +121,8 @@ class Executor:
         A feed is copied as it is taken, so its arrays may be reused. An error comes after the outputs of all
         earlier feeds. Closing or dropping the generator cancels the rest.
         """
+        if isinstance(feeds, Mapping):
+            raise InputError("bad-input", "stream takes a list or iterator of feeds. For one, call run.", "inputs")
         return self._stream(iter(feeds), _checked_in_flight(in_flight, self._in_flight))
 
     def close(self) -> None:
@@ -128,14 +135,13 @@ class Executor:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _stream(self, feeds: Iterable[Mapping[str, Any]], in_flight: int) -> Generator[dict[str, Any], None, None]:
+    def _stream(self, feeds: Iterator[Mapping[str, Any]], in_flight: int) -> Generator[dict[str, Any], None, None]:
         window: deque[Ticket] = deque()
         fault: Exception | None = None
-        source = iter(feeds)
         try:
             while True:
                 try:
-                    window.append(self._engine.submit(self._feeds.checked(next(source), copy=True), in_flight))
+                    window.append(self._engine.submit(self._checked(next(feeds), copy=True), in_flight))
                 except StopIteration:
                     break
                 except Exception as error:
@@ -152,6 +158,12 @@ class Executor:
             for ticket in reversed(window):
                 ticket.cancel()
 
+    def _checked(self, feed: Mapping[str, Any], copy: bool = False) -> list[Any]:
+        # A fork copies none of the threads, so the request would wait for ever.
+        if os.getpid() != self._process:
+            raise RunError("executor-forked", "This executor was opened before a fork. Open one in each process.")
+        return self._feeds.checked(feed, copy)
+
     def _oldest(self, window: deque[Ticket]) -> dict[str, Any]:
         outputs = self._named(window[0].result())
         window.popleft()
@@ -159,6 +171,15 @@ class Executor:
 
     def _named(self, outputs: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self._plan.outputs, outputs, strict=True))
+
+
+def _release(resources: ExitStack, process: int) -> None:
+    """A forked child leaves all to its parent, which still uses the files and actors."""
+    if os.getpid() == process:
+        resources.close()
+    else:
+        # Freeing a session would wait for threads that the child lacks.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(resources))
 
 
 def _check_options(fuser: str | None, executor: str, engine: str, trace: object, ray_address: str | None) -> None:
@@ -195,7 +216,7 @@ def _ray_engine(bundle: Bundle, options: EngineOptions, address: str | None) -> 
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "ray":
             raise
-        message = "The ray engine needs Ray. Install Partita with its extra: pip install 'partita[ray]'."
+        message = "The ray engine needs Ray. Run `pip install '.[ray]'` in a clone of Partita, or `pip install ray`."
         raise InputError("missing-extra", message, "engine") from None
     return RayEngine(bundle, options, address)
 

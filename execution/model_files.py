@@ -84,16 +84,25 @@ def _parsed(path: Path) -> onnx.ModelProto:
 
 def _make_loadable(model: onnx.ModelProto) -> None:
     """onnxruntime refuses repeated node names, and takes all dimensions named "?" to be equal."""
-    seen = set()
-    for node in model.graph.node:
-        if node.name in seen:
-            node.ClearField("name")
-        seen.add(node.name)
-    graph = model.graph
-    for value in (*graph.input, *graph.output, *graph.value_info):
-        for dimension in value.type.tensor_type.shape.dim:
-            if dimension.dim_param in ("?", "-1"):
-                dimension.ClearField("dim_param")
+    graphs = _graphs(model)
+    for body in [*(graph.node for graph in graphs), *(function.node for function in model.functions)]:
+        seen = set()
+        for node in body:
+            if node.name in seen:
+                node.ClearField("name")
+            seen.add(node.name)
+    for graph in graphs:
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            declared = value.type
+            while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+                declared = getattr(declared, kind).elem_type
+            for dimension in declared.tensor_type.shape.dim:
+                if dimension.dim_param in ("?", "-1"):
+                    dimension.ClearField("dim_param")
+
+
+def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [model.graph, *(each.g for node in _nodes(model) for each in node.attribute if each.HasField("g"))]
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
@@ -105,9 +114,8 @@ def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    attributes = [attribute for node in _nodes(model) for attribute in node.attribute]
-    yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
-    for graph in [model.graph, *(attribute.g for attribute in attributes if attribute.HasField("g"))]:
+    yield from (attribute.t for node in _nodes(model) for attribute in node.attribute if attribute.HasField("t"))
+    for graph in _graphs(model):
         yield from graph.initializer
         yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
 

@@ -52,12 +52,7 @@ class Piece:
         self.number = number
         self._title = piece_title(number, subgraph)
         try:
-            if isinstance(model, Path) and any((model.parent / name).is_symlink() for name in subgraph.data_files):
-                from execution.model_files import ModelFile
-
-                session = ModelFile(model).open(runtime, custom_ops, adjust)
-            else:
-                session = open_session(model, runtime, custom_ops, adjust)
+            session = _opened(model, subgraph.data_files, runtime, custom_ops, adjust)
         except InputError as error:
             raise InputError(error.code, f"Can't load {self._title}. {error}", error.field) from None
         except Exception as error:
@@ -79,6 +74,21 @@ class Piece:
         except Exception as error:
             raise RunError("piece-failed", f"Running {self._title} failed: {cause_of(error)}") from None
         return [made[position] for position in self._positions]
+
+
+def _opened(model: Path | bytes, data_files: Sequence[str], *settings: Any) -> Any:
+    """Straight from the file, unless onnxruntime would refuse its linked data or the node names in its bodies."""
+    if isinstance(model, bytes):
+        return open_session(model, *settings)
+    if not any((model.parent / name).is_symlink() for name in data_files):
+        try:
+            return open_session(model, *settings)
+        except Exception as error:
+            if "two nodes with same node name" not in str(error):
+                raise
+    from execution.model_files import ModelFile
+
+    return ModelFile(model).open(*settings)
 
 
 def load_fault(error: Exception) -> str:

@@ -17,10 +17,8 @@ from typing import Any
 
 from execution.engine import Recorder, closed_error
 from execution.sessions import run_options
-from execution.steps import Step
+from execution.steps import BRIEF_SECONDS, Step
 from execution.values import for_python, for_session
-
-_BRIEF_SECONDS = 0.05
 
 
 class _Request:
@@ -29,6 +27,7 @@ class _Request:
         self.number = -1
         self.in_flight = in_flight
         self.values = {-position - 1: for_session(value) for position, value in enumerate(inputs)}
+        self.size = sum([getattr(value, "size", 1) for value in inputs])
         self.outputs: list[Any] = [None] * scheduler.output_count
         self.waits = scheduler.waits.copy()
         self.readers = scheduler.readers.copy()
@@ -45,7 +44,7 @@ class _Request:
     def result(self) -> Sequence[Any]:
         # A signal that comes just before the wait, or to another thread, doesn't interrupt it.
         while not self.finished:
-            self.gate.acquire(timeout=_BRIEF_SECONDS)
+            self.gate.acquire(timeout=BRIEF_SECONDS)
         if self.error:
             raise self.error
         outputs, self.outputs = self.outputs, []
@@ -175,7 +174,7 @@ class Scheduler:
         except BaseException as error:
             request.fail(error)
             return []
-        step.last_seconds = end - start
+        step.last_seconds, step.last_size = end - start, request.size
         if self._record:
             self._record(request.number, step.number, start, end)
         return made
@@ -225,7 +224,7 @@ class Scheduler:
         task = None
         for lane in self._startable:
             _, owner, step = self._ready[lane][0]
-            if owner is request and step.steady and step.last_seconds < _BRIEF_SECONDS and not request.error:
+            if owner is request and step.is_brief(request.size) and not request.error:
                 task = self._start(lane)
                 break
         self._wake()

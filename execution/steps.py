@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from execution.piece import Piece
 from partitioners.plan import Plan
 
+BRIEF_SECONDS = 0.05
 _CONTROL_FLOW = frozenset({"If", "Loop", "Scan"})
 
 
@@ -23,6 +24,11 @@ class Step:
     """Whether its last run says how long the next will take. A loop's doesn't."""
     followers: list["Step"] = field(default_factory=list)
     last_seconds: float = math.inf
+    last_size: int = 0
+    """The elements in the inputs of the request that it last ran for."""
+
+    def is_brief(self, size: int) -> bool:
+        return self.steady and self.last_seconds < BRIEF_SECONDS and size <= 2 * self.last_size
 
 
 def steps_of(plan: Plan, pieces: Sequence[Piece], overlapped: bool) -> list[Step]:

@@ -4,6 +4,7 @@ In Python a tensor is an array (of an `ml_dtypes` type where NumPy has none, and
 a sequence is a list, a map is a dict, and an empty optional is None.
 """
 
+import copy
 import ctypes
 import math
 import re
@@ -114,9 +115,14 @@ class Caller:
         made = self.session.run_with_ort_values(self.outputs, wrapped, options)
         # An input that is handed on would point into an array that it doesn't own.
         return [
-            feed[name] if name in feed else _unwrapped(value, declared)
+            _own(feed[name]) if name in feed else _unwrapped(value, declared)
             for name, value, declared in zip(self.outputs, made, self._types, strict=True)
         ]
+
+
+def _own(value: Any) -> Any:
+    """The array may be the caller's. `for_python` copies an `OrtValue`."""
+    return value if isinstance(value, ort.OrtValue) else copy.deepcopy(value)
 
 
 def _wrapped(value: Any, declared: str) -> Any:

@@ -7,7 +7,7 @@ however small it is there, and in no piece after it.
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ from modelgraph.errors import InputError, PartitaError, RunError, listed, quoted
 from modelgraph.progress import Progress, no_progress
 from partitioners.plan import Plan
 
-_SAME_KERNELS = Tolerance(1e-4, 1e-5)
+_SAME_KERNELS = Tolerance(1e-4, 1e-5, scaled=True)
 _OTHER_KERNELS = Tolerance(1e-3, 1e-4)
 _BY_DTYPE = {"float16": Tolerance(1e-2, 1e-3), "bfloat16": Tolerance(5e-2, 1e-2)}
 # The nodes after an approximation may magnify its error.
@@ -94,11 +94,7 @@ def verify(bundle: Bundle, model: Path, options: VerifyOptions, progress: Progre
         outputs = {name: compare(got[name], wanted[name], tolerance) for name in plan.outputs}
     except _PieceFailedError as error:
         fault, outputs = error.culprit, {}
-    blind = [name for name, difference in outputs.items() if difference.elements and not difference.finite]
-    if blind:
-        notes.append(
-            f"The model's {listed(blind)} is all NaN or infinite here, which shows little. Try other --inputs."
-        )
+    notes += _blind_spots(outputs, tolerance)
     changed = bundle.changed_files()
     passed = not fault and not changed and all(difference.passed for difference in outputs.values())
     culprit = None
@@ -106,6 +102,17 @@ def verify(bundle: Bundle, model: Path, options: VerifyOptions, progress: Progre
         progress("finding the cause", None)
         culprit = _find_culprit(walk, model, feed, wanted, tolerance, changed) or fault
     return Verdict(outputs, tolerance, feed, random_operators, changed, notes, culprit, passed)
+
+
+def _blind_spots(outputs: Mapping[str, Difference], tolerance: Tolerance) -> list[str]:
+    """Notes on the outputs that a wrong piece could match too."""
+    notes = []
+    if blind := [name for name, each in outputs.items() if each.elements and not each.finite]:
+        notes.append(f"The model's {listed(blind)} is all NaN or infinite, which shows little. Try other --inputs.")
+    tiny = [name for name, each in outputs.items() if each.passed and each.max_error and each.peak <= tolerance.atol]
+    if tiny and not tolerance.scaled:
+        notes.append(f"The model's {listed(tiny)} is smaller than atol here, so zeros would pass. Give a lower --atol.")
+    return notes
 
 
 def _tolerance(plan: Plan, options: VerifyOptions, wanted: Mapping[str, Any]) -> tuple[Tolerance, list[str]]:
@@ -131,8 +138,9 @@ def _tolerance(plan: Plan, options: VerifyOptions, wanted: Mapping[str, Any]) ->
                 f"The plan cuts at float16 ({listed(cuts, 3)}). The CPU provider computes in float32 between such "
                 "operators, so a cut rounds, and overflows above 65504, where the whole model may not."
             )
-    rtol = tolerance.rtol if options.rtol is None else options.rtol
-    return Tolerance(rtol, tolerance.atol if options.atol is None else options.atol), notes
+    if options.atol is not None:
+        tolerance = Tolerance(tolerance.rtol, options.atol)
+    return tolerance if options.rtol is None else replace(tolerance, rtol=options.rtol), notes
 
 
 class _PieceFailedError(Exception):

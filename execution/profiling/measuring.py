@@ -14,10 +14,10 @@ from devices.table_building import node_costs
 from execution.profiling.attribution import attribute
 from execution.profiling.inputs import working_feed
 from execution.profiling.overheads import Overheads, Probe
-from execution.profiling.stopwatch import median_gap, timed_in_turns
 from execution.profiling.tracing import calibrated, trace_kernels
 from execution.profiling.trials import CustomOps, Cut, Trial, by_support, plan_trial, slices, whole, write_trial
 from execution.sessions import ort, provider_named, usable_cores
+from execution.timing import median_gap, timed_in_turns
 from modelgraph.errors import InputError
 from modelgraph.graph import Graph
 from modelgraph.model import Model

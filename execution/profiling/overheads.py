@@ -14,8 +14,8 @@ from onnx import TensorProto, helper
 
 from devices.spec import Link, Runtime
 from devices.table_building import rounded
-from execution.profiling.stopwatch import median_gap, timed_in_turns
 from execution.profiling.trials import Cut, Trial, slices, whole, write_trial
+from execution.timing import median_gap, timed_in_turns
 from modelgraph.model import ReadOptions
 from modelgraph.onnx_model.reading import read_onnx
 from modelgraph.progress import no_progress

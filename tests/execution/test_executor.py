@@ -14,10 +14,22 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from execution import scheduling
+from execution import scheduling, sessions
 from execution.piece import Piece
 from partita import Executor, PartitaError
-from tests.support.bundles import FOREVER, bundle_of, counting, dealt, layers, lookup, npz, plan_of, wait_for, workers
+from tests.support.bundles import (
+    FOREVER,
+    bundle_of,
+    contents,
+    counting,
+    dealt,
+    layers,
+    lookup,
+    npz,
+    plan_of,
+    wait_for,
+    workers,
+)
 from tests.support.command import partita
 from tests.support.onnx_models import floats, model_from
 from tests.support.onnx_oracle import assert_same, run_whole, session
@@ -265,6 +277,67 @@ sys.exit(main())
     done = subprocess.run(command, capture_output=True, text=True, timeout=120, check=False, preexec_fn=heed)
     assert (done.returncode, done.stderr) == (130, "interrupted\n")
     assert list(tmp_path.iterdir()) == [inputs]
+
+
+def test_a_request_much_larger_than_the_last_leaves_its_caller_free_for_ctrl_c(chain, before_piece):
+    threads = set()
+    with Executor.open(chain) as executor:
+        executor.run(FEEDS[0])
+        before_piece(lambda number, inputs: threads.add(threading.current_thread().name))
+        executor.run({"x": floats(1000, 8)})
+    assert threads == {"partita-worker"}
+
+
+def test_a_forked_child_gets_an_error_and_leaves_the_parent_working(tmp_path):
+    script = """
+import os, signal, sys
+from partita import Executor, PartitaError
+with Executor.open(sys.argv[1]) as executor:
+    if not os.fork():
+        signal.alarm(30)
+        try:
+            executor.run({"x": [1, 1, 1]})
+        except PartitaError as error:
+            print(error.code)
+        executor.close()
+        del executor
+        sys.exit()
+    print(os.wait()[1], executor.run({"x": [-1, 0, 1]})["y"])
+"""
+    bundle = bundle_of(tmp_path, model_from(BRANCHES), dealt(["Neg"], runtime={"threads": 2}))
+    done = subprocess.run([sys.executable, "-c", script, bundle], capture_output=True, text=True, check=False)
+    assert done.stdout == "executor-forked\n0 [2. 0. 0.]\n", done.stderr
+
+
+def test_a_stream_of_one_feed_is_refused_by_name(chain):
+    with Executor.open(chain) as executor, pytest.raises(PartitaError, match="call run"):
+        executor.stream(FEEDS[0])
+
+
+@pytest.mark.parametrize("name", ["bundle/plan.json", "bundle/subgraph_000.onnx", "bundle", "in.npz", "out.npz"])
+def test_a_trace_replaces_no_other_file_of_the_run(tmp_path, name):
+    bundle, inputs = bundle_of(tmp_path, layers(), dealt()), npz(tmp_path / "in.npz", **FEEDS[0])
+    before = contents(bundle), inputs.read_bytes()
+    outcome = partita("run", bundle, "--inputs", inputs, "--out", tmp_path / "out.npz", "--trace", tmp_path / name)
+    assert (outcome.status, contents(bundle), inputs.read_bytes()) == (2, *before)
+
+
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({"cpu.max": "200000 100000"}, 2),
+        ({"cpu.max": "max 100000"}, 64),
+        ({"cpu/cpu.cfs_quota_us": "300000", "cpu/cpu.cfs_period_us": "100000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 64),
+    ],
+)
+def test_default_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, files, cores):
+    (tmp_path / "cpu").mkdir()
+    for name, text in files.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(sessions, "CGROUP", tmp_path)
+    monkeypatch.setattr("os.sched_getaffinity", lambda process: range(64), raising=False)
+    assert sessions.usable_cores() == cores
 
 
 def test_an_interrupt_in_any_line_of_the_scheduler_leaves_it_working(tmp_path):

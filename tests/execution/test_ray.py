@@ -37,5 +37,5 @@ def test_without_the_extra_the_error_says_how_to_install_it(tmp_path, monkeypatc
     inputs = npz(tmp_path / "in.npz", x=np.ones((1, 8), np.float32))
     outcome = partita("run", bundle, "--inputs", inputs, "--out", tmp_path / "out.npz", "--engine", "ray")
     assert outcome.status == 2
-    assert "partita[ray]" in outcome.err
+    assert "pip install '.[ray]'" in outcome.err
     assert not (tmp_path / "out.npz").exists()

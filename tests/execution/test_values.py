@@ -94,6 +94,13 @@ def test_maps(tmp_path):
     assert verified(bundle)
 
 
+def test_an_input_that_is_an_output_beside_bfloat16_is_copied(tmp_path):
+    model = model_from("g (float[3] x) => (float[3] x, bfloat16[3] y) { y = Cast<to = 16>(x) }")
+    with Executor.open(bundle_of(tmp_path, model, dealt())) as executor:
+        got = executor.run({"x": X})["x"]
+    assert (got.tolist(), np.shares_memory(got, X)) == (X.tolist(), False)
+
+
 def test_outputs_that_are_inputs_or_weights_belong_to_the_caller(tmp_path):
     model = model_from("g (float[3] file) => (float[3] file, float[3] w) {}", w=X)
     bundle = bundle_of(tmp_path, model, dealt())

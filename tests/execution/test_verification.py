@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 from benchmarks.real_models import download
-from tests.support.bundles import bundle_of, dealt, edit_plan, layers, lookup, npz, plan_of
+from tests.support.bundles import bundle_of, contents, dealt, edit_plan, layers, lookup, npz, plan_of
 from tests.support.command import partita
 from tests.support.onnx_models import floats, model_from, saved
 
@@ -127,6 +127,33 @@ def test_made_up_inputs_suit_a_decoder_with_past_keys(tmp_path, total):
 def test_a_model_whose_names_onnxruntime_would_refuse(tmp_path):
     model = model_from('g (float["?", "?"] x) => (float["?", "?"] y) { [n] t = Transpose(x) [n] y = Neg(t) }')
     assert verify(bundle_of(tmp_path, model, dealt(["Neg"]))).status == 0
+
+
+def test_names_repeated_inside_a_branch(tmp_path):
+    text = """g (float[3] x, bool c) => (float[3] y) { t = Neg(x) y = If(c) <
+        then_branch = a () => (float[3] p) { [n] q = Abs(t) [n] p = Neg(q) },
+        else_branch = b () => (float[3] r) { r = Abs(t) }
+    > }"""
+    outcome = verify(bundle_of(tmp_path, model_from(text), dealt(["Neg"])))
+    assert outcome.status == 0, outcome
+
+
+def test_a_wrong_piece_is_found_also_when_the_outputs_are_tiny(tmp_path):
+    text = "g (float[9] x) => (float[9] y) { m = Mul(x, w) y = Div(m, large) }"
+    bundle = bundle_of(tmp_path, model_from(text, w=floats(9), large=np.float32(1e7)), dealt(["Mul"]))
+    assert verify(bundle).status == 0
+    alter(bundle, 0, np.negative, recorded=True)
+    outcome = verify(bundle)
+    assert (outcome.status, "first difference is in subgraph 0" in outcome.out) == (1, True)
+    assert "smaller than atol" in verify(bundle, "--atol", 1e-5).out
+
+
+@pytest.mark.parametrize("name", ["bundle", "."])
+def test_a_reproduction_replaces_neither_the_bundle_nor_other_files(tmp_path, name):
+    bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
+    alter(bundle, 0, np.negative, recorded=True)
+    before, outcome = contents(bundle), verify(bundle, "--save-repro", tmp_path / name)
+    assert (outcome.status, "--save-repro" in outcome.err, contents(bundle)) == (2, True, before)
 
 
 def test_a_fixed_value_reaches_the_whole_model(tmp_path):

@@ -6,7 +6,13 @@ import json
 from typing import TYPE_CHECKING, Any
 
 from service.cli.progress_line import shown_progress
-from service.cli.run_flags import add_bundle_flags, add_executor_flags, add_reference_flags, executor_options
+from service.cli.run_flags import (
+    add_bundle_flags,
+    add_executor_flags,
+    add_reference_flags,
+    check_trace,
+    executor_options,
+)
 from service.tables import text_table
 
 if TYPE_CHECKING:
@@ -45,6 +51,7 @@ def run(arguments: argparse.Namespace) -> int:
     with open_bundle(arguments.bundle) as bundle:
         plan = bundle.plan
         check_runnable(plan)
+        check_trace(arguments, arguments.inputs, arguments.model)
         in_flight = default_in_flight(plan, arguments.engine) if arguments.in_flight is None else arguments.in_flight
         with (
             Executor.open(bundle.folder, in_flight=in_flight, **executor_options(arguments)) as executor,

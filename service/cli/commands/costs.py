@@ -68,16 +68,16 @@ def _merged(arguments: argparse.Namespace) -> "CostTable":
 
 def _imported(arguments: argparse.Namespace) -> "CostTable":
     from devices.spec import Device, DeviceList
+    from execution.bundle_writing import check_out
     from execution.profiling.importing import import_profile, with_planning_names
     from execution.profiling.kernels import MAX_TRACE_BYTES, read_kernels
     from modelgraph.errors import InputError
     from modelgraph.text import read_bytes
     from modelgraph.validation import validated
-    from service.cli.table_files import refuse_overwriting
     from service.options import Options
     from service.partitioning import PartitionRequest
 
-    refuse_overwriting(arguments.out, [arguments.profile, arguments.model])
+    check_out(arguments.out, [arguments.profile, arguments.model])
     kernels = read_kernels(read_bytes(arguments.profile, "profile", MAX_TRACE_BYTES))
     options = validated(Options, given_flags(arguments, Options.model_fields), None, "The options")
     anywhere = DeviceList(devices=[Device(name="profiled", ops="*")])

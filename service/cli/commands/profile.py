@@ -47,16 +47,15 @@ def seconds(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> int:
     from devices.table_building import table_json
-    from execution.bundle_writing import atomic_file
+    from execution.bundle_writing import atomic_file, check_out
     from execution.profiling.inputs import open_shapes
     from execution.profiling.measuring import profile
     from execution.tensor_files import read_tensors
     from modelgraph.errors import printable
     from service.cli.progress_line import shown_progress
-    from service.cli.table_files import refuse_overwriting
 
     request = request_of(arguments)
-    refuse_overwriting(arguments.out, [arguments.model, Path(arguments.devices), arguments.inputs])
+    check_out(arguments.out, [arguments.model, Path(arguments.devices), arguments.inputs, *arguments.custom_ops])
     with shown_progress() as progress, atomic_file(arguments.out) as file:
         model = request.read(progress)
         feed = read_tensors(arguments.inputs, model.graph.inputs) if arguments.inputs else None

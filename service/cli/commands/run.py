@@ -5,8 +5,8 @@ import json
 import sys
 from pathlib import Path
 
-from modelgraph.errors import InputError, printable, quoted
-from service.cli.run_flags import add_bundle_flags, add_executor_flags, executor_options
+from modelgraph.errors import printable
+from service.cli.run_flags import add_bundle_flags, add_executor_flags, check_trace, executor_options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -17,19 +17,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from execution.bundle import open_bundle
-    from execution.bundle_writing import atomic_file
+    from execution.bundle import bundle_paths, open_bundle
+    from execution.bundle_writing import atomic_file, check_out
     from execution.comparison import form_of
     from execution.executor import Executor
     from execution.feeds import FeedChecker
     from execution.piece import check_runnable, check_unchanged
-    from execution.plan_reading import files_of
     from execution.tensor_files import read_tensors, write_tensors
 
     with open_bundle(arguments.bundle) as bundle:
         plan = bundle.plan
         check_runnable(plan)
-        _check_out(arguments.out, [arguments.inputs, arguments.bundle, *(bundle.folder / n for n in files_of(plan))])
+        check_out(arguments.out, [arguments.inputs, *arguments.custom_ops, *bundle_paths(arguments.bundle, plan)])
+        check_trace(arguments, arguments.inputs, arguments.out)
         feed = read_tensors(arguments.inputs, plan.inputs) if arguments.inputs else {}
         # Before the pieces load, which can take a while.
         FeedChecker(plan).checked(feed)
@@ -48,8 +48,3 @@ def run(arguments: argparse.Namespace) -> int:
         lines = [f"{printable(name)}: {form}" for name, form in forms.items()]
         print("\n".join([*lines, f"Wrote {printable(str(arguments.out))}"]), file=report)
     return 0
-
-
-def _check_out(out: Path, read: list[Path | None]) -> None:
-    if out.is_file() and any(path and path.is_file() and out.samefile(path) for path in read):
-        raise InputError("bad-out", f"{quoted(str(out))} is a file that this run reads. Give another --out.", "out")

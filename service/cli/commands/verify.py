@@ -45,12 +45,17 @@ def tolerance(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from execution.bundle import open_bundle
+    from execution.bundle import bundle_paths, open_bundle
+    from execution.bundle_writing import check_out, check_replaceable
     from execution.reproduction import save_reproduction
     from execution.verification import VerifyOptions, verify
 
     options = VerifyOptions(arguments.inputs, arguments.fuser, arguments.rtol, arguments.atol, arguments.custom_ops)
     with open_bundle(arguments.bundle) as bundle:
+        if arguments.save_repro:
+            sources = [arguments.inputs, arguments.model, *bundle_paths(arguments.bundle, bundle.plan)]
+            check_out(arguments.save_repro, sources, "save_repro", folder=True)
+            check_replaceable(arguments.save_repro, "save_repro")
         with shown_progress() as progress:
             verdict = verify(bundle, arguments.model, options, progress)
         if verdict.culprit and arguments.save_repro:
