@@ -55,6 +55,7 @@ def input_facts(program: Program, options: ReadOptions) -> tuple[dict[str, Fact]
             if isinstance(size, Symbolic):
                 implied.setdefault(str(size), set()).add(fixed)
     sizes = {name: min(found) for name, found in implied.items() if len(found) == 1} | dict(options.dims)
+    sizes = _sums(names, sizes) | sizes
     for name, fact in facts.items():
         if name in shapes:
             facts[name] = fact._replace(shape=shapes[name][0])
@@ -62,6 +63,12 @@ def input_facts(program: Program, options: ReadOptions) -> tuple[dict[str, Fact]
             fixed_shape = tuple(sizes.get(str(s), s) if isinstance(s, Symbolic) else s for s in fact.shape)
             facts[name] = fact._replace(shape=fixed_shape)
     return facts, values
+
+
+def _sums(names: Iterable[str], sizes: Mapping[str, int]) -> dict[str, int]:
+    """Only sums of names: exporters call a mask's length "past + 1", however many tokens are new."""
+    sums = {name: [term.strip() for term in name.split("+")] for name in names}
+    return {name: sum(sizes[term] for term in terms) for name, terms in sums.items() if sizes.keys() >= set(terms)}
 
 
 def _input(program: Program, facts: Mapping[str, Fact], name: str, field: str) -> Fact:

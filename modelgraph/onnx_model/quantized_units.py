@@ -9,13 +9,13 @@ from modelgraph.onnx_model.dtypes import FLOATS
 from modelgraph.onnx_model.folding import renamed
 from modelgraph.onnx_model.planning_graph import Describer
 from modelgraph.onnx_model.program import Names, Program, Step, read_step
-from modelgraph.onnx_model.schemas import data_positions
+from modelgraph.onnx_model.schemas import DEQUANTIZE, QUANTIZE, data_positions
 from modelgraph.onnx_model.shapes.facts import Fact
 from modelgraph.onnx_model.work import accessed_bytes
 
-QUANTIZE = ("QuantizeLinear", "com.microsoft:QuantizeLinear")
-DEQUANTIZE = ("DequantizeLinear", "com.microsoft:DequantizeLinear")
 _TAKE_A_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
+# Their integer kernels clamp as they requantize, so a Relu or a Clip before the QuantizeLinear costs them nothing.
+_CLAMPING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul")
 _MAX_SCALES = 1 << 16
 
 
@@ -25,6 +25,7 @@ class Unit:
     before: tuple[Step, ...]
     """Each DequantizeLinear, after any QuantizeLinear of a float weight. Other units may have them too."""
     after: tuple[Step, ...]
+    """Any Relu or Clip, then each QuantizeLinear."""
 
     @property
     def steps(self) -> tuple[Step, ...]:
@@ -75,11 +76,19 @@ class Quantization:
             readers = self._readers.get(name, [])
             if self._facts[name].dtype and self._facts[name].dtype not in FLOATS:
                 continue
+            if step.op in _CLAMPING and name not in self._outputs and len(readers) == 1 and self._clamps(readers[0]):
+                after += readers
+                (name,) = readers[0].outputs
+                readers = self._readers.get(name, [])
             if name in self._outputs or not all(self._writer(reader.outputs[0], QUANTIZE) for reader in readers):
                 return None
             after += readers
         # Without a float result, an ArgMax or a comparison still reads integers; a Shape reads no data at all.
         return Unit(step, tuple(before), tuple(after)) if before else None
+
+    def _clamps(self, step: Step) -> bool:
+        has_fixed_bounds = all(self._facts[name].constant for name in step.inputs[1:] if name)
+        return step.op in ("Relu", "Clip") and len(step.outputs) == 1 and has_fixed_bounds
 
     def _writer(self, name: str, ops: Sequence[str]) -> Step | None:
         step = self._writers.get(name)
@@ -131,7 +140,9 @@ def unit_node(unit: Unit, describer: Describer) -> Node:
     weights = {step.outputs[0] for step in unit.before if step.op in QUANTIZE}
     through = {step.outputs[0]: describer.tensor(step.inputs[0]) for step in unit.before if step.op in DEQUANTIZE}
     through = {name: replace(t, constant=True) if t.name in weights else t for name, t in through.items()}
-    through |= {step.inputs[0]: describer.tensor(step.outputs[0]) for step in reversed(unit.after)}
+    for step in reversed(unit.after):
+        through[step.inputs[0]] = through.get(step.outputs[0]) or describer.tensor(step.outputs[0])
+    made = (*node.outputs, *(step.outputs[0] for step in unit.after))
 
     def integers(tensors: Iterable[Tensor | None]) -> tuple[Tensor | None, ...]:
         return tuple(tensor and through.get(tensor.name, tensor) for tensor in tensors)
@@ -142,7 +153,7 @@ def unit_node(unit: Unit, describer: Describer) -> Node:
     return replace(
         node,
         inputs=tuple(tensor.name for tensor in reads if not tensor.constant),
-        outputs=(*(name for name in node.outputs if name not in through), *(step.outputs[0] for step in unit.after)),
+        outputs=tuple(name for name in made if name not in through),
         weights=tuple(tensor.name for tensor in reads if tensor.constant),
         operands=operands,
         results=results,

@@ -12,6 +12,7 @@ from modelgraph.onnx_model.fixing import given_types, input_facts
 from modelgraph.onnx_model.loading import load
 from modelgraph.onnx_model.model import Context, OnnxModel
 from modelgraph.onnx_model.program import read_program
+from modelgraph.onnx_model.shadowing import without_shadowing
 from modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from modelgraph.progress import Progress, no_progress
 
@@ -19,7 +20,7 @@ from modelgraph.progress import Progress, no_progress
 def read_onnx(path: Path, options: ReadOptions, progress: Progress = no_progress) -> OnnxModel:
     progress("reading", None)
     proto, store = load(path, options.follow_links)
-    program = read_program(proto, store, options.max_nodes)
+    program = without_shadowing(read_program(proto, store, options.max_nodes))
     inputs, values = input_facts(program, options)
     given = given_types(program, options.types)
     context = Context(options, inputs, given, SchemaInference(), _in_background(store.digest))

@@ -8,6 +8,9 @@ from onnx import AttributeProto, defs, helper
 from modelgraph.graph import Attribute
 from modelgraph.onnx_model.program import Step, as_text, qualified
 
+QUANTIZE = ("QuantizeLinear", "com.microsoft:QuantizeLinear")
+DEQUANTIZE = ("DequantizeLinear", "com.microsoft:DequantizeLinear")
+
 _PLAIN_ATTRIBUTES = (
     AttributeProto.INT,
     AttributeProto.FLOAT,

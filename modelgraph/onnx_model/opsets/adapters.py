@@ -248,6 +248,13 @@ def _explicit_padding(draft: Draft) -> None:
     require(is_explicit, "opset 11 changed how it pads")
 
 
+def _gapless_windows(draft: Draft) -> None:
+    """Padding by itself, onnxruntime crops where the stride exceeds the window, but only from opset 19 on."""
+    windows = zip(draft.get("kernel_shape", []), draft.get("strides", []), strict=False)
+    is_same = "SAME" not in draft.get("auto_pad", "") or all(size >= stride for size, stride in windows)
+    require(is_same, "opset 19 changed how it pads")
+
+
 def _inference_only(draft: Draft) -> None:
     require(len(draft.node.output) == 1, "opset 14 changed its training outputs")
 
@@ -272,6 +279,7 @@ def _each(ops: tuple[str, ...], version: int, adapter: Adapter) -> dict[tuple[st
 
 _BOTH_WAYS: dict[tuple[str, int], Adapter] = {
     **_each(("Cast", "CastLike"), 24, _no_float8),
+    ("AveragePool", 19): _gapless_windows,
     ("BatchNormalization", 14): _inference_only,
     ("ConvTranspose", 11): _explicit_padding,
     ("Scan", 9): _refused("opset 9 took its batch axis away"),

@@ -11,6 +11,7 @@ from modelgraph.onnx_model.opsets.adapters import ADAPTERS_COMPLETE_UP_TO, DOWN,
 from modelgraph.onnx_model.opsets.draft import Draft, ObstacleError, require
 from modelgraph.onnx_model.schemas import plain_value, schema_of
 from modelgraph.onnx_model.shapes.facts import Fact, to_type
+from modelgraph.onnx_model.shapes.runtime_inference import has_kernel
 from modelgraph.onnx_model.shapes.schema_inference import ONNX_ERRORS, infer_types
 
 
@@ -45,7 +46,10 @@ def convert(draft: Draft, source: int, target: int, has_bodies: bool) -> None:
             require(draft.get(name) is None, f"it has no attribute {name}")
         if not adapter and not has_bodies and not _only_extends(draft.node.op_type, version):
             _convert_by_onnx(draft, version - (not is_down), version - is_down)
-    _check(draft, schemas[-1], target, has_bodies)
+    first, last = schemas[0], schemas[-1]
+    if target > source and has_kernel(first.name, first.since_version):
+        require(has_kernel(last.name, last.since_version), "onnxruntime doesn't run that version of it yet")
+    _check(draft, last, target, has_bodies)
 
 
 def _is_idle(draft: Draft, name: str, default: object) -> bool:

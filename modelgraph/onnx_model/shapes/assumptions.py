@@ -2,13 +2,14 @@
 
 import math
 import re
+from collections import ChainMap
 from collections.abc import Mapping
 
 from modelgraph.onnx_model.program import Program, Step
-from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact
+from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, from_type
 from modelgraph.onnx_model.shapes.inference import Inference, Scope
 from modelgraph.onnx_model.shapes.schema_inference import SchemaInference
-from modelgraph.onnx_model.shapes.symbolic import Size, Symbol, Symbolic
+from modelgraph.onnx_model.shapes.symbolic import Size, Symbol, Symbolic, symbol
 
 BATCH, LENGTH, IMAGE_SIDE, CHANNELS = 1, 128, 224, 3
 
@@ -37,6 +38,7 @@ class _Assuming(Inference):
     def assume_inputs(self, names: list[str]) -> dict[str, Fact]:
         facts = {name: self._truth.facts[name] for name in names}
         places = [(name, axis, f.shape) for name, f in facts.items() if f.shape for axis in range(len(f.shape))]
+        earlier = ChainMap(self.assumed, self._fixed_sizes(names))
         # Sums such as "past + new" come after their terms.
         for name, axis, shape in sorted(
             places, key=lambda place: bool(re.search(r"\+|total", str(place[2][place[1]])))
@@ -44,9 +46,22 @@ class _Assuming(Inference):
             size = shape[axis]
             if isinstance(size, Symbolic) and size.evaluate(self._sizes) is None:
                 label = str(size) if size.is_named else f"{name}[{axis}]"
-                self.assumed[label] = _input_size(str(size) if size.is_named else "", axis, shape, self.assumed)
+                self.assumed[label] = _input_size(str(size) if size.is_named else "", axis, shape, earlier)
                 self._bind(size, self.assumed[label])
         return {n: f._replace(shape=tuple(map(self._evaluate, f.shape))) if f.shape else f for n, f in facts.items()}
+
+    def _fixed_sizes(self, inputs: list[str]) -> dict[str, int]:
+        """The named sizes that the user's settings fixed."""
+        return {
+            dim.dim_param: size
+            for name in inputs
+            for dim, size in zip(
+                self.program.main.declared[name].tensor_type.shape.dim,
+                self._truth.facts[name].shape or (),
+                strict=False,
+            )
+            if dim.dim_param and isinstance(dim.dim_param, str) and isinstance(size, int)
+        }
 
     def settle(self, name: str, fact: Fact, step: Step, scope: Scope) -> Fact:
         true = self._truth.facts.get(name, UNKNOWN) if scope.depth == 0 else UNKNOWN
@@ -65,12 +80,22 @@ class _Assuming(Inference):
                 shape[axis] = self._evaluate(true_size)
         for axis, size in enumerate(shape):
             if size is None:
-                shape[axis] = size = _result_size(step, scope.operands(step), shape, axis)
+                size = self._declared_size(name, step, scope, len(shape), axis)
+                shape[axis] = size = size or _result_size(step, scope.operands(step), shape, axis)
                 if scope.depth == 0:
                     self.assumed[f"{name}[{axis}]"] = size
             if true.shape and isinstance(size, int):
                 self._bind(true.shape[axis], size)
         return fact if tuple(shape) == fact.shape else Fact(fact.dtype, tuple(shape))
+
+    def _declared_size(self, name: str, step: Step, scope: Scope, rank: int, axis: int) -> int | None:
+        """A size named like an input's. A number may be that of one traced run, so it is the last resort."""
+        declared = scope.body.declared.get(name)
+        shape = declared and from_type(declared, lambda written: symbol(written, True)).shape
+        if not shape or len(shape) != rank:
+            return None
+        is_blind = ":" in step.op or not any(f and f.shape is not None for f in scope.operands(step)[:1])
+        return self._evaluate(shape[axis]) if is_blind or isinstance(shape[axis], Symbolic) else None
 
     def _evaluate(self, size: Size) -> int | None:
         value = size.evaluate(self._sizes) if isinstance(size, Symbolic) else size

@@ -2,6 +2,7 @@
 
 onnxruntime runs some nodes that ONNX's inference refuses, such as a branch that doesn't fit a fixed shape, as long as
 that inference doesn't know their operands. So what leads to one is declared no better than the whole model has it.
+Where the two disagree on a result's size, what follows from that result has only its rank declared.
 """
 
 from collections import ChainMap
@@ -27,11 +28,15 @@ class Declarations:
         for step in reversed(steps if irregular else ()):
             if step.name in irregular or not hidden.isdisjoint(step.outputs):
                 hidden.update(step.reads)
-        return (
-            ChainMap({n: common(facts[n], self._known_to_onnx.get(n, UNKNOWN)) for n in hidden}, facts)
-            if hidden
-            else facts
-        )
+        weakened = {name: common(facts[name], self._known_to_onnx.get(name, UNKNOWN)) for name in hidden}
+        doubted: set[str] = set()
+        for step in steps if self._truth.disputed else ():
+            if step.name in self._truth.disputed or not doubted.isdisjoint(step.reads):
+                doubted.update(filter(None, step.outputs))
+        for name in doubted:
+            fact = weakened.get(name, facts[name])
+            weakened[name] = fact._replace(shape=fact.shape and (None,) * len(fact.shape))
+        return ChainMap(weakened, facts) if weakened else facts
 
     @cached_property
     def _known_to_onnx(self) -> dict[str, Fact]:

@@ -12,9 +12,9 @@ from modelgraph.onnx_model.dtypes import NAMES
 from modelgraph.onnx_model.program import Body, Program, Step, check_node_count
 from modelgraph.onnx_model.schemas import schema_of
 from modelgraph.onnx_model.shapes import nested
-from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, constant_fact, from_type
+from modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, Shape, constant_fact, from_type
 from modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads
-from modelgraph.onnx_model.shapes.shape_rules import sharpen
+from modelgraph.onnx_model.shapes.shape_rules import OVERRULING, sharpen, squeezes_every_one
 from modelgraph.onnx_model.shapes.symbolic import symbol
 from modelgraph.onnx_model.shapes.value_rules import with_values
 
@@ -37,6 +37,10 @@ class Scope:
     """By node: why its operands don't fit it."""
     irregular: set[str] = field(default_factory=set)
     """Nodes that ONNX's inference refuses once it knows their operands' shapes, in a body too."""
+    disputed: set[str] = field(default_factory=set)
+    """Those of them that it doesn't refuse, but gives another shape than onnxruntime does."""
+    any_rank: set[str] = field(default_factory=set)
+    """Tensors whose rank depends on the inputs, whatever the model declares."""
 
     def operands(self, step: Step) -> list[Fact | None]:
         return [self.facts[name] if name else None for name in step.inputs]
@@ -90,16 +94,25 @@ class Inference:
                 operands = relaxed
                 results, failure = self._schemas.infer(step, operands, scope.opsets, captured)
             if failure is None:
-                results, failure = sharpen(step, operands, results)
+                claimed = results
+                results, failure = sharpen(step, operands, claimed)
+                if step.op in OVERRULING and results and _contradict(claimed[0].shape, results[0].shape):
+                    scope.disputed.add(step.name)
+                    scope.irregular.add(step.name)
             if failure is None:
                 results = with_values(step, operands, results)
             else:
                 scope.failures[step.name] = failure
                 scope.irregular.add(step.name)
-        if any(inner.irregular for inner in scope.inner.get(step, ())):
-            scope.irregular.add(step.name)
-        for name, fact in zip(step.outputs, results, strict=True):
+        for inner in scope.inner.get(step, ()):
+            if inner.irregular:
+                scope.irregular.add(step.name)
+            if inner.disputed:
+                scope.disputed.add(step.name)
+        for position, (name, fact) in enumerate(zip(step.outputs, results, strict=True)):
             if name:
+                if fact.shape is None and _rank_varies(step, position, operands, scope):
+                    scope.any_rank.add(name)
                 scope.facts[name] = self.settle(name, fact, step, scope)
 
     def settle(self, name: str, fact: Fact, step: Step, scope: Scope) -> Fact:
@@ -111,7 +124,9 @@ class Inference:
             fact = _filled(fact, self._given[name], True)
         if name in scope.body.declared and (fact.shape is None or None in fact.shape):
             is_custom = schema_of(step.op, scope.opsets) is None and step not in scope.inner
-            fact = _filled(fact, from_type(scope.body.declared[name]), is_custom and fact.shape is None)
+            declared = from_type(scope.body.declared[name])
+            declared = declared._replace(shape=None) if name in scope.any_rank else declared
+            fact = _filled(fact, declared, is_custom and fact.shape is None)
         return self._with_symbols(fact)
 
     def _with_symbols(self, fact: Fact) -> Fact:
@@ -133,6 +148,24 @@ class Inference:
             fact = inputs[position] if position < len(inputs) else UNKNOWN
             known[name] = _filled(fact, self.declared(body, name), False)
         return self.run(body, outer.opsets, known, outer.depth + 1)
+
+
+def _contradict(left: Shape | None, right: Shape | None) -> bool:
+    if left is None or right is None:
+        return left is not None
+    pairs = zip(left, right, strict=False)
+    return len(left) != len(right) or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+
+
+def _rank_varies(step: Step, position: int, operands: Sequence[Fact | None], scope: Scope) -> bool:
+    """Of a result whose rank was not inferred. Exporters write `squeeze` in both of these ways."""
+    if squeezes_every_one(step, operands) or not scope.any_rank.isdisjoint(step.reads):
+        return True
+    if step.op != "If":
+        return False
+    ends = [(inner, name) for inner in scope.inner.get(step, ()) for name in inner.body.outputs[position:][:1]]
+    ranks = {len(shape) for inner, name in ends if (shape := inner.facts[name].shape) is not None}
+    return len(ranks) > 1 or any(name in inner.any_rank for inner, name in ends)
 
 
 def _filled(fact: Fact, declared: Fact, trust_sizes: bool) -> Fact:

@@ -11,6 +11,7 @@ from modelgraph.onnx_model.storage import is_stored, tensors_in
 from modelgraph.telemetry import disable_telemetry
 
 _RUNTIME_DOMAINS = ("", "ai.onnx", "com.microsoft", "com.microsoft.nchwc")
+_NO_LAST = 2**31 - 1
 
 
 @cache
@@ -25,6 +26,20 @@ def _runtime() -> Any:
 def _schemas() -> dict[str, Any]:
     schemas = _runtime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
     return {qualified(s.domain, s.name): s for s in sorted(schemas, key=lambda schema: schema.since_version)}
+
+
+@cache
+def _kernel_versions() -> dict[str, list[tuple[int, int]]]:
+    versions: dict[str, list[tuple[int, int]]] = {}
+    for kernel in _runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def():
+        if kernel.provider == "CPUExecutionProvider":
+            versions.setdefault(qualified(kernel.domain, kernel.op_name), []).append(kernel.version_range)
+    return versions
+
+
+def has_kernel(op: str, version: int) -> bool:
+    """On the CPU. A kernel with no last version serves only its first."""
+    return any(first == version or first < version <= last < _NO_LAST for first, last in _kernel_versions().get(op, ()))
 
 
 def infer_by_runtime(model: ModelProto) -> dict[str, TypeProto]:

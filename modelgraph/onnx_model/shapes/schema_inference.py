@@ -20,8 +20,6 @@ _BLIND_TO_VALUES = frozenset(
     {"Add", "Sub", "Mul", "Div", "Pow", "Equal", "Where", "Cast", "Concat", "Gather", "Conv", "MatMul", "Gemm"}
     | {"QuantizeLinear", "DequantizeLinear", "Clip", "Transpose", "Neg", "Identity"}
 )
-# Older schemas count a last window that starts in the padding. onnxruntime never does.
-_POOLS, _POOLS_FIXED_IN = ("MaxPool", "AveragePool", "LpPool"), 22
 _PROBE = 5040  # Divisible by most strides and head counts.
 
 
@@ -119,8 +117,6 @@ def _infer_warily(step: Step, operands: Operands, opsets: Mapping[str, int]) -> 
 def _infer(
     step: Step, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, Fact]
 ) -> tuple[list[Fact], str | None]:
-    if step.op in _POOLS and step.attribute("ceil_mode"):
-        opsets = {**opsets, "": max(opsets.get("", 0), _POOLS_FIXED_IN)}
     schema = schema_of(step.op, opsets)
     if not all(fact.is_typed for fact in operands if fact):
         return _by_constraints(step, operands, schema), None
@@ -133,13 +129,6 @@ def _infer(
         return _by_constraints(step, operands, schema), str(error)
     stand_ins = {str(size): size for f in operands if f for size in f.shape or () if isinstance(size, Symbolic)}
     results = [from_type(found[name], stand_ins.get) if name in found else UNKNOWN for name in step.outputs]
-    if (
-        step.op in _POOLS
-        and "SAME" in str(step.attribute("auto_pad"))
-        and max(step.attribute("dilations", []) or [1]) > 1
-    ):
-        # onnxruntime pads as if the window were not dilated.
-        results = [Fact(f.dtype, f.shape and (*f.shape[:2], *[None] * len(f.shape[2:]))) for f in results]
     fallbacks = _by_constraints(step, operands, schema)
     return [fact if fact.is_typed else fallback for fact, fallback in zip(results, fallbacks, strict=True)], None
 

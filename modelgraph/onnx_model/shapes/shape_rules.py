@@ -21,6 +21,7 @@ from modelgraph.onnx_model.shapes.symbolic import (
     subtract,
 )
 from modelgraph.onnx_model.shapes.value_rules import Call, slice_range
+from modelgraph.onnx_model.shapes.window_rules import POOLS, convolved, pooled, transposed
 
 _ENDLESS = 2**31 - 1
 _ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where", "Equal", "Less", "Greater", "And", "Or")
@@ -153,25 +154,6 @@ def _resize(call: Call) -> list[Size]:
     return sizes
 
 
-def _convolved(call: Call, kernel_position: int) -> list[Size]:
-    """Lengths that stay whole polynomials, as under "same" padding or a stride of 1."""
-    source, step = call.shape(0), call.step
-    kernel = call.shape(kernel_position)[2:]
-    count = len(kernel)
-    if step.attribute("auto_pad", "NOTSET") != "NOTSET" or step.attribute("output_shape"):
-        raise LookupError
-    pads, strides = step.attribute("pads", [0] * 2 * count), step.attribute("strides", [1] * count)
-    dilations, extras = step.attribute("dilations", [1] * count), step.attribute("output_padding", [0] * count)
-    sizes: list[Size] = [None, None]
-    for axis, size in enumerate(source[2:]):
-        overhang = subtract(multiply(subtract(kernel[axis], 1), dilations[axis]), pads[axis] + pads[axis + count])
-        if step.op == "ConvTranspose":
-            sizes.append(add(multiply(subtract(size, 1), strides[axis]), add(overhang, 1 + extras[axis])))
-        else:
-            sizes.append(subtract(size, overhang) if strides[axis] == 1 else None)
-    return sizes
-
-
 def _flatten(call: Call) -> list[Size]:
     shape, axis = call.shape(0), call.step.attribute("axis", 1)
     return [product(shape[:axis]), product(shape[axis:])]
@@ -197,8 +179,10 @@ _RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
     "Tile": lambda call: [multiply(*pair) for pair in zip(call.shape(0), call.sizes(1), strict=True)],
     "Resize": _resize,
     "Upsample": _resize,
-    **dict.fromkeys(("Conv", "ConvTranspose", "ConvInteger"), lambda call: _convolved(call, 1)),
-    "QLinearConv": lambda call: _convolved(call, 3),
+    **dict.fromkeys(("Conv", "ConvInteger"), lambda call: convolved(call, 1)),
+    "QLinearConv": lambda call: convolved(call, 3),
+    "ConvTranspose": transposed,
+    **dict.fromkeys(POOLS, pooled),
     "Flatten": _flatten,
     "GroupNormalization": lambda call: call.shape(0),
 }
@@ -212,8 +196,8 @@ _RANK_RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
     **dict.fromkeys(("Range", "Shape"), lambda call: [None]),
 }
 # Here ONNX's numbers can differ from what onnxruntime computes.
-_OVERRULING = ("Resize", "Upsample", "Slice")
-_ALWAYS = (*_OVERRULING, "Reshape", "Concat")
+OVERRULING = ("Resize", "Upsample", "Slice", "ConvTranspose", "Squeeze", *POOLS)
+_ALWAYS = (*OVERRULING, "Reshape", "Concat")
 
 
 def sharpen(step: Step, operands: Sequence[Fact | None], results: list[Fact]) -> tuple[list[Fact], str | None]:
@@ -221,21 +205,33 @@ def sharpen(step: Step, operands: Sequence[Fact | None], results: list[Fact]) ->
     if not results or (results[0].shape is not None and None not in results[0].shape and step.op not in _ALWAYS):
         return results, None
     call = Call(step, operands)
+    if squeezes_every_one(step, operands):
+        source = call.fact(0).static_shape
+        return [Fact(results[0].dtype, source and tuple(size for size in source if size != 1))], None
     try:
         sizes = _apply(_RULES, call)
     except _MismatchError as error:
         return [Fact(fact.dtype) for fact in results], str(error)
-    shape = results[0].shape
+    shape, overrule = results[0].shape, step.op in OVERRULING
+    if sizes is not None and overrule and len(sizes) != len(shape or ()):
+        shape = None
     if sizes is not None and (shape is None or len(shape) == len(sizes)):
         pairs = zip_longest(sizes, shape or ())
-        overrule = step.op in _OVERRULING
-        merged = (
+        merged = tuple(
             b if a is None or (isinstance(b, int) and not (overrule and isinstance(a, int))) else a for a, b in pairs
         )
-        return [Fact(results[0].dtype, tuple(merged)), *results[1:]], None
+        return [Fact(fact.dtype, merged) for fact in results], None
     if shape is None and (sizes := _apply(_RANK_RULES, call)) is not None:
         return [Fact(fact.dtype, tuple(sizes)) for fact in results], None
     return results, None
+
+
+def squeezes_every_one(step: Step, operands: Sequence[Fact | None]) -> bool:
+    """onnxruntime reads an empty list of axes as none given, where ONNX's inference squeezes nothing."""
+    if step.op != "Squeeze" or not operands or not operands[0]:
+        return False
+    axes = operands[1] if len(operands) > 1 else None
+    return axes.shape == (0,) if axes else not step.attribute("axes")
 
 
 def _apply(rules: Mapping[str, Callable[[Call], Sequence[Size]]], call: Call) -> Sequence[Size] | None:

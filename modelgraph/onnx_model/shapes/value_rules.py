@@ -126,6 +126,34 @@ def _modulo(call: Call, shape: tuple[int, ...]) -> Array:
     return _elementwise(np.fmod if call.step.attribute("fmod") else np.mod)(call, shape)
 
 
+def _power(base: Array, exponent: Array) -> Array:
+    # In double precision, so that the result is the nearest float32 on every machine.
+    result = np.power(base, exponent, dtype=np.float64)
+    if base.dtype.kind != "f" and (abs(result) >= min(2**53, np.iinfo(base.dtype).max)).any():
+        raise OverflowError
+    return np.asarray(result)
+
+
+def _reduced(function: Callable[..., Any]) -> Callable[[Call, tuple[int, ...]], Array]:
+    def rule(call: Call, shape: tuple[int, ...]) -> Array:
+        value, axes = call.value(0), tuple(call.numbers(1, "axes"))
+        if value.dtype.kind != "i" or (not axes and call.step.attribute("noop_with_empty_axes")):
+            raise LookupError
+        return np.reshape(function(value, axes or None), shape)
+
+    return rule
+
+
+def _clip(call: Call, shape: tuple[int, ...]) -> Array:
+    value = call.value(0)
+    if value.dtype == object or call.step.proto.attribute or not np.isfinite(value).all():
+        raise LookupError
+    for position, function in ((1, np.maximum), (2, np.minimum)):
+        if call.has(position):
+            value = function(value, *call.numbers(position))
+    return np.asarray(value)
+
+
 def _equal(left: Size, right: Size) -> bool | None:
     if subtract(left, right) == 0:
         return True
@@ -194,17 +222,23 @@ _RULES: dict[str, Rule] = {
     "Transpose": lambda call, shape: call.value(0).transpose(call.step.attribute("perm")),
     "Expand": lambda call, shape: np.broadcast_to(call.value(0), shape),
     "Tile": lambda call, shape: np.tile(call.value(0), call.numbers(1)),
+    "Trilu": lambda call, shape: (np.triu if call.step.attribute("upper", 1) else np.tril)(
+        call.value(0), *call.numbers(1)
+    ),
     "ConstantOfShape": _constant_of_shape,
     "Range": _range,
     **dict.fromkeys(("Cast", "CastLike"), _cast),
     "ReduceProd": _reduce_product,
+    "ReduceSum": _reduced(np.sum),
+    "ReduceMax": _reduced(np.max),
+    "ReduceMin": _reduced(np.min),
     "Add": _elementwise(np.add, symbolic.add),
     "Sub": _elementwise(np.subtract, subtract),
     "Mul": _elementwise(np.multiply, symbolic.multiply),
     "Div": _elementwise(_divide, symbolic.divide),
     "Mod": _modulo,
-    # In double precision, so that the result is the nearest float32 on every machine.
-    "Pow": _elementwise(lambda base, exponent: np.power(base, exponent, dtype=np.float64)),
+    "Pow": _elementwise(_power),
+    "Clip": _clip,
     "Max": _elementwise(np.maximum, _larger),
     "Min": _elementwise(np.minimum, _smaller),
     "Equal": _elementwise(np.equal, _equal),
@@ -219,6 +253,7 @@ _RULES: dict[str, Rule] = {
     "Neg": _unary(np.negative, lambda size: symbolic.multiply(size, -1)),
     "Not": _unary(np.logical_not),
     "Abs": _unary(np.abs),
+    "Sign": _unary(np.sign),
     "Floor": _unary(np.floor),
     "Ceil": _unary(np.ceil),
     "Round": _unary(np.rint),

@@ -136,3 +136,54 @@ def test_a_static_device_gets_the_shapes_inside_bodies_declared_too(tmp_path):
     loop = result.piece(result.on("npu")[0]).graph.node[1].attribute[0].g
     (product,) = loop.node[1].attribute[0].g.value_info
     assert (product.name, [dim.dim_value for dim in product.type.tensor_type.shape.dim]) == ("m", [2, 3])
+
+
+def test_nested_functions_with_dynamic_sizes(tmp_path):
+    model = model_from(
+        """g (float[n,3] x) => (float[n,3] y) { a = Relu(x)  y = local.Outer(a) }
+        <domain: "local", opset_import: ["" : 18, "local" : 1]> Outer (p) => (q) { q = local.Inner(p) }
+        <domain: "local", opset_import: ["" : 18]> Inner (p) => (q) { q = Sin(p) }""",
+        domains=["local"],
+    )
+    assert cut(tmp_path, model, npu("Relu"), X).ops_on("cpu") == ["local:Outer"]
+
+
+@pytest.mark.parametrize(
+    "inner",
+    [
+        """If <then_branch = t () => (float[2,3] u) { y = Cos(x)  u = Sub(y, r) },
+               else_branch = e () => (float[2,3] u) { u = Abs(x) }> (d)""",
+        """Loop <body = b (int64 i, bool go, float[2,3] y) => (bool again, float[2,3] u) {
+            again = Identity(go)  u = Sub(y, r) }> (trips, "", x)""",
+    ],
+)
+def test_inlining_gives_no_result_the_name_of_a_tensor_in_a_deeper_body(tmp_path, inner):
+    model = model_from(
+        f"""g (float[2,3] x, bool c, bool d) => (float[2,3] y, float[2,3] z) {{
+        y, z = If <then_branch = t () => (float[2,3] r, float[2,3] s) {{ r = Sin(x)  s = {inner} }},
+                   else_branch = e () => (float[2,3] r, float[2,3] s) {{ r = Abs(x)  s = Neg(x) }}> (c) }}""",
+        trips=2,
+    )
+    cut(tmp_path, model, npu("Sin"), X | {"c": np.array(True), "d": np.array(True)}, "--value", "c=true")
+
+
+def test_a_cut_may_put_a_tensor_before_a_body_that_has_its_name_too(tmp_path):
+    model = model_from(
+        """g (float[2,3] x, bool c) => (float[2,3] z) {
+        y = If <then_branch = t () => (float[2,3] r) { a = Relu(x)  r = Neg(a) },
+                else_branch = e () => (float[2,3] r) { r = Abs(x) }> (c)
+        a = Sin(x)  z = Add(a, y) }"""
+    )
+    assert cut(tmp_path, model, npu("Sin"), X | {"c": np.array(True)}).on("cpu")[0]["input_names"].count("a") == 1
+
+
+def test_a_branch_that_only_passes_a_tensor_on_forces_no_cut(tmp_path):
+    model = model_from(
+        """g (float[2,3] x, bool c) => (float[2,3] y) {
+        a = Relu(x)
+        b = If <then_branch = t () => (float[2,3] r) { r = Identity(a) },
+                else_branch = e () => (float[2,3] r) { r = Neg(a) }> (c)
+        y = Sin(b) }"""
+    )
+    result = cut(tmp_path, model, npu("Relu", "Sin"), X | {"c": np.array(True)}, "--value", "c=true")
+    assert result.layout == [("npu", ["Relu", "Sin"])]

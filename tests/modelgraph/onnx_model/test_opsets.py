@@ -65,6 +65,11 @@ def test_an_older_model_is_converted_up(tmp_path, opset, nodes):
         ({"opset": 13}, "y = Reshape <allowzero = 1> (x, axes)", "allowzero"),
         ({"opset": 13}, "y = Relu(axes)", "doesn't take int64"),
         ({"opset": 18}, 'y = Pad <mode = "wrap"> (x, axes)', "no mode wrap"),
+        (
+            {"opset": 18},
+            'y = AveragePool <kernel_shape = [1, 1], strides = [2, 2], auto_pad = "SAME_LOWER"> (x)',
+            "how it pads",
+        ),
         ({"opset": 999}, "y = Relu(x)", "doesn't know that opset"),
         ({"max_ir_version": 8}, "y = Cast <to = 17> (x)", "float8_e4m3fn needs IR version 9"),
     ],
@@ -72,6 +77,12 @@ def test_an_older_model_is_converted_up(tmp_path, opset, nodes):
 def test_a_node_that_cannot_be_converted_is_unsupported_with_the_reason(tmp_path, fields, nodes, reason):
     model = model_from(f"g (float[1,5,4,4] x, int64[n] axes) => (y) {{ {nodes} }}", opset=19)
     assert reason in refusal(tmp_path, model, devices=[device(**fields)], status=3)
+
+
+def test_no_node_is_converted_to_a_version_that_onnxruntime_cannot_run(tmp_path):
+    text = "g (float[1,5,4,4] x) => (float[1,5,1,1] y) { a = Relu(x)  y = RoiAlign(a, boxes, batch) }"
+    model = model_from(text, boxes=np.array([[0, 0, 2, 2]], np.float32), batch=[0])
+    assert "Relu" in cut(tmp_path, model, [device(opset=22), CPU], X).ops_on("npu")
 
 
 def test_bodies_are_converted_too(tmp_path):

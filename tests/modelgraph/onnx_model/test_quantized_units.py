@@ -121,3 +121,59 @@ def test_per_channel_scales_reach_the_plan(tmp_path):
     )
     tensor = cut(tmp_path, model, npu("QuantizeLinear"), {"x": floats(3, 2)}).tensors("internal")["q"]
     assert (tensor["scale"], tensor["zero_point"], tensor["quantized_axis"]) == ([0.5, 0.25], 0, 1)
+
+
+def test_symmetric_activations_leave_no_convolution_behind(tmp_path):
+    model = quantized(tmp_path, extra_options={"ActivationSymmetric": True})
+    result = cut(tmp_path, model, npu({"op": "Conv", "dtypes": ["int8"]}), IMAGE)
+    assert result.ops_on("npu").count("Conv") == 3
+    assert {tensor["dtype"] for tensor in result.tensors("internal").values()} == {"int8"}
+
+
+def between_converters(nodes, outputs="int8[1,2,4] y"):
+    return model_from(
+        f"""g (int8[1,2,4] x, float top) => ({outputs}) {{
+        d = DequantizeLinear(x, s, z)  k = DequantizeLinear(w, s)  c = Conv(d, k)  {nodes}
+        y = QuantizeLinear(r, s, z) }}""",
+        w=np.array([[[9], [-20]], [[30], [4]]], np.int8),
+        low=np.float32(0),
+        high=np.float32(1),
+        **SCALES,
+    )
+
+
+INTEGERS = {"x": np.arange(-40, 40, 10, dtype=np.int8).reshape(1, 2, 4), "top": np.array(1, np.float32)}
+
+
+@pytest.mark.parametrize("activation", ["Relu(c)", "Clip(c, low, high)"])
+def test_a_clamp_before_the_quantize_is_part_of_the_unit(tmp_path, activation):
+    result = cut(tmp_path, between_converters(f"r = {activation}"), npu({"op": "Conv", "dtypes": ["int8"]}), INTEGERS)
+    assert [subgraph["device"] for subgraph in result.subgraphs] == ["npu"]
+
+
+@pytest.mark.parametrize(
+    ("activation", "output"),
+    [("Clip(c, low, top)", ""), ("Tanh(c)", ""), ("Relu(c)", ", float[1,2,4] c"), ("Relu(c)", ", float[1,2,4] r")],
+)
+def test_no_other_activation_is(tmp_path, activation, output):
+    model = between_converters(f"r = {activation}", f"int8[1,2,4] y{output}")
+    assert not cut(tmp_path, model, npu({"op": "Conv", "dtypes": ["int8"]}), INTEGERS).on("npu")
+
+
+def test_units_are_found_as_pytorch_writes_them(tmp_path):
+    model = model_from(
+        """g (int8[1,2,4] x) => (int8[1,2,4] y) {
+        zeros = ConstantOfShape <value = int32[1] {0}> (two)  bias_zero = Cast <to = 6> (zeros)  same = Identity(z)
+        d = DequantizeLinear(x, s, same)  k = DequantizeLinear(w, s)
+        b = DequantizeLinear <axis = 0> (bias, scales, bias_zero)
+        c = Conv(d, k, b)  r = Relu(c)  q = QuantizeLinear(r, s, same)  copy = Cast <to = 3> (q)
+        e = DequantizeLinear(copy, s, z)  f = Conv(e, k)  y = QuantizeLinear(f, s, z) }""",
+        w=np.array([[[9], [-20]], [[30], [4]]], np.int8),
+        bias=np.array([100, -7], np.int32),
+        scales=np.full(2, 0.0025, np.float32),
+        two=[2],
+        **SCALES,
+    )
+    devices = npu({"op": "Conv", "dtypes": ["int8"], "constant_inputs": [1, 2]})
+    result = cut(tmp_path, model, devices, {"x": INTEGERS["x"]})
+    assert [subgraph["device"] for subgraph in result.subgraphs] == ["npu"]

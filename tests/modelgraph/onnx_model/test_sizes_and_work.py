@@ -126,3 +126,57 @@ def test_a_recurrent_layer_reads_its_recurrent_weights_at_each_step(tmp_path):
     text = "g (float[9,1,3] x) => (y) { y = RNN <hidden_size = 5> (x, w, r) }"
     (node,) = graph_of(tmp_path, model_from(text, w=floats(1, 5, 3), r=floats(1, 5, 5))).nodes
     assert node.accessed_bytes == 4 * (9 * 3 + 5 * 3 + 9 * 5 * 5 + 9 * 5)
+
+
+@pytest.mark.parametrize(("declared", "assumed"), [("4", (4,)), ("n, 7", (128, 7))])
+def test_what_follows_a_custom_operator_is_assumed_to_have_its_declared_size(tmp_path, declared, assumed):
+    text = f"g (float[n] x) => (float[{declared}] y) {{ a = acme.Frob(x)  y = Relu(a) }}"
+    assert graph_of(tmp_path, model_from(text, domains=["acme"])).tensors["y"].assumed_shape == assumed
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "is_fixed", "length"),
+    [
+        ("past + sequence_length", {"dims": {"past": 8, "sequence_length": 4}}, True, 12),
+        ("past + sequence_length", {"shapes": {"old": (8,), "new": (4,)}}, True, 12),
+        ("past + sequence_length", {"dims": {"past": 8}}, False, 136),
+        ("past + 1", {"dims": {"past": 8, "sequence_length": 4}}, False, 12),
+    ],
+)
+def test_a_size_named_as_a_sum_follows_its_terms(tmp_path, name, settings, is_fixed, length):
+    model = model_from("g (float[1] mask, float[sequence_length] new, float[past] old) => (mask) {}")
+    model.graph.input[0].type.tensor_type.shape.dim[0].dim_param = name
+    mask = graph_of(tmp_path, model, **settings).tensors["mask"]
+    assert (mask.is_static, mask.assumed_shape) == (is_fixed, (length,))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "k = ReduceMax(s)",
+        "k = ReduceMin(s, zero)",
+        "k = ReduceSum <keepdims = 0> (s)",
+        "k = Clip(s, low, high)",
+        "d = Sub(s, low)  k = Sign(d)",
+        "m = ConstantOfShape <value = int64[1] {2}> (s)  k = Trilu <upper = 0> (m, low)",
+    ],
+)
+def test_other_arithmetic_on_fixed_sizes_is_folded(tmp_path, nodes):
+    text = f"g (float[m,n] x, int64 one) => (y) {{ s = Shape(x)  {nodes}  y = Mul(k, one) }}"
+    model = model_from(text, zero=[0], low=3, high=4)
+    result = cut(tmp_path, model, npu("Mul"), {"x": floats(2, 6), "one": np.array(1)}, "--shape", "x=2x6")
+    assert result.layout == [("npu", ["Mul"])]
+
+
+def test_a_power_that_a_double_cannot_hold_is_not_folded(tmp_path):
+    model = model_from("g (int64 x) => (int64 y) { y = Pow(x, two) }", two=2)
+    cut(tmp_path, model, npu("Pow"), {"x": np.array(2**31 - 1)}, "--value", f"x={2**31 - 1}")
+
+
+def test_a_copy_of_a_weight_is_that_weight(tmp_path):
+    model = model_from(
+        "g (float[2,2] x) => (float[2,2] y) { v = Identity(w)  a = MatMul(x, v)  y = MatMul(a, w) }", w=floats(2, 2)
+    )
+    result = cut(tmp_path, model, npu({"op": "MatMul", "constant_inputs": [1]}), {"x": floats(2, 2, seed=1)})
+    assert result.layout == [("npu", ["MatMul", "MatMul"])]
+    assert [weight.name for weight in result.piece(result.subgraphs[0]).graph.initializer] == ["w"]
