@@ -14,11 +14,11 @@ from service.analysis.opening import open_plan
 from service.analysis.reasons import explain_plan
 from service.analysis.wording import CAUSE_LABELS
 from service.report import assets
-from service.report.drawing import BOX_HEIGHT, BOX_WIDTH, draw
+from service.report.drawing import BOX_HEIGHT, BOX_WIDTH, draw, why_no_graph
 from service.report.palette import colours_of
 from service.report.script_data import script_data
 from service.report.subgraphs import brief_duration, subgraph_facts
-from service.report.verdict import verdict_of
+from service.report.verdict import verdict_of, warnings_of
 
 
 def report_html(bundle: Path, title: str, progress: Progress = no_progress) -> bytes:
@@ -27,23 +27,22 @@ def report_html(bundle: Path, title: str, progress: Progress = no_progress) -> b
     advice = advise(opened, progress)
     explanation = explain_plan(opened)
     subgraphs = subgraph_facts(opened)
+    no_graph = why_no_graph()
     page = _environment().get_template("report.html")
     return page.render(
         title=title,
         plan=opened.plan,
         verdict=verdict_of(opened.plan, opened.ms, advice.fallback_alone_ms),
-        warnings=_distinct(opened.plan.warnings, advice.warnings),
+        warnings=warnings_of(opened.plan, advice.warnings),
         advice=advice,
         explanation=explanation,
         colours=colours_of(opened.problem.instances),
         subgraphs=subgraphs,
-        drawing=draw(subgraphs),
+        no_graph=no_graph,
+        drawing=None if no_graph else draw(subgraphs),
+        has_units=any(node.members for node in opened.problem.nodes),
         data=script_data(opened, subgraphs, explanation),
     ).encode()
-
-
-def _distinct(planned: list[str], advised: list[str]) -> list[str]:
-    return [*planned, *(new for new in advised if not any(old.startswith(new) for old in planned))]
 
 
 @cache

@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-
-import pygraphviz
+from importlib import import_module
 
 from service.report.edges import drawable
 from service.report.subgraphs import SubgraphFacts
 
 BOX_WIDTH, BOX_HEIGHT = 252, 48
+_APT_PACKAGES = "libexpat1 libglib2.0-0 libx11-6 libxext6 libxrender1"
 _MARGIN = 16
 _POINTS_PER_INCH = 72
 _SETTINGS = (
@@ -40,7 +40,21 @@ class Drawing:
     """How many edges between the boxes have no arrow."""
 
 
+def why_no_graph() -> str | None:
+    """pygraphviz's Linux wheel links to system libraries that a bare container lacks."""
+    try:
+        import_module("pygraphviz")
+    except ImportError as error:
+        return (
+            f"The graph of subgraphs is left out, since Graphviz didn't load ({error}). "
+            f"On Debian or Ubuntu, run: apt-get install {_APT_PACKAGES}"
+        )
+    return None
+
+
 def draw(subgraphs: Sequence[SubgraphFacts]) -> Drawing:
+    import pygraphviz
+
     edges = drawable([subgraph.sources for subgraph in subgraphs])
     pairs = [(source, target) for target, sources in enumerate(edges) for source in sources]
     statements = [*map(str, range(len(edges))), *(f"{source} -> {target}" for source, target in pairs)]

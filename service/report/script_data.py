@@ -5,44 +5,27 @@ from typing import Any
 
 from modelgraph.errors import printable
 from service.analysis.opening import OpenedPlan
-from service.analysis.results import Explanation, NodeReasons
+from service.analysis.results import Explanation
+from service.report.node_rows import node_rows
 from service.report.palette import colours_of
 from service.report.subgraphs import SubgraphFacts
-
-_REMOVED = {
-    "constant": "A constant: stored with each subgraph that reads it.",
-    "folded": "Computed once, while planning.",
-    "unused": "No output depends on it.",
-    "inlined": "Replaced by the nodes of its body.",
-}
 
 
 def script_data(opened: OpenedPlan, subgraphs: Sequence[SubgraphFacts], explanation: Explanation) -> dict[str, Any]:
     texts: dict[str, int] = {}
     instances = opened.problem.instances
-    priority = {name: each.device_index for each in instances for name in (each.name, each.device.name)}
 
     def shared(text: str) -> int:
         return texts.setdefault(text, len(texts))
 
-    def row(node: NodeReasons) -> list[Any]:
-        own = 0 if node.instance is None else priority[node.instance]
-        # People ask why a node missed a device of higher priority. The other reasons are only remarks.
-        asked, rest = (
-            [f"{each.device}: {each.message}" for each in node.reasons if (priority[each.device] <= own) == higher]
-            for higher in (True, False)
-        )
-        if node.planned_as:
-            rest = [*rest, f"Planned as {node.planned_as}"]
-        if node.removed:
-            rest = [_REMOVED.get(node.removed, node.removed)]
-        reasons = [[shared(line) for line in part] for part in (asked, rest)]
-        return [printable(node.name), shared(node.op), node.subgraph, _rounded(node.ms), *reasons]
-
-    rows = [row(node) for node in explanation.nodes]
+    rows: list[list[Any]] = []
     rows_of: dict[str, list[int]] = {}
-    for number, node in enumerate(explanation.nodes):
-        rows_of.setdefault(node.name, []).append(number)
+    for number, row in enumerate(node_rows(opened, explanation)):
+        lines = [[shared(line) for line in part] for part in (row.reasons, row.remarks)]
+        ms = None if row.ms is None else _rounded(row.ms)
+        rows.append([printable(row.name), shared(row.op), row.subgraph, ms, *lines])
+        for name in row.user_names:
+            rows_of.setdefault(name, []).append(number)
     return {
         "latency": opened.timing.latency_ms,
         "instances": [
@@ -52,6 +35,7 @@ def script_data(opened: OpenedPlan, subgraphs: Sequence[SubgraphFacts], explanat
         "subgraphs": [
             {
                 "instance": each.instance,
+                "count": each.nodes,
                 "start": each.start_ms,
                 "phases": [_rounded(ms) for ms in each.phases_ms],
                 "sources": list(each.sources),

@@ -9,7 +9,7 @@ from service.analysis.opening import OpenedPlan
 from service.report.palette import colours_of
 
 _MOST_OPS = 4
-_NEGLIGIBLE_MS = 0.001
+_MICROSECOND_MS = 0.001
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,6 +20,7 @@ class SubgraphFacts:
     """The instance's name."""
     colour: str
     nodes: int
+    """A quantized unit counts once, as in the plan's instances."""
     ops: str
     """Its operators, those that take the most time first."""
     start_ms: float
@@ -59,7 +60,7 @@ def subgraph_facts(opened: OpenedPlan) -> list[SubgraphFacts]:
                 instance=where,
                 device=instance.name,
                 colour=colours[where],
-                nodes=len(opened.plan.subgraphs[number].nodes),
+                nodes=len(nodes),
                 ops=_some_ops(sorted(by_op, key=lambda op: -by_op[op])),
                 start_ms=step.start_ms,
                 phases_ms=(instance.launch_ms, moves_in, sum(by_op.values()), moves_out),
@@ -88,7 +89,8 @@ def critical_path(timing: Timing) -> set[int]:
 
 
 def brief_duration(milliseconds: float) -> str:
-    return f"< {duration(_NEGLIGIBLE_MS)}" if 0 < milliseconds < _NEGLIGIBLE_MS else duration(milliseconds)
+    """Nanoseconds below a microsecond, where milliseconds would need an exponent. shared.js does the same."""
+    return f"{milliseconds * 1e6:.4g} ns" if 0 < milliseconds < _MICROSECOND_MS else duration(milliseconds)
 
 
 def _some_ops(ops: list[str]) -> str:

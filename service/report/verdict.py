@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from modelgraph.quantities import counted, duration
+from modelgraph.quantities import counted
 from partitioners.plan import Plan
+from service.report.subgraphs import brief_duration
 
 # Predictions this close count as equal.
 _NOTICEABLY = 1.01
@@ -24,21 +25,35 @@ def verdict_of(plan: Plan, ms: float, alone_ms: float | None) -> Verdict:
     total, left = sum(each.nodes for each in used), sum(each.nodes for each in used if each.fallback)
     if left == total and len(used) <= 1:
         return Verdict("even", f"Everything runs on {fallback}", "No other device got a node.")
-    if not left:
+    if left == total:
+        detail = f"All nodes are on {counted(len(used), 'instance')} of {fallback}."
+    elif not left:
         detail = f"No node is left on {fallback}."
     else:
         detail = f"{left:,} of {counted(total, 'node')} {'is' if left == 1 else 'are'} left on {fallback}."
     if not alone_ms or not ms:
         what = "latency" if plan.objective == "latency" else "period"
-        return Verdict("even", f"Predicted {what} {duration(ms)}, on {counted(len(used), 'instance')}", detail)
-    detail = (
-        f"{duration(ms)} against {duration(alone_ms)}{'' if plan.objective == 'latency' else ' a result'}. {detail}"
-    )
+        return Verdict("even", f"Predicted {what} {brief_duration(ms)}, on {counted(len(used), 'instance')}", detail)
+    each = "" if plan.objective == "latency" else " a result"
+    # The bundle no longer has the nodes that were replaced, so the fallback is priced on the new ones too.
+    each += ", both for the rewritten model" if plan.rewrites else ""
+    detail = f"{brief_duration(ms)} against {brief_duration(alone_ms)}{each}. {detail}"
+    alone = f"{'one ' if sum(instance.fallback for instance in plan.instances) > 1 else ''}{fallback} alone"
     if alone_ms > _NOTICEABLY * ms:
-        return Verdict("good", f"Predicted {_times(alone_ms / ms)} faster than {fallback} alone", detail)
+        return Verdict("good", f"Predicted {_times(alone_ms / ms)} faster than {alone}", detail)
     if ms > _NOTICEABLY * alone_ms:
-        return Verdict("bad", f"Predicted {_times(ms / alone_ms)} slower than {fallback} alone", detail)
-    return Verdict("even", f"Predicted no faster than {fallback} alone", detail)
+        return Verdict("bad", f"Predicted {_times(ms / alone_ms)} slower than {alone}", detail)
+    return Verdict("even", f"Predicted no faster than {alone}", detail)
+
+
+def warnings_of(plan: Plan, advised: list[str]) -> list[str]:
+    warnings = [*plan.warnings, *(new for new in advised if not any(old.startswith(new) for old in plan.warnings))]
+    if errors := [each.max_error for each in plan.rewrites if each.max_error]:
+        warnings.append(
+            f"The results will differ from the model's, because of {counted(len(errors), 'approximate rewrite')}. "
+            f"The largest error of one is {max(errors):.2g}."
+        )
+    return warnings
 
 
 def _times(ratio: float) -> str:

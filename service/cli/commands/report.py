@@ -56,8 +56,12 @@ def _dot(arguments: argparse.Namespace) -> bytes:
 
 def _html(arguments: argparse.Namespace) -> bytes:
     from service.report.document import report_html
+    from service.report.drawing import why_no_graph
 
     bundle = Path(os.path.realpath(arguments.bundle))
     name = bundle.parent.name if bundle.name == "plan.json" else bundle.name
     with shown_progress() as progress:
-        return report_html(arguments.bundle, name if arguments.title is None else arguments.title, progress)
+        report = report_html(arguments.bundle, name if arguments.title is None else arguments.title, progress)
+    if warning := why_no_graph():
+        print(f"Warning: {printable(warning)}", file=sys.stderr)
+    return report

@@ -5,8 +5,8 @@ function startGraph(showInTable) {
   const canvas = byId("canvas");
 
   // A wide graph shrinks to fit, for as long as its text can be read. Then it scrolls.
-  const picture = canvas.firstElementChild;
-  Object.assign(picture.style, { maxWidth: "100%", minWidth: `${SMALLEST_SCALE * picture.getAttribute("width")}px` });
+  const picture = canvas.querySelector("svg");
+  if (picture) Object.assign(picture.style, { maxWidth: "100%", minWidth: `${SMALLEST_SCALE * picture.getAttribute("width")}px` });
 
   // A long list stays folded, so that the nodes below it are in view.
   function folded(items, most, noun) {
@@ -65,7 +65,7 @@ function startGraph(showInTable) {
       html("h3", {}, swatch(each.colour), `Subgraph ${each.number} on `, html("bdi", {}, each.name)),
       facts(each),
       html("ul", {}, ...each.nodes.slice(0, MOST_NODES).map(nodeItem)),
-      linkButton(search, `Show ${each.nodes.length > MOST_NODES ? "all" : "its"} ${counted(each.nodes.length, "node")} in the table`),
+      each.nodes.length ? linkButton(search, `Show ${each.nodes.length > MOST_NODES ? "all " : ""}its nodes in the table`) : "",
     );
     byId("detail").scrollTop = 0;
     mark(byId(`box-${each.number}`));

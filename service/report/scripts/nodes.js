@@ -31,7 +31,7 @@ function startNodeTable() {
       html("td", {}, html("bdi", {}, name)),
       html("td", {}, op),
       html("td", {}, place ?? html("span", { class: "muted" }, "not run")),
-      html("td", { class: "figure" }, subgraph ? duration(ms) : ""),
+      html("td", { class: "figure" }, ms === null ? "" : duration(ms)),
       html("td", {}, ...reasons.map((text) => html("p", {}, text)), ...remarks.map((text) => html("p", { class: "muted" }, text))));
   }
 

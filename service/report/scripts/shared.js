@@ -16,7 +16,7 @@ for (const each of subgraphs) for (const source of each.sources) subgraphs[sourc
 
 const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
 const fine = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
-const duration = (ms) => `${ms > 0 && ms < 0.001 ? "<\u00a00.001" : (ms >= 1000 ? whole : fine).format(ms)}\u00a0ms`;
+const duration = (ms) => (ms > 0 && ms < 0.001 ? `${fine.format(ms * 1e6)}\u00a0ns` : `${(ms >= 1000 ? whole : fine).format(ms)}\u00a0ms`);
 const counted = (count, noun) => `${whole.format(count)} ${noun}${count === 1 ? "" : "s"}`;
 
 // Children are nodes or plain text. Nothing here parses markup.

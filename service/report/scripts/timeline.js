@@ -1,9 +1,10 @@
 // A lane for each instance. Only what is in view is drawn, and at most one bar for each pixel of a lane.
 
 function startTimeline() {
-  const AXIS = 22, LANE = 46, BAR_TOP = 9, BAR = 24, TICK_SPACING = 110, MOST_WAITS = 60, MAX_ZOOM = 4096;
+  const chart = byId("chart"), track = byId("track");
+  const [LANE, BAR_TOP, BAR, GAP] = chart.matches(".crowded") ? [20, 2, 13, 1] : [46, 9, 24, 3];
+  const AXIS = 22, TICK_SPACING = 110, MOST_WAITS = 60, MAX_ZOOM = 4096;
   const PHASES = ["launch", "transfer", "nodes", "transfer"];
-  const track = byId("track");
   const tops = new Map([...byId("lanes").children].map((lane, row) => [Number(lane.dataset.instance), AXIS + row * LANE]));
   const height = AXIS + tops.size * LANE;
   const total = data.latency || 1;
@@ -11,17 +12,20 @@ function startTimeline() {
   const pixelsPerMs = () => ((track.clientWidth - 2) * zoom) / total;
   let zoom = 1;
 
+  // The grid goes under the bars. Its labels go over them, and stay at the top when many lanes scroll.
   function axis(x, width) {
+    const [perMs, unitName] = total < 0.001 ? [1e6, "ns"] : [1, "ms"];
     const rough = TICK_SPACING / pixelsPerMs();
     const unit = 10 ** Math.floor(Math.log10(rough));
     const step = unit * [1, 2, 5, 10].find((factor) => factor * unit >= rough * 0.7);
-    const marks = [];
+    const grid = [], top = chart.scrollTop;
+    const labels = top ? [svg("rect", { class: "axis", y: top - 1, width, height: AXIS })] : [];
     for (let tick = Math.floor(track.scrollLeft / pixelsPerMs() / step); x(tick * step) < width; tick++) {
       const at = Math.round(x(tick * step)) - 0.5;
-      marks.push(svg("path", { class: "grid", d: `M${at},6V${height}` }));
-      if (at < width - 56) marks.push(svg("text", { x: at + 4, y: 15 }, `${Number((tick * step).toPrecision(10))} ms`));
+      grid.push(svg("path", { class: "grid", d: `M${at},6V${height}` }));
+      if (at < width - 56) labels.push(svg("text", { x: at + 4, y: top + 15 }, `${Number((tick * step * perMs).toPrecision(10))} ${unitName}`));
     }
-    return marks;
+    return [grid, labels];
   }
 
   function bar(each, x) {
@@ -38,7 +42,7 @@ function startTimeline() {
     });
     // A hairline parts neighbours that have no launch between them.
     if (width > 12) rect("lane", x(each.end) - 1, 1, barTop(each), BAR);
-    if (each.critical) rect("critical-path", x(each.start), width, barTop(each) + BAR + 3, 3);
+    if (each.critical) rect("critical-path", x(each.start), width, barTop(each) + BAR + GAP, 3);
     return group;
   }
 
@@ -62,18 +66,20 @@ function startTimeline() {
       return lastPixel.set(each.instance, pixel);
     });
     const frame = { x: x(chosen.start), y: barTop(chosen) - 1, width: Math.max(chosen.ms * scale, 2), height: BAR + 2 };
+    const [grid, labels] = axis(x, width);
     filled(byId("bars"), { width, height }).replaceChildren(
-      ...axis(x, width),
+      ...grid,
       ...[...tops.values()].map((top) => svg("rect", { class: "lane", y: top + BAR_TOP, width, height: BAR })),
       ...(shown.length <= MOST_WAITS / 4 ? shown : [chosen]).flatMap((each) => waits(each, x)),
       ...shown.map((each) => bar(each, x)),
       svg("rect", { class: "chosen", ...frame }),
+      ...labels,
     );
   }
 
   function summary(each) {
     const times = `${duration(each.ms)}, from ${duration(each.start)}`;
-    return `Subgraph ${each.number} on ${each.name}: ${counted(each.nodes.length, "node")}, ${times}`;
+    return `Subgraph ${each.number} on ${each.name}: ${counted(each.count, "node")}, ${times}`;
   }
 
   function inView(ms) {
@@ -93,10 +99,12 @@ function startTimeline() {
 
   choiceListeners.push(() => {
     if (!inView(chosen.start) && !inView(chosen.end)) track.scrollLeft = chosen.start * pixelsPerMs() - track.clientWidth / 4;
+    const top = tops.get(chosen.instance);
+    chart.scrollTop = Math.min(top - AXIS, Math.max(chart.scrollTop, top + LANE - chart.clientHeight));
     byId("chosen-summary").textContent = summary(chosen);
     draw();
   });
-  track.addEventListener("scroll", draw);
+  for (const scroller of [track, chart]) scroller.addEventListener("scroll", draw);
   track.addEventListener("click", (event) => {
     const number = event.target.closest("[data-subgraph]")?.dataset.subgraph;
     if (number) choose(Number(number));

@@ -1,6 +1,7 @@
 """`partita report`, its routes, and what the file says without a browser."""
 
 import html
+import os
 import re
 
 import pytest
@@ -50,7 +51,34 @@ def test_a_fallback_that_cannot_run_the_model_is_no_yardstick(tmp_path):
 
 def test_a_throughput_plan_is_judged_by_its_period(tmp_path):
     partition(chain("a", "b"), [npu("a"), CPU], tmp_path / "bundle", "--objective", "throughput")
-    assert "2.0\u00d7 faster than cpu alone 1 ms against 2 ms a result" in words_of(report_of(tmp_path / "bundle"))
+    words = words_of(report_of(tmp_path / "bundle"))
+    assert "2.0\u00d7 faster than cpu alone 1 ms against 2 ms a result" in words
+    assert "set by npu, with 2 in flight" in words
+    assert "npu 100% busy cpu 100% busy" in words
+
+
+def test_several_fallback_instances_are_compared_with_one(tmp_path):
+    graph = graph_of(node("p", "a", "x"), node("q", "a", "x"))
+    partition(graph, [CPU | {"count": 2}], tmp_path / "bundle", "--partitioner", "branch-parallel")
+    words = words_of(report_of(tmp_path / "bundle"))
+    assert "faster than one cpu alone 1 ms against 2 ms. All nodes are on 2 instances of cpu." in words
+
+
+def test_times_below_a_microsecond_keep_their_figures(tmp_path):
+    partition(chain("a", "b", cost_ms={"npu": 1e-5, "cpu": 4e-5}), [npu("a"), CPU], tmp_path / "bundle")
+    assert "50 ns against 80 ns" in words_of(report_of(tmp_path / "bundle"))
+
+
+def test_without_graphviz_only_the_graph_is_missing(tmp_path, bundle):
+    (tmp_path / "pygraphviz.py").write_text("raise ImportError('libX11.so.6: cannot open shared object file')")
+    done = partita_process(
+        "report", bundle, "--out", "-", env=os.environ | {"PYTHONPATH": str(tmp_path)}, encoding="utf-8"
+    )
+    assert done.status == 0
+    for text in (done.err, words_of(done.out)):
+        assert "libX11.so.6" in text
+        assert "apt-get install libexpat1 libglib2.0-0 libx11-6 libxext6 libxrender1" in text
+    assert "1 of 3 nodes is left on cpu" in done.out
 
 
 def test_advice_and_memory_show_their_figures(tmp_path):

@@ -1,12 +1,15 @@
 """The report as a file, offline, in Chromium."""
 
+import sys
+
+import onnx
 import pytest
 from playwright.sync_api import expect
 
 from tests.support.awkward_names import AWKWARD_NAMES, awkward_case
 from tests.support.browser import chromium, opened
 from tests.support.command import partita, partition
-from tests.support.json_graphs import CPU, chain, npu
+from tests.support.json_graphs import CPU, chain, graph_of, node, npu
 
 
 @pytest.fixture(scope="module")
@@ -15,8 +18,11 @@ def browser():
         yield started
 
 
-def report_url(folder, graph, devices, *flags):
-    partition(graph, devices, folder / "bundle")
+def report_url(folder, graph, devices, *flags, planning=()):
+    if isinstance(graph, str):
+        onnx.save(onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": 20]> {graph}'), folder / "model.onnx")
+        graph = folder / "model.onnx"
+    partition(graph, devices, folder / "bundle", *planning)
     assert partita("report", folder / "bundle", "--out", folder / "report.html", *flags).status == 0
     return (folder / "report.html").as_uri()
 
@@ -94,6 +100,54 @@ def test_the_verdict_and_the_graph_need_no_script(browser, long_chain):
         assert "slower than cpu alone" in tab.inner_text("h1")
         assert tab.is_visible("#box-79")
         assert not tab.is_visible("#search")
+
+
+def test_without_graphviz_the_timeline_and_the_table_open_subgraphs(browser, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pygraphviz", None)
+    with opened(browser, report_url(tmp_path, chain("a", "b", "a"), [npu("a"), CPU])) as tab:
+        expect(tab.locator("#canvas")).to_contain_text("apt-get install")
+        tab.click('[data-subgraph="1"]')
+        expect(tab.locator("#detail h3")).to_have_text("Subgraph 1 on cpu")
+        tab.locator("#rows button").last.click()
+        expect(tab.locator("#detail h3")).to_have_text("Subgraph 2 on npu")
+
+
+def test_of_many_lanes_the_chosen_one_and_the_axis_are_in_view(browser, tmp_path):
+    graph = graph_of(*(node(f"n{at}", "a", "x") for at in range(40)))
+    url = report_url(tmp_path, graph, [npu("a", count=40), CPU], planning=["--partitioner", "branch-parallel"])
+    with opened(browser, url) as tab:
+        # Off the screen, as in a capture of the whole page.
+        assert tab.locator("#box-0 b").evaluate("text => text.checkVisibility({contentVisibilityAuto: true})")
+        tab.locator("#chart").evaluate("chart => chart.scrollIntoView()")
+        lowest = tab.locator("#lanes li").last
+        expect(lowest).not_to_be_in_viewport()
+        tab.locator(".box", has_text="npu:39").dispatch_event("click")
+        expect(lowest).to_be_in_viewport(ratio=0.9)
+        expect(tab.locator("#bars text").first).to_be_in_viewport()
+
+
+def test_a_quantized_unit_is_counted_and_timed_once(browser, tmp_path):
+    model = """g (int8[64] x) => (int8[64] y) <float s = {0.1}, int8 z = {0}> {
+        [dq] a = DequantizeLinear(x, s, z)  [op] b = Sigmoid(a)  [q] y = QuantizeLinear(b, s, z) }"""
+    with opened(browser, report_url(tmp_path, model, [npu("Sigmoid"), CPU])) as tab:
+        assert names_in_table(tab) == ["dq", "op", "q"]
+        assert [bool(ms) for ms in tab.locator("#rows .figure").all_text_contents()] == [False, True, False]
+        for place in ("#box-0", "#chosen-summary", "#verdict"):
+            assert "1 node" in tab.text_content(place)
+
+
+def test_rewrites_show_their_new_nodes_their_error_and_what_stayed(browser, tmp_path):
+    model = """g (float[64] x, float[64] s) => (float[64] y) {
+        [erf] a = Erf(x)  [relu] b = Relu(a)  [norm] y = LayerNormalization(b, s) }"""
+    devices = [npu("Relu", "Mul", "Add", "Tanh", launch_ms=0, gflops=1e4, memory_gb_per_s=1e4), CPU]
+    with opened(browser, report_url(tmp_path, model, devices, planning=["--rewrite", "--approximate"])) as tab:
+        assert "both for the rewritten model" in tab.text_content(".lead")
+        assert "because of 1 approximate rewrite" in tab.text_content("#verdict")
+        tab.fill("#search", "rewritten from erf")
+        assert set(tab.locator("#rows td:nth-child(2)").all_text_contents()) == {"Mul", "Add", "Tanh"}
+        assert len(set(names_in_table(tab))) == len(names_in_table(tab))
+        tab.fill("#search", "not rewritten")
+        assert names_in_table(tab) == ["norm"]
 
 
 def test_names_are_text(browser, tmp_path):
