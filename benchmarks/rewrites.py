@@ -58,6 +58,13 @@ def worst_piece(model: Path, bundle: Path, feed: dict[str, np.ndarray]) -> float
     return worst
 
 
+def sensitivity(model: Path, feed: dict[str, np.ndarray]) -> float:
+    """How far the uncut model's first output moves, as a share of its norm, when inputs move by one rounding step."""
+    nudged = {name: np.nextafter(x, np.inf) if x.dtype.kind == "f" else x for name, x in feed.items()}
+    before, after = (next(iter(run_whole(model, each).values())) for each in (feed, nudged))
+    return float(np.linalg.norm(after - before) / np.linalg.norm(before)) if before.shape == after.shape else np.inf
+
+
 def accelerator_subgraphs(plan: dict[str, Any]) -> int:
     return sum(subgraph["device"] != "cpu" for subgraph in plan["subgraphs"])
 
@@ -75,7 +82,10 @@ def compare(name: str, preset: str, arguments: argparse.Namespace, flags: list[s
             plans.append(partition(model, devices, bundle, *shapes, *flags, *more))
             seconds.append(time.process_time() - start)
         is_same = matches(model, bundle, inputs, arguments.checker)
-        verdict = "yes" if is_same else f"NO; piece by piece, to {worst_piece(model, bundle, feed):.0e}"
+        verdict = "yes"
+        if not is_same:
+            verdict = f"NO; piece by piece, to {worst_piece(model, bundle, feed):.0e}"
+            verdict += f"; one rounding step of input moves the model by {sensitivity(model, feed):.0%}"
     before, after = (plan["predicted"]["latency_ms"] for plan in plans)
     counts = [accelerator_subgraphs(plan) for plan in plans]
     cells = (name, preset, len(plans[1]["rewrites"]), f"{counts[0]} → {counts[1]}", f"{before:.2f} → {after:.2f}")

@@ -34,8 +34,8 @@ _ELEMENTWISE = frozenset(
 
 def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[TensorProto], max_error: float) -> bool:
     """Whether the two could be compared. Raises NotCoveredError if they differ."""
-    size = sum(tensor.bytes for tensor in excerpt.tensors.values() if tensor.is_static)
-    work = sum(node.flops for node in excerpt.originals if all(t.is_static for t in node.results if t))
+    size = sum(tensor.bytes * _growth(tensor) for tensor in excerpt.tensors.values())
+    work = sum(node.flops * max((_growth(t) for t in node.results if t), default=1) for node in excerpt.originals)
     inputs = [excerpt.tensors[name] for name in excerpt.inputs]
     if size > MAX_BYTES or work > MAX_FLOPS or any(t.kind != "tensor" or t.dtype in (None, "string") for t in inputs):
         return False
@@ -63,6 +63,15 @@ def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[Tensor
     return False
 
 
+def _free_shape(tensor: Tensor) -> Sequence[int]:
+    return [size if isinstance(size, int) else _FREE_SIZE for size in tensor.shape or ()]
+
+
+def _growth(tensor: Tensor) -> float:
+    """Its size in the check, over the size that its costs assume."""
+    return math.prod(_free_shape(tensor)) / max(1, math.prod(tensor.assumed_shape or ()))
+
+
 def _weight(excerpt: Excerpt, tensor: Tensor, random: np.random.Generator) -> Array:
     """A rewrite that didn't look at the weights holds for any, so they needn't be read."""
     value = excerpt.value_of(tensor.name) if excerpt.has_read_weights else None
@@ -87,13 +96,10 @@ def _feeds(excerpt: Excerpt, names: list[str], random: np.random.Generator) -> I
         made = {t.name: _made_up(t, shape_of(t), random, spread if t.name == "in0" else 0.3, top) for t in tensors}
         return made | {name: value for name, value in excerpt.small_values.items() if name in made}
 
-    def free(tensor: Tensor) -> Sequence[int]:
-        return [size if isinstance(size, int) else _FREE_SIZE for size in tensor.shape or ()]
-
-    first = feed(free, 3.0, 2)
+    first = feed(_free_shape, 3.0, 2)
     yield first, False
     is_modest = sum(t.bytes for t in tensors) <= MAX_BYTES // 64
-    yield feed((lambda t: t.assumed_shape or ()) if is_modest else free, 0.5, 1), False
+    yield feed((lambda t: t.assumed_shape or ()) if is_modest else _free_shape, 0.5, 1), False
     data = first.get("in0")
     if op in _ELEMENTWISE and data is not None and data.dtype.kind == "f" and data.size > 0:
         # The square root of minus infinity is NaN by Sqrt, and infinity by Pow.

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from onnx import numpy_helper
+import numpy as np
+from onnx import GraphProto, numpy_helper
 
 from modelgraph.graph import Graph, Node
 from modelgraph.onnx_model.replacing import Replacement
@@ -58,6 +59,7 @@ def fold(excerpt: Excerpt) -> Replacement:
         proto.graph.value_info.add(name=name, type=excerpt.source.type_of(excerpt.real_names[name]))
     for output in proto.graph.output:
         output.type.CopyFrom(excerpt.source.type_of(excerpt.real_names[output.name]))
+    _move_pads_to_inputs(proto.graph)
     model = onnx_ir.from_proto(proto)
     try:
         # A fold can open the way for the other.
@@ -74,6 +76,17 @@ def fold(excerpt: Excerpt) -> Replacement:
     graph.node[0].input[:] = [f"folded_{name}" if name in changed else name for name in graph.node[0].input]
     weights = [numpy_helper.from_array(numpy_helper.to_array(each), f"folded_{name}") for name, each in changed.items()]
     return Replacement([node.name for node in excerpt.nodes], list(graph.node), weights)
+
+
+def _move_pads_to_inputs(graph: GraphProto) -> None:
+    """ONNX Script knows only the Pad of opset 11 and later."""
+    pad = graph.node[0]
+    old = {attribute.name: attribute for attribute in pad.attribute}
+    if pad.op_type == "Pad" and "pads" in old:
+        fill = old["value"].f if "value" in old else 0.0
+        for name, value in (("pads", np.array(old["pads"].ints, np.int64)), ("fill", np.array(fill, np.float32))):
+            graph.initializer.append(numpy_helper.from_array(value, name))
+            pad.input.append(name)
 
 
 def fold_names(chain: Sequence[Node]) -> tuple[str, ...]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from devices.cost_tables import CostLayers
 from devices.pricing import price_graph
 from devices.support import Support
 from modelgraph.errors import InputError, NoPlanError, listed, printable, quoted
@@ -17,6 +18,7 @@ from partitioners.plan import Plan, Rewrite, SkippedRewrite
 from partitioners.planning import plan_of
 from partitioners.problem import Problem
 from service.partitioning import PartitionRequest, Planned
+from service.rewriting.deadline import Deadline
 from service.rewriting.offers import Offer, Offers
 from service.rewriting.screening import Screening
 from service.rewriting.trials import Choice, Trial, Trials, compatible, score_of
@@ -31,20 +33,27 @@ def plan_with_rewrites(
     def problem_of(graph: Graph, chosen: PlanOptions) -> Problem:
         return Problem(graph, devices, price_graph(graph, devices, request.costs), chosen, progress)
 
-    instances = instances_of(devices, price_graph(model.graph, devices, request.costs), options)
-    wishes = Wishes(model.graph, devices, instances, options)
+    costs = price_graph(model.graph, devices, request.costs)
+    wishes = Wishes(model.graph, devices, instances_of(devices, costs, options), options)
     found = Offers(model, devices, wishes, options.approximate, progress)
     reasons = dict(found.reasons)
     trials = Trials(model, found.all, wishes, problem_of)
     offers, rewritten = _holding_in_place(request, model, trials, found.all, reasons)
     progress("planning", None)
-    best = _best(trials, offers, rewritten, partitioner, Screening(trials, offers, options.effort, progress))
+    screening = Screening(trials, offers, options.effort, progress)
+    best = _best(trials, offers, rewritten, partitioner, screening, Deadline(options.deadline_s))
     if best is None:
-        raise _no_plan(trials.errors.get(compatible(offers)) or trials.errors[frozenset()], reasons)
+        raise _no_plan(trials.failure(compatible(offers), partitioner), reasons)
     for offer in reversed(offers):
         name = printable(devices.devices[offer.device].name)
         reasons |= {node.name: f"{name}: the plan would be no better" for node in offer.nodes}
     plan = _with_rewrites(plan_of(best.problem, partitioner.name, best.solution), model.graph, best, reasons)
+    if any(each.priced_by.keys() - {"roofline"} for each in costs) and (estimated := _estimated(best)):
+        warning = (
+            f"The cost tables lack the new nodes of {counted(len(estimated), 'rewrite')} ({listed(estimated)}), so an "
+            "estimate was weighed against measured times, and the gain may not be real. Compare with partita bench."
+        )
+        plan = plan.model_copy(update={"warnings": [*plan.warnings, warning]})
     return Planned(best.model, best.problem, best.solution, plan)
 
 
@@ -85,26 +94,31 @@ def _best(
     rewritten: OnnxModel | None,
     partitioner: ModelPartitioner,
     screening: Screening,
+    deadline: Deadline,
 ) -> Trial | None:
     """At most four runs of the user's strategy, unless that is the fast one itself."""
-    plain = trials.run(frozenset(), partitioner)
+    plain = trials.run(frozenset(), partitioner, deadline_s=deadline.share(4 if offers else 1))
     if not offers:
         return plain
     is_fast = type(partitioner) is GreedyFirstSupport
     everything = compatible(offers)
     full = trials.run(everything, GreedyFirstSupport(), rewritten)
     size = len(full.problem.nodes) if full else sum(len(offer.expansion.nodes) for offer in offers)
-    screened = screening.search(plain if is_fast else trials.run(frozenset(), GreedyFirstSupport()), full, size)
+    start = plain if is_fast else trials.run(frozenset(), GreedyFirstSupport())
+    screened = screening.search(start, full, size, deadline.share(1 if is_fast else 4))
     if is_fast:
         return screened
     # A search uses rewrites that greedy can't, such as those that let a second device share the work.
-    finalists = {trial.choice: trial.model for trial in (screened, full) if trial and trial.choice}
+    finalists: dict[Choice, OnnxModel | None] = (
+        {screened.choice: screened.model} if screened and screened.choice else {}
+    )
+    finalists[everything] = full.model if full else rewritten
     best = plain
-    for choice, model in finalists.items() or [(everything, rewritten)]:
-        trial = trials.run(choice, partitioner, model)
+    for done, (choice, model) in enumerate(finalists.items()):
+        trial = trials.run(choice, partitioner, model, deadline.share(len(finalists) - done + 1))
         best = trial if score_of(trial).beats(score_of(best)) else best
     if best and (idle := {offer for offer in best.choice if _is_idle(best, offer)}):
-        leaner = plain if idle == best.choice else trials.run(best.choice - idle, partitioner)
+        leaner = plain if idle == best.choice else trials.run(best.choice - idle, partitioner, None, deadline.share(1))
         best = best if best.score.beats(score_of(leaner)) else leaner
     return best
 
@@ -113,6 +127,19 @@ def _is_idle(trial: Trial, offer: Offer) -> bool:
     """Whether none of its nodes went to the device that they were made for."""
     devices = {trial.problem.instances[instance].device_index for instance, _ in trial.places(offer)}
     return bool(devices) and offer.device not in devices and not offer.is_required
+
+
+def _estimated(trial: Trial) -> list[str]:
+    """The first node of each rewrite that has a new node which the roofline priced."""
+    problem = trial.problem
+    rooflines = price_graph(problem.graph, problem.devices, CostLayers())
+
+    def is_estimated(instance: int, node: int) -> bool:
+        device = problem.instances[instance].device_index
+        return problem.costs[device].node_ms[node] == rooflines[device].node_ms[node]
+
+    offers = [offer for offer in trial.choice if any(is_estimated(*place) for place in trial.places(offer))]
+    return sorted(offer.nodes[0].name for offer in offers)
 
 
 def _no_plan(error: NoPlanError | InputError, reasons: dict[str, str]) -> Exception:

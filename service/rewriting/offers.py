@@ -81,7 +81,9 @@ class Offers:
                     self.reasons.setdefault(node.name, f"{printable(self._devices[device].name)}: {error}")
             return None
         is_required = any(
-            len(self._refusing[node.name]) == len(self._devices) or self._wishes.is_pinned(node) for node in nodes
+            len(self._refusing[node.name]) == len(self._devices) or self._wishes.is_pinned(node)
+            for node in nodes
+            if device in self._refusing[node.name]
         )
         return Offer(device, tuple(nodes), expansion, replacement, is_required)
 
@@ -90,7 +92,7 @@ class Offers:
             return "it is part of a quantized unit"
         if node.name in self._model.failures:
             return "its inputs don't fit it"
-        return self._wishes.objection(node, self._refusing[node.name], device)
+        return self._wishes.objection(node, device)
 
 
 def _judge(device: Device, barred: set[str]) -> Judge:

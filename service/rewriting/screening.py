@@ -12,6 +12,7 @@ import networkx as nx
 
 from modelgraph.progress import Progress
 from partitioners.greedy import GreedyFirstSupport
+from partitioners.search.clock import Clock
 from service.rewriting.offers import Offer
 from service.rewriting.trials import Choice, Score, Trial, Trials, compatible, score_of
 
@@ -24,15 +25,17 @@ class Screening:
     def __init__(self, trials: Trials, offers: Sequence[Offer], effort: float, progress: Progress) -> None:
         self._trials, self._offers, self._progress = trials, offers, progress
         self._effort = effort
-        self._budget = MOST_TRIALS
+        self._budget, self._clock = MOST_TRIALS, Clock(None)
         self._scores: dict[Choice, Score] = {}
         self._required = [offer for offer in offers if offer.is_required]
         self._best: Trial | None = None
 
-    def search(self, plain: Trial | None, everything: Trial | None, size: int) -> Trial | None:
+    def search(
+        self, plain: Trial | None, everything: Trial | None, size: int, deadline_s: float | None
+    ) -> Trial | None:
         """The best that it finds, from the trials with no rewrite and with all. `size` is the latter's node count."""
         self._budget = max(FEWEST_TRIALS, min(MOST_TRIALS, int(self._effort * NODE_VISITS / max(size, 1))))
-        self._best = everything
+        self._best, self._clock = everything, Clock(deadline_s)
         self._scores = {trial.choice: trial.score for trial in (plain, everything) if trial}
         # What the new nodes themselves save. Launches and moves come on top.
         gains = dict.fromkeys(self._offers, 0.0)
@@ -41,7 +44,9 @@ class Screening:
         for device in dict.fromkeys(offer.device for offer in self._offers):
             self._consider(offer for offer in self._offers if offer.device == device)
         self._consider(offer for offer in self._offers if gains[offer] >= 0)
-        groups = [group for level in self._groups() for group in sorted(level, key=lambda g: sum(map(gains.get, g)))]  # type: ignore[arg-type]
+        groups: list[list[Offer]] = []
+        for level in self._groups():
+            groups += sorted(level, key=lambda group: sum(gains[offer] for offer in group))
         self._descend(groups)
         if plain and not score_of(self._best).beats(plain.score):
             self._best = plain
@@ -65,7 +70,7 @@ class Screening:
 
     @property
     def _is_spent(self) -> bool:
-        return len(self._scores) >= self._budget
+        return len(self._scores) >= self._budget or (self._clock.is_out and self._best is not None)
 
     def _consider(self, offers: Iterable[Offer], may_tie: bool = False) -> None:
         choice = compatible([*offers, *self._required])

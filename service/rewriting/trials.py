@@ -10,6 +10,7 @@ from modelgraph.graph import Graph
 from modelgraph.onnx_model.model import OnnxModel
 from modelgraph.rewriting.expansion import sharing_weights
 from partitioners.contract import ModelPartitioner
+from partitioners.misfit import explain_misfit
 from partitioners.options import PlanOptions
 from partitioners.planning import Solution, solve
 from partitioners.problem import Problem
@@ -68,7 +69,7 @@ class Trials:
     ) -> None:
         self._model, self._wishes, self._problem_of = model, wishes, problem_of
         self._ranks = {offer: rank for rank, offer in enumerate(offers)}
-        self.errors: dict[Choice, NoPlanError | InputError] = {}
+        self._errors: dict[Choice, NoPlanError | InputError] = {}
 
     def ordered(self, offers: Iterable[Offer]) -> list[Offer]:
         return sorted(offers, key=self._ranks.__getitem__)
@@ -77,18 +78,44 @@ class Trials:
         replacements = list(sharing_weights(offer.replacement for offer in self.ordered(choice)))
         return self._model.replaced(replacements) if replacements else self._model
 
-    def run(self, choice: Choice, partitioner: ModelPartitioner, model: OnnxModel | None = None) -> Trial | None:
+    def run(
+        self,
+        choice: Choice,
+        partitioner: ModelPartitioner,
+        model: OnnxModel | None = None,
+        deadline_s: float | None = None,
+    ) -> Trial | None:
         """None where no plan fits, or the model would grow too large."""
         try:
             model = model or self.model(choice)
-            replaced = [node for offer in self.ordered(choice) for node in offer.nodes]
-            problem = self._problem_of(model.graph, self._wishes.options_after(model.graph, replaced))
-            return Trial(choice, model, problem, solve(problem, partitioner))
+            problem = self._problem(choice, model)
+            return Trial(choice, model, problem, solve(_within(problem, deadline_s), partitioner, with_remedies=False))
         except (NoPlanError, InputError) as error:
             if isinstance(error, InputError) and error.code != "too-many-nodes":
                 raise
-            self.errors[choice] = error
+            self._errors[choice] = error
             return None
+
+    def failure(self, choice: Choice, partitioner: ModelPartitioner) -> NoPlanError | InputError:
+        """Why a choice that was run has no plan, with the remedies that `run` doesn't look for."""
+        try:
+            problem = self._problem(choice, self.model(choice))
+        except (NoPlanError, InputError) as error:
+            return error
+        cause = self._errors[choice]
+        return explain_misfit(problem, partitioner.name, cause) if isinstance(cause, NoPlanError) else cause
+
+    def _problem(self, choice: Choice, model: OnnxModel) -> Problem:
+        replaced = [node for offer in self.ordered(choice) for node in offer.nodes]
+        return self._problem_of(model.graph, self._wishes.options_after(model.graph, replaced))
+
+
+def _within(problem: Problem, deadline_s: float | None) -> Problem:
+    """A copy for the search alone, since the bundle records the user's own deadline."""
+    if deadline_s is None:
+        return problem
+    options = problem.options.model_copy(update={"deadline_s": deadline_s})
+    return Problem(problem.graph, problem.devices, problem.costs, options, problem.progress, problem.topology)
 
 
 def score_of(trial: Trial | None) -> Score:

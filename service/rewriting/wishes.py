@@ -1,6 +1,6 @@
 """What the user's pins, rules and node lists mean for rewriting. They speak of the nodes before it."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from devices.spec import DeviceList
 from modelgraph.graph import Graph, Node
@@ -18,16 +18,15 @@ class Wishes:
         self._pins = {names[node]: pins for node, pins in apply_pins(graph, instances, options.pin)[0].items()}
         self._listed = {name for device in devices.devices for name in device.nodes}
 
-    def objection(self, node: Node, refusing: Collection[int], device: int) -> str | None:
-        """Why the node must not be rewritten for that device. `refusing` are the devices that refuse it."""
+    def objection(self, node: Node, device: int) -> str | None:
+        """Why the node must not be rewritten for that device."""
         if node.name in self._forced:
             return "the partition config names it"
         if node.name in self._listed:
             return "a device lists it under nodes"
         for pin in self._pins.get(node.name, ()):
-            # A pin to a device that lacks the node can be met only by rewriting it.
-            named = {self._instances[instance].device_index for instance in pin.instances}
-            if device not in named or device not in refusing:
+            # Rewriting for the pin's own device meets the pin.
+            if all(self._instances[instance].device_index != device for instance in pin.instances):
                 return "it is pinned"
         return None
 

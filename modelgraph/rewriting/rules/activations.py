@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 # Clip by Relu rounds in proportion to its bounds.
 _WIDEST_BOUND = 16.0
+_WIDEST_RATIO = 1000
 _UNBOUNDED = float(np.finfo(np.float32).max)
 
 
@@ -54,7 +55,6 @@ def _bound(value: float | list[float] | None) -> float | None:
 
 
 def _clip_by_relu(s: "Site") -> Value:
-    """The lower bound is applied last, so that a tiny one, which guards a Log or a Div, stays exact."""
     s.require("float" in (s.x.dtype or ""), "its input is not a float")
     low, high = _bound(s.setting("min", 1)), _bound(s.setting("max", 2))
     s.require(all(abs(bound or 0) <= _WIDEST_BOUND for bound in (low, high)), "its bounds are too wide for Relu")
@@ -67,6 +67,9 @@ def _clip_by_relu(s: "Site") -> Value:
         if low is None:
             return s.op("Sub", high, below)
         s.require(low <= high, "its bounds cross")
+        # A tiny bound guards a Log or a Div, which needs the digits that the other bound would round away.
+        small, large = sorted((abs(low), abs(high)))
+        s.require(not small or large <= small * _WIDEST_RATIO, "Relu would round away values near its smaller bound")
         above = s.op("Relu", s.op("Sub", high - low, below))
     return s.op("Add", above, low) if low else above
 

@@ -93,6 +93,15 @@ def _reduce_sum(s: "Site") -> Value:
     return s.op("Mul", s.op("ReduceMean", s.x, axes=axes, keepdims=s.attributes["keepdims"]), float(count))
 
 
+def _reduce_l2(s: "Site") -> Value:
+    """The squares of a narrow type could overflow."""
+    working = "float64" if s.x.dtype == "float64" else "float32"
+    x = s.cast(s.x, s.x.dtype, working)
+    settings = {name: value for name, value in s.attributes.items() if name != "axes"}
+    total = s.op("ReduceSum", s.op("Mul", x, x), s.optional(1), axes=s.attributes.get("axes") or None, **settings)
+    return s.cast(s.op("Sqrt", total), working, s.x.dtype)
+
+
 RULES = (
     built_in("sum-by-add", "Sum", "Add", _sum),
     built_in("mean-by-add", "Mean", "Add Mul", _mean),
@@ -106,6 +115,7 @@ RULES = (
         "abs-by-relu", "Abs", "Neg Relu Add", lambda s: s.op("Add", s.op("Relu", s.x), s.op("Relu", s.op("Neg", s.x)))
     ),
     built_in("reciprocal-by-div", "Reciprocal", "Div", lambda s: s.op("Div", 1.0, s.x)),
+    built_in("reducel2-by-sum", "ReduceL2", "Mul ReduceSum Sqrt", _reduce_l2),
     built_in("reducemean-by-sum", "ReduceMean", "ReduceSum Mul", _reduce_mean),
     built_in("reducesum-by-mean", "ReduceSum", "ReduceMean Mul", _reduce_sum),
 )

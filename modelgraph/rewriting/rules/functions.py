@@ -1,7 +1,7 @@
 """Operators whose function body in ONNX's schemas is fit to use.
 
-Not here: Softplus and ReduceLogSumExp, whose bodies overflow; and the normalizations, whose bodies take the variance
-as a difference of squares, which cancels, and flatten with shapes that are computed at run time.
+Not here: Softplus, ReduceL2 and ReduceLogSumExp, whose bodies overflow; and the normalizations, whose bodies take the
+variance as a difference of squares, which cancels, and flatten with shapes that are computed at run time.
 """
 
 from modelgraph.rewriting.rule import built_in
@@ -22,7 +22,6 @@ _BODIES = {
     "Mish": "Softplus Tanh Mul",
     "PRelu": "Less Mul Where",
     "ReduceL1": "Abs ReduceSum",
-    "ReduceL2": "Mul ReduceSum Cast Sqrt",
     "ReduceLogSum": "ReduceSum Log",
     "ReduceSumSquare": "Mul ReduceSum",
     "Relu": "Max",

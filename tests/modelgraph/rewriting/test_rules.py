@@ -70,10 +70,32 @@ def test_powers(exponent):
     same_after(model, only("Mul Sqrt Div Neg"), {"x": np.array([0, -2, 0.3, 9, np.inf])})
 
 
-def test_a_tiny_lower_bound_stays_exact():
-    model = one_node("Clip(x, low, high)", low=np.float32(1e-9), high=np.float32(1))
-    outputs = rewritten(model, only("Sub Add Relu"), {"x": np.array([-5, 3e9], np.float32)}).outputs
-    np.testing.assert_array_equal(outputs["y"], np.array([1e-9, 1], np.float32))
+def test_values_near_a_tiny_bound_keep_their_digits():
+    feed = {"x": np.array([-5, 1e-8, 3e9], np.float32)}
+    outputs = rewritten(one_node("Clip(x, low)", low=np.float32(1e-9)), only("Sub Add Relu"), feed).outputs
+    np.testing.assert_allclose(outputs["y"], [1e-9, 1e-8, 3e9], 1e-6)
+
+
+@pytest.mark.parametrize(("low", "high"), [(1e-9, 1), (-1, -1e-9)])
+def test_a_clip_that_relu_would_round_away_stays(low, high):
+    model = one_node("Clip(x, low, high)", low=np.float32(low), high=np.float32(high))
+    with pytest.raises(NoPlanError, match="can't be rewritten"):
+        rewritten(model, only("Sub Add Relu"), {})
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [("float", 1), ("float16", 1e3), ("double", 1e100)])
+@pytest.mark.parametrize(("call", "opset"), [("ReduceL2<axes=[1]>(x)", 11), ("ReduceL2(x, axes)", 18)])
+def test_a_norm_does_not_overflow(call, opset, dtype, scale):
+    model = one_node(call, opset, dtype, "n,2", "n,1", axes=np.array([1]))
+    feed = {"x": (scale * np.array([[3, -4]])).astype(TYPES[dtype])}
+    outputs = rewritten(model, only("Mul ReduceSum Sqrt Cast"), feed).outputs
+    np.testing.assert_allclose(outputs["y"], np.array([[5 * scale]], TYPES[dtype]), strict=True)
+
+
+def test_a_node_that_is_too_large_to_check_says_so_whatever_its_batch():
+    model = one_node("HardSwish(x)", shape="n,4096,4096")
+    plan = rewritten(model, without("HardSwish"), {"x": None}, run=lambda path, feed: {}).plan
+    assert any("could not be run alone" in warning for warning in plan.warnings)
 
 
 @pytest.mark.parametrize("dtype", TYPES)
@@ -136,6 +158,20 @@ def test_pad_and_batch_normalization_fold_into_one_conv():
     result = same_after(model, only("Conv"), feed)
     assert result.ops == ["Conv"]
     assert result.plan.rewrites[0].nodes == ["pad", "conv", "norm"]
+
+
+def test_a_pad_of_an_old_opset_folds_if_it_is_zero():
+    text = "g (float[n,3,5] x) => (float[n,4,w] y) { p = Pad<pads=[0,0,2,0,0,1], value=%s>(x) y = Conv(p, k) }"
+    zero, other = (model_from(text % value, 9, k=floats(4, 3, 3)) for value in (0.0, 2.0))
+    assert same_after(zero, only("Conv"), {"x": floats(2, 3, 5)}).ops == ["Conv"]
+    with pytest.raises(NoPlanError, match="zero padding"):
+        rewritten(other, only("Conv"), {})
+
+
+@pytest.mark.parametrize("pin", ["Conv=npu", "conv=npu"])
+def test_a_conv_that_is_pinned_to_the_device_still_takes_folds(pin):
+    model, feed = padded_conv()
+    assert same_after(model, only("Conv"), feed, pin=[pin]).ops == ["Conv"]
 
 
 def test_nothing_is_folded_into_a_tensor_that_others_read():

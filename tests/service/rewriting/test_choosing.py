@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,8 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.rewrite_models import mobilenet_v3
+from partitioners.cost_based import CostBased
 from service.examples import example_bytes
-from tests.support.command import partita, partition
+from service.rewriting import deadline
+from tests.support.command import partita, partition, write_json
 from tests.support.onnx_models import CPU, cut, floats, model_from, npu, refusal, saved
 from tests.support.server import shared_server
 
@@ -81,6 +84,40 @@ def test_the_plan_is_never_worse(tmp_path_factory, calls, strategy, objective, c
     key = "latency_ms" if objective == "latency" else "period_ms"
     before, after = ((each.plan["predicted"][key], len(each.subgraphs)) for each in (plain, result))
     assert after < before if result.plan["rewrites"] else after == before
+
+
+def test_the_searches_share_one_deadline(tmp_path, monkeypatch):
+    given, place = [], CostBased.place
+
+    def use_it_all(self, problem):
+        given.append(problem.options.deadline_s)
+        return place(self, problem)
+
+    monkeypatch.setattr(CostBased, "place", use_it_all)
+    monkeypatch.setattr(deadline, "time", SimpleNamespace(monotonic=lambda: sum(given)))
+    flags = ("--rewrite", "--partitioner", "cost-based", "--deadline-s", "600")
+    result = cut(tmp_path, chain("Tanh", "HardSwish"), npu(*OPS), FEED, *flags)
+    assert len(given) > 1
+    assert sum(given) <= 600
+    assert json.loads((result.bundle / "problem.json").read_text())["options"]["deadline_s"] == 600
+
+
+@pytest.mark.parametrize("measures_new_node", [False, True])
+def test_an_estimate_that_beat_a_measurement_is_warned_of(tmp_path, measures_new_node):
+    data = "float32[4x64]"
+    old = {"op": "Neg", "inputs": [data], "outputs": [data], "ms": 2}
+    new = {"op": "Mul", "inputs": [data, "const float32[]"], "outputs": [data], "ms": 1}
+    kinds = [{"kind": "cpu", "nodes": [old]}, {"kind": "npu", "nodes": [new] * measures_new_node}]
+    table = write_json(tmp_path / "costs.json", {"format_version": 1, "kinds": kinds})
+    result = cut(tmp_path, chain("Neg"), npu(*OPS), FEED, "--rewrite", "--costs", table)
+    assert rewritten_nodes(result) == ["n0"]
+    assert any('1 rewrite ("n0")' in warning for warning in result.plan["warnings"]) != measures_new_node
+
+
+def test_a_limit_that_no_rewrite_meets_is_named(tmp_path):
+    devices = [{"name": "npu", "ops": list(OPS), "max_weight_bytes": 100}]
+    model = chain("Mul(@, w)", "HardSwish", w=floats(64))
+    assert "npu has max_weight_bytes 100" in refusal(tmp_path, model, "--rewrite", devices=devices, status=3)
 
 
 def test_a_later_device_gets_what_the_first_cannot_take(tmp_path):
