@@ -45,6 +45,8 @@ class _Guess:
     side: int = 64
     integers: tuple[int, int] = (1, 50)
     positive: bool = False
+    batch: int = 1
+    """What looks like a batch may be a count of boxes or points, of which the model needs several."""
 
 
 _GUESSES = (
@@ -52,12 +54,14 @@ _GUESSES = (
     _Guess(integers=(0, 2)),
     _Guess(length=1),
     _Guess(past=0),
+    _Guess(batch=8),
     _Guess(length=32, side=32),
     _Guess(length=512, side=224, integers=(0, 2)),
     _Guess(length=16000, side=640, integers=(0, 2)),
     _Guess(length=4, side=4, integers=(1, 2), positive=True),
     _Guess(length=1, past=1, side=1, integers=(1, 2), positive=True),
     _Guess(length=1, past=0, side=1, integers=(0, 1), positive=True),
+    _Guess(batch=512, integers=(0, 2)),
 )
 
 
@@ -132,7 +136,7 @@ def _is_mask(wanted: Wanted) -> bool:
 def _size(wanted: Wanted, axis: int, label: str, guess: _Guess) -> int:
     rank = len(wanted.shape)
     if _BATCH.search(label) or (axis == 0 and rank > 1) or _LENGTH.search(wanted.name.lower()):
-        return 1
+        return guess.batch
     if _PAST.search(wanted.name) or (_PAST.search(label) and not _is_mask(wanted)):
         return guess.past if axis > 1 or label else 1
     if rank >= 4:

@@ -15,7 +15,7 @@ disable_telemetry()
 
 import onnxruntime as ort  # noqa: E402
 
-__all__ = ["cause_of", "open_session", "ort", "provider_named", "run_options", "session_options", "usable_cores"]
+__all__ = ["cause_of", "open_session", "ort", "provider_named", "run_options", "short_name", "usable_cores"]
 
 _LEVELS = {
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -47,17 +47,17 @@ def usable_cores() -> int:
 
 def provider_named(name: str) -> str:
     """onnxruntime's name for a provider that is written as `cuda` or `CUDAExecutionProvider`."""
-    available: dict[str, str] = {_short(provider): provider for provider in ort.get_available_providers()}
-    if _short(name) not in available:
+    available: dict[str, str] = {short_name(provider): provider for provider in ort.get_available_providers()}
+    if short_name(name) not in available:
         message = (
             f"This onnxruntime has no execution provider {quoted(name)}, only {listed(sorted(available), 20)}."
-            f"{did_you_mean(_short(name), available)} Install a build that has it, or change runtime.provider."
+            f"{did_you_mean(short_name(name), available)} Install a build that has it, or change runtime.provider."
         )
         raise InputError("missing-provider", message, "devices")
-    return available[_short(name)]
+    return available[short_name(name)]
 
 
-def _short(provider: str) -> str:
+def short_name(provider: str) -> str:
     return provider.strip().lower().removesuffix("executionprovider")
 
 
@@ -68,7 +68,7 @@ def session_options(runtime: Runtime, custom_ops: Sequence[str | os.PathLike[str
     options.intra_op_num_threads = runtime.threads or usable_cores()
     if runtime.fuser in _LEVELS:
         options.graph_optimization_level = _LEVELS[runtime.fuser]
-    elif _short(runtime.provider) == "cpu":
+    elif short_name(runtime.provider) == "cpu":
         # The shapes that a piece declares allow this fusion, whose CPU kernel is slower than the two that it replaces.
         options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
     if not alone:

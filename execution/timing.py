@@ -26,13 +26,14 @@ class Timing:
     requests: int
 
 
-def timed(jobs: Mapping[str, Job], seconds: float, fewest_in_a_turn: int = 1) -> dict[str, Timing]:
-    """Takes about `seconds`, or as long as five turns of each job need."""
+def timed(jobs: Mapping[str, Job], seconds: float, fewest_in_a_turn: int | Mapping[str, int] = 1) -> dict[str, Timing]:
+    """Takes about `seconds`, or as long as five turns of each job need. The fewest requests may be given by job."""
     counts = {}
     for name, job in jobs.items():
         job(1)
         turn = min(_TURN_SECONDS, seconds / len(jobs) / _FEWEST_ROUNDS)
-        counts[name] = max(fewest_in_a_turn, min(_MOST_IN_A_TURN, round(turn / _seconds_each(job, 1))))
+        fewest = fewest_in_a_turn if isinstance(fewest_in_a_turn, int) else fewest_in_a_turn[name]
+        counts[name] = max(fewest, min(_MOST_IN_A_TURN, round(turn / _seconds_each(job, 1))))
     turns = [partial(_mean_ms, job, counts[name]) for name, job in jobs.items()]
     timings = {}
     for name, times in zip(jobs, _rounds(turns, seconds, _FEWEST_ROUNDS), strict=True):

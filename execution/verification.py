@@ -6,7 +6,8 @@ however small it is there, and in no piece after it.
 
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ _OTHER_KERNELS = Tolerance(1e-3, 1e-4)
 _BY_DTYPE = {"float16": Tolerance(1e-2, 1e-3), "bfloat16": Tolerance(5e-2, 1e-2)}
 # The nodes after an approximation may magnify its error.
 _APPROXIMATION_MARGIN = 10
+_AMPLIFIED = "Given the whole model's own tensors, each piece is within tolerance: the model amplifies small errors."
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,8 @@ def verify(bundle: Bundle, model: Path, options: VerifyOptions, progress: Progre
     if not passed:
         progress("finding the cause", None)
         culprit = _find_culprit(walk, model, feed, wanted, tolerance, changed) or fault
+        if not fault and not changed:
+            notes += _sensitivity(_whole(model, plan, options), feed, wanted, tolerance)
     return Verdict(outputs, tolerance, feed, random_operators, changed, notes, culprit, passed)
 
 
@@ -230,6 +234,8 @@ def _find_culprit(
             name = (failing or inexact)[0]
             finding = f"The first difference is in {title}, at the tensor {quoted(name)}: {differences[name]}."
             strength = (0 if failing else 1) if altered else (2 if failing else 4)
+            if strength == 4:
+                finding += f" {_AMPLIFIED}"
             suspects.setdefault(strength, Culprit(number, name, finding, differences[name], inputs, expected))
         elif altered:
             finding = (
@@ -245,12 +251,34 @@ def _find_culprit(
     return suspects[min(suspects)] if suspects else None
 
 
-def _tensors_at_cuts(model: Path, plan: Plan, options: VerifyOptions, feed: Mapping[str, Any]) -> dict[str, Any]:
+def _whole(model: Path, plan: Plan, options: VerifyOptions, exposed: Collection[str] = ()) -> WholeModel:
+    """Loaded afresh, so that it draws its first random numbers again."""
     file = ModelFile(model)
     file.seed()
-    file.expose({name for subgraph in plan.subgraphs for name in subgraph.output_names})
+    file.expose(set(exposed))
+    return WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)
+
+
+def _tensors_at_cuts(model: Path, plan: Plan, options: VerifyOptions, feed: Mapping[str, Any]) -> dict[str, Any]:
     try:
-        return WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops).run(feed)
+        return _whole(model, plan, options, [name for each in plan.subgraphs for name in each.output_names]).run(feed)
     except PartitaError:
         # The model's own outputs still narrow it down.
         return {}
+
+
+def _sensitivity(whole: WholeModel, feed: Mapping[str, Any], wanted: Mapping[str, Any], bounds: Tolerance) -> list[str]:
+    """A note if the model fails against itself when its inputs move by one rounding step."""
+    moved = {
+        name: np.asarray(np.nextafter(value, 0))
+        for name, value in feed.items()
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    }
+    with suppress(PartitaError):
+        for name, value in whole.run({**feed, **moved}).items():
+            if not (difference := compare(value, wanted[name], bounds)).passed:
+                return [
+                    f"The whole model differs from itself when its inputs move by one rounding step ({quoted(name)}: "
+                    f"{difference}). So its outputs can't show whether pieces that round differently are right."
+                ]
+    return []

@@ -9,6 +9,7 @@ from devices.table_building import node_costs
 from execution.model_files import ModelFile
 from execution.profiling.attribution import attribute
 from execution.profiling.kernels import Kernel
+from execution.sessions import short_name
 from modelgraph.errors import InputError, did_you_mean, listed, quoted
 from modelgraph.graph import Graph
 from modelgraph.validation import validated
@@ -42,17 +43,13 @@ def with_planning_names(kernels: Sequence[Kernel], model: Path) -> list[Kernel]:
     return [replace(kernel, name=names.get(kernel.name, kernel.name)) for kernel in kernels]
 
 
-def _short(provider: str) -> str:
-    return provider.strip().lower().removesuffix("executionprovider")
-
-
 def _chosen_provider(kernels: Sequence[Kernel], wanted: str | None) -> str:
-    providers = {_short(kernel.provider): kernel.provider for kernel in kernels}
+    providers = {short_name(kernel.provider): kernel.provider for kernel in kernels}
     if wanted is None and len(providers) == 1:
         return kernels[0].provider
-    if wanted is not None and _short(wanted) in providers:
-        return providers[_short(wanted)]
-    hint = did_you_mean(_short(wanted), providers) if wanted else ""
+    if wanted is not None and short_name(wanted) in providers:
+        return providers[short_name(wanted)]
+    hint = did_you_mean(short_name(wanted), providers) if wanted else ""
     message = f"The profile has the times of {listed(sorted(providers))}. Choose one with --provider.{hint}"
     raise InputError("bad-option", message, "provider")
 

@@ -58,6 +58,16 @@ def test_an_error_too_small_to_fail_where_it_is_made_is_traced_there(tmp_path):
     outcome = verify(bundle)
     assert outcome.status == 1
     assert 'subgraph 0 (subgraph_000.onnx) on "a", at the tensor "m"' in outcome.out
+    assert "the model amplifies small errors" in outcome.out
+
+
+@pytest.mark.parametrize("gain", [1, 1e6])
+def test_a_model_that_fails_against_itself_is_said_to(tmp_path, gain):
+    model = model_from("g (float[9] x) => (float[9] y) { m = Mul(x, gain) y = Sin(m) }", gain=np.float32(gain))
+    bundle = bundle_of(tmp_path, model, dealt(["Mul"]))
+    alter(bundle, 0, lambda weight: np.asarray(-weight), recorded=True)
+    outcome = verify(bundle)
+    assert (outcome.status, "amplifies" in outcome.out, "differs from itself" in outcome.out) == (1, False, gain > 1)
 
 
 def test_a_change_that_the_inputs_do_not_show_still_fails(tmp_path):
@@ -172,6 +182,14 @@ def test_faults_of_the_model_or_inputs_are_bad_input(tmp_path):
         "whole model fails": verify(bundle, "--inputs", npz(tmp_path / "in.npz", x=floats(4), i=9)),
     }
     assert [(outcome.status, said in outcome.err) for said, outcome in outcomes.items()] == [(2, True)] * 3
+
+
+@pytest.mark.parametrize(("shape", "k"), [("b, n", 3), ("N", 100)])
+def test_made_up_inputs_suit_a_model_that_needs_several_rows(tmp_path, shape, k):
+    model = model_from(
+        f"g (float[{shape}] x) => (float y) {{ t, i = TopK(x, k) y = ReduceSum<keepdims = 0>(t) }}", k=[k]
+    )
+    assert verify(bundle_of(tmp_path, model, dealt(["TopK"]))).status == 0
 
 
 def test_a_model_that_no_guess_suits_asks_for_inputs(tmp_path):
