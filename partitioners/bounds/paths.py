@@ -1,6 +1,7 @@
 """A bound on the latency from paths whose weights don't fit on one instance."""
 
 import math
+import sys
 from collections import Counter, deque
 from collections.abc import Sequence
 from itertools import pairwise
@@ -124,7 +125,9 @@ class _Path:
                         (queue[0][0] + spent[index] + self._move_ms[index][position + 1], queue[0][1] + loaded[index])
                     )
             best = min(options)
-        return best
+        # Stretches are differences of running totals, in which one huge time rounds the small ones after it.
+        rounding = 4 * sys.float_info.epsilon * len(self._nodes) * max(spent)
+        return max(0.0, best[0] - rounding), best[1]
 
 
 def _earliest_starts(

@@ -100,6 +100,7 @@ class _Dealer:
         self._room = weight_room(problem)
         self._is_limited = min(self._room) < math.inf
         self._held: list[set[int]] = [set() for _ in problem.instances]
+        self._sets = {allowed: frozenset(allowed) for allowed in set(problem.allowed)}
         self._mates = {node: members for members in problem.topology.groups for node in members}
         self._end = [0.0] * len(problem.nodes)
         self.assignment = [-1] * len(problem.nodes)
@@ -126,14 +127,19 @@ class _Dealer:
         sources = {topology.writer[tensor] for tensor in inputs} - {NO_WRITER}
         ready = max([self._end[source] for source in sources], default=0.0)
         near = {self.assignment[source] for source in sources}
-        lanes = sorted(set().union(*{problem.allowed[node] for node in nodes}))
+        queues = {
+            allowed: sorted(allowed, key=lambda each: (problem.instances[each].device_index, self._free[each]))
+            for allowed in {problem.allowed[node] for node in nodes}
+        }
+        weights = weights_of(problem, nodes) if self._is_limited else set()
+        lanes = sorted(set().union(*queues))
         first = problem.instances[lanes[0]].device_index
         preferred = [lane for lane in lanes if problem.instances[lane].device_index == first]
-        if any(self._free[lane] <= ready and self._has_room(lane, nodes) for lane in preferred):
+        if any(self._free[lane] <= ready and self._has_room(lane, weights) for lane in preferred):
             lanes = preferred
         options = []
-        for lane in self._distinct(lanes, near, nodes):
-            if where := self._spread(nodes, lane):
+        for lane in self._distinct(lanes, near, [self._sets[allowed] for allowed in queues], weights):
+            if where := self._spread(nodes, lane, queues):
                 end, busy = self._estimate(nodes, where, sorted(inputs), ready)
                 options.append((end, lane not in near, lane, where, busy))
         if not options:
@@ -147,30 +153,31 @@ class _Dealer:
             for mate in self._mates.get(node, (node,)) if self.assignment[node] < 0 else ():
                 self.assignment[mate] = instance
                 if self._is_limited:
-                    self._room[instance] -= self._new_bytes(instance, [mate])
+                    self._room[instance] -= self._new_bytes(instance, weights_of(problem, [mate]))
                     self._held[instance].update(topology.weights[mate])
         self.latency_ms = max(self.latency_ms, end)
         return True
 
-    def _distinct(self, lanes: Sequence[int], near: set[int], nodes: Sequence[int]) -> list[int]:
+    def _distinct(
+        self, lanes: Sequence[int], near: set[int], choices: list[frozenset[int]], weights: set[int]
+    ) -> list[int]:
         """Of instances that are alike to this branch, only the one that is free first."""
-        choices = {self._problem.allowed[node] for node in nodes}
         kinds: dict[object, int] = {}
         for lane in sorted(lanes, key=self._free.__getitem__):
             device = self._problem.instances[lane].device_index
-            kind = (device, self._has_room(lane, nodes), *[lane in allowed for allowed in choices])
+            kind = (device, self._has_room(lane, weights), *[lane in allowed for allowed in choices])
             kinds.setdefault(lane if lane in near else kind, lane)
         return list(kinds.values())
 
-    def _new_bytes(self, instance: int, nodes: Sequence[int]) -> int:
+    def _new_bytes(self, instance: int, weights: set[int]) -> int:
         sizes = self._problem.topology.weight_bytes
-        return sum([sizes[weight] for weight in weights_of(self._problem, nodes) - self._held[instance]])
+        return sum([sizes[weight] for weight in weights - self._held[instance]])
 
-    def _has_room(self, instance: int, nodes: Sequence[int]) -> bool:
-        return self._room[instance] == math.inf or self._new_bytes(instance, nodes) <= self._room[instance]
+    def _has_room(self, instance: int, weights: set[int]) -> bool:
+        return self._room[instance] == math.inf or self._new_bytes(instance, weights) <= self._room[instance]
 
-    def _spread(self, nodes: Sequence[int], lane: int) -> list[int]:
-        """Each node's instance, if the branch goes to `lane`. Empty if one finds no room."""
+    def _spread(self, nodes: Sequence[int], lane: int, queues: dict[tuple[int, ...], list[int]]) -> list[int]:
+        """Each node's instance, if the branch goes to `lane` and then along `queues`. Empty if one finds no room."""
         problem = self._problem
         choices: dict[tuple[int, ...], list[int]] = {}
         taken: dict[int, int] = {}
@@ -180,12 +187,13 @@ class _Dealer:
                 continue
             allowed, unit = problem.allowed[node], self._mates.get(node, (node,))
             if allowed not in choices:
-                choices[allowed] = sorted(
-                    allowed, key=lambda each: (each != lane, problem.instances[each].device_index, self._free[each])
-                )
+                queue = choices[allowed] = queues[allowed].copy()
+                if lane in self._sets[allowed]:
+                    queue.insert(0, queue.pop(queue.index(lane)))
             queue = choices[allowed]
+            weights = weights_of(problem, unit) if self._is_limited else set()
             for tried, instance in enumerate(queue):
-                needed = taken.get(instance, 0) + self._new_bytes(instance, unit) if self._is_limited else 0
+                needed = taken.get(instance, 0) + self._new_bytes(instance, weights) if self._is_limited else 0
                 if needed <= self._room[instance]:
                     taken[instance] = needed
                     decided.update(dict.fromkeys(unit, instance))

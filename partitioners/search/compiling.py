@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -34,7 +35,17 @@ def kernel(function: _Function) -> _Function:
         numba.config.CACHE_DIR = usual
 
     def call(*arguments: Any) -> Any:
-        return compiled(*[ArrayTable(each) if _holds_arrays(each) else each for each in arguments])
+        nonlocal compiled
+        passed = [ArrayTable(each) if _holds_arrays(each) else each for each in arguments]
+        try:
+            return compiled(*passed)
+        except (OSError, EOFError, pickle.UnpicklingError):
+            # The disk is full or the cache is damaged. This process does without, and the next one starts it afresh.
+            for index in Path(folder).glob("*/*.nbi") if folder else ():
+                with suppress(OSError):
+                    index.unlink()
+            compiled = numba.njit(**_OPTIONS)(function)
+            return compiled(*passed)
 
     return function if numba.config.DISABLE_JIT else cast(_Function, call)
 

@@ -38,7 +38,7 @@ class _Goal:
 
     def __init__(self, ranking: Ranking, steps: float, clock: Clock, allows_ties: bool) -> None:
         self.ranking = ranking
-        self.pieces = Pieces(ranking.problem)
+        self.pieces = Pieces(ranking.problem, self._spend)
         self._steps, self._clock, self._allows_ties = steps, clock, allows_ties
         self._ms, self._subgraphs = math.inf, math.inf
         if ranking.fastest:
@@ -46,16 +46,28 @@ class _Goal:
 
     def offer(self, layout: Sequence[Subgraph]) -> None:
         self._steps -= 25
-        self.ranking.offer(layout, is_baseline=True)
+        if not self._only_idles_an_accelerator(layout):
+            self.ranking.offer(layout, is_baseline=True)
         if best := self.ranking.best:
             self._ms = best.ms * (1 + TOLERANCE / 1000 if self._allows_ties else 1 - TOLERANCE)
             self._subgraphs = len(best.layout) if self._allows_ties else math.inf
 
     def is_in_reach(self, ms: float, subgraphs: int) -> bool:
-        self._steps -= 1
+        self._spend(1)
+        return (ms <= self._ms if self._allows_ties else ms < self._ms) and subgraphs <= self._subgraphs
+
+    def _spend(self, steps: float) -> None:
+        self._steps -= steps
         if self._steps < 0 or self._clock.is_out:
             raise _OutOfStepsError
-        return (ms <= self._ms if self._allows_ties else ms < self._ms) and subgraphs <= self._subgraphs
+
+    def _only_idles_an_accelerator(self, layout: Sequence[Subgraph]) -> bool:
+        """At the same time and as many subgraphs, the devices' priority counts for more than a tensor handed over."""
+        best, instances = self.ranking.best, self.ranking.problem.instances
+        if not (best and self._allows_ties and len(layout) == len(best.layout)):
+            return False
+        new, old = ([len(nodes) for at, nodes in each if instances[at].is_fallback] for each in (layout, best.layout))
+        return sum(new) > sum(old)
 
 
 class _Assignments:

@@ -1,5 +1,6 @@
 """Every subgraph that a small graph could have, as a bit mask over its nodes."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -7,6 +8,9 @@ from partitioners.layout import Subgraph
 from partitioners.limits import is_bound_to_device
 from partitioners.packing import weights_of
 from partitioners.problem import Problem
+
+# In steps of the exact search. A wide graph has 2^n sets of nodes, and 3^n states in all to order them.
+_STEPS_A_SET, _STEPS_A_STATE = 0.1, 0.5
 
 
 @lru_cache(maxsize=2**15)
@@ -27,8 +31,9 @@ class Piece:
 
 
 class Pieces:
-    def __init__(self, problem: Problem) -> None:
-        self._problem = problem
+    def __init__(self, problem: Problem, spend: Callable[[float], None]) -> None:
+        """`spend` is told the work done, and may raise to end it."""
+        self._problem, self._spend = problem, spend
         self.before = [sum(1 << node for node in nodes) for nodes in problem.topology.predecessors]
         self.after = [sum(1 << node for node in nodes) for nodes in problem.topology.successors]
         self.limits_memory = any(each.device.max_memory_bytes is not None for each in problem.instances)
@@ -40,6 +45,7 @@ class Pieces:
         for node in members(among):
             missing = self.before[node] & ~done
             found += [nodes | 1 << node for nodes in found if not missing & ~nodes]
+        self._spend(_STEPS_A_SET * len(found))
         return sorted(found[1:], key=lambda nodes: -nodes.bit_count())
 
     def of(self, nodes: int) -> Piece:
@@ -68,6 +74,7 @@ class Pieces:
         )
         best: dict[int, tuple[int, tuple[int, ...]]] = {0: (0, ())}
         for _ in members(nodes):
+            self._spend(_STEPS_A_STATE * len(best))
             longer: dict[int, tuple[int, tuple[int, ...]]] = {}
             for done, (peak, order) in best.items():
                 live = inputs + sum(

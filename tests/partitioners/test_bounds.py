@@ -57,6 +57,14 @@ def test_what_outweighs_all_accelerators_runs_on_the_fallback():
     assert path_bound(problem) == pytest.approx(4 * 1 + 8 * 10, rel=0.01)
 
 
+@pytest.mark.parametrize("never_ms", [1e3, 1e9, 1e12])
+@pytest.mark.parametrize("ms", [7e-5, 1e-4, 0.3])
+def test_one_huge_time_does_not_round_a_path_up(never_ms, ms):
+    sketch = Sketch()
+    sketch.chain("n", sketch.add("a", "x", ms={"npu": never_ms, "cpu": ms}), 29, ms={"npu": ms, "cpu": 10 * ms})
+    assert path_bound(sketch.problem([{**NPU, "max_weight_bytes": MB}, CPU])) <= 30 * ms
+
+
 def test_whole_nodes_are_counted():
     problem = chain(25).problem([{**CPU, "count": 6}], objective="throughput")
     assert counting_bound(loads_of(problem, 1.0)) == pytest.approx(5)

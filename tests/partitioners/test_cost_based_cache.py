@@ -1,5 +1,7 @@
 import os
+import shutil
 import tempfile
+from pathlib import Path
 
 import numba
 import pytest
@@ -27,3 +29,31 @@ def test_a_folder_that_others_can_write_is_not_used(folder_for_kernels, tmp_path
     shared.mkdir()
     shared.chmod(0o777)
     assert folder_for_kernels() == ""
+
+
+def doubled(number):
+    return 2 * number
+
+
+@pytest.mark.parametrize("damaged", ["*.nbi", "*.nbc"])
+def test_a_damaged_cache_is_dropped(damaged, tmp_path, monkeypatch):
+    monkeypatch.setattr(compiling, "_cache_folder", lambda: str(tmp_path))
+    compiling.kernel(doubled)(1)
+    (file,) = tmp_path.rglob(damaged)
+    file.write_bytes(file.read_bytes()[:40])
+    assert compiling.kernel(doubled)(2) == 4
+    compiling.kernel(doubled)(1)
+    assert file.stat().st_size > 40
+
+
+def test_a_changed_import_of_a_kernel_gets_another_folder(tmp_path, monkeypatch):
+    sources = shutil.copytree(Path(compiling.__file__).parent, tmp_path / "search", ignore=lambda *_: ["__pycache__"])
+    monkeypatch.setattr(compiling, "__file__", str(sources / "compiling.py"))
+    monkeypatch.setattr(numba.config, "CACHE_DIR", "")
+    folders = {compiling._cache_folder.__wrapped__()}
+    names = ["annealing", "moves", "state", "network", "array_tables", "compiling"]
+    for name in names:
+        with (sources / f"{name}.py").open("a") as source:
+            source.write("\n")
+        folders.add(compiling._cache_folder.__wrapped__())
+    assert len(folders) == len(names) + 1

@@ -5,8 +5,11 @@ import pytest
 from modelgraph.errors import NoPlanError
 from partitioners.cost_based import CostBased
 from partitioners.planning import solve
+from partitioners.search import exact, pieces
+from partitioners.search.clock import Clock
+from partitioners.search.ranking import Ranking
 from tests.support.brute_force import least_ms
-from tests.support.search_problems import random_problem
+from tests.support.search_problems import CPU, MB, Sketch, random_problem
 
 OBJECTIVES = pytest.mark.parametrize("objective", ["latency", "throughput"])
 
@@ -38,3 +41,28 @@ def test_groups_weights_and_counts(objective, size, seed):
 @pytest.mark.parametrize("seed", range(20, 32))
 def test_peak_memory_and_minimum_size(objective, seed):
     assert_equals_brute_force(random_problem(seed, 5, objective, ("max_memory_bytes", "min_subgraph_size")))
+
+
+@pytest.mark.parametrize("limit", [{"max_memory_bytes": MB}, {"min_subgraph_size": 15}])
+def test_the_subsets_of_a_wide_graph_count_as_steps(limit, monkeypatch):
+    sketch = Sketch()
+    for index in range(exact.MOST_NODES):
+        sketch.add(f"n{index}", "x", size=MB)
+    looked_at, original = [], pieces.Pieces.of
+
+    def counted(self, nodes):
+        looked_at.append(nodes)
+        assert len(looked_at) < 10_000
+        assert len(looked_at) < 10 or "max_memory_bytes" not in limit
+        return original(self, nodes)
+
+    monkeypatch.setattr(pieces.Pieces, "of", counted)
+    devices = [{"name": "npu", "ops": "*", **limit}, {**CPU, **limit, "launch_ms": 100}]
+    assert not exact.solve_exactly(Ranking(sketch.problem(devices)), 500, Clock(None))
+
+
+def test_a_tie_leaves_no_accelerator_idle():
+    sketch = Sketch("x", "y")
+    sketch.add("join", sketch.chain("a", "x", 3), sketch.chain("b", "y", 3), op="concat")
+    layout = solve(sketch.problem([{"name": "npu", "count": 2, "ops": ["op"]}, CPU]), CostBased()).layout
+    assert sorted((instance, len(nodes)) for instance, nodes in layout) == [(0, 3), (1, 3), (2, 1)]
