@@ -27,6 +27,9 @@ BLOCKS = [
     "{o}q = QuantizeLinear({a}, scale)  {o} = DequantizeLinear({o}q, scale)",
     "{o}q = QuantizeLinear({a}, scale)  {o}d = DequantizeLinear({o}q, scale)  {o}r = Relu({o}d) "
     "{o}p = QuantizeLinear({o}r, scale)  {o}e = DequantizeLinear({o}p, scale)  {o} = Add({o}e, {o}d)",
+    "{o}k = Identity(scale)  {o}q = QuantizeLinear({a}, {o}k)  {o}c = Cast <to = 2> ({o}q) "
+    "{o}d = DequantizeLinear({o}c, {o}k)  {o}s = Add({o}d, {o}d)  {o}r = Relu({o}s) "
+    "{o}p = QuantizeLinear({o}r, scale)  {o} = DequantizeLinear({o}p, scale)",
     "{o} = If <then_branch = t () => (float[n,4] {o}t) {{ {o}t = MatMul({a}, w) }},"
     " else_branch = e () => (float[n,4] {o}e) {{ {o}e = Relu({b}) }}> (c)",
 ]
@@ -61,7 +64,8 @@ def test_a_random_graph_under_random_support(tmp_path, model, devices, flags):
     feed = {"t0": floats(3, 4), "t1": floats(3, 4, seed=1), "c": np.array(True)}
     result = cut(tmp_path, model, [*devices, CPU], feed, *flags)
     for device in devices:
-        assert set(result.ops_on(device["name"])) <= {*device["ops"], "QuantizeLinear", "DequantizeLinear"}
+        in_units = {"QuantizeLinear", "DequantizeLinear", *(["Relu"] if "Add" in device["ops"] else [])}
+        assert set(result.ops_on(device["name"])) <= {*device["ops"], *in_units}
 
 
 INDEX = st.sampled_from([0, 1, 2, -1, -2, 100, -100, 2**63 - 1, -(2**63)])
