@@ -42,9 +42,13 @@ def command(name: str, model: Path, devices: list[dict], out: Path, *flags: obje
     return out
 
 
+def sized(tokens: int) -> tuple[str, ...]:
+    return "--dim", "batch_size=1", "--dim", f"sequence_length={tokens}"
+
+
 def minilm_pipeline(folder: Path, tokens: int = TOKENS) -> Path:
     """MiniLM in balanced stages on two one-thread devices, priced by this machine's own times."""
-    model, shapes = download("minilm"), ("--dim", "batch_size=1", "--dim", f"sequence_length={tokens}")
+    model, shapes = download("minilm"), sized(tokens)
     costs = command("profile", model, TWO_CORES, folder / "costs.json", *shapes)
     flags = ("--partitioner", "cost-based", "--objective", "throughput", "--effort", 0.1, "--costs", costs, *shapes)
     return command("partition", model, TWO_CORES, folder / "pipeline", *flags)
@@ -82,26 +86,38 @@ def pipeline(folder: Path, seconds: float) -> None:
     bundle, feed = minilm_pipeline(folder), inputs_for("minilm", TOKENS)
     plan = read_plan(bundle)
     reference = Reference(ModelFile(download("minilm")), plan, feed)
-    with Executor.open(bundle) as executor:
+    with Executor.open(bundle) as executor, Executor.open(bundle, in_flight=plan.in_flight + 1) as roomy:
         jobs = {"one device": reference.job(Baseline(1)), "plan": streamed(executor, feed)}
+        # With no request to spare, each stage waits whenever the other is late.
+        jobs["one to spare"] = streamed(roomy, feed)
         # What two cores can give at best, with every weight on both devices.
         jobs["two copies"] = reference.job(Baseline(1, callers=2))
-        times = timed(jobs, seconds, fewest_in_a_turn=50)
+        # Filling and draining a pipeline takes one period a turn.
+        times = timed(jobs, seconds, {"one device": 16, "plan": 64, "one to spare": 64, "two copies": 32})
     title = f"MiniLM at {TOKENS} tokens, streamed through {len(plan.subgraphs)} subgraphs, {plan.in_flight} in flight"
-    show(title, times, throughput_over_one_device=("one device", "plan"), two_copies=("one device", "two copies"))
+    show(
+        title,
+        times,
+        throughput_over_one_device=("one device", "plan"),
+        with_one_more_in_flight=("one device", "one to spare"),
+        two_copies=("one device", "two copies"),
+    )
 
 
 def cut(folder: Path, seconds: float) -> None:
     model, feed = download("minilm"), inputs_for("minilm", TOKENS)
     names = sorted({op if isinstance(op, str) else op.op for op in load_devices("nnapi").devices[0].ops})
-    bundle = command("partition", model, [{"name": "npu", "ops": names}, {"name": "cpu", "ops": "*"}], folder / "cut")
+    devices = [{"name": "npu", "ops": names}, {"name": "cpu", "ops": "*"}]
+    bundle = command("partition", model, devices, folder / "cut")
+    fixed = command("partition", model, devices, folder / "fixed", *sized(TOKENS))
     plan = read_plan(bundle)
     reference = Reference(ModelFile(model), plan, feed)
-    with Executor.open(bundle) as executor:
-        jobs = {"plan": one_by_one(lambda: executor.run(feed))}
+    with Executor.open(bundle) as executor, Executor.open(fixed) as other:
+        jobs = {"plan": one_by_one(lambda: executor.run(feed)), "fixed shape": one_by_one(lambda: other.run(feed))}
         baseline, times = reference.contest(jobs, latency_baselines(), seconds, fewest_in_a_turn=4)
-    title = f"MiniLM at {TOKENS} tokens in {len(plan.subgraphs)} pieces; the whole model on {baseline}"
-    show(title, times, time_over_whole=("plan", "whole model"))
+    pieces = f"{len(plan.subgraphs)} pieces, or {len(read_plan(fixed).subgraphs)} with --dim"
+    title = f"MiniLM at {TOKENS} tokens in {pieces}; the whole model on {baseline}"
+    show(title, times, time_over_whole=("plan", "whole model"), with_fixed_shape=("fixed shape", "whole model"))
 
 
 def memory(folder: Path, seconds: float) -> None:
