@@ -67,7 +67,7 @@ def _shown(value: object) -> object:
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
-def _percent(part: float, whole: float, digits: int = 0) -> str:
+def _percent(part: float, whole: float) -> str:
     """0% and 100% are kept for none and all."""
-    share, step = part / whole if whole else 0, 10 ** -(digits + 2)
-    return f"{min(max(share, step), 1 - step) if 1e-9 < share < 1 - 1e-9 else share:.{digits}%}"
+    share = round(part / whole, 9) if whole else 0
+    return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"

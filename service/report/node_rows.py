@@ -32,7 +32,7 @@ def node_rows(opened: OpenedPlan, explanation: Explanation) -> Iterator[NodeRow]
     """One for each of the model's nodes, except that a rewritten one gives way to the nodes that replace it."""
     plan, problem = opened.plan, opened.problem
     priority = {name: each.device_index for each in problem.instances for name in (each.name, each.device.name)}
-    replaced = {name: op for each in plan.rewrites for name, op in zip(each.nodes, each.ops, strict=True)}
+    replaced = {name: op for each in plan.rewrites for name, op in zip(each.nodes, each.ops, strict=False)}
     not_rewritten = {each.node: each.reason for each in plan.skipped_rewrites}
     for node in explanation.nodes:
         if node.instance is None:

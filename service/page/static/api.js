@@ -6,9 +6,10 @@ const UNREACHABLE = "The server can't be reached. Check that it is running, and 
 
 /** A failure, with the request's field at fault if there is one. */
 export class Fault extends Error {
-  constructor(message, field) {
+  constructor(message, field, code) {
     super(message);
     this.field = field;
+    this.code = code;
   }
 }
 
@@ -25,7 +26,7 @@ function faultOf(status, body) {
   if (status === 401) return new Fault("The token is wrong. Use the server's PARTITA_TOKEN.", "token");
   try {
     const problem = JSON.parse(body);
-    if (problem.detail) return new Fault(problem.detail, problem.field);
+    if (problem.detail) return new Fault(problem.detail, problem.field, problem.code);
   } catch {
     // A proxy's own error page isn't JSON.
   }

@@ -4,7 +4,8 @@ import { Fault, getBlob, getJson, getText } from "./api.js";
 import { clearErrors, guarded } from "./errors.js";
 
 const EXAMPLE = { model: "two-branches.onnx", devices: "two-branches.devices.yaml", partitioner: "branch-parallel" };
-const MODEL_NAME = /\.(onnx|onnxtxt|onnxtext|json)$/i;
+// By preference: a model's folder often holds a config.json too.
+const MODEL_NAMES = [/\.(onnx|onnxtxt|onnxtext)$/i, /\.json$/i];
 const DATA_NAME = /[._](data|bin|weights)(_\d+)?$/i;
 const DEVICES_NAME = /(\.ya?ml|devices\.json)$/i;
 const LARGEST_DEVICES_BYTES = 16 << 20;
@@ -24,7 +25,7 @@ export function fields() {
     ...[...byId("costs").files].map((file) => ["costs", file]),
     ...all("[data-option]").map((control) => [control.id, control.value.trim()]),
     ...all("[data-lines]").flatMap((control) => control.value.split("\n").map((line) => [control.id, line.trim()])),
-    ["rewrite", byId("rewrite").checked && "true"],
+    ...all("[data-switch]:checked").map((control) => [control.id, "true"]),
     ["devices", byId("preset").value || byId("devices").value.trimEnd()],
   ].filter(([, value]) => value);
 }
@@ -100,7 +101,7 @@ function setModel(model, data, isExample = false) {
 async function takeFiles(files) {
   const devices = files.find((file) => DEVICES_NAME.test(file.name));
   const rest = files.filter((file) => file !== devices);
-  const model = rest.find((file) => MODEL_NAME.test(file.name));
+  const model = MODEL_NAMES.flatMap((name) => rest.filter((file) => name.test(file.name)))[0];
   if (!model && chosen.model && rest.length && rest.every((file) => DATA_NAME.test(file.name))) {
     const kept = chosen.data.filter((old) => !rest.some((file) => file.name === old.name));
     setModel(chosen.model, [...kept, ...rest], chosen.isExample);
@@ -129,7 +130,7 @@ byId("devices").addEventListener("input", () => (byId("preset").value = ""));
 byId("request").addEventListener("input", (event) => clearErrors(event.target.closest(".field")));
 
 addEventListener("dragover", (event) => {
-  if (!event.dataTransfer.types.includes("Files")) return;
+  if (!event.dataTransfer.types.includes("Files") || event.target === byId("costs")) return;
   event.preventDefault();
   document.body.classList.add("dragging");
 });
@@ -137,7 +138,8 @@ addEventListener("dragleave", () => document.body.classList.remove("dragging"));
 addEventListener("drop", guarded((event) => {
   const files = [...event.dataTransfer.files];
   document.body.classList.remove("dragging");
-  if (!files.length) return;
+  // The field for cost tables takes its own files.
+  if (!files.length || event.target === byId("costs")) return;
   event.preventDefault();
   return event.target === byId("devices") ? openDevices(files[0]) : takeFiles(files);
 }));

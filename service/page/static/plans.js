@@ -77,6 +77,8 @@ export async function showOpenPlan() {
   } catch (error) {
     if (opening !== openings) return;
     byId("waiting").hidden = true;
+    // After any other failure of the report, the bundle can still be had.
+    byId("toolbar").hidden = error.code === "plan-not-found";
     throw error;
   }
 }

@@ -16,10 +16,11 @@ from tests.support.command import partita, write_json
 from tests.support.json_graphs import CPU, chain, npu, random_graph
 from tests.support.server import Server, eventually, shared_server
 
-DROP = """([name, text]) => {
+DROP = """([name, text, onto = "body"]) => {
   const dataTransfer = new DataTransfer();
   dataTransfer.items.add(new File([text], name));
-  document.body.dispatchEvent(new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true}));
+  const drop = new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true});
+  return document.querySelector(onto).dispatchEvent(drop);
 }"""
 
 
@@ -75,7 +76,9 @@ def test_from_upload_to_report_to_download(browser, tmp_path):
     )
     with page_of(browser) as tab:
         wait_until_ready(tab)
-        tab.set_input_files("#model", [tmp_path / "w", model])
+        tab.set_input_files("#model", [write_json(tmp_path / "config.json", {}), tmp_path / "w", model])
+        assert tab.evaluate(DROP, ["costs.json", "{}", "#costs"]), "the field's own handling of a drop was prevented"
+        assert tab.text_content("#model-name") == "model.onnx"
         tab.select_option("#preset", "coreml-mlprogram")
         tab.click("#submit")
         report = report_in(tab)
@@ -147,8 +150,12 @@ def test_errors_stand_beside_their_fields(browser):
         tab.fill("#effort", "-1")
         tab.click("#more summary")
         submit_fails("effort", "effort")
+        tab.fill("#effort", "")
+        tab.check("#approximate")
+        submit_fails("approximate", "rewrite")
         tab.evaluate("location.hash = 'abc'")
         expect(tab.locator("#result-error")).to_contain_text("There is no plan")
+        expect(tab.locator("#toolbar")).to_be_hidden()
         assert tab.evaluate("document.documentElement.scrollWidth") == 360
 
 

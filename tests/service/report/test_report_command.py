@@ -90,6 +90,12 @@ def test_advice_and_memory_show_their_figures(tmp_path):
     assert words.index("faster than") < words.index("Saves") < words.index("One request, as predicted")
 
 
+@pytest.mark.parametrize(("limit", "share"), [(10**6, "<1%"), (1001, ">99%"), (1000, "100%")])
+def test_a_share_near_none_or_all_is_not_rounded_to_a_false_one(tmp_path, limit, share):
+    partition(chain("a", weight_bytes=1000), [npu("a", max_weight_bytes=limit), CPU], tmp_path / "bundle")
+    assert f" · {share} " in words_of(report_of(tmp_path / "bundle"))
+
+
 def test_a_graph_without_nodes_has_a_report(tmp_path):
     partition(graph_of(outputs=["x"]), [npu("a"), CPU], tmp_path / "bundle")
     assert "Everything runs on cpu" in words_of(report_of(tmp_path / "bundle"))
