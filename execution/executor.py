@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from functools import cache
 from pathlib import Path
 from typing import Any, Self
 
@@ -39,6 +40,9 @@ from modelgraph.errors import InputError, RunError
 from partitioners.plan import Plan
 
 DEFAULT_TRACE = "partita-trace.json"
+# Each request asks, and a system call would show in a small model's latency.
+_process_id = cache(os.getpid)
+os.register_at_fork(after_in_child=_process_id.cache_clear)
 
 
 class Executor:
@@ -53,7 +57,7 @@ class Executor:
         self._engine = engine
         self._in_flight = in_flight
         self._feeds = FeedChecker(plan)
-        self._process = os.getpid()
+        self._process = _process_id()
         # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
         self._close = weakref.finalize(self, _release, resources, self._process)
 
@@ -160,7 +164,7 @@ class Executor:
 
     def _checked(self, feed: Mapping[str, Any], copy: bool = False) -> list[Any]:
         # A fork copies none of the threads, so the request would wait for ever.
-        if os.getpid() != self._process:
+        if _process_id() != self._process:
             raise RunError("executor-forked", "This executor was opened before a fork. Open one in each process.")
         return self._feeds.checked(feed, copy)
 
@@ -175,7 +179,7 @@ class Executor:
 
 def _release(resources: ExitStack, process: int) -> None:
     """A forked child leaves all to its parent, which still uses the files and actors."""
-    if os.getpid() == process:
+    if _process_id() == process:
         resources.close()
     else:
         # Freeing a session would wait for threads that the child lacks.
