@@ -18,6 +18,7 @@ _THREADS = 2
 _PROOF_STARTS, _PROOF_DUE = 0.2, 0.4
 _ALWAYS_EXACT = 8
 _EXACT_STEPS = 200_000
+_FEW_INSTANCES = 4
 _MOST_DEVICES_ALONE = 8
 
 
@@ -46,7 +47,10 @@ class CostBased(ModelPartitioner):
 
 def _exact_steps(problem: Problem) -> float:
     effort = problem.options.effort
-    return _EXACT_STEPS * (max(1.0, effort) if len(problem.nodes) <= _ALWAYS_EXACT else effort / 5)
+    if len(problem.nodes) > _ALWAYS_EXACT:
+        return _EXACT_STEPS * effort / 5
+    # Steps are cheap on few instances, and a tight memory limit takes many.
+    return _EXACT_STEPS * max(1.0, effort) * (5 if len(problem.instances) <= _FEW_INSTANCES else 1)
 
 
 def _baselines(ranking: Ranking) -> list[Layout]:

@@ -63,7 +63,8 @@ def busiest_bound(loads: Loads, least_ms: float, most_ms: float, effort: float, 
         if loads.weight_bytes.sum() > loads.room[device]:
             program.require(filled[instance] | {pooled_weights[instance]: 1.0}, most=1)
     outcome = program.solve(effort, clock, **_SETTINGS)
-    return max(least_ms, ((1.0 if outcome.is_infeasible else min(1.0, outcome.bound)) - _MARGIN) * most_ms)
+    # Some plan takes `most_ms`, so a program with no solution is the solver's mistake, and proves nothing.
+    return max(least_ms, (min(1.0, outcome.bound) - _MARGIN) * most_ms)
 
 
 def _dearest(loads: Loads, size: int) -> tuple[list[int], list[Net]]:

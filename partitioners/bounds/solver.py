@@ -47,6 +47,11 @@ class Program:
 
     def solve(self, effort: float, clock: Clock, **options: Any) -> Outcome:
         """Work is counted in how often the solver asks whether to go on, which it does at fixed points."""
+        outcome = self._run(effort, clock, options)
+        # Presolve can lose every solution where factors span many powers of ten, so its "no" is checked.
+        return self._run(effort, clock, options | {"presolve": "off"}) if outcome.is_infeasible else outcome
+
+    def _run(self, effort: float, clock: Clock, options: Mapping[str, Any]) -> Outcome:
         highs = highspy.Highs()
         for name, value in {"output_flag": False, "threads": 1, "random_seed": 0, **options}.items():
             highs.setOptionValue(name, value)

@@ -187,8 +187,7 @@ class _Schedules:
                 self._tail[before] = max(self._tail[before], launch + self._ms[node] + self._tail[node])
         self._layout: list[Subgraph] = []
         self._ends = [0.0] * len(where)
-        # Peak memory depends on the whole order, so with a limit on it no two paths to a state are alike.
-        self._seen: set[object] | None = None if self._pieces.limits_memory else set()
+        self._seen: set[object] = set()
 
     def start(self) -> None:
         lanes = {}
@@ -208,15 +207,14 @@ class _Schedules:
 
     def _extend(self, lanes: dict[int, _Lane], done: int, now: float) -> None:
         """`now` is the last subgraph's start. Any schedule can be listed by its starts, so only that is tried."""
-        if not any(lane.left for lane in lanes.values()):
-            self._goal.offer(list(self._layout))
-            return
-        if self._seen is not None:
-            awaited = [self._ends[node] for node in members(done) if self._pieces.after[node] & ~done]
-            state = (done, now, *[(lane.free_ms, lane.subgraphs) for lane in lanes.values()], *awaited)
-            if state in self._seen:
+        is_whole = not any(lane.left for lane in lanes.values())
+        if self._pieces.limits_memory or not is_whole:
+            if (state := self._state(lanes, done, now)) in self._seen:
                 return
             self._seen.add(state)
+        if is_whole:
+            self._goal.offer(list(self._layout))
+            return
         for at, nodes, start, lane in self._options(lanes, done, now):
             following = {**lanes, at: lane}
             for node in members(nodes):
@@ -226,6 +224,13 @@ class _Schedules:
                 self._layout.append(Subgraph(at, self._pieces.of(nodes).order))
                 self._extend(following, done | nodes, start)
                 self._layout.pop()
+
+    def _state(self, lanes: dict[int, _Lane], done: int, now: float) -> object:
+        """All that the rest of a schedule depends on. For peak memory, that is each instance's own sequence."""
+        if self._pieces.limits_memory:
+            return tuple(sorted(self._layout, key=lambda subgraph: subgraph.instance))
+        awaited = [self._ends[node] for node in members(done) if self._pieces.after[node] & ~done]
+        return (done, now, *[(lane.free_ms, lane.subgraphs) for lane in lanes.values()], *awaited)
 
     def _options(self, lanes: dict[int, _Lane], done: int, now: float) -> Iterator[tuple[int, int, float, _Lane]]:
         for at, lane in lanes.items():

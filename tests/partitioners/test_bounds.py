@@ -74,3 +74,24 @@ def test_the_program_sees_the_moves_that_balance_needs():
     problem = chain(12, size=2 * MB).problem([{**NPU, "count": 2}, LAST_RESORT], objective="throughput")
     assert quick_bound(problem) == pytest.approx(6)
     assert relaxed_bound(problem, 6.0, 14.0, Clock(None)) == pytest.approx(7 + 2, rel=1e-3)
+
+
+def test_the_solver_is_not_misled_by_times_of_many_magnitudes(monkeypatch):
+    sketch = Sketch("x", "y", input_bytes=1647)
+    for name, reads, op, times, size, weight_bytes in [
+        ("n0", ["y"], "b", (7e6, 6.3e6, 3.083), 94595818, 111063),
+        ("n1", ["x"], "b", (6.4e4, 8.6e-4, 0), 866835807, 1011555327),
+        ("n2", ["y"], "b", (121, 1.97e-8, 0.271), 60252205, 29),
+        ("n3", ["n2"], "a", (1130, 0, 5.82e7), 649435, 477886),
+        ("n4", ["n3", "n1"], "a", (0, 0.0676, 0), 34, 4092441826),
+        ("n5", ["n2", "n3"], "a", (1.48e-3, 16.3, 6.35e7), 8, 8204678),
+    ]:
+        ms, group = dict(zip(("npu", "gpu", "cpu"), times, strict=True)), "g" if name < "n2" else None
+        weights = {"tied": 777} if name in ("n2", "n4") else None
+        sketch.add(name, *reads, op=op, ms=ms, size=size, weight_bytes=weight_bytes, weights=weights, group=group)
+    room = {"max_weight_bytes": 111840}
+    npu = {**NPU, "ops": ["a"], "count": 2, "launch_ms": 1.13e-5, "link": {"gb_per_s": 304}, **room}
+    problem = sketch.problem([npu, {**CPU, "name": "gpu", "launch_ms": 2.28e-4, **room}, CPU], objective="throughput")
+    best = 5.82e7 + 6.35e7 + 3.083 + 0.271
+    monkeypatch.setattr("partitioners.bounds.busiest._COEFFICIENTS", 30)
+    assert best / 2 < relaxed_bound(problem, quick_bound(problem), 1.2 * best, Clock(None)) <= best

@@ -66,3 +66,10 @@ def test_a_tie_leaves_no_accelerator_idle():
     sketch.add("join", sketch.chain("a", "x", 3), sketch.chain("b", "y", 3), op="concat")
     layout = solve(sketch.problem([{"name": "npu", "count": 2, "ops": ["op"]}, CPU]), CostBased()).layout
     assert sorted((instance, len(nodes)) for instance, nodes in layout) == [(0, 3), (1, 3), (2, 1)]
+
+
+def test_a_stream_under_tight_memory_is_solved_within_few_steps():
+    # Most ways to list its subgraphs differ only in how the instances take turns.
+    ranking = Ranking(random_problem(746, 8, "throughput", ("max_weight_bytes", "max_memory_bytes")))
+    assert exact.solve_exactly(ranking, 250_000, Clock(None))
+    assert ranking.fastest.ms == pytest.approx(4.518754)
