@@ -58,6 +58,8 @@ class Support:
     def _by_operator(self, node: Node) -> Refusal | None:
         if self._nodes and (node.name in self._nodes or self._nodes.issuperset(node.user_names)):
             return None
+        if node.members and (excepted := self._excepted.intersection(node.computed_ops[1:])):
+            return Refusal("operator", f"the {min(excepted)} in its quantized unit is in its except_ops", min(excepted))
         try:
             verdict = self._verdicts[node.op]
         except KeyError:

@@ -72,6 +72,12 @@ class Node:
     def user_names(self) -> tuple[str, ...]:
         return self.origins or (self.name,)
 
+    @property
+    def computed_ops(self) -> tuple[str, ...]:
+        """Its operator, and for a quantized unit the activation inside it too."""
+        inner = (member.op for member in self.members if member.op in ("Relu", "Clip") and member.op != self.op)
+        return (self.op, *inner)
+
 
 @dataclass(frozen=True, slots=True)
 class Member:

@@ -10,6 +10,8 @@ def size(count: float) -> str:
 
 
 def duration(milliseconds: float) -> str:
+    if 0 < abs(milliseconds) < 1e-4:
+        return f"{milliseconds * 1e6:.4g} ns"
     return f"{milliseconds:,.0f} ms" if abs(milliseconds) >= 1000 else f"{milliseconds:.4g} ms"
 
 

@@ -30,7 +30,9 @@ _BARRED_BY = {
 }
 
 
-def cautions(problem: Problem, layout: Layout, moves: _Moves, timing: Timing) -> Iterator[str]:
+def cautions(
+    problem: Problem, layout: Layout, moves: _Moves, reached_ms: float, alone_ms: float | None
+) -> Iterator[str]:
     yield from mismatched_names(problem)
     used = {problem.instances[instance].device_index for instance, _ in layout}
     for index, device in enumerate(problem.devices.devices[:-1]):
@@ -44,11 +46,10 @@ def cautions(problem: Problem, layout: Layout, moves: _Moves, timing: Timing) ->
     ]
     if small:
         yield f"The subgraphs of {listed(small)} are below the minimum size, since no other device may run them."
-    alone, reached = fallback_alone(problem), timing.of(problem.objective)
-    if alone is not None and reached > _NOTICEABLY * alone.of(problem.objective):
+    if alone_ms is not None and reached_ms > _NOTICEABLY * alone_ms:
         yield (
-            f"This plan is predicted slower than the fallback alone: {duration(reached)} against "
-            f"{duration(alone.of(problem.objective))}. The cost-based partitioner offloads only what pays."
+            f"This plan is predicted slower than the fallback alone: {duration(reached_ms)} against "
+            f"{duration(alone_ms)}. The cost-based partitioner offloads only what pays."
         )
 
 

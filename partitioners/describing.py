@@ -27,6 +27,7 @@ def describe(
     moves: Mapping[int, tuple[int, MoveReason]],
     timing: Timing,
     bound_ms: float,
+    alone_ms: float | None,
 ) -> Plan:
     graph = problem.graph
     reached = timing.of(problem.objective)
@@ -55,7 +56,12 @@ def describe(
         ],
         tensors=tensors,
         instances=_instances(problem, layout, timing, in_flight),
-        predicted=Predicted(latency_ms=timing.latency_ms, period_ms=timing.period_ms, lower_bound_ms=bound_ms),
+        predicted=Predicted(
+            latency_ms=timing.latency_ms,
+            period_ms=timing.period_ms,
+            lower_bound_ms=bound_ms,
+            fallback_alone_ms=alone_ms,
+        ),
         in_flight=in_flight,
         assumptions=Assumptions(
             dimensions=dict(graph.assumed_dimensions),
@@ -69,7 +75,7 @@ def describe(
             *graph.warnings,
             *dict.fromkeys(warning for cost in problem.costs for warning in cost.warnings),
             *problem.warnings,
-            *cautions(problem, layout, moves, timing),
+            *cautions(problem, layout, moves, reached, alone_ms),
         ],
     )
 

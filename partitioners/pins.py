@@ -80,7 +80,8 @@ class _Finder:
         self._by_name: dict[str, list[int]] = {}
         self._by_operator: dict[str, list[int]] = {}
         for position, node in enumerate(graph.nodes):
-            self._by_operator.setdefault(node.op, []).append(position)
+            for op in node.computed_ops:
+                self._by_operator.setdefault(op, []).append(position)
             for name in node.user_names:
                 self._by_name.setdefault(name, []).append(position)
         self._names = sorted(self._by_name)

@@ -83,6 +83,8 @@ class Predicted(Record):
     period_ms: float
     lower_bound_ms: float
     """No valid plan's objective is below it."""
+    fallback_alone_ms: float | None = None
+    """The objective with the model, before any rewrite, on one fallback instance. Null where that can't run it."""
 
 
 class Assumptions(Record):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from modelgraph.errors import NoPlanError, PartitaError, printable, quoted
 from partitioners.bounds.quick import quick_bound
+from partitioners.cautions import fallback_alone
 from partitioners.contract import BoundedPlacement, ModelPartitioner
 from partitioners.describing import describe
 from partitioners.fitting import Fitted
@@ -44,10 +45,12 @@ def solve(problem: Problem, partitioner: ModelPartitioner, with_remedies: bool =
     return Solution(fitted, layout, simulate(problem, layout), bound)
 
 
-def plan_of(problem: Problem, partitioner_name: str, solution: Solution) -> Plan:
-    """The plan, without the id and the hashes that writing adds."""
+def plan_of(problem: Problem, partitioner_name: str, solution: Solution, unrewritten: Problem | None = None) -> Plan:
+    """The plan, without the id and the hashes that writing adds. It is compared with `unrewritten` on the fallback."""
+    alone = fallback_alone(unrewritten or problem)
+    alone_ms = alone.of(problem.objective) if alone else None
     bound = max(solution.proved_bound_ms, quick_bound(problem))
-    return describe(problem, partitioner_name, solution.layout, solution.fitted.moves, solution.timing, bound)
+    return describe(problem, partitioner_name, solution.layout, solution.fitted.moves, solution.timing, bound, alone_ms)
 
 
 def make_plan(problem: Problem, partitioner: ModelPartitioner) -> Plan:

@@ -8,7 +8,6 @@ from devices.spec import PRESET_NAMES
 from modelgraph.errors import PartitaError, printable, quoted
 from modelgraph.progress import Progress, no_progress
 from modelgraph.quantities import counted, duration
-from partitioners.cautions import fallback_alone
 from service.analysis.lifts import Gaps, Lift
 from service.analysis.opening import OpenedPlan
 from service.analysis.proposals import (
@@ -58,8 +57,7 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
         proposal = Proposal("strategy", f"Use the {name} partitioner", f"Add {flag}.", lambda: problem, flags=[flag])
         suggestions.append(adviser.suggestion(proposal, outcome))
     suggestions.sort(key=lambda each: (_BASES.index(each.basis), -each.gain_ms, -each.subgraphs_saved))
-    timing = fallback_alone(problem)
-    alone = timing.of(problem.objective) if timing else None
+    alone = opened.plan.predicted.fallback_alone_ms
     return Advice(
         plan_id=opened.plan.id,
         objective=problem.objective,
@@ -135,7 +133,7 @@ class _Adviser:
         if devices and len(lifts := devices[0].everything()) > 1 and (trial := self._lifted(devices[0], lifts)):
             whole, name = trial.suggestion, printable(devices[0].device.name)
             figures = f"{duration(whole.after_ms)} in {counted(whole.subgraphs, 'subgraph')}"
-            self.notes.append(f"With all {len(lifts)} gaps of {name} closed: {figures} ({whole.basis}).")
+            self.notes.append(f"With the {len(lifts)} gaps of {name} all closed: {figures} ({whole.basis}).")
         return [trial for _, _, trial in kept]
 
     def confirmed(self, trials: list[_Trial], replan: int | None) -> list[Suggestion]:

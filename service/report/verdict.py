@@ -35,8 +35,6 @@ def verdict_of(plan: Plan, ms: float, alone_ms: float | None) -> Verdict:
         what = "latency" if plan.objective == "latency" else "period"
         return Verdict("even", f"Predicted {what} {brief_duration(ms)}, on {counted(len(used), 'instance')}", detail)
     each = "" if plan.objective == "latency" else " a result"
-    # The bundle no longer has the nodes that were replaced, so the fallback is priced on the new ones too.
-    each += ", both for the rewritten model" if plan.rewrites else ""
     detail = f"{brief_duration(ms)} against {brief_duration(alone_ms)}{each}. {detail}"
     alone = f"{'one ' if sum(instance.fallback for instance in plan.instances) > 1 else ''}{fallback} alone"
     if alone_ms > _NOTICEABLY * ms:

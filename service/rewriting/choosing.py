@@ -47,7 +47,13 @@ def plan_with_rewrites(
     for offer in reversed(offers):
         name = printable(devices.devices[offer.device].name)
         reasons |= {node.name: f"{name}: the plan would be no better" for node in offer.nodes}
-    plan = _with_rewrites(plan_of(best.problem, partitioner.name, best.solution), model.graph, best, reasons)
+    try:
+        unrewritten = Problem(model.graph, devices, costs, options)
+    except NoPlanError:
+        # Only the rewrites make the model run at all.
+        unrewritten = None
+    plan = plan_of(best.problem, partitioner.name, best.solution, unrewritten)
+    plan = _with_rewrites(plan, model.graph, best, reasons)
     if any(each.priced_by.keys() - {"roofline"} for each in costs) and (estimated := _estimated(best)):
         warning = (
             f"The cost tables lack the new nodes of {counted(len(estimated), 'rewrite')} ({listed(estimated)}), so an "

@@ -68,5 +68,5 @@ def test_an_unsupported_node_is_named_with_each_devices_reason(tmp_path):
 
 
 def test_an_accelerator_that_gets_nothing_is_warned_of(tmp_path):
-    [warning] = planned(tmp_path, chain("conv", "conv", "relu"), [npu("Conv"), CPU])["warnings"]
+    [warning] = planned(tmp_path, chain("conv", "conv", "relu"), [npu("pool"), CPU])["warnings"]
     assert warning.startswith("npu got no nodes: it supports none of them (conv: not in its ops")

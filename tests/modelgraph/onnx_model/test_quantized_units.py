@@ -151,6 +151,11 @@ def test_a_clamp_before_the_quantize_is_part_of_the_unit(tmp_path, activation):
     assert [subgraph["device"] for subgraph in result.subgraphs] == ["npu"]
 
 
+@pytest.mark.parametrize(("fields", "flags"), [({"except_ops": ["Relu"]}, []), ({}, ["--pin", "Relu=cpu"])])
+def test_a_no_to_that_clamp_holds_for_its_unit(tmp_path, fields, flags):
+    assert not cut(tmp_path, between_converters("r = Relu(c)"), npu("Conv", **fields), INTEGERS, *flags).on("npu")
+
+
 @pytest.mark.parametrize(
     ("activation", "output"),
     [("Clip(c, low, top)", ""), ("Tanh(c)", ""), ("Relu(c)", ", float[1,2,4] c"), ("Relu(c)", ", float[1,2,4] r")],

@@ -141,7 +141,6 @@ def test_rewrites_show_their_new_nodes_their_error_and_what_stayed(browser, tmp_
         [erf] a = Erf(x)  [relu] b = Relu(a)  [norm] y = LayerNormalization(b, s) }"""
     devices = [npu("Relu", "Mul", "Add", "Tanh", launch_ms=0, gflops=1e4, memory_gb_per_s=1e4), CPU]
     with opened(browser, report_url(tmp_path, model, devices, planning=["--rewrite", "--approximate"])) as tab:
-        assert "both for the rewritten model" in tab.text_content(".lead")
         assert "because of 1 approximate rewrite" in tab.text_content("#verdict")
         tab.fill("#search", "rewritten from erf")
         assert set(tab.locator("#rows td:nth-child(2)").all_text_contents()) == {"Mul", "Add", "Tanh"}
