@@ -17,9 +17,9 @@ import onnx
 
 from benchmarks.real_models import download
 from devices.loading import devices_from
-from modelgraph.telemetry import disable_telemetry
 from partitioners.grouping import group
 from partitioners.problem import Problem
+from partitioners.topology import Topology
 from service.partitioning import PartitionRequest
 from service.tables import text_table
 
@@ -36,8 +36,7 @@ def medians(jobs: list[Callable[[], object]], rounds: int) -> list[float]:
 
 
 def against_onnxruntime(name: str) -> list[str]:
-    """Both sides start from a loaded model, and find its connections, test support and group."""
-    disable_telemetry()
+    """Each side tests support and groups: once with the graph's connections at hand, and once finding them too."""
     from onnxruntime.tools.mobile_helpers import usability_checker as peer
 
     checker = peer._SupportedOpsChecker(Path(peer.__file__).with_name("nnapi_supported_ops.md"))
@@ -45,18 +44,20 @@ def against_onnxruntime(name: str) -> list[str]:
     request = PartitionRequest(download(name), devices_from([{"name": "npu", "ops": ops}, {"name": "cpu", "ops": "*"}]))
     priced = request.problem(request.read().graph)
     graph = onnx.load(request.model).graph
+    connections = peer.get_producer_consumer_maps(graph)
 
-    def ours() -> int:
-        problem = Problem(priced.graph, priced.devices, priced.costs, priced.options)
+    def ours(topology: Topology | None = priced.topology) -> int:
+        problem = Problem(priced.graph, priced.devices, priced.costs, priced.options, topology=topology)
         return sum(instance == 0 for instance, _ in group(problem, [allowed[0] for allowed in problem.allowed]))
 
     def theirs() -> int:
-        return int(peer.check_partitioning(graph, checker, require_fixed_input_sizes=False).num_partitions)
+        return int(peer._check_partitioning_for_graph(graph, *connections, checker, set(), False, {}).num_partitions)
 
-    wishes = [allowed[0] for allowed in priced.allowed]
-    whole, alone, peer_seconds = medians([ours, lambda: group(priced, wishes), theirs], 15)
-    ratios = (f"{peer_seconds / whole:.1f}x", f"{peer_seconds / alone:.1f}x")
-    return [name, str(ours()), str(theirs()), f"{1000 * whole:.1f} ms", f"{1000 * peer_seconds:.1f} ms", *ratios]
+    jobs = [ours, theirs, lambda: ours(None), lambda: peer.check_partitioning(graph, checker, False)]
+    our_time, their_time, our_whole, their_whole = medians(jobs, 21)
+    times = (f"{1000 * our_time:.1f} ms", f"{1000 * their_time:.1f} ms")
+    ratios = (f"{their_time / our_time:.1f}x", f"{their_whole / our_whole:.1f}x")
+    return [name, str(ours()), str(theirs()), *times, *ratios]
 
 
 def residual_chain(size: int) -> list[tuple[str, list[str], str]]:
@@ -93,7 +94,7 @@ def growth(kind: str, save: Callable[[int, Path], None], folder: Path) -> list[s
 
 
 def main() -> None:
-    header = ["model", "subgraphs", "ONNX Runtime's", "time", "ONNX Runtime's", "faster by", "grouping alone"]
+    header = ["model", "subgraphs", "ONNX Runtime's", "time", "ONNX Runtime's", "faster by", "with connections"]
     print(text_table([header, *map(against_onnxruntime, ("kokoro", "piper"))]), end="\n\n")
     with tempfile.TemporaryDirectory() as folder:
         rows = [growth(kind, save, Path(folder)) for kind, save in (("JSON", save_json), ("ONNX", save_onnx))]

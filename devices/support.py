@@ -55,6 +55,10 @@ class Support:
             return Refusal("opset", node.obstacles[self._target], node.op)
         return _dynamic_shape(node) if self._static_only else None
 
+    def judges_by_name(self, op: str) -> bool:
+        """Whether all nodes of this operator get one answer, but for those with a body, members or obstacles."""
+        return not (self._nodes or self._static_only or operator_name(op) in self._rules)
+
     def _by_operator(self, node: Node) -> Refusal | None:
         if self._nodes and (node.name in self._nodes or self._nodes.issuperset(node.user_names)):
             return None

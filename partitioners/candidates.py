@@ -70,19 +70,31 @@ def find_candidates(
 
 
 def _supporting(graph: Graph, instances: Sequence[Instance]) -> list[tuple[int, ...]]:
-    supports = {instance.device_index: instance.device for instance in instances}
-    checks = [Support(device).refusal for device in supports.values()]
-    verdicts = list(zip(*([not refusal for refusal in map(check, graph.nodes)] for check in checks), strict=True))
+    devices = {instance.device_index: instance.device for instance in instances}.values()
+    supports = [Support(device) for device in devices]
+    settled = {op for op in {node.op for node in graph.nodes} if all(each.judges_by_name(op) for each in supports)}
     # Nodes share their tuples: there are few distinct ones, and there may be many instances.
-    choices = {row: tuple(at for at, each in enumerate(instances) if row[each.device_index]) for row in set(verdicts)}
-    allowed = [choices[row] for row in verdicts]
+    by_verdicts: dict[tuple[bool, ...], tuple[int, ...]] = {}
+    by_operator: dict[str, tuple[int, ...]] = {}
+    allowed = []
+    for node in graph.nodes:
+        is_plain = not (node.body or node.members or node.obstacles)
+        choice = by_operator.get(node.op) if is_plain else None
+        if choice is None:
+            row = tuple([not support.refusal(node) for support in supports])
+            if row not in by_verdicts:
+                by_verdicts[row] = tuple(at for at, each in enumerate(instances) if row[each.device_index])
+            choice = by_verdicts[row]
+            if is_plain and node.op in settled:
+                by_operator[node.op] = choice
+        allowed.append(choice)
     orphans = [node for node, left in zip(graph.nodes, allowed, strict=True) if not left]
     if orphans:
         first = orphans[0]
         reasons = "".join(
             f" {printable(device.name)}: {refusal.message.rstrip('.')}."
-            for device, check in zip(supports.values(), checks, strict=True)
-            if (refusal := check(first))
+            for device, support in zip(devices, supports, strict=True)
+            if (refusal := support.refusal(first))
         )
         operators = list(dict.fromkeys(node.op for node in orphans[1:]))
         more = f" The same goes for {len(orphans) - 1} more ({listed(operators)})." if operators else ""

@@ -12,24 +12,43 @@ def group(problem: Problem, assignment: Sequence[int]) -> Layout:
     """Let the instances take turns, each running all that it can: O(N + E).
 
     A turn is a subgraph, so their order runs. With two instances, after k turns each has run a superset of what any
-    other grouping has run in k, so it is enough to choose who starts. Letting the fallback start gives the fewest
-    subgraphs on the accelerator. With more, the problem is NP-hard (it holds shortest common supersequence), and the
+    other grouping has run in k, so it is enough to choose who starts to get the fewest subgraphs on the
+    accelerator. With more, the problem is NP-hard (it holds shortest common supersequence), and the
     turn goes to the instance with the most changes of instance still ahead of it.
     """
     used = set(assignment)
     if len(used) <= 1:
         return [Subgraph(instance, range(len(assignment))) for instance in used]
     topology = problem.topology
-    fallbacks = {instance for instance in used if problem.instances[instance].is_fallback} or {max(used)}
     ahead = _changes_ahead(topology, assignment)
-    layout = _take_turns(topology, assignment, ahead, set())
-    if len(fallbacks) < len(used) and (len(used) > 2 or layout[0].instance not in fallbacks):
-        layout = min(
-            layout,
-            _take_turns(topology, assignment, ahead, fallbacks),
-            key=lambda option: (sum(instance not in fallbacks for instance, _ in option), len(option)),
-        )
-    return _with_constants_sunk(topology, layout)
+    if len(used) == 2:
+        return _with_constants_sunk(topology, _alternate(topology, assignment, ahead, *sorted(used)))
+    fallbacks = {instance for instance in used if problem.instances[instance].is_fallback} or {max(used)}
+    options = [_take_turns(topology, assignment, ahead, set())]
+    if len(fallbacks) < len(used):
+        options.append(_take_turns(topology, assignment, ahead, fallbacks))
+    best = min(options, key=lambda option: (sum(instance not in fallbacks for instance, _ in option), len(option)))
+    return _with_constants_sunk(topology, best)
+
+
+def _alternate(topology: Topology, assignment: Sequence[int], ahead: list[int], one: int, other: int) -> list[Subgraph]:
+    """Two instances' turns, with the fewest on `one`, and then the fewest in all."""
+    most = max(ahead)
+    urgent = {instance for instance, changes in zip(assignment, ahead, strict=True) if changes == most}
+    # If both have the most changes ahead, there is a turn to spare. Where turns are odd in number, the starter gets it.
+    order = (other, one) if one not in urgent or (other in urgent and most % 2) else (one, other)
+    members: list[list[int]] = [[] for _ in range(most + len(urgent))]
+    turns: list[int] = []
+    for node, predecessors in enumerate(topology.predecessors):
+        turn = 0
+        for before in predecessors:
+            if turns[before] > turn:
+                turn = turns[before]
+        if order[turn & 1] != assignment[node]:
+            turn += 1
+        turns.append(turn)
+        members[turn].append(node)
+    return [Subgraph(order[turn & 1], nodes) for turn, nodes in enumerate(members)]
 
 
 def _changes_ahead(topology: Topology, assignment: Sequence[int]) -> list[int]:

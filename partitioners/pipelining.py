@@ -48,7 +48,8 @@ def streamed_period(timing: Timing, in_flight: int) -> float:
     left: list[int] = []
     ready: dict[int, list[tuple[int, int]]] = {step.instance: [] for step in steps}
     idle = set(ready)
-    running: list[tuple[float, int, int]] = []
+    # Ties go by instance, so the result doesn't depend on how the plan interleaves the instances' subgraphs.
+    running: list[tuple[float, int, int, int]] = []
     delivered: list[float] = []
     now = 0.0
     first, last = _WARM_UP_ROUNDS * in_flight, (_WARM_UP_ROUNDS + _MEASURED_ROUNDS) * in_flight
@@ -62,9 +63,9 @@ def streamed_period(timing: Timing, in_flight: int) -> float:
         for instance in [instance for instance in idle if ready[instance]]:
             request, position = heapq.heappop(ready[instance])
             idle.remove(instance)
-            heapq.heappush(running, (now + steps[position].duration_ms, request, position))
-        now, request, position = heapq.heappop(running)
-        idle.add(steps[position].instance)
+            heapq.heappush(running, (now + steps[position].duration_ms, request, instance, position))
+        now, request, instance, position = heapq.heappop(running)
+        idle.add(instance)
         left[request] -= 1
         for follower in followers[position]:
             waiting[request][follower] -= 1
