@@ -7,7 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -19,7 +19,7 @@ from execution.feeds import FeedChecker
 from execution.piece import Piece, check_runnable
 from execution.plan_reading import MAX_IN_FLIGHT
 from execution.scheduling import Scheduler
-from execution.sessions import keep_memory, usable_cores
+from execution.sessions import keep_memory, never_spin, usable_cores
 from execution.settings import (
     ENGINES,
     EXECUTORS,
@@ -28,6 +28,7 @@ from execution.settings import (
     ExecutorKind,
     check_choice,
     chosen_executor,
+    crowded_subgraphs,
     default_in_flight,
     default_threads,
     instances_that_keep_memory,
@@ -206,9 +207,17 @@ def _local_engine(bundle: Bundle, options: EngineOptions) -> Engine:
     plan = bundle.plan
     threads = default_threads(plan, usable_cores(), options.in_flight, options.overlapped)
     runtimes, libraries = with_threads(options.runtimes, threads), options.custom_ops
-    adjust = dict.fromkeys(instances_that_keep_memory(plan), keep_memory)
+    keeping = instances_that_keep_memory(plan)
+    crowded = crowded_subgraphs(plan, runtimes, usable_cores(), options.in_flight) if options.overlapped else set()
+
+    def adjust(number: int, session_options: Any) -> None:
+        if plan.subgraphs[number].device in keeping:
+            keep_memory(session_options)
+        if number in crowded:
+            never_spin(session_options)
+
     pieces = [
-        Piece(number, each, bundle.folder / str(each.file), runtimes[each.device], libraries, adjust.get(each.device))
+        Piece(number, each, bundle.folder / str(each.file), runtimes[each.device], libraries, partial(adjust, number))
         for number, each in enumerate(plan.subgraphs)
     ]
     return Scheduler(steps_of(plan, pieces, options.overlapped), len(plan.outputs), options.record)

@@ -90,6 +90,11 @@ def keep_memory(options: Any) -> None:
     options.enable_cpu_mem_arena = options.enable_mem_pattern = True
 
 
+def never_spin(options: Any) -> None:
+    """For a piece that shares its cores: a spinning thread would take them from one that has work."""
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+
 def add_custom_ops(options: Any, libraries: Sequence[str | os.PathLike[str]]) -> None:
     for library in libraries:
         try:

@@ -58,5 +58,19 @@ def instances_that_keep_memory(plan: Plan) -> set[str]:
     return {name for name, count in pieces.items() if count <= _FEW_PIECES} - limited
 
 
+def crowded_subgraphs(plan: Plan, runtimes: dict[str, Runtime], cores: int, in_flight: int) -> set[int]:
+    """Those that the plan runs at a time when there are more threads at work than cores."""
+    if in_flight > 1:
+        is_crowded = sum(runtime.threads or 1 for runtime in runtimes.values()) > cores
+        return set(range(len(plan.subgraphs) if is_crowded else 0))
+    crowded: set[int] = set()
+    running: list[int] = []
+    for number, subgraph in sorted(enumerate(plan.subgraphs), key=lambda each: each[1].start_ms):
+        running = [*(other for other in running if plan.subgraphs[other].end_ms > subgraph.start_ms), number]
+        if len(running) > 1 and sum(runtimes[plan.subgraphs[each].device].threads or 1 for each in running) > cores:
+            crowded.update(running)
+    return crowded
+
+
 def with_threads(runtimes: dict[str, Runtime], threads: int) -> dict[str, Runtime]:
     return {name: each.model_copy(update={"threads": each.threads or threads}) for name, each in runtimes.items()}
