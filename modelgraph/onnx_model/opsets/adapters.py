@@ -253,6 +253,12 @@ def _gapless_windows(draft: Draft) -> None:
     windows = zip(draft.get("kernel_shape", []), draft.get("strides", []), strict=False)
     is_same = "SAME" not in draft.get("auto_pad", "") or all(size >= stride for size, stride in windows)
     require(is_same, "opset 19 changed how it pads")
+    kernel, pads = draft.get("kernel_shape", []), draft.get("pads", [])
+    counts_pads = draft.get("count_include_pad") and "SAME" not in draft.get("auto_pad", "")
+    sizes = (draft.fact(0).shape or ())[2:] if counts_pads else ()
+    for axis, (size, window) in enumerate(zip(sizes, kernel, strict=False)):
+        fits = not isinstance(size, int) or size + sum(pads[axis :: len(kernel)]) >= window
+        require(fits, "opset 19 changed what a window larger than the input divides by")
 
 
 def _inference_only(draft: Draft) -> None:

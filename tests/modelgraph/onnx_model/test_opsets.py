@@ -70,6 +70,11 @@ def test_an_older_model_is_converted_up(tmp_path, opset, nodes):
             'y = AveragePool <kernel_shape = [1, 1], strides = [2, 2], auto_pad = "SAME_LOWER"> (x)',
             "how it pads",
         ),
+        (
+            {"opset": 18},
+            "y = AveragePool <kernel_shape = [5, 5], strides = [2, 2], count_include_pad = 1> (x)",
+            "window larger",
+        ),
         ({"opset": 999}, "y = Relu(x)", "doesn't know that opset"),
         ({"max_ir_version": 8}, "y = Cast <to = 17> (x)", "float8_e4m3fn needs IR version 9"),
     ],
