@@ -55,7 +55,7 @@ def cautions(
 
 def fallback_alone(problem: Problem) -> Timing | None:
     """The times with every node on one fallback instance. None where that is not a valid plan."""
-    fallback = next(index for index, instance in enumerate(problem.instances) if instance.is_fallback)
+    fallback = problem.fallback
     layout = [Subgraph(fallback, range(len(problem.nodes)))]
     if not all(fallback in allowed for allowed in problem.allowed) or violations(problem, layout):
         return None

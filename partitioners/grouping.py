@@ -3,7 +3,7 @@
 import heapq
 from collections.abc import Sequence
 
-from partitioners.layout import Layout, Subgraph
+from partitioners.layout import Layout, Subgraph, homes_of
 from partitioners.problem import Problem
 from partitioners.topology import Topology
 
@@ -108,10 +108,7 @@ def _with_constants_sunk(topology: Topology, layout: list[Subgraph]) -> Layout:
             topology.writer[tensors[0]] in constant and all(topology.writer[t] in constant for t in tensors)
         ):
             constant[node] = None
-    home = [0] * len(topology.reads)
-    for position, (_, nodes) in enumerate(layout):
-        for node in nodes:
-            home[node] = position
+    home = homes_of(layout)
     for node in reversed(constant):
         first_reader = min((home[after] for after in topology.successors[node]), default=home[node])
         if layout[first_reader].instance == layout[home[node]].instance:

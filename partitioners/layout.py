@@ -22,3 +22,12 @@ def assignment_of(layout: Layout) -> list[int]:
         for node in nodes:
             assignment[node] = instance
     return assignment
+
+
+def homes_of(layout: Layout) -> list[int]:
+    """The position of each node's subgraph."""
+    home = [0] * sum(len(subgraph.nodes) for subgraph in layout)
+    for position, (_, nodes) in enumerate(layout):
+        for node in nodes:
+            home[node] = position
+    return home

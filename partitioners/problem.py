@@ -71,6 +71,11 @@ class Problem:
         timing = simulate(self, resolve(self, placement).layout)
         return Price(timing.latency_ms, timing.period_ms)
 
+    @property
+    def fallback(self) -> int:
+        """The fallback's first instance."""
+        return next(index for index, instance in enumerate(self.instances) if instance.is_fallback)
+
     @cached_property
     def node_index(self) -> dict[str, int]:
         return {node.name: position for position, node in enumerate(self.nodes)}

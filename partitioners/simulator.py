@@ -49,8 +49,7 @@ def completed(problem: Problem, layout: Layout) -> Layout:
         # A vendor's compiler shouldn't meet a piece whose input is its output.
         if not (carried and problem.graph.runnable) or any(problem.instances[at].is_fallback for at, _ in layout):
             return layout
-    fallback = next(index for index, instance in enumerate(problem.instances) if instance.is_fallback)
-    return [*layout, Subgraph(fallback, ())]
+    return [*layout, Subgraph(problem.fallback, ())]
 
 
 def simulate(problem: Problem, layout: Layout) -> Timing:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from modelgraph.graph import Tensor
-from partitioners.layout import Layout
+from partitioners.layout import Layout, homes_of
 from partitioners.plan import PlannedTensor
 from partitioners.problem import Problem
 from partitioners.topology import NO_WRITER
@@ -22,10 +22,7 @@ def wire(problem: Problem, layout: Layout) -> tuple[list[Ports], list[PlannedTen
     """Each subgraph's ports, and the table of all indexes. `layout` must be `completed`."""
     graph, topology = problem.graph, problem.topology
     names, writer = topology.tensor_names, topology.writer
-    home = [0] * len(graph.nodes)
-    for position, (_, nodes) in enumerate(layout):
-        for node in nodes:
-            home[node] = position
+    home = homes_of(layout)
     carrier = _carrier(problem, layout)
     readers: dict[int, list[int]] = {}
     for position, (_, nodes) in enumerate(layout):

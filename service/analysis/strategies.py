@@ -36,7 +36,7 @@ def better_strategies(opened: OpenedPlan, search: bool) -> Iterator[tuple[str, O
 def _only_what_pays(opened: OpenedPlan) -> list[Layout]:
     """The fallback alone, and the plan with each subgraph that costs more than it saves given to the fallback."""
     problem = opened.problem
-    fallback = next(index for index, instance in enumerate(problem.instances) if instance.is_fallback)
+    fallback = problem.fallback
     relocator = Relocator(problem, opened.layout)
     moves = {
         node: fallback
