@@ -16,7 +16,6 @@ import onnx
 
 from benchmarks.real_models import MODELS, download, inputs_for
 from devices.presets import preset_ops
-from modelgraph.telemetry import disable_telemetry
 from tests.support.command import partita, partition
 
 ORT_SUBGRAPHS = {"minilm": 19, "minilm-quantized": 43, "kokoro": 85, "piper": 187}
@@ -28,7 +27,6 @@ def nnapi_operator_names() -> list[str]:
 
 
 def onnxruntime_subgraphs(model: Path) -> int:
-    disable_telemetry()
     from onnxruntime.tools.mobile_helpers.usability_checker import check_nnapi_partitions
 
     return check_nnapi_partitions(onnx.load(model), require_fixed_input_sizes=False).num_partitions

@@ -5,7 +5,6 @@ from functools import cache
 from devices.presets import preset_ops
 from devices.spec import PRESET_NAMES, DeviceList, OpRule
 from modelgraph.errors import InputError, did_you_mean, quoted
-from modelgraph.telemetry import disable_telemetry
 
 _ONNX_DOMAINS = frozenset({"", "ai.onnx.ml"})
 _RUNTIME_DOMAIN = "com.microsoft"
@@ -49,7 +48,6 @@ def _preset_operators() -> frozenset[str]:
 @cache
 def _runtime_operators() -> frozenset[str]:
     """Empty where onnxruntime's build doesn't list them. Only an unusual name pays for the import."""
-    disable_telemetry()
     try:
         from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
     except ImportError:

@@ -11,6 +11,7 @@ from devices.spec import Runtime
 from modelgraph.errors import InputError, did_you_mean, listed, printable, quoted
 from modelgraph.telemetry import disable_telemetry
 
+# This may be the first module that a program loads, so the order matters here.
 disable_telemetry()
 
 import onnxruntime as ort  # noqa: E402

@@ -12,7 +12,6 @@ from modelgraph.graph import Tensor
 from modelgraph.onnx_model.dtypes import CODES, FLOATS
 from modelgraph.rewriting.excerpt import Array, Excerpt
 from modelgraph.rewriting.rule import NotCoveredError
-from modelgraph.telemetry import disable_telemetry
 
 MAX_BYTES = 256 << 20
 MAX_FLOPS = 10e9
@@ -130,7 +129,6 @@ def _results(start: Callable[[ModelProto], _Runner], model: ModelProto, feeds: l
 
 
 def _on_onnxruntime(model: ModelProto) -> _Runner:
-    disable_telemetry()
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 from modelgraph.errors import InputError, NoPlanError, PartitaError, RunError
-from modelgraph.telemetry import disable_telemetry
 from service.store.disk import as_disk_full
 
 FRAME_HEADER = struct.Struct("<Q")
@@ -58,7 +57,6 @@ def main() -> None:
     global _server
     descriptor, server_pid, *warm_modules = sys.argv[1:]
     _follow_the_server(int(server_pid))
-    disable_telemetry()
     _server = socket.socket(fileno=int(descriptor))
     _server.set_inheritable(False)
     for module in warm_modules:

@@ -8,7 +8,6 @@ from onnx import ModelProto, TensorProto, TypeProto, helper
 from modelgraph.onnx_model.dtypes import SCHEMA_CODES
 from modelgraph.onnx_model.program import qualified
 from modelgraph.onnx_model.storage import is_stored, tensors_in
-from modelgraph.telemetry import disable_telemetry
 
 _RUNTIME_DOMAINS = ("", "ai.onnx", "com.microsoft", "com.microsoft.nchwc")
 _NO_LAST = 2**31 - 1
@@ -16,7 +15,6 @@ _NO_LAST = 2**31 - 1
 
 @cache
 def _runtime() -> Any:
-    disable_telemetry()
     import onnxruntime
 
     return onnxruntime
