@@ -8,10 +8,11 @@ import pytest
 
 from modelgraph.json_graph import JsonGraph
 from partitioners.plan import Plan
+from partitioners.problem_schema import StoredProblem
 from tests.support.command import partita
 
 SCHEMAS = Path(__file__).parents[2] / "docs" / "schemas"
-MODELS = {"plan": Plan, "graph": JsonGraph}
+MODELS = {"plan": Plan, "graph": JsonGraph, "problem": StoredProblem}
 
 
 def schema_of(name):
