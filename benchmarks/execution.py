@@ -17,15 +17,15 @@ import psutil
 
 from benchmarks.real_models import download, inputs_for
 from benchmarks.towers import save_towers, tower_inputs
-from devices.loading import load_devices
-from devices.spec import Runtime
-from execution.benchmarking import Baseline, Reference, latency_baselines, streamed
-from execution.bundle import read_plan
-from execution.model_files import ModelFile
-from execution.sessions import open_session
-from execution.timing import Timing, one_by_one, timed
 from partita import Executor
-from service.cli.main import main as partita
+from partita.bundles.bundle import read_plan
+from partita.cli.main import main as partita
+from partita.devices.devices_file import load_devices
+from partita.execution.editable_model import ModelFile
+from partita.execution.profiler.benchmark import Baseline, Reference, latency_baselines, streamed
+from partita.execution.profiler.stopwatch import MeasuredTime, one_by_one, timed
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import open_session
 
 TWO_CORES = [{"name": "core", "count": 2, "ops": "*", "runtime": {"threads": 1}}]
 TOWERS = [(64, 0.5), (96, 0.35), (128, 0.35), (96, 1.0)]
@@ -54,7 +54,7 @@ def minilm_pipeline(folder: Path, tokens: int = TOKENS) -> Path:
     return command("partition", model, TWO_CORES, folder / "pipeline", *flags)
 
 
-def show(title: str, times: dict[str, Timing], **ratios: tuple[str, str]) -> None:
+def show(title: str, times: dict[str, MeasuredTime], **ratios: tuple[str, str]) -> None:
     print(title)
     for name, timing in times.items():
         print(f"  {name:<14}{timing.median_ms:8.3f} ms  ({timing.low_ms:.3f} to {timing.high_ms:.3f})")

@@ -16,12 +16,12 @@ from pathlib import Path
 import onnx
 
 from benchmarks.real_models import download
-from devices.loading import devices_from
-from partitioners.grouping import group
-from partitioners.problem import Problem
-from partitioners.topology import Topology
-from service.partitioning import PartitionRequest
-from service.tables import text_table
+from partita.api.request import PartitionRequest
+from partita.basics.text_tables import text_table
+from partita.devices.devices_file import devices_from
+from partita.planning.inputs.topology import Topology
+from partita.planning.problem import Problem
+from partita.planning.subgraph_groups import group
 
 
 def medians(jobs: list[Callable[[], object]], rounds: int) -> list[float]:

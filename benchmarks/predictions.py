@@ -25,17 +25,17 @@ import numpy as np
 
 from benchmarks.real_models import download, inputs_for
 from benchmarks.towers import save_towers, tower_inputs
-from devices.cost_tables import CostLayers
-from devices.loading import devices_from
-from devices.presets import preset_ops
-from devices.spec import DeviceList
-from execution.executor import Executor
-from execution.profiling.measuring import profile
-from execution.timing import timed_in_turns
-from partitioners.plan import Plan
-from service.options import Options
-from service.partitioning import PartitionRequest, partition_into
-from service.tables import text_table
+from partita.api.options import Options
+from partita.api.request import PartitionRequest, partition_into
+from partita.basics.text_tables import text_table
+from partita.devices.cost_tables import CostLayers
+from partita.devices.devices_file import devices_from
+from partita.devices.presets import preset_ops
+from partita.devices.spec import DeviceList
+from partita.execution.executor import Executor
+from partita.execution.profiler.measurement import profile
+from partita.execution.profiler.stopwatch import timed_in_turns
+from partita.planning.plan import Plan
 
 TOLERANCE = 0.15
 GREEDY, COST_BASED = "greedy-first-support", "cost-based"

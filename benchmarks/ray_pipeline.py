@@ -13,10 +13,10 @@ from pathlib import Path
 from benchmarks.execution import command, minilm_pipeline, show
 from benchmarks.loopback import is_isolated, isolated_python
 from benchmarks.real_models import download, inputs_for
-from execution.benchmarking import streamed
-from execution.bundle import read_plan
-from execution.timing import timed
 from partita import Executor
+from partita.bundles.bundle import read_plan
+from partita.execution.profiler.benchmark import streamed
+from partita.execution.profiler.stopwatch import timed
 
 TOKEN_COUNTS = (160, 384)
 LAYERS, LAYER_MS = 128, 5.0

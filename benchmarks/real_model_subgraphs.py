@@ -15,7 +15,7 @@ import numpy as np
 import onnx
 
 from benchmarks.real_models import MODELS, download, inputs_for
-from devices.presets import preset_ops
+from partita.devices.presets import preset_ops
 from tests.support.command import partita, partition
 
 ORT_SUBGRAPHS = {"minilm": 19, "minilm-quantized": 43, "kokoro": 85, "piper": 187}

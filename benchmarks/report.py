@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from benchmarks.real_models import download
-from service.examples import example_bytes
+from partita.api.examples import example_bytes
 from tests.support.browser import chromium, opened
 from tests.support.command import partita, partition
 

@@ -17,12 +17,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.real_models import MODELS, download, inputs_for
-from devices.loading import devices_from
-from modelgraph.graph import Graph
-from partitioners.planning import make_plan
-from partitioners.registry import BUILT_IN
-from service.options import Options
-from service.partitioning import PartitionRequest
+from partita.api.options import Options
+from partita.api.request import PartitionRequest
+from partita.devices.devices_file import devices_from
+from partita.modelgraph.graph import Graph
+from partita.partitioners.registry import BUILT_IN
+from partita.planning.planner import make_plan
 
 DEVICES = [
     {"name": "npu", "count": 2, "preset": "nnapi", "launch_ms": 0.05, "link": {"gb_per_s": 8, "latency_ms": 0.01}},

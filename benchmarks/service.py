@@ -19,7 +19,7 @@ import tritonclient.http as triton
 
 from benchmarks import real_models
 from partita import Executor
-from service.examples import example_bytes
+from partita.api.examples import example_bytes
 from tests.support.server import Server
 
 _JSON = {"Content-Type": "application/json"}

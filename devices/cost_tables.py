@@ -10,12 +10,13 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from devices.fields import Milliseconds, Name, Spec
-from devices.spec import Device, Link, Runtime
-from modelgraph.errors import InputError, quoted
-from modelgraph.graph import Node, Tensor
-from modelgraph.text import decode, parse_json
-from modelgraph.validation import validated
+from partita.basics.errors import InputError, quoted
+from partita.basics.field_types import Milliseconds, Name, Spec
+from partita.basics.text_files import decode, parse_json
+from partita.basics.validation import validated
+from partita.devices.spec import Device, Link
+from partita.modelgraph.graph import Node, Tensor
+from partita.runtime.runtime_settings import Runtime
 
 FORMAT_VERSION = 1
 MAX_TABLE_BYTES = 64 * 2**20

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from devices.spec import Link
+from partita.devices.spec import Link
 
 
 @dataclass(frozen=True, slots=True)

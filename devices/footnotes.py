@@ -6,7 +6,7 @@ They are found by their words, so a note that a later onnxruntime drops or rewor
 from itertools import product
 from typing import Any
 
-from devices.spec import OpRule
+from partita.devices.spec import OpRule
 
 _Conditions = dict[str, Any]
 _POOLS = "AveragePool MaxPool GlobalAveragePool GlobalMaxPool com.microsoft:QLinearAveragePool"

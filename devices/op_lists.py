@@ -2,10 +2,10 @@
 
 import re
 
-from devices.fields import operator_name
-from devices.footnotes import entries_for
-from devices.spec import OpRule
-from modelgraph.errors import InputError, quoted
+from partita.basics.errors import InputError, quoted
+from partita.basics.field_types import operator_name
+from partita.devices.footnotes import entries_for
+from partita.devices.spec import OpRule
 
 # Slips in onnxruntime's own lists, which users copy.
 _ERRATA = {"ai.onnx:Argmax": "ArgMax", "ai.onnx.ReduceSum": "ReduceSum"}

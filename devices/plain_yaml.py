@@ -9,8 +9,8 @@ from typing import Any
 
 import yaml
 
-from modelgraph.errors import InputError, printable, quoted
-from modelgraph.text import MAX_NESTING, too_deep
+from partita.basics.errors import InputError, printable, quoted
+from partita.basics.text_files import MAX_NESTING, too_deep
 
 MAX_VALUES = 1_000_000
 MAX_ALIASED_VALUES = 100_000

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import yaml
 
-from devices.op_lists import parse_op_list
-from devices.spec import PRESET_NAMES, OpRule, preset_hint
-from modelgraph.errors import InputError, quoted
+from partita.basics.errors import InputError, quoted
+from partita.devices.op_lists import parse_op_list
+from partita.devices.spec import PRESET_NAMES, OpRule, preset_hint
 
 __all__ = ["PRESET_NAMES", "preset_file", "preset_ops"]
 

@@ -4,7 +4,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
 
-from devices.fields import (
+from partita.basics.errors import did_you_mean, quoted
+from partita.basics.field_types import (
     Count,
     Dtype,
     Milliseconds,
@@ -17,13 +18,11 @@ from devices.fields import (
     Spec,
     Speed,
 )
-from modelgraph.errors import did_you_mean, quoted
-from modelgraph.model import Target
+from partita.modelgraph.model import Target
+from partita.runtime.runtime_settings import Runtime
 
 MAX_INSTANCES = 1024
 PRESET_NAMES = ("nnapi", "coreml-mlprogram", "coreml-neuralnetwork")
-
-Fuser = Literal["none", "basic", "extended", "all", "default"]
 
 
 def _choices(value: Any) -> list[Any]:
@@ -70,17 +69,6 @@ class Link(Spec):
     """Its speed, in 10^9 bytes a second."""
     latency_ms: Milliseconds = 0.0
     """The time that each tensor takes besides."""
-
-
-class Runtime(Spec):
-    """How onnxruntime runs a device's pieces."""
-
-    provider: Name = "cpu"
-    """The execution provider."""
-    threads: Annotated[int, Field(ge=1, le=1024), NotBoolean] | None = None
-    """The threads that each instance may use."""
-    fuser: Fuser = "default"
-    """onnxruntime's optimization level."""
 
 
 class Device(Spec):

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from devices.fields import operator_name
-from devices.spec import Device, OpRule
-from modelgraph.errors import did_you_mean, printable, quoted
-from modelgraph.graph import Node, Tensor
+from partita.basics.errors import did_you_mean, printable, quoted
+from partita.basics.field_types import operator_name
+from partita.devices.spec import Device, OpRule
+from partita.modelgraph.graph import Node, Tensor
 
 RefusalKind = Literal[
     "operator", "data-type", "rank", "attribute", "constant-input", "dynamic-shape", "control-flow-body", "opset"

@@ -28,6 +28,6 @@ USER 10001:10001
 WORKDIR /work
 VOLUME /data
 EXPOSE 8000
-HEALTHCHECK --interval=10s --timeout=5s --start-period=20s CMD ["python3", "-I", "-m", "service.http.probe"]
+HEALTHCHECK --interval=10s --timeout=5s --start-period=20s CMD ["partita", "serve", "--check-health"]
 ENTRYPOINT ["partita"]
 CMD ["serve"]

@@ -1,33 +1,11 @@
-"""Partita's public names. Nothing else in the distribution is public."""
+"""Partita's public names, which `__init__.pyi` lists. Nothing else in the distribution is public."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
+import os
 
-if TYPE_CHECKING:
-    from execution.executor import Executor
-    from modelgraph.errors import PartitaError
-    from modelgraph.rewriting.rule import RewriteRule
-    from partitioners.contract import ModelPartitioner, Placement
-    from partitioners.problem import Problem
+import lazy_loader
 
-__all__ = ["Executor", "ModelPartitioner", "PartitaError", "Placement", "Problem", "RewriteRule"]
+# onnxruntime's Linux builds send telemetry, and read this once, on import. The user's own setting wins.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
-# Loaded on first use, so that a plug-in doesn't pay for onnxruntime.
-_HOMES = {
-    "Executor": "execution.executor",
-    "ModelPartitioner": "partitioners.contract",
-    "PartitaError": "modelgraph.errors",
-    "Placement": "partitioners.contract",
-    "Problem": "partitioners.problem",
-    "RewriteRule": "modelgraph.rewriting.rule",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'partita' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name]), name)
-
-
-def __dir__() -> list[str]:
-    return list(__all__)
+# Loaded on first use, so that `--help` and plug-ins don't pay for onnxruntime.
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -2,6 +2,6 @@
 
 import sys
 
-from service.cli.main import main
+from partita.cli.main import main
 
 sys.exit(main())

@@ -1,1 +1,1 @@
-"""The ModelPartitioner contract, the plan, its simulator, and the strategies."""
+"""The built-in strategies, one a module, the search that they use, and the registry that finds plug-ins."""

@@ -1,13 +1,14 @@
 """The strategy that puts idle instances to work on independent branches."""
 
-from modelgraph.errors import NoPlanError
-from partitioners.contract import ModelPartitioner, Placement
-from partitioners.fitting import fit
-from partitioners.greedy import GreedyFirstSupport
-from partitioners.layout import Layout
-from partitioners.problem import Problem
-from partitioners.search.branches import offer_branches
-from partitioners.search.ranking import Ranking
+from partita.basics.errors import NoPlanError
+from partita.partitioners.greedy import GreedyFirstSupport
+from partita.partitioners.search.branches import offer_branches
+from partita.partitioners.search.ranking import Ranking
+from partita.planning.contract import ModelPartitioner
+from partita.planning.layout import Layout
+from partita.planning.limits.repair import fit
+from partita.planning.placement import Placement
+from partita.planning.problem import Problem
 
 
 class BranchParallel(ModelPartitioner):

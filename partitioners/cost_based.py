@@ -2,17 +2,18 @@
 
 from concurrent.futures import ThreadPoolExecutor
 
-from modelgraph.errors import NoPlanError
-from partitioners.bounds.paths import path_bound
-from partitioners.bounds.quick import quick_bound
-from partitioners.branch_parallel import rank_branches
-from partitioners.contract import BoundedPlacement, ModelPartitioner, Placement
-from partitioners.grouping import group
-from partitioners.layout import Layout
-from partitioners.problem import Problem
-from partitioners.search.clock import Clock
-from partitioners.search.exact import MOST_NODES, solve_exactly
-from partitioners.search.ranking import TOLERANCE, Ranking
+from partita.basics.errors import NoPlanError
+from partita.partitioners.branch_parallel import rank_branches
+from partita.partitioners.search.exact import MOST_NODES, solve_exactly
+from partita.partitioners.search.ranking import TOLERANCE, Ranking
+from partita.planning.bounds.path_bound import path_bound
+from partita.planning.bounds.quick_bound import quick_bound
+from partita.planning.clock import Clock
+from partita.planning.contract import ModelPartitioner
+from partita.planning.layout import Layout
+from partita.planning.placement import BoundedPlacement, Placement
+from partita.planning.problem import Problem
+from partita.planning.subgraph_groups import group
 
 _THREADS = 2
 _PROOF_STARTS, _PROOF_DUE = 0.2, 0.4
@@ -71,9 +72,9 @@ def _baselines(ranking: Ranking) -> list[Layout]:
 def _search(ranking: Ranking, starts: list[Layout], bound: float, clock: Clock) -> float:
     """Improve the ranking, and give a better bound."""
     # numba and HiGHS take a second to import, which easy problems are spared.
-    from partitioners.bounds.relaxations import relaxed_bound
-    from partitioners.search.bin_packing import packed
-    from partitioners.search.population import Population
+    from partita.partitioners.search.annealer.population import Population
+    from partita.partitioners.search.weight_packer import packed
+    from partita.planning.bounds.relaxations import relaxed_bound
 
     problem = ranking.problem
     threads = ThreadPoolExecutor(_THREADS, "search")

@@ -1,7 +1,8 @@
 """The strategy that runtimes use."""
 
-from partitioners.contract import ModelPartitioner, Placement
-from partitioners.problem import Problem
+from partita.planning.contract import ModelPartitioner
+from partita.planning.placement import Placement
+from partita.planning.problem import Problem
 
 
 class GreedyFirstSupport(ModelPartitioner):

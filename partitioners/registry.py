@@ -1,7 +1,6 @@
 """Finds a strategy by name: built in, from an entry point, or from a file."""
 
 import hashlib
-import importlib
 import inspect
 import json
 import sys
@@ -15,16 +14,16 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from modelgraph.errors import InputError, did_you_mean, listed, quoted
-from modelgraph.text import read_bytes
-from partitioners.contract import ModelPartitioner
-from partitioners.planning import describe_exception
+from partita.basics.errors import InputError, describe_exception, did_you_mean, listed, quoted
+from partita.basics.text_files import read_bytes
+from partita.partitioners.branch_parallel import BranchParallel
+from partita.partitioners.cost_based import CostBased
+from partita.partitioners.greedy import GreedyFirstSupport
+from partita.planning.contract import ModelPartitioner
 
 ENTRY_POINT_GROUP = "partita.partitioners"
-BUILT_IN = {
-    "greedy-first-support": ("partitioners.greedy", "GreedyFirstSupport"),
-    "branch-parallel": ("partitioners.branch_parallel", "BranchParallel"),
-    "cost-based": ("partitioners.cost_based", "CostBased"),
+BUILT_IN: dict[str, type[ModelPartitioner]] = {
+    each.name: each for each in (GreedyFirstSupport, BranchParallel, CostBased)
 }
 _SHARED_OPTIONS = {"branch-parallel": ["objective"], "cost-based": ["objective", "effort", "deadline_s"]}
 
@@ -64,8 +63,7 @@ class Strategy:
 def find_strategy(name: str, allow_files: bool = False) -> Strategy:
     """`allow_files` is for the command line alone: it runs the code in FILE.py:Class."""
     if name in BUILT_IN:
-        module, class_name = BUILT_IN[name]
-        return Strategy(getattr(importlib.import_module(module), class_name), "")
+        return Strategy(BUILT_IN[name], "")
     if name in _installed():
         return _from_entry_point(_installed()[name])
     file, _, class_name = name.rpartition(":")

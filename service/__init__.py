@@ -1,1 +1,1 @@
-"""The doors, HTTP and the command line, over one set of use cases."""
+"""The HTTP door, with its store, jobs and page. Its own process reads no model and never imports onnxruntime."""

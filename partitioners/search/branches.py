@@ -5,16 +5,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import groupby
 
-from modelgraph.errors import NoPlanError
-from partitioners.fitting import fit
-from partitioners.grouping import group
-from partitioners.layout import Layout, Subgraph, assignment_of
-from partitioners.packing import weight_room, weights_of
-from partitioners.problem import Problem
-from partitioners.search.contraction import Contraction, cluster_of
-from partitioners.search.ranking import Ranking
-from partitioners.search.timetable import joined, reordered
-from partitioners.topology import NO_WRITER
+from partita.basics.errors import NoPlanError
+from partita.partitioners.search.contraction import Contraction, cluster_of
+from partita.partitioners.search.ranking import Ranking
+from partita.partitioners.search.timetable import joined, reordered
+from partita.planning.inputs.topology import NO_WRITER
+from partita.planning.layout import Layout, Subgraph, assignment_of
+from partita.planning.limits.first_fit import weight_room, weights_of
+from partita.planning.limits.repair import fit
+from partita.planning.problem import Problem
+from partita.planning.subgraph_groups import group
 
 # At each level, a side branch with less than this share of the work stays with its fork or its join.
 _LEAST_SHARES = (0.0, *(4.0**-power for power in range(7, 0, -1)))

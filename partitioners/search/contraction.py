@@ -5,7 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from partitioners.topology import Topology
+from partita.planning.inputs.topology import Topology
 
 # A merge with a hub re-rates only this many of its neighbours at once, to stay near-linear.
 _MOST_NEIGHBOURS = 16

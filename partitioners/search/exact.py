@@ -4,12 +4,12 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from partitioners.layout import Subgraph
-from partitioners.packing import units_of, weight_room, weights_of
-from partitioners.search.clock import Clock
-from partitioners.search.pieces import Pieces, members
-from partitioners.search.ranking import TOLERANCE, Ranking
-from partitioners.topology import NO_WRITER
+from partita.partitioners.search.node_sets import NodeSets, members
+from partita.partitioners.search.ranking import TOLERANCE, Ranking
+from partita.planning.clock import Clock
+from partita.planning.inputs.topology import NO_WRITER
+from partita.planning.layout import Subgraph
+from partita.planning.limits.first_fit import units_of, weight_room, weights_of
 
 MOST_NODES = 14
 _STEPS_FOR_TIES = 20_000
@@ -38,7 +38,7 @@ class _Goal:
 
     def __init__(self, ranking: Ranking, steps: float, clock: Clock, allows_ties: bool) -> None:
         self.ranking = ranking
-        self.pieces = Pieces(ranking.problem, self._spend)
+        self.pieces = NodeSets(ranking.problem, self._spend)
         self._steps, self._clock, self._allows_ties = steps, clock, allows_ties
         self._ms, self._subgraphs = math.inf, math.inf
         if ranking.fastest:

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from partitioners.grouping import group
-from partitioners.layout import Layout
-from partitioners.limits import Violation, violations
-from partitioners.problem import Problem
-from partitioners.simulator import Timing, simulate
-from partitioners.topology import NO_WRITER
+from partita.planning.inputs.topology import NO_WRITER
+from partita.planning.layout import Layout
+from partita.planning.limits.violations import Violation, violations
+from partita.planning.problem import Problem
+from partita.planning.simulation.simulator import Timing, simulate
+from partita.planning.subgraph_groups import group
 
 # The share of the objective that a share more of hand-overs must buy. A JSON graph's times are taken at their word, so
 # hand-overs only break ties. A real model's cuts also cost fusions and calls that no price shows, and a stream's need

@@ -4,10 +4,10 @@ import heapq
 import math
 from dataclasses import dataclass, field
 
-from partitioners.layout import Layout, Subgraph
-from partitioners.problem import Problem
-from partitioners.search.ranking import TOLERANCE
-from partitioners.simulator import simulate
+from partita.partitioners.search.ranking import TOLERANCE
+from partita.planning.layout import Layout, Subgraph
+from partita.planning.problem import Problem
+from partita.planning.simulation.simulator import simulate
 
 
 def reordered(problem: Problem, layout: Layout) -> Layout:

@@ -1,1 +1,1 @@
-"""The HTTP door. Its process reads no model and never imports onnxruntime: workers do."""
+"""What routes share: reading requests, guarding them, and writing replies."""

@@ -7,10 +7,10 @@ from typing import BinaryIO
 
 from fastapi import Request
 
-from modelgraph.errors import InputError
-from service.http.context import service_of
-from service.jobs.upload import Part
-from service.store.disk import require_space
+from partita.basics.errors import InputError
+from partita.service.http.context import service_of
+from partita.service.jobs.upload import Part
+from partita.service.store.disk import require_space
 
 IN_MEMORY_BYTES = 1 << 20
 _STALL_S = 60

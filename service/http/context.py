@@ -5,12 +5,12 @@ from typing import cast
 
 from fastapi import Request
 
-from service.http.metrics import Metrics
-from service.http.settings import Settings
-from service.jobs.backend import Backend
-from service.jobs.durable import Jobs
-from service.store.entries import Entry
-from service.store.leases import Lease
+from partita.service.http.metrics import Metrics
+from partita.service.jobs.backend import Backend
+from partita.service.jobs.job_queue import Jobs
+from partita.service.settings import Settings
+from partita.service.store.entries import Entry
+from partita.service.store.leases import Lease
 
 LEASES = "partita.leases"
 

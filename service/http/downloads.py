@@ -7,9 +7,9 @@ from fastapi import Request, Response
 from fastapi.responses import FileResponse
 from starlette.types import Message, Receive, Scope, Send
 
-from service.http.errors import problem_reply
-from service.http.exchange import HEAD_ONLY
-from service.jobs.problem import problem
+from partita.service.http.error_replies import problem_reply
+from partita.service.http.exchange import HEAD_ONLY
+from partita.service.jobs.problem_details import problem
 
 _AT_ONCE_BYTES = 256 << 10
 

@@ -10,10 +10,10 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from service.http.context import LEASES, Service
-from service.http.errors import PROBLEM_CODE, problem_reply
-from service.http.logs import log, request_id
-from service.jobs.problem import problem, problem_of
+from partita.service.http.context import LEASES, Service
+from partita.service.http.error_replies import PROBLEM_CODE, problem_reply
+from partita.service.http.logs import log, request_id
+from partita.service.jobs.problem_details import problem, problem_of
 
 HEAD_ONLY = "partita.head"
 _CALLERS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)

@@ -7,8 +7,8 @@ from typing import Annotated
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from modelgraph.errors import InputError, quoted
-from service.http.context import service_of
+from partita.basics.errors import InputError, quoted
+from partita.service.http.context import service_of
 
 _BEARER = HTTPBearer(auto_error=False, description="Needed when the server has PARTITA_TOKEN set.")
 # Names that no outsider's DNS record can point here.

@@ -6,8 +6,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, ProcessColl
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from service.jobs.backend import Backend
-from service.jobs.durable import Jobs
+from partita.service.jobs.backend import Backend
+from partita.service.jobs.job_queue import Jobs
 
 _BUCKETS_S = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300)
 

@@ -6,10 +6,10 @@ from pathlib import Path
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from modelgraph.errors import InputError, printable, quoted
-from service.http.bodies import IN_MEMORY_BYTES, Spool
-from service.jobs.upload import MAX_PARTS, MODEL_FOLDER, Part, Upload
-from service.store.model_files import MODEL_FILE, data_file_name
+from partita.api.client.upload_names import MODEL_FILE, data_file_name
+from partita.basics.errors import InputError, printable, quoted
+from partita.service.http.bodies import IN_MEMORY_BYTES, Spool
+from partita.service.jobs.upload import MAX_PARTS, MODEL_FOLDER, Part, Upload
 
 MAX_FIELD_BYTES = 256 << 20
 _LONGEST_NAME = 200

@@ -7,23 +7,32 @@ from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from devices.cost_tables import CostTable
-from devices.spec import PRESET_NAMES, Device
-from modelgraph.json_graph import JsonGraph
-from partitioners.plan import Plan
-from service.gates import Gates
-from service.http.errors import PROBLEM_JSON
-from service.jobs.inference.messages import InferRequest
-from service.jobs.problem import Problem
-from service.options import Options
-from service.store.model_files import DIGEST_PATTERN
+from partita.analysis.gates.gate_checks import Gates
+from partita.api.client.upload_names import DIGEST_PATTERN
+from partita.api.options import Options
+from partita.devices.cost_tables import CostTable
+from partita.devices.spec import PRESET_NAMES, Device
+from partita.modelgraph.json_graph import JsonGraph
+from partita.planning.plan import Plan
+from partita.service.http.error_replies import PROBLEM_JSON
+from partita.service.inference.messages import InferRequest
+from partita.service.jobs.problem_details import ProblemDetails
 
 DESCRIPTION = """Splits a model graph between devices, stores the plan, and runs it.
 
 `curl -F model=@m.onnx -F devices=nnapi localhost:8000/v1/partitions` is a whole request.
 `/v1` errors are RFC 9457 problem details with a stable `code`. `/v2` is the Open Inference Protocol."""
 
-_MODELS: tuple[type[BaseModel], ...] = (Plan, Problem, Device, CostTable, JsonGraph, InferRequest, Options, Gates)
+_MODELS: tuple[type[BaseModel], ...] = (
+    Plan,
+    ProblemDetails,
+    Device,
+    CostTable,
+    JsonGraph,
+    InferRequest,
+    Options,
+    Gates,
+)
 _V2_ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
 
 

@@ -5,18 +5,18 @@ from typing import Any
 
 from fastapi import Request, Response
 
-from execution.bundle import read_plan
-from execution.plan_reading import PLAN_FILE
-from service.gate_reports import junit_xml, markdown_summary
-from service.gates import GateResult
-from service.http.context import service_of
-from service.http.downloads import download, file_reply
-from service.http.errors import problem_reply
-from service.http.negotiation import preferred
-from service.jobs.backend import plan_bytes
-from service.jobs.problem import failed_gates
-from service.store.leases import Lease
-from service.summary import summary
+from partita.analysis.gates.gate_checks import GateResult
+from partita.analysis.gates.gate_reports import junit_xml, markdown_summary
+from partita.analysis.summary import summary
+from partita.bundles.bundle import read_plan
+from partita.bundles.plan_file import PLAN_FILE
+from partita.service.http.context import service_of
+from partita.service.http.downloads import download, file_reply
+from partita.service.http.error_replies import problem_reply
+from partita.service.http.negotiation import preferred
+from partita.service.jobs.backend import plan_bytes
+from partita.service.jobs.problem_details import failed_gates
+from partita.service.store.leases import Lease
 
 _JSON, _TABLE, _JUNIT, _MARKDOWN = "application/json", "text/plain", "application/xml", "text/markdown"
 PLAN_CONTENT: dict[str, Any] = {

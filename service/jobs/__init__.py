@@ -1,1 +1,1 @@
-"""A server's work: worker processes, requests that are computed once, and jobs that survive a restart."""
+"""Partition requests that are computed once, and jobs that survive a restart."""

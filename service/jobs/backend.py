@@ -7,18 +7,18 @@ from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar, TypeVarTuple
 
-from execution.bundle_writing import write_zip
-from modelgraph.errors import InputError, quoted
-from modelgraph.progress import Progress, no_progress
-from service.gates import GateResult
-from service.jobs.orders import Limits, NeedsWorkerError, Order, judge, screen
-from service.jobs.planning import plan_order
-from service.jobs.pool import Pool
-from service.jobs.shared_work import Published, SharedWork, publish
-from service.jobs.upload import Upload
-from service.store.disk import require_space
-from service.store.entries import Entry, Store
-from service.store.leases import Lease
+from partita.analysis.gates.gate_checks import GateResult
+from partita.basics.errors import InputError, quoted
+from partita.basics.progress import Progress, no_progress
+from partita.bundles.staged_output import write_zip
+from partita.service.jobs.orders import Limits, NeedsWorkerError, Order, judge, screen
+from partita.service.jobs.plan_task import plan_order
+from partita.service.jobs.shared_work import Published, SharedWork, publish
+from partita.service.jobs.upload import Upload
+from partita.service.store.disk import require_space
+from partita.service.store.entries import Entry, Store
+from partita.service.store.leases import Lease
+from partita.service.workers.pool import Pool
 
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")

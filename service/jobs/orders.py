@@ -6,18 +6,18 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from devices.spec import DeviceList
-from execution.bundle import read_plan
-from modelgraph.errors import InputError
-from partitioners.registry import BUILT_IN
-from service.gates import GateResult, Gates, check_gates
-from service.identity import request_id
-from service.jobs.fields import Fields, without_graph
-from service.jobs.upload import MODEL_FOLDER, Upload
-from service.jobs.worker import in_worker
-from service.options import Options
-from service.partitioning import PartitionRequest
-from service.store.model_files import MODEL_FILE, upload_digest
+from partita.analysis.gates.gate_checks import GateResult, Gates, check_gates
+from partita.api.client.upload_names import MODEL_FILE, upload_digest
+from partita.api.options import Options
+from partita.api.plan_id import request_id
+from partita.api.request import PartitionRequest
+from partita.basics.errors import InputError
+from partita.bundles.bundle import read_plan
+from partita.devices.spec import DeviceList
+from partita.partitioners.registry import BUILT_IN
+from partita.service.jobs.request_fields import Fields, without_graph
+from partita.service.jobs.upload import MODEL_FOLDER, Upload
+from partita.service.workers.worker import in_worker
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from modelgraph.progress import Progress, no_progress
-from service.store.data_folder import Kind
-from service.store.entries import Entry, Store
-from service.store.leases import Lease
+from partita.basics.progress import Progress, no_progress
+from partita.service.store.data_folder import Kind
+from partita.service.store.entries import Entry, Store
+from partita.service.store.leases import Lease
 
 Published = tuple[Entry, Lease, bool]
 """An entry, a lease for the caller to close, and whether the entry is new."""

@@ -7,9 +7,9 @@ import sqlite3
 from pathlib import Path
 from typing import BinaryIO, Literal, get_args
 
-from modelgraph.errors import InputError, quoted
-from service.store.database import Database
-from service.store.disk import sync
+from partita.basics.errors import InputError, quoted
+from partita.service.store.database import Database
+from partita.service.store.disk import sync
 
 Kind = Literal["models", "plans", "zips", "jobs"]
 KINDS: tuple[Kind, ...] = get_args(Kind)

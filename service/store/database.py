@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from modelgraph.errors import InputError, quoted
+from partita.basics.errors import InputError, quoted
 
 # Step N takes a database from schema version N to N + 1. A released step never changes.
 MIGRATIONS = (

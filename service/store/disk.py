@@ -6,7 +6,7 @@ import shutil
 import sqlite3
 from pathlib import Path
 
-from modelgraph.errors import PartitaError
+from partita.basics.errors import PartitaError
 
 # Kept free, so that the index can still record a deletion.
 _RESERVE_BYTES = 1 << 20

@@ -2,7 +2,7 @@
 
 import time
 
-from service.store.database import Database
+from partita.service.store.database import Database
 
 KEEP_DAYS = 7
 

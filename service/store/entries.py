@@ -17,9 +17,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from service.store.data_folder import KINDS, SCRATCH, Kind, claim, repair
-from service.store.disk import file_sizes, sync, sync_tree
-from service.store.leases import Lease, Leases
+from partita.service.store.data_folder import KINDS, SCRATCH, Kind, claim, repair
+from partita.service.store.disk import file_sizes, sync, sync_tree
+from partita.service.store.leases import Lease, Leases
 
 _SMALL_BYTES = 32 << 10
 _UNSYNCED_ENTRIES = 64

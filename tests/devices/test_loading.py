@@ -7,11 +7,11 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devices.loading import check_operators, devices_from, load_devices, parse_devices
-from devices.plain_yaml import parse_yaml
-from devices.presets import PRESET_NAMES, preset_file, preset_ops
-from devices.spec import Device, DeviceList, Link, OpRule
-from modelgraph.errors import InputError
+from partita.basics.errors import InputError
+from partita.devices.devices_file import check_operators, devices_from, load_devices, parse_devices
+from partita.devices.plain_yaml import parse_yaml
+from partita.devices.presets import PRESET_NAMES, preset_file, preset_ops
+from partita.devices.spec import Device, DeviceList, Link, OpRule
 
 EVERY_FIELD = """\
 devices:
@@ -189,9 +189,8 @@ def test_the_slips_in_onnxruntimes_lists_are_corrected():
 
 
 def test_presets_load_without_importing_onnxruntime():
-    script = (
-        "import sys, devices.loading as d; d.load_devices('nnapi'); print({'onnx', 'onnxruntime'} & {*sys.modules})"
-    )
+    script = "import sys, partita.devices.devices_file as d; d.load_devices('nnapi')\n"
+    script += "print({'onnx', 'onnxruntime'} & {*sys.modules})"
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
 
 

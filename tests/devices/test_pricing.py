@@ -7,13 +7,14 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from devices.cost_tables import CostLayers, CostTable, KindCosts, parse_cost_table
-from devices.loading import devices_from
-from devices.pricing import price_graph
-from devices.spec import Link, Runtime
-from devices.table_building import merge_tables, node_costs, table_json
-from modelgraph.errors import InputError
-from modelgraph.graph import Graph, Node, Tensor
+from partita.basics.errors import InputError
+from partita.devices.cost_tables import CostLayers, CostTable, KindCosts, parse_cost_table
+from partita.devices.devices_file import devices_from
+from partita.devices.node_prices import price_graph
+from partita.devices.spec import Link
+from partita.devices.table_builder import merge_tables, node_costs, table_json
+from partita.modelgraph.graph import Graph, Node, Tensor
+from partita.runtime.runtime_settings import Runtime
 
 X = Tensor("x", "float32", ("batch", 8), (1, 8))
 NODES = [Node(op, op, (), (), operands=(X,), results=(X,), flops=1e6, accessed_bytes=1000) for op in "ABCD"]

@@ -7,10 +7,10 @@ import jsonschema
 import pytest
 import yaml
 
-from devices.cost_tables import CostTable
-from devices.presets import PRESET_NAMES, preset_file
-from devices.spec import DeviceList
-from service.examples import example_bytes
+from partita.api.examples import example_bytes
+from partita.devices.cost_tables import CostTable
+from partita.devices.presets import PRESET_NAMES, preset_file
+from partita.devices.spec import DeviceList
 
 ROOT = Path(__file__).parents[2]
 MODELS = {"devices": DeviceList, "costs": CostTable}

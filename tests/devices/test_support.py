@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
-from devices.footnotes import _FOOTNOTES, entries_for
-from devices.loading import devices_from
-from devices.support import Refusal, Support
-from modelgraph.graph import Member, Node, Tensor
-from modelgraph.model import Target
+from partita.devices.devices_file import devices_from
+from partita.devices.footnotes import _FOOTNOTES, entries_for
+from partita.devices.support import Refusal, Support
+from partita.modelgraph.graph import Member, Node, Tensor
+from partita.modelgraph.model import Target
 
 IMAGE = Tensor("x", "float32", (1, 3, 8, 8))
 WEIGHT = Tensor("w", "float32", (4, 3, 3, 3), constant=True)

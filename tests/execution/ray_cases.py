@@ -14,8 +14,8 @@ import ray
 from ray.cluster_utils import Cluster
 
 from benchmarks.loopback import is_isolated
-from execution.ray_engine import cluster as ray_cluster
 from partita import Executor, PartitaError
+from partita.execution.ray_engine import cluster as ray_cluster
 from tests.support.bundles import bundle_of, dealt, layers, npz, wait_for
 from tests.support.command import partita
 from tests.support.onnx_models import floats, model_from

@@ -1,6 +1,6 @@
 import pytest
 
-from execution import timing
+from partita.execution.profiler import stopwatch
 from tests.support.bundles import bundle_of, dealt, layers, plan_of
 from tests.support.command import partita
 
@@ -28,7 +28,7 @@ def test_jobs_take_turns_and_a_stall_does_not_move_the_median(monkeypatch):
 
         return serve
 
-    monkeypatch.setattr(timing.time, "perf_counter", lambda: now)
-    times = timing.timed({"a": job("a", 0.002), "b": job("b", 0.005)}, 1)
+    monkeypatch.setattr(stopwatch.time, "perf_counter", lambda: now)
+    times = stopwatch.timed({"a": job("a", 0.002), "b": job("b", 0.005)}, 1)
     assert [times[name].median_ms for name in "ab"] == pytest.approx([2, 5])
     assert turns[4:10] == ["a", "b"] * 3

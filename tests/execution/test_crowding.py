@@ -1,7 +1,7 @@
 import pytest
 
-from execution import executor, piece
 from partita import Executor
+from partita.execution import executor, loaded_piece
 from tests.support.command import partition
 from tests.support.onnx_models import model_from, saved
 
@@ -12,9 +12,11 @@ def test_only_pieces_that_share_their_cores_never_spin(tmp_path, monkeypatch, th
     runtime = {"threads": threads}
     devices = [{"name": op, "ops": [op], "runtime": runtime} for op in ("Sin", "Cos", "Add")]
     partition(saved(model, tmp_path), devices, tmp_path / "bundle")
-    sessions, open_session = [], piece.open_session
+    sessions, open_session = [], loaded_piece.open_session
     monkeypatch.setattr(executor, "usable_cores", lambda: 2)
-    monkeypatch.setattr(piece, "open_session", lambda *given: sessions.append(open_session(*given)) or sessions[-1])
+    monkeypatch.setattr(
+        loaded_piece, "open_session", lambda *given: sessions.append(open_session(*given)) or sessions[-1]
+    )
     with Executor.open(tmp_path / "bundle", in_flight=in_flight):
         assert [spins(session) for session in sessions] == [False] * quiet + [True] * (3 - quiet)
 

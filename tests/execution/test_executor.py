@@ -14,9 +14,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from execution import scheduling, sessions
-from execution.piece import Piece
 from partita import Executor, PartitaError
+from partita.execution import scheduler
+from partita.execution.loaded_piece import LoadedPiece
+from partita.runtime import sessions
 from tests.support.bundles import (
     FOREVER,
     bundle_of,
@@ -57,14 +58,14 @@ def wanted():
 @pytest.fixture
 def before_piece(monkeypatch):
     """Sets a function to call with a subgraph's number and its inputs, as it starts."""
-    run = Piece.run
+    run = LoadedPiece.run
 
     def hook(call):
         def hooked(piece, inputs, options):
             call(piece.number, inputs)
             return run(piece, inputs, options)
 
-        monkeypatch.setattr(Piece, "run", hooked)
+        monkeypatch.setattr(LoadedPiece, "run", hooked)
 
     return hook
 
@@ -265,10 +266,10 @@ def test_closing_ends_running_and_waiting_requests(endless, before_piece):
 def test_ctrl_c_stops_a_piece_that_would_never_end(endless, tmp_path):
     script = """
 import signal, sys
-from execution.piece import Piece
-from service.cli.main import main
-run = Piece.run
-Piece.run = lambda piece, *rest: (piece.number == 1 and signal.raise_signal(signal.SIGINT), run(piece, *rest))[1]
+from partita.execution.loaded_piece import LoadedPiece
+from partita.cli.main import main
+run = LoadedPiece.run
+LoadedPiece.run = lambda piece, *rest: (piece.number == 1 and signal.raise_signal(signal.SIGINT), run(piece, *rest))[1]
 sys.exit(main())
 """
     inputs = npz(tmp_path / "in.npz", **count_to(FOREVER))
@@ -343,11 +344,11 @@ def test_default_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, files
 def test_an_interrupt_in_any_line_of_the_scheduler_leaves_it_working(tmp_path):
     bundle = bundle_of(tmp_path, model_from(BRANCHES), dealt(["Neg"], ["Abs"]))
     assert len(plan_of(bundle)["subgraphs"]) == 3
-    source, interrupts = Path(scheduling.__file__).read_text().splitlines(), 0
+    source, interrupts = Path(scheduler.__file__).read_text().splitlines(), 0
 
     def interrupt(frame, event, argument):
         nonlocal lines
-        if frame.f_code.co_filename != scheduling.__file__:
+        if frame.f_code.co_filename != scheduler.__file__:
             return None
         # Python handles no signal between a block and its lock's release, as a tracer could.
         if event == "line" and "with self._lock" not in source[frame.f_lineno - 1]:

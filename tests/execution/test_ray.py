@@ -30,7 +30,7 @@ def test_in_a_namespace(group, tmp_path):
 
 
 def test_without_the_extra_the_error_says_how_to_install_it(tmp_path, monkeypatch):
-    for name in [name for name in sys.modules if name.startswith("execution.ray_engine.")]:
+    for name in [name for name in sys.modules if name.startswith("partita.execution.ray_engine.")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "ray", None)
     bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))

@@ -7,10 +7,10 @@ import zipfile
 
 import pytest
 
-from devices.costs import DeviceCosts
-from modelgraph.graph import Graph, Node, Tensor
-from partitioners.problem_file import dump_problem, load_problem
-from partitioners.problem_schema import StoredCosts, StoredGraph, StoredNode, StoredTensor
+from partita.bundles.problem_file import dump_problem, load_problem
+from partita.bundles.problem_schema import StoredCosts, StoredGraph, StoredNode, StoredTensor
+from partita.devices.costs import DeviceCosts
+from partita.modelgraph.graph import Graph, Node, Tensor
 from tests.formats.every_field import GRAPH, LIMITED, MODELS, SAMPLES
 from tests.support.command import partita, partition
 from tests.support.onnx_models import CPU, saved

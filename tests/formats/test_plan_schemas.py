@@ -6,9 +6,9 @@ from pathlib import Path
 import jsonschema
 import pytest
 
-from modelgraph.json_graph import JsonGraph
-from partitioners.plan import Plan
-from partitioners.problem_schema import StoredProblem
+from partita.bundles.problem_schema import StoredProblem
+from partita.modelgraph.json_graph import JsonGraph
+from partita.planning.plan import Plan
 from tests.support.command import partita
 
 SCHEMAS = Path(__file__).parents[2] / "docs" / "schemas"

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from modelgraph.errors import NoPlanError
-from partitioners.branch_parallel import BranchParallel
-from partitioners.greedy import GreedyFirstSupport
-from partitioners.planning import make_plan
+from partita.basics.errors import NoPlanError
+from partita.partitioners.branch_parallel import BranchParallel
+from partita.partitioners.greedy import GreedyFirstSupport
+from partita.planning.planner import make_plan
 from tests.support.search_problems import CPU, MB, Sketch, instances_by_node, random_problem
 
 NPUS = {"name": "npu", "count": 2, "ops": ["op"]}
@@ -134,5 +134,5 @@ def test_a_long_graph_needs_no_recursion():
 
 
 def test_importing_the_strategies_loads_no_compiler_or_solver():
-    code = "import sys, partitioners.cost_based; sys.exit('numba' in sys.modules or 'highspy' in sys.modules)"
+    code = "import sys, partita.partitioners.cost_based; sys.exit('numba' in sys.modules or 'highspy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

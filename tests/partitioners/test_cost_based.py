@@ -7,19 +7,19 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from modelgraph.errors import NoPlanError
-from partitioners import cost_based
-from partitioners.branch_parallel import BranchParallel
-from partitioners.cautions import fallback_alone
-from partitioners.cost_based import CostBased
-from partitioners.greedy import GreedyFirstSupport
-from partitioners.planning import make_plan, solve
-from partitioners.search.annealing import Aim, anneal
-from partitioners.search.coarsening import coarsened
-from partitioners.search.levels import Level
-from partitioners.search.network import room_of
-from partitioners.search.ranking import Ranking
-from partitioners.search.state import BEST, HANDOVERS, Draft, state_of
+from partita.basics.errors import NoPlanError
+from partita.partitioners import cost_based
+from partita.partitioners.branch_parallel import BranchParallel
+from partita.partitioners.cost_based import CostBased
+from partita.partitioners.greedy import GreedyFirstSupport
+from partita.partitioners.search.annealer.chain import Aim, anneal
+from partita.partitioners.search.annealer.levels import Level
+from partita.partitioners.search.annealer.network import room_of
+from partita.partitioners.search.annealer.state import BEST, HANDOVERS, Draft, state_of
+from partita.partitioners.search.coarse_graphs import coarsened
+from partita.partitioners.search.ranking import Ranking
+from partita.planning.cautions import fallback_alone
+from partita.planning.planner import make_plan, solve
 from tests.support.command import partita_process, partition, write_json
 from tests.support.search_problems import CPU, MB, Sketch, instances_by_node, random_problem
 
@@ -240,8 +240,13 @@ def test_an_interrupt_ends_a_long_search_and_its_threads():
     problem = random_problem(1, 200, "latency", most_instances=5, effort=1000)
     alarm = threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))
     problem.progress = lambda stage, done: done or alarm.start()
-    with pytest.raises(KeyboardInterrupt):
-        solve(problem, CostBased())
+    # A shell starts a background job with SIGINT ignored.
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            solve(problem, CostBased())
+    finally:
+        signal.signal(signal.SIGINT, inherited)
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("search")]
 
 

@@ -6,18 +6,18 @@ from pathlib import Path
 import numba
 import pytest
 
-from partitioners.search import compiling
+from partita.partitioners.search.annealer import compiler
 
 
 @pytest.fixture
 def folder_for_kernels(tmp_path, monkeypatch):
     """As it is chosen where neither the install nor the home can be written."""
     (tmp_path / "file").touch()
-    monkeypatch.setattr(compiling, "__file__", str(tmp_path / "file/compiling.py"))
+    monkeypatch.setattr(compiler, "__file__", str(tmp_path / "file/compiler.py"))
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file/cache"))
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    return compiling._cache_folder.__wrapped__
+    return compiler._cache_folder.__wrapped__
 
 
 def test_a_private_temporary_folder_is_the_last_choice(folder_for_kernels, tmp_path):
@@ -37,23 +37,23 @@ def doubled(number):
 
 @pytest.mark.parametrize("damaged", ["*.nbi", "*.nbc"])
 def test_a_damaged_cache_is_dropped(damaged, tmp_path, monkeypatch):
-    monkeypatch.setattr(compiling, "_cache_folder", lambda: str(tmp_path))
-    compiling.kernel(doubled)(1)
+    monkeypatch.setattr(compiler, "_cache_folder", lambda: str(tmp_path))
+    compiler.kernel(doubled)(1)
     (file,) = tmp_path.rglob(damaged)
     file.write_bytes(file.read_bytes()[:40])
-    assert compiling.kernel(doubled)(2) == 4
-    compiling.kernel(doubled)(1)
+    assert compiler.kernel(doubled)(2) == 4
+    compiler.kernel(doubled)(1)
     assert file.stat().st_size > 40
 
 
 def test_a_changed_import_of_a_kernel_gets_another_folder(tmp_path, monkeypatch):
-    sources = shutil.copytree(Path(compiling.__file__).parent, tmp_path / "search", ignore=lambda *_: ["__pycache__"])
-    monkeypatch.setattr(compiling, "__file__", str(sources / "compiling.py"))
+    sources = shutil.copytree(Path(compiler.__file__).parent, tmp_path / "search", ignore=lambda *_: ["__pycache__"])
+    monkeypatch.setattr(compiler, "__file__", str(sources / "compiler.py"))
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
-    folders = {compiling._cache_folder.__wrapped__()}
-    names = ["annealing", "moves", "state", "network", "array_tables", "compiling"]
+    folders = {compiler._cache_folder.__wrapped__()}
+    names = ["chain", "moves", "state", "network", "array_tables", "compiler"]
     for name in names:
         with (sources / f"{name}.py").open("a") as source:
             source.write("\n")
-        folders.add(compiling._cache_folder.__wrapped__())
+        folders.add(compiler._cache_folder.__wrapped__())
     assert len(folders) == len(names) + 1

@@ -2,12 +2,12 @@ import math
 
 import pytest
 
-from modelgraph.errors import NoPlanError
-from partitioners.cost_based import CostBased
-from partitioners.planning import solve
-from partitioners.search import exact, pieces
-from partitioners.search.clock import Clock
-from partitioners.search.ranking import Ranking
+from partita.basics.errors import NoPlanError
+from partita.partitioners.cost_based import CostBased
+from partita.partitioners.search import exact, node_sets
+from partita.partitioners.search.ranking import Ranking
+from partita.planning.clock import Clock
+from partita.planning.planner import solve
 from tests.support.brute_force import least_ms
 from tests.support.search_problems import CPU, MB, Sketch, random_problem
 
@@ -48,7 +48,7 @@ def test_the_subsets_of_a_wide_graph_count_as_steps(limit, monkeypatch):
     sketch = Sketch()
     for index in range(exact.MOST_NODES):
         sketch.add(f"n{index}", "x", size=MB)
-    looked_at, original = [], pieces.Pieces.of
+    looked_at, original = [], node_sets.NodeSets.of
 
     def counted(self, nodes):
         looked_at.append(nodes)
@@ -56,7 +56,7 @@ def test_the_subsets_of_a_wide_graph_count_as_steps(limit, monkeypatch):
         assert len(looked_at) < 10 or "max_memory_bytes" not in limit
         return original(self, nodes)
 
-    monkeypatch.setattr(pieces.Pieces, "of", counted)
+    monkeypatch.setattr(node_sets.NodeSets, "of", counted)
     devices = [{"name": "npu", "ops": "*", **limit}, {**CPU, **limit, "launch_ms": 100}]
     assert not exact.solve_exactly(Ranking(sketch.problem(devices)), 500, Clock(None))
 

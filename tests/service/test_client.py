@@ -11,8 +11,8 @@ import httpx
 import onnx
 import pytest
 
-from modelgraph.errors import InputError
-from service.http import connection
+from partita.api.client import connection
+from partita.basics.errors import InputError
 from tests.support.command import partita, partition, write_json
 from tests.support.http_requests import DEVICES, chain, layers
 from tests.support.server import Server, eventually, shared_server

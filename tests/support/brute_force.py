@@ -6,8 +6,8 @@ from functools import cache
 
 import numpy as np
 
-from partitioners.layout import Subgraph
-from partitioners.limits import violations
+from partita.planning.layout import Subgraph
+from partita.planning.limits.violations import violations
 
 
 def least_ms(problem):

@@ -7,7 +7,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-from service.cli.main import main
+from partita.cli.main import main
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 import random
 
-from modelgraph.trees import flatten
+from partita.modelgraph.trees import flatten
 from tests.support.command import partita, write_json
 
 CPU = {"name": "cpu", "ops": "*"}

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import onnx
 
-from devices.loading import devices_from
-from service.options import Options
-from service.partitioning import PartitionRequest, partition_into
+from partita.api.options import Options
+from partita.api.request import PartitionRequest, partition_into
+from partita.devices.devices_file import devices_from
 from tests.support.onnx_models import saved
 from tests.support.onnx_oracle import run_whole
 

@@ -2,12 +2,12 @@
 
 import random
 
-from devices.cost_tables import CostLayers
-from devices.loading import devices_from
-from devices.pricing import price_graph
-from modelgraph.graph import Graph, Node, Tensor
-from partitioners.options import PlanOptions
-from partitioners.problem import Problem
+from partita.devices.cost_tables import CostLayers
+from partita.devices.devices_file import devices_from
+from partita.devices.node_prices import price_graph
+from partita.modelgraph.graph import Graph, Node, Tensor
+from partita.planning.inputs.plan_options import PlanOptions
+from partita.planning.problem import Problem
 
 CPU = {"name": "cpu", "ops": "*"}
 MB = 1_000_000

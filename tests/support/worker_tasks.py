@@ -6,7 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-from service.jobs.worker import report_progress
+from partita.service.workers.worker import report_progress
 
 
 def crash():

@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnx import printer
 
-from modelgraph.errors import PartitaError
-from modelgraph.model import Piece, ReadOptions, Target
-from modelgraph.onnx_model.reading import read_onnx
-from modelgraph.progress import no_progress
+from partita.basics.errors import PartitaError
+from partita.basics.progress import no_progress
+from partita.modelgraph.model import Piece, ReadOptions, Target
+from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.command import partition
 from tests.support.onnx_models import floats, model_from, npu, refusal
 from tests.support.onnx_oracle import assert_same, run_bundle, run_whole

@@ -6,9 +6,9 @@ import numpy as np
 import onnx
 import pytest
 
-from modelgraph.model import Piece, ReadOptions, Target
-from modelgraph.onnx_model.reading import read_onnx
-from modelgraph.progress import no_progress
+from partita.basics.progress import no_progress
+from partita.modelgraph.model import Piece, ReadOptions, Target
+from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.onnx_cases import runnable_cases, with_dynamic_inputs, with_settings_frozen
 from tests.support.onnx_models import cut, npu, saved
 from tests.support.onnx_oracle import assert_same, contradictions, run_whole, session

@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelgraph.model import ReadOptions
-from modelgraph.onnx_model.reading import read_onnx
+from partita.modelgraph.model import ReadOptions
+from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.onnx_models import CPU, cut, floats, model_from, saved
 from tests.support.onnx_oracle import contradictions, run_whole, with_every_tensor_as_output
 

@@ -5,8 +5,8 @@ import pytest
 
 from benchmarks.real_model_subgraphs import ORT_SUBGRAPHS, nnapi_operator_names
 from benchmarks.real_models import download, inputs_for
-from modelgraph.model import ReadOptions
-from modelgraph.onnx_model.reading import read_onnx
+from partita.modelgraph.model import ReadOptions
+from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.onnx_models import cut, npu
 from tests.support.onnx_oracle import contradictions, run_whole, with_every_tensor_as_output
 

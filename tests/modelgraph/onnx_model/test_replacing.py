@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 from onnx import helper, numpy_helper
 
-from modelgraph.model import Piece, ReadOptions, Target
-from modelgraph.onnx_model.reading import read_onnx
-from modelgraph.onnx_model.replacing import Replacement
-from modelgraph.progress import no_progress
+from partita.basics.progress import no_progress
+from partita.modelgraph.model import Piece, ReadOptions, Target
+from partita.modelgraph.onnx_model.onnx_reader import read_onnx
+from partita.modelgraph.onnx_model.replacements import Replacement
 from tests.support.onnx_models import floats, model_from, saved
 from tests.support.onnx_oracle import assert_same, run_whole
 

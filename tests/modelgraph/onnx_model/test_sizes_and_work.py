@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from modelgraph.model import ReadOptions
-from modelgraph.onnx_model.reading import read_onnx
+from partita.modelgraph.model import ReadOptions
+from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.onnx_models import cut, floats, model_from, npu, saved
 
 HEADS = """g (float[batch,length,8] x) => (float[batch,length,2,4] y) {

@@ -9,11 +9,11 @@ import numpy as np
 import onnx
 import pytest
 
-from modelgraph.errors import InputError
-from modelgraph.model import Piece, ReadOptions, Target
-from modelgraph.onnx_model import writing
-from modelgraph.onnx_model.reading import external_data_files, onnx_digest, read_onnx
-from modelgraph.progress import no_progress
+from partita.basics.errors import InputError
+from partita.basics.progress import no_progress
+from partita.modelgraph.model import Piece, ReadOptions, Target
+from partita.modelgraph.onnx_model.files import piece_files
+from partita.modelgraph.onnx_model.onnx_reader import external_data_files, onnx_digest, read_onnx
 from tests.support.onnx_models import CPU, cut, floats, model_from, npu, refusal, saved
 from tests.support.onnx_oracle import run_whole
 
@@ -63,7 +63,7 @@ def test_a_weight_that_several_pieces_read_is_stored_once(tmp_path):
 
 
 def test_a_large_piece_gets_aligned_external_data(tmp_path, monkeypatch):
-    monkeypatch.setattr(writing, "LARGE_PIECE", 15_000)
+    monkeypatch.setattr(piece_files, "LARGE_PIECE", 15_000)
     result = cut(tmp_path, tied_model(), [CPU], X)
     assert result.plan["data_files"] == ["subgraph_000.onnx.data"]
     weights = result.piece(result.subgraphs[0]).graph.initializer
@@ -74,7 +74,7 @@ def test_a_large_piece_gets_aligned_external_data(tmp_path, monkeypatch):
 @pytest.mark.parametrize("is_external", [False, True])
 @pytest.mark.parametrize("large_piece", [0, 1 << 20])
 def test_large_weights_in_constants_bodies_and_float_data(tmp_path, monkeypatch, is_external, large_piece):
-    monkeypatch.setattr(writing, "LARGE_PIECE", large_piece)
+    monkeypatch.setattr(piece_files, "LARGE_PIECE", large_piece)
     model = model_from("""g (float[2,50] x, bool c) => (float[2,50] y) {
         k = Constant <value = float[1] {0}> ()  a = MatMul(x, k)
         y = If <then_branch = t () => (float[2,50] r) {

@@ -7,9 +7,9 @@ import onnx
 import psutil
 import pytest
 
-from service.http.server import listen
-from service.http.settings import Settings
-from service.store.entries import Store
+from partita.service.server import listen
+from partita.service.settings import Settings
+from partita.service.store.entries import Store
 from tests.support.command import partita
 from tests.support.http_requests import DEVICES, DEVICES_FILE, chain, graph_request, layers, post_model, problem
 from tests.support.server import Server, eventually

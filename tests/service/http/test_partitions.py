@@ -9,7 +9,7 @@ import onnx
 import psutil
 import pytest
 
-from service.options import Options
+from partita.api.options import Options
 from tests.support.command import partita, partition
 from tests.support.http_requests import ASYNC, DEVICES, DEVICES_FILE, chain, graph_request, layers, post_model, problem
 

@@ -2,9 +2,9 @@ import asyncio
 import zipfile
 from contextlib import closing
 
-from execution.bundle_writing import write_zip
-from service.jobs.backend import ZIP_FILE, Backend
-from service.store.entries import Store
+from partita.bundles.staged_output import write_zip
+from partita.service.jobs.backend import ZIP_FILE, Backend
+from partita.service.store.entries import Store
 
 
 def test_a_plan_that_is_deleted_while_it_is_zipped_downloads_and_leaves_no_zip(tmp_path, monkeypatch):
@@ -17,7 +17,7 @@ def test_a_plan_that_is_deleted_while_it_is_zipped_downloads_and_leaves_no_zip(t
             store.delete("plans", plan.id)
             write_zip(folder, target)
 
-        monkeypatch.setattr("service.jobs.backend.write_zip", delete_and_zip)
+        monkeypatch.setattr("partita.service.jobs.backend.write_zip", delete_and_zip)
         with bundle, asyncio.run(Backend(store, None, None, None, None).zip_of(plan, bundle)) as zipped:
             assert zipfile.Path(zipped.folder / ZIP_FILE, "plan.json").read_text() == "{}"
         assert (store.total_bytes, list(tmp_path.glob("zips/*"))) == (0, [])

@@ -4,9 +4,9 @@ import os
 import psutil
 import pytest
 
-from modelgraph.errors import PartitaError
-from service.jobs.pool import Pool
-from service.jobs.process import Caps, usable_memory
+from partita.basics.errors import PartitaError
+from partita.service.workers.pool import Pool
+from partita.service.workers.process import Caps, usable_memory
 from tests.support import worker_tasks
 
 MEMORY = 100 << 20

@@ -9,7 +9,7 @@ import onnx
 import pytest
 from playwright.sync_api import expect
 
-from service.examples import example_bytes
+from partita.api.examples import example_bytes
 from tests.support.awkward_names import AWKWARD_NAMES, awkward_case
 from tests.support.browser import chromium, opened
 from tests.support.command import partita, write_json

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from modelgraph.errors import InputError
-from service.store.database import MIGRATIONS, Database
-from service.store.entries import Store
+from partita.basics.errors import InputError
+from partita.service.store.database import MIGRATIONS, Database
+from partita.service.store.entries import Store
 
 BIG = 40_000
 
@@ -115,7 +115,7 @@ def test_no_publication_waits_for_that_batch_and_a_file_that_fails_it_stays_in_t
         if folder.name == name(0):
             raise OSError
 
-    monkeypatch.setattr("service.store.entries.sync_tree", slow_sync)
+    monkeypatch.setattr("partita.service.store.entries.sync_tree", slow_sync)
     with closing(Store(tmp_path, 10**6)) as store:
         for number in range(70):
             put(store, number).close()

@@ -1,0 +1,98 @@
+"""Reads devices from a path, an upload or parsed JSON, and expands presets and operator files into `ops`."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from partita.basics.errors import InputError, quoted
+from partita.basics.text_files import decode, parse_json, read_bytes
+from partita.basics.validation import validated
+from partita.devices.op_lists import parse_op_list
+from partita.devices.operator_names import check_operators
+from partita.devices.plain_yaml import parse_yaml
+from partita.devices.presets import preset_ops
+from partita.devices.spec import PRESET_NAMES, Device, DeviceList, OpRule, preset_hint
+
+__all__ = ["MAX_FILE_BYTES", "check_operators", "devices_from", "load_devices", "parse_devices"]
+
+MAX_FILE_BYTES = 16 * 2**20
+
+_FIELD = "devices"
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+
+def load_devices(source: str) -> DeviceList:
+    """The devices for a command line's path or preset name. A preset's name wins: write ./nnapi for a file."""
+    if source.strip().lower() in PRESET_NAMES:
+        return devices_from(source)
+    if not os.path.lexists(source) and re.fullmatch(r"[\w -]*", source):
+        message = f"{quoted(source)} is neither a devices file nor a preset.{preset_hint(source)}"
+        raise InputError("unknown-preset", message, _FIELD)
+    path = Path(source)
+    return _resolved(_parsed(read_bytes(path, _FIELD, MAX_FILE_BYTES)), path.parent)
+
+
+def parse_devices(data: bytes) -> DeviceList:
+    """The devices in an upload: YAML, JSON or a preset's name. It reads no path."""
+    if len(data) > MAX_FILE_BYTES:
+        message = f"The devices file is over the limit of {MAX_FILE_BYTES:,} bytes. Is it the right file?"
+        raise InputError("too-large", message, _FIELD)
+    return _resolved(_parsed(data), None)
+
+
+def devices_from(data: Any) -> DeviceList:
+    """The devices in parsed JSON: a list, an object with `devices`, or a preset's name. It reads no path."""
+    return _resolved(data, None)
+
+
+def _parsed(data: bytes) -> Any:
+    text = decode(data, _FIELD)
+    if not _JSON_START.match(text):
+        return parse_yaml(text, _FIELD)
+    try:
+        return parse_json(text, _FIELD)
+    except InputError as json_fault:
+        # YAML's flow style looks like JSON, and allows comments and trailing commas.
+        try:
+            return parse_yaml(text, _FIELD)
+        except InputError:
+            raise json_fault from None
+
+
+def _resolved(data: Any, folder: Path | None) -> DeviceList:
+    listed = validated(DeviceList, _whole_file(data), _FIELD, "The devices file")
+    return DeviceList(devices=[_expanded(device, folder) for device in listed.devices])
+
+
+def _whole_file(data: Any) -> Any:
+    if isinstance(data, dict) and isinstance(data.get("devices"), str) and len(data) == 1:
+        data = data["devices"]
+    if isinstance(data, str):
+        name = data.strip().lower()
+        if name not in PRESET_NAMES:
+            message = f"{quoted(data, 60)} is neither a list of devices nor a preset.{preset_hint(data)}"
+            raise InputError("unknown-preset", message, _FIELD)
+        return {"devices": [{"name": name, "preset": name}, {"name": "cpu", "ops": "*"}]}
+    if isinstance(data, list):
+        return {"devices": data}
+    if not isinstance(data, dict) or ("name" in data and "devices" not in data):
+        found = "is empty" if data is None else "holds no list of devices"
+        message = f'The devices file {found}. The shortest is: devices: [{{name: cpu, ops: "*"}}]'
+        raise InputError("bad-devices", message, _FIELD)
+    # Editors find the schema by "$schema"; "x-" keys hold YAML anchors, as in Compose files.
+    return {key: value for key, value in data.items() if key != "$schema" and not str(key).startswith("x-")}
+
+
+def _expanded(device: Device, folder: Path | None) -> Device:
+    more: list[str | OpRule] = list(preset_ops(device.preset)) if device.preset else []
+    if device.ops_file is not None:
+        if folder is None:
+            message = f"Device {quoted(device.name)} has an ops_file, which works only on the command line."
+            raise InputError("ops-file-refused", f"{message} List its operators under ops.", _FIELD)
+        if not device.ops_file.isprintable():
+            raise InputError("bad-devices", f"The ops_file {quoted(device.ops_file)} is not a path.", _FIELD)
+        path = folder / device.ops_file
+        more += parse_op_list(decode(read_bytes(path, "ops_file", MAX_FILE_BYTES), "ops_file"), str(path))
+    ops = "*" if device.ops == "*" else [*more, *device.ops]
+    return device.model_copy(update={"ops": ops, "preset": None, "ops_file": None})

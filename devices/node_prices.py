@@ -1,0 +1,101 @@
+"""Prices a graph's nodes on each device: from the graph itself, from cost tables, or by the roofline."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from partita.basics.errors import listed, quoted
+from partita.devices.cost_tables import CostLayers, CostTable, KindCosts, NodeKey, fastest, node_key
+from partita.devices.costs import DeviceCosts
+from partita.devices.spec import Device, DeviceList
+from partita.modelgraph.graph import Graph, Node
+
+FALLBACK_SPEEDS = {"gflops": 50.0, "memory_gb_per_s": 10.0}
+ACCELERATOR_SPEEDS = {"gflops": 1000.0, "memory_gb_per_s": 50.0}
+UNSTATED_COST_MS = 1.0
+
+_TRAITS = [name for name in Device.model_fields if name not in ("name", "count", "kind", "resources")]
+_Layer = tuple[str, KindCosts]
+
+
+def price_graph(graph: Graph, devices: DeviceList, layers: CostLayers) -> tuple[DeviceCosts, ...]:
+    """Each device's costs, in the devices' order."""
+    fallback = devices.devices[-1]
+    stacks = [_layers_for(device, layers) if graph.runnable else [] for device in devices.devices]
+    keys = [node_key(node) for node in graph.nodes] if any(stacks) else []
+    costs = [
+        _price(graph, keys, device, stack, FALLBACK_SPEEDS if _is_twin(device, fallback) else ACCELERATOR_SPEEDS)
+        for device, stack in zip(devices.devices, stacks, strict=True)
+    ]
+    costs[0] = replace(costs[0], warnings=(*_unused_tables(graph, devices, layers), *costs[0].warnings))
+    return tuple(costs)
+
+
+def roofline_ms(node: Node, gflops: float, memory_gb_per_s: float) -> float:
+    """The longer of its arithmetic and its memory traffic, which overlap (Williams et al., CACM 2009)."""
+    return 1e-6 * max(node.flops / gflops, node.accessed_bytes / memory_gb_per_s)
+
+
+def _is_twin(device: Device, fallback: Device) -> bool:
+    """Two cores listed apart are no faster than each other."""
+    return device is fallback or all(getattr(device, name) == getattr(fallback, name) for name in _TRAITS)
+
+
+def _layers_for(device: Device, layers: CostLayers) -> list[_Layer]:
+    """The layers that know the device, strongest first."""
+    named: list[tuple[str, Sequence[CostTable | None]]] = [
+        ("preferred", [layers.preferred]),
+        ("costs", layers.tables),
+        ("fallback", [layers.fallback]),
+    ]
+    found = [
+        (name, [kind for table in tables if table for kind in table.kinds if kind.prices(device)])
+        for name, tables in named
+    ]
+    return [(name, fastest(kinds)) for name, kinds in found if kinds]
+
+
+def _price(
+    graph: Graph, keys: list[NodeKey], device: Device, stack: list[_Layer], defaults: dict[str, float]
+) -> DeviceCosts:
+    measured = {cost.key: (cost.ms, name) for name, kind in reversed(stack) for cost in kind.nodes}
+    gflops = device.gflops or defaults["gflops"]
+    memory_gb_per_s = device.memory_gb_per_s or defaults["memory_gb_per_s"]
+    times, sources = [], []
+    for index, node in enumerate(graph.nodes):
+        if node.cost_ms is not None:
+            ms, source = node.cost_ms.get(device.name, UNSTATED_COST_MS), "cost_ms"
+        elif measured and keys[index] in measured:
+            ms, source = measured[keys[index]]
+        else:
+            ms, source = roofline_ms(node, gflops, memory_gb_per_s), "roofline"
+        times.append(ms)
+        sources.append(source)
+    priced_by = dict(Counter(sources))
+    unstated = {name: speed for name, speed in defaults.items() if getattr(device, name) is None}
+    stated: list[Device | KindCosts] = [device, *(kind for _, kind in stack)]
+    launch_ms = next((each.launch_ms for each in stated if each.launch_ms is not None), 0.0)
+    link = next((each.link for each in stated if each.link), None)
+    warnings = []
+    if measured and priced_by.keys() == {"roofline"}:
+        warnings.append(
+            f"The cost tables for {quoted(device.name)} hold none of this model's nodes, so the roofline priced them. "
+            "Give the --shape or --dim that was profiled, or profile again."
+        )
+    assumed = unstated if "roofline" in priced_by else {}
+    return DeviceCosts(tuple(times), launch_ms, link, priced_by, assumed, tuple(warnings))
+
+
+def _unused_tables(graph: Graph, devices: DeviceList, layers: CostLayers) -> list[str]:
+    tables = [table for table in (layers.preferred, *layers.tables, layers.fallback) if table]
+    if tables and not graph.runnable:
+        return ["The cost tables were not used: a JSON graph is priced by its nodes' cost_ms."]
+    warnings = []
+    for table in tables:
+        if not any(kind.prices(device) for kind in table.kinds for device in devices.devices):
+            kinds = listed(list(dict.fromkeys(kind.kind for kind in table.kinds))) or "no device"
+            warnings.append(
+                f"A cost table for {kinds} was not used: no device has that name or kind, with the runtime settings "
+                "that it was measured under. Set a device's kind, or profile again."
+            )
+    return list(dict.fromkeys(warnings))

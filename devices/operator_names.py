@@ -1,0 +1,56 @@
+"""Finds misspelt operators, which would otherwise send nodes to the fallback in silence."""
+
+from functools import cache
+
+from partita.basics.errors import InputError, did_you_mean, quoted
+from partita.devices.presets import preset_ops
+from partita.devices.spec import PRESET_NAMES, DeviceList, OpRule
+
+_ONNX_DOMAINS = frozenset({"", "ai.onnx.ml"})
+_RUNTIME_DOMAIN = "com.microsoft"
+
+
+def check_operators(devices: DeviceList, known: frozenset[str]) -> None:
+    """Refuse an operator that neither `known` nor onnxruntime has. In a vendor's domain, only a wrong letter case."""
+    folded = {name.casefold() for name in known}
+    for device in devices.devices:
+        for op in dict.fromkeys([*map(_name_of, [] if device.ops == "*" else device.ops), *device.except_ops]):
+            if op not in known and _is_misspelt(op, folded):
+                choices = known | _runtime_operators()
+                with_domain = [name for name in sorted(choices) if name.rpartition(":")[2] == op]
+                hint = did_you_mean(with_domain[0] if with_domain else op, choices)
+                fix = hint or " Use ONNX's operator names, and DOMAIN:Name for others."
+                message = f"Device {quoted(device.name)} lists the unknown operator {quoted(op)}.{fix}"
+                raise InputError("unknown-operator", message, "devices")
+
+
+def _name_of(entry: str | OpRule) -> str:
+    return entry if isinstance(entry, str) else entry.op
+
+
+def _is_misspelt(op: str, folded: set[str]) -> bool:
+    domain = op.rpartition(":")[0]
+    if domain not in _ONNX_DOMAINS and domain != _RUNTIME_DOMAIN:
+        return op.casefold() in folded
+    if op in _preset_operators() or op in _runtime_operators():
+        return False
+    return domain in _ONNX_DOMAINS or bool(_runtime_operators())
+
+
+@cache
+def _preset_operators() -> frozenset[str]:
+    try:
+        return frozenset(_name_of(entry) for name in PRESET_NAMES for entry in preset_ops(name))
+    except InputError:
+        return frozenset()
+
+
+@cache
+def _runtime_operators() -> frozenset[str]:
+    """Empty where onnxruntime's build doesn't list them. Only an unusual name pays for the import."""
+    try:
+        from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
+    except ImportError:
+        return frozenset()
+    schemas = [schema for schema in get_all_operator_schema() if schema.domain in ("", _RUNTIME_DOMAIN)]
+    return frozenset(f"{schema.domain}:{schema.name}".removeprefix(":") for schema in schemas)

@@ -1,0 +1,189 @@
+"""What would make a plan better, found by planning again with each change."""
+
+from collections.abc import Iterator
+from itertools import chain, zip_longest
+from typing import NamedTuple
+
+from partita.analysis.advice.other_strategies import better_strategies
+from partita.analysis.advice.proposals import (
+    Proposal,
+    device_proposal,
+    dropped_constraints,
+    fixed_shapes,
+    raised_limits,
+    rewriting,
+)
+from partita.analysis.advice.replanner import Outcome, Replanner
+from partita.analysis.advice.support_gaps import Gaps, Lift
+from partita.analysis.phrases import some
+from partita.analysis.results import Advice, Suggestion
+from partita.basics.errors import PartitaError, printable, quoted
+from partita.basics.progress import Progress, no_progress
+from partita.basics.quantities import counted, duration
+from partita.bundles.opened_plan import OpenedPlan
+from partita.devices.spec import PRESET_NAMES
+
+MAX_REPLANS = 20
+_SCREENING_WORK = 300_000
+_REPLANNING_WORK = 150_000
+_FEWEST_TRIALS, _MOST_TRIALS = 4, 200
+_MOST_DEVICES = 8
+_SHARE_FOR_SINGLES = 0.7
+# A set is worth naming if this share of its time, or half of its subgraphs, comes only from having all of it.
+_TOGETHER = 0.1
+_NOTICEABLY = 1.01
+_ROUNDING = 1e-9
+_BASES = ("replanned", "screened", "estimate")
+
+
+class _Trial(NamedTuple):
+    proposal: Proposal
+    suggestion: Suggestion
+
+
+def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | None = None) -> Advice:
+    """Work is counted, so a plan always gets the same advice.
+
+    `replan` is how many of the best screened changes get a full search. The default is what a few seconds allow.
+    """
+    adviser = _Adviser(opened, progress)
+    problem = opened.problem
+    trials = adviser.support_trials()
+    others = chain(raised_limits(problem), dropped_constraints(problem), fixed_shapes(problem), rewriting(problem))
+    trials += filter(None, map(adviser.tried, others))
+    suggestions = adviser.confirmed([trial for trial in trials if _helps(trial.suggestion)], replan)
+    for name, outcome in better_strategies(opened, search=bool(replan)):
+        flag = f"--partitioner {name}"
+        proposal = Proposal("strategy", f"Use the {name} partitioner", f"Add {flag}.", lambda: problem, flags=[flag])
+        suggestions.append(adviser.suggestion(proposal, outcome))
+    suggestions.sort(key=lambda each: (_BASES.index(each.basis), -each.gain_ms, -each.subgraphs_saved))
+    alone = opened.plan.predicted.fallback_alone_ms
+    return Advice(
+        plan_id=opened.plan.id,
+        objective=problem.objective,
+        ms=opened.ms,
+        subgraphs=len(opened.layout),
+        fallback_alone_ms=alone,
+        warnings=list(_warnings(opened.ms, alone, suggestions)),
+        suggestions=suggestions,
+        notes=[*adviser.notes, *_notes(opened, suggestions)],
+    )
+
+
+def _helps(suggestion: Suggestion) -> bool:
+    return suggestion.gain_ms > 0 or (suggestion.gain_ms == 0 and suggestion.subgraphs_saved > 0)
+
+
+class _Adviser:
+    def __init__(self, opened: OpenedPlan, progress: Progress) -> None:
+        self._opened = opened
+        self._progress = progress
+        self._replanner = Replanner(opened)
+        self.notes: list[str] = []
+        if self._replanner.partitioner is None:
+            name = quoted(opened.problem.options.partitioner)
+            self.notes.append(f"The partitioner {name} was not run: advice loads only installed ones.")
+
+    def suggestion(self, proposal: Proposal, outcome: Outcome) -> Suggestion:
+        opened = self._opened
+        gain = opened.ms - outcome.ms
+        is_guess = proposal.kind in ("static-shapes", "rewrite") or opened.problem.options.rewrite
+        return Suggestion(
+            kind=proposal.kind,
+            title=proposal.title,
+            how=proposal.how,
+            change=proposal.change,
+            flags=proposal.flags,
+            basis="estimate" if is_guess else outcome.basis,
+            after_ms=outcome.ms,
+            gain_ms=gain if abs(gain) > _ROUNDING * opened.ms else 0.0,
+            subgraphs=len(outcome.layout),
+            subgraphs_saved=len(opened.layout) - len(outcome.layout),
+        )
+
+    def tried(self, proposal: Proposal) -> _Trial | None:
+        try:
+            outcome = self._replanner.screened(proposal.problem())
+        except PartitaError:
+            return None
+        return _Trial(proposal, self.suggestion(proposal, outcome)) if outcome else None
+
+    def _lifted(self, gaps: Gaps, lifts: frozenset[Lift]) -> _Trial | None:
+        return self.tried(device_proposal(self._opened.problem, "support", gaps.title(lifts), gaps.change(lifts)))
+
+    def support_trials(self) -> list[_Trial]:
+        accelerators = range(len(self._opened.problem.devices.devices) - 1)
+        devices = [Gaps(self._opened, index) for index in accelerators[:_MOST_DEVICES]]
+        singles = _in_turns([[(gaps, lifts) for lifts in gaps.singles()] for gaps in devices])
+        sets = _in_turns([[(gaps, lifts) for lifts in gaps.sets()] for gaps in devices])
+        self._replanner.choose_screen(len(singles) + len(sets) + 1, _SCREENING_WORK)
+        most = min(_MOST_TRIALS, max(_FEWEST_TRIALS, int(_SCREENING_WORK / self._replanner.screen_work)))
+        queue = singles[: max(round(most * _SHARE_FOR_SINGLES), most - len(sets))]
+        queue += sorted(sets[: most - len(queue)], key=lambda each: len(each[1]))
+        kept: list[tuple[Gaps, frozenset[Lift], _Trial]] = []
+        for done, (gaps, lifts) in enumerate(queue):
+            self._progress("advising", done / len(queue))
+            parts = [(less, trial.suggestion) for owner, less, trial in kept if owner is gaps and less < lifts]
+            if (trial := self._lifted(gaps, lifts)) and (len(lifts) == 1 or _pays_together(trial.suggestion, parts)):
+                kept.append((gaps, lifts, trial))
+        if useless := [lift.op for _, lifts, each in kept for lift in lifts if lift.op and not _helps(each.suggestion)]:
+            self.notes.append(printable(f"Alone, these showed no gain: {some(list(dict.fromkeys(useless)), 12)}."))
+        if skipped := len(singles) + len(sets) - len(queue):
+            self.notes.append(f"To bound the work, {counted(skipped, 'less promising change')} went untried.")
+        if devices and len(lifts := devices[0].everything()) > 1 and (trial := self._lifted(devices[0], lifts)):
+            whole, name = trial.suggestion, printable(devices[0].device.name)
+            figures = f"{duration(whole.after_ms)} in {counted(whole.subgraphs, 'subgraph')}"
+            self.notes.append(f"With the {len(lifts)} gaps of {name} all closed: {figures} ({whole.basis}).")
+        return [trial for _, _, trial in kept]
+
+    def confirmed(self, trials: list[_Trial], replan: int | None) -> list[Suggestion]:
+        """The best screened ones are planned in full."""
+        left = min(MAX_REPLANS, int(_REPLANNING_WORK / self._replanner.full_work)) if replan is None else replan
+        suggestions = []
+        for proposal, suggestion in sorted(trials, key=lambda trial: -trial.suggestion.gain_ms):
+            if left and suggestion.basis == "screened" and self._replanner.partitioner:
+                left -= 1
+                self._progress("planning again", None)
+                if not (outcome := self._replanner.in_full(proposal.problem())):
+                    continue
+                suggestion = self.suggestion(proposal, outcome)
+            suggestions.append(suggestion)
+        return list(filter(_helps, suggestions))
+
+
+def _in_turns(lists: list[list[tuple[Gaps, frozenset[Lift]]]]) -> list[tuple[Gaps, frozenset[Lift]]]:
+    return [item for turn in zip_longest(*lists) for item in turn if item]
+
+
+def _pays_together(whole: Suggestion, parts: list[tuple[frozenset[Lift], Suggestion]]) -> bool:
+    """Whether a set beats both its operators' own gains added up, and each smaller set in it."""
+    singles = [part for lifts, part in parts if len(lifts) == 1]
+    ms = max([sum(max(0.0, part.gain_ms) for part in singles), *(part.gain_ms for _, part in parts)])
+    saved = max([sum(max(0, part.subgraphs_saved) for part in singles), *(part.subgraphs_saved for _, part in parts)])
+    return _helps(whole) and (ms < (1 - _TOGETHER) * whole.gain_ms or 2 * saved < whole.subgraphs_saved)
+
+
+def _warnings(ms: float, alone: float | None, suggestions: list[Suggestion]) -> Iterator[str]:
+    if alone is not None and ms > _NOTICEABLY * alone:
+        yield f"This plan is predicted slower than the fallback alone: {duration(ms)} against {duration(alone)}."
+    by_operators = max((each.gain_ms for each in suggestions if _adds_ops(each)), default=0.0)
+    for each in suggestions:
+        # These rank low for being unsure, and yet take only a flag.
+        if each.flags and each.basis != "replanned" and each.gain_ms > _NOTICEABLY * by_operators:
+            gain = f"about {duration(each.gain_ms)}"
+            yield f"{each.title}: that should gain {gain}, more than any new operator. {each.how}"
+
+
+def _adds_ops(suggestion: Suggestion) -> bool:
+    return suggestion.kind == "support" and bool(suggestion.change and not suggestion.change.remove_fields)
+
+
+def _notes(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str]:
+    devices = opened.problem.devices.devices
+    change = next((each.change for each in suggestions if each.change and each.change.add_ops), None)
+    if change and [device.name for device in devices] == [change.device, "cpu"] and change.device in PRESET_NAMES:
+        name, ops = change.device, ", ".join(map(quoted, change.add_ops))
+        file = f'devices: [{{name: {name}, preset: {name}, ops: [{ops}]}}, {{name: cpu, ops: "*"}}]'
+        yield f"To extend the preset, write a devices file: {file}"
+    if opened.problem.options.rewrite and suggestions:
+        yield "These figures keep the plan's rewrites. With the change, --rewrite may choose others."

@@ -1,0 +1,60 @@
+"""What the other built-in strategies would make of a plan's problem."""
+
+from collections.abc import Iterator
+
+from partita.analysis.advice.replanner import (
+    BRANCH_PARALLEL,
+    COST_BASED,
+    GREEDY,
+    Outcome,
+    best_of,
+    replanned,
+    work_to_plan,
+)
+from partita.analysis.relocation import Relocator
+from partita.bundles.opened_plan import OpenedPlan
+from partita.partitioners.registry import find_strategy
+from partita.planning.layout import Layout, Subgraph
+
+_WORK = 100_000
+_NOTICEABLY = 0.99
+
+
+def better_strategies(opened: OpenedPlan, search: bool) -> Iterator[tuple[str, Outcome]]:
+    """Each one that beats the plan and the simpler ones. Without `search`, cost-based runs only on small graphs."""
+    problem, best = opened.problem, opened.ms
+    own = problem.options.partitioner
+    if own == COST_BASED:
+        return
+    layouts: list[Layout] = []
+    for name in (GREEDY, BRANCH_PARALLEL, COST_BASED):
+        if name == own:
+            continue
+        if name == GREEDY or search or work_to_plan(problem, name) <= _WORK:
+            outcome = replanned(problem, find_strategy(name).create())
+        else:
+            outcome = best_of(problem, _only_what_pays(opened), layouts) if name == COST_BASED else None
+        if outcome:
+            layouts.append(outcome.layout)
+            if outcome.ms < _NOTICEABLY * best:
+                best = outcome.ms
+                yield name, outcome
+
+
+def _only_what_pays(opened: OpenedPlan) -> list[Layout]:
+    """The fallback alone, and the plan with each subgraph that costs more than it saves given to the fallback."""
+    problem = opened.problem
+    fallback = problem.fallback
+    relocator = Relocator(problem, opened.layout)
+    moves = {
+        node: fallback
+        for instance, nodes in relocator.layout
+        if not problem.instances[instance].is_fallback
+        and all(fallback in problem.allowed[node] for node in nodes)
+        and sum(relocator.time_changes(nodes, fallback).values()) < 0
+        for node in nodes
+    }
+    layouts = relocator.layouts(moves) if moves else []
+    if all(fallback in allowed for allowed in problem.allowed):
+        layouts.append([Subgraph(fallback, range(len(problem.nodes)))])
+    return layouts

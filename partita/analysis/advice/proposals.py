@@ -1,0 +1,105 @@
+"""The changes that advice tries, other than to a device's support."""
+
+import shlex
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from partita.analysis.advice.static_shapes import with_fixed_inputs
+from partita.analysis.advice.support_gaps import changed_devices, instruction, keeping_speeds
+from partita.analysis.phrases import op_counts
+from partita.analysis.results import DeviceChange, Kind
+from partita.basics.errors import NoPlanError, printable, quoted
+from partita.basics.quantities import size
+from partita.planning.cautions import shape_flags
+from partita.planning.limits.remedies import limits_of, taken
+from partita.planning.limits.repair import fit
+from partita.planning.problem import Problem
+
+_MOST_PINS = 4
+_MOST_LIMITED_DEVICES = 4
+
+
+@dataclass(frozen=True, slots=True)
+class Proposal:
+    kind: Kind
+    title: str
+    how: str
+    problem: Callable[[], Problem]
+    """Made when it is tried, and not kept: a large graph's is large."""
+    change: DeviceChange | None = None
+    flags: list[str] = field(default_factory=list)
+
+
+def device_proposal(problem: Problem, kind: Kind, title: str, change: DeviceChange) -> Proposal:
+    change = keeping_speeds(problem, change)
+    changed = partial(problem.with_devices, changed_devices(problem.devices, change))
+    return Proposal(kind, title, instruction(change), changed, change)
+
+
+def raised_limits(problem: Problem) -> Iterator[Proposal]:
+    """For each accelerator: its limits, raised to what it needs to take all that it may."""
+    limited = [(index, device) for index, device in enumerate(problem.devices.devices[:-1]) if limits_of(device)]
+    for index, device in limited[:_MOST_LIMITED_DEVICES]:
+        stated = limits_of(device)
+        free = problem.with_devices(
+            changed_devices(problem.devices, DeviceChange(device=device.name, remove_fields=stated))
+        )
+        try:
+            layout = fit(free, [allowed[0] for allowed in free.allowed]).layout
+        except NoPlanError:
+            continue
+        needed = {name: taken(free, layout, index, name) for name in stated}
+        if raised := {name: needed[name] for name in stated if needed[name] > getattr(device, name)}:
+            amounts = [f"{name} to {size(value) if 'bytes' in name else value}" for name, value in raised.items()]
+            title = printable(f"Raise {' and '.join(amounts)} on {device.name}")
+            yield device_proposal(problem, "limit", title, DeviceChange(device=device.name, set_fields=dict(raised)))
+    for device in problem.devices.devices[:-1][:_MOST_LIMITED_DEVICES]:
+        if (device.min_subgraph_size or 1) > 1:
+            change = DeviceChange(device=device.name, set_fields={"min_subgraph_size": 1})
+            yield device_proposal(problem, "limit", printable(f"Allow small subgraphs on {device.name}"), change)
+
+
+def dropped_constraints(problem: Problem) -> Iterator[Proposal]:
+    options = problem.options
+
+    def without(title: str, flag: str, **update: Any) -> Proposal:
+        changed = options.model_copy(update=update)
+        made = partial(Problem, problem.graph, problem.devices, problem.costs, changed, topology=problem.topology)
+        return Proposal("constraint", title, printable(f"Leave out {flag}."), made)
+
+    for pin in list(dict.fromkeys(options.pin))[:_MOST_PINS]:
+        others = [other for other in options.pin if other != pin]
+        yield without(f"Drop the pin {quoted(pin)}", f"--pin {shlex.quote(pin)}", pin=others)
+    if options.partition_config:
+        yield without("Drop the partition config", "--partition-config", partition_config="")
+    if options.min_subgraph_size > 1:
+        yield without("Allow small subgraphs", "--min-subgraph-size", min_subgraph_size=1)
+
+
+def rewriting(problem: Problem) -> Iterator[Proposal]:
+    """As if each device supported the nodes that could be rewritten for it, in the time that they would take whole."""
+    if not problem.graph.runnable or problem.options.rewrite:
+        return
+    # The rules' catalog is large, and no JSON graph needs it.
+    from partita.rewrites.choice.prospects import rewritable_nodes
+
+    *accelerators, fallback = problem.devices.devices
+    found = [rewritable_nodes(problem.graph, device) for device in accelerators]
+    ops = Counter(node.op for node in problem.nodes if any(node.name in names for names in found))
+    if ops:
+        devices = [
+            device.model_copy(update={"nodes": [*device.nodes, *names]})
+            for device, names in zip(accelerators, found, strict=True)
+        ]
+        made = partial(problem.with_devices, problem.devices.model_copy(update={"devices": [*devices, fallback]}))
+        title = printable(f"Rewrite {op_counts(dict(ops.most_common()))} into supported operators")
+        yield Proposal("rewrite", title, "Add --rewrite.", made, flags=["--rewrite"])
+
+
+def fixed_shapes(problem: Problem) -> Iterator[Proposal]:
+    if problem.graph.runnable and (flags := shape_flags(problem.graph)):
+        how = printable(f"Add {' '.join(flags)}, with your own sizes.")
+        yield Proposal("static-shapes", "Fix the inputs' shapes", how, partial(with_fixed_inputs, problem), flags=flags)

@@ -1,0 +1,64 @@
+"""A guess, without the model, at the planning graph that fixed input shapes would give."""
+
+from dataclasses import replace
+
+from partita.modelgraph.graph import Graph, Node, Tensor
+from partita.planning.problem import Problem
+
+_READ_ONLY_SHAPES = ("Shape", "Size")
+
+
+def with_fixed_inputs(problem: Problem) -> Problem:
+    """Sizes that follow from the inputs' become the assumed ones, and the arithmetic on them is folded away."""
+    graph = problem.graph
+    unfixable = _sized_by_data(graph)
+    outputs = set(graph.outputs)
+    folded: set[str] = set()
+
+    def fixed(tensor: Tensor) -> Tensor:
+        if tensor.name in folded:
+            return replace(tensor, shape=tensor.assumed_shape, constant=True)
+        return tensor if tensor.is_static or tensor.name in unfixable else replace(tensor, shape=tensor.assumed_shape)
+
+    def rebuilt(node: Node) -> Node:
+        return replace(
+            node,
+            inputs=tuple(name for name in node.inputs if name not in folded),
+            weights=(*node.weights, *(name for name in node.inputs if name in folded)),
+            operands=tuple(tensor and fixed(tensor) for tensor in node.operands),
+            results=tuple(tensor and fixed(tensor) for tensor in node.results),
+            body=tuple(map(rebuilt, node.body)) if unfixable.isdisjoint(node.inputs + node.outputs) else node.body,
+        )
+
+    kept = []
+    for position, node in enumerate(graph.nodes):
+        is_known = unfixable.isdisjoint(node.inputs) if node.op in _READ_ONLY_SHAPES else folded.issuperset(node.inputs)
+        if node.inputs and is_known and not node.body and outputs.isdisjoint(node.outputs):
+            folded.update(node.outputs)
+        else:
+            kept.append(position)
+    smaller = replace(
+        graph,
+        nodes=tuple(rebuilt(graph.nodes[position]) for position in kept),
+        tensors={name: fixed(tensor) for name, tensor in graph.tensors.items()},
+    )
+    costs = [replace(cost, node_ms=tuple(cost.node_ms[position] for position in kept)) for cost in problem.costs]
+    return Problem(smaller, problem.devices, costs, problem.options)
+
+
+def _sized_by_data(graph: Graph) -> set[str]:
+    """The tensors with a size that some input's values decide, as after a NonZero."""
+    given = {size for name in graph.inputs for size in graph.tensors[name].shape or () if isinstance(size, str)}
+    guessed = graph.assumed_dimensions.keys() - given
+    sources = {name.rpartition("[")[0] for name in guessed}
+    downstream: set[str] = set()
+    found = set()
+    for node in graph.nodes:
+        follows = not downstream.isdisjoint(node.inputs)
+        for name in node.outputs:
+            shape = graph.tensors[name].shape
+            if follows or name in sources or not guessed.isdisjoint(shape or ()):
+                downstream.add(name)
+                if shape is None or not all(isinstance(size, int) or size in given for size in shape):
+                    found.add(name)
+    return found

@@ -1,0 +1,142 @@
+"""The gaps in a device's support, and the edits to the devices file that close them."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+from typing import Literal, NamedTuple
+
+from partita.analysis.phrases import some
+from partita.analysis.relocation import connected_runs
+from partita.analysis.results import DeviceChange
+from partita.basics.errors import printable
+from partita.basics.field_types import operator_name
+from partita.bundles.opened_plan import OpenedPlan
+from partita.devices.cost_tables import CostLayers
+from partita.devices.node_prices import price_graph
+from partita.devices.spec import Device, DeviceList
+from partita.devices.support import Support
+from partita.modelgraph.graph import Node
+from partita.planning.layout import assignment_of
+from partita.planning.problem import Problem
+
+_LARGEST_SET = 8
+
+
+class Lift(NamedTuple):
+    """One thing for a device to learn."""
+
+    kind: Literal["op", "dynamic-shape", "opset"]
+    op: str = ""
+
+
+class Gaps:
+    """What keeps the nodes that other devices run off one device."""
+
+    def __init__(self, opened: OpenedPlan, device_index: int) -> None:
+        self._opened = opened
+        problem = opened.problem
+        self.device = problem.devices.devices[device_index]
+        self._support = Support(self.device)
+        self._any_op = Support(
+            self.device.model_copy(update={"ops": "*", "except_ops": [], "static_shapes_only": False})
+        )
+        self._by_shape = Support(Device(name="any", ops="*", static_shapes_only=self.device.static_shapes_only))
+        self._by_op = Support(self.device.model_copy(update={"static_shapes_only": False}))
+        self._where = [problem.instances[instance] for instance in assignment_of(opened.layout)]
+        self._outside = [node for node, at in enumerate(self._where) if at.device_index != device_index]
+        self._needs = {node: needs for node in self._outside if (needs := frozenset(self._of(problem.nodes[node])))}
+
+    def _of(self, node: Node) -> Iterator[Lift]:
+        if self._support.refusal(node) is None:
+            return
+        for inner in (node, *(inner for inner in node.body if inner.op != "Constant")):
+            if self._by_op.refusal(replace(inner, body=(), obstacles={})):
+                yield Lift("op", operator_name(inner.op))
+        if self._any_op.refusal(node):
+            yield Lift("opset")
+        if self._by_shape.refusal(node):
+            yield Lift("dynamic-shape")
+
+    def everything(self) -> frozenset[Lift]:
+        return frozenset().union(*self._needs.values())
+
+    def singles(self) -> list[frozenset[Lift]]:
+        """Each lift that is all that some node needs, the most promising first."""
+        return [lifts for lifts in self._ranked([[node] for node in self._needs]) if len(lifts) == 1]
+
+    def sets(self) -> list[frozenset[Lift]]:
+        """What one node, a connected run of nodes or a whole subgraph needs, the most promising first."""
+        topology = self._opened.problem.topology
+        runs = [
+            *([node] for node in self._needs),
+            *connected_runs(topology, self._needs),
+            *connected_runs(topology, self._outside),
+            *(list(nodes) for _, nodes in self._opened.layout),
+        ]
+        return [lifts for lifts in self._ranked(runs) if 1 < len(lifts) <= _LARGEST_SET]
+
+    def _ranked(self, runs: list[list[int]]) -> list[frozenset[Lift]]:
+        """By the share of the time and of the runs that need just those lifts."""
+        promise: dict[frozenset[Lift], float] = {}
+        total = sum(self._opened.timing.busy_ms) or 1.0
+        for run in runs:
+            refused = [node for node in run if node in self._needs]
+            lifts = frozenset().union(*(self._needs[node] for node in refused))
+            ms = sum(self._where[node].node_ms[node] for node in refused)
+            promise[lifts] = promise.get(lifts, 0.0) + ms / total + 1 / len(runs)
+        return sorted(promise, key=lambda lifts: (-promise[lifts], sorted(lifts)))
+
+    def change(self, lifts: Collection[Lift]) -> DeviceChange:
+        device = self.device
+        ops = sorted(lift.op for lift in lifts if lift.kind == "op")
+        fields = ["static_shapes_only"] if Lift("dynamic-shape") in lifts else []
+        if Lift("opset") in lifts:
+            fields += [name for name in ("opset", "max_ir_version") if getattr(device, name) is not None]
+        return DeviceChange(
+            device=device.name,
+            add_ops=[] if device.ops == "*" else [op for op in ops if op not in device.ops],
+            remove_except_ops=[op for op in ops if op in device.except_ops],
+            remove_fields=fields,
+        )
+
+    def title(self, lifts: Collection[Lift]) -> str:
+        ruled = {entry.op for entry in self.device.ops if not isinstance(entry, str)}
+        others = {"dynamic-shape": "dynamic shapes", "opset": "the model's own opset"}
+        parts = [others.get(kind) or (f"all forms of {op}" if op in ruled else op) for kind, op in sorted(lifts)]
+        count = Counter(needs.issubset(lifts) for needs in self._needs.values())[True]
+        nodes = f"{count:,} more {'node' if count == 1 else 'nodes'}"
+        return printable(f"Support {some(parts, _LARGEST_SET)} on {self.device.name} ({nodes})")
+
+
+def changed_devices(devices: DeviceList, change: DeviceChange) -> DeviceList:
+    def changed(device: Device) -> Device:
+        return device.model_copy(
+            update={
+                "ops": "*" if device.ops == "*" else [*device.ops, *change.add_ops],
+                "except_ops": [op for op in device.except_ops if op not in change.remove_except_ops],
+                **{name: Device.model_fields[name].default for name in change.remove_fields},
+                **change.set_fields,
+            }
+        )
+
+    listed = [changed(device) if device.name == change.device else device for device in devices.devices]
+    return devices.model_copy(update={"devices": listed})
+
+
+def keeping_speeds(problem: Problem, change: DeviceChange) -> DeviceChange:
+    """A device that differs from the fallback is assumed to be faster. An edit that ends that states the speeds."""
+    index = [device.name for device in problem.devices.devices].index(change.device)
+    sample = replace(problem.graph, nodes=problem.graph.nodes[:1])
+    assumed = problem.costs[index].assumed
+    after = price_graph(sample, changed_devices(problem.devices, change), CostLayers())[index].assumed
+    if not assumed or after == assumed:
+        return change
+    return change.model_copy(update={"set_fields": {**change.set_fields, **assumed}})
+
+
+def instruction(change: DeviceChange) -> str:
+    steps = [f"add {', '.join(change.add_ops)} to ops"] if change.add_ops else []
+    steps += [f"take {', '.join(change.remove_except_ops)} out of except_ops"] if change.remove_except_ops else []
+    steps += [f"remove {name}" for name in change.remove_fields]
+    steps += [f"set {name}: {value}" for name, value in change.set_fields.items()]
+    return printable(f"In the devices file, under {change.device}: {'; '.join(steps)}.")

@@ -1,0 +1,47 @@
+"""The figures by which strategies are compared."""
+
+from partita.planning.inputs.plan_options import Objective
+from partita.planning.plan import Plan, Record
+
+
+class Figures(Record):
+    latency_ms: float
+    period_ms: float
+    subgraphs: int
+    fallback_nodes: int
+    moved_bytes: int
+    """Passed between subgraphs on different instances, in one request."""
+
+
+class StrategyResult(Record):
+    partitioner: str
+    figures: Figures | None = None
+    error: str | None = None
+    """Why it has no figures."""
+    planning_s: float = 0.0
+
+
+class Comparison(Record):
+    objective: Objective
+    results: list[StrategyResult]
+    best: str
+    """The partitioner with the least objective, and then the fewest subgraphs."""
+    lower_bound_ms: float
+    """The best that any of them proved."""
+    fallback_alone: Figures | None = None
+    """Null where that is no valid plan."""
+
+
+def figures_of(plan: Plan) -> Figures:
+    devices = [subgraph.device for subgraph in plan.subgraphs]
+    return Figures(
+        latency_ms=plan.predicted.latency_ms,
+        period_ms=plan.predicted.period_ms,
+        subgraphs=len(plan.subgraphs),
+        fallback_nodes=sum(instance.nodes for instance in plan.instances if instance.fallback),
+        moved_bytes=sum(
+            tensor.bytes * len({devices[reader] for reader in tensor.readers} - {devices[tensor.writer]})
+            for tensor in plan.tensors
+            if tensor.role == "internal" and tensor.writer is not None
+        ),
+    )

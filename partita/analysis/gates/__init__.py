@@ -1,0 +1,1 @@
+"""Conditions on a plan that fail a build."""

@@ -1,0 +1,67 @@
+"""Finds the nodes that fall back in a plan and didn't in an earlier one, without trusting their names."""
+
+import difflib
+from collections import Counter
+from typing import NamedTuple
+
+from partita.planning.plan import Plan
+
+# Aligning takes quadratic time at worst.
+_LONGEST_ALIGNED = 2000
+
+
+class _Fallen(NamedTuple):
+    name: str
+    op: str
+    context: str
+
+
+def added_fallback_nodes(old: Plan, new: Plan, factor: float) -> dict[str, str]:
+    """For each operator that falls back over `factor` times as often: the additional nodes, with their operator."""
+    before, after = _fallen(old), _fallen(new)
+    counts = Counter(node.op for node in before)
+    blamed = {}
+    for op, count in Counter(node.op for node in after).items():
+        if count > counts[op] * factor:
+            gone, come = _unmatched(
+                [node for node in before if node.op == op], [node for node in after if node.op == op]
+            )
+            # A neighbour of an inserted node keeps the half of its context that faces away from it.
+            halves = {half for node in gone for half in enumerate(node.context.split("-"))}
+            come.sort(key=lambda node: len(halves.intersection(enumerate(node.context.split("-")))))
+            blamed.update({node.name: op for node in come[: count - counts[op]]})
+    return blamed
+
+
+def _fallen(plan: Plan) -> list[_Fallen]:
+    fallbacks = {instance.name for instance in plan.instances if instance.fallback}
+    return [
+        _Fallen(*node)
+        for subgraph in plan.subgraphs
+        if subgraph.device in fallbacks
+        for node in zip(subgraph.nodes, subgraph.ops, subgraph.contexts or subgraph.ops, strict=False)
+    ]
+
+
+def _unmatched(before: list[_Fallen], after: list[_Fallen]) -> tuple[list[_Fallen], list[_Fallen]]:
+    """The nodes of each list that have no counterpart, by context and then by position, in the other."""
+    for _ in range(2):
+        pairs = zip(before, after, strict=False)
+        same = next(
+            (at for at, (old, new) in enumerate(pairs) if old.context != new.context), min(len(before), len(after))
+        )
+        before, after = before[same:][::-1], after[same:][::-1]
+    if max(len(before), len(after)) <= _LONGEST_ALIGNED:
+        matcher = difflib.SequenceMatcher(None, [n.context for n in before], [n.context for n in after], autojunk=False)
+        changes = [change for change in matcher.get_opcodes() if change[0] != "equal"]
+        before = [node for _, first, last, _, _ in changes for node in before[first:last]]
+        after = [node for _, _, _, first, last in changes for node in after[first:last]]
+    # What is left may only have changed its place in the order.
+    spare = Counter(node.context for node in before)
+    come = []
+    for node in after:
+        if spare[node.context] > 0:
+            spare[node.context] -= 1
+        else:
+            come.append(node)
+    return [node for node in before if spare[node.context] > 0], come

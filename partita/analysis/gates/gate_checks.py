@@ -1,0 +1,134 @@
+"""Gates for CI: conditions on a plan that fail a build."""
+
+import fnmatch
+from collections import Counter
+from collections.abc import Collection, Iterator
+from contextlib import suppress
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, field_validator
+
+from partita.analysis.gates.baseline import added_fallback_nodes
+from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
+from partita.basics.quantities import counted, duration
+from partita.planning.plan import Plan
+
+_ROUNDING = 1e-9
+
+
+class Gates(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    require_device: list[str] = []
+    """Fails if a node is on none of these devices or instances."""
+    allow_fallback: list[str] = []
+    """An operator, a node's name or a glob over either, that `require_device` lets fall back."""
+    max_subgraphs: int | None = Field(None, ge=0)
+    """Fails if the accelerators have more subgraphs than this, in all."""
+    max_latency_ms: float | None = Field(None, ge=0)
+    """Fails if the predicted latency is above this."""
+    baseline_tolerance: float = Field(0.0, ge=0)
+    """By what share a figure may exceed the baseline's: 0.05 is 5%."""
+
+    @field_validator("baseline_tolerance", mode="before")
+    @classmethod
+    def _from_percent(cls, value: Any) -> Any:
+        if isinstance(value, str) and value.rstrip().endswith("%"):
+            with suppress(ValueError):
+                return float(value.rstrip()[:-1]) / 100
+        return value
+
+
+class GateResult(BaseModel):
+    gate: str
+    passed: bool
+    message: str
+    nodes: list[str] = []
+    """Those to blame."""
+
+
+def refuse_bad_gates(gates: Gates, device_names: Collection[str], baseline: Plan | None) -> None:
+    """All that is known without a plan, so that a door can refuse it before a long search."""
+    if gates.allow_fallback and not gates.require_device:
+        message = "allow_fallback makes exceptions to require_device, which is not set. Add that, or leave both out."
+        raise InputError("bad-option", message, "allow_fallback")
+    for name in gates.require_device:
+        if name not in device_names:
+            hint = did_you_mean(name, device_names) or " Use a name from the devices file."
+            raise InputError("bad-option", f"There is no device {quoted(name)} to require.{hint}", "require_device")
+    if baseline is not None and not baseline.instances:
+        message = "The baseline lists no instances. Give a plan.json as `partita partition` wrote it."
+        raise InputError("bad-baseline", message, "baseline")
+
+
+def check_gates(plan: Plan, gates: Gates, baseline: Plan | None = None) -> list[GateResult]:
+    refuse_bad_gates(gates, {name for each in plan.instances for name in (each.name, each.device)}, baseline)
+    results = [_required_device(plan, gates)] if gates.require_device else []
+    if gates.max_subgraphs is not None:
+        count = _accelerator_subgraphs(plan)
+        message = f"{counted(count, 'accelerator subgraph')}; the limit is {gates.max_subgraphs:,}."
+        results.append(GateResult(gate="max-subgraphs", passed=count <= gates.max_subgraphs, message=message))
+    if gates.max_latency_ms is not None:
+        latency = plan.predicted.latency_ms
+        message = f"The predicted latency is {duration(latency)}; the limit is {duration(gates.max_latency_ms)}."
+        results.append(
+            GateResult(gate="max-latency-ms", passed=_within(latency, gates.max_latency_ms), message=message)
+        )
+    if baseline is not None:
+        results += _against_baseline(plan, baseline, 1 + gates.baseline_tolerance)
+    return results
+
+
+def _within(value: float, limit: float) -> bool:
+    return value <= limit * (1 + _ROUNDING)
+
+
+def _accelerator_subgraphs(plan: Plan) -> int:
+    return sum(instance.subgraphs for instance in plan.instances if not instance.fallback)
+
+
+def _required_device(plan: Plan, gates: Gates) -> GateResult:
+    wanted = {each.name for each in plan.instances if {each.name, each.device} & set(gates.require_device)}
+    originals = {new: rewrite.nodes for rewrite in plan.rewrites for new in rewrite.new_nodes}
+
+    def is_allowed(name: str, op: str) -> bool:
+        texts = (name, op, f"op:{op}", *originals.get(name, ()))
+        return any(text == each or fnmatch.fnmatchcase(text, each) for each in gates.allow_fallback for text in texts)
+
+    strays = {
+        name: op
+        for subgraph in plan.subgraphs
+        if subgraph.device not in wanted
+        for name, op in zip(subgraph.nodes, subgraph.ops, strict=True)
+        if not is_allowed(name, op)
+    }
+    where = printable(" or ".join(gates.require_device))
+    if not strays:
+        exceptions = ", or is allowed to fall back" if gates.allow_fallback else ""
+        return GateResult(gate="require-device", passed=True, message=f"Every node is on {where}{exceptions}.")
+    message = f"{counted(len(strays), 'node')} not on {where} ({_by_operator(strays)}): {listed(list(strays))}."
+    return GateResult(gate="require-device", passed=False, message=message, nodes=list(strays))
+
+
+def _by_operator(nodes: dict[str, str]) -> str:
+    return printable(", ".join(f"{count} {op}" for op, count in Counter(nodes.values()).most_common(8)))
+
+
+def _against_baseline(plan: Plan, baseline: Plan, factor: float) -> Iterator[GateResult]:
+    # Said each time, since a 5 that was meant as 5% lets nearly anything pass.
+    slack = f" The tolerance is {(factor - 1) * 100:,.4g}%." if factor > 1 else ""
+    added = added_fallback_nodes(baseline, plan, factor * (1 + _ROUNDING))
+    message = (
+        f"More nodes fall back than in the baseline ({_by_operator(added)}): {listed(list(added))}."
+        if added
+        else "No operator falls back more often than the baseline allows."
+    )
+    yield GateResult(gate="baseline-fallback", passed=not added, message=message + slack, nodes=list(added))
+    now, before = _accelerator_subgraphs(plan), _accelerator_subgraphs(baseline)
+    message = f"{counted(now, 'accelerator subgraph')}; the baseline has {before:,}.{slack}"
+    yield GateResult(gate="baseline-subgraphs", passed=_within(now, before * factor), message=message)
+    name = "latency" if plan.objective == "latency" else "period"
+    new_ms, old_ms = (getattr(each.predicted, f"{name}_ms") for each in (plan, baseline))
+    growth = f" ({new_ms / old_ms - 1:+.2%})" if old_ms else ""
+    message = f"The predicted {name} is {duration(new_ms)}; the baseline's is {duration(old_ms)}{growth}.{slack}"
+    yield GateResult(gate="baseline-time", passed=_within(new_ms, old_ms * factor), message=message)

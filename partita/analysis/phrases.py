@@ -1,0 +1,40 @@
+"""Words that the reasons, the advice and the report share."""
+
+from collections.abc import Mapping, Sequence
+
+from partita.analysis.results import Cause
+from partita.basics.quantities import duration
+from partita.modelgraph.graph import Node
+
+CAUSE_LABELS: Mapping[Cause, str] = {
+    "unsupported": "unsupported",
+    "rule": "partition config",
+    "pinned": "pinned",
+    "group": "grouped",
+    "last-resort": "last resort",
+    "out-of-memory": "out of memory",
+    "below-minimum-size": "below the minimum size",
+    "too-many-subgraphs": "too many subgraphs",
+    "cost": "lost on cost",
+    "priority": "later in priority",
+    "choice": "partitioner's choice",
+}
+
+
+def user_name(node: Node) -> str:
+    """The one name by which its user knows a planning node."""
+    return node.name if node.name in node.user_names else node.user_names[0]
+
+
+def some(items: Sequence[str], most: int = 6) -> str:
+    """ "A, B and C", or "A, B and 5 more"."""
+    shown = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else list(items)
+    return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"
+
+
+def op_counts(ops: Mapping[str, int], most: int = 4) -> str:
+    return some([f"{count:,} {op}" if len(ops) > 1 else op for op, count in ops.items()], most)
+
+
+def signed(milliseconds: float) -> str:
+    return f"{'+' if milliseconds > 0 else ''}{duration(milliseconds)}"

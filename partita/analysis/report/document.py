@@ -1,0 +1,73 @@
+"""Writes the HTML report."""
+
+from functools import cache
+from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from markupsafe import Markup
+
+from partita.analysis.advice.advisor import advise
+from partita.analysis.phrases import CAUSE_LABELS
+from partita.analysis.reasons.node_reasons import explain_plan
+from partita.analysis.report import assets
+from partita.analysis.report.graph_picture import BOX_HEIGHT, BOX_WIDTH, draw, why_no_graph
+from partita.analysis.report.palette import colours_of
+from partita.analysis.report.script_data import script_data
+from partita.analysis.report.subgraphs import brief_duration, subgraph_facts
+from partita.analysis.report.verdict import verdict_of, warnings_of
+from partita.basics.errors import printable
+from partita.basics.progress import Progress, no_progress
+from partita.basics.quantities import counted, size
+from partita.bundles.opened_plan import open_plan
+
+
+def report_html(bundle: Path, title: str, progress: Progress = no_progress) -> bytes:
+    """The same bytes for the same bundle and title."""
+    opened = open_plan(bundle)
+    advice = advise(opened, progress)
+    explanation = explain_plan(opened)
+    subgraphs = subgraph_facts(opened)
+    no_graph = why_no_graph()
+    page = _environment().get_template("report.html")
+    return page.render(
+        title=title,
+        plan=opened.plan,
+        verdict=verdict_of(opened.plan, opened.ms, advice.fallback_alone_ms),
+        warnings=warnings_of(opened.plan, advice.warnings),
+        advice=advice,
+        explanation=explanation,
+        colours=colours_of(opened.problem.instances),
+        subgraphs=subgraphs,
+        no_graph=no_graph,
+        drawing=None if no_graph else draw(subgraphs),
+        has_units=any(node.members for node in opened.problem.nodes),
+        data=script_data(opened, subgraphs, explanation),
+    ).encode()
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(__package__),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_shown,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
+    environment.filters.update(counted=counted, duration=brief_duration, size=size)
+    environment.filters.update(number="{:,}".format, percent=_percent)
+    environment.globals.update(assets=assets, cause_labels=CAUSE_LABELS, box=(BOX_WIDTH, BOX_HEIGHT))
+    return environment
+
+
+def _shown(value: object) -> object:
+    """Autoescaping leaves control characters, and those that reverse the text around them."""
+    return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+
+
+def _percent(part: float, whole: float) -> str:
+    """0% and 100% are kept for none and all."""
+    share = round(part / whole, 9) if whole else 0
+    return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"

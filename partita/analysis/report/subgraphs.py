@@ -1,0 +1,98 @@
+"""What the timeline, the graph and DOT say about each subgraph."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from partita.analysis.report.palette import colours_of
+from partita.basics.quantities import counted, duration
+from partita.bundles.opened_plan import OpenedPlan
+from partita.planning.simulation.simulator import Timing
+
+_MOST_OPS = 4
+_MICROSECOND_MS = 0.001
+
+
+@dataclass(frozen=True, slots=True)
+class SubgraphFacts:
+    number: int
+    instance: int
+    device: str
+    """The instance's name."""
+    colour: str
+    nodes: int
+    """A quantized unit counts once, as in the plan's instances."""
+    ops: str
+    """Its operators, those that take the most time first."""
+    start_ms: float
+    phases_ms: tuple[float, float, float, float]
+    """Launch, moves in, nodes and moves out."""
+    sources: dict[int, int]
+    """The bytes that it reads from each earlier subgraph."""
+    critical: bool
+
+    @property
+    def ms(self) -> float:
+        return sum(self.phases_ms)
+
+
+def subgraph_facts(opened: OpenedPlan) -> list[SubgraphFacts]:
+    problem = opened.problem
+    colours, sizes = colours_of(problem.instances), problem.topology.tensor_bytes
+    critical = critical_path(opened.timing)
+    made_by: dict[str, int] = {}
+    facts = []
+    for number, ((where, nodes), step) in enumerate(zip(opened.layout, opened.timing.steps, strict=False)):
+        instance = problem.instances[where]
+        sources = Counter[int]()
+        for tensor in dict.fromkeys(tensor for node in nodes for tensor in problem.nodes[node].inputs):
+            if tensor in made_by:
+                sources[made_by[tensor]] += problem.graph.tensors[tensor].bytes
+        made_by.update((tensor, number) for node in nodes for tensor in problem.nodes[node].outputs)
+        by_op: dict[str, float] = {}
+        for node in nodes:
+            by_op[problem.nodes[node].op] = by_op.get(problem.nodes[node].op, 0.0) + instance.node_ms[node]
+        moves_in, moves_out = (
+            sum(instance.move_ms(sizes[tensor]) for tensor in moved) for moved in (step.moved_in, step.moved_out)
+        )
+        facts.append(
+            SubgraphFacts(
+                number=number,
+                instance=where,
+                device=instance.name,
+                colour=colours[where],
+                nodes=len(nodes),
+                ops=_some_ops(sorted(by_op, key=lambda op: -by_op[op])),
+                start_ms=step.start_ms,
+                phases_ms=(instance.launch_ms, moves_in, sum(by_op.values()), moves_out),
+                sources=dict(sources),
+                critical=number in critical,
+            )
+        )
+    return facts
+
+
+def critical_path(timing: Timing) -> set[int]:
+    """A chain of subgraphs that ends last, each of which waits for the one before: for its tensors or its instance."""
+    steps = timing.steps
+    latest: dict[int, int] = {}
+    waits_for: list[int | None] = []
+    for number, step in enumerate(steps):
+        earlier = [*step.after, latest[step.instance]] if step.instance in latest else step.after
+        waits_for.append(max(earlier, key=lambda each: steps[each].end_ms, default=None))
+        latest[step.instance] = number
+    path = set()
+    at: int | None = max(reversed(range(len(steps))), key=lambda each: steps[each].end_ms)
+    while at is not None:
+        path.add(at)
+        at = waits_for[at]
+    return path
+
+
+def brief_duration(milliseconds: float) -> str:
+    """Nanoseconds below a microsecond, where milliseconds would need an exponent. shared.js does the same."""
+    return f"{milliseconds * 1e6:.4g} ns" if 0 < milliseconds < _MICROSECOND_MS else duration(milliseconds)
+
+
+def _some_ops(ops: list[str]) -> str:
+    more = f" and {counted(len(ops) - _MOST_OPS, 'other')}" if len(ops) > _MOST_OPS else ""
+    return ", ".join(ops[:_MOST_OPS]) + more

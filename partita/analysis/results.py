@@ -1,0 +1,121 @@
+"""What explaining and advising give: the JSON of both doors, and the report's data."""
+
+from typing import Literal
+
+from partita.devices.support import RefusalKind
+from partita.planning.inputs.plan_options import Objective
+from partita.planning.plan import Record
+
+Cause = Literal[
+    "unsupported",
+    "rule",
+    "pinned",
+    "group",
+    "last-resort",
+    "out-of-memory",
+    "below-minimum-size",
+    "too-many-subgraphs",
+    "cost",
+    "priority",
+    "choice",
+]
+Kind = Literal["support", "limit", "constraint", "static-shapes", "strategy", "rewrite"]
+
+
+class Reason(Record):
+    """Why a device didn't get a node."""
+
+    device: str
+    cause: Cause
+    rule: RefusalKind | None = None
+    """For "unsupported": the kind of condition that the node fails."""
+    message: str
+    """A clause to follow the device's name."""
+    cost_ms: float | None = None
+    """For "cost" and "choice": how much the objective would rise with the node moved there."""
+    estimated: bool = False
+    """True where `cost_ms` only adds up the times that the move changes, and no whole plan was simulated."""
+
+
+class NodeReasons(Record):
+    name: str
+    """The user's name for it. The nodes of a quantized unit or of a rewrite each have an entry."""
+    op: str
+    """Empty for a removed node, whose operator the bundle doesn't keep."""
+    planned_as: str | None = None
+    """The quantized unit or rewritten node that stands for it. A node that several stand for has an entry for each."""
+    instance: str | None = None
+    subgraph: int | None = None
+    ms: float = 0.0
+    """The predicted time, where it is, of what it is planned as."""
+    removed: str | None = None
+    """Why it runs nowhere: constant, folded, unused or inlined."""
+    reasons: list[Reason] = []
+    """One for each other device, in priority order."""
+
+
+class ReasonGroup(Record):
+    """The nodes that a device didn't get for one reason."""
+
+    device: str
+    cause: Cause
+    rule: RefusalKind | None = None
+    message: str
+    ops: dict[str, int]
+    """How many nodes of each operator, commonest first. A quantized unit counts once."""
+    nodes: list[str]
+    ms: float
+    """Their predicted time where they are."""
+    passed_over: bool
+    """Whether they went to a device of lower priority. These are the groups that people ask about."""
+
+
+class Explanation(Record):
+    plan_id: str
+    partitioner: str
+    objective: Objective
+    groups: list[ReasonGroup]
+    """Those passed over come first, and then those that take the most time."""
+    nodes: list[NodeReasons]
+    notes: list[str] = []
+
+
+class DeviceChange(Record):
+    """An edit to one device in the devices file."""
+
+    device: str
+    add_ops: list[str] = []
+    remove_except_ops: list[str] = []
+    remove_fields: list[str] = []
+    set_fields: dict[str, int | float] = {}
+
+
+class Suggestion(Record):
+    kind: Kind
+    title: str
+    how: str
+    """What to edit or which flags to give, in a sentence."""
+    change: DeviceChange | None = None
+    flags: list[str] = []
+    """To add to `partita partition`, each quoted for a shell."""
+    basis: Literal["replanned", "screened", "estimate"]
+    """replanned: following it gives these very figures. screened: they are those of a valid plan, which a full search
+    was not run to improve on. estimate: the bundle lacks what it takes to be sure."""
+    after_ms: float
+    gain_ms: float
+    subgraphs: int
+    subgraphs_saved: int
+
+
+class Advice(Record):
+    plan_id: str
+    objective: Objective
+    ms: float
+    """The plan's latency, or its period if the objective is throughput."""
+    subgraphs: int
+    fallback_alone_ms: float | None = None
+    """Null where the fallback alone is no valid plan."""
+    warnings: list[str] = []
+    suggestions: list[Suggestion] = []
+    """By basis, the surest first, and then by gain. Each stands alone: gains don't add up."""
+    notes: list[str] = []

@@ -1,0 +1,72 @@
+"""A plan as the short table that both doors print."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from partita.basics.errors import printable
+from partita.basics.quantities import counted, duration, size
+from partita.basics.text_tables import text_table
+from partita.planning.plan import Plan, PlannedInstance
+
+_MOST_LISTED = 6
+
+
+def summary(plan: Plan, with_warnings: bool = True) -> str:
+    header = ("device", "nodes", "subgraphs", "weights", "peak memory", "tensors moved", "busy")
+    lines = [
+        f"Plan {plan.id} by {printable(plan.partitioner)}: {counted(len(plan.subgraphs), 'subgraph')}",
+        text_table([header, *map(_row, plan.instances)]),
+        *_notes(plan),
+        *(warning_lines(plan) if with_warnings else ()),
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def warning_lines(plan: Plan) -> list[str]:
+    return [f"warning: {printable(warning)}" for warning in plan.warnings]
+
+
+def _row(instance: PlannedInstance) -> tuple[str, ...]:
+    return (
+        instance.name,
+        f"{instance.nodes:,}",
+        f"{instance.subgraphs:,}",
+        size(instance.weight_bytes),
+        size(instance.peak_bytes),
+        f"{instance.moved_tensors:,} ({size(instance.moved_bytes)})",
+        duration(instance.busy_ms),
+    )
+
+
+def _notes(plan: Plan) -> Iterator[str]:
+    predicted = plan.predicted
+    bound = f" (no plan is below {duration(predicted.lower_bound_ms)})"
+    for_latency, for_period = (
+        (bound, "") if plan.objective == "latency" else ("", f"{bound}, {plan.in_flight} in flight")
+    )
+    yield (
+        f"Predicted latency {duration(predicted.latency_ms)}{for_latency}, "
+        f"period {duration(predicted.period_ms)}{for_period}."
+    )
+    if plan.rewrites:
+        rules = Counter(rewrite.rule for rewrite in plan.rewrites)
+        yield f"Rewrites: {_some([f'{count} {rule}' for rule, count in rules.most_common()])}."
+    errors = {rewrite.rule: rewrite.max_error for rewrite in plan.rewrites if rewrite.max_error}
+    if errors:
+        yield f"Approximate: {_some([f'{rule}, by up to {error:.2g}' for rule, error in errors.items()])}."
+    if plan.assumptions.dimensions:
+        yield f"Assumed sizes: {_some([f'{name}={value}' for name, value in plan.assumptions.dimensions.items()])}."
+    if plan.assumptions.speeds:
+        speeds = [
+            f"{device} {' and '.join(f'{name}={value:g}' for name, value in assumed.items())}"
+            for device, assumed in plan.assumptions.speeds.items()
+        ]
+        yield f"Assumed speeds: {_some(speeds)}."
+    sources = sum((Counter(counts) for counts in plan.priced_by.values()), Counter[str]())
+    if sources.keys() - {"cost_ms", "roofline"}:
+        yield f"Node times by source: {_some([f'{name} {count:,}' for name, count in sources.items()])}."
+
+
+def _some(items: list[str]) -> str:
+    more = f", and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
+    return printable(", ".join(items[:_MOST_LISTED])) + more

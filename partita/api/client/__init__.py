@@ -1,0 +1,1 @@
+"""Partitions through a server."""

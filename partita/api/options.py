@@ -1,0 +1,71 @@
+"""Every option of a partition request. Flags, form fields and JSON keys all have these names."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from partita.basics.errors import InputError, quoted
+from partita.basics.text_files import parse_json
+from partita.devices.spec import DeviceList
+from partita.modelgraph.model import ReadOptions
+from partita.planning.inputs.plan_options import PlanOptions
+
+_Value = TypeVar("_Value")
+_LARGEST_DIMENSION = 2**40
+
+
+class Options(PlanOptions):
+    shape: list[str] = []
+    """NAME=1x3x48x320 fixes an input's shape."""
+    dim: list[str] = []
+    """NAME=1 fixes a named dimension."""
+    value: list[str] = []
+    """NAME=16000 fixes an input's value, written as JSON."""
+    tensor_type: list[str] = []
+    """NAME=float32 or NAME=float32[1x3] gives the type of a tensor that a custom operator makes."""
+
+    def for_reading(self, devices: DeviceList, max_nodes: int, follow_links: bool) -> ReadOptions:
+        targets = (device.target for device in devices.devices if device.opset or device.max_ir_version)
+        return ReadOptions(
+            shapes=_settings(self.shape, "shape", "x=1x3x224x224", _shape),
+            dims=_settings(self.dim, "dim", "batch_size=1", _size),
+            values=_settings(self.value, "value", "sr=16000", _value),
+            types=_settings(self.tensor_type, "tensor_type", "y=float32[1x3]", str),
+            targets=tuple(dict.fromkeys(targets)),
+            max_nodes=max_nodes,
+            follow_links=follow_links,
+        )
+
+
+def _settings(texts: Sequence[str], field: str, example: str, parse: Callable[[str], _Value]) -> dict[str, _Value]:
+    found: dict[str, _Value] = {}
+    for text in texts:
+        name, _, written = (part.strip() for part in text.rpartition("="))
+        try:
+            if not name:
+                raise ValueError(text)
+            value = parse(written)
+        except (ValueError, InputError):
+            message = f"Can't read the {field} {quoted(text)}. Write it like {example}."
+            raise InputError("bad-option", message, field) from None
+        if found.setdefault(name, value) != value:
+            message = f"Two different {field} settings name {quoted(name)}. Remove one."
+            raise InputError("bad-option", message, field)
+    return found
+
+
+def _size(text: str) -> int:
+    size = int(text)
+    if not 0 <= size <= _LARGEST_DIMENSION:
+        raise ValueError(text)
+    return size
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = text.strip("[]() ")
+    return tuple(_size(size) for size in re.split("[xX,\u00d7]", sizes)) if sizes else ()
+
+
+def _value(text: str) -> Any:
+    return json.loads(text.lower()) if text.lower() in ("true", "false") else parse_json(text, "value")

@@ -1,0 +1,80 @@
+"""Faults that are the user's to fix. Any other exception is a bug of ours."""
+
+import difflib
+import json
+import traceback
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+
+class PartitaError(Exception):
+    """A message that names the cause and the fix, with a stable `code` for programs.
+
+    `field` is the part of the request at fault (`model`, `devices`, `shape`...), where there is one.
+    """
+
+    exit_status = 1
+
+    def __init__(self, code: str, message: str, field: str | None = None) -> None:
+        # All in `args`, so that the error survives pickling between processes.
+        super().__init__(code, message, field)
+        self.code = code
+        self.message = message
+        self.field = field
+
+    def __str__(self) -> str:
+        return self.message
+
+
+class InputError(PartitaError):
+    """A model, devices file, option or tensor can't be used."""
+
+    exit_status = 2
+
+
+class NoPlanError(PartitaError):
+    """No plan fits the devices, or the strategy found none. `node` is the one that found no place, if any."""
+
+    exit_status = 3
+
+    def __init__(self, code: str, message: str, field: str | None = None, node: str | None = None) -> None:
+        super().__init__(code, message, field)
+        self.node = node
+
+
+class RunError(PartitaError):
+    """A piece failed to load or run."""
+
+
+def quoted(text: str, limit: int = 200) -> str:
+    """A user's text for a message: in quotes, on one line, and free of terminal escapes."""
+    shown = json.dumps(text if len(text) <= limit else f"{text[:limit]}...", ensure_ascii=False)
+    return printable(shown)
+
+
+def printable(text: str) -> str:
+    """`text` with control characters and lone surrogates written as escapes."""
+    if text.isprintable():
+        return text
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def listed(names: Sequence[str], limit: int = 5) -> str:
+    """The first few names, quoted, and how many more there are."""
+    shown = ", ".join(quoted(name) for name in names[:limit])
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the closest known word; empty if none is close."""
+    by_folded = {name.casefold(): name for name in sorted(known)}
+    close = difflib.get_close_matches(word.strip().casefold()[:200], by_folded, n=1)
+    return f" Did you mean {quoted(by_folded[close[0]])}?" if close else ""
+
+
+def describe_exception(error: BaseException) -> str:
+    """A plug-in's exception on one line, with the last place outside Partita that it passed."""
+    own = Path(__file__).parents[1]
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if own not in Path(frame.filename).parents]
+    where = f" (line {frames[-1].lineno} of {Path(frames[-1].filename).name})" if frames else ""
+    return printable(f"{type(error).__name__}: {error}{where}")

@@ -1,0 +1,79 @@
+"""The kinds of value that devices files and cost tables hold, each with its check."""
+
+import re
+from decimal import Decimal
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from partita.basics.errors import did_you_mean, quoted
+
+DTYPES = (
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "bool", "string"),
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (2, 4, 8, 16, 32, 64)),
+    *("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn"),
+    *("float6_e2m3fn", "float6_e3m2fn"),
+)
+MAX_MS = 1e12
+
+# "float" is 32 bits to ONNX and 64 to NumPy, so other spellings are offered a correction, and never taken.
+_OTHER_SPELLINGS = {"float": "float32", "fp32": "float32", "fp16": "float16", "half": "float16", "double": "float64"}
+_SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
+
+
+class Spec(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+def parse_size(value: Any) -> Any:
+    """Bytes from "8MiB" or "1.5 GB". Anything but text is left for pydantic to judge."""
+    if not isinstance(value, str):
+        return _no_boolean(value)
+    match = _SIZE.fullmatch(value.strip())
+    if not match:
+        raise ValueError(f"should be a size such as 8MiB, 1.5GB or 4096, not {quoted(value)}.")
+    number, prefix, binary = match.groups()
+    return int(Decimal(number) * (1024 if binary else 1000) ** (" kmgt".index((prefix or " ").lower())))
+
+
+def operator_name(text: str) -> str:
+    """An operator's name as nodes have it: ONNX's own domain is left out."""
+    return text.removeprefix("ai.onnx:") or text
+
+
+def _no_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError(f"should be a number, not {str(value).lower()}.")
+    return value
+
+
+def _digits_as_text(value: Any) -> Any:
+    """Exporters name nodes "123", which YAML reads as a number."""
+    return str(value) if type(value) is int else value
+
+
+def _name(text: str) -> str:
+    name = text.strip()
+    if not name or len(name) > 256 or not name.isprintable():
+        raise ValueError(f"should be 1 to 256 printable characters, not {quoted(text, 40)}.")
+    return name
+
+
+def _dtype(text: str) -> str:
+    name = text.strip().lower()
+    if name not in DTYPES:
+        hint = did_you_mean(_OTHER_SPELLINGS.get(name, name), DTYPES) or f" The types are {', '.join(DTYPES)}."
+        raise ValueError(f"unknown data type {quoted(text)}.{hint}")
+    return name
+
+
+NotBoolean = BeforeValidator(_no_boolean)
+Count = Annotated[int, Field(ge=0, le=2**31), NotBoolean]
+Positive = Annotated[int, Field(ge=1, le=2**31), NotBoolean]
+Milliseconds = Annotated[float, Field(ge=0, le=MAX_MS), NotBoolean]
+Speed = Annotated[float, Field(ge=1e-9), NotBoolean]
+Size = Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(parse_size, json_schema_input_type=int | str)]
+NodeName = Annotated[str, BeforeValidator(_digits_as_text)]
+Name = Annotated[NodeName, AfterValidator(_name)]
+Operator = Annotated[Name, AfterValidator(operator_name)]
+Dtype = Annotated[str, AfterValidator(_dtype), Field(json_schema_extra={"enum": list(DTYPES)})]

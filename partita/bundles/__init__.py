@@ -1,0 +1,1 @@
+"""The stored format: its schemas and versions, and writing and opening it."""

@@ -1,0 +1,148 @@
+"""Opens a bundle: a folder, a zip of it, or the `plan.json` in one."""
+
+import hashlib
+import lzma
+import os
+import shutil
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from partita.basics.errors import InputError, listed, printable, quoted
+from partita.basics.text_files import read_bytes
+from partita.bundles.plan_file import (
+    MAX_PLAN_BYTES,
+    PLAN_FILE,
+    damaged,
+    files_of,
+    files_to_run,
+    is_plain_name,
+    parse_plan,
+)
+from partita.planning.plan import Plan
+
+__all__ = ["PLAN_FILE", "Bundle", "bundle_paths", "open_bundle", "parse_plan", "read_bundle_file", "read_plan"]
+
+# A zip may unpack to the larger of these two. Weights hardly compress; a zip bomb does.
+MAX_ZIP_EXPANSION = 200
+ALWAYS_UNPACKED_BYTES = 2**30
+ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, RuntimeError, ValueError)
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Path
+    plan: Plan
+
+    def changed_files(self) -> list[str]:
+        """The pieces and data files whose bytes are not those that the plan recorded."""
+        recorded = self.plan.sha256
+        return [name for name in files_to_run(self.plan) if name in recorded and self.digest(name) != recorded[name]]
+
+    def digest(self, name: str) -> str:
+        with (self.folder / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@contextmanager
+def open_bundle(path: str | os.PathLike[str]) -> Iterator[Bundle]:
+    """The bundle with its files on disk. A zip is unpacked into a temporary folder, which goes at exit."""
+    path = Path(path)
+    plan = read_plan(path)
+    if not _is_zip(path):
+        yield _complete(Bundle(_folder_of(path), plan))
+        return
+    with tempfile.TemporaryDirectory(prefix="partita-") as folder:
+        _unpack(path, plan, Path(folder))
+        yield _complete(Bundle(Path(folder), plan))
+
+
+def read_plan(path: str | os.PathLike[str], field: str = "bundle") -> Plan:
+    """The plan of a bundle, or the plan in a JSON file of any name."""
+    path = Path(path)
+    if path.is_dir() or _is_zip(path):
+        return parse_plan(read_bundle_file(path, PLAN_FILE, field), field)
+    if not path.exists():
+        message = f"There is no {field} at {quoted(str(path))}. Give the --out of `partita partition`."
+        raise InputError("no-bundle", message, field)
+    if path.suffix.lower() == ".onnx":
+        message = f"{quoted(str(path))} is a model, not a bundle. Make one with `partita partition`."
+        raise InputError("no-bundle", message, field)
+    return parse_plan(read_bytes(path, field, MAX_PLAN_BYTES), field)
+
+
+def read_bundle_file(path: str | os.PathLike[str], name: str, field: str = "bundle") -> bytes:
+    """One of a bundle's small files, without unpacking the rest."""
+    path = Path(path)
+    if is_plain_name(name) and _is_zip(path):
+        with _opened_zip(path) as (archive, members):
+            if name in members:
+                if members[name].file_size > MAX_PLAN_BYTES:
+                    raise damaged(field, f"its {name} is over the limit of {MAX_PLAN_BYTES:,} bytes")
+                with archive.open(members[name]) as file:
+                    return file.read(MAX_PLAN_BYTES)
+    elif is_plain_name(name) and (_folder_of(path) / name).is_file():
+        return read_bytes(_folder_of(path) / name, field, MAX_PLAN_BYTES)
+    message = f"{quoted(str(path))} has no {printable(name)}. Give a whole bundle: the --out of `partita partition`."
+    raise InputError("no-bundle" if name == PLAN_FILE else "damaged-bundle", message, field)
+
+
+def bundle_paths(path: Path, plan: Plan) -> list[Path]:
+    """The zip at `path`, or else each file of the folder."""
+    return [path] if _is_zip(path) else [_folder_of(path) / name for name in files_of(plan)]
+
+
+def _folder_of(path: Path) -> Path:
+    return (path if path.is_dir() else path.parent).absolute()
+
+
+def _is_zip(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return file.read(2) == b"PK"
+
+
+def _complete(bundle: Bundle) -> Bundle:
+    missing = [name for name in files_to_run(bundle.plan) if not (bundle.folder / name).is_file()]
+    if missing:
+        raise damaged("bundle", f"it lacks {listed(missing)}")
+    return bundle
+
+
+@contextmanager
+def _opened_zip(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]]:
+    """The zip and its members by name. `zip -r` puts them in one folder, which is looked through."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            plans = [name for name in archive.namelist() if name.rpartition("/")[2] == PLAN_FILE]
+            root = plans[0].removesuffix(PLAN_FILE) if len(plans) == 1 else ""
+            inside = (member for member in archive.infolist() if member.filename.startswith(root))
+            yield archive, {member.filename.removeprefix(root): member for member in inside}
+    except ZIP_FAULTS as error:
+        raise damaged("bundle", f"{quoted(str(path))} can't be unzipped ({printable(str(error))[:200]})") from None
+
+
+def _unpack(path: Path, plan: Plan, folder: Path) -> None:
+    """Writes only files that the plan names, so no name in the zip becomes a path."""
+    with _opened_zip(path) as (archive, members):
+        wanted = {name: members[name] for name in files_of(plan) if name in members}
+        size = sum(member.file_size for member in wanted.values())
+        if size > max(ALWAYS_UNPACKED_BYTES, MAX_ZIP_EXPANSION * path.stat().st_size):
+            message = (
+                f"The zip would unpack to over {MAX_ZIP_EXPANSION} times its size. If you trust it, unzip it first."
+            )
+            raise InputError("too-large", message, "bundle")
+        if size > shutil.disk_usage(folder).free:
+            message = (
+                f"Unpacking the zip needs {size:,} bytes in {quoted(str(folder.parent))}, which has less. "
+                "Unzip it elsewhere, or set TMPDIR."
+            )
+            raise InputError("disk-full", message, "bundle")
+        for name, member in wanted.items():
+            with archive.open(member) as source, (folder / name).open("wb") as target:
+                shutil.copyfileobj(source, target, 2**20)

@@ -1,0 +1,67 @@
+"""A bundle's plan in the planner's own terms, without its model."""
+
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+
+from partita.bundles.bundle import read_bundle_file, read_plan
+from partita.bundles.plan_file import damaged
+from partita.bundles.problem_file import PROBLEM_FILE, load_problem
+from partita.planning.layout import Layout, Subgraph
+from partita.planning.plan import Plan
+from partita.planning.problem import Problem
+from partita.planning.simulation.simulator import Timing, simulate
+
+
+@dataclass(frozen=True, slots=True)
+class OpenedPlan:
+    plan: Plan
+    problem: Problem
+    layout: Layout
+    """By position, the same as `plan.subgraphs` and `timing.steps`."""
+    timing: Timing
+
+    @property
+    def ms(self) -> float:
+        return self.timing.of(self.problem.objective)
+
+
+def open_plan(path: Path, field: str = "bundle") -> OpenedPlan:
+    """`path` is a bundle's folder, its zip or its plan.json. No piece is read."""
+    plan = read_plan(path, field)
+    record = read_bundle_file(path, PROBLEM_FILE, field)
+    if plan.sha256.get(PROBLEM_FILE) != hashlib.sha256(record).hexdigest():
+        raise damaged(field, f"its {PROBLEM_FILE} is not the one that the plan was made from")
+    problem = load_problem(record)
+    layout = _layout(plan, problem)
+    if layout is None:
+        raise damaged(field, f"the subgraphs of its plan don't fit its {PROBLEM_FILE}")
+    return OpenedPlan(plan, problem, layout, simulate(problem, layout))
+
+
+def _layout(plan: Plan, problem: Problem) -> Layout | None:
+    """None unless the plan has each node once, where it may run, in an order that runs."""
+    instances = {instance.name: index for index, instance in enumerate(problem.instances)}
+    # A unit is named after its operator's node. Its other members, which units may share, are skipped.
+    shared = {member.name for node in problem.nodes for member in node.members if member.name != node.name}
+    done = [False] * len(problem.nodes)
+    layout = []
+    for subgraph in plan.subgraphs:
+        instance, nodes = instances.get(subgraph.device), []
+        if instance is None:
+            return None
+        for name in subgraph.nodes:
+            node = problem.node_index.get(name)
+            is_due = (
+                node is not None
+                and not done[node]
+                and instance in problem.allowed[node]
+                and all(done[before] for before in problem.topology.predecessors[node])
+            )
+            if node is not None and is_due:
+                done[node] = True
+                nodes.append(node)
+            elif name not in shared:
+                return None
+        layout.append(Subgraph(instance, nodes))
+    return layout if all(done) and layout else None

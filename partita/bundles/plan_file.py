@@ -1,0 +1,100 @@
+"""Reads `plan.json`, and refuses one that could not run."""
+
+import json
+from typing import Any
+
+from partita.basics.errors import InputError, quoted
+from partita.basics.text_files import decode
+from partita.basics.validation import validated
+from partita.planning.plan import FORMAT_VERSION, Plan
+
+PLAN_FILE = "plan.json"
+MAX_PLAN_BYTES = 512 * 2**20
+MAX_IN_FLIGHT = 65_536
+_LONGEST_FILE_NAME = 255
+
+
+def parse_plan(data: bytes, field: str) -> Plan:
+    """The plan in `data`, with its version, wiring and file names checked. `field` says where it came from."""
+    document = _json_object(data, field)
+    version = document.get("format_version")
+    if type(version) is not int or version < 1:
+        message = f"The {field} has no format_version, so it is not a plan. Give one that `partita partition` wrote."
+        raise InputError("bad-plan", message, field)
+    if version > FORMAT_VERSION:
+        message = (
+            f"The {field} has format version {version}, and this Partita reads up to {FORMAT_VERSION}. "
+            "Upgrade Partita, or partition the model again."
+        )
+        raise InputError("newer-format", message, field)
+    plan = validated(Plan, document, field, f"The {field}'s {PLAN_FILE}")
+    fault = _wiring_fault(plan) or _file_name_fault(plan)
+    if fault:
+        raise damaged(field, fault)
+    return plan
+
+
+def damaged(field: str, fault: str) -> InputError:
+    return InputError("damaged-bundle", f"The {field} is damaged: {fault}. Copy it again, or partition again.", field)
+
+
+def files_to_run(plan: Plan) -> list[str]:
+    """The pieces and their external data."""
+    names = [name for subgraph in plan.subgraphs for name in (subgraph.file, *subgraph.data_files) if name is not None]
+    return list(dict.fromkeys([*names, *plan.data_files]))
+
+
+def files_of(plan: Plan) -> list[str]:
+    """Every file of the plan's bundle."""
+    return list(dict.fromkeys([PLAN_FILE, *files_to_run(plan), *plan.sha256]))
+
+
+def is_plain_name(name: str) -> bool:
+    """Whether `name` can only mean a file directly inside a folder, on any system."""
+    return (
+        name.isprintable()
+        and name.strip(". ") != ""
+        and len(name.encode()) <= _LONGEST_FILE_NAME
+        and not any(char in name for char in "/\\:")
+    )
+
+
+def _json_object(data: bytes, field: str) -> dict[str, Any]:
+    try:
+        document = json.loads(decode(data, field))
+    except json.JSONDecodeError as error:
+        raise damaged(field, f"{PLAN_FILE} is malformed at line {error.lineno}, column {error.colno}") from None
+    except (RecursionError, ValueError):
+        raise damaged(field, f"{PLAN_FILE} nests too deeply or holds an endless number") from None
+    return document if isinstance(document, dict) else {}
+
+
+def _wiring_fault(plan: Plan) -> str | None:
+    written: set[int] = set()
+    for number, subgraph in enumerate(plan.subgraphs):
+        if len(subgraph.input_names) != len(subgraph.input_indexes):
+            return f"subgraph {number} has more or fewer input_names than input_indexes"
+        if len(subgraph.output_names) != len(subgraph.output_indexes):
+            return f"subgraph {number} has more or fewer output_names than output_indexes"
+        for index in subgraph.input_indexes:
+            if index < -len(plan.inputs):
+                return f"subgraph {number} reads index {index}, and the model has {len(plan.inputs)} inputs"
+            if index >= 0 and index not in written:
+                return f"subgraph {number} reads index {index}, which no earlier subgraph writes"
+        for index in subgraph.output_indexes:
+            if index < -len(plan.outputs):
+                return f"subgraph {number} writes index {index}, and the model has {len(plan.outputs)} outputs"
+            if index in written:
+                return f"subgraph {number} writes index {index} a second time"
+            written.add(index)
+    for position, name in enumerate(plan.outputs):
+        if -position - 1 not in written:
+            return f"no subgraph writes the output {quoted(name)}"
+    return None if 1 <= plan.in_flight <= MAX_IN_FLIGHT else f"in_flight is not between 1 and {MAX_IN_FLIGHT:,}"
+
+
+def _file_name_fault(plan: Plan) -> str | None:
+    for name in files_of(plan):
+        if not is_plain_name(name):
+            return f"{PLAN_FILE} names the file {quoted(name)}, which is not a plain name inside the bundle"
+    return None

@@ -1,0 +1,84 @@
+"""The schema of `problem.json`. These keys and defaults are stored in users' bundles, so none may ever change."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from partita.devices.spec import DeviceList, Link
+from partita.planning.inputs.plan_options import PlanOptions
+
+_Number = int | float
+
+
+class StoredTensor(BaseModel):
+    name: str
+    dtype: str | None = None
+    shape: tuple[int | str | None, ...] | None = None
+    assumed_shape: tuple[int, ...] | None = None
+    bytes: int = 0
+    constant: bool = False
+    kind: Literal["tensor", "sequence", "optional", "map"] = "tensor"
+    scale: float | tuple[float, ...] | None = None
+    zero_point: int | tuple[int, ...] | None = None
+    quantized_axis: int | None = None
+
+
+class StoredNode(BaseModel):
+    """`operands` and `results` are positions in the file's `tensors`. A member is a name and an operator."""
+
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    weights: tuple[str, ...] = ()
+    weight_bytes: int = 0
+    operands: tuple[int | None, ...] = ()
+    results: tuple[int | None, ...] = ()
+    data_operands: tuple[int, ...] = ()
+    attributes: dict[str, _Number | str | tuple[_Number | str, ...]] = Field(default_factory=dict)
+    body: tuple["StoredNode", ...] = ()
+    flops: _Number = 0.0
+    accessed_bytes: int = 0
+    cost_ms: dict[str, float] | None = None
+    group: str | None = None
+    members: tuple[tuple[str, str], ...] = ()
+    origins: tuple[str, ...] = ()
+    obstacles: dict[str, str] = Field(default_factory=dict)
+
+
+class StoredGraph(BaseModel):
+    """`tensors` are positions in the file's `tensors`."""
+
+    nodes: tuple[StoredNode, ...]
+    tensors: tuple[int, ...]
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    input_tree: Any
+    output_tree: Any
+    runnable: bool = False
+    frozen_inputs: tuple[str, ...] = ()
+    fixed_values: dict[str, Any] = {}
+    assumed_dimensions: dict[str, int] = {}
+    removed_nodes: dict[str, str] = {}
+    metadata: dict[str, str] = {}
+    warnings: tuple[str, ...] = ()
+
+
+class StoredCosts(BaseModel):
+    node_ms: tuple[float, ...]
+    launch_ms: float
+    link: Link | None
+    priced_by: dict[str, int]
+    assumed: dict[str, float]
+    warnings: tuple[str, ...] = ()
+
+
+class StoredProblem(BaseModel):
+    """`costs` has an entry for each device. Each tensor stands once, and a field at its default is left out."""
+
+    format_version: int
+    devices: DeviceList
+    options: PlanOptions
+    costs: list[StoredCosts]
+    graph: StoredGraph
+    tensors: list[StoredTensor]

@@ -1,0 +1,70 @@
+"""Serve the HTTP API.
+
+Each flag is also a variable: --max-upload is PARTITA_MAX_UPLOAD.
+With PARTITA_TOKEN set, requests need that bearer token.
+"""
+
+import argparse
+import os
+from contextlib import closing
+from http import HTTPStatus
+from http.client import HTTPConnection
+
+from partita.basics.errors import PartitaError
+from partita.basics.quantities import size
+from partita.basics.validation import validated
+from partita.service.settings import Settings
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--check-health", action="store_true", help="start nothing: ask the server on --port of this machine"
+    )
+    for name, field in Settings.model_fields.items():
+        flag = f"--{name.replace('_', '-')}"
+        meaning = f"{(field.description or '')[:1].lower()}{(field.description or '')[1:-1]}"
+        if field.annotation is bool:
+            parser.add_argument(flag, action="store_true", default=None, help=meaning)
+        elif name != "token":
+            shown = size(field.default) if _is_size(field.default) else field.default
+            default = "" if shown is None else f" (default: {shown})"
+            parser.add_argument(flag, metavar=_metavar(name, field.default), help=f"{meaning}{default}")
+
+
+def _metavar(name: str, default: object) -> str:
+    if _is_size(default) or name.endswith("memory"):
+        return "SIZE"
+    last_word = name.rpartition("_")[2]
+    return {"timeout": "SECONDS", "port": "PORT"}.get(last_word, "N" if isinstance(default, int) else last_word.upper())
+
+
+def _is_size(default: object) -> bool:
+    return isinstance(default, int) and default > 0 and default % 2**20 == 0
+
+
+def run(arguments: argparse.Namespace) -> int:
+    given = {name: getattr(arguments, name, None) or _variable(name) for name in Settings.model_fields}
+    values = {name: value for name, value in given.items() if value}
+    settings = validated(Settings, values, None, "The settings (flags and PARTITA_* variables)")
+    if arguments.check_health:
+        return _check_health(settings.port)
+    from partita.service.server import serve
+
+    serve(settings)
+    return 0
+
+
+def _check_health(port: int) -> int:
+    """For an image that has no curl."""
+    with closing(HTTPConnection("127.0.0.1", port, timeout=4)) as connection:
+        try:
+            connection.request("GET", "/healthz")
+            return int(connection.getresponse().status != HTTPStatus.OK)
+        except OSError as error:
+            raise PartitaError("unhealthy", f"No server answers on port {port}: {error}.") from None
+
+
+def _variable(name: str) -> str:
+    value = os.environ.get(f"PARTITA_{name.upper()}", "").strip()
+    # Kubernetes sets PARTITA_PORT=tcp://... in every pod once a service is called partita.
+    return "" if name == "port" and value.startswith("tcp://") else value

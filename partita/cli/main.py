@@ -1,0 +1,100 @@
+"""Parses the command line, runs one subcommand, and turns errors into a message and an exit status."""
+
+import argparse
+import errno
+import gc
+import importlib
+import io
+import os
+import pkgutil
+import signal
+import sys
+from collections.abc import Sequence
+from types import FrameType
+from typing import NoReturn
+
+from partita.basics.errors import InputError, PartitaError, did_you_mean, quoted
+from partita.cli import commands
+
+_INTERRUPTED = 128 + signal.SIGINT
+_READER_GONE = 141
+_OBJECTS_BETWEEN_COLLECTIONS = 200_000
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError("bad-usage", f"{message}\nSee `{self.prog} --help`.")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    if argv is None:
+        signal.signal(signal.SIGTERM, _unwind)
+        # A big graph is millions of objects that hold no cycles. By default, looking for some takes half the time.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        _accept_any_text()
+    try:
+        status = _run(words)
+        print(end="", flush=True)
+        return status
+    except PartitaError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return error.exit_status
+    except BrokenPipeError:
+        # Python flushes standard output again as it exits.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        # As for SIGPIPE, and not 0: a gate or a check may have failed.
+        return _READER_GONE
+    except MemoryError:
+        print("error: out of memory. Give the process more, or use a smaller model or shapes.", file=sys.stderr)
+        return PartitaError.exit_status
+    except OSError as error:
+        where = f" ({quoted(str(error.filename))})" if error.filename else ""
+        fix = "Free some space." if error.errno == errno.ENOSPC else "Check the path and its permissions."
+        print(f"error: {error.strerror or error}{where}. {fix}", file=sys.stderr)
+        return InputError.exit_status
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return _INTERRUPTED
+
+
+def _accept_any_text() -> None:
+    """Files and pipes get UTF-8 in every locale, as JSON must be. A terminal gets escapes for what it lacks."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+
+
+def _unwind(number: int, frame: FrameType | None) -> NoReturn:
+    """Lets a cancelled CI job clean up its half-written output."""
+    raise SystemExit(128 + number)
+
+
+def _run(words: list[str]) -> int:
+    parser = _Parser(prog="partita", description="Splits a model between devices, and runs the pieces.")
+    parser.add_argument("--version", action="store_true", help="print the version")
+    subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
+    names = [module.name.removesuffix("_command") for module in pkgutil.iter_modules(commands.__path__)]
+    if words and not words[0].startswith("-") and words[0] not in names:
+        parser.error(f"There is no command {quoted(words[0])}.{did_you_mean(words[0], names)}")
+    for name in [words[0]] if words and words[0] in names else names:
+        module = importlib.import_module(f"{commands.__name__}.{name}_command")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        # No abbreviations: a new flag would break a script that relied on one.
+        subparser = subparsers.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
+        module.add_arguments(subparser)
+        subparser.set_defaults(run=module.run, main=main)
+    arguments, unknown = parser.parse_known_args(words)
+    if unknown:
+        at_fault = subparsers.choices.get(arguments.command, parser)
+        flags = [word.strip("[]") for word in at_fault.format_usage().split() if word.lstrip("[").startswith("--")]
+        at_fault.error(f"Unknown argument {quoted(unknown[0])}.{did_you_mean(unknown[0].partition('=')[0], flags)}")
+    if arguments.version:
+        from importlib.metadata import version
+
+        print(f"partita {version('partita')}")
+        return 0
+    if arguments.command is None:
+        parser.print_help(sys.stderr)
+        return InputError.exit_status
+    status: int = arguments.run(arguments)
+    return status

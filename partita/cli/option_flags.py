@@ -1,0 +1,89 @@
+"""The flags that say what to plan, for every subcommand that reads a model and devices."""
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from partita.api.request import PartitionRequest
+    from partita.devices.cost_tables import CostLayers
+
+_MOST_CONFIG_BYTES = 2**24
+
+
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", metavar="MODEL", type=Path, help="an ONNX file or a JSON graph")
+    parser.add_argument("--devices", metavar="FILE", required=True, help="a YAML or JSON file, or a preset's name")
+    add_input_flags(parser)
+
+
+def add_input_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("inputs (each may repeat)")
+    group.add_argument("--shape", metavar="NAME=1x3x48x320", action="append", help="fix an input's shape")
+    group.add_argument("--dim", metavar="NAME=N", action="append", help="fix a named dimension")
+    group.add_argument("--value", metavar="NAME=JSON", action="append", help="fix an input's value")
+    group.add_argument(
+        "--tensor-type", metavar="NAME=float32[1x3]", action="append", help="the type that a custom operator makes"
+    )
+
+
+def add_planning_flags(parser: argparse.ArgumentParser, with_partitioner: bool = True) -> None:
+    group = parser.add_argument_group("planning")
+    if with_partitioner:
+        group.add_argument(
+            "--partitioner",
+            metavar="NAME",
+            help="greedy-first-support (the default), branch-parallel, cost-based, a plug-in's name, or FILE.py:Class",
+        )
+        group.add_argument("--partitioner-option", metavar="NAME=VALUE", action="append", help="a plug-in's own option")
+    group.add_argument("--objective", metavar="latency|throughput", help="what to make small (default: latency)")
+    group.add_argument("--effort", metavar="X", help="scale a search's work (default: 1)")
+    group.add_argument("--deadline-s", metavar="S", help="stop a search after this many seconds")
+    group.add_argument("--rewrite", action="store_true", help="rewrite what a device lacks, where that helps")
+    group.add_argument("--approximate", action="store_true", help="let --rewrite use approximations too")
+    group = parser.add_argument_group("constraints")
+    group.add_argument(
+        "--pin", metavar="PATTERN=DEVICE", action="append", help="put a node, an operator or a glob on a device"
+    )
+    group.add_argument("--partition-config", metavar="FILE", type=Path, help="Paddle Lite rules that force a fallback")
+    group.add_argument("--min-subgraph-size", metavar="N", help="the fewest nodes in an accelerator's subgraph")
+    group = parser.add_argument_group("cost tables")
+    group.add_argument("--preferred-costs", metavar="FILE", type=Path, help="the table that is asked first")
+    group.add_argument("--costs", metavar="FILE", type=Path, action="append", help="a table; of several, the fastest")
+    group.add_argument("--fallback-costs", metavar="FILE", type=Path, help="the table that is asked last")
+
+
+def given_flags(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
+    """Those of `names` that the user gave. Pydantic judges their values, as it does for HTTP."""
+    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
+
+
+def request_of(arguments: argparse.Namespace) -> "PartitionRequest":
+    from partita.api.options import Options
+    from partita.api.request import PartitionRequest
+    from partita.basics.text_files import decode, read_bytes
+    from partita.basics.validation import validated
+    from partita.devices.devices_file import load_devices
+
+    values = given_flags(arguments, Options.model_fields)
+    if path := values.get("partition_config"):
+        values["partition_config"] = decode(
+            read_bytes(path, "partition_config", _MOST_CONFIG_BYTES), "partition_config"
+        )
+    options = validated(Options, values, None, "The options")
+    return PartitionRequest(arguments.model, load_devices(arguments.devices), options, _costs(arguments), trusted=True)
+
+
+def _costs(arguments: argparse.Namespace) -> "CostLayers":
+    from partita.basics.text_files import read_bytes
+    from partita.devices.cost_tables import MAX_TABLE_BYTES, CostLayers, CostTable, parse_cost_table
+
+    def table(path: Path, field: str) -> CostTable:
+        return parse_cost_table(read_bytes(path, field, MAX_TABLE_BYTES), field)
+
+    single = {
+        name: table(path, name) for name, path in given_flags(arguments, ("preferred_costs", "fallback_costs")).items()
+    }
+    tables = tuple(table(path, "costs") for path in getattr(arguments, "costs", None) or ())
+    return CostLayers(single.get("preferred_costs"), tables, single.get("fallback_costs"))

@@ -1,0 +1,146 @@
+"""ONNX files that are changed in memory before they load, with any external weights left on disk."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx.parser
+from google.protobuf.message import DecodeError
+
+from partita.basics.errors import InputError, PartitaError, quoted
+from partita.basics.text_files import decode, read_bytes
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import open_session
+
+_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+_LARGEST_PROTOBUF = 2**31
+
+
+class ModelFile:
+    def __init__(self, path: Path) -> None:
+        self.proto = _parsed(path)
+        _make_loadable(self.proto)
+        self._data_folder = _relocate_data(self.proto, path)
+
+    def point_to_data(self, options: Any) -> None:
+        """Tells a session that is made from bytes where the external data is."""
+        if self._data_folder:
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", self._data_folder)
+
+    def open(
+        self,
+        runtime: Runtime,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
+        adjust: Callable[[Any], None] | None = None,
+        alone: bool = False,
+    ) -> Any:
+        """As `open_session` does."""
+
+        def adjusted(options: Any) -> None:
+            self.point_to_data(options)
+            if adjust:
+                adjust(options)
+
+        return open_session(self.proto.SerializeToString(), runtime, custom_ops, adjusted, alone)
+
+    def seed(self) -> list[str]:
+        """Gives a seed to each random node that has none, and returns the random operators."""
+        operators = set()
+        for node in _nodes(self.proto):
+            # Dropout is random only in training mode, its third input.
+            dropout = node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]
+            if (node.op_type in _RANDOM or dropout) and node.domain in ("", "ai.onnx"):
+                operators.add(node.op_type)
+                if all(attribute.name != "seed" for attribute in node.attribute):
+                    node.attribute.append(onnx.helper.make_attribute("seed", 1 if dropout else 1.0))
+        return sorted(operators)
+
+    def expose(self, names: set[str]) -> None:
+        """Makes outputs of those of these tensors that a node of the main graph makes."""
+        graph = self.proto.graph
+        made = {name for node in graph.node for name in node.output} - {output.name for output in graph.output}
+        graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in sorted(names & made))
+
+
+def _parsed(path: Path) -> onnx.ModelProto:
+    data = read_bytes(path, "model", _LARGEST_PROTOBUF)
+    try:
+        model = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if model.HasField("graph"):
+        return model
+    try:
+        return onnx.parser.parse_model(decode(data, "model"))
+    except (PartitaError, onnx.parser.ParseError, ValueError, RuntimeError):
+        if data.startswith(b"version https://git-lfs"):
+            problem = "is a Git LFS pointer. Run `git lfs pull`."
+        else:
+            problem = "is not a whole ONNX model. Give the file that was partitioned."
+        raise InputError("bad-model", f"{quoted(str(path))} {problem}", "model") from None
+
+
+def _make_loadable(model: onnx.ModelProto) -> None:
+    """onnxruntime refuses repeated node names, and takes all dimensions named "?" to be equal."""
+    graphs = _graphs(model)
+    for body in [*(graph.node for graph in graphs), *(function.node for function in model.functions)]:
+        seen = set()
+        for node in body:
+            if node.name in seen:
+                node.ClearField("name")
+            seen.add(node.name)
+    for graph in graphs:
+        for value in (*graph.input, *graph.output, *graph.value_info):
+            declared = value.type
+            while (kind := declared.WhichOneof("value")) in ("sequence_type", "optional_type"):
+                declared = getattr(declared, kind).elem_type
+            for dimension in declared.tensor_type.shape.dim:
+                if dimension.dim_param in ("?", "-1"):
+                    dimension.ClearField("dim_param")
+
+
+def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
+    return [model.graph, *(each.g for node in _nodes(model) for each in node.attribute if each.HasField("g"))]
+
+
+def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    pending = [model.graph.node, *(function.node for function in model.functions)]
+    while pending:
+        for node in pending.pop():
+            yield node
+            pending += [attribute.g.node for attribute in node.attribute if attribute.HasField("g")]
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from (attribute.t for node in _nodes(model) for attribute in node.attribute if attribute.HasField("t"))
+    for graph in _graphs(model):
+        yield from graph.initializer
+        yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
+
+
+def _relocate_data(model: onnx.ModelProto, path: Path) -> str | None:
+    """Points external data at its real files, under the folder that is returned.
+
+    onnxruntime refuses a link that leaves the model's folder, and Bazel and the Hugging Face cache make those.
+    """
+    entries = [entry for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location"]
+    real = {}
+    for location in {entry.value for entry in entries}:
+        if Path(location).is_absolute() or os.path.normpath(location).split(os.sep, 1)[0] == os.pardir:
+            message = f"The external data {quoted(location)} is outside the model's folder. Move it beside the model."
+            raise InputError("bad-model", message, "model")
+        found = [place for folder in (path.parent, path.resolve().parent) if (place := folder / location).is_file()]
+        if not found:
+            message = (
+                f"The external data {quoted(location)} of {quoted(str(path))} is missing. Put it beside the model."
+            )
+            raise InputError("missing-external-data", message, "model")
+        real[location] = found[0].resolve()
+    if not real:
+        return None
+    folder = os.path.commonpath([file.parent for file in real.values()])
+    for entry in entries:
+        entry.value = str(real[entry.value].relative_to(folder))
+    return folder

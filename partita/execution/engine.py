@@ -1,0 +1,49 @@
+"""What the executor asks of the thing that runs the pieces, in this process or on a cluster."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from partita.basics.errors import RunError
+from partita.runtime.runtime_settings import Runtime
+
+Recorder = Callable[[int, int, float, float], None]
+"""Takes a request's number, a subgraph's, and its start and end in seconds."""
+
+
+@dataclass(frozen=True)
+class EngineOptions:
+    runtimes: dict[str, Runtime]
+    """By instance, for those that have a subgraph."""
+    overlapped: bool
+    """Whether a request's subgraphs may run side by side."""
+    in_flight: int
+    custom_ops: Sequence[str | os.PathLike[str]]
+    record: Recorder | None
+
+
+class Ticket(Protocol):
+    """One request under way."""
+
+    def done(self) -> bool: ...
+
+    def result(self) -> Sequence[Any]:
+        """Waits for the model's outputs, in declared order."""
+
+    def cancel(self) -> None:
+        """Gives the request up. Harmless once it is done."""
+
+
+class Engine(Protocol):
+    def run(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
+        """Submits a request and waits for its result."""
+
+    def submit(self, inputs: Sequence[Any], in_flight: int) -> Ticket:
+        """Queues a request, which starts once fewer than `in_flight` are running."""
+
+    def close(self) -> None: ...
+
+
+def closed_error() -> RunError:
+    return RunError("executor-closed", "The executor was closed. Open it again.")

@@ -1,0 +1,242 @@
+"""`Executor`: runs a bundle."""
+
+import ctypes
+import os
+import sys
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, Self
+
+from partita.basics.errors import InputError, RunError
+from partita.bundles.bundle import Bundle, bundle_paths, open_bundle
+from partita.bundles.plan_file import MAX_IN_FLIGHT
+from partita.bundles.staged_output import check_out
+from partita.execution.engine import Engine, EngineOptions, Ticket
+from partita.execution.feeds import FeedChecker
+from partita.execution.loaded_piece import LoadedPiece, check_runnable
+from partita.execution.run_settings import (
+    ENGINES,
+    EXECUTORS,
+    FUSERS,
+    EngineKind,
+    ExecutorKind,
+    check_choice,
+    chosen_executor,
+    crowded_subgraphs,
+    default_in_flight,
+    default_threads,
+    instances_that_keep_memory,
+    planned_runtimes,
+    with_threads,
+)
+from partita.execution.scheduler import Scheduler
+from partita.execution.tasks import tasks_of
+from partita.execution.trace import Trace
+from partita.planning.plan import Plan
+from partita.runtime.runtime_settings import Fuser
+from partita.runtime.sessions import keep_memory, never_spin, usable_cores
+
+DEFAULT_TRACE = "partita-trace.json"
+# Each request asks, and a system call would show in a small model's latency.
+_process_id = cache(os.getpid)
+os.register_at_fork(after_in_child=_process_id.cache_clear)
+
+
+class Executor:
+    """Runs a bundle's pieces and gives the whole model's outputs. Several threads may call one executor.
+
+    A tensor is a NumPy array, a sequence a list, and an empty optional None. Faults raise `PartitaError`.
+    """
+
+    def __init__(self, plan: Plan, engine: Engine, in_flight: int, resources: ExitStack) -> None:
+        """Use `Executor.open`."""
+        self._plan = plan
+        self._engine = engine
+        self._in_flight = in_flight
+        self._feeds = FeedChecker(plan)
+        self._process = _process_id()
+        # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
+        self._close = weakref.finalize(self, _release, resources, self._process)
+
+    @classmethod
+    def open(
+        cls,
+        bundle: str | os.PathLike[str],
+        *,
+        fuser: Fuser | None = None,
+        executor: ExecutorKind = "default",
+        in_flight: int | None = None,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
+        trace: str | os.PathLike[str] | None = None,
+        engine: EngineKind = "local",
+        ray_address: str | None = None,
+    ) -> Self:
+        """Loads a bundle: a folder or a zip.
+
+        fuser: onnxruntime's optimization level, in place of each device's `runtime.fuser`.
+        executor: `simple` runs one piece at a time. `profiling` is `parallel`, and on closing it writes
+            a Chrome trace to `trace` and prints predicted against measured times to standard error.
+        in_flight: how many requests run at once, in place of the plan's number. Others wait their turn.
+        custom_ops: shared libraries of custom operators.
+        engine: `ray` gives each device instance an actor, on the cluster at `ray_address` or on a local one.
+        """
+        _check_options(fuser, executor, engine, trace, ray_address)
+        libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else list(custom_ops)
+        with ExitStack() as stack:
+            opened = stack.enter_context(open_bundle(bundle))
+            plan = opened.plan
+            check_runnable(plan)
+            in_flight = _checked_in_flight(in_flight, default_in_flight(plan, engine))
+            recording = None
+            if executor == "profiling" or trace is not None:
+                executor, recording = "profiling", Trace(plan)
+                target = Path(trace or DEFAULT_TRACE).absolute()
+                check_out(target, bundle_paths(Path(bundle), plan), "trace")
+                stack.callback(_report, recording, target)
+            runtimes = planned_runtimes(plan, fuser)
+            overlapped = chosen_executor(runtimes, executor) != "simple"
+            options = EngineOptions(runtimes, overlapped, in_flight, libraries, recording.record if recording else None)
+            running = _ray_engine(opened, options, ray_address) if engine == "ray" else _local_engine(opened, options)
+            stack.callback(running.close)
+            return cls(plan, running, in_flight, stack.pop_all())
+
+    @property
+    def inputs(self) -> list[str]:
+        """The model's input names, in declared order."""
+        return list(self._plan.inputs)
+
+    @property
+    def outputs(self) -> list[str]:
+        """The model's output names, in declared order."""
+        return list(self._plan.outputs)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """The outputs by name. Subgraphs that don't depend on each other overlap."""
+        return self._named(self._engine.run(self._checked(feed), self._in_flight))
+
+    def stream(
+        self, feeds: Iterable[Mapping[str, Any]], *, in_flight: int | None = None
+    ) -> Generator[dict[str, Any], None, None]:
+        """Each feed's outputs, in order, with up to `in_flight` feeds under way.
+
+        A feed is copied as it is taken, so its arrays may be reused. An error comes after the outputs of all
+        earlier feeds. Closing or dropping the generator cancels the rest.
+        """
+        if isinstance(feeds, Mapping):
+            raise InputError("bad-input", "stream takes a list or iterator of feeds. For one, call run.", "inputs")
+        return self._stream(iter(feeds), _checked_in_flight(in_flight, self._in_flight))
+
+    def close(self) -> None:
+        """Stops running requests, which raise, and frees the pieces."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _stream(self, feeds: Iterator[Mapping[str, Any]], in_flight: int) -> Generator[dict[str, Any], None, None]:
+        window: deque[Ticket] = deque()
+        fault: Exception | None = None
+        try:
+            while True:
+                try:
+                    window.append(self._engine.submit(self._checked(next(feeds), copy=True), in_flight))
+                except StopIteration:
+                    break
+                except Exception as error:
+                    fault = error
+                    break
+                while window and (len(window) >= in_flight or window[0].done()):
+                    yield self._oldest(window)
+            while window:
+                yield self._oldest(window)
+            if fault:
+                raise fault
+        finally:
+            # Newest first, or each cancellation would let the next request start.
+            for ticket in reversed(window):
+                ticket.cancel()
+
+    def _checked(self, feed: Mapping[str, Any], copy: bool = False) -> list[Any]:
+        # A fork copies none of the threads, so the request would wait for ever.
+        if _process_id() != self._process:
+            raise RunError("executor-forked", "This executor was opened before a fork. Open one in each process.")
+        return self._feeds.checked(feed, copy)
+
+    def _oldest(self, window: deque[Ticket]) -> dict[str, Any]:
+        outputs = self._named(window[0].result())
+        window.popleft()
+        return outputs
+
+    def _named(self, outputs: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(self._plan.outputs, outputs, strict=True))
+
+
+def _release(resources: ExitStack, process: int) -> None:
+    """A forked child leaves all to its parent, which still uses the files and actors."""
+    if _process_id() == process:
+        resources.close()
+    else:
+        # Freeing a session would wait for threads that the child lacks.
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(resources))
+
+
+def _check_options(fuser: str | None, executor: str, engine: str, trace: object, ray_address: str | None) -> None:
+    check_choice("fuser", fuser or "default", FUSERS)
+    check_choice("executor", executor, EXECUTORS)
+    check_choice("engine", engine, ENGINES)
+    if trace is not None and executor not in ("default", "profiling"):
+        raise InputError("bad-option", f"The {executor} executor writes no trace. Use the profiling one.", "trace")
+    if ray_address is not None and engine != "ray":
+        raise InputError("bad-option", "A Ray address needs the ray engine. Add --engine ray.", "ray_address")
+
+
+def _checked_in_flight(given: int | None, default: int) -> int:
+    if given is not None and not (isinstance(given, int) and 1 <= given <= MAX_IN_FLIGHT):
+        raise InputError("bad-option", f"in_flight must be a whole number from 1 to {MAX_IN_FLIGHT:,}.", "in_flight")
+    return given or default
+
+
+def _local_engine(bundle: Bundle, options: EngineOptions) -> Engine:
+    plan = bundle.plan
+    threads = default_threads(plan, usable_cores(), options.in_flight, options.overlapped)
+    runtimes, libraries = with_threads(options.runtimes, threads), options.custom_ops
+    keeping = instances_that_keep_memory(plan)
+    crowded = crowded_subgraphs(plan, runtimes, usable_cores(), options.in_flight) if options.overlapped else set()
+
+    def adjust(number: int, session_options: Any) -> None:
+        if plan.subgraphs[number].device in keeping:
+            keep_memory(session_options)
+        if number in crowded:
+            never_spin(session_options)
+
+    pieces = [
+        LoadedPiece(
+            number, each, bundle.folder / str(each.file), runtimes[each.device], libraries, partial(adjust, number)
+        )
+        for number, each in enumerate(plan.subgraphs)
+    ]
+    return Scheduler(tasks_of(plan, pieces, options.overlapped), len(plan.outputs), options.record)
+
+
+def _ray_engine(bundle: Bundle, options: EngineOptions, address: str | None) -> Engine:
+    try:
+        from partita.execution.ray_engine.driver import RayEngine
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "ray":
+            raise
+        message = "The ray engine needs Ray. Run `pip install '.[ray]'` in a clone of Partita, or `pip install ray`."
+        raise InputError("missing-extra", message, "engine") from None
+    return RayEngine(bundle, options, address)
+
+
+def _report(trace: Trace, path: Path) -> None:
+    if trace.times():
+        trace.write(path)
+        print(f"{trace.table()}\nWrote {path}, which Perfetto opens.", file=sys.stderr)

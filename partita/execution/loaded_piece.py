@@ -1,0 +1,96 @@
+"""One subgraph's file, loaded."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from partita.basics.errors import InputError, PartitaError, RunError, listed, printable, quoted
+from partita.bundles.bundle import Bundle
+from partita.bundles.plan_file import damaged
+from partita.planning.plan import Plan, PlannedSubgraph
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import cause_of, open_session
+from partita.runtime.values import Caller
+
+
+def piece_title(number: int, subgraph: PlannedSubgraph) -> str:
+    return f"subgraph {number} ({printable(subgraph.file or '')}) on {quoted(subgraph.device)}"
+
+
+def check_runnable(plan: Plan) -> None:
+    if any(subgraph.file is None for subgraph in plan.subgraphs):
+        message = "This plan is of a JSON graph, which has no pieces to run. Partition an ONNX model."
+        raise InputError("not-runnable", message, "bundle")
+
+
+def check_unchanged(bundle: Bundle) -> None:
+    """Refuses a bundle with an altered piece, which could run and give a wrong result."""
+    changed = bundle.changed_files()
+    for number, subgraph in enumerate(bundle.plan.subgraphs):
+        for name in (str(subgraph.file), *subgraph.data_files):
+            if name in changed:
+                message = (
+                    f"The bundle is damaged: {quoted(name)}, which {piece_title(number, subgraph)} needs, has changed "
+                    "since it was written. Copy it again. If you meant to change it, update sha256 in plan.json."
+                )
+                raise InputError("damaged-bundle", message, "bundle")
+
+
+class LoadedPiece:
+    """Takes and gives values in the order of the subgraph's indexes. Its errors name it and its device."""
+
+    def __init__(
+        self,
+        number: int,
+        subgraph: PlannedSubgraph,
+        model: Path | bytes,
+        runtime: Runtime,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
+        adjust: Callable[[Any], None] | None = None,
+    ) -> None:
+        self.number = number
+        self._title = piece_title(number, subgraph)
+        try:
+            session = _opened(model, subgraph.data_files, runtime, custom_ops, adjust)
+        except InputError as error:
+            raise InputError(error.code, f"Can't load {self._title}. {error}", error.field) from None
+        except Exception as error:
+            raise RunError("piece-load-failed", f"Can't load {self._title}: {load_fault(error)}") from None
+        self._inputs = subgraph.input_names
+        self._call = Caller(session, subgraph.output_names)
+        positions = {name: position for position, name in enumerate(self._call.outputs)}
+        self._positions = [positions[name] for name in subgraph.output_names]
+        strange = {item.name for item in session.get_inputs()} ^ set(self._inputs)
+        strange |= positions.keys() - {item.name for item in session.get_outputs()}
+        if strange:
+            raise damaged("bundle", f"the plan and the file of {self._title} disagree about {listed(sorted(strange))}")
+
+    def run(self, inputs: Sequence[Any], options: Any) -> list[Any]:
+        try:
+            made = self._call(dict(zip(self._inputs, inputs, strict=True)), options)
+        except PartitaError:
+            raise
+        except Exception as error:
+            raise RunError("piece-failed", f"Running {self._title} failed: {cause_of(error)}") from None
+        return [made[position] for position in self._positions]
+
+
+def _opened(model: Path | bytes, data_files: Sequence[str], *settings: Any) -> Any:
+    """Straight from the file, unless onnxruntime would refuse its linked data or the node names in its bodies."""
+    if isinstance(model, bytes):
+        return open_session(model, *settings)
+    if not any((model.parent / name).is_symlink() for name in data_files):
+        try:
+            return open_session(model, *settings)
+        except Exception as error:
+            if "two nodes with same node name" not in str(error):
+                raise
+    from partita.execution.editable_model import ModelFile
+
+    return ModelFile(model).open(*settings)
+
+
+def load_fault(error: Exception) -> str:
+    unknown_operator = "is not a registered function/op" in str(error)
+    return cause_of(error) + (" Give the operator's library with --custom-ops." if unknown_operator else "")

@@ -1,0 +1,138 @@
+"""Shares kernels' times among the nodes that they were made from.
+
+onnxruntime keeps no record of what it fused, but it leaves traces. A kernel keeps a node's name, or builds its own from
+one, or makes a tensor that a node made. Those nodes are its seeds. A fusion ends at its seed, so the nodes without a
+kernel that lead to a seed were fused too. Each kernel's time is then split among its nodes in proportion to their
+roofline times. All of it takes O(N + E).
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from partita.devices.node_prices import FALLBACK_SPEEDS, roofline_ms
+from partita.execution.profiler.kernels import Kernel
+from partita.modelgraph.graph import Graph
+from partita.planning.inputs.topology import Topology
+
+# What optimizers add to the name of a node or, for the blocked layout, of a tensor.
+_ADDED = re.compile(r"(?:/\w+/|_(?:bn_|mul_)?nchwc|_quant)?(?:_token_\d+)*$")
+# The share of a node whose sizes are unknown or tiny.
+_LEAST_WEIGHT_MS = 1e-5
+# These take in the normalization and the activation that follow them, and keep their name.
+_ABSORBING = ("Conv", "Gemm")
+
+
+@dataclass(frozen=True, slots=True)
+class Attribution:
+    node_ms: list[float]
+    """In the graph's order. A node that was optimized away takes no time."""
+    providers: list[str]
+    """The provider that ran each node."""
+    traced: list[bool]
+    """Whether each kernel has a seed."""
+
+
+def attribute(graph: Graph, kernels: Sequence[Kernel]) -> Attribution:
+    """The nodes' times, which add up to the kernels'."""
+    members = _seeds(graph, kernels)
+    traced = list(map(bool, members))
+    owner = _absorb(graph, kernels, members)
+    _adopt_inserted(kernels, members)
+    # What a provider compiled has a name of its own. All that is known is that it holds nodes which no other does.
+    strays = [position for position, nodes in enumerate(members) if not nodes]
+    unowned = [node for node, kernel in enumerate(owner) if kernel is None]
+    time_by_provider = Counter[str]()
+    for position in strays or range(len(kernels)):
+        time_by_provider[kernels[position].provider] += round(1e6 * kernels[position].ms)
+    host = max(time_by_provider, key=time_by_provider.__getitem__)
+    providers = [host if kernel is None else kernels[kernel].provider for kernel in owner]
+    shares = [(kernel.ms, nodes) for kernel, nodes in zip(kernels, members, strict=True) if nodes]
+    for provider in time_by_provider if strays else ():
+        ran = [node for node, name in enumerate(providers) if name == provider]
+        stray_ms = sum(kernels[position].ms for position in strays if kernels[position].provider == provider)
+        shares.append((stray_ms, (provider == host and unowned) or ran))
+    weights = [max(roofline_ms(node, **FALLBACK_SPEEDS), _LEAST_WEIGHT_MS) for node in graph.nodes]
+    node_ms = [0.0] * len(graph.nodes)
+    for ms, nodes in shares:
+        total = sum(weights[node] for node in nodes)
+        for node in nodes:
+            node_ms[node] += ms * weights[node] / total
+    return Attribution(node_ms, providers, traced)
+
+
+def _seeds(graph: Graph, kernels: Sequence[Kernel]) -> list[list[int]]:
+    writers = {name: position for position, node in enumerate(graph.nodes) for name in node.outputs}
+    named = {member.name: position for position, node in enumerate(graph.nodes) for member in node.members}
+    named |= {node.name: position for position, node in enumerate(graph.nodes)}
+    seeds = []
+    for kernel in kernels:
+        stem = _ADDED.sub("", kernel.name, count=1)
+        by_name = writers.get(stem) if "_nchwc" in kernel.name[len(stem) :] else named.get(stem)
+        found = [named.get(kernel.name, by_name), *map(writers.get, kernel.outputs)]
+        seeds.append([node for node in dict.fromkeys(found) if node is not None])
+    return seeds
+
+
+def _absorb(graph: Graph, kernels: Sequence[Kernel], members: list[list[int]]) -> list[int | None]:
+    """Adds the nodes that were fused to `members`. Gives each node's main kernel."""
+    topology = Topology.of(graph)
+    owner: list[int | None] = [None] * len(graph.nodes)
+    fused = [False] * len(kernels)
+    for position in sorted(range(len(kernels)), key=lambda position: kernels[position].ms):
+        kernel = kernels[position]
+        for node in members[position]:
+            owner[node] = position
+            same = (kernel.name, kernel.op) == (graph.nodes[node].name, graph.nodes[node].op.rpartition(":")[2])
+            fused[position] |= not same
+
+    def join(node: int, candidates: list[int]) -> None:
+        if candidates:
+            owner[node] = candidates[0]
+            members[candidates[0]].append(node)
+
+    def kernels_of(nodes: list[int]) -> list[int]:
+        return [kernel for node in nodes if (kernel := owner[node]) is not None]
+
+    def absorbs_followers(kernel: int) -> bool:
+        return kernels[kernel].op.endswith(_ABSORBING) and not kernels[kernel].name.endswith("/")
+
+    for node in range(len(graph.nodes)):
+        before = topology.predecessors[node]
+        if owner[node] is None and _is_light(graph, node):
+            only_here = [earlier for earlier in before if topology.successors[earlier] == [node]]
+            join(node, [kernel for kernel in kernels_of(only_here) if absorbs_followers(kernel)])
+    for node in reversed(range(len(graph.nodes))):
+        if owner[node] is None:
+            join(node, [kernel for kernel in kernels_of(topology.successors[node]) if fused[kernel]])
+    return owner
+
+
+def _is_light(graph: Graph, node: int) -> bool:
+    """Whether it works element by element, as all that can follow in a convolution's kernel does."""
+    subject = graph.nodes[node]
+    first = next((tensor for tensor in subject.operands if tensor and not tensor.constant), None)
+    result = subject.results[0] if subject.results else None
+    return bool(first and result and first.assumed_shape == result.assumed_shape) and not subject.op.endswith(
+        (*_ABSORBING, "MatMul", "Pool")
+    )
+
+
+def _adopt_inserted(kernels: Sequence[Kernel], members: list[list[int]]) -> None:
+    """A kernel that onnxruntime added, such as a cast or a layout change, is charged to the nodes that it feeds."""
+    fed: dict[str, list[int]] = {}
+    for position in reversed(range(len(kernels))):
+        if not members[position]:
+            members[position] = next((fed[name] for name in kernels[position].outputs if name in fed), [])
+        if members[position]:
+            fed.update(dict.fromkeys(kernels[position].inputs, members[position]))
+    # Without the optimized graph, the running order is the best guide.
+    for order in (reversed(range(len(kernels))), range(len(kernels))):
+        nearest: dict[str, list[int]] = {}
+        for position in order:
+            kernel = kernels[position]
+            if members[position]:
+                nearest[kernel.provider] = members[position]
+            elif kernel.may_be_inserted:
+                members[position] = nearest.get(kernel.provider, [])

@@ -1,0 +1,114 @@
+"""A bundle's latency and throughput, beside those of the whole model under its best settings."""
+
+import itertools
+import os
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from partita.execution.editable_model import ModelFile
+from partita.execution.executor import Executor
+from partita.execution.profiler.stopwatch import Job, MeasuredTime, one_by_one, timed
+from partita.execution.verification.whole_model import WholeModel
+from partita.planning.plan import Plan
+from partita.runtime.runtime_settings import Fuser, Runtime
+from partita.runtime.sessions import ort, usable_cores
+from partita.runtime.values import for_session
+
+# A stream's first and last requests leave instances idle. In a turn of this many windows, that costs at most 10%.
+_WINDOWS_IN_A_TURN = 10
+# Each baseline loads the model again, so a large model gets fewer.
+_MOST_LOADED_BYTES = 2**31
+WHOLE_MODEL = "whole model"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """One way to run the whole model."""
+
+    threads: int
+    parallel_nodes: bool = False
+    callers: int = 1
+
+    def __str__(self) -> str:
+        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        callers = f"{self.callers} callers of " if self.callers > 1 else ""
+        return f"ORT_PARALLEL on {threads}" if self.parallel_nodes else callers + threads
+
+    def adjust(self, options: Any) -> None:
+        if self.parallel_nodes:
+            options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+            options.inter_op_num_threads, options.intra_op_num_threads = self.threads, 1
+
+
+@dataclass(frozen=True)
+class Contest:
+    plan: MeasuredTime
+    whole: MeasuredTime
+    baseline: Baseline
+
+    @property
+    def speedup(self) -> float:
+        return self.whole.median_ms / self.plan.median_ms
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The whole model and its inputs."""
+
+    file: ModelFile
+    plan: Plan
+    feed: Mapping[str, Any]
+    fuser: Fuser = "default"
+    custom_ops: Sequence[str | os.PathLike[str]] = ()
+
+    def job(self, baseline: Baseline) -> Job:
+        runtime = Runtime(threads=baseline.threads, fuser=self.fuser)
+        call = WholeModel(self.file, self.plan, runtime, self.custom_ops, baseline.adjust, alone=True).call
+        feed = {name: for_session(value) for name, value in self.feed.items()}
+        serve = one_by_one(lambda: call(feed))
+        return serve if baseline.callers == 1 else _shared(serve, baseline.callers)
+
+    def contest(
+        self, jobs: Mapping[str, Job], baselines: Sequence[Baseline], seconds: float, fewest_in_a_turn: int = 1
+    ) -> tuple[Baseline, dict[str, MeasuredTime]]:
+        """Times the jobs and every baseline in turns. The fastest baseline's time is named `WHOLE_MODEL`."""
+        weights = sum(instance.weight_bytes for instance in self.plan.instances)
+        baselines = baselines[: max(1, _MOST_LOADED_BYTES // max(1, weights))]
+        times = timed({**jobs, **{str(each): self.job(each) for each in baselines}}, seconds, fewest_in_a_turn)
+        best = min(baselines, key=lambda each: times[str(each)].median_ms)
+        return best, {WHOLE_MODEL: times[str(best)], **{name: times[name] for name in jobs}}
+
+
+def latency_baselines() -> list[Baseline]:
+    """The likeliest to win comes first."""
+    cores = usable_cores()
+    counts = sorted({cores, max(1, cores // 2), min(cores, 4), 1}, reverse=True)
+    return [Baseline(threads) for threads in counts] + [Baseline(cores, parallel_nodes=True)] * (cores > 1)
+
+
+def streamed(executor: Executor, feed: Mapping[str, Any]) -> Job:
+    return lambda count: deque(executor.stream(itertools.repeat(feed, count)), maxlen=0)
+
+
+def bench(executor: Executor, reference: Reference, in_flight: int, seconds: float) -> tuple[Contest, Contest]:
+    """The contests for latency and for throughput."""
+    feed, cores = reference.feed, usable_cores()
+    best, times = reference.contest({"plan": one_by_one(lambda: executor.run(feed))}, latency_baselines(), seconds / 2)
+    latency = Contest(times["plan"], times[WHOLE_MODEL], best)
+    # The whole model may have as many requests at once as the plan.
+    callers = min(in_flight, cores)
+    rivals = [Baseline(cores // callers, callers=callers)] * (callers > 1) + [best]
+    fewest = 1 if in_flight == 1 else _WINDOWS_IN_A_TURN * in_flight
+    best, times = reference.contest({"plan": streamed(executor, feed)}, rivals, seconds / 2, fewest)
+    return latency, Contest(times["plan"], times[WHOLE_MODEL], best)
+
+
+def _shared(serve: Callable[[int], object], callers: int) -> Job:
+    def job(count: int) -> None:
+        with ThreadPoolExecutor(callers) as pool:
+            deque(pool.map(serve, [len(range(caller, count, callers)) for caller in range(callers)]), maxlen=0)
+
+    return job

@@ -1,0 +1,73 @@
+"""Runs a whole model under onnxruntime's profiler."""
+
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import onnx
+
+from partita.execution.profiler.kernels import Kernel, read_kernels
+from partita.execution.profiler.trial_bundles import CustomOps, TrialBundle
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import open_session, run_options
+from partita.runtime.values import Caller, for_session
+
+_FEWEST_RUNS = 4
+# Reading the trace back takes about 10 microseconds and 2 KB an event.
+_MOST_EVENTS = 50_000
+
+
+def trace_kernels(
+    trial: TrialBundle, runtime: Runtime, feed: Mapping[str, Any], custom_ops: CustomOps, seconds: float
+) -> list[Kernel]:
+    """The kernels of a trial that has one piece."""
+    (subgraph,) = trial.plan.subgraphs
+    piece = trial.folder / str(subgraph.file)
+    with tempfile.TemporaryDirectory(dir=trial.folder) as scratch:
+        optimized = Path(scratch, "optimized.onnx")
+
+        def profile(options: Any) -> None:
+            options.enable_profiling = True
+            options.profile_file_prefix = str(Path(scratch, "trace"))
+
+        def profile_and_save(options: Any) -> None:
+            profile(options)
+            options.optimized_model_filepath = str(optimized)
+            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+
+        try:
+            session = open_session(piece, runtime, custom_ops, profile_and_save)
+            nodes = {node.name: node for node in onnx.load(optimized, load_external_data=False).graph.node}
+        except Exception:
+            # A graph with parts that a provider compiled can't be saved. Any other fault comes again here.
+            session, nodes = open_session(piece, runtime, custom_ops, profile), {}
+        call, inputs = Caller(session), {name: for_session(feed[name]) for name in subgraph.input_names}
+        end = time.perf_counter() + seconds
+        for run in range(1, 1 + max(_FEWEST_RUNS, _MOST_EVENTS // (2 + len(nodes or subgraph.nodes)))):
+            call(inputs, run_options())
+            if run >= _FEWEST_RUNS and time.perf_counter() > end:
+                break
+        kernels = read_kernels(Path(session.end_profiling()).read_bytes())
+    return [
+        replace(kernel, inputs=tuple(filter(None, node.input)), outputs=tuple(filter(None, node.output)))
+        if (node := nodes.get(kernel.name))
+        else kernel
+        for kernel in kernels
+    ]
+
+
+def calibrated(kernels: list[Kernel], unprofiled_ms: float) -> list[Kernel]:
+    """The kernels with times that add up to what they take without the profiler.
+
+    The profiler adds about the same to each kernel, which is less than the quickest one shows. That comes off first,
+    since scaling alone would overcharge small kernels. Scaling then covers the time between kernels.
+    """
+    excess = (sum(kernel.ms for kernel in kernels) - unprofiled_ms) / len(kernels)
+    overhead = max(0.0, min(excess, 0.9 * min(kernel.ms for kernel in kernels)))
+    # The profiler counts whole microseconds, rounding down.
+    times = [kernel.ms - overhead + 0.0005 for kernel in kernels]
+    scale = unprofiled_ms / sum(times)
+    return [replace(kernel, ms=ms * scale) for kernel, ms in zip(kernels, times, strict=True)]

@@ -1,0 +1,147 @@
+"""Measures a model under each device's runtime settings, and makes a cost table of it."""
+
+import platform
+import statistics
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from partita.basics.errors import InputError
+from partita.basics.progress import Progress, no_progress
+from partita.devices.cost_tables import CostTable, KindCosts
+from partita.devices.spec import DeviceList
+from partita.devices.table_builder import node_costs
+from partita.execution.profiler.attribution import attribute
+from partita.execution.profiler.kernel_tracer import calibrated, trace_kernels
+from partita.execution.profiler.overheads import Overheads, Probe
+from partita.execution.profiler.profile_inputs import working_feed
+from partita.execution.profiler.stopwatch import median_gap, timed_in_turns
+from partita.execution.profiler.trial_bundles import (
+    CustomOps,
+    Cut,
+    TrialBundle,
+    by_support,
+    plan_trial,
+    slices,
+    whole,
+    write_trial,
+)
+from partita.modelgraph.graph import Graph
+from partita.modelgraph.model import Model
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import ort, provider_named, usable_cores
+
+DEFAULT_SECONDS = 3.0
+
+# With fewer pieces, what the cuts cost is lost in the noise; with more, loading them takes too long.
+_FEWEST_PIECES = 8
+_SLICES = 16
+_MOST_PIECES = 1000
+
+
+@dataclass(frozen=True)
+class Measured:
+    """The model under one runtime."""
+
+    runtime: Runtime
+    whole_ms: float
+    spread: float
+    """The interquartile range of the rounds' times, as a share of `whole_ms`."""
+    cut_ms: float
+    pieces: int
+    kernels: int
+    overheads: Overheads
+    node_ms: list[float]
+
+
+@dataclass(frozen=True)
+class Profile:
+    table: CostTable
+    by_device: dict[str, Measured]
+
+
+def profile(
+    model: Model,
+    devices: DeviceList,
+    feed: Mapping[str, Any] | None = None,
+    custom_ops: CustomOps = (),
+    seconds: float = DEFAULT_SECONDS,
+    progress: Progress = no_progress,
+) -> Profile:
+    """Measures for about `seconds` under each distinct runtime. Without a `feed`, it makes one up."""
+    graph = model.graph
+    check_measurable(graph)
+    runtimes = {device.name: _as_run(device.runtime) for device in devices.devices}
+    measured: dict[Runtime, Measured] = {}
+    with tempfile.TemporaryDirectory(prefix="partita-profile-") as scratch:
+        progress("writing", None)
+        uncut = write_trial(model, whole(graph), Path(scratch, "whole"))
+        feed = working_feed(graph, uncut, runtimes[devices.devices[-1].name], custom_ops, feed)
+        cut = write_trial(model, _trial_cut(graph, devices), Path(scratch, "cut"))
+        bench = _Bench(graph, uncut, cut, Probe(Path(scratch)), feed, custom_ops)
+        distinct = list(dict.fromkeys(runtimes.values()))
+        for runtime in distinct:
+            progress("measuring", len(measured) / len(distinct))
+            measured[runtime] = bench.measure(runtime, seconds)
+    by_device = {name: measured[runtime] for name, runtime in runtimes.items()}
+    source = f"onnxruntime {ort.__version__} on {platform.machine()} with {usable_cores()} cores"
+    kinds = {
+        (device.cost_kind, device.runtime): KindCosts(
+            kind=device.cost_kind,
+            runtime=device.runtime,
+            source=source,
+            launch_ms=by_device[device.name].overheads.launch_ms,
+            link=by_device[device.name].overheads.link,
+            nodes=node_costs(zip(graph.nodes, by_device[device.name].node_ms, strict=True)),
+        )
+        for device in devices.devices
+    }
+    return Profile(CostTable(format_version=1, kinds=list(kinds.values())), by_device)
+
+
+def check_measurable(graph: Graph) -> None:
+    if not graph.runnable:
+        message = "A JSON graph can't be run, so it has no times to measure. Give its nodes cost_ms, or use ONNX."
+        raise InputError("not-runnable", message, "model")
+    if not graph.nodes:
+        raise InputError("bad-model", "The model computes nothing from its inputs, so it has no times.", "model")
+
+
+def _as_run(runtime: Runtime) -> Runtime:
+    return Runtime(
+        provider=provider_named(runtime.provider), threads=runtime.threads or usable_cores(), fuser=runtime.fuser
+    )
+
+
+def _trial_cut(graph: Graph, devices: DeviceList) -> Cut:
+    """Where the devices' support forces many cuts, those are the cuts that plans will have."""
+    forced = by_support(graph, devices)
+    plan, pieces = plan_trial(graph, forced)
+    typed = all(tensor.dtype for tensor in plan.tensors if tensor.role == "internal")
+    return forced if typed and _FEWEST_PIECES <= len(pieces) <= _MOST_PIECES else slices(graph, _SLICES)
+
+
+@dataclass(frozen=True)
+class _Bench:
+    graph: Graph
+    uncut: TrialBundle
+    cut: TrialBundle
+    probe: Probe
+    feed: Mapping[str, Any]
+    custom_ops: CustomOps
+
+    def measure(self, runtime: Runtime, seconds: float) -> Measured:
+        with self.uncut.open(runtime, self.custom_ops) as first, self.cut.open(runtime, self.custom_ops) as second:
+            wholes, cuts = timed_in_turns([lambda: first.run(self.feed), lambda: second.run(self.feed)], 0.7 * seconds)
+        whole_ms, excess_ms = statistics.median(wholes), median_gap(cuts, wholes)
+        overheads = self.probe.measure(runtime, 0.1 * seconds).explaining(excess_ms, self.uncut, self.cut)
+        kernels = trace_kernels(self.uncut, runtime, self.feed, self.custom_ops, 0.2 * seconds)
+        nodes_ms = max(whole_ms - overheads.of(self.uncut), whole_ms / 2)
+        node_ms = attribute(self.graph, calibrated(kernels, nodes_ms)).node_ms
+        low, _, high = statistics.quantiles(wholes)
+        spread = (high - low) / whole_ms
+        return Measured(
+            runtime, whole_ms, spread, whole_ms + excess_ms, self.cut.launches, len(kernels), overheads, node_ms
+        )

@@ -1,0 +1,103 @@
+"""Times several ways of doing one job in turns, so that a change in the machine's load falls on all alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+Job = Callable[[int], object]
+"""Serves that many requests."""
+
+_FEWEST_ROUNDS, _FEWEST_PAIRED_ROUNDS = 5, 3
+_TURN_SECONDS = 0.06
+_MOST_IN_A_TURN = 10_000
+# After a run, onnxruntime's default pool spins for tens of milliseconds, on the cores that the next job needs.
+_IDLE_SECONDS, _IDLE_TRIES = 0.004, 50
+
+
+@dataclass(frozen=True)
+class MeasuredTime:
+    """Milliseconds a request: the median turn's, and the quartiles."""
+
+    median_ms: float
+    low_ms: float
+    high_ms: float
+    requests: int
+
+
+def timed(
+    jobs: Mapping[str, Job], seconds: float, fewest_in_a_turn: int | Mapping[str, int] = 1
+) -> dict[str, MeasuredTime]:
+    """Takes about `seconds`, or as long as five turns of each job need. The fewest requests may be given by job."""
+    counts = {}
+    for name, job in jobs.items():
+        job(1)
+        turn = min(_TURN_SECONDS, seconds / len(jobs) / _FEWEST_ROUNDS)
+        fewest = fewest_in_a_turn if isinstance(fewest_in_a_turn, int) else fewest_in_a_turn[name]
+        counts[name] = max(fewest, min(_MOST_IN_A_TURN, round(turn / _seconds_each(job, 1))))
+    turns = [partial(_mean_ms, job, counts[name]) for name, job in jobs.items()]
+    timings = {}
+    for name, times in zip(jobs, _rounds(turns, seconds, _FEWEST_ROUNDS), strict=True):
+        low, median, high = statistics.quantiles(times, n=4, method="inclusive")
+        timings[name] = MeasuredTime(median, low, high, len(times) * counts[name])
+    return timings
+
+
+def timed_in_turns(requests: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
+    """For each way to serve one request, its median milliseconds in each round. No thread may spin after one."""
+    for request in requests:
+        request()
+    turn = min(_TURN_SECONDS, seconds / len(requests) / _FEWEST_PAIRED_ROUNDS)
+    return _rounds([partial(_median_ms, request, turn) for request in requests], seconds, _FEWEST_PAIRED_ROUNDS)
+
+
+def median_gap(longer: Sequence[float], shorter: Sequence[float]) -> float:
+    """How much longer one job typically took than another in the same round; never below 0."""
+    return max(0.0, statistics.median(a - b for a, b in zip(longer, shorter, strict=True)))
+
+
+def one_by_one(request: Callable[[], object]) -> Job:
+    def job(count: int) -> None:
+        for _ in range(count):
+            request()
+
+    return job
+
+
+def _rounds(turns: Sequence[Callable[[], float]], seconds: float, fewest: int) -> list[list[float]]:
+    rounds: list[list[float]] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < fewest or time.perf_counter() < deadline:
+        rounds.append([turn() for turn in turns])
+    return [list(times) for times in zip(*rounds, strict=True)]
+
+
+def _mean_ms(job: Job, count: int) -> float:
+    _wait_until_idle()
+    return 1e3 * _seconds_each(job, count)
+
+
+def _median_ms(request: Callable[[], object], seconds: float) -> float:
+    samples: list[float] = []
+    start = now = time.perf_counter()
+    while not samples or now - start < seconds:
+        request()
+        before, now = now, time.perf_counter()
+        samples.append(1e3 * (now - before))
+    # The first run found the caches full of the previous job.
+    return statistics.median(samples[1:] or samples)
+
+
+def _seconds_each(job: Job, count: int) -> float:
+    start = time.perf_counter()
+    job(count)
+    return (time.perf_counter() - start) / count
+
+
+def _wait_until_idle() -> None:
+    for _ in range(_IDLE_TRIES):
+        before = time.process_time()
+        time.sleep(_IDLE_SECONDS)
+        if time.process_time() - before < _IDLE_SECONDS / 4:
+            return

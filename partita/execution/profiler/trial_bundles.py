@@ -1,0 +1,133 @@
+"""Bundles that exist only to be timed: a model whole, and cut, with every piece under one runtime."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from partita.basics.progress import no_progress
+from partita.bundles.plan_file import PLAN_FILE
+from partita.devices.cost_tables import CostLayers
+from partita.devices.node_prices import price_graph
+from partita.devices.spec import Device, DeviceList
+from partita.devices.support import Support
+from partita.execution.executor import Executor
+from partita.modelgraph.graph import Graph
+from partita.modelgraph.model import Model, Piece, Target
+from partita.planning.contract import ModelPartitioner
+from partita.planning.inputs.plan_options import PlanOptions
+from partita.planning.placement import Placement
+from partita.planning.plan import Plan
+from partita.planning.planner import plan_of, solve
+from partita.planning.problem import Problem
+from partita.runtime.runtime_settings import Runtime
+
+CustomOps = Sequence[str | os.PathLike[str]]
+
+
+@dataclass(frozen=True)
+class TrialBundle:
+    folder: Path
+    plan: Plan
+
+    def open(self, runtime: Runtime, custom_ops: CustomOps = ()) -> Executor:
+        """An executor that runs one piece at a time."""
+        instances = [instance.model_copy(update={"runtime": runtime}) for instance in self.plan.instances]
+        (self.folder / PLAN_FILE).write_bytes(self.plan.model_copy(update={"instances": instances}).to_json())
+        return Executor.open(self.folder, executor="simple", custom_ops=custom_ops)
+
+    @property
+    def launches(self) -> int:
+        return len(self.plan.subgraphs)
+
+    @property
+    def moves(self) -> int:
+        return sum(instance.moved_tensors for instance in self.plan.instances)
+
+    @property
+    def moved_bytes(self) -> int:
+        return sum(instance.moved_bytes for instance in self.plan.instances)
+
+
+@dataclass(frozen=True)
+class Cut:
+    sides: Sequence[int]
+    """Each node's instance."""
+    in_order: bool = False
+    """Whether each run of nodes on one side is a subgraph. If not, they are grouped into few."""
+
+
+def whole(graph: Graph) -> Cut:
+    return Cut([0] * len(graph.nodes))
+
+
+def slices(graph: Graph, count: int) -> Cut:
+    """Equal runs of nodes, on two instances in turn. No run ends while a tensor of unknown type is live."""
+    last_reader = {name: position for position, node in enumerate(graph.nodes) for name in node.inputs}
+    sides: list[int] = []
+    side = current = 0
+    untyped_until = -1
+    for position, node in enumerate(graph.nodes):
+        due = position * count // len(graph.nodes)
+        if due > current and position > untyped_until:
+            side, current = 1 - side, due
+        sides.append(side)
+        untyped = [last_reader.get(name, -1) for name in node.outputs if graph.tensors[name].dtype is None]
+        untyped_until = max([untyped_until, *untyped])
+    return Cut(sides, in_order=True)
+
+
+def by_support(graph: Graph, devices: DeviceList) -> Cut:
+    """Each node on the first device that supports it, or else on the last."""
+    supports = [Support(device) for device in devices.devices[:-1]]
+    return Cut(
+        [
+            next((side for side, support in enumerate(supports) if support.refusal(node) is None), len(supports))
+            for node in graph.nodes
+        ]
+    )
+
+
+class _Given(ModelPartitioner):
+    name = "trial"
+
+    def __init__(self, cut: Cut) -> None:
+        self._cut = cut
+
+    def place(self, problem: Problem) -> Placement:
+        sides = self._cut.sides
+        runs: list[list[str]] = []
+        for position, node in enumerate(problem.nodes):
+            if position == 0 or sides[position] != sides[position - 1]:
+                runs.append([])
+            runs[-1].append(node.name)
+        instances = {node.name: problem.instances[side].name for node, side in zip(problem.nodes, sides, strict=True)}
+        return Placement(instances, runs if self._cut.in_order else None)
+
+
+def plan_trial(graph: Graph, cut: Cut) -> tuple[Plan, list[Piece]]:
+    """A plan that asks only for the inputs which something reads, and its pieces."""
+    read = {*graph.outputs, *(name for node in graph.nodes for name in node.inputs)}
+    inputs = [name for name in graph.inputs if name in read]
+    graph = replace(graph, inputs=tuple(inputs), input_tree=inputs)
+    devices = DeviceList(devices=[Device(name="profiled", count=max(cut.sides) + 1, ops="*")])
+    problem = Problem(graph, devices, price_graph(graph, devices, CostLayers()), PlanOptions())
+    solution = solve(problem, _Given(cut))
+    plan = plan_of(problem, _Given.name, solution)
+    return plan, [
+        Piece(
+            file=str(subgraph.file),
+            nodes=tuple(graph.nodes[node].name for node in nodes),
+            inputs=tuple(dict.fromkeys(subgraph.input_names)),
+            outputs=tuple(dict.fromkeys(subgraph.output_names)),
+            target=Target(),
+        )
+        for subgraph, (_, nodes) in zip(plan.subgraphs, solution.layout, strict=True)
+    ]
+
+
+def write_trial(model: Model, cut: Cut, folder: Path) -> TrialBundle:
+    plan, pieces = plan_trial(model.graph, cut)
+    folder.mkdir()
+    model.write_pieces(pieces, folder, no_progress)
+    return TrialBundle(folder, plan)

@@ -1,0 +1,221 @@
+"""The driver. It submits each request's subgraphs as actor calls joined by references, and Ray does the rest."""
+
+import threading
+from collections import defaultdict, deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from partita.basics.errors import InputError, PartitaError, RunError, quoted
+from partita.bundles.bundle import Bundle
+from partita.execution.engine import EngineOptions, closed_error
+from partita.execution.ray_engine.cluster import connected, cores_of_a_node, reserved
+from partita.execution.ray_engine.parcels import CALLER, parcels_of
+from partita.execution.ray_engine.stage import Shipment, Stage
+from partita.execution.run_settings import default_threads, instances_that_keep_memory, with_threads
+from partita.runtime.sessions import cause_of
+
+# Finite, so that a piece which crashes its process every time ends in an error.
+MAX_RETRIES = 4
+_CHUNK_BYTES = 32 * 2**20
+_POLL_SECONDS = 0.25
+
+
+class _Ticket:
+    def __init__(self, engine: "RayEngine", number: int, receipts: list[Any], outputs: list[Any]) -> None:
+        self.engine = engine
+        self.number = number
+        self.receipts = receipts
+        self.outputs = outputs
+
+    def done(self) -> bool:
+        return self.engine.has_ended(self.receipts, 0)
+
+    def result(self) -> Sequence[Any]:
+        return self.engine.fetch(self)
+
+    def cancel(self) -> None:
+        """Ray can't interrupt an actor's call, so the request runs to its end, and its outputs are dropped."""
+        self.outputs = []
+
+
+class RayEngine:
+    def __init__(self, bundle: Bundle, options: EngineOptions, address: str | None) -> None:
+        plan = self._plan = bundle.plan
+        self._options = options
+        self._parcels = parcels_of(plan)
+        self._written: dict[int, list[int]] = defaultdict(list)
+        self._read: dict[int, list[int]] = defaultdict(list)
+        for position, parcel in enumerate(self._parcels):
+            self._written[parcel.writer].append(position)
+            for reader in parcel.readers:
+                self._read[reader].append(position)
+        self._admission = threading.Lock()
+        self._under_way: deque[list[Any]] = deque()
+        self._submitted = 0
+        self._state = threading.Condition()
+        self._callers = 0
+        self._closed = False
+        self._actors: dict[str, Any] = {}
+        custom = {instance.name: instance.resources for instance in plan.instances}
+        needs = {name: {"CPU": each.threads or 1, **custom.get(name, {})} for name, each in options.runtimes.items()}
+        with ExitStack() as stack:
+            stack.enter_context(connected(address, needs))
+            group = stack.enter_context(reserved(needs))
+            # Held here, a restarted actor finds its files again.
+            self._shipments = {name: [ray.put(shipment)] for name, shipment in self._shipped(bundle).items()}
+            for position, (name, need) in enumerate(needs.items()):
+                self._actors[name] = _started(need, group, position)
+            with self._calling_ray():
+                _raise_faults(
+                    ray.get([actor.load.remote(self._shipments[name]) for name, actor in self._actors.items()])
+                )
+            self._calls = [
+                self._actors[subgraph.device].run.options(num_returns=1 + len(self._written[number]))
+                for number, subgraph in enumerate(plan.subgraphs)
+            ]
+            self._resources = stack.pop_all()
+
+    def run(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
+        return self.submit(inputs, in_flight).result()
+
+    def submit(self, inputs: Sequence[Any], in_flight: int) -> _Ticket:
+        with self._admission, self._calling_ray():
+            while len(self._under_way) >= in_flight:
+                if self.has_ended(self._under_way[0], _POLL_SECONDS):
+                    self._under_way.popleft()
+            objects: dict[int, Any] = {}
+            for position in self._written[CALLER]:
+                parcel = self._parcels[position]
+                values = {index: inputs[-index - 1] for index in parcel.indexes}
+                objects[position] = values if len(parcel.readers) == 1 else ray.put(values)
+            receipts: list[Any] = []
+            last_in_lane: dict[str, list[Any]] = {}
+            for number, (subgraph, call) in enumerate(zip(self._plan.subgraphs, self._calls, strict=True)):
+                lane = subgraph.device if self._options.overlapped else ""
+                given = [objects[position] for position in self._read[number]]
+                returned = call.remote(self._shipments[subgraph.device], number, *given, *last_in_lane.get(lane, ()))
+                receipt, *made = returned if self._written[number] else [returned]
+                objects.update(zip(self._written[number], made, strict=True))
+                receipts.append(receipt)
+                last_in_lane[lane] = [receipt]
+            self._under_way.append(receipts)
+            self._submitted += 1
+            return _Ticket(self, self._submitted - 1, receipts, [objects[position] for position in self._read[CALLER]])
+
+    def has_ended(self, receipts: list[Any], seconds: float) -> bool:
+        with self._calling_ray():
+            return not ray.wait(receipts, num_returns=len(receipts), timeout=seconds)[1]
+
+    def fetch(self, ticket: _Ticket) -> list[Any]:
+        while not self.has_ended(ticket.receipts, _POLL_SECONDS):
+            pass
+        with self._calling_ray():
+            fetched = ray.get(ticket.receipts + ticket.outputs)
+            _raise_faults(fetched)
+            spans, parcels = fetched[: len(ticket.receipts)], fetched[len(ticket.receipts) :]
+            values = {index: _owned(value) for parcel in parcels for index, value in parcel.items()}
+        if self._options.record:
+            for number, (start, end) in enumerate(spans):
+                self._options.record(ticket.number, number, start, end)
+        return [values[-position - 1] for position in range(len(self._plan.outputs))]
+
+    def close(self) -> None:
+        with self._state:
+            self._closed = True
+            # Ray must not be shut down under a thread that is inside it.
+            self._state.wait_for(lambda: not self._callers, timeout=10)
+        self._under_way.clear()
+        self._shipments, self._calls, self._actors = {}, [], {}
+        # Removing the placement group ends its actors.
+        self._resources.close()
+
+    @contextmanager
+    def _calling_ray(self) -> Iterator[None]:
+        with self._state:
+            # Without a connection, any call would start a new Ray.
+            if self._closed or not ray.is_initialized():
+                raise closed_error()
+            self._callers += 1
+        try:
+            yield
+        except RayError as error:
+            raise self._explained(error) from None
+        finally:
+            with self._state:
+                self._callers -= 1
+                self._state.notify_all()
+
+    def _explained(self, error: BaseException) -> RunError:
+        while isinstance(cause := getattr(error, "cause", None), BaseException):
+            error = cause
+        for name, actor in self._actors.items():
+            if actor._actor_id.hex() == getattr(error, "actor_id", None):
+                message = f"The Ray actor of {quoted(name)} died, and restarts didn't help: {cause_of(error)}"
+                return RunError("actor-died", message)
+        return RunError("ray-failed", f"Ray failed: {cause_of(error)} Does every node have this version of Partita?")
+
+    def _shipped(self, bundle: Bundle) -> dict[str, Shipment]:
+        plan, options = self._plan, self._options
+        threads = default_threads(plan, cores_of_a_node(), options.in_flight, options.overlapped)
+        stored = cache(_stored)
+        libraries = {f"library{n}/{Path(path).name}": stored(Path(path)) for n, path in enumerate(options.custom_ops)}
+        keeping = instances_that_keep_memory(plan)
+        shipments = {}
+        for name, runtime in with_threads(options.runtimes, threads).items():
+            own = {number: subgraph for number, subgraph in enumerate(plan.subgraphs) if subgraph.device == name}
+            parcels = {
+                number: [self._parcels[position].indexes for position in self._written[number]] for number in own
+            }
+            names = [file for subgraph in own.values() for file in (str(subgraph.file), *subgraph.data_files)]
+            files = {file: stored(bundle.folder / file) for file in names} | libraries
+            shipments[name] = Shipment(name, runtime, name in keeping, own, parcels, files, list(libraries))
+        return shipments
+
+
+def _stored(path: Path) -> list[Any]:
+    """The file in the object store, in chunks. As arrays, they are read from there without a copy."""
+    try:
+        with path.open("rb") as file:
+            return [ray.put(np.frombuffer(chunk, np.uint8)) for chunk in iter(lambda: file.read(_CHUNK_BYTES), b"")]
+    except OSError as error:
+        raise InputError("unreadable-file", f"Can't read {quoted(str(path))}: {error.strerror}.") from None
+
+
+def _started(need: dict[str, float], group: Any, position: int) -> Any:
+    custom = dict(need)
+    return (
+        ray.remote(Stage)
+        .options(
+            num_cpus=custom.pop("CPU"),
+            num_gpus=custom.pop("GPU", None),
+            memory=custom.pop("memory", None),
+            resources=custom,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(group, position),
+            max_restarts=-1,
+            max_task_retries=MAX_RETRIES,
+            # In a plan that returns to a device, a call that waits for its inputs must not hold up the next request.
+            allow_out_of_order_execution=True,
+        )
+        .remote()
+    )
+
+
+def _raise_faults(values: Sequence[Any]) -> None:
+    for value in values:
+        if isinstance(value, PartitaError):
+            raise value
+
+
+def _owned(value: Any) -> Any:
+    """A fetched array is a read-only view of the object store, which ends with the cluster."""
+    if isinstance(value, list):
+        return [_owned(item) for item in value]
+    return value.copy() if isinstance(value, np.ndarray) else value

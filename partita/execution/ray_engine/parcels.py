@@ -1,0 +1,35 @@
+"""Packs tensors that have the same writer and the same readers into one Ray object.
+
+Ray frees an object after its last reader, so such tensors would end together anyway, and each object has a cost.
+"""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from partita.planning.plan import Plan
+
+CALLER = -1
+
+
+@dataclass(frozen=True)
+class Parcel:
+    writer: int
+    """A subgraph's number, or `CALLER`."""
+    readers: frozenset[int]
+    indexes: tuple[int, ...]
+    """Negative ones are model inputs if the caller writes it, and model outputs if the caller reads it."""
+
+
+def parcels_of(plan: Plan) -> list[Parcel]:
+    readers: dict[int, set[int]] = defaultdict(set)
+    for number, subgraph in enumerate(plan.subgraphs):
+        for index in subgraph.input_indexes:
+            readers[index].add(number)
+    routes: dict[tuple[int, frozenset[int]], list[int]] = defaultdict(list)
+    for index in sorted(index for index in readers if index < 0):
+        routes[CALLER, frozenset(readers[index])].append(index)
+    for number, subgraph in enumerate(plan.subgraphs):
+        for index in subgraph.output_indexes:
+            if index < 0 or index in readers:
+                routes[number, frozenset([CALLER] if index < 0 else readers[index])].append(index)
+    return [Parcel(writer, their_readers, tuple(indexes)) for (writer, their_readers), indexes in routes.items()]

@@ -1,0 +1,291 @@
+"""Runs requests' subgraphs on threads, by the rule that the planner's simulator assumes.
+
+An instance is a lane: it runs one subgraph at a time, one request's subgraphs in the listed order, and of those
+that are ready, the oldest request's. Each subgraph costs O(its edges + log requests).
+
+Waking a thread takes about 0.1 ms, so this wakes few. There is a worker for each lane, but none is tied to one:
+a thread that ends a subgraph goes straight on to one that this made ready. And a caller that would only wait
+runs its own request's brief subgraphs itself. Long ones stay with the workers, so that Ctrl-C is heard at once.
+"""
+
+import heapq
+import threading
+import time
+from collections import Counter, deque
+from collections.abc import Sequence
+from typing import Any
+
+from partita.execution.engine import Recorder, closed_error
+from partita.execution.tasks import BRIEF_SECONDS, Task
+from partita.runtime.sessions import run_options
+from partita.runtime.values import for_python, for_session
+
+
+class _Request:
+    def __init__(self, scheduler: "Scheduler", inputs: Sequence[Any], in_flight: int) -> None:
+        self.scheduler = scheduler
+        self.number = -1
+        self.in_flight = in_flight
+        self.values = {-position - 1: for_session(value) for position, value in enumerate(inputs)}
+        self.size = sum([getattr(value, "size", 1) for value in inputs])
+        self.outputs: list[Any] = [None] * scheduler.output_count
+        self.waits = scheduler.waits.copy()
+        self.readers = scheduler.readers.copy()
+        self.steps_left = len(self.waits)
+        self.options = run_options()
+        self.error: BaseException | None = None
+        self.finished = False
+        self.gate = threading.Lock()
+        self.gate.acquire()
+
+    def done(self) -> bool:
+        return self.finished
+
+    def result(self) -> Sequence[Any]:
+        # A signal that comes just before the wait, or to another thread, doesn't interrupt it.
+        while not self.finished:
+            self.gate.acquire(timeout=BRIEF_SECONDS)
+        if self.error:
+            raise self.error
+        outputs, self.outputs = self.outputs, []
+        return [for_python(value) for value in outputs]
+
+    def cancel(self) -> None:
+        if not self.finished:
+            self.scheduler.cancel(self)
+
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or error
+        self.options.terminate = True
+
+
+_Task = tuple[_Request, Task]
+
+
+class Scheduler:
+    def __init__(self, steps: Sequence[Task], output_count: int, record: Recorder | None = None) -> None:
+        self.waits = [step.waits for step in steps]
+        self.readers = dict(Counter(index for step in steps for index in step.reads))
+        self.output_count = output_count
+        self._first_steps = [step for step in steps if not step.waits]
+        self._record = record
+        lanes = 1 + max((step.lane for step in steps), default=0)
+
+        self._lock = threading.Lock()
+        self._ready: list[list[tuple[int, _Request, Task]]] = [[] for _ in range(lanes)]
+        """A heap for each lane. A request has at most one step in it."""
+        self._running: dict[int, tuple[_Request, int]] = {}
+        """By lane: the request, and the thread."""
+        self._startable: dict[int, None] = {}
+        """Lanes that are free and have a ready step."""
+        self._queued: deque[_Request] = deque()
+        self._active: set[_Request] = set()
+        self._sleepers: list[threading.Lock] = []
+        self._submitted = 0
+        self._closed = False
+        self._workers = [threading.Thread(target=self._work, name="partita-worker", daemon=True) for _ in range(lanes)]
+        for worker in self._workers:
+            worker.start()
+
+    def run(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
+        request = _Request(self, inputs, in_flight)
+        try:
+            with self._lock:
+                self._enqueue(request)
+                task = self._take_own(request)
+            while task:
+                made = self._execute(*task)
+                with self._lock:
+                    self._finish(*task, made)
+                    del made
+                    task = self._take_own(request)
+            return request.result()
+        except BaseException:
+            self.cancel(request, interrupted=True)
+            raise
+
+    def submit(self, inputs: Sequence[Any], in_flight: int) -> _Request:
+        request = _Request(self, inputs, in_flight)
+        try:
+            with self._lock:
+                self._enqueue(request)
+                self._wake()
+        except BaseException:
+            self.cancel(request, interrupted=True)
+            raise
+        return request
+
+    def cancel(self, request: _Request, interrupted: bool = False) -> None:
+        request.fail(closed_error())
+        # The garbage collector may drop an abandoned stream on a thread that holds the lock.
+        if not self._lock.acquire(timeout=1):
+            return
+        try:
+            if interrupted:
+                self._repair(request)
+            self._settle(request)
+            self._admit()
+            self._wake()
+        finally:
+            self._lock.release()
+
+    def close(self) -> None:
+        if threading.current_thread() in self._workers:
+            # The garbage collector called, maybe while this worker holds the lock.
+            threading.Thread(target=self.close).start()
+            return
+        with self._lock:
+            self._closed = True
+            for request in [*self._queued, *self._active]:
+                request.fail(closed_error())
+                self._settle(request)
+            self._queued.clear()
+            self._first_steps = []
+            self._ready = [[] for _ in self._ready]
+            self._startable.clear()
+            self._wake()
+        for worker in self._workers:
+            worker.join()
+
+    def _work(self) -> None:
+        alarm = threading.Lock()
+        alarm.acquire()
+        task: _Task | None = None
+        while True:
+            made = self._execute(*task) if task else []
+            with self._lock:
+                if task:
+                    self._finish(*task, made)
+                del made
+                if self._closed:
+                    return
+                task = self._take(task[1].lane if task else -1)
+                if task:
+                    self._wake()
+                    continue
+                self._sleepers.append(alarm)
+            alarm.acquire()
+
+    def _execute(self, request: _Request, step: Task) -> list[Any]:
+        try:
+            start = time.perf_counter()
+            made = step.piece.run([request.values[index] for index in step.reads], request.options)
+            end = time.perf_counter()
+        except BaseException as error:
+            request.fail(error)
+            return []
+        step.last_seconds, step.last_size = end - start, request.size
+        if self._record:
+            self._record(request.number, step.number, start, end)
+        return made
+
+    # The rest is called with the lock held.
+
+    def _enqueue(self, request: _Request) -> None:
+        if self._closed:
+            raise closed_error()
+        request.number = self._submitted
+        self._submitted += 1
+        self._queued.append(request)
+        self._admit()
+
+    def _admit(self) -> None:
+        while self._queued and len(self._active) < self._queued[0].in_flight:
+            request = self._queued[0]
+            if request.error or not request.steps_left:
+                self._settle(request)
+            else:
+                self._active.add(request)
+                for step in self._first_steps:
+                    self._offer(request, step)
+            self._queued.popleft()
+
+    def _offer(self, request: _Request, step: Task) -> None:
+        heapq.heappush(self._ready[step.lane], (request.number, request, step))
+        if step.lane not in self._running:
+            self._startable[step.lane] = None
+
+    def _take(self, last_lane: int) -> _Task | None:
+        """The next step to run. The lane that this worker just ran has its weights in this core's cache."""
+        while self._startable:
+            lane = last_lane if last_lane in self._startable else next(iter(self._startable))
+            request = self._ready[lane][0][1]
+            if not request.error:
+                return self._start(lane)
+            heapq.heappop(self._ready[lane])
+            if not self._ready[lane]:
+                del self._startable[lane]
+            self._settle(request)
+            self._admit()
+        return None
+
+    def _take_own(self, request: _Request) -> _Task | None:
+        """A step for the request's caller. Workers are woken for the others."""
+        task = None
+        for lane in self._startable:
+            _, owner, step = self._ready[lane][0]
+            if owner is request and step.is_brief(request.size) and not request.error:
+                task = self._start(lane)
+                break
+        self._wake()
+        return task
+
+    def _start(self, lane: int) -> _Task:
+        _, request, step = heapq.heappop(self._ready[lane])
+        self._running[lane] = request, threading.get_ident()
+        del self._startable[lane]
+        return request, step
+
+    def _finish(self, request: _Request, step: Task, made: list[Any]) -> None:
+        del self._running[step.lane]
+        if self._ready[step.lane]:
+            self._startable[step.lane] = None
+        if not request.error:
+            self._hand_over(request, step, made)
+        if request.error or not request.steps_left:
+            self._settle(request)
+            self._admit()
+
+    def _hand_over(self, request: _Request, step: Task, made: list[Any]) -> None:
+        values, readers, waits = request.values, request.readers, request.waits
+        for index, value in zip(step.writes, made, strict=False):
+            if index < 0:
+                request.outputs[-index - 1] = value
+            elif index in readers:
+                values[index] = value
+        for index in step.reads:
+            readers[index] -= 1
+            if not readers[index]:
+                del values[index]
+        for follower in step.followers:
+            waits[follower.number] -= 1
+            if not waits[follower.number]:
+                self._offer(request, follower)
+        request.steps_left -= 1
+
+    def _settle(self, request: _Request) -> None:
+        """Ends a request that is complete or has failed, once none of its pieces reads the caller's arrays."""
+        if request.finished or (request.error and any(owner is request for owner, _ in self._running.values())):
+            return
+        self._active.discard(request)
+        request.values.clear()
+        request.finished = True
+        request.gate.release()
+
+    def _wake(self) -> None:
+        count = len(self._workers if self._closed else self._startable)
+        while count and self._sleepers:
+            # Released before it leaves the list: Ctrl-C between the two can then lose no worker.
+            if self._sleepers[-1].locked():
+                self._sleepers[-1].release()
+            self._sleepers.pop()
+            count -= 1
+
+    def _repair(self, request: _Request) -> None:
+        """Ctrl-C can stop a caller between any two lines here. This frees its lane, and undoes half an admission."""
+        own = (request, threading.get_ident())
+        self._running = {lane: holder for lane, holder in self._running.items() if holder != own}
+        if self._queued and self._queued[0] in self._active:
+            self._active.remove(self._queued[0])
+            self._ready = [sorted(item for item in heap if item[1] is not self._queued[0]) for heap in self._ready]
+        self._startable = {lane: None for lane, heap in enumerate(self._ready) if heap and lane not in self._running}

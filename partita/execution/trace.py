@@ -1,0 +1,76 @@
+"""What the profiling executor saw: a Chrome trace, and predicted against measured times."""
+
+import json
+import statistics
+from collections import deque
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from partita.basics.errors import printable
+from partita.bundles.staged_output import atomic_file
+from partita.planning.plan import Plan
+
+MAX_EVENTS = 200_000
+
+
+@dataclass(frozen=True)
+class SubgraphTime:
+    subgraph: int
+    device: str
+    nodes: int
+    predicted_ms: float
+    measured_ms: float
+    """The median."""
+    runs: int
+
+
+class Trace:
+    """Keeps the latest `MAX_EVENTS` runs of subgraphs."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._events: deque[tuple[int, int, float, float]] = deque(maxlen=MAX_EVENTS)
+
+    def record(self, request: int, subgraph: int, start: float, end: float) -> None:
+        self._events.append((request, subgraph, start, end))
+
+    def times(self) -> list[SubgraphTime]:
+        spans: dict[int, list[float]] = {}
+        for _, number, start, end in list(self._events):
+            spans.setdefault(number, []).append(1e3 * (end - start))
+        return [
+            SubgraphTime(n, each.device, len(each.nodes), each.end_ms - each.start_ms, statistics.median(ms), len(ms))
+            for n, each in enumerate(self._plan.subgraphs)
+            if (ms := spans.get(n))
+        ]
+
+    def table(self) -> str:
+        times = self.times()
+        width = max([len("device"), *(len(printable(row.device)) for row in times)])
+        lines = [f"subgraph  {'device':<{width}}  nodes  predicted ms  measured ms  runs"]
+        lines += [
+            f"{row.subgraph:>8}  {printable(row.device):<{width}}  {row.nodes:>5}  {row.predicted_ms:>12.3f}  "
+            f"{row.measured_ms:>11.3f}  {row.runs:>4}"
+            for row in times
+        ]
+        return "\n".join(lines)
+
+    def write(self, path: Path) -> None:
+        """In the Trace Event Format, which counts in microseconds. A thread there is an instance here."""
+        subgraphs, seen = self._plan.subgraphs, list(self._events)
+        lanes = {name: lane for lane, name in enumerate(dict.fromkeys(each.device for each in subgraphs), 1)}
+        events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "partita"}}]
+        events += [
+            {"ph": "M", "pid": 1, "tid": lane, "name": "thread_name", "args": {"name": name}}
+            for name, lane in lanes.items()
+        ]
+        origin = min((start for _, _, start, _ in seen), default=0.0)
+        for request, number, start, end in seen:
+            each = subgraphs[number]
+            details = {"request": request, "nodes": len(each.nodes), "predicted_ms": each.end_ms - each.start_ms}
+            span = {"ts": round(1e6 * (start - origin), 3), "dur": round(1e6 * (end - start), 3)}
+            name = f"subgraph {number}"
+            events.append({"ph": "X", "pid": 1, "tid": lanes[each.device], "name": name, **span, "args": details})
+        with atomic_file(path) as file:
+            file.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ms"}).encode())

@@ -1,0 +1,1 @@
+"""Checks a bundle against the whole model."""

@@ -1,0 +1,284 @@
+"""Runs a bundle and the whole model on the same inputs, and finds the piece at fault where they differ.
+
+To find it, each piece is run on the whole model's own tensors. An error then shows in the piece that makes it,
+however small it is there, and in no piece after it.
+"""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from partita.basics.errors import InputError, PartitaError, RunError, listed, quoted
+from partita.basics.progress import Progress, no_progress
+from partita.bundles.bundle import Bundle
+from partita.execution.editable_model import ModelFile
+from partita.execution.loaded_piece import LoadedPiece, check_runnable, piece_title
+from partita.execution.run_settings import planned_runtimes
+from partita.execution.verification.differences import Tolerance, ValueDifference, compare
+from partita.execution.verification.whole_model import WholeModel
+from partita.planning.plan import Plan
+from partita.runtime.runtime_settings import Fuser, Runtime
+from partita.runtime.sessions import run_options
+from partita.runtime.values import for_python, for_session
+
+_SAME_KERNELS = Tolerance(1e-4, 1e-5, scaled=True)
+_OTHER_KERNELS = Tolerance(1e-3, 1e-4)
+_BY_DTYPE = {"float16": Tolerance(1e-2, 1e-3), "bfloat16": Tolerance(5e-2, 1e-2)}
+# The nodes after an approximation may magnify its error.
+_APPROXIMATION_MARGIN = 10
+_AMPLIFIED = "Given the whole model's own tensors, each piece is within tolerance: the model amplifies small errors."
+
+
+@dataclass(frozen=True)
+class VerifyOptions:
+    inputs: Path | None = None
+    fuser: Fuser = "none"
+    rtol: float | None = None
+    atol: float | None = None
+    custom_ops: Sequence[str | os.PathLike[str]] = ()
+
+
+@dataclass(frozen=True)
+class Culprit:
+    subgraph: int
+    tensor: str | None
+    finding: str
+    difference: ValueDifference | None = None
+    inputs: Mapping[str, Any] = field(default_factory=dict)
+    expected: Mapping[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Verification:
+    outputs: Mapping[str, ValueDifference]
+    """Empty if a piece failed."""
+    tolerance: Tolerance
+    feed: Mapping[str, Any]
+    random_operators: Sequence[str]
+    changed_files: Sequence[str]
+    notes: Sequence[str]
+    culprit: Culprit | None
+    passed: bool
+
+
+def verify(bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress = no_progress) -> Verification:
+    """Holds one session at a time, so it needs no more memory than the whole model does."""
+    plan = bundle.plan
+    check_runnable(plan)
+    progress("running the model", None)
+    file = ModelFile(model)
+    random_operators = file.seed()
+    whole = WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)
+    feed = whole.feed(options.inputs)
+    if random_operators and options.inputs is None:
+        # Trying inputs drew random numbers. The pieces will draw their first.
+        del whole
+        whole = WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)
+    del file
+    wanted = whole.run(feed)
+    del whole
+    tolerance, notes = _tolerance(plan, options, wanted)
+    if random_operators:
+        notes.append(
+            f"The model is random ({', '.join(random_operators)}): its outputs differ from run to run. "
+            "For this check, the model and the pieces were given the same seed."
+        )
+    walk = _Walk(bundle, options, bool(random_operators), progress)
+    fault = None
+    try:
+        got = walk.outputs(feed)
+        outputs = {name: compare(got[name], wanted[name], tolerance) for name in plan.outputs}
+    except _PieceFailedError as error:
+        fault, outputs = error.culprit, {}
+    notes += _blind_spots(outputs, tolerance)
+    changed = bundle.changed_files()
+    passed = not fault and not changed and all(difference.passed for difference in outputs.values())
+    culprit = None
+    if not passed:
+        progress("finding the cause", None)
+        culprit = _find_culprit(walk, model, feed, wanted, tolerance, changed) or fault
+        if not fault and not changed:
+            notes += _sensitivity(_whole(model, plan, options), feed, wanted, tolerance)
+    return Verification(outputs, tolerance, feed, random_operators, changed, notes, culprit, passed)
+
+
+def _blind_spots(outputs: Mapping[str, ValueDifference], tolerance: Tolerance) -> list[str]:
+    """Notes on the outputs that a wrong piece could match too."""
+    notes = []
+    if blind := [name for name, each in outputs.items() if each.elements and not each.finite]:
+        notes.append(f"The model's {listed(blind)} is all NaN or infinite, which shows little. Try other --inputs.")
+    tiny = [name for name, each in outputs.items() if each.passed and each.max_error and each.peak <= tolerance.atol]
+    if tiny and not tolerance.scaled:
+        notes.append(f"The model's {listed(tiny)} is smaller than atol here, so zeros would pass. Give a lower --atol.")
+    return notes
+
+
+def _tolerance(plan: Plan, options: VerifyOptions, wanted: Mapping[str, Any]) -> tuple[Tolerance, list[str]]:
+    tolerance, notes = _SAME_KERNELS, []
+    if options.fuser != "none" or plan.rewrites or any(each.runtime.provider != "cpu" for each in plan.instances):
+        tolerance = _OTHER_KERNELS
+    if plan.rewrites:
+        notes.append(f"The plan has {len(plan.rewrites):,} rewritten part(s), which round differently.")
+    approximation = max((rewrite.max_error or 0 for rewrite in plan.rewrites), default=0)
+    if approximation:
+        bound = _APPROXIMATION_MARGIN * approximation
+        tolerance = tolerance.widened(Tolerance(bound, bound))
+        notes.append(
+            f"Some nodes are approximated, each to within {approximation:.3g}. "
+            f"The default tolerance is {_APPROXIMATION_MARGIN} times that."
+        )
+    for dtype, loose in _BY_DTYPE.items():
+        cuts = sorted({each.name for each in plan.tensors if each.role == "internal" and each.dtype == dtype})
+        if cuts or any(isinstance(value, np.ndarray) and value.dtype.name == dtype for value in wanted.values()):
+            tolerance = tolerance.widened(loose)
+        if cuts and dtype == "float16":
+            notes.append(
+                f"The plan cuts at float16 ({listed(cuts, 3)}). The CPU provider computes in float32 between such "
+                "operators, so a cut rounds, and overflows above 65504, where the whole model may not."
+            )
+    if options.atol is not None:
+        tolerance = Tolerance(tolerance.rtol, options.atol)
+    return tolerance if options.rtol is None else replace(tolerance, rtol=options.rtol), notes
+
+
+class _PieceFailedError(Exception):
+    def __init__(self, culprit: Culprit) -> None:
+        self.culprit = culprit
+
+
+_Inspector = Callable[[int, dict[str, Any], dict[str, Any]], Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """Runs the pieces in the listed order, loading one at a time."""
+
+    bundle: Bundle
+    options: VerifyOptions
+    seeded: bool
+    progress: Progress
+
+    def outputs(self, feed: Mapping[str, Any], inspect: _Inspector | None = None) -> dict[str, Any]:
+        """`inspect` sees each subgraph's number, inputs and outputs, and returns the outputs to go on with."""
+        plan = self.bundle.plan
+        runtimes = planned_runtimes(plan, self.options.fuser)
+        values = {-position - 1: feed[name] for position, name in enumerate(plan.inputs)}
+        readers = Counter(index for subgraph in plan.subgraphs for index in subgraph.input_indexes)
+        outputs = {}
+        for number, subgraph in enumerate(plan.subgraphs):
+            self.progress("running the pieces", number / len(plan.subgraphs))
+            given = [values[index] for index in subgraph.input_indexes]
+            named = dict(zip(subgraph.input_names, given, strict=True))
+            try:
+                # The model's thread count: a sum may round differently under another.
+                piece = self._piece(number, runtimes[subgraph.device].model_copy(update={"threads": None}))
+                results = piece.run([for_session(value) for value in given], run_options())
+                del piece
+            except RunError as error:
+                raise _PieceFailedError(Culprit(number, None, str(error), inputs=named)) from None
+            made: Mapping[str, Any] = dict(zip(subgraph.output_names, map(for_python, results), strict=True))
+            made = inspect(number, named, dict(made)) if inspect else made
+            for name, index in zip(subgraph.output_names, subgraph.output_indexes, strict=True):
+                if index < 0:
+                    outputs[plan.outputs[-index - 1]] = made[name]
+                else:
+                    values[index] = made[name]
+            readers.subtract(subgraph.input_indexes)
+            for index in subgraph.input_indexes:
+                if not readers[index]:
+                    values.pop(index, None)
+        return outputs
+
+    def _piece(self, number: int, runtime: Runtime) -> LoadedPiece:
+        subgraph = self.bundle.plan.subgraphs[number]
+        path = self.bundle.folder / str(subgraph.file)
+        if self.seeded:
+            try:
+                file = ModelFile(path)
+            except InputError as error:
+                raise RunError("piece-load-failed", f"Can't load {piece_title(number, subgraph)}: {error}") from None
+            if file.seed():
+                data = file.proto.SerializeToString()
+                return LoadedPiece(number, subgraph, data, runtime, self.options.custom_ops, file.point_to_data)
+        return LoadedPiece(number, subgraph, path, runtime, self.options.custom_ops)
+
+
+def _find_culprit(
+    walk: _Walk,
+    model: Path,
+    feed: Mapping[str, Any],
+    wanted: Mapping[str, Any],
+    tolerance: Tolerance,
+    changed: Sequence[str],
+) -> Culprit | None:
+    plan = walk.bundle.plan
+    reference = {**wanted, **_tensors_at_cuts(model, plan, walk.options, feed)}
+    suspects: dict[int, Culprit] = {}
+    """The first subgraph under each kind of evidence. The lowest key is the strongest."""
+
+    def inspect(number: int, inputs: dict[str, Any], made: dict[str, Any]) -> Mapping[str, Any]:
+        subgraph = plan.subgraphs[number]
+        expected = {name: reference[name] for name in made if name in reference}
+        differences = {name: compare(made[name], value, tolerance) for name, value in expected.items()}
+        failing = [name for name, difference in differences.items() if not difference.passed]
+        inexact = [name for name, difference in differences.items() if difference.max_error]
+        altered = [name for name in (subgraph.file, *subgraph.data_files) if name in changed]
+        title = piece_title(number, subgraph)
+        if failing or inexact:
+            name = (failing or inexact)[0]
+            finding = f"The first difference is in {title}, at the tensor {quoted(name)}: {differences[name]}."
+            strength = (0 if failing else 1) if altered else (2 if failing else 4)
+            if strength == 4:
+                finding += f" {_AMPLIFIED}"
+            suspects.setdefault(strength, Culprit(number, name, finding, differences[name], inputs, expected))
+        elif altered:
+            finding = (
+                f"These inputs show no difference in {title}, but its file {quoted(altered[0] or '')} was changed."
+            )
+            suspects.setdefault(3, Culprit(number, None, finding, None, inputs, expected))
+        return made | expected
+
+    try:
+        walk.outputs(feed, inspect)
+    except _PieceFailedError as error:
+        suspects.setdefault(0 if not suspects else 2, error.culprit)
+    return suspects[min(suspects)] if suspects else None
+
+
+def _whole(model: Path, plan: Plan, options: VerifyOptions, exposed: Collection[str] = ()) -> WholeModel:
+    """Loaded afresh, so that it draws its first random numbers again."""
+    file = ModelFile(model)
+    file.seed()
+    file.expose(set(exposed))
+    return WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)
+
+
+def _tensors_at_cuts(model: Path, plan: Plan, options: VerifyOptions, feed: Mapping[str, Any]) -> dict[str, Any]:
+    try:
+        return _whole(model, plan, options, [name for each in plan.subgraphs for name in each.output_names]).run(feed)
+    except PartitaError:
+        # The model's own outputs still narrow it down.
+        return {}
+
+
+def _sensitivity(whole: WholeModel, feed: Mapping[str, Any], wanted: Mapping[str, Any], bounds: Tolerance) -> list[str]:
+    """A note if the model fails against itself when its inputs move by one rounding step."""
+    moved = {
+        name: np.asarray(np.nextafter(value, 0))
+        for name, value in feed.items()
+        if isinstance(value, np.ndarray) and value.dtype.kind == "f"
+    }
+    with suppress(PartitaError):
+        for name, value in whole.run({**feed, **moved}).items():
+            if not (difference := compare(value, wanted[name], bounds)).passed:
+                return [
+                    f"The whole model differs from itself when its inputs move by one rounding step ({quoted(name)}: "
+                    f"{difference}). So its outputs can't show whether pieces that round differently are right."
+                ]
+    return []

@@ -1,0 +1,86 @@
+"""The model as it was before it was cut: the reference for `verify` and `bench`."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from partita.basics.errors import InputError, PartitaError, listed
+from partita.execution.editable_model import ModelFile
+from partita.execution.feeds import FeedChecker, input_specs
+from partita.execution.loaded_piece import load_fault
+from partita.execution.tensor_files import read_tensors
+from partita.execution.verification.made_up_inputs import Shape, inputs_of, working_inputs
+from partita.planning.plan import Plan
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import cause_of, run_options
+from partita.runtime.values import Caller, for_python, for_session
+
+
+class WholeModel:
+    def __init__(
+        self,
+        file: ModelFile,
+        plan: Plan,
+        runtime: Runtime,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
+        adjust: Callable[[Any], None] | None = None,
+        alone: bool = False,
+    ) -> None:
+        _check_same_ends(file, plan)
+        try:
+            session = file.open(runtime, custom_ops, adjust, alone)
+        except PartitaError:
+            raise
+        except Exception as error:
+            message = f"onnxruntime can't load the whole model: {load_fault(error)}"
+            raise InputError("bad-model", message, "model") from None
+        self._plan = plan
+        self.call = Caller(session)
+
+    def feed(self, inputs: Path | None, as_priced: bool = False) -> dict[str, Any]:
+        """Every input: those of the file, checked and completed, or else made-up ones that the model runs on.
+
+        With `as_priced`, they have the sizes that the plan assumed, if the model runs on those.
+        """
+        plan = self._plan
+        if inputs is not None:
+            return dict(zip(plan.inputs, FeedChecker(plan).checked(read_tensors(inputs, plan.inputs)), strict=True))
+        shapes = {name: spec.shape for name, spec in input_specs(plan).items()}
+        if as_priced:
+            priced = {name: _assumed(name, shape, plan) for name, shape in shapes.items()}
+            with suppress(InputError):
+                return working_inputs(inputs_of(self.call.session, priced), self._run, plan.fixed_values)
+        return working_inputs(inputs_of(self.call.session, shapes), self._run, plan.fixed_values)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return self._run(feed)
+        except Exception as error:
+            message = f"The whole model fails on these inputs: {cause_of(error)} Give inputs that it runs on."
+            raise InputError("bad-input", message, "inputs") from None
+
+    def _run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        made = self.call({name: for_session(value) for name, value in feed.items()}, run_options())
+        return {name: for_python(value) for name, value in zip(self.call.outputs, made, strict=True)}
+
+
+def _assumed(name: str, shape: Shape | None, plan: Plan) -> Shape | None:
+    sizes = plan.assumptions.dimensions
+    return shape and [
+        size if isinstance(size, int) else sizes.get(size or f"{name}[{axis}]", size) for axis, size in enumerate(shape)
+    ]
+
+
+def _check_same_ends(file: ModelFile, plan: Plan) -> None:
+    graph = file.proto.graph
+    weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
+    inputs = {each.name for each in graph.input} - weights
+    strange = (inputs ^ set(plan.inputs)) | (set(plan.outputs) - {each.name for each in graph.output})
+    if strange:
+        message = (
+            f"The bundle is not of this model: only one of them has the input or output {listed(sorted(strange))}. "
+            "Give the model that was partitioned."
+        )
+        raise InputError("wrong-model", message, "model")

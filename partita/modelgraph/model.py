@@ -1,0 +1,76 @@
+"""What the rest of Partita asks of a model, whatever its format."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from partita.basics.progress import Progress
+from partita.modelgraph.graph import Graph
+
+MAX_NODES = 1_000_000
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """What a device's compiler demands of its pieces."""
+
+    opset: int | None = None
+    max_ir_version: int | None = None
+    declare_shapes: bool = False
+
+    @property
+    def key(self) -> str:
+        return f"opset={self.opset},ir={self.max_ir_version}"
+
+
+@dataclass(frozen=True, slots=True)
+class ReadOptions:
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    """Input name to its fixed shape."""
+    dims: Mapping[str, int] = field(default_factory=dict)
+    """Dimension name to its fixed size."""
+    values: Mapping[str, Any] = field(default_factory=dict)
+    """Input name to its fixed value, as JSON."""
+    types: Mapping[str, str] = field(default_factory=dict)
+    """Tensor name to "float32" or "float32[1x3]", for what custom operators make."""
+    targets: tuple[Target, ...] = ()
+    max_nodes: int = MAX_NODES
+    follow_links: bool = True
+    """Whether external data may be a symbolic link. Never for uploads."""
+
+
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """One file to write. An output that no node of it makes is one of its `inputs`, or a constant."""
+
+    file: str
+    nodes: tuple[str, ...]
+    """Planning nodes' names, in an order that runs."""
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    target: Target
+
+
+@dataclass(frozen=True, slots=True)
+class Written:
+    sha256: Mapping[str, str]
+    """By file name: each piece, and each data file."""
+    data_files: Mapping[str, tuple[str, ...]]
+    """By a piece's file name: the external data that it reads."""
+    warnings: tuple[str, ...] = ()
+
+
+class Model(Protocol):
+    @property
+    def graph(self) -> Graph: ...
+
+    @property
+    def digest(self) -> str:
+        """The SHA-256 of the file; with external data, one that covers it too. It may wait for a thread that hashes."""
+
+    def known_operators(self) -> frozenset[str] | None:
+        """The operator names that a devices file may use, as in `Node.op`. None where names are free."""
+
+    def write_pieces(self, pieces: Sequence[Piece], folder: Path, progress: Progress) -> Written:
+        """Write the files into `folder`, with the same bytes on every call."""

@@ -1,0 +1,1 @@
+"""ONNX files on disk. Large weights are never loaded: they are found, and later copied as a stream."""

@@ -1,0 +1,106 @@
+"""Turns a file into a ModelProto whose large weights stay on disk. The content tells the format, never the name."""
+
+import re
+from itertools import accumulate
+from pathlib import Path
+
+import onnx.parser
+from google.protobuf import text_format
+from google.protobuf.message import DecodeError
+from onnx import ModelProto
+
+from partita.basics import text_files
+from partita.basics.errors import InputError, printable
+from partita.modelgraph.onnx_model.files import wire
+from partita.modelgraph.onnx_model.files.weight_store import (
+    LFS_POINTER,
+    WeightStore,
+    lfs_pointer,
+    tensors_in,
+    unreadable,
+)
+
+MAX_TEXT_BYTES = 256 << 20
+
+_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19]")
+_STRINGS_AND_COMMENTS = re.compile(r'"(?:[^"\\]|\\.)*+"?|#[^\n]*', re.DOTALL)
+_PROTOBUF_TEXT = re.compile(r"\s*(?:ir_version|producer_name|graph|opset_import)\s*[:{]")
+_OTHER_FORMATS = (
+    (0, b"PK\x03\x04", "a zip archive, such as a PyTorch checkpoint"),
+    (0, b"\x1f\x8b", "a gzip archive"),
+    (0, b"\x89HDF", "an HDF5 file"),
+    (0, b"GGUF", "a GGUF file"),
+    (0, b"\x80\x02", "a Python pickle"),
+    (4, b"TFL3", "a TensorFlow Lite model"),
+    (4, b"ORTM", "in onnxruntime's ORT format"),
+    (8, b'{"', "a safetensors file"),
+)
+
+
+def load(path: Path, follow_links: bool) -> tuple[ModelProto, WeightStore]:
+    store = WeightStore(path, follow_links)
+    try:
+        model = _parse(path)
+    except OSError as error:
+        raise unreadable(path, error) from None
+    if not model.HasField("graph") or not model.opset_import or not model.ir_version:
+        lacks = "graph" if not model.HasField("graph") else "opset_import" if model.ir_version else "ir_version"
+        message = f"The model has no {lacks}. The file is truncated, or not ONNX: copy or export it again."
+        raise InputError("not-onnx", message, "model")
+    for tensor in tensors_in(model):
+        store.adopt(tensor)
+    return model, store
+
+
+def _parse(path: Path) -> ModelProto:
+    with path.open("rb") as file:
+        head, size = file.read(512), file.seek(0, 2)
+        if not head:
+            raise _not_onnx("it is empty")
+        if head.startswith(LFS_POINTER):
+            raise lfs_pointer("The model file")
+        for offset, mark, what in _OTHER_FORMATS:
+            if head.startswith(mark, offset) and head[0] != 8:
+                raise _not_onnx(f"it is {what}")
+        if head[0] != 8 and not _CONTROL.search(head.decode(text_files.encoding_of(head), "replace")):
+            return _parse_text(text_files.decode(text_files.read_bytes(path, "model", MAX_TEXT_BYTES), "model"))
+        try:
+            return ModelProto.FromString(wire.without_weights(file.fileno(), size))
+        except (wire.MalformedError, DecodeError) as error:
+            if isinstance(error, wire.TooDeepError) or "depth" in str(error).lower():
+                raise _too_deep() from None
+            # ONNX files start with their IR version, which is field 1.
+            if isinstance(error, wire.TruncatedError) and head[0] == 8:
+                message = (
+                    f"The model file is truncated: it ends early, after {size:,} bytes. Copy or download it again."
+                )
+                raise InputError("truncated-model", message, "model") from None
+            raise _not_onnx("it is damaged, nested over 30 graphs deep, or in another format") from None
+
+
+def _parse_text(source: str) -> ModelProto:
+    code = _STRINGS_AND_COMMENTS.sub('""', source)
+    # ONNX's parser recurses without a limit.
+    depths = accumulate(1 if bracket in "({[" else -1 for bracket in re.findall(r"[(){}\[\]]", code))
+    if max(depths, default=0) > text_files.MAX_NESTING:
+        raise _too_deep()
+    is_protobuf = _PROTOBUF_TEXT.match(code.lstrip('"\n '))
+    if not is_protobuf and "=>" not in code:
+        is_page = code.lstrip()[:9].lower().startswith(("<!doctype", "<html"))
+        raise _not_onnx("it is a web page" if is_page else "it is text, but neither ONNX's text form nor a JSON graph")
+    try:
+        return text_format.Parse(source, ModelProto()) if is_protobuf else onnx.parser.parse_model(source)
+    except (onnx.parser.ParseError, text_format.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
+        detail = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else str(error)
+        lines = (line if len(line) < 200 else f"{line[:200]}..." for line in detail.splitlines())
+        message = f"The model's ONNX text is malformed. {printable(' '.join(lines)[:600])}"
+        raise InputError("bad-onnx-text", message, "model") from None
+
+
+def _not_onnx(why: str) -> InputError:
+    message = f"The model file is not an ONNX model: {why}. Give an .onnx file, ONNX's text form or a JSON graph."
+    return InputError("not-onnx", message, "model")
+
+
+def _too_deep() -> InputError:
+    return InputError("too-deep", "The model nests graphs or types over 30 levels deep. Flatten it.", "model")

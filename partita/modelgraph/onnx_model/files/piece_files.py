@@ -1,0 +1,146 @@
+"""Writes pieces, copying their large weights from the model's files as a stream."""
+
+import hashlib
+import shutil
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from itertools import chain
+from pathlib import Path
+from typing import TypeAlias
+
+from onnx import ModelProto, TensorProto
+
+from partita.basics.errors import InputError, quoted
+from partita.basics.progress import Progress
+from partita.basics.quantities import size
+from partita.modelgraph.model import Written
+from partita.modelgraph.onnx_model.files.weight_store import Extent, WeightStore, extent_of, is_stored, tensors_in
+from partita.modelgraph.onnx_model.files.wire import (
+    GRAPH_FIELD,
+    INITIALIZER_FIELD,
+    LARGE,
+    RAW_DATA_FIELD,
+    field_header,
+    refer,
+)
+
+LARGE_PIECE = 256 << 20
+"""A piece with more bytes of weights keeps them in a data file, which onnxruntime maps and needn't parse."""
+ALIGNMENT = 4096
+_THREADS = 4
+
+Part: TypeAlias = Extent | bytes
+"""A run of a file's bytes: on disk, or in memory."""
+
+
+def write_models(models: Mapping[str, ModelProto], store: WeightStore, folder: Path, progress: Progress) -> Written:
+    """Write each model under its file name. It uses the models up."""
+    weights = {name: [part for _, part in _large_weights(model)] for name, model in models.items()}
+    files, places = _lay_out_data(weights)
+    data_files = {
+        name: tuple(sorted({places[p].location for p in parts if p in places})) for name, parts in weights.items()
+    }
+    files |= {name: _parts(model, store, places) for name, model in models.items()}
+    total = sum(_length(part) for parts in files.values() for part in parts)
+    _check_space(folder, total)
+    copied = dict.fromkeys(files, 0)
+    stop = threading.Event()
+
+    def write(name: str) -> str:
+        digest = hashlib.sha256()
+        with (folder / name).open("wb") as file:
+            for chunk in chain.from_iterable(store.chunks(p) if isinstance(p, Extent) else [p] for p in files[name]):
+                if stop.is_set():
+                    break
+                digest.update(chunk)
+                copied[name] += file.write(chunk)
+        return digest.hexdigest()
+
+    # Hashing and copying release the interpreter's lock. The largest files go first, so that threads end together.
+    with ThreadPoolExecutor(_THREADS) as pool:
+        try:
+            order = sorted(files, key=lambda name: -sum(map(_length, files[name])))
+            futures = {name: pool.submit(write, name) for name in order}
+            pending = set(futures.values())
+            while pending:
+                progress("writing", sum(copied.values()) / total)
+                done, pending = wait(pending, 0.2, FIRST_EXCEPTION)
+                for future in done:
+                    future.result()
+        finally:
+            stop.set()
+    store.check_unchanged()
+    return Written({name: futures[name].result() for name in sorted(files)}, data_files)
+
+
+def _length(part: Part) -> int:
+    return part.length if isinstance(part, Extent) else len(part)
+
+
+def _large_weights(model: ModelProto) -> Iterator[tuple[TensorProto, Part]]:
+    for tensor in tensors_in(model):
+        if not isinstance(tensor, TensorProto):
+            continue
+        if is_stored(tensor):
+            yield tensor, extent_of(tensor)
+        elif len(data := tensor.raw_data) >= LARGE:
+            yield tensor, data
+
+
+def _lay_out_data(weights: Mapping[str, Sequence[Part]]) -> tuple[dict[str, list[Part]], dict[Part, Extent]]:
+    """Data files for the weights that pieces share, one for each set of readers, and for those of large pieces."""
+    readers: dict[Part, dict[str, None]] = {}
+    for name, parts in weights.items():
+        for part in parts:
+            readers.setdefault(part, {})[name] = None
+    large = {name for name, parts in weights.items() if sum(map(_length, parts)) > LARGE_PIECE}
+    files: dict[str, list[Part]] = {}
+    ends: dict[str, int] = {}
+    shared: dict[tuple[str, ...], str] = {}
+    places: dict[Part, Extent] = {}
+    for part, names in readers.items():
+        first, *others = names
+        if others:
+            file = shared.setdefault(tuple(names), f"shared_{len(shared):03}.data")
+        elif first in large:
+            file = f"{first}.data"
+        else:
+            continue
+        padding = -ends.get(file, 0) % ALIGNMENT
+        places[part] = Extent(file, ends.get(file, 0) + padding, _length(part))
+        ends[file] = places[part].offset + _length(part)
+        files.setdefault(file, []).extend((bytes(padding), part))
+    return files, places
+
+
+def _parts(model: ModelProto, store: WeightStore, places: Mapping[Part, Extent]) -> list[Part]:
+    """The piece's file. Protobuf takes fields in any order, so the streamed initializers can come last."""
+    initializers: list[Part] = []
+    for position in reversed(range(len(model.graph.initializer))):
+        tensor = model.graph.initializer[position]
+        if is_stored(tensor) and (extent := extent_of(tensor)) not in places:
+            head = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims).SerializeToString()
+            head += field_header(RAW_DATA_FIELD, extent.length)
+            initializers += [extent, field_header(INITIALIZER_FIELD, len(head) + extent.length) + head]
+            del model.graph.initializer[position]
+    for tensor, part in _large_weights(model):
+        if part in places:
+            refer(tensor, *places[part])
+        elif is_stored(tensor):
+            store.embed(tensor)
+    graph = model.graph.SerializeToString(deterministic=True)
+    model.ClearField("graph")
+    header = field_header(GRAPH_FIELD, len(graph) + sum(map(_length, initializers)))
+    return [model.SerializeToString(deterministic=True), header, graph, *reversed(initializers)]
+
+
+def _check_space(folder: Path, needed: int) -> None:
+    usage = shutil.disk_usage(folder)
+    # Some network and FUSE file systems report no size at all.
+    if usage.total and needed > usage.free:
+        message = (
+            f"The bundle needs {size(needed)}, but the disk that holds {quoted(str(folder.parent))} "
+            f"has {size(usage.free)} free. Free some space, or write it elsewhere."
+        )
+        raise InputError("disk-full", message, "out")

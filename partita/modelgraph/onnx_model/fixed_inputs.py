@@ -1,0 +1,157 @@
+"""Applies the user's shapes, dimensions, values and types to a model's inputs and tensors."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+from onnx import TensorProto, helper, numpy_helper
+
+from partita.basics.errors import InputError, did_you_mean, listed, quoted
+from partita.modelgraph.model import ReadOptions
+from partita.modelgraph.onnx_model.dtypes import CODES, FLOATS, INTEGERS, NAMES
+from partita.modelgraph.onnx_model.program import Program, tensor_names
+from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, Shape, from_type
+from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic, symbol
+
+# Exporters write these for any dynamic size, so two of them need not be equal.
+_ANONYMOUS = re.compile(r"\s*(\?+|\*|-?\d*|none|null|unk|unknown|dynamic)\s*", re.IGNORECASE)
+_TYPE = re.compile(r"(\w+)\s*(?:\[(.*)\])?")
+_TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16"}
+
+
+def _named(name: str) -> Size:
+    return None if _ANONYMOUS.fullmatch(name) else symbol(name, True)
+
+
+def shape_text(shape: Iterable[object]) -> str:
+    return "x".join("?" if size is None else str(size) for size in shape) or "a scalar"
+
+
+def input_facts(program: Program, options: ReadOptions) -> tuple[dict[str, Fact], dict[str, TensorProto]]:
+    """What is known of each input, and the values that were fixed. A named size that one input fixes holds for all."""
+    main = program.main
+    facts = {name: from_type(main.declared[name], _named) if name in main.declared else UNKNOWN for name in main.inputs}
+    for name, fact in facts.items():
+        if not fact.is_typed or (not fact.container and fact.dtype not in NAMES):
+            message = f"Model input {quoted(name)} has no element type that ONNX knows. Export the model again."
+            raise InputError("bad-model", message, "model")
+    names = list(dict.fromkeys(str(s) for fact in facts.values() for s in fact.shape or () if isinstance(s, Symbolic)))
+    for name in options.dims:
+        if name not in names:
+            raise _unknown(name, "dimension", names, "dim")
+    values = {name: _tensor(name, _input(program, facts, name, "value"), v) for name, v in options.values.items()}
+    shapes = {name: (shape, "shape") for name, shape in options.shapes.items()}
+    for name, tensor in values.items():
+        if shapes.setdefault(name, (tuple(tensor.dims), "value"))[0] != tuple(tensor.dims):
+            raise InputError(
+                "bad-value", f"The value and the shape given for {quoted(name)} differ. Remove one.", "value"
+            )
+    implied: dict[str, set[int]] = {}
+    for name, (shape, field) in shapes.items():
+        declared = _input(program, facts, name, field).shape
+        _check_shape(name, shape, declared, options.dims, field)
+        for size, fixed in zip(declared or (), shape, strict=False):
+            if isinstance(size, Symbolic):
+                implied.setdefault(str(size), set()).add(fixed)
+    sizes = {name: min(found) for name, found in implied.items() if len(found) == 1} | dict(options.dims)
+    sizes = _sums(names, sizes) | sizes
+    for name, fact in facts.items():
+        if name in shapes:
+            facts[name] = fact._replace(shape=shapes[name][0])
+        elif fact.shape:
+            fixed_shape = tuple(sizes.get(str(s), s) if isinstance(s, Symbolic) else s for s in fact.shape)
+            facts[name] = fact._replace(shape=fixed_shape)
+    return facts, values
+
+
+def _sums(names: Iterable[str], sizes: Mapping[str, int]) -> dict[str, int]:
+    """Only sums of names: exporters call a mask's length "past + 1", however many tokens are new."""
+    sums = {name: [term.strip() for term in name.split("+")] for name in names}
+    return {name: sum(sizes[term] for term in terms) for name, terms in sums.items() if sizes.keys() >= set(terms)}
+
+
+def _input(program: Program, facts: Mapping[str, Fact], name: str, field: str) -> Fact:
+    if name in program.frozen_inputs:
+        message = f"Input {quoted(name)} has an initializer, so it is frozen as a weight. Remove its {field} setting."
+        raise InputError(f"bad-{field}", message, field)
+    if name not in facts:
+        raise _unknown(name, "input", list(facts), field)
+    if facts[name].container:
+        raise InputError(f"bad-{field}", f"Input {quoted(name)} is not a tensor. Remove its {field} setting.", field)
+    return facts[name]
+
+
+def _unknown(name: str, what: str, known: list[str], field: str) -> InputError:
+    hint = did_you_mean(name, known) or (
+        f" It has {listed(known, 10)}." if known else " It has none: remove the setting."
+    )
+    return InputError(f"bad-{field}", f"The model has no {what} named {quoted(name)}.{hint}", field)
+
+
+def _check_shape(
+    name: str, shape: tuple[int, ...], declared: Shape | None, dims: Mapping[str, int], field: str
+) -> None:
+    if declared is None:
+        return
+    wanted = [dims.get(str(size), size) if isinstance(size, Symbolic) else size for size in declared]
+    if len(shape) != len(wanted):
+        problem = f"it has rank {len(wanted)}, not {len(shape)}"
+    else:
+        axis = next((axis for axis, size in enumerate(wanted) if isinstance(size, int) and size != shape[axis]), None)
+        if axis is None:
+            return
+        problem = f"axis {axis} is fixed at {wanted[axis]}"
+    message = (
+        f"The {field} given for input {quoted(name)} is {shape_text(shape)}, but {problem}. "
+        f"Give one that fits {quoted(shape_text(wanted))}."
+    )
+    raise InputError(f"bad-{field}", message, field)
+
+
+def _tensor(name: str, fact: Fact, value: Any) -> TensorProto:
+    dtype = helper.tensor_dtype_to_np_dtype(fact.dtype)
+    kinds = "U" if fact.dtype == TensorProto.STRING else "iuf" if fact.dtype in FLOATS else "biuf"
+    try:
+        written = np.array(value)
+        if written.size and written.dtype.kind not in kinds:
+            raise ValueError
+        with np.errstate(all="ignore"):
+            array = written.astype(dtype)
+        if fact.dtype in INTEGERS or fact.dtype == TensorProto.BOOL:
+            fits = np.array_equal(array, written)
+        else:
+            fits = fact.dtype == TensorProto.STRING or bool(np.isfinite(array).all())
+        if not fits:
+            raise ValueError
+    except (ValueError, OverflowError, TypeError):
+        message = (
+            f"The value given for input {quoted(name)} doesn't fit its type, {NAMES[fact.dtype]}. "
+            "Write one value of that type, or lists of them of equal length."
+        )
+        raise InputError("bad-value", message, "value") from None
+    if array.ndim == 0 and fact.shape:
+        array = array.reshape([1] * len(fact.shape))
+    return numpy_helper.from_array(array, name)
+
+
+def given_types(program: Program, types: Mapping[str, str]) -> dict[str, Fact]:
+    known = list(filter(None, tensor_names(program.main))) if types else []
+    facts = {}
+    for name, written in types.items():
+        if name not in known:
+            message = f"The model has no tensor named {quoted(name)}.{did_you_mean(name, known[:5000])}"
+            raise InputError("bad-tensor-type", message, "tensor_type")
+        match = _TYPE.fullmatch(written.strip().lower())
+        dtype = CODES.get(_TYPE_ALIASES.get(match[1], match[1])) if match else None
+        sizes = [size.strip() for size in re.split("[x,]", match[2])] if match and match[2] else []
+        if not match or not dtype or not all(re.fullmatch(r"[0-9]{1,12}|\?|-1", size) for size in sizes):
+            hint = "" if dtype else did_you_mean(written.partition("[")[0], CODES)
+            message = (
+                f"Can't read the type {quoted(written)} for tensor {quoted(name)}.{hint} "
+                "Write it like float32 or float32[1x?x3]."
+            )
+            raise InputError("bad-tensor-type", message, "tensor_type")
+        shape = None if match[2] is None else tuple(int(size) if size.isdigit() else None for size in sizes)
+        facts[name] = Fact(dtype, shape)
+    return facts

@@ -1,0 +1,165 @@
+"""An ONNX model, ready to be planned, rewritten and cut."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+from onnx import FunctionProto, ModelProto, NodeProto, TypeProto
+
+from partita.basics.progress import Progress
+from partita.modelgraph.graph import Graph, Node
+from partita.modelgraph.model import Piece, ReadOptions, Written
+from partita.modelgraph.onnx_model.diagnoses import reading_warnings
+from partita.modelgraph.onnx_model.files.piece_files import write_models
+from partita.modelgraph.onnx_model.files.weight_store import WeightStore
+from partita.modelgraph.onnx_model.op_schemas import standard_operators
+from partita.modelgraph.onnx_model.opsets.converter import Converter
+from partita.modelgraph.onnx_model.piece_builder import build_piece, declare_bodies
+from partita.modelgraph.onnx_model.planning_graph import Describer
+from partita.modelgraph.onnx_model.program import Constant, Names, Program, Step, as_text, tensor_names
+from partita.modelgraph.onnx_model.quantized_units import Quantization, unit_node, without_repeats
+from partita.modelgraph.onnx_model.replacements import Replacement, with_replacements
+from partita.modelgraph.onnx_model.shapes.assumptions import assume
+from partita.modelgraph.onnx_model.shapes.declarations import Declarations
+from partita.modelgraph.onnx_model.shapes.facts import Fact, to_type
+from partita.modelgraph.onnx_model.shapes.inference import Inference
+from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
+from partita.modelgraph.onnx_model.shapes.scope import Scope
+from partita.modelgraph.onnx_model.simplifier import simplify, without_unused
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """What a model and those derived from it share."""
+
+    options: ReadOptions
+    inputs: Mapping[str, Fact]
+    given: Mapping[str, Fact]
+    schemas: SchemaInference
+    digest: Callable[[], str]
+
+    def simplify(self, program: Program) -> tuple[Program, Scope]:
+        inference = Inference(without_unused(program), self.options.max_nodes, self.given, self.schemas)
+        return simplify(inference, self.inputs, bool(self.options.shapes or self.options.dims or self.options.values))
+
+
+class OnnxModel:
+    def __init__(self, program: Program, context: Context) -> None:
+        self._context = context
+        self._program, self._truth = context.simplify(program)
+        self._steps = {step.name: step for step in self._program.main.steps}
+        self._quantization = Quantization(self._program, self._truth.facts)
+        self._converters = {t.key: Converter(self._program, self._truth, t) for t in context.options.targets}
+        self._declarations = Declarations(program.source, self._truth)
+        self.graph = self._planning_graph()
+
+    @property
+    def digest(self) -> str:
+        return self._context.digest()
+
+    @property
+    def failures(self) -> Mapping[str, str]:
+        """By node: why its operands don't fit it."""
+        return {name: why for name, why in self._truth.failures.items() if name in self._steps}
+
+    def known_operators(self) -> frozenset[str]:
+        own = {inner.op for step in self._steps.values() for inner in step.nested()}
+        return standard_operators() | own | {op for op, _ in self._program.functions}
+
+    def write_pieces(self, pieces: Sequence[Piece], folder: Path, progress: Progress) -> Written:
+        names = Names(self._tensor_names) if self._quantization.units else Names(())
+        models = {piece.file: self._build(piece, names) for piece in pieces}
+        return write_models(models, self._program.store, folder, progress)
+
+    @property
+    def opsets(self) -> Mapping[str, int]:
+        return self._program.opsets
+
+    @property
+    def ir_version(self) -> int:
+        return self._program.source.ir_version
+
+    @property
+    def functions(self) -> Mapping[tuple[str, str], FunctionProto]:
+        """By operator name, as in `Node.op`, and overload."""
+        return self._program.functions
+
+    @property
+    def store(self) -> WeightStore:
+        return self._program.store
+
+    def node_proto(self, name: str) -> NodeProto:
+        """A planning node, or a member of a quantized unit. Not to be changed."""
+        return self._steps[name].proto
+
+    def type_of(self, tensor: str) -> TypeProto:
+        """What holds for every input."""
+        return to_type(self._truth.facts[tensor])
+
+    def value_of(self, tensor: str) -> NDArray[Any] | None:
+        """A dense constant's value, read from the disk if need be, or one that inference found."""
+        value = self._truth.facts[tensor].numbers
+        return self._program.value_of(tensor) if value is None else value
+
+    def replaced(self, replacements: Sequence[Replacement]) -> "OnnxModel":
+        """A model with fresh inference and the same digest. It reads no large weight."""
+        return OnnxModel(with_replacements(self._program, replacements), self._context)
+
+    @cached_property
+    def _tensor_names(self) -> frozenset[str]:
+        return frozenset(tensor_names(self._program.main))
+
+    def _members(self, name: str) -> tuple[Step, ...]:
+        unit = self._quantization.units.get(name)
+        return unit.steps if unit else (self._steps[name],)
+
+    def _build(self, piece: Piece, names: Names) -> ModelProto:
+        steps = [step for name in piece.nodes for step in self._members(name)]
+        facts, extra = self._declarations.for_piece(steps), dict[str, Constant]()
+        if piece.target.opset or piece.target.max_ir_version:
+            if piece.target.key not in self._converters:
+                self._converters[piece.target.key] = Converter(self._program, self._truth, piece.target)
+            steps, extra = self._converters[piece.target.key].converted(steps)
+        if self._quantization.units:
+            steps, renames = without_repeats(steps, frozenset(piece.inputs), names)
+            facts = {**facts, **{new: facts[old] for old, new in renames.items()}} if renames else facts
+        model = build_piece(self._program, facts, piece, steps, extra)
+        if piece.target.declare_shapes and any(step.bodies for step in steps):
+            declare_bodies(model.graph, self._truth)
+        return model
+
+    def _planning_graph(self) -> Graph:
+        program, context, main = self._program, self._context, self._program.main
+        assumed, dimensions = assume(program, self._truth, context.options.max_nodes, context.schemas)
+        describer = Describer(self._truth, assumed)
+        self._quantization.annotate(describer)
+        nodes = tuple(self._node(step, describer) for step in self._quantization.planned)
+        ends = {name: describer.tensor(name) for name in (*main.inputs, *main.outputs)}
+        present = {name for step in main.steps for name in step.origins}
+        return Graph(
+            nodes=nodes,
+            tensors=describer.tensors | ends,
+            inputs=main.inputs,
+            outputs=main.outputs,
+            input_tree=list(main.inputs),
+            output_tree=list(main.outputs),
+            runnable=True,
+            frozen_inputs=program.frozen_inputs,
+            fixed_values=dict(context.options.values),
+            assumed_dimensions=dimensions,
+            removed_nodes={name: why for name, why in program.removed.items() if name not in present},
+            metadata={as_text(entry.key): as_text(entry.value) for entry in program.source.metadata_props},
+            warnings=reading_warnings(nodes, self.failures),
+        )
+
+    def _node(self, step: Step, describer: Describer) -> Node:
+        unit = self._quantization.units.get(step.name)
+        node = unit_node(unit, describer) if unit else describer.node(step)
+        if not self._converters:
+            return node
+        found = {key: converter.obstacle(self._members(step.name)) for key, converter in self._converters.items()}
+        obstacles = {key: obstacle for key, obstacle in found.items() if obstacle}
+        return replace(node, obstacles=obstacles) if obstacles else node

@@ -1,0 +1,58 @@
+"""The ways in: an ONNX file's model, digest and external data."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import replace
+from pathlib import Path
+
+from partita.basics.progress import Progress, no_progress
+from partita.modelgraph.model import ReadOptions
+from partita.modelgraph.onnx_model.body_names import without_shadowing
+from partita.modelgraph.onnx_model.diagnoses import misfit
+from partita.modelgraph.onnx_model.files.model_parser import load
+from partita.modelgraph.onnx_model.fixed_inputs import given_types, input_facts
+from partita.modelgraph.onnx_model.loaded_model import Context, OnnxModel
+from partita.modelgraph.onnx_model.program import read_program
+from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
+
+
+def read_onnx(path: Path, options: ReadOptions, progress: Progress = no_progress) -> OnnxModel:
+    progress("reading", None)
+    proto, store = load(path, options.follow_links)
+    program = without_shadowing(read_program(proto, store, options.max_nodes))
+    inputs, values = input_facts(program, options)
+    given = given_types(program, options.types)
+    context = Context(options, inputs, given, SchemaInference(), _in_background(store.digest))
+    model = OnnxModel(program.with_steps(program.main.steps, program.main.constants | values, {}), context)
+    if model.failures and (options.shapes or options.dims or options.values):
+        # A node that fails without the settings too is not their fault.
+        unfixed = replace(context, options=ReadOptions(), inputs=input_facts(program, ReadOptions())[0])
+        failing_anyway = unfixed.simplify(program)[1].failures
+        for name, failure in model.failures.items():
+            if name not in failing_anyway:
+                raise misfit(model.graph, name, failure, options)
+    return model
+
+
+def onnx_digest(path: Path, follow_links: bool) -> str:
+    return load(path, follow_links)[1].digest()
+
+
+def external_data_files(path: Path, follow_links: bool = True) -> dict[str, Path]:
+    """The files that a model's weights are in, by their location relative to the model."""
+    return load(path, follow_links)[1].data_files
+
+
+def _in_background(work: Callable[[], str]) -> Callable[[], str]:
+    # A daemon, so that a command that fails needn't wait for gigabytes to be hashed.
+    future: Future[str] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="hash-model", daemon=True).start()
+    return future.result

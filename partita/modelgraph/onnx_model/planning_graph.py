@@ -1,0 +1,135 @@
+"""Builds planning nodes and tensors from a program and its facts."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from typing import Literal
+
+from onnx import SparseTensorProto, TensorProto, TypeProto
+
+from partita.modelgraph.graph import Dimension, Node, Tensor
+from partita.modelgraph.onnx_model.dtypes import NAMES, byte_size
+from partita.modelgraph.onnx_model.op_schemas import attributes_of, data_positions
+from partita.modelgraph.onnx_model.program import Constant, Step
+from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, Shape
+from partita.modelgraph.onnx_model.shapes.scope import Scope
+from partita.modelgraph.onnx_model.shapes.symbolic import Symbolic
+from partita.modelgraph.onnx_model.work import accessed_bytes, flops
+
+_KINDS: dict[str | None, Literal["sequence", "optional", "map"]] = {
+    "sequence_type": "sequence",
+    "optional_type": "optional",
+    "map_type": "map",
+}
+_MOST_ELEMENTS = 2**44  # More than any machine holds, and few enough for 64-bit sums.
+_NOT_DATA = ("int64", "int32", "bool")
+
+
+class Describer:
+    """Describes one scope, from what is true in it and from what is assumed."""
+
+    def __init__(self, truth: Scope, assumed: Scope, outer: "Describer | None" = None) -> None:
+        self._truth = truth
+        self._assumed = assumed
+        self.tensors = {name: outer.tensor(name) for name in truth.body.captures} if outer else {}
+
+    def tensor(self, name: str, fallback_bytes: int = 0) -> Tensor:
+        """`fallback_bytes` is the size of a tensor that has no assumed shape."""
+        if name not in self.tensors:
+            fact, assumed = self._truth.facts[name], self._assumed.facts.get(name, UNKNOWN).static_shape
+            if assumed and math.prod(size or 1 for size in assumed) > _MOST_ELEMENTS:
+                assumed, fallback_bytes = None, _MOST_ELEMENTS
+            size = fallback_bytes if assumed is None else byte_size(fact.dtype, assumed)
+            self.tensors[name] = Tensor(
+                name=name,
+                dtype=NAMES.get(fact.dtype),
+                shape=None if fact.shape is None else _dimensions(fact.shape),
+                assumed_shape=assumed,
+                bytes=_stored_bytes(self._truth.body.constants.get(name), size),
+                constant=fact.constant,
+                kind=_kind(fact),
+            )
+        return self.tensors[name]
+
+    def node(self, step: Step) -> Node:
+        reads = [self.tensor(name) for name in step.reads]
+        operands = tuple([self.tensors[name] if name else None for name in step.inputs])
+        # With no shape to go by, a result is taken to be as large as the largest operand.
+        largest = max([tensor.bytes for tensor in reads if not tensor.constant], default=0)
+        results = tuple([self.tensor(name, largest) if name else None for name in step.outputs])
+        attributes = attributes_of(step, self._truth.opsets)
+        positions = data_positions(step, self._truth.opsets)
+        work = flops(step.op, operands, results, attributes)
+        accessed = accessed_bytes(step.op, operands, results, attributes)
+        body: tuple[Node, ...] = ()
+        weight_bytes = 0
+        if step in self._truth.inner:
+            inner = [(list(describer._nodes()), describer._own_weight_bytes()) for describer in self._inner(step)]
+            repeats = self._repeats(step, results)
+            work = repeats * max(sum(node.flops for node in nodes) for nodes, _ in inner)
+            accessed = max(accessed, repeats * max(sum(node.accessed_bytes for node in nodes) for nodes, _ in inner))
+            weight_bytes = sum(own + sum(node.weight_bytes for node in nodes) for nodes, own in inner)
+            if step.bodies:
+                body = tuple(deep for nodes, _ in inner for node in nodes for deep in (node, *node.body))
+        if step.name in self._truth.irregular:
+            # A piece can't declare these shapes, so devices must not count on them.
+            operands = tuple(t if t is None or t.constant else replace(t, shape=None) for t in operands)
+        return Node(
+            name=step.name,
+            op=step.op,
+            inputs=tuple([tensor.name for tensor in reads if not tensor.constant]),
+            outputs=tuple(filter(None, step.outputs)),
+            weights=tuple([tensor.name for tensor in reads if tensor.constant]),
+            weight_bytes=weight_bytes,
+            operands=operands,
+            results=results,
+            data_operands=_guess_data_positions(operands) if positions is None else positions,
+            attributes=attributes,
+            body=body,
+            flops=work,
+            accessed_bytes=accessed,
+            origins=step.origins,
+        )
+
+    def _inner(self, step: Step) -> Iterator["Describer"]:
+        for truth, assumed in zip(self._truth.inner[step], self._assumed.inner[step], strict=True):
+            yield Describer(truth, assumed, self if step.bodies else None)
+
+    def _nodes(self) -> Iterator[Node]:
+        return map(self.node, self._truth.body.steps)
+
+    def _own_weight_bytes(self) -> int:
+        return sum(self.tensor(name).bytes for name in self._truth.body.constants)
+
+    def _repeats(self, step: Step, results: tuple[Tensor | None, ...]) -> int:
+        """How often a body runs. A Loop whose count is not known is priced as one round."""
+        operands = self._assumed.operands(step)
+        if step.op == "Loop" and operands and operands[0] and (count := operands[0].numbers) is not None:
+            return int(count.item()) if count.size == 1 and 0 < count.item() < 2**31 - 1 else 1
+        if step.op == "Scan" and operands and operands[-1] and (shape := operands[-1].static_shape):
+            return int(shape[(step.attribute("scan_input_axes", []) or [0])[-1] % len(shape)])
+        return 1
+
+
+@lru_cache(maxsize=1024)
+def _dimensions(shape: Shape) -> tuple[Dimension, ...]:
+    return tuple((str(size) if size.is_named else None) if isinstance(size, Symbolic) else size for size in shape)
+
+
+def _kind(fact: Fact) -> Literal["tensor", "sequence", "optional", "map"]:
+    return (
+        _KINDS.get(TypeProto.FromString(fact.container).WhichOneof("value"), "tensor") if fact.container else "tensor"
+    )
+
+
+def _stored_bytes(constant: Constant | None, dense: int) -> int:
+    if isinstance(constant, TensorProto) and constant.data_type == TensorProto.STRING:
+        return sum(map(len, constant.string_data))
+    # A sparse weight counts as dense, since onnxruntime expands it on loading.
+    return max(dense, constant.ByteSize()) if isinstance(constant, SparseTensorProto) else dense
+
+
+def _guess_data_positions(operands: tuple[Tensor | None, ...]) -> tuple[int, ...]:
+    """Without a schema: all but the integers and booleans after the first operand."""
+    return tuple(p for p, tensor in enumerate(operands) if tensor and (p == 0 or tensor.dtype not in _NOT_DATA))

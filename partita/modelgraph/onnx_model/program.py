@@ -1,0 +1,272 @@
+"""A model's graphs with names made unique, nodes sorted, and constants set apart."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+from onnx import (
+    AttributeProto,
+    FunctionProto,
+    GraphProto,
+    ModelProto,
+    NodeProto,
+    SparseTensorProto,
+    TensorProto,
+    TypeProto,
+    helper,
+)
+
+from partita.basics.errors import InputError, quoted
+from partita.modelgraph.onnx_model.files.weight_store import WeightStore
+from partita.modelgraph.running_order import running_order
+
+Constant: TypeAlias = TensorProto | SparseTensorProto | NodeProto
+"""A weight. Only a Constant node with a sparse value stays a node, since it makes a dense tensor."""
+FunctionKey: TypeAlias = tuple[str, str]
+
+_CONSTANT_TYPES = {
+    **dict.fromkeys((AttributeProto.FLOAT, AttributeProto.FLOATS), TensorProto.FLOAT),
+    **dict.fromkeys((AttributeProto.INT, AttributeProto.INTS), TensorProto.INT64),
+    **dict.fromkeys((AttributeProto.STRING, AttributeProto.STRINGS), TensorProto.STRING),
+}
+
+
+def domain_of(written: str) -> str:
+    return "" if written == "ai.onnx" else written
+
+
+def qualified(domain: str, op_type: str) -> str:
+    return f"{domain}:{op_type}" if domain_of(domain) else op_type
+
+
+@dataclass(slots=True, eq=False)
+class Step:
+    """A node, with what we ask of it most read out of the protobuf once."""
+
+    proto: NodeProto
+    name: str
+    op: str
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    reads: tuple[str, ...]
+    """Its inputs and what its bodies capture; once each, without the empty name."""
+    bodies: Mapping[str, "Body"]
+    """By attribute."""
+    origins: tuple[str, ...] = ()
+
+    def attribute(self, name: str, default: Any = None) -> Any:
+        """An attribute of another type than `default` counts as absent."""
+        for attribute in self.proto.attribute:
+            if attribute.name == name and not attribute.ref_attr_name:
+                value = helper.get_attribute_value(attribute)
+                value = value.decode(errors="replace") if isinstance(value, bytes) else value
+                return value if default is None or isinstance(value, type(default)) else default
+        return default
+
+    def nested(self) -> Iterator["Step"]:
+        """Itself, and the steps of its bodies at any depth."""
+        yield self
+        for body in self.bodies.values():
+            for step in body.steps:
+                yield from step.nested()
+
+
+@dataclass(slots=True, eq=False)
+class Body:
+    """The main graph, a control-flow body or a function's."""
+
+    inputs: tuple[str, ...]
+    outputs: tuple[str, ...]
+    steps: list[Step]
+    constants: dict[str, Constant]
+    declared: dict[str, TypeProto]
+    captures: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    source: ModelProto
+    """As it was read."""
+    main: Body
+    opsets: Mapping[str, int]
+    functions: Mapping[FunctionKey, FunctionProto]
+    """By operator name and overload."""
+    store: WeightStore
+    frozen_inputs: tuple[str, ...]
+    removed: Mapping[str, str] = field(default_factory=dict)
+
+    def function_of(self, step: Step) -> FunctionProto | None:
+        return self.functions.get((step.op, step.proto.overload)) if self.functions else None
+
+    def value_of(self, name: str) -> NDArray[Any] | None:
+        """A dense constant's value, which is read from the disk if need be."""
+        constant = self.main.constants.get(name)
+        return self.store.array(constant) if isinstance(constant, TensorProto) else None
+
+    def with_steps(self, steps: list[Step], constants: dict[str, Constant], removed: Mapping[str, str]) -> "Program":
+        main = replace(self.main, steps=steps, constants=constants)
+        return replace(self, main=main, removed={**self.removed, **removed})
+
+
+class Names:
+    """Hands out names that are not in use. The same requests give the same names."""
+
+    def __init__(self, taken: Iterable[str]) -> None:
+        self._taken = set(taken)
+        self._counts: dict[str, int] = {}
+
+    def fresh(self, wanted: str) -> str:
+        name = wanted
+        while name in self._taken:
+            self._counts[wanted] = self._counts.get(wanted, 0) + 1
+            name = f"{wanted}_{self._counts[wanted]}"
+        self._taken.add(name)
+        return name
+
+
+def read_program(model: ModelProto, store: WeightStore, max_nodes: int) -> Program:
+    graph = model.graph
+    check_node_count(len(graph.node), max_nodes)
+    _require_text(opset.domain for opset in model.opset_import)
+    main, constant_nodes = _read_graph(graph, is_main=True)
+    return Program(
+        source=model,
+        main=main,
+        opsets=opsets_of(model),
+        functions={(qualified(f.domain, f.name), f.overload): f for f in model.functions},
+        store=store,
+        frozen_inputs=tuple(value.name for value in graph.input if value.name in main.constants),
+        removed=dict.fromkeys(constant_nodes, "constant"),
+    )
+
+
+def check_node_count(count: int, max_nodes: int) -> None:
+    if count > max_nodes:
+        message = f"The model has over {max_nodes:,} nodes, which is the limit. Split it first."
+        raise InputError("too-many-nodes", message, "model")
+
+
+def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
+    return {domain_of(opset.domain): opset.version for opset in owner.opset_import}
+
+
+def graphs_of(node: NodeProto) -> list[GraphProto]:
+    """Its bodies, in the order of `Step.bodies`."""
+    return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def read_body(graph: GraphProto) -> Body:
+    return _read_graph(graph, is_main=False)[0]
+
+
+def read_step(node: NodeProto, name: str, origins: tuple[str, ...] = ()) -> Step:
+    inputs, outputs = tuple(node.input), tuple(node.output)
+    domain, op_type = node.domain, node.op_type
+    _require_text((domain, op_type, *inputs, *outputs))
+    bodies = {}
+    for attribute in node.attribute:
+        _require_text((attribute.name,))
+        if attribute.HasField("g"):
+            bodies[attribute.name] = read_body(attribute.g)
+        elif attribute.type == AttributeProto.GRAPHS:
+            bodies |= {f"{attribute.name}[{index}]": read_body(graph) for index, graph in enumerate(attribute.graphs)}
+    reads = dict.fromkeys(inputs)
+    for body in bodies.values():
+        reads.update(dict.fromkeys(body.captures))
+    reads.pop("", None)
+    return Step(node, name, qualified(domain, op_type), inputs, outputs, tuple(reads), bodies, origins)
+
+
+def sort_steps(steps: Sequence[Step], given: Collection[str], outputs: Collection[str]) -> list[Step]:
+    writes = [[name for name in step.outputs if name] for step in steps]
+    order = running_order([step.name for step in steps], [step.reads for step in steps], writes, given, outputs)
+    return [steps[position] for position in order]
+
+
+def tensor_names(body: Body) -> Iterator[str]:
+    """Every tensor name that the body or one inside it defines."""
+    yield from body.inputs
+    yield from body.constants
+    for step in body.steps:
+        yield from step.outputs
+        for inner in step.bodies.values():
+            yield from tensor_names(inner)
+
+
+def constant_of(step: Step) -> Constant | None:
+    """The value of a Constant node."""
+    if step.op != "Constant" or len(step.proto.attribute) != 1 or len(step.outputs) != 1:
+        return None
+    attribute = step.proto.attribute[0]
+    if attribute.ref_attr_name:
+        return None
+    if attribute.HasField("t"):
+        return attribute.t
+    if attribute.HasField("sparse_tensor"):
+        return step.proto
+    dtype = _CONSTANT_TYPES.get(attribute.type)
+    if dtype is None:
+        return None
+    value = helper.get_attribute_value(attribute)
+    return helper.make_tensor("", dtype, *(([len(value)], value) if isinstance(value, list) else ([], [value])))
+
+
+def _read_graph(graph: GraphProto, is_main: bool) -> tuple[Body, list[str]]:
+    constants: dict[str, Constant] = {tensor.name: tensor for tensor in graph.initializer}
+    constants |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+    inputs = tuple(value.name for value in graph.input if value.name not in constants)
+    outputs = tuple(value.name for value in graph.output)
+    _require_text((*constants, *inputs, *outputs))
+    if len(constants) < len(graph.initializer) + len(graph.sparse_initializer) or len(set(inputs)) < len(inputs):
+        raise _declared_twice(
+            [*inputs, *(t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer)))]
+        )
+    nodes = list(graph.node)
+    steps = [read_step(node, name) for node, name in zip(nodes, _unique_names(nodes), strict=True)]
+    given = dict.fromkeys((*inputs, *constants))
+    captures: tuple[str, ...] = ()
+    if not is_main:
+        local = {*given, *(name for step in steps for name in step.outputs)}
+        read = (*(name for step in steps for name in step.reads), *outputs)
+        captures = tuple(dict.fromkeys(name for name in read if name not in local))
+    kept, constant_nodes = [], []
+    for step in sort_steps(steps, given | dict.fromkeys(captures), outputs):
+        if (constant := constant_of(step)) is None:
+            kept.append(step)
+        else:
+            constants[step.outputs[0]] = constant
+            constant_nodes.append(step.name)
+    declared = {v.name: v.type for v in (*graph.value_info, *graph.output, *graph.input) if v.HasField("type")}
+    return Body(inputs, outputs, kept, constants, declared, captures), constant_nodes
+
+
+def _unique_names(nodes: Sequence[NodeProto]) -> list[str]:
+    """The first node with a name keeps it. One without is named for its operator and its place in the file."""
+    written = [as_text(node.name) for node in nodes]
+    names, seen, unique = Names(written), {""}, []
+    for position, name in enumerate(written):
+        unique.append(names.fresh(name or f"{as_text(nodes[position].op_type)}_{position}") if name in seen else name)
+        seen.add(name)
+    return unique
+
+
+def as_text(value: str | bytes) -> str:
+    """Protobuf hands out bytes where a string field is not UTF-8."""
+    return value if isinstance(value, str) else value.decode(errors="backslashreplace")
+
+
+def _require_text(names: Iterable[str]) -> None:
+    try:
+        "".join(names)
+    except TypeError:
+        message = "The model has a tensor or operator name that is not UTF-8. The file is damaged: export it again."
+        raise InputError("bad-model", message, "model") from None
+
+
+def _declared_twice(names: list[str]) -> InputError:
+    names.sort()
+    name = next(name for name, following in pairwise(names) if name == following)
+    message = f"Tensor {quoted(name)} has two writers: it is declared twice as an input or weight. Remove one."
+    return InputError("two-writers", message, "model")

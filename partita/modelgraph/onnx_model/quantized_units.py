@@ -1,0 +1,179 @@
+"""Finds DequantizeLinear -> operator -> QuantizeLinear, which integer hardware runs as one operator."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from partita.modelgraph.graph import Member, Node, Tensor
+from partita.modelgraph.onnx_model.dtypes import FLOATS
+from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE, data_positions
+from partita.modelgraph.onnx_model.planning_graph import Describer
+from partita.modelgraph.onnx_model.program import Names, Program, Step, read_step
+from partita.modelgraph.onnx_model.shapes.facts import Fact
+from partita.modelgraph.onnx_model.simplifier import renamed
+from partita.modelgraph.onnx_model.work import accessed_bytes
+
+_TAKE_A_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
+# Their integer kernels clamp as they requantize, so a Relu or a Clip before the QuantizeLinear costs them nothing.
+_CLAMPING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul")
+_MAX_SCALES = 1 << 16
+
+
+@dataclass(frozen=True, slots=True)
+class Unit:
+    inner: Step
+    before: tuple[Step, ...]
+    """Each DequantizeLinear, after any QuantizeLinear of a float weight. Other units may have them too."""
+    after: tuple[Step, ...]
+    """Any Relu or Clip, then each QuantizeLinear."""
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return (*self.before, self.inner, *self.after)
+
+
+class Quantization:
+    """A program's units, and the steps that remain to be planned beside them."""
+
+    def __init__(self, program: Program, facts: Mapping[str, Fact]) -> None:
+        self._program = program
+        self._facts = facts
+        self.units: dict[str, Unit] = {}
+        self.planned = steps = program.main.steps
+        self._converters = [step for step in steps if step.op in QUANTIZE + DEQUANTIZE and self._is_static(step)]
+        if not self._converters:
+            return
+        self._writers = {step.outputs[0]: step for step in self._converters}
+        self._readers: dict[str, list[Step]] = {}
+        for step in steps:
+            for name in step.reads:
+                self._readers.setdefault(name, []).append(step)
+        self._outputs = frozenset(program.main.outputs)
+        self.units = {step.name: unit for step in steps if (unit := self._unit(step))}
+        self.planned = self._still_needed(steps)
+
+    def _is_static(self, step: Step) -> bool:
+        is_whole = len(step.inputs) >= 2 and all(step.inputs[:2]) and len(step.outputs) == 1
+        return is_whole and all(self._facts[name].constant for name in step.inputs[1:] if name)
+
+    def _unit(self, step: Step) -> Unit | None:
+        if step.bodies or step.op in QUANTIZE + DEQUANTIZE:
+            return None
+        data = data_positions(step, self._program.opsets)
+        before: dict[Step, None] = {}
+        for position, name in enumerate(step.inputs):
+            if (source := self._writer(name, DEQUANTIZE)) is not None:
+                weight = self._writer(source.inputs[0], QUANTIZE)
+                before |= dict.fromkeys(
+                    [weight, source] if weight and self._facts[weight.inputs[0]].constant else [source]
+                )
+            elif name and self._facts[name].dtype in FLOATS:
+                is_setting = (data is not None and position not in data) or (position == 2 and step.op in _TAKE_A_BIAS)
+                if not (is_setting and self._facts[name].constant):
+                    return None
+        after: list[Step] = []
+        for name in filter(None, step.outputs):
+            readers = self._readers.get(name, [])
+            if self._facts[name].dtype and self._facts[name].dtype not in FLOATS:
+                continue
+            if step.op in _CLAMPING and name not in self._outputs and len(readers) == 1 and self._clamps(readers[0]):
+                after += readers
+                (name,) = readers[0].outputs
+                readers = self._readers.get(name, [])
+            if name in self._outputs or not all(self._writer(reader.outputs[0], QUANTIZE) for reader in readers):
+                return None
+            after += readers
+        # Without a float result, an ArgMax or a comparison still reads integers; a Shape reads no data at all.
+        return Unit(step, tuple(before), tuple(after)) if before else None
+
+    def _clamps(self, step: Step) -> bool:
+        has_fixed_bounds = all(self._facts[name].constant for name in step.inputs[1:] if name)
+        return step.op in ("Relu", "Clip") and len(step.outputs) == 1 and has_fixed_bounds
+
+    def _writer(self, name: str, ops: Sequence[str]) -> Step | None:
+        step = self._writers.get(name)
+        return step if step and step.op in ops else None
+
+    def _still_needed(self, steps: list[Step]) -> list[Step]:
+        absorbed = {step for unit in self.units.values() for step in unit.after}
+        needed, kept = set(self._outputs), []
+        for step in reversed(steps):
+            if unit := self.units.get(step.name):
+                needed.update(_outside_reads(unit))
+                kept.append(step)
+            elif step not in absorbed and not needed.isdisjoint(step.outputs):
+                needed.update(step.reads)
+                kept.append(step)
+        return kept[::-1]
+
+    def annotate(self, describer: Describer) -> None:
+        """Give each integer tensor its scale and zero point: its writer's, or else its first reader's."""
+        for step in self._converters:
+            name = step.outputs[0] if step.op in QUANTIZE else step.inputs[0]
+            tensor = describer.tensor(name)
+            scale = self._parameter(step.inputs[1], float)
+            if tensor.scale is None and scale is not None and not step.attribute("block_size"):
+                zero_point = self._parameter(step.inputs[2], int) if any(step.inputs[2:3]) else 0
+                axis = step.attribute("axis", 1) if isinstance(scale, tuple) else None
+                axis = axis % len(tensor.shape) if axis and tensor.shape else axis
+                describer.tensors[name] = replace(tensor, scale=scale, zero_point=zero_point, quantized_axis=axis)
+
+    def _parameter(self, name: str, convert: Callable[[Any], Any]) -> Any:
+        shape = self._facts[name].static_shape
+        if shape is None or len(shape) > 1 or sum(shape) > _MAX_SCALES:
+            return None
+        array = self._program.value_of(name)
+        if array is None or array.dtype.kind in "OcU" or not (abs(array.astype(float)) < float("inf")).all():
+            return None
+        values = tuple(map(convert, array.astype(float).ravel()))
+        return values[0] if len(values) == 1 else values
+
+
+def _outside_reads(unit: Unit) -> list[str]:
+    made = {name for step in unit.steps for name in step.outputs}
+    return list(dict.fromkeys(name for step in unit.steps for name in step.reads if name not in made))
+
+
+def unit_node(unit: Unit, describer: Describer) -> Node:
+    """The inner operator, as if it read and wrote the integer tensors itself."""
+    node = describer.node(unit.inner)
+    weights = {step.outputs[0] for step in unit.before if step.op in QUANTIZE}
+    through = {step.outputs[0]: describer.tensor(step.inputs[0]) for step in unit.before if step.op in DEQUANTIZE}
+    through = {name: replace(t, constant=True) if t.name in weights else t for name, t in through.items()}
+    for step in reversed(unit.after):
+        through[step.inputs[0]] = through.get(step.outputs[0]) or describer.tensor(step.outputs[0])
+    made = (*node.outputs, *(step.outputs[0] for step in unit.after))
+
+    def integers(tensors: Iterable[Tensor | None]) -> tuple[Tensor | None, ...]:
+        return tuple(tensor and through.get(tensor.name, tensor) for tensor in tensors)
+
+    operands, results = integers(node.operands), integers(node.results)
+    reads = [describer.tensor(name) for name in _outside_reads(unit)]
+    float_bias = node.op in _TAKE_A_BIAS and len(operands) > 2 and operands[2] == node.operands[2]
+    return replace(
+        node,
+        inputs=tuple(tensor.name for tensor in reads if not tensor.constant),
+        outputs=tuple(name for name in made if name not in through),
+        weights=tuple(tensor.name for tensor in reads if tensor.constant),
+        operands=operands,
+        results=results,
+        data_operands=tuple(position for position in node.data_operands if position != 2 or not float_bias),
+        accessed_bytes=accessed_bytes(node.op, operands, results, node.attributes),
+        members=tuple(Member(step.name, step.op) for step in unit.steps),
+        origins=tuple(dict.fromkeys(name for step in unit.steps for name in step.origins or (step.name,))),
+    )
+
+
+def without_repeats(steps: Iterable[Step], inputs: Collection[str], names: Names) -> tuple[list[Step], dict[str, str]]:
+    """A piece's steps, with those that units share written once, and the tensors that had to be renamed.
+
+    A piece can get a float tensor from elsewhere, and also hold a unit that dequantizes the same tensor itself.
+    Later readers then get the piece's own copy, which has the same values.
+    """
+    unique = list({step.name: step for step in steps}.values())
+    renames: dict[str, str] = {}
+    for position, step in enumerate(unique):
+        renames |= {name: names.fresh(name) for name in step.outputs if name in inputs}
+        if renames and not renames.keys().isdisjoint((*step.reads, *step.outputs)):
+            unique[position] = read_step(renamed(step.proto, renames), step.name)
+    return unique, renames

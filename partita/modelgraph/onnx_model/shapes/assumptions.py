@@ -1,0 +1,139 @@
+"""A second inference, with a number for every size. It serves costs alone, and never reaches a piece."""
+
+import math
+import re
+from collections import ChainMap
+from collections.abc import Mapping
+
+from partita.modelgraph.onnx_model.program import Program, Step
+from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, from_type
+from partita.modelgraph.onnx_model.shapes.inference import Inference
+from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
+from partita.modelgraph.onnx_model.shapes.scope import Scope
+from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbol, Symbolic, symbol
+
+BATCH, LENGTH, IMAGE_SIDE, CHANNELS = 1, 128, 224, 3
+
+_SELECTIONS = ("NonZero", "Compress", "Unique")
+_GROWERS = ("Range", "ConstantOfShape", "Loop", "NonMaxSuppression")
+
+
+def assume(program: Program, truth: Scope, max_nodes: int, schemas: SchemaInference) -> tuple[Scope, dict[str, int]]:
+    """Facts under assumed sizes, and the assumptions: the inputs' sizes, and those that the data decides."""
+    if all(fact.static_shape is not None for fact in truth.facts.values()):
+        return truth, {}
+    inference = _Assuming(program, max_nodes, truth, schemas)
+    known = {name: truth.facts[name] for name in program.main.constants}
+    known |= inference.assume_inputs([name for name in program.main.inputs if name not in known])
+    return inference.run(program.main, program.opsets, known), inference.assumed
+
+
+class _Assuming(Inference):
+    def __init__(self, program: Program, max_nodes: int, truth: Scope, schemas: SchemaInference) -> None:
+        super().__init__(program, max_nodes, {}, schemas)
+        self.assumed: dict[str, int] = {}
+        self.functions = truth.functions
+        self._truth = truth
+        self._sizes: dict[Symbol, int] = {}
+
+    def assume_inputs(self, names: list[str]) -> dict[str, Fact]:
+        facts = {name: self._truth.facts[name] for name in names}
+        places = [(name, axis, f.shape) for name, f in facts.items() if f.shape for axis in range(len(f.shape))]
+        earlier = ChainMap(self.assumed, self._fixed_sizes(names))
+        # Sums such as "past + new" come after their terms.
+        for name, axis, shape in sorted(
+            places, key=lambda place: bool(re.search(r"\+|total", str(place[2][place[1]])))
+        ):
+            size = shape[axis]
+            if isinstance(size, Symbolic) and size.evaluate(self._sizes) is None:
+                label = str(size) if size.is_named else f"{name}[{axis}]"
+                self.assumed[label] = _input_size(str(size) if size.is_named else "", axis, shape, earlier)
+                self._bind(size, self.assumed[label])
+        return {n: f._replace(shape=tuple(map(self._evaluate, f.shape))) if f.shape else f for n, f in facts.items()}
+
+    def _fixed_sizes(self, inputs: list[str]) -> dict[str, int]:
+        """The named sizes that the user's settings fixed."""
+        return {
+            dim.dim_param: size
+            for name in inputs
+            for dim, size in zip(
+                self.program.main.declared[name].tensor_type.shape.dim,
+                self._truth.facts[name].shape or (),
+                strict=False,
+            )
+            if dim.dim_param and isinstance(dim.dim_param, str) and isinstance(size, int)
+        }
+
+    def settle(self, name: str, fact: Fact, step: Step, scope: Scope) -> Fact:
+        true = self._truth.facts.get(name, UNKNOWN) if scope.depth == 0 else UNKNOWN
+        if not fact.is_typed:
+            fact = Fact(true.dtype, fact.shape, container=true.container)
+        if true.shape is not None and (fact.shape is None or len(fact.shape) != len(true.shape)):
+            fact = Fact(fact.dtype, (None,) * len(true.shape))
+        if not fact.shape:
+            return fact
+        shape = list(fact.shape)
+        for axis, size in enumerate(shape):
+            true_size = true.shape[axis] if true.shape else None
+            if isinstance(true_size, int):
+                shape[axis] = true_size
+            elif not isinstance(size, int) or not 0 <= size < 2**48:
+                shape[axis] = self._evaluate(true_size)
+        for axis, size in enumerate(shape):
+            if size is None:
+                size = self._declared_size(name, step, scope, len(shape), axis)
+                shape[axis] = size = size or _result_size(step, scope.operands(step), shape, axis)
+                if scope.depth == 0:
+                    self.assumed[f"{name}[{axis}]"] = size
+            if true.shape and isinstance(size, int):
+                self._bind(true.shape[axis], size)
+        return fact if tuple(shape) == fact.shape else Fact(fact.dtype, tuple(shape))
+
+    def _declared_size(self, name: str, step: Step, scope: Scope, rank: int, axis: int) -> int | None:
+        """A size named like an input's. A number may be that of one traced run, so it is the last resort."""
+        declared = scope.body.declared.get(name)
+        shape = declared and from_type(declared, lambda written: symbol(written, True)).shape
+        if not shape or len(shape) != rank:
+            return None
+        is_blind = ":" in step.op or not any(f and f.shape is not None for f in scope.operands(step)[:1])
+        return self._evaluate(shape[axis]) if is_blind or isinstance(shape[axis], Symbolic) else None
+
+    def _evaluate(self, size: Size) -> int | None:
+        value = size.evaluate(self._sizes) if isinstance(size, Symbolic) else size
+        return value if value is None or 0 <= value < 2**48 else None
+
+    def _bind(self, size: Size, value: int) -> None:
+        if isinstance(size, Symbolic) and size.is_plain:
+            self._sizes.setdefault(size.terms[0][0][0], value)
+
+
+def _input_size(name: str, axis: int, shape: tuple[Size, ...], earlier: Mapping[str, int]) -> int:
+    if "+" in name:
+        terms = [term.strip() for term in name.split("+")]
+        # Exporters call the mask's length "past + 1", however many tokens are new.
+        new = earlier.get("sequence_length", 1) if name.startswith("past") else 1
+        return sum(
+            new if t == "1" else int(t) if re.fullmatch("[0-9]{1,9}", t) else earlier.get(t, LENGTH) for t in terms
+        )
+    name = name.lower()
+    if "total" in name and (past := next((size for key, size in earlier.items() if "past" in key), None)):
+        return past + earlier.get("sequence_length", LENGTH)
+    if "batch" in name or (axis == 0 and len(shape) > 1 and not re.search("seq|len|time", name)):
+        return BATCH
+    is_image = len(shape) == 4 and not re.search("seq|len|time|past", name)
+    if "channel" in name or (is_image and axis == 1 and shape[3] not in (1, 3, 4)):
+        return CHANNELS
+    return IMAGE_SIDE if is_image else LENGTH
+
+
+def _result_size(step: Step, operands: list[Fact | None], shape: list[Size], axis: int) -> int:
+    """A size that depends on the data: selections keep everything, and most other operators keep their operand's."""
+    source = operands[0].static_shape if operands and operands[0] else None
+    if source is not None and step.op == "Reshape":
+        rest = math.prod(size for size in shape if isinstance(size, int))
+        return 1 if None in shape[axis + 1 :] else math.prod(source) // max(rest, 1)
+    if source is not None and len(source) == len(shape) and step.op not in (*_GROWERS, "NonZero"):
+        return source[axis]
+    if source is not None and step.op in _SELECTIONS:
+        return math.prod(source)
+    return 1 if None in shape[axis + 1 :] else LENGTH

@@ -1,0 +1,136 @@
+"""What is known of one tensor, and how ONNX writes that down."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias, cast
+
+from numpy.typing import NDArray
+from onnx import NodeProto, SparseTensorProto, TensorProto, TensorShapeProto, TypeProto
+
+from partita.modelgraph.onnx_model.dtypes import INTEGERS
+from partita.modelgraph.onnx_model.files.weight_store import WeightStore
+from partita.modelgraph.onnx_model.program import Constant
+from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
+
+Shape: TypeAlias = tuple[Size, ...]
+Array: TypeAlias = NDArray[Any]
+
+MAX_VALUE_SIZE = 4096
+"""The values of larger tensors are not followed."""
+_MAX_FLOAT_WEIGHT_SIZE = 64
+# NumPy computes these types as onnxruntime does, which runs float16 operators in float32.
+VALUE_TYPES = INTEGERS | {TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE}
+
+
+class Fact(NamedTuple):
+    dtype: int = 0
+    """ONNX's code; 0 if unknown. For a container: that of the tensors in it."""
+    shape: Shape | None = None
+    value: Array | None = None
+    """An array of `Size` objects, where not every element is a number."""
+    container: bytes | None = None
+    """The TypeProto of a sequence, optional, map or sparse tensor."""
+    constant: bool = False
+
+    @property
+    def numbers(self) -> Array | None:
+        return None if self.value is None or self.value.dtype == object else self.value
+
+    @property
+    def static_shape(self) -> tuple[int, ...] | None:
+        for size in self.shape or ():
+            if type(size) is not int:
+                return None
+        return cast("tuple[int, ...] | None", self.shape)
+
+    @property
+    def is_typed(self) -> bool:
+        return bool(self.dtype or self.container)
+
+
+UNKNOWN = Fact()
+
+
+def constant_fact(constant: Constant, store: WeightStore) -> Fact:
+    if isinstance(constant, NodeProto):
+        constant = constant.attribute[0].sparse_tensor
+    if isinstance(constant, SparseTensorProto):
+        return Fact(constant.values.data_type, tuple(constant.dims), constant=True)
+    dtype, shape = constant.data_type, tuple(constant.dims)
+    limit = _MAX_FLOAT_WEIGHT_SIZE if dtype not in (TensorProto.INT64, TensorProto.INT32) else MAX_VALUE_SIZE
+    is_followed = dtype in VALUE_TYPES and math.prod(shape) <= limit and len(shape) <= 32
+    return Fact(dtype, shape, store.array(constant) if is_followed else None, constant=True)
+
+
+def from_type(proto: TypeProto, named: Callable[[str], Size] = lambda name: None) -> Fact:
+    """`named` gives the size that a dimension's name stands for."""
+    kind = proto.WhichOneof("value")
+    if kind is None:
+        return UNKNOWN
+    if kind == "tensor_type":
+        tensor = proto.tensor_type
+        shape = tuple(_size(dim, named) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
+        return Fact(tensor.elem_type, shape)
+    copy = TypeProto()
+    copy.CopyFrom(proto)
+    inner = _innermost(copy)
+    for dim in inner.shape.dim:
+        if _size(dim, lambda name: None) is None:
+            dim.Clear()
+    return Fact(inner.elem_type, container=copy.SerializeToString())
+
+
+def without_inner_shape(container: bytes) -> bytes:
+    proto = TypeProto.FromString(container)
+    inner = _innermost(proto)
+    if inner.HasField("shape"):
+        inner.ClearField("shape")
+    return proto.SerializeToString()
+
+
+def _innermost(proto: TypeProto) -> Any:
+    while (kind := proto.WhichOneof("value")) in ("sequence_type", "optional_type", "map_type"):
+        proto = proto.map_type.value_type if kind == "map_type" else getattr(proto, kind).elem_type
+    return proto.sparse_tensor_type if kind == "sparse_tensor_type" else proto.tensor_type
+
+
+def _size(dim: TensorShapeProto.Dimension, named: Callable[[str], Size]) -> Size:
+    if dim.HasField("dim_value"):
+        return dim.dim_value if dim.dim_value >= 0 else None
+    return named(dim.dim_param) if dim.dim_param and isinstance(dim.dim_param, str) else None
+
+
+def input_name(size: Symbolic) -> str | None:
+    """The name of a size that the model's inputs name."""
+    return str(size) if size.is_plain and size.is_named else None
+
+
+def to_type(fact: Fact, name_of: Callable[[Symbolic], str | None] = input_name) -> TypeProto:
+    if fact.container:
+        return TypeProto.FromString(fact.container)
+    proto = TypeProto()
+    if fact.dtype:
+        proto.tensor_type.elem_type = fact.dtype
+        if fact.shape is not None:
+            proto.tensor_type.shape.SetInParent()
+            dims = proto.tensor_type.shape.dim
+            for size in fact.shape:
+                if isinstance(size, int):
+                    dims.add(dim_value=size)
+                else:
+                    dims.add(dim_param=size and name_of(size))
+    return proto
+
+
+def common(left: Fact, right: Fact) -> Fact:
+    """What holds of a tensor that may be either."""
+    if not left.is_typed or not right.is_typed:
+        known = left if left.is_typed else right
+        return Fact(known.dtype, container=known.container and without_inner_shape(known.container))
+    if left.container or right.container:
+        # Of a sequence and an optional one, ONNX takes the optional, which is the longer to write.
+        widest = max((without_inner_shape(fact.container) for fact in (left, right) if fact.container), key=len)
+        return Fact(left.dtype, container=left.container if left.container == right.container else widest)
+    if left.shape is None or right.shape is None or len(left.shape) != len(right.shape):
+        return Fact(left.dtype)
+    return Fact(left.dtype, tuple(a if a == b else None for a, b in zip(left.shape, right.shape, strict=True)))

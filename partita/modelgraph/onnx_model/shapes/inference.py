@@ -1,0 +1,148 @@
+"""Walks a graph in running order, and records a `Fact` for every tensor.
+
+ONNX's inference gives up where a shape is computed. So each node gets ONNX's answer, sharpened by rules that use
+the values of shape tensors, which are followed as polynomials in the input sizes. Linear in the nodes visited.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from partita.basics.errors import InputError, quoted
+from partita.modelgraph.onnx_model.dtypes import NAMES
+from partita.modelgraph.onnx_model.op_schemas import schema_of
+from partita.modelgraph.onnx_model.program import Body, Program, Step, check_node_count
+from partita.modelgraph.onnx_model.shapes import body_inference
+from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, Shape, constant_fact, from_type
+from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads
+from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies, Scope, declared_fact
+from partita.modelgraph.onnx_model.shapes.shape_rules import OVERRULING, sharpen, squeezes_every_one
+from partita.modelgraph.onnx_model.shapes.symbolic import symbol
+from partita.modelgraph.onnx_model.shapes.value_rules import with_values
+
+_VISITS_PER_NODE = 4
+_LARGEST_SIZE = 2**62
+
+
+class Inference:
+    """Finds what holds for every input."""
+
+    def __init__(self, program: Program, max_nodes: int, given: Mapping[str, Fact], schemas: SchemaInference) -> None:
+        """`given` are the user's own types for tensors of the main graph."""
+        self.program = program
+        self.functions = FunctionBodies()
+        self._schemas = schemas
+        self._given = given
+        self._max_nodes = max_nodes
+        self._visits = 0
+        self._symbols = 0
+
+    def enter(self, body: Body, opsets: Mapping[str, int], known: Mapping[str, Fact], depth: int = 0) -> Scope:
+        """A scope in which no step has run. `known` has the body's inputs and captures."""
+        facts = {name: self._with_symbols(fact) for name, fact in known.items()}
+        for name, constant in body.constants.items():
+            if name not in facts:
+                facts[name] = constant_fact(constant, self.program.store)
+        return Scope(body, opsets, facts, self.functions, depth)
+
+    def run(self, body: Body, opsets: Mapping[str, int], known: Mapping[str, Fact], depth: int = 0) -> Scope:
+        scope = self.enter(body, opsets, known, depth)
+        for step in body.steps:
+            self.visit(step, scope)
+        return scope
+
+    def visit(self, step: Step, scope: Scope) -> None:
+        # Nested calls can stand for exponentially many nodes.
+        self._visits += 1
+        check_node_count(self._visits // _VISITS_PER_NODE, self._max_nodes)
+        operands = scope.operands(step)
+        results = body_inference.infer(self, step, scope) if step.bodies or self.program.functions else None
+        if results is None:
+            captured = {name: scope.facts[name] for name in step.reads} if step.bodies else {}
+            results, failure = self._schemas.infer(step, operands, scope.opsets, captured)
+            if failure and (relaxed := as_runtime_reads(step, operands)):
+                scope.irregular.add(step.name)
+                operands = relaxed
+                results, failure = self._schemas.infer(step, operands, scope.opsets, captured)
+            if failure is None:
+                claimed = results
+                results, failure = sharpen(step, operands, claimed)
+                if step.op in OVERRULING and results and _contradict(claimed[0].shape, results[0].shape):
+                    scope.disputed.add(step.name)
+                    scope.irregular.add(step.name)
+            if failure is None:
+                results = with_values(step, operands, results)
+            else:
+                scope.failures[step.name] = failure
+                scope.irregular.add(step.name)
+        for inner in scope.inner.get(step, ()):
+            if inner.irregular:
+                scope.irregular.add(step.name)
+            if inner.disputed:
+                scope.disputed.add(step.name)
+        for position, (name, fact) in enumerate(zip(step.outputs, results, strict=True)):
+            if name:
+                if fact.shape is None and _rank_varies(step, position, operands, scope):
+                    scope.any_rank.add(name)
+                scope.facts[name] = self.settle(name, fact, step, scope)
+
+    def settle(self, name: str, fact: Fact, step: Step, scope: Scope) -> Fact:
+        """Fill the gaps in what was inferred."""
+        if scope.depth == 0 and name in self._given:
+            if fact.is_typed and fact.dtype != self._given[name].dtype:
+                message = f"Tensor {quoted(name)} is {NAMES.get(fact.dtype)}, not the type given. Remove that setting."
+                raise InputError("bad-tensor-type", message, "tensor_type")
+            fact = _filled(fact, self._given[name], True)
+        if name in scope.body.declared and (fact.shape is None or None in fact.shape):
+            is_custom = schema_of(step.op, scope.opsets) is None and step not in scope.inner
+            declared = from_type(scope.body.declared[name])
+            declared = declared._replace(shape=None) if name in scope.any_rank else declared
+            fact = _filled(fact, declared, is_custom and fact.shape is None)
+        return self._with_symbols(fact)
+
+    def _with_symbols(self, fact: Fact) -> Fact:
+        if not fact.shape:
+            return fact
+        shape = [None if type(size) is int and not 0 <= size < _LARGEST_SIZE else size for size in fact.shape]
+        if None not in shape:
+            return fact
+        self._symbols += 1
+        sizes = (symbol(f"{self._symbols}.{axis}", False) if size is None else size for axis, size in enumerate(shape))
+        return fact._replace(shape=tuple(sizes))
+
+    def run_inner(self, body: Body, inputs: Sequence[Fact], outer: Scope) -> Scope:
+        known = {name: outer.facts[name] for name in body.captures}
+        for position, name in enumerate(body.inputs):
+            fact = inputs[position] if position < len(inputs) else UNKNOWN
+            known[name] = _filled(fact, declared_fact(body, name), False)
+        return self.run(body, outer.opsets, known, outer.depth + 1)
+
+
+def _contradict(left: Shape | None, right: Shape | None) -> bool:
+    if left is None or right is None:
+        return left is not None
+    pairs = zip(left, right, strict=False)
+    return len(left) != len(right) or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+
+
+def _rank_varies(step: Step, position: int, operands: Sequence[Fact | None], scope: Scope) -> bool:
+    """Of a result whose rank was not inferred. Exporters write `squeeze` in both of these ways."""
+    if squeezes_every_one(step, operands) or not scope.any_rank.isdisjoint(step.reads):
+        return True
+    if step.op != "If":
+        return False
+    ends = [(inner, name) for inner in scope.inner.get(step, ()) for name in inner.body.outputs[position:][:1]]
+    ranks = {len(shape) for inner, name in ends if (shape := inner.facts[name].shape) is not None}
+    return len(ranks) > 1 or any(name in inner.any_rank for inner, name in ends)
+
+
+def _filled(fact: Fact, declared: Fact, trust_sizes: bool) -> Fact:
+    """Declared sizes are often those of one traced run, and `[]` often means that the author didn't say."""
+    if not fact.is_typed:
+        fact = Fact(declared.dtype, fact.shape, container=declared.container)
+    if fact.container or declared.shape is None or not (declared.shape or trust_sizes):
+        return fact
+    sizes = declared.shape if trust_sizes else (None,) * len(declared.shape)
+    if fact.shape is None:
+        return fact._replace(shape=sizes)
+    if len(fact.shape) != len(sizes):
+        return fact
+    return fact._replace(shape=tuple(b if a is None else a for a, b in zip(fact.shape, sizes, strict=True)))

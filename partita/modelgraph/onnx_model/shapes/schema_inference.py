@@ -1,0 +1,176 @@
+"""One node's results, by ONNX's own inference, or onnxruntime's for the operators that only it has."""
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import onnx
+from onnx import TypeProto, defs, helper, numpy_helper, shape_inference
+
+from partita.modelgraph.onnx_model.dtypes import SCHEMA_CODES
+from partita.modelgraph.onnx_model.op_schemas import schema_of
+from partita.modelgraph.onnx_model.program import Step
+from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Array, Fact, from_type, to_type
+from partita.modelgraph.onnx_model.shapes.runtime_inference import infer_by_runtime
+from partita.modelgraph.onnx_model.shapes.symbolic import Symbolic, symbol
+
+Operands = Sequence[Fact | None]
+ONNX_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError)
+
+# No result's shape depends on these operators' values, so nodes that differ only in values share an answer.
+_BLIND_TO_VALUES = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Pow", "Equal", "Where", "Cast", "Concat", "Gather", "Conv", "MatMul", "Gemm"}
+    | {"QuantizeLinear", "DequantizeLinear", "Clip", "Transpose", "Neg", "Identity"}
+)
+_PROBE = 5040  # Divisible by most strides and head counts.
+
+
+class SchemaInference:
+    """Remembers its answers by operator, attributes and operands: real models repeat their layers."""
+
+    def __init__(self) -> None:
+        self._answers: dict[Hashable, tuple[list[Fact], str | None]] = {}
+
+    def infer(
+        self, step: Step, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, Fact]
+    ) -> tuple[list[Fact], str | None]:
+        """The results, and what is wrong with the node, if anything."""
+        symbols: dict[Symbolic, Symbolic] = {}
+        values = step.op not in _BLIND_TO_VALUES
+        plain = [fact and _anonymous(fact, symbols, values) for fact in operands]
+        if step.bodies:
+            results, failure = _infer(step, plain, opsets, captured)
+        else:
+            key = (
+                step.op,
+                opsets.get(step.op.rpartition(":")[0]),
+                tuple([attribute.SerializeToString() for attribute in step.proto.attribute]),
+                tuple(map(bool, step.outputs)),
+                *[f and (f.dtype, f.shape, f.container, None if f.value is None else f.value.tobytes()) for f in plain],
+            )
+            if (answer := self._answers.get(key)) is None:
+                answer = self._answers[key] = _infer_warily(step, plain, opsets)
+            results, failure = answer
+        if not symbols:
+            return results, failure
+        back = {stand_in: size for size, stand_in in symbols.items()}
+        return [
+            Fact(f.dtype, tuple([back[s] if isinstance(s, Symbolic) else s for s in f.shape])) if f.shape else f
+            for f in results
+        ], failure
+
+
+def as_runtime_reads(step: Step, operands: Operands) -> list[Fact | None] | None:
+    """Operands that ONNX refuses and onnxruntime takes, in the form that they stand for. Exporters write these."""
+    facts = list(operands)
+    if step.op == "Range":
+        return [
+            Fact(f.dtype, (), None if f.value is None else f.value.reshape(())) if f and f.shape == (1,) else f
+            for f in facts
+        ]
+    if step.op == "STFT" and facts and facts[0] and facts[0].shape and len(facts[0].shape) == 2:
+        return [Fact(facts[0].dtype, (*facts[0].shape, 1)), *facts[1:]]
+    if step.op == "Pad" and len(facts) == 4 and facts[3] and facts[3].numbers is not None:
+        return [*facts[:3], Fact(onnx.TensorProto.INT64, facts[3].shape, facts[3].numbers.astype("int64"))]
+    return None
+
+
+_STAND_INS = [symbol(f"s{index}", True) for index in range(64)]
+
+
+def _anonymous(fact: Fact, symbols: dict[Symbolic, Symbolic], keep_value: bool) -> Fact:
+    """`fact` with its symbols numbered in order of appearance."""
+    shape = fact.shape
+    if shape:
+        sizes = list(shape)
+        for axis, size in enumerate(shape):
+            if isinstance(size, Symbolic):
+                if size not in symbols and len(symbols) < len(_STAND_INS):
+                    symbols[size] = _STAND_INS[len(symbols)]
+                sizes[axis] = symbols.get(size)
+        shape = tuple(sizes)
+    return Fact(fact.dtype, shape, fact.numbers if keep_value else None, fact.container)
+
+
+def _infer_warily(step: Step, operands: Operands, opsets: Mapping[str, int]) -> tuple[list[Fact], str | None]:
+    """Some inference functions, such as Attention's, read an unknown size as 0 and compute on.
+
+    So a number is believed only if it also comes out when the unknown sizes are set to something else.
+    """
+    results, failure = _infer(step, operands, opsets, {})
+    shapes = [fact.shape for fact in operands if fact and fact.shape]
+    if failure or step.op in _BLIND_TO_VALUES or all(isinstance(size, int) for shape in shapes for size in shape):
+        return results, failure
+    numeric = [
+        f._replace(shape=tuple(s if isinstance(s, int) else _PROBE for s in f.shape)) if f and f.shape else f
+        for f in operands
+    ]
+    checked = []
+    for fact, probed in zip(results, _infer(step, numeric, opsets, {})[0], strict=True):
+        others = dict(enumerate(probed.shape or ()))
+        sizes = (
+            None if isinstance(size, int) and size != others.get(axis, size or None) else size
+            for axis, size in enumerate(fact.shape or ())
+        )
+        checked.append(fact._replace(shape=tuple(sizes)) if fact.shape else fact)
+    return checked, None
+
+
+def _infer(
+    step: Step, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, Fact]
+) -> tuple[list[Fact], str | None]:
+    schema = schema_of(step.op, opsets)
+    if not all(fact.is_typed for fact in operands if fact):
+        return _by_constraints(step, operands, schema), None
+    types = {name: to_type(fact, lambda size: None) for name, fact in captured.items()}
+    types |= {name: to_type(fact) for name, fact in zip(step.inputs, operands, strict=True) if fact}
+    values = {name: f.value for name, f in zip(step.inputs, operands, strict=True) if f and f.value is not None}
+    try:
+        found = infer_types(step.proto, schema, types, values, opsets)
+    except ONNX_ERRORS as error:
+        return _by_constraints(step, operands, schema), str(error)
+    stand_ins = {str(size): size for f in operands if f for size in f.shape or () if isinstance(size, Symbolic)}
+    results = [from_type(found[name], stand_ins.get) if name in found else UNKNOWN for name in step.outputs]
+    fallbacks = _by_constraints(step, operands, schema)
+    return [fact if fact.is_typed else fallback for fact, fallback in zip(results, fallbacks, strict=True)], None
+
+
+def infer_types(
+    node: onnx.NodeProto,
+    schema: defs.OpSchema | None,
+    types: dict[str, TypeProto],
+    values: Mapping[str, Array],
+    opsets: Mapping[str, int],
+) -> dict[str, TypeProto]:
+    """Raises one of `ONNX_ERRORS` if the node breaks its schema."""
+    imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
+    data = {name: numpy_helper.from_array(value, name) for name, value in values.items()}
+    if schema is not None and schema.has_type_and_shape_inference_function:
+        return shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=imports)
+    inputs = [helper.make_value_info(name, proto) for name, proto in types.items() if name not in data]
+    graph = helper.make_graph([node], "node", inputs, [], list(data.values()))
+    model = onnx.ModelProto(ir_version=10, graph=graph, opset_import=imports)
+    if schema is None:
+        return infer_by_runtime(model)
+    # Inference on a whole model goes through the operator's function body.
+    return {value.name: value.type for value in shape_inference.infer_shapes(model).graph.value_info}
+
+
+def _by_constraints(step: Step, operands: Operands, schema: defs.OpSchema | None) -> list[Fact]:
+    """Element types alone: a result has the type of any operand with the same type variable."""
+    if schema is None or not schema.outputs:
+        return [UNKNOWN] * len(step.outputs)
+    if step.op == "Cast" and isinstance(wanted := step.attribute("to"), int):
+        return [Fact(wanted)] * len(step.outputs)
+    inputs, outputs = schema.inputs, schema.outputs
+    bound = {
+        formal.type_str: fact.dtype
+        for position, fact in enumerate(operands if inputs else ())
+        if fact
+        and fact.dtype
+        and not fact.container
+        and (formal := inputs[min(position, len(inputs) - 1)]).is_homogeneous
+    }
+    formals = (outputs[min(position, len(outputs) - 1)] for position in range(len(step.outputs)))
+    return [
+        Fact(SCHEMA_CODES.get(next(iter(formal.types)), 0) if len(formal.types) == 1 else bound.get(formal.type_str, 0))
+        for formal in formals
+    ]

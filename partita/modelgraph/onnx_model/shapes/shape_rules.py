@@ -1,0 +1,241 @@
+"""Result shapes that ONNX's inference misses, because they depend on values that are only partly numbers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
+from itertools import zip_longest
+
+import numpy as np
+
+from partita.modelgraph.onnx_model.program import Step
+from partita.modelgraph.onnx_model.shapes.facts import Fact
+from partita.modelgraph.onnx_model.shapes.symbolic import (
+    Size,
+    Symbolic,
+    add,
+    at_least,
+    capped,
+    divide,
+    is_capped,
+    multiply,
+    product,
+    subtract,
+)
+from partita.modelgraph.onnx_model.shapes.value_rules import Call, slice_range
+from partita.modelgraph.onnx_model.shapes.window_rules import POOLS, convolved, pooled, transposed
+
+_ENDLESS = 2**31 - 1
+_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where", "Equal", "Less", "Greater", "And", "Or")
+
+
+class _MismatchError(Exception):
+    pass
+
+
+def _reshape(call: Call) -> list[Size]:
+    source, wanted = call.fact(0).shape, call.sizes(1, "shape")
+    sizes: list[Size] = []
+    for axis, size in enumerate(wanted):
+        if size == 0 and not call.step.attribute("allowzero"):
+            sizes.append(None if source is None else source[axis])
+        else:
+            sizes.append(size if at_least(size, 0) else None)
+    if source is None:
+        return sizes
+    total = product(source)
+    if sizes.count(None) == 1:
+        known = product(size for size in sizes if size is not None)
+        sizes[sizes.index(None)] = divide(total, known)
+        fits = None not in sizes or not (isinstance(total, int) and isinstance(known, int) and known)
+    else:
+        fits = not (isinstance(total, int) and isinstance(product(sizes), int)) or total == product(sizes)
+    if not fits:
+        raise _MismatchError(f"{total} elements can't take the shape {wanted}")
+    return sizes
+
+
+def _broadcast(left: Size, right: Size) -> Size:
+    if left == 1 or right == 1:
+        return right if left == 1 else left
+    if isinstance(left, int) or isinstance(right, int):
+        return left if isinstance(left, int) else right
+    # Position tables are sliced to min(length, limit). Past the limit, that no longer broadcasts with the length.
+    return left if left == right or is_capped(right, left) else right if is_capped(left, right) else None
+
+
+def _broadcast_shapes(*shapes: Sequence[Size]) -> list[Size]:
+    return [reduce(_broadcast, sizes) for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)][::-1]
+
+
+def _elementwise(call: Call) -> list[Size]:
+    if call.step.attribute("broadcast"):
+        raise LookupError
+    return _broadcast_shapes(*map(call.shape, range(len(call.operands))))
+
+
+def _range(call: Call) -> list[Size]:
+    (start,), (limit,), (step,) = call.sizes(0), call.sizes(1), call.numbers(2)
+    if isinstance(step, float):
+        raise LookupError
+    length = divide(subtract(limit, start), step)
+    return [length if at_least(length, 0) else None]
+
+
+def _sliced(size: Size, start: Size, end: Size, step: Size) -> Size:
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
+        return len(slice_range(size, start, end, step))
+    if step == -1 and start == -1 and isinstance(end, int) and end <= -_ENDLESS:
+        return size
+    if step != 1:
+        return None
+    if (
+        start == 0
+        and isinstance(size, int)
+        and size > 1
+        and isinstance(end, Symbolic)
+        and end.is_plain
+        and end.is_named
+    ):
+        return capped(end, size)
+    first, last = _clamped(start, size), _clamped(end, size)
+    return subtract(last, first) if at_least(subtract(last, first), 0) else None
+
+
+def _clamped(index: Size, size: Size) -> Size:
+    """Where an index falls between 0 and `size`, if that is sure."""
+    if at_least(multiply(index, -1), 1):
+        index = 0 if at_least(multiply(index, -1), _ENDLESS) else add(index, size)
+    if at_least(index, _ENDLESS) or at_least(subtract(index, size), 0):
+        return size
+    return index if at_least(index, 0) and at_least(subtract(size, index), 0) else None
+
+
+def _slice(call: Call) -> list[Size]:
+    slices = call.slices()
+    return [_sliced(size, *slices[axis]) if axis in slices else size for axis, size in enumerate(call.shape(0))]
+
+
+def _concat(call: Call) -> list[Size]:
+    shapes = [fact.shape for fact in call.operands if fact and fact.shape is not None]
+    sizes = [
+        next((size for size in column if isinstance(size, int)), column[0]) for column in zip(*shapes, strict=True)
+    ]
+    axis = call.step.attribute("axis", 1)
+    length: Size = 0 if len(shapes) == len(call.operands) else None
+    for shape in shapes:
+        length = add(length, shape[axis])
+    sizes[axis] = length
+    return sizes
+
+
+def _pad(call: Call) -> list[Size]:
+    sizes, pads = list(call.shape(0)), call.sizes(1, "pads")
+    axes = call.numbers(3) or range(len(sizes))
+    for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
+        sizes[axis] = add(sizes[axis], add(before, after))
+    return sizes
+
+
+def _resize(call: Call) -> list[Size]:
+    sizes = list(call.shape(0))
+    axes = call.step.attribute("axes") or range(len(sizes))
+    if call.has(3) and call.sizes(3):
+        if call.step.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+            raise LookupError
+        for axis, size in zip(axes, call.sizes(3), strict=True):
+            sizes[axis] = size
+        return sizes
+    for axis, scale in zip(axes, call.numbers(2 if call.has(2) else 1, "scales"), strict=True):
+        size = sizes[axis]
+        if isinstance(size, int):
+            # onnxruntime multiplies in float32, which can round up to a whole number.
+            sizes[axis] = int(np.float32(size) * np.float32(scale))
+        else:
+            sizes[axis] = multiply(size, int(scale)) if scale == int(scale) else None
+    return sizes
+
+
+def _flatten(call: Call) -> list[Size]:
+    shape, axis = call.shape(0), call.step.attribute("axis", 1)
+    return [product(shape[:axis]), product(shape[axis:])]
+
+
+def _same_rank(call: Call) -> list[Size]:
+    return [None] * len(call.shape(0))
+
+
+def _rank_changed_by(sign: int) -> Callable[[Call], list[Size]]:
+    return lambda call: [None] * (len(call.shape(0)) + sign * len(call.value(1).ravel()))
+
+
+_RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
+    "Reshape": _reshape,
+    "Expand": lambda call: _broadcast_shapes(call.shape(0), call.sizes(1)),
+    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    "ConstantOfShape": lambda call: call.sizes(0),
+    "Range": _range,
+    "Slice": _slice,
+    "Concat": _concat,
+    "Pad": _pad,
+    "Tile": lambda call: [multiply(*pair) for pair in zip(call.shape(0), call.sizes(1), strict=True)],
+    "Resize": _resize,
+    "Upsample": _resize,
+    **dict.fromkeys(("Conv", "ConvInteger"), lambda call: convolved(call, 1)),
+    "QLinearConv": lambda call: convolved(call, 3),
+    "ConvTranspose": transposed,
+    **dict.fromkeys(POOLS, pooled),
+    "Flatten": _flatten,
+    "GroupNormalization": lambda call: call.shape(0),
+}
+# Where nothing else gives a rank: these hold whatever the values of the operands are.
+_RANK_RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
+    **dict.fromkeys(("Slice", "Pad", "Tile", "Resize", "Upsample", "Split", "TopK", "CenterCropPad"), _same_rank),
+    "Unsqueeze": _rank_changed_by(1),
+    "Squeeze": _rank_changed_by(-1),
+    **dict.fromkeys(("Conv", "ConvTranspose"), lambda call: [None] * len(call.shape(1))),
+    **dict.fromkeys(("Gemm", "Flatten", "NonZero"), lambda call: [None, None]),
+    **dict.fromkeys(("Range", "Shape"), lambda call: [None]),
+}
+# Here ONNX's numbers can differ from what onnxruntime computes.
+OVERRULING = ("Resize", "Upsample", "Slice", "ConvTranspose", "Squeeze", *POOLS)
+_ALWAYS = (*OVERRULING, "Reshape", "Concat")
+
+
+def sharpen(step: Step, operands: Sequence[Fact | None], results: list[Fact]) -> tuple[list[Fact], str | None]:
+    """The results with more of their shapes known, and what is wrong with the node, if anything."""
+    if not results or (results[0].shape is not None and None not in results[0].shape and step.op not in _ALWAYS):
+        return results, None
+    call = Call(step, operands)
+    if squeezes_every_one(step, operands):
+        source = call.fact(0).static_shape
+        return [Fact(results[0].dtype, source and tuple(size for size in source if size != 1))], None
+    try:
+        sizes = _apply(_RULES, call)
+    except _MismatchError as error:
+        return [Fact(fact.dtype) for fact in results], str(error)
+    shape, overrule = results[0].shape, step.op in OVERRULING
+    if sizes is not None and overrule and len(sizes) != len(shape or ()):
+        shape = None
+    if sizes is not None and (shape is None or len(shape) == len(sizes)):
+        pairs = zip_longest(sizes, shape or ())
+        merged = tuple(
+            b if a is None or (isinstance(b, int) and not (overrule and isinstance(a, int))) else a for a, b in pairs
+        )
+        return [Fact(fact.dtype, merged) for fact in results], None
+    if shape is None and (sizes := _apply(_RANK_RULES, call)) is not None:
+        return [Fact(fact.dtype, tuple(sizes)) for fact in results], None
+    return results, None
+
+
+def squeezes_every_one(step: Step, operands: Sequence[Fact | None]) -> bool:
+    """onnxruntime reads an empty list of axes as none given, where ONNX's inference squeezes nothing."""
+    if step.op != "Squeeze" or not operands or not operands[0]:
+        return False
+    axes = operands[1] if len(operands) > 1 else None
+    return axes.shape == (0,) if axes else not step.attribute("axes")
+
+
+def _apply(rules: Mapping[str, Callable[[Call], Sequence[Size]]], call: Call) -> Sequence[Size] | None:
+    try:
+        return rules[call.step.op](call) if call.step.op in rules else None
+    except (LookupError, ArithmeticError, ValueError, TypeError):
+        return None  # An operand is not known well enough.

@@ -1,0 +1,82 @@
+"""Mixed-integer programs, solved by HiGHS within a count of its work."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import highspy
+import numpy as np
+
+from partita.planning.clock import Clock
+
+_QUESTIONS = 250
+_REFERENCE_SIZE = 4000
+_SOUND = (highspy.HighsModelStatus.kOptimal, highspy.HighsModelStatus.kInterrupt)
+
+
+@dataclass(frozen=True, slots=True)
+class SolverResult:
+    is_infeasible: bool
+    values: Sequence[float] | None
+    """The best solution found."""
+    bound: float
+    """No solution costs less, up to the solver's tolerances."""
+
+
+class IntegerProgram:
+    """Makes a sum of costs small. Variables are numbered, and none is below 0."""
+
+    def __init__(self) -> None:
+        self._columns: list[tuple[float, float, float, bool]] = []
+        self._limits: list[tuple[float, float]] = []
+        self._starts = [0]
+        self._variables: list[int] = []
+        self._factors: list[float] = []
+
+    def variable(self, cost: float = 0.0, least: float = 0.0, most: float = 1.0, is_integer: bool = False) -> int:
+        self._columns.append((cost, least, most, is_integer))
+        return len(self._columns) - 1
+
+    def require(self, terms: Mapping[int, float], least: float = -math.inf, most: float = math.inf) -> None:
+        self._limits.append((least, most))
+        self._variables += [variable for variable, factor in terms.items() if factor]
+        self._factors += [factor for factor in terms.values() if factor]
+        self._starts.append(len(self._factors))
+
+    def solve(self, effort: float, clock: Clock, **options: Any) -> SolverResult:
+        """Work is counted in how often the solver asks whether to go on, which it does at fixed points."""
+        outcome = self._run(effort, clock, options)
+        # Presolve can lose every solution where factors span many powers of ten, so its "no" is checked.
+        return self._run(effort, clock, options | {"presolve": "off"}) if outcome.is_infeasible else outcome
+
+    def _run(self, effort: float, clock: Clock, options: Mapping[str, Any]) -> SolverResult:
+        highs = highspy.Highs()
+        for name, value in {"output_flag": False, "threads": 1, "random_seed": 0, **options}.items():
+            highs.setOptionValue(name, value)
+        highs.passModel(self._model())
+        asked = itertools.count()
+        # A question comes about every 10 ms at the reference size, and far more often in smaller programs.
+        most = _QUESTIONS * effort * (_REFERENCE_SIZE / (200 + len(self._factors))) ** 1.7
+        highs.cbMipInterrupt.subscribe(lambda event: event.interrupt(next(asked) > most or clock.is_out))
+        highs.run()
+        info, status = highs.getInfo(), highs.getModelStatus()
+        is_solved = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
+        return SolverResult(
+            status == highspy.HighsModelStatus.kInfeasible,
+            list(highs.getSolution().col_value) if is_solved else None,
+            info.mip_dual_bound if status in _SOUND else -math.inf,
+        )
+
+    def _model(self) -> highspy.HighsLp:
+        model = highspy.HighsLp()
+        model.num_col_, model.num_row_ = len(self._columns), len(self._limits)
+        model.col_cost_, model.col_lower_, model.col_upper_, integers = np.array(self._columns, float).T
+        kinds = (highspy.HighsVarType.kContinuous, highspy.HighsVarType.kInteger)
+        model.integrality_ = [kinds[int(each)] for each in integers]
+        model.row_lower_, model.row_upper_ = np.array(self._limits, float).reshape(-1, 2).T
+        model.a_matrix_.format_ = highspy.MatrixFormat.kRowwise
+        model.a_matrix_.start_, model.a_matrix_.index_ = self._starts, self._variables
+        model.a_matrix_.value_ = self._factors
+        return model

@@ -1,0 +1,138 @@
+"""Warnings about a valid plan that is probably not what its user hoped for."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from partita.basics.errors import listed, printable, quoted
+from partita.basics.quantities import counted, duration, size
+from partita.devices.spec import Device
+from partita.devices.support import Support
+from partita.modelgraph.graph import Graph
+from partita.planning.layout import Layout, Subgraph, assignment_of
+from partita.planning.limits.first_fit import weight_room, weights_of
+from partita.planning.limits.violations import violations
+from partita.planning.mismatches import mismatched_names
+from partita.planning.plan import MoveReason
+from partita.planning.problem import Problem
+from partita.planning.simulation.simulator import Timing, simulate
+
+_Moves = Mapping[int, tuple[int, MoveReason]]
+_NOTICEABLY = 1.01
+_BARRED_BY = {
+    "rule": "the partition config sends all that it supports to the fallback",
+    "pinned": "all that it supports is pinned elsewhere",
+    "group": "all that it supports is grouped with nodes that it doesn't",
+    "last-resort": "it is a last resort, and other devices support all that it does",
+    "out-of-memory": "nothing that it supports fits in its memory",
+    "below-minimum-size": "all its subgraphs would be below the minimum size",
+    "too-many-subgraphs": "its max_subgraphs allows none",
+}
+
+
+def cautions(
+    problem: Problem, layout: Layout, moves: _Moves, reached_ms: float, alone_ms: float | None
+) -> Iterator[str]:
+    yield from mismatched_names(problem)
+    used = {problem.instances[instance].device_index for instance, _ in layout}
+    for index, device in enumerate(problem.devices.devices[:-1]):
+        if index not in used and problem.nodes:
+            yield f"{printable(device.name)} got no nodes: {_why_idle(problem, device, moves)}."
+    yield from _spills(problem, layout, moves)
+    small = [
+        problem.nodes[nodes[0]].name
+        for instance, nodes in layout
+        if 0 < len(nodes) < problem.instances[instance].min_subgraph_size
+    ]
+    if small:
+        yield f"The subgraphs of {listed(small)} are below the minimum size, since no other device may run them."
+    if alone_ms is not None and reached_ms > _NOTICEABLY * alone_ms:
+        yield (
+            f"This plan is predicted slower than the fallback alone: {duration(reached_ms)} against "
+            f"{duration(alone_ms)}. The cost-based partitioner offloads only what pays."
+        )
+
+
+def fallback_alone(problem: Problem) -> Timing | None:
+    """The times with every node on one fallback instance. None where that is not a valid plan."""
+    fallback = problem.fallback
+    layout = [Subgraph(fallback, range(len(problem.nodes)))]
+    if not all(fallback in allowed for allowed in problem.allowed) or violations(problem, layout):
+        return None
+    return simulate(problem, layout)
+
+
+def shape_flags(graph: Graph) -> list[str]:
+    """The `--shape` flags that would fix every dynamic input, with the assumed sizes, quoted for a shell."""
+    return [
+        "--shape " + shlex.quote(f"{name}={'x'.join(map(str, tensor.assumed_shape or (1,)))}")
+        for name in graph.inputs
+        if not (tensor := graph.tensors[name]).is_static and tensor.kind == "tensor" and name not in graph.fixed_values
+    ]
+
+
+def _why_idle(problem: Problem, device: Device, moves: _Moves) -> str:
+    support = Support(device)
+    refusals = [support.refusal(node) for node in problem.nodes]
+    dynamic = sum(refusal is not None and refusal.kind == "dynamic-shape" for refusal in refusals)
+    if dynamic and problem.graph.runnable and (flags := shape_flags(problem.graph)):
+        return f"it needs static shapes. Add {printable(' '.join(flags))}, with your own sizes"
+    if all(refusals):
+        # A listed operator that fails on a detail tells more than the many that aren't listed.
+        near = [refusal for refusal in refusals if refusal and refusal.kind != "operator"]
+        causes = Counter((refusal.op, refusal.message) for refusal in near or refusals if refusal)
+        shown = "; ".join(f"{printable(op)}: {message.rstrip('.')}" for (op, message), _ in causes.most_common(3))
+        return f"it supports none of them ({shown})"
+    own = {index for index, instance in enumerate(problem.instances) if instance.device is device}
+    reasons: Counter[str] = Counter(reason for instance, reason in moves.values() if instance in own)
+    if not any(own.intersection(allowed) for allowed in set(problem.allowed)):
+        reasons.update(each.kind for found in problem.restrictions.values() for each in found if own & {*each.removed})
+    if reasons:
+        return _BARRED_BY[reasons.most_common(1)[0][0]]
+    return "the partitioner chose other devices for all that it supports"
+
+
+def _spills(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:
+    assignment = assignment_of(layout)
+    spilled = {
+        node: instance
+        for node, (instance, reason) in moves.items()
+        if reason == "out-of-memory" and not problem.instances[instance].is_fallback
+    }
+    # A search moves nothing, so what it left on the fallback for want of room is found by looking.
+    spilled = {**_without_room(problem, layout, assignment, spilled), **spilled}
+    by_device: dict[str, list[int]] = {}
+    for node, instance in sorted(spilled.items()):
+        if problem.instances[assignment[node]].is_fallback:
+            by_device.setdefault(problem.instances[instance].device.name, []).append(node)
+    sizes, room = problem.topology.weight_bytes, weight_room(problem)
+    for name, nodes in by_device.items():
+        weights = {node: sum(sizes[weight] for weight in problem.topology.weights[node]) for node in nodes}
+        largest = max(nodes, key=weights.__getitem__)
+        remedy = "Raise its limit or its count"
+        if weights[largest] > room[spilled[largest]]:
+            alone = f"{quoted(problem.nodes[largest].name)} alone has {size(weights[largest])} of weights"
+            remedy = f"{alone}, more than an instance holds. Raise its limit"
+        yield (
+            f"Memory limits on {printable(name)} spilled {counted(len(nodes), 'node')} to the fallback. "
+            f"{remedy}, or set last_resort on the fallback to make this an error."
+        )
+
+
+def _without_room(problem: Problem, layout: Layout, assignment: list[int], known: dict[int, int]) -> dict[int, int]:
+    """Nodes on the fallback whose weights fit on no accelerator that may run them, each with its first."""
+    room, sizes = weight_room(problem), problem.topology.weight_bytes
+    if min(room) == float("inf"):
+        return {}
+    held: list[set[int]] = [set() for _ in room]
+    for instance, nodes in layout:
+        held[instance] |= weights_of(problem, nodes)
+    left = [limit - sum(sizes[weight] for weight in weights) for limit, weights in zip(room, held, strict=True)]
+    found = {}
+    for node, instance in enumerate(assignment):
+        if problem.instances[instance].is_fallback and problem.topology.weights[node] and node not in known:
+            weights = weights_of(problem, [node])
+            others = [other for other in problem.allowed[node] if not problem.instances[other].is_fallback]
+            if others and all(sum(sizes[each] for each in weights - held[other]) > left[other] for other in others):
+                found[node] = others[0]
+    return found

@@ -1,0 +1,129 @@
+"""Which instances may run each node: support first, then rules, pins, groups and last resorts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from partita.basics.errors import NoPlanError, listed, printable, quoted
+from partita.devices.support import Support
+from partita.modelgraph.graph import Graph, Node
+from partita.planning.inputs.fallback_rules import apply_rules
+from partita.planning.inputs.instances import Instance
+from partita.planning.inputs.pins import apply_pins
+from partita.planning.inputs.plan_options import PlanOptions
+from partita.planning.inputs.topology import Topology
+
+RestrictionKind = Literal["rule", "pinned", "group", "last-resort"]
+
+
+class Restriction(NamedTuple):
+    """What took instances from a node, though they support it."""
+
+    kind: RestrictionKind
+    detail: str
+    """The rule, the pin or the group."""
+    removed: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Candidates:
+    allowed: list[tuple[int, ...]]
+    restrictions: dict[int, list[Restriction]]
+    warnings: list[str]
+
+
+def find_candidates(
+    graph: Graph, topology: Topology, instances: Sequence[Instance], options: PlanOptions
+) -> Candidates:
+    forced, rule_warnings = apply_rules(graph, options.partition_config)
+    pins, pin_warnings = apply_pins(graph, instances, options.pin)
+    found = Candidates(_supporting(graph, instances), {}, rule_warnings + pin_warnings)
+
+    def restrict(node: int, keep: frozenset[int], kind: RestrictionKind, detail: str) -> None:
+        before = found.allowed[node]
+        if keep.issuperset(before):
+            return
+        removed = tuple(instance for instance in before if instance not in keep)
+        found.restrictions.setdefault(node, []).append(Restriction(kind, detail, removed))
+        found.allowed[node] = tuple(instance for instance in before if instance in keep)
+        if not found.allowed[node]:
+            raise _contradiction(graph.nodes[node], found.restrictions[node], instances)
+
+    fallback = frozenset(index for index, instance in enumerate(instances) if instance.is_fallback)
+    for node, rule in sorted(forced.items()):
+        restrict(node, fallback, "rule", rule)
+    for node, node_pins in pins.items():
+        for pin in node_pins:
+            restrict(node, pin.instances, "pinned", pin.text)
+    for members in topology.groups:
+        shared = frozenset.intersection(*(frozenset(found.allowed[node]) for node in members))
+        if not shared:
+            raise _split_group([graph.nodes[node] for node in members])
+        for node in members:
+            restrict(node, shared, "group", graph.nodes[node].group or "")
+    willing = frozenset(index for index, instance in enumerate(instances) if not instance.device.last_resort)
+    if len(willing) < len(instances):
+        for node, allowed in enumerate(found.allowed):
+            if not willing.isdisjoint(allowed):
+                restrict(node, willing, "last-resort", "")
+    return found
+
+
+def _supporting(graph: Graph, instances: Sequence[Instance]) -> list[tuple[int, ...]]:
+    devices = {instance.device_index: instance.device for instance in instances}.values()
+    supports = [Support(device) for device in devices]
+    settled = {op for op in {node.op for node in graph.nodes} if all(each.judges_by_name(op) for each in supports)}
+    # Nodes share their tuples: there are few distinct ones, and there may be many instances.
+    by_verdicts: dict[tuple[bool, ...], tuple[int, ...]] = {}
+    by_operator: dict[str, tuple[int, ...]] = {}
+    allowed = []
+    for node in graph.nodes:
+        is_plain = not (node.body or node.members or node.obstacles)
+        choice = by_operator.get(node.op) if is_plain else None
+        if choice is None:
+            row = tuple([not support.refusal(node) for support in supports])
+            if row not in by_verdicts:
+                by_verdicts[row] = tuple(at for at, each in enumerate(instances) if row[each.device_index])
+            choice = by_verdicts[row]
+            if is_plain and node.op in settled:
+                by_operator[node.op] = choice
+        allowed.append(choice)
+    orphans = [node for node, left in zip(graph.nodes, allowed, strict=True) if not left]
+    if orphans:
+        first = orphans[0]
+        reasons = "".join(
+            f" {printable(device.name)}: {refusal.message.rstrip('.')}."
+            for device, support in zip(devices, supports, strict=True)
+            if (refusal := support.refusal(first))
+        )
+        operators = list(dict.fromkeys(node.op for node in orphans[1:]))
+        more = f" The same goes for {len(orphans) - 1} more ({listed(operators)})." if operators else ""
+        message = f'No device supports {_named(first)}.{reasons}{more} Add a fallback device with ops: "*".'
+        raise NoPlanError("unsupported-node", message, "devices", first.name)
+    return allowed
+
+
+def _named(node: Node) -> str:
+    return f"node {quoted(node.name)} ({printable(node.op)})"
+
+
+def _contradiction(node: Node, restrictions: list[Restriction], instances: Sequence[Instance]) -> NoPlanError:
+    causes = " and ".join(
+        f"the {'pin' if kind == 'pinned' else 'rule'} {quoted(detail)}" for kind, detail, _ in restrictions
+    )
+    refusals = "".join(
+        f" {printable(name)}: {refusal.message.rstrip('.')}."
+        for name, device in {instance.device.name: instance.device for instance in instances}.items()
+        if (refusal := Support(device).refusal(node))
+    )
+    message = f"No device that supports {_named(node)} is left after {causes}.{refusals} Change or remove that."
+    field = "pin" if restrictions[-1].kind == "pinned" else "partition_config"
+    return NoPlanError("no-plan-exists", message, field, node.name)
+
+
+def _split_group(members: list[Node]) -> NoPlanError:
+    message = (
+        f"No one device may run all of group {quoted(members[0].group or '')}: "
+        f"{listed([node.name for node in members])}. Split the group, or change the pins or the devices."
+    )
+    return NoPlanError("no-plan-exists", message, "devices")

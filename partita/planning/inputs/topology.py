@@ -1,0 +1,104 @@
+"""A planning graph's connections as integer indexes, for the hot loops."""
+
+from dataclasses import dataclass
+
+from partita.modelgraph.graph import Graph
+
+NO_WRITER = -1
+
+
+@dataclass(frozen=True, slots=True)
+class Topology:
+    """Nodes are positions in `Graph.nodes`, so a lower index never depends on a higher one.
+
+    Tensors (those that flow) and weights are numbered apart.
+    """
+
+    tensor_names: list[str]
+    tensor_bytes: list[int]
+    writer: list[int]
+    """By tensor. `NO_WRITER` for a model input."""
+    readers: list[list[int]]
+    is_output: list[bool]
+    reads: list[list[int]]
+    """By node: tensors."""
+    writes: list[list[int]]
+    predecessors: list[list[int]]
+    successors: list[list[int]]
+    weights: list[list[int]]
+    """By node. Nodes may share a weight."""
+    weight_bytes: list[int]
+    groups: list[list[int]]
+    """Each set of two or more nodes that must share an instance."""
+    passed_inputs: list[int]
+    """Model inputs that are model outputs too."""
+    constant_outputs: list[str]
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Topology":
+        # One pass of plain loops: this takes longer than grouping does.
+        index = {name: position for position, name in enumerate(graph.inputs)}
+        writer = [NO_WRITER] * len(index)
+        readers: list[list[int]] = [[] for _ in index]
+        reads, writes, predecessors = [], [], []
+        successors: list[list[int]] = []
+        for position, node in enumerate(graph.nodes):
+            read, written, before = [], [], []
+            for name in node.inputs:
+                tensor = index[name]
+                read.append(tensor)
+                readers[tensor].append(position)
+                source = writer[tensor]
+                if source != NO_WRITER and (not (after := successors[source]) or after[-1] != position):
+                    after.append(position)
+                    before.append(source)
+            for name in node.outputs:
+                index[name] = tensor = len(writer)
+                written.append(tensor)
+                writer.append(position)
+                readers.append([])
+            reads.append(read)
+            writes.append(written)
+            predecessors.append(before)
+            successors.append([])
+        names = list(index)
+        outputs = dict.fromkeys(graph.outputs)
+        weights, weight_bytes = _number_weights(graph)
+        return cls(
+            tensor_names=names,
+            tensor_bytes=[graph.tensors[name].bytes for name in names],
+            writer=writer,
+            readers=readers,
+            is_output=[name in outputs for name in names],
+            reads=reads,
+            writes=writes,
+            predecessors=predecessors,
+            successors=successors,
+            weights=weights,
+            weight_bytes=weight_bytes,
+            groups=_groups(graph),
+            passed_inputs=[index[name] for name in outputs if name in index and writer[index[name]] == NO_WRITER],
+            constant_outputs=[name for name in outputs if name not in index],
+        )
+
+
+def _number_weights(graph: Graph) -> tuple[list[list[int]], list[int]]:
+    index: dict[str, int] = {}
+    by_node: list[list[int]] = [[] for _ in graph.nodes]
+    for node, weights in zip(graph.nodes, by_node, strict=True):
+        for name in node.weights:
+            weights.append(index.setdefault(name, len(index)))
+    sizes = [graph.tensors[name].bytes for name in index]
+    for node, weights in zip(graph.nodes, by_node, strict=True):
+        if node.weight_bytes:
+            weights.append(len(sizes))
+            sizes.append(node.weight_bytes)
+    return by_node, sizes
+
+
+def _groups(graph: Graph) -> list[list[int]]:
+    members: dict[str, list[int]] = {}
+    for position, node in enumerate(graph.nodes):
+        if node.group is not None:
+            members.setdefault(node.group, []).append(position)
+    return [group for group in members.values() if len(group) > 1]

@@ -1,0 +1,105 @@
+"""Puts each node on the first instance with room for its weights."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Sequence
+from itertools import groupby
+
+from partita.basics.errors import NoPlanError, quoted
+from partita.devices.spec import Device
+from partita.planning.inputs.indexed_problem import IndexedProblem
+
+# A node with less than this share of an instance's room stays with its neighbours.
+_LIGHT_SHARE = 0.01
+_NO_TRAITS = ("name", "count", "kind", "resources", "max_weight_bytes", "max_memory_bytes")
+
+
+def units_of(problem: IndexedProblem) -> list[Sequence[int]]:
+    """The sets of nodes that can't be divided, in running order: each group, and each other node."""
+    groups = {members[0]: members for members in problem.topology.groups}
+    grouped = {node for members in groups.values() for node in members}
+    return [groups.get(node, (node,)) for node in range(len(problem.nodes)) if node in groups or node not in grouped]
+
+
+def weights_of(problem: IndexedProblem, nodes: Sequence[int]) -> set[int]:
+    return {weight for node in nodes for weight in problem.topology.weights[node]}
+
+
+def weight_room(problem: IndexedProblem) -> list[float]:
+    """By instance: the most weights that its limits could allow."""
+    return [
+        min(math.inf if limit is None else limit for limit in (each.max_weight_bytes, each.max_memory_bytes))
+        for each in (instance.device for instance in problem.instances)
+    ]
+
+
+def twins_of(problem: IndexedProblem) -> list[range]:
+    """By instance: all the instances of its device."""
+    twins: list[range] = []
+    for device in problem.devices.devices:
+        twins += [range(len(twins), len(twins) + device.count)] * device.count
+    return twins
+
+
+def _peers_of(problem: IndexedProblem) -> list[range]:
+    """By instance: its twins, and the devices listed next to its own that differ only in name, count or room."""
+    peers: list[range] = []
+    for _, alike in groupby(problem.devices.devices, key=_traits):
+        count = sum(device.count for device in alike)
+        peers += [range(len(peers), len(peers) + count)] * count
+    return peers
+
+
+def _traits(device: Device) -> object:
+    if device.max_weight_bytes is None and device.max_memory_bytes is None:
+        return device.name
+    return [value for field, value in device if field not in _NO_TRAITS]
+
+
+def pack(
+    problem: IndexedProblem, preferred: Sequence[int], room: Sequence[float], choices: Sequence[tuple[int, ...]]
+) -> list[int]:
+    """First fit, from each node's preferred instance on through its later `choices`: O(N x instances).
+
+    Nodes with no way out are packed first, so that others don't take their room.
+    """
+    sizes, peers = problem.topology.weight_bytes, _peers_of(problem)
+    light = [_LIGHT_SHARE * limit for limit in weight_room(problem)]
+    left = list(room)
+    held: list[set[int]] = [set() for _ in room]
+    placed: set[int] = set()
+    overflow: dict[int, int] = {}
+    assignment = [0] * len(preferred)
+    freedom = {
+        allowed: 0 if len(allowed) == 1 else 1 + any(room[instance] == math.inf for instance in allowed)
+        for allowed in set(problem.allowed)
+    }
+    for unit in sorted(units_of(problem), key=lambda unit: freedom[problem.allowed[unit[0]]]):
+        wish, weights = preferred[unit[0]], weights_of(problem, unit)
+        whole, is_shared = sum([sizes[weight] for weight in weights]), not placed.isdisjoint(weights)
+        # Every bias and Relu would fit back on a full instance, at the price of two cuts each.
+        is_light = whole <= light[wish]
+        start = overflow.get(wish, wish) if is_light else wish
+        for instance in _in_turn(choices[unit[0]], wish, start, peers[wish].stop):
+            needed = sum([sizes[weight] for weight in weights - held[instance]]) if is_shared else whole
+            if needed <= left[instance]:
+                break
+        else:
+            name = problem.nodes[unit[0]].name
+            message = f"No instance that may run node {quoted(name)} has room left for it."
+            raise NoPlanError("no-plan-found", message, "devices", name)
+        left[instance] -= needed
+        held[instance] |= weights
+        placed |= weights
+        if (instance != start or not is_light) and instance in peers[wish] and wish in choices[unit[0]]:
+            overflow[wish] = instance
+        for node in unit:
+            assignment[node] = instance
+    return assignment
+
+
+def _in_turn(choices: tuple[int, ...], wish: int, start: int, next_device: int) -> tuple[int, ...]:
+    """The peers from `start` on, and then from `wish`; later devices; and earlier ones last."""
+    at_wish, at_start = bisect_left(choices, wish), bisect_left(choices, start)
+    at_next = bisect_left(choices, next_device)
+    return choices[at_start:at_next] + choices[at_wish:at_start] + choices[at_next:] + choices[:at_wish]

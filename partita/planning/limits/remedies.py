@@ -1,0 +1,117 @@
+"""Changes to the devices under which a problem that had no plan has one. Each is tried before it is offered."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Any
+
+from partita.basics.errors import PartitaError, printable
+from partita.devices.spec import MAX_INSTANCES, Device, DeviceList
+from partita.planning.inputs.indexed_problem import IndexedProblem
+from partita.planning.layout import Layout
+from partita.planning.limits.repair import fit
+from partita.planning.simulation.in_flight import requests_in_flight
+from partita.planning.simulation.memory import plan_memory, weight_bytes
+from partita.planning.simulation.simulator import simulate
+
+_LIMITS = ("max_weight_bytes", "max_memory_bytes", "max_subgraphs")
+_MOST_DEVICES_TRIED = 3
+_MOST_COUNT = 256
+# An error should come quickly, so a search for one figure may pack the graph only so often. Then it is less tight.
+_NODES_A_SEARCH = 100_000
+_FEWEST_ROUNDS, _MOST_ROUNDS = 16, 500
+
+
+def limits_of(device: Device) -> list[str]:
+    return [limit for limit in _LIMITS if getattr(device, limit) is not None]
+
+
+def remedies(problem: IndexedProblem) -> list[str]:
+    """Each reads like "count: 3 on npu"."""
+    problem.progress("looking for limits that fit", None)
+    devices = problem.devices.devices
+    limited = [index for index, device in enumerate(devices) if limits_of(device)]
+    found = [remedy for index in limited[:_MOST_DEVICES_TRIED] for remedy in _for_device(problem, index)]
+    found += [
+        f"no last_resort on {printable(devices[index].name)}"
+        for index in [index for index, device in enumerate(devices) if device.last_resort][-_MOST_DEVICES_TRIED:]
+        if _Trials(problem).fitted({index: {"last_resort": False}})
+    ]
+    if found:
+        return found
+    no_minimum, no_limits = {"min_subgraph_size": 1}, dict.fromkeys(_LIMITS)
+    for remedy, change in (
+        ("no minimum subgraph size", no_minimum),
+        ("none of these limits", no_limits),
+        ("none of these limits and no minimum subgraph size", no_limits | no_minimum),
+    ):
+        if _Trials(problem).fitted(dict.fromkeys(range(len(devices)), change)):
+            return [remedy]
+    return []
+
+
+def _for_device(problem: IndexedProblem, index: int) -> Iterator[str]:
+    device = problem.devices.devices[index]
+    name = printable(device.name)
+    for limit in limits_of(device):
+        trials = _Trials(problem)
+        # What the device takes without the limit is a figure to start from.
+        if unlimited := trials.fitted({index: {limit: None}}):
+            works = partial(trials.works, index, limit)
+            if value := _least(getattr(device, limit), taken(*unlimited, index, limit), works):
+                yield f"{limit}: {value} on {name}"
+    most = min(_MOST_COUNT, device.count + MAX_INSTANCES - len(problem.instances))
+    works, failing = partial(_Trials(problem).works, index, "count"), device.count
+    while failing < most:
+        if count := _least(failing, min(most, 4 * failing), works):
+            yield f"count: {count} on {name}"
+            return
+        failing *= 4
+
+
+class _Trials:
+    """Tries changes with greedy-first-support, which the other strategies fall back on, until its rounds are spent."""
+
+    def __init__(self, problem: IndexedProblem) -> None:
+        self._problem = problem
+        self._rounds = min(_MOST_ROUNDS, max(_FEWEST_ROUNDS, _NODES_A_SEARCH // (len(problem.nodes) + 1)))
+
+    def works(self, index: int, field: str, value: int) -> bool:
+        return self.fitted({index: {field: value}}) is not None
+
+    def fitted(self, changes: Mapping[int, Mapping[str, Any]]) -> tuple[IndexedProblem, Layout] | None:
+        if not self._spend():
+            return None
+        listed = enumerate(self._problem.devices.devices)
+        devices = [device.model_copy(update=changes[at]) if at in changes else device for at, device in listed]
+        try:
+            changed = self._problem.with_devices(DeviceList.model_construct(devices=devices))
+            return changed, fit(changed, [allowed[0] for allowed in changed.allowed], self._spend).layout
+        except PartitaError:
+            return None
+
+    def _spend(self) -> bool:
+        self._rounds -= 1
+        return self._rounds >= 0
+
+
+def taken(problem: IndexedProblem, layout: Layout, device_index: int, limit: str) -> int:
+    """The most that one of the device's instances has of what `limit` counts."""
+    own = [at for at, instance in enumerate(problem.instances) if instance.device_index == device_index]
+    if limit == "max_subgraphs":
+        return max(map(Counter(subgraph.instance for subgraph in layout).__getitem__, own))
+    if limit == "max_weight_bytes":
+        return max(map(weight_bytes(problem, layout).__getitem__, own))
+    timing = simulate(problem, layout)
+    return max(map(plan_memory(problem, layout, timing, requests_in_flight(timing, problem.objective)).peak_bytes, own))
+
+
+def _least(failing: int, most: int, works: Callable[[int], bool]) -> int | None:
+    """A value up to `most` that works, within 1% of one that doesn't, by halving their ratio."""
+    if most <= failing or not works(most):
+        return None
+    while most - failing > max(1, most // 100):
+        middle = max(failing + 1, math.isqrt(failing * most))
+        failing, most = (failing, middle) if works(middle) else (middle, most)
+    return most

@@ -1,0 +1,154 @@
+"""The plan: `plan.json` in a bundle, and the body of the HTTP reply."""
+
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from partita.planning.inputs.plan_options import Objective
+from partita.runtime.runtime_settings import Runtime
+
+FORMAT_VERSION = 1
+
+MoveReason = Literal["group", "out-of-memory", "below-minimum-size", "too-many-subgraphs"]
+
+
+class Record(BaseModel):
+    # Unknown fields are ignored: later releases add some without a new format version.
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
+
+
+class PlannedSubgraph(Record):
+    device: str
+    """The instance that runs it."""
+    file: str | None
+    nodes: list[str]
+    """In an order that runs."""
+    ops: list[str] = []
+    """Each node's operator."""
+    contexts: list[str] = []
+    """On the fallback: a short hash of each node's neighbourhood, by which a baseline knows it under another name."""
+    input_names: list[str]
+    input_indexes: list[int]
+    """-i-1 is model input i. From 0 up: a tensor passed between subgraphs."""
+    output_names: list[str]
+    output_indexes: list[int]
+    """-i-1 is model output i. From 0 up: a tensor passed between subgraphs."""
+    data_files: list[str] = []
+    """The external data that its file reads."""
+    start_ms: float = 0.0
+    end_ms: float = 0.0
+
+
+class PlannedTensor(Record):
+    role: Literal["input", "output", "internal"]
+    index: int
+    name: str
+    kind: Literal["tensor", "sequence", "optional", "map"] = "tensor"
+    dtype: str | None = None
+    shape: list[int | str | None] | None = None
+    """Null where the rank is unknown. A dimension is a size, a name, or null."""
+    bytes: int = 0
+    """Under the assumed dimensions, where the shape is not numeric."""
+    scale: float | list[float] | None = None
+    zero_point: int | list[int] | None = None
+    quantized_axis: int | None = None
+    writer: int | None = None
+    """The subgraph that writes this index. Null for a model input."""
+    readers: list[int] = []
+
+
+class PlannedInstance(Record):
+    name: str
+    device: str
+    fallback: bool = False
+    runtime: Runtime = Runtime()
+    resources: dict[str, float] = {}
+    """Ray's custom resources, which its actor needs."""
+    nodes: int = 0
+    subgraphs: int = 0
+    busy_ms: float = 0.0
+    moved_tensors: int = 0
+    """Tensors that it takes from or hands to other instances or the caller, in one request."""
+    moved_bytes: int = 0
+    weight_bytes: int = 0
+    """Each weight once. `max_weight_bytes` limits it."""
+    peak_bytes: int = 0
+    """Weights once a subgraph, and live tensors for `in_flight` requests. `max_memory_bytes` limits it."""
+    max_weight_bytes: int | None = None
+    max_memory_bytes: int | None = None
+
+
+class Predicted(Record):
+    latency_ms: float
+    period_ms: float
+    lower_bound_ms: float
+    """No valid plan's objective is below it."""
+    fallback_alone_ms: float | None = None
+    """The objective with the model, before any rewrite, on one fallback instance. Null where that can't run it."""
+
+
+class Assumptions(Record):
+    dimensions: dict[str, int] = {}
+    speeds: dict[str, dict[str, float]] = {}
+    """By device."""
+
+
+class Move(Record):
+    """Nodes that a constraint kept off the instance that the strategy chose."""
+
+    nodes: list[str]
+    instance: str
+    reason: MoveReason
+
+
+class Rewrite(Record):
+    rule: str
+    nodes: list[str]
+    """The user's nodes that were replaced."""
+    ops: list[str]
+    new_nodes: list[str]
+    max_error: float | None = None
+    """For an approximation: its largest absolute error."""
+
+
+class SkippedRewrite(Record):
+    node: str
+    reason: str
+
+
+class Plan(Record):
+    format_version: int = FORMAT_VERSION
+    id: str = ""
+    partitioner: str
+    objective: Objective
+    inputs: list[str]
+    outputs: list[str]
+    input_tree: Any = None
+    output_tree: Any = None
+    frozen_inputs: list[str] = []
+    """ONNX inputs that have an initializer. They are weights, and can't be fed."""
+    fixed_values: dict[str, Any] = {}
+    """Inputs whose value the pieces have built in."""
+    subgraphs: list[PlannedSubgraph]
+    tensors: list[PlannedTensor] = []
+    instances: list[PlannedInstance] = []
+    data_files: list[str] = []
+    sha256: dict[str, str] = {}
+    """By file name."""
+    predicted: Predicted
+    in_flight: int = 1
+    """How many requests at once reach the period."""
+    assumptions: Assumptions = Assumptions()
+    priced_by: dict[str, dict[str, int]] = {}
+    """By device: how many nodes each source of costs priced."""
+    moves: list[Move] = []
+    rewrites: list[Rewrite] = []
+    skipped_rewrites: list[SkippedRewrite] = []
+    unknown_ranks: list[str] = []
+    """Tensors at a cut whose rank can't be known. `onnx.checker` refuses the pieces that declare them."""
+    metadata: dict[str, str] = {}
+    warnings: list[str] = []
+
+    def to_json(self) -> bytes:
+        """The bytes of `plan.json`."""
+        return self.model_dump_json(indent=1).encode() + b"\n"

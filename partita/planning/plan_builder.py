@@ -1,0 +1,159 @@
+"""Writes down a priced layout as a plan."""
+
+import zlib
+from collections import Counter
+from collections.abc import Mapping
+
+from partita.modelgraph.graph import Member
+from partita.planning.cautions import cautions
+from partita.planning.layout import Layout, Subgraph
+from partita.planning.plan import Assumptions, Move, MoveReason, Plan, PlannedInstance, PlannedSubgraph, Predicted
+from partita.planning.ports import Ports, wire
+from partita.planning.problem import Problem
+from partita.planning.simulation.in_flight import requests_in_flight
+from partita.planning.simulation.memory import plan_memory, weight_bytes
+from partita.planning.simulation.simulator import TimedSubgraph, Timing
+
+_ROUNDING = 1e-6
+# Bounds keep a margin for rounding, which a tight one should not show.
+_SAME = 2e-9
+_MOST_NEIGHBOURS = 8
+
+
+def describe(
+    problem: Problem,
+    partitioner_name: str,
+    layout: Layout,
+    moves: Mapping[int, tuple[int, MoveReason]],
+    timing: Timing,
+    bound_ms: float,
+    alone_ms: float | None,
+) -> Plan:
+    graph = problem.graph
+    reached = timing.of(problem.objective)
+    if bound_ms > reached * (1 + _ROUNDING) + _ROUNDING:
+        raise AssertionError(f"The lower bound, {bound_ms} ms, is above a valid plan's {reached} ms.")
+    if bound_ms >= reached * (1 - _SAME):
+        bound_ms = reached
+    ports, tensors = wire(problem, layout)
+    in_flight = requests_in_flight(timing, problem.objective)
+    costs = {device.name: cost for device, cost in zip(problem.devices.devices, problem.costs, strict=True)}
+    unranked = [
+        each.name for each in tensors if each.role == "internal" and each.kind == "tensor" and each.shape is None
+    ]
+    return Plan(
+        partitioner=partitioner_name,
+        objective=problem.objective,
+        inputs=list(graph.inputs),
+        outputs=list(graph.outputs),
+        input_tree=graph.input_tree,
+        output_tree=graph.output_tree,
+        frozen_inputs=list(graph.frozen_inputs),
+        fixed_values=dict(graph.fixed_values),
+        subgraphs=[
+            _subgraph(problem, position, *parts)
+            for position, parts in enumerate(zip(layout, ports, timing.steps, strict=True))
+        ],
+        tensors=tensors,
+        instances=_instances(problem, layout, timing, in_flight),
+        predicted=Predicted(
+            latency_ms=timing.latency_ms,
+            period_ms=timing.period_ms,
+            lower_bound_ms=bound_ms,
+            fallback_alone_ms=alone_ms,
+        ),
+        in_flight=in_flight,
+        assumptions=Assumptions(
+            dimensions=dict(graph.assumed_dimensions),
+            speeds={name: dict(cost.assumed) for name, cost in costs.items() if cost.assumed},
+        ),
+        priced_by={name: dict(cost.priced_by) for name, cost in costs.items()},
+        moves=_moves(problem, moves),
+        unknown_ranks=unranked if graph.runnable else [],
+        metadata=dict(graph.metadata),
+        warnings=[
+            *graph.warnings,
+            *dict.fromkeys(warning for cost in problem.costs for warning in cost.warnings),
+            *problem.warnings,
+            *cautions(problem, layout, moves, reached, alone_ms),
+        ],
+    )
+
+
+def _subgraph(
+    problem: Problem, position: int, subgraph: Subgraph, ports: Ports, step: TimedSubgraph
+) -> PlannedSubgraph:
+    nodes = [problem.nodes[node] for node in subgraph.nodes]
+    # Two quantized units may share a DequantizeLinear.
+    ops = {member.name: member.op for node in nodes for member in node.members or (Member(node.name, node.op),)}
+    contexts = {}
+    if problem.instances[subgraph.instance].is_fallback:
+        for index, node in zip(subgraph.nodes, nodes, strict=True):
+            names = [member.name for member in node.members] or [node.name]
+            contexts.update(dict.fromkeys(names, _context(problem, index)))
+    return PlannedSubgraph(
+        device=problem.instances[subgraph.instance].name,
+        file=f"subgraph_{position:03}.onnx" if problem.graph.runnable else None,
+        nodes=list(ops),
+        ops=list(ops.values()),
+        contexts=list(contexts.values()),
+        input_names=[name for name, _ in ports.inputs],
+        input_indexes=[index for _, index in ports.inputs],
+        output_names=[name for name, _ in ports.outputs],
+        output_indexes=[index for _, index in ports.outputs],
+        start_ms=step.start_ms,
+        end_ms=step.end_ms,
+    )
+
+
+def _context(problem: Problem, node: int) -> str:
+    """Two hashes: of the operators within two steps before the node, and of those within two after it."""
+    nodes = problem.nodes
+    halves = []
+    for neighbours in (problem.topology.predecessors, problem.topology.successors):
+        near = [
+            (nodes[first].op, sorted(nodes[second].op for second in neighbours[first][:_MOST_NEIGHBOURS]))
+            for first in neighbours[node][:_MOST_NEIGHBOURS]
+        ]
+        halves.append(f"{zlib.crc32(repr(sorted(near)).encode()) & 0xFFFFFF:06x}")
+    return "-".join(halves)
+
+
+def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int) -> list[PlannedInstance]:
+    weights = weight_bytes(problem, layout)
+    memory = plan_memory(problem, layout, timing, in_flight)
+    subgraphs = Counter(subgraph.instance for subgraph in layout)
+    nodes = [0] * len(problem.instances)
+    moved: list[list[int]] = [[] for _ in problem.instances]
+    for subgraph, step in zip(layout, timing.steps, strict=True):
+        nodes[step.instance] += len(subgraph.nodes)
+        moved[step.instance] += step.moved_in + step.moved_out
+    return [
+        PlannedInstance(
+            name=instance.name,
+            device=instance.device.name,
+            fallback=instance.is_fallback,
+            runtime=instance.device.runtime,
+            resources=instance.device.resources,
+            nodes=nodes[index],
+            subgraphs=subgraphs[index],
+            busy_ms=timing.busy_ms[index],
+            moved_tensors=len(moved[index]),
+            moved_bytes=sum(problem.topology.tensor_bytes[tensor] for tensor in moved[index]),
+            weight_bytes=weights[index],
+            peak_bytes=memory.peak_bytes(index),
+            max_weight_bytes=instance.device.max_weight_bytes,
+            max_memory_bytes=instance.device.max_memory_bytes,
+        )
+        for index, instance in enumerate(problem.instances)
+    ]
+
+
+def _moves(problem: Problem, moves: Mapping[int, tuple[int, MoveReason]]) -> list[Move]:
+    by_cause: dict[tuple[int, MoveReason], list[str]] = {}
+    for node, cause in moves.items():
+        by_cause.setdefault(cause, []).append(problem.nodes[node].name)
+    return [
+        Move(nodes=names, instance=problem.instances[instance].name, reason=reason)
+        for (instance, reason), names in by_cause.items()
+    ]

@@ -1,0 +1,78 @@
+"""Planning, from a problem to a priced plan. It reads no file and no clock."""
+
+from dataclasses import dataclass
+
+from partita.basics.errors import NoPlanError, PartitaError, describe_exception, quoted
+from partita.modelgraph.model import Model
+from partita.planning.bounds.quick_bound import quick_bound
+from partita.planning.cautions import fallback_alone
+from partita.planning.contract import ModelPartitioner
+from partita.planning.layout import Layout
+from partita.planning.limits.misfit import explain_misfit
+from partita.planning.limits.repair import Fitted
+from partita.planning.placement import BoundedPlacement
+from partita.planning.placement_check import PlacementError, resolve
+from partita.planning.plan import Plan
+from partita.planning.plan_builder import describe
+from partita.planning.problem import Problem
+from partita.planning.simulation.simulator import Timing, completed, simulate
+
+
+@dataclass(frozen=True, slots=True)
+class Solution:
+    """A checked and priced layout: enough for loops that compare many and keep one."""
+
+    fitted: Fitted
+    layout: Layout
+    """`fitted.layout`, completed."""
+    timing: Timing
+    proved_bound_ms: float
+
+
+@dataclass(frozen=True)
+class Planned:
+    model: Model
+    """The one that `problem` is about: rewritten, if the request asked for that and it helped."""
+    problem: Problem
+    solution: Solution
+    plan: Plan
+    """It has no id or hashes yet."""
+
+
+def solve(problem: Problem, partitioner: ModelPartitioner, with_remedies: bool = True) -> Solution:
+    """A loop that drops a `NoPlanError` unread should turn `with_remedies` off: finding them takes seconds."""
+    try:
+        placement = _place(problem, partitioner)
+        fitted = resolve(problem, placement)
+    except PlacementError as error:
+        raise PlacementError(error.code, f"Partitioner {quoted(partitioner.name)} {error}", error.field) from None
+    except NoPlanError as error:
+        if not with_remedies:
+            raise
+        raise explain_misfit(problem, partitioner.name, error) from None
+    layout = completed(problem, fitted.layout)
+    bound = placement.lower_bound_ms if isinstance(placement, BoundedPlacement) else 0.0
+    return Solution(fitted, layout, simulate(problem, layout), bound)
+
+
+def plan_of(problem: Problem, partitioner_name: str, solution: Solution, unrewritten: Problem | None = None) -> Plan:
+    """The plan, without the id and the hashes that writing adds. It is compared with `unrewritten` on the fallback."""
+    alone = fallback_alone(unrewritten or problem)
+    alone_ms = alone.of(problem.objective) if alone else None
+    bound = max(solution.proved_bound_ms, quick_bound(problem))
+    return describe(problem, partitioner_name, solution.layout, solution.fitted.moves, solution.timing, bound, alone_ms)
+
+
+def make_plan(problem: Problem, partitioner: ModelPartitioner) -> Plan:
+    return plan_of(problem, partitioner.name, solve(problem, partitioner))
+
+
+def _place(problem: Problem, partitioner: ModelPartitioner) -> object:
+    try:
+        return partitioner.place(problem)
+    except (PartitaError, MemoryError):
+        raise
+    except (Exception, SystemExit) as error:
+        if type(partitioner).__module__.startswith("partita."):
+            raise
+        raise PlacementError("bad-partitioner", f"raised {describe_exception(error)}", "partitioner") from None

@@ -1,0 +1,1 @@
+"""What a layout costs in time and memory."""

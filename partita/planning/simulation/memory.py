@@ -1,0 +1,124 @@
+"""Each instance's peak memory, under every order that parallel execution allows."""
+
+from dataclasses import dataclass
+from itertools import accumulate
+
+from partita.planning.inputs.indexed_problem import IndexedProblem
+from partita.planning.inputs.topology import NO_WRITER
+from partita.planning.layout import Layout
+from partita.planning.simulation.simulator import Timing
+
+
+@dataclass(frozen=True, slots=True)
+class Memory:
+    loaded_weight_bytes: list[int]
+    """By instance: each weight once for each subgraph that loads it."""
+    tensor_bytes: list[int]
+    """By instance: the peak of live tensors."""
+    live_at_node: list[int]
+    """By node: the tensors that are live on its instance while it runs."""
+
+    def peak_bytes(self, instance: int) -> int:
+        return self.loaded_weight_bytes[instance] + self.tensor_bytes[instance]
+
+
+def weight_bytes(problem: IndexedProblem, layout: Layout) -> list[int]:
+    """By instance: each weight once."""
+    topology = problem.topology
+    held: list[set[int]] = [set() for _ in problem.instances]
+    for instance, nodes in layout:
+        held[instance].update([weight for node in nodes for weight in topology.weights[node]])
+    return [sum([topology.weight_bytes[weight] for weight in weights]) for weights in held]
+
+
+def plan_memory(problem: IndexedProblem, layout: Layout, timing: Timing, in_flight: int) -> Memory:
+    """Add up tensor lifetimes along each instance's own sequence of nodes: O(N + E + subgraphs x instances).
+
+    That sequence is fixed, so the only freedom is when other instances finish reading. An instance with a link has
+    moved its results to the host by then. One without keeps each until it starts a subgraph that depends on all the
+    readers. It runs one subgraph at a time, so the other requests in flight hold only what rests between two.
+    """
+    topology = problem.topology
+    slots = _Slots(problem, layout, timing)
+    changes = [[0] * (count + 2) for count in slots.last]
+    for tensor, size in enumerate(topology.tensor_bytes):
+        if size:
+            for instance, (first, last) in slots.lifetimes(tensor).items():
+                changes[instance][first] += size
+                changes[instance][last + 1] -= size
+    live = [list(accumulate(change)) for change in changes]
+    resting = [live[instance][last] for instance, last in enumerate(slots.last)]
+    loaded = [0] * len(problem.instances)
+    for position, (instance, nodes) in enumerate(layout):
+        resting[instance] = max(resting[instance], live[instance][slots.begin[position] - 1])
+        weights = {weight for node in nodes for weight in topology.weights[node]}
+        loaded[instance] += sum([topology.weight_bytes[weight] for weight in weights])
+    others = [(in_flight - 1) * size for size in resting]
+    instance_of = [layout[position].instance for position in slots.home]
+    return Memory(
+        loaded,
+        [max(sizes) + other for sizes, other in zip(live, others, strict=True)],
+        [live[instance][slot] + others[instance] for instance, slot in zip(instance_of, slots.of_node, strict=True)],
+    )
+
+
+class _Slots:
+    """Each instance's time as slots: one for each node, and one of rest before and after each subgraph."""
+
+    def __init__(self, problem: IndexedProblem, layout: Layout, timing: Timing) -> None:
+        self._topology = problem.topology
+        self._instance = [subgraph.instance for subgraph in layout]
+        self._shares_host = [not each.move_ms_per_byte for each in problem.instances]
+        self.home = [0] * len(problem.nodes)
+        self.of_node = [0] * len(problem.nodes)
+        self.last = [0] * len(problem.instances)
+        self.begin: list[int] = []
+        self._end: list[int] = []
+        for position, (instance, nodes) in enumerate(layout):
+            self.begin.append(self.last[instance] + 1)
+            for slot, node in enumerate(nodes, self.begin[-1]):
+                self.home[node], self.of_node[node] = position, slot
+            self._end.append(self.last[instance] + len(nodes))
+            self.last[instance] = self._end[-1] + 1
+        self._surely_done = self._first_dependents(timing)
+
+    def _first_dependents(self, timing: Timing) -> list[dict[int, int]]:
+        """For each subgraph and instance: the rest before the instance's first subgraph that must wait for it."""
+        found: list[dict[int, int]] = [{} for _ in self._instance]
+        following: dict[int, dict[int, int]] = {}
+        for position in reversed(range(len(self._instance))):
+            instance = self._instance[position]
+            _keep_earliest(found[position], following.get(instance, {}))
+            following[instance] = {**found[position], instance: self.begin[position] - 1}
+            for earlier in timing.steps[position].after:
+                _keep_earliest(found[earlier], following[instance])
+        return found
+
+    def lifetimes(self, tensor: int) -> dict[int, tuple[int, int]]:
+        """The first and last slot in which each instance holds `tensor`."""
+        writer, readers = self._topology.writer[tensor], self._topology.readers[tensor]
+        is_output = self._topology.is_output[tensor]
+        reading = {self.home[reader] for reader in readers}
+        spans: dict[int, tuple[int, int]] = {}
+        for position in sorted(reading):
+            instance = self._instance[position]
+            spans[instance] = (spans[instance][0] if instance in spans else self.begin[position], self._end[position])
+        if writer == NO_WRITER:
+            return spans
+        made_in = self.home[writer]
+        maker, first = self._instance[made_in], self.of_node[writer]
+        if not is_output and reading <= {made_in}:
+            return {maker: (first, max([first, *[self.of_node[reader] for reader in readers]]))}
+        last = spans[maker][1] if maker in spans else self._end[made_in]
+        if self._shares_host[maker]:
+            never = self.last[maker]
+            remote = [self._surely_done[at].get(maker, never) for at in reading if self._instance[at] != maker]
+            last = never if is_output else max([last, *remote])
+        spans[maker] = (first, last)
+        return spans
+
+
+def _keep_earliest(slots: dict[int, int], others: dict[int, int]) -> None:
+    for instance, slot in others.items():
+        if slot < slots.get(instance, slot + 1):
+            slots[instance] = slot

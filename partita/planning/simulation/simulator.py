@@ -1,0 +1,93 @@
+"""The one model of what a plan costs.
+
+It is that of Tarnawski et al., "Efficient Algorithms for Device Placement of DNN Graph Operators" (NeurIPS 2020),
+plus launch cost and link latency.
+"""
+
+from dataclasses import dataclass
+
+from partita.planning.inputs.indexed_problem import IndexedProblem
+from partita.planning.inputs.plan_options import Objective
+from partita.planning.inputs.topology import NO_WRITER
+from partita.planning.layout import Layout, Subgraph, assignment_of
+
+
+@dataclass(frozen=True, slots=True)
+class TimedSubgraph:
+    """One subgraph in one request. Its time is launch, moves in, nodes and moves out, in that order."""
+
+    instance: int
+    start_ms: float
+    duration_ms: float
+    moved_in: list[int]
+    """Tensors that it reads and that its instance didn't hold yet."""
+    moved_out: list[int]
+    after: list[int]
+    """The subgraphs that make its inputs."""
+
+    @property
+    def end_ms(self) -> float:
+        return self.start_ms + self.duration_ms
+
+
+@dataclass(frozen=True, slots=True)
+class Timing:
+    latency_ms: float
+    period_ms: float
+    steps: list[TimedSubgraph]
+    busy_ms: list[float]
+    """By instance."""
+
+    def of(self, objective: Objective) -> float:
+        return self.latency_ms if objective == "latency" else self.period_ms
+
+
+def completed(problem: IndexedProblem, layout: Layout) -> Layout:
+    """`layout`, with an empty subgraph on the fallback if outputs that no node makes need one to carry them."""
+    if layout:
+        carried = problem.topology.passed_inputs or problem.topology.constant_outputs
+        # A vendor's compiler shouldn't meet a piece whose input is its output.
+        if not (carried and problem.graph.runnable) or any(problem.instances[at].is_fallback for at, _ in layout):
+            return layout
+    return [*layout, Subgraph(problem.fallback, ())]
+
+
+def simulate(problem: IndexedProblem, layout: Layout) -> Timing:
+    """Run one request through `layout`, in O(N + E)."""
+    topology = problem.topology
+    writer, readers, sizes = topology.writer, topology.readers, topology.tensor_bytes
+    assignment = assignment_of(layout)
+    home = [0] * len(assignment)
+    held: list[set[int]] = [set() for _ in problem.instances]
+    free = [0.0] * len(problem.instances)
+    busy = [0.0] * len(problem.instances)
+    ends: list[float] = []
+    steps = []
+    for position, (where, nodes) in enumerate(completed(problem, layout)):
+        instance, resident = problem.instances[where], held[where]
+        duration = instance.launch_ms
+        moved_in, moved_out = [], []
+        after: dict[int, None] = {}
+        for node in nodes:
+            home[node] = position
+            duration += instance.node_ms[node]
+            for tensor in topology.reads[node]:
+                source = writer[tensor]
+                if source != NO_WRITER and home[source] != position:
+                    after[home[source]] = None
+                if (source == NO_WRITER or assignment[source] != where) and tensor not in resident:
+                    resident.add(tensor)
+                    moved_in.append(tensor)
+            for tensor in topology.writes[node]:
+                leaves = topology.is_output[tensor]
+                for reader in readers[tensor]:
+                    leaves = leaves or assignment[reader] != where
+                if leaves:
+                    moved_out.append(tensor)
+        duration += sum([instance.move_ms(sizes[tensor]) for tensor in moved_in + moved_out])
+        start = max([free[where], *[ends[earlier] for earlier in after]])
+        free[where] = start + duration
+        busy[where] += duration
+        ends.append(free[where])
+        steps.append(TimedSubgraph(where, start, duration, moved_in, moved_out, list(after)))
+    return Timing(max(free), max(busy), steps, busy)

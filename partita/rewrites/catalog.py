@@ -1,0 +1,10 @@
+"""All built-in rules."""
+
+from partita.rewrites.rules import activations, arithmetic, convolutions, functions, normalizations, recurrent, shapes
+
+BUILT_IN_RULES = tuple(
+    rule
+    for module in (functions, activations, arithmetic, convolutions, normalizations, recurrent, shapes)
+    for rule in module.RULES
+)
+"""Of two ways that cost the same, the earlier is taken."""

@@ -1,0 +1,108 @@
+"""Every rewrite that would bring a node onto a device that refuses it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from partita.basics.errors import printable
+from partita.basics.progress import Progress
+from partita.devices.spec import Device, DeviceList
+from partita.devices.support import Support
+from partita.modelgraph.graph import Node
+from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.modelgraph.onnx_model.replacements import Replacement
+from partita.rewrites.catalog import BUILT_IN_RULES
+from partita.rewrites.choice.user_constraints import UserConstraints
+from partita.rewrites.excerpt import Excerpt
+from partita.rewrites.expansion import Expansion
+from partita.rewrites.folds import foldable_chains
+from partita.rewrites.installed_rules import installed_rules
+from partita.rewrites.rewriter import Judge, Rewriter
+from partita.rewrites.rule_types import NotCoveredError
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Offer:
+    device: int
+    nodes: tuple[Node, ...]
+    expansion: Expansion
+    replacement: Replacement
+    is_required: bool
+    """No device may run one of the nodes as it is."""
+
+
+class Offers:
+    def __init__(
+        self, model: OnnxModel, devices: DeviceList, constraints: UserConstraints, approximate: bool, progress: Progress
+    ) -> None:
+        self._model, self._constraints, self._devices = model, constraints, devices.devices
+        graph = model.graph
+        self._needed = {*graph.outputs, *(name for node in graph.nodes for name in node.inputs)}
+        self._supports = [Support(device) for device in self._devices]
+        self._refusing = {
+            node.name: {index for index, support in enumerate(self._supports) if support.refusal(node)}
+            for node in graph.nodes
+        }
+        self.reasons: dict[str, str] = {}
+        """By node: why it has no offer, for the first device that has none."""
+        self.all: list[Offer] = []
+        """In the devices' order."""
+        rules = (*BUILT_IN_RULES, *installed_rules())
+        for index, device in enumerate(self._devices):
+            rewriter = Rewriter(rules, approximate, _judge(device, constraints.barred_operators(index)), device.target)
+            self.all += self._for_device(index, rewriter, progress)
+
+    def _for_device(self, device: int, rewriter: Rewriter, progress: Progress) -> Iterator[Offer]:
+        graph = self._model.graph
+        refused = {node.name: node for node in graph.nodes if device in self._refusing[node.name]}
+        folded: set[str] = set()
+        for chains in foldable_chains(graph, {name: node for name, node in refused.items() if not node.members}):
+            if offer := next(filter(None, (self._offer(device, rewriter, chain) for chain in chains)), None):
+                folded.update(node.name for node in offer.nodes)
+                yield offer
+        for position, node in enumerate(refused.values()):
+            progress("rewriting", position / len(refused))
+            is_open = node.name not in folded and rewriter.has_rule(self._model, node)
+            if is_open and (offer := self._offer(device, rewriter, [node])):
+                yield offer
+
+    def _offer(self, device: int, rewriter: Rewriter, nodes: Sequence[Node]) -> Offer | None:
+        try:
+            for node in nodes:
+                if objection := self._objection(node, device):
+                    raise NotCoveredError(objection if len(nodes) == 1 else f"of the nodes to fold, {objection}")
+            excerpt = Excerpt(self._model, nodes, self._needed, self._model.value_of)
+            expansion = rewriter.expand(excerpt)
+            replacement = expansion.placed(excerpt)
+            if (replacement.aliases or len(nodes) > 1) and self._constraints.names_a_tensor_of(nodes):
+                raise NotCoveredError("the partition config names one of its tensors")
+        except NotCoveredError as error:
+            for node in nodes:
+                if device in self._refusing[node.name]:
+                    self.reasons.setdefault(node.name, f"{printable(self._devices[device].name)}: {error}")
+            return None
+        is_required = any(
+            len(self._refusing[node.name]) == len(self._devices) or self._constraints.is_pinned(node)
+            for node in nodes
+            if device in self._refusing[node.name]
+        )
+        return Offer(device, tuple(nodes), expansion, replacement, is_required)
+
+    def _objection(self, node: Node, device: int) -> str | None:
+        if node.members:
+            return "it is part of a quantized unit"
+        if node.name in self._model.failures:
+            return "its inputs don't fit it"
+        return self._constraints.objection(node, device)
+
+
+def _judge(device: Device, barred: set[str]) -> Judge:
+    # New nodes are judged by what they are, whatever their names.
+    support = Support(device.model_copy(update={"nodes": []}))
+
+    def judge(node: Node) -> str | None:
+        if node.op in barred:
+            return "a pin or a rule keeps that off the device"
+        refusal = support.refusal(node)
+        return refusal.message if refusal else None
+
+    return judge

@@ -1,0 +1,190 @@
+"""Runs a rewrite beside the nodes that it replaces, on seeded inputs."""
+
+import math
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from partita.modelgraph.graph import Tensor
+from partita.modelgraph.onnx_model.dtypes import CODES, FLOATS
+from partita.rewrites.excerpt import Array, Excerpt
+from partita.rewrites.rule_types import NotCoveredError
+
+MAX_BYTES = 256 << 20
+MAX_FLOPS = 10e9
+"""Larger nodes are not run."""
+
+_Runner: TypeAlias = Callable[[dict[str, Array]], Sequence[Any]]
+_FREE_SIZE = 7
+_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
+_TOLERANCE = 1e-4
+# An approximation's error may grow in the nodes after it.
+_APPROXIMATION_MARGIN = 2
+_EXTREMES = (100.0, -100.0, math.nan, math.inf, -math.inf, 0.0, 1e4, -1e4, 3e9, -3e9)
+# Elsewhere one NaN spreads, and just how far is no part of the operator's meaning.
+_ELEMENTWISE = frozenset(
+    {"Abs", "Celu", "Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min", "Mish", "Neg"}
+    | {"Pow", "PRelu", "Reciprocal", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Sub", "Swish", "Tanh"}
+)
+
+
+def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[TensorProto], max_error: float) -> bool:
+    """Whether the two could be compared. Raises NotCoveredError if they differ."""
+    size = sum(tensor.bytes * _growth(tensor) for tensor in excerpt.tensors.values())
+    work = sum(node.flops * max((_growth(t) for t in node.results if t), default=1) for node in excerpt.originals)
+    inputs = [excerpt.tensors[name] for name in excerpt.inputs]
+    if size > MAX_BYTES or work > MAX_FLOPS or any(t.kind != "tensor" or t.dtype in (None, "string") for t in inputs):
+        return False
+    random = np.random.default_rng(0)
+    large = {t.name: _weight(excerpt, t, random) for t in inputs if t.constant and t.name not in excerpt.small_values}
+    original, rewritten = excerpt.model(excerpt.nodes, [], large), excerpt.model(nodes, weights, large)
+    feeds = list(_feeds(excerpt, [value.name for value in original.graph.input], random))
+    for start in (_on_onnxruntime, _on_reference):
+        wanted = _results(start, original, [feed for feed, _ in feeds])
+        runnable = [(*feed, want) for feed, want in zip(feeds, wanted, strict=True) if want is not None]
+        if not runnable:
+            continue
+        results = _results(start, rewritten, [feed for feed, _, _ in runnable])
+        for (feed, is_extreme, want), got in zip(runnable, results, strict=True):
+            if got is None and start is _on_reference:
+                return False
+            if got is None:
+                raise NotCoveredError("onnxruntime runs the node, but not what it would become")
+            if is_extreme:
+                want = [_without_overflow(feed["in0"], got[0], want[0])]
+            if not all(_agree(*pair, is_extreme, max_error) for pair in zip(got, want, strict=True)):
+                where = " on huge, infinite or NaN inputs" if is_extreme else ""
+                raise NotCoveredError(f"its result would differ{where}")
+        return True
+    return False
+
+
+def _free_shape(tensor: Tensor) -> Sequence[int]:
+    return [size if isinstance(size, int) else _FREE_SIZE for size in tensor.shape or ()]
+
+
+def _growth(tensor: Tensor) -> float:
+    """Its size in the check, over the size that its costs assume."""
+    return math.prod(_free_shape(tensor)) / max(1, math.prod(tensor.assumed_shape or ()))
+
+
+def _weight(excerpt: Excerpt, tensor: Tensor, random: np.random.Generator) -> Array:
+    """A rewrite that didn't look at the weights holds for any, so they needn't be read."""
+    value = excerpt.value_of(tensor.name) if excerpt.has_read_weights else None
+    return _made_up(tensor, tensor.assumed_shape or (), random, 0.1) if value is None else value
+
+
+def _made_up(tensor: Tensor, shape: Sequence[int], random: np.random.Generator, spread: float, top: int = 2) -> Array:
+    code = CODES[tensor.dtype or ""]
+    if code in FLOATS:
+        numbers: Any = random.standard_normal(shape, np.float32) * spread
+    else:
+        numbers = random.integers(0 if tensor.dtype == "bool" else 1, 2 if tensor.dtype == "bool" else top + 1, shape)
+    return np.array(numbers, helper.tensor_dtype_to_np_dtype(code))
+
+
+def _feeds(excerpt: Excerpt, names: list[str], random: np.random.Generator) -> Iterator[tuple[dict[str, Array], bool]]:
+    """Each with whether it holds extreme values. The node may refuse some: it alone knows what its integers mean."""
+    tensors = [excerpt.tensors[name] for name in names]
+    op = excerpt.originals[0].op
+
+    def feed(shape_of: Callable[[Tensor], Sequence[int]], spread: float, top: int) -> dict[str, Array]:
+        made = {t.name: _made_up(t, shape_of(t), random, spread if t.name == "in0" else 0.3, top) for t in tensors}
+        return made | {name: value for name, value in excerpt.small_values.items() if name in made}
+
+    first = feed(_free_shape, 3.0, 2)
+    yield first, False
+    is_modest = sum(t.bytes for t in tensors) <= MAX_BYTES // 64
+    yield feed((lambda t: t.assumed_shape or ()) if is_modest else _free_shape, 0.5, 1), False
+    data = first.get("in0")
+    if op in _ELEMENTWISE and data is not None and data.dtype.kind == "f" and data.size > 0:
+        # The square root of minus infinity is NaN by Sqrt, and infinity by Pow.
+        extremes = [value for value in _EXTREMES if op != "Pow" or value != -math.inf]
+        for start in range(0, len(extremes), data.size):
+            with np.errstate(over="ignore"):
+                values = np.resize(np.roll(extremes, -start).astype(data.dtype), data.shape)
+            yield first | {"in0": values}, True
+
+
+def _results(start: Callable[[ModelProto], _Runner], model: ModelProto, feeds: list[dict[str, Array]]) -> list[Any]:
+    """None for each feed that fails. Neither runner's errors share a narrower class."""
+    results: list[Any] = [None] * len(feeds)
+    try:
+        run = start(model)
+    except MemoryError:
+        raise
+    except Exception:
+        return results
+    for position, feed in enumerate(feeds):
+        try:
+            results[position] = run(feed)
+        except MemoryError:
+            raise
+        except Exception:
+            continue
+    return results
+
+
+def _on_onnxruntime(model: ModelProto) -> _Runner:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    providers = ["CPUExecutionProvider"]
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=0)
+    return lambda feed: session.run(None, feed)
+
+
+def _on_reference(model: ModelProto) -> _Runner:
+    from onnx.reference import ReferenceEvaluator
+
+    for node in model.graph.node:
+        if node.op_type in ("RNN", "GRU", "LSTM") and not _is_plain_recurrence(node):
+            raise NotImplementedError(node.op_type)
+    evaluator = ReferenceEvaluator(model)
+
+    def run(feed: dict[str, Array]) -> Any:
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")
+            return evaluator.run(None, feed)
+
+    return run
+
+
+def _is_plain_recurrence(node: NodeProto) -> bool:
+    """The reference evaluator ignores the other attributes, and the lengths."""
+    plain = {"hidden_size", "layout", "direction", "linear_before_reset"}
+    return not any(node.input[4:5]) and all(attribute.name in plain for attribute in node.attribute)
+
+
+def _without_overflow(x: Array, got: Array, want: Array) -> Array:
+    """A rewrite needn't overflow where the original does, as onnxruntime's Softplus of 100 does in float16."""
+    return (
+        np.where(np.isfinite(x) & np.isinf(want), got, want).astype(want.dtype)
+        if x.shape == got.shape == want.shape
+        else want
+    )
+
+
+def _agree(got: Any, want: Any, is_extreme: bool, max_error: float) -> bool:
+    if isinstance(want, list):
+        return len(got) == len(want) and all(_agree(*p, is_extreme, max_error) for p in zip(got, want, strict=True))
+    got, want = np.asarray(got), np.asarray(want)
+    if (got.shape, got.dtype) != (want.shape, want.dtype):
+        return False
+    if CODES.get(want.dtype.name) not in FLOATS:
+        return bool(np.array_equal(got, want))
+    tolerance = _TOLERANCES.get(want.dtype.name, _TOLERANCE)
+    # A Clip with one bound turns infinity into the largest number, which is as good.
+    largest = float(np.finfo(want.dtype if want.dtype.kind == "f" else np.float32).max)
+    got, want = (np.clip(each.astype(np.float64), -largest, largest) for each in (got, want))
+    # Rounding in a sum is in proportion to its terms, not to its result.
+    scale = 0.1 if is_extreme else float(np.abs(want[np.abs(want) < largest]).max(initial=0.01))
+    slack = tolerance * scale + _APPROXIMATION_MARGIN * max_error
+    with np.errstate(all="ignore"):
+        return bool(np.allclose(got, want, tolerance, slack, equal_nan=True))

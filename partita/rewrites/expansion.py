@@ -1,0 +1,81 @@
+"""A finished rewrite of an excerpt, and how it goes back into a model."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.modelgraph.onnx_model.program import read_step, tensor_names
+from partita.modelgraph.onnx_model.replacements import Replacement
+from partita.modelgraph.onnx_model.simplifier import renamed
+from partita.rewrites.excerpt import Excerpt
+from partita.rewrites.rule_types import NotCoveredError
+
+
+@dataclass(frozen=True, slots=True)
+class Expansion:
+    """In the excerpt's neutral names."""
+
+    rules: tuple[str, ...]
+    """The rule for the node, then those for what it made."""
+    nodes: tuple[NodeProto, ...]
+    weights: tuple[TensorProto, ...]
+    accessed_bytes: int
+    max_error: float | None = None
+    is_checked: bool = False
+
+    def placed(self, excerpt: Excerpt) -> Replacement:
+        """In the names of the excerpt's model."""
+        prefix = excerpt.originals[-1].name
+        steps = [read_step(node, "") for node in self.nodes]
+        local = [name for step in steps for name in step.outputs]
+        local += [name for step in steps for body in step.bodies.values() for name in tensor_names(body)]
+        taken = set(excerpt.real_names.values())
+        names = {name: _unlike(f"{prefix}/{name}", taken) for name in local if name}
+        names |= {name: excerpt.real_names[name] for name in (*excerpt.inputs, *excerpt.outputs)}
+        nodes = [renamed(node, names) for node in self.nodes]
+        return Replacement(
+            old=[node.name for node in excerpt.originals],
+            nodes=[node for node in nodes if not _is_copy(node)],
+            weights=self.weights,
+            aliases={node.output[0]: node.input[0] for node in nodes if _is_copy(node)},
+        )
+
+
+def _unlike(name: str, taken: set[str]) -> str:
+    while name in taken:
+        name += "_"
+    return name
+
+
+def _is_copy(node: NodeProto) -> bool:
+    return node.op_type == "Identity" and not node.domain
+
+
+def flattened(excerpt: Excerpt, model: OnnxModel) -> tuple[tuple[NodeProto, ...], tuple[TensorProto, ...]]:
+    """The nodes and new weights of a rewritten excerpt. A weight is named for its content."""
+    graph = model.graph
+    weights, names = {}, {}
+    for name in dict.fromkeys([*(name for node in graph.nodes for name in node.weights), *graph.outputs]):
+        if graph.tensors[name].constant and name not in excerpt.inputs:
+            if (value := model.value_of(name)) is None:
+                raise NotCoveredError("its body has a sparse weight")
+            weight = numpy_helper.from_array(value)
+            weight.name = names[name] = f"constant_{hashlib.sha256(weight.SerializeToString()).hexdigest()[:20]}"
+            weights[weight.name] = weight
+    members = dict.fromkeys(each.name for node in graph.nodes for each in node.members or (node,))
+    nodes = [renamed(model.node_proto(name), names) for name in members]
+    nodes += [helper.make_node("Identity", [names[name]], [name]) for name in graph.outputs if name in names]
+    for node in nodes:
+        node.ClearField("name")
+    return tuple(nodes), tuple(weights.values())
+
+
+def sharing_weights(replacements: Iterable[Replacement]) -> Iterator[Replacement]:
+    """The same, with each weight defined by the first that has it."""
+    seen: set[str] = set()
+    for replacement in replacements:
+        yield replace(replacement, weights=[weight for weight in replacement.weights if weight.name not in seen])
+        seen.update(weight.name for weight in replacement.weights)

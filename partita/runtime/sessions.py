@@ -1,0 +1,138 @@
+"""The one place that imports onnxruntime and makes its sessions."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import onnxruntime as ort
+
+from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
+from partita.runtime.runtime_settings import Runtime
+
+__all__ = ["cause_of", "open_session", "ort", "provider_named", "run_options", "short_name", "usable_cores"]
+
+_LEVELS = {
+    "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
+    "basic": ort.GraphOptimizationLevel.ORT_ENABLE_BASIC,
+    "extended": ort.GraphOptimizationLevel.ORT_ENABLE_EXTENDED,
+    "all": ort.GraphOptimizationLevel.ORT_ENABLE_ALL,
+}
+# Errors come back as exceptions. Logged as well, they would show twice.
+_FATAL_ONLY = 4
+CGROUP = Path("/sys/fs/cgroup")
+# Of version 2, and of version 1.
+_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
+_STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
+_SOURCE_LINE = re.compile(
+    r"/\S+\.(?:cc|cpp|h):\d+ (?:[^()]*\((?:[^()]|\([^()]*\))*\)(?: const)?(?: \[with [^\]]*\])? )?"
+)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, within a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for names in _QUOTA_FILES:
+        with suppress(OSError, ValueError):
+            quota, period = (int(word) for name in names for word in (CGROUP / name).read_text().split())
+            if quota > 0:
+                return max(1, min(cores, round(quota / period)))
+    return cores
+
+
+def provider_named(name: str) -> str:
+    """onnxruntime's name for a provider that is written as `cuda` or `CUDAExecutionProvider`."""
+    available: dict[str, str] = {short_name(provider): provider for provider in ort.get_available_providers()}
+    if short_name(name) not in available:
+        message = (
+            f"This onnxruntime has no execution provider {quoted(name)}, only {listed(sorted(available), 20)}."
+            f"{did_you_mean(short_name(name), available)} Install a build that has it, or change runtime.provider."
+        )
+        raise InputError("missing-provider", message, "devices")
+    return available[short_name(name)]
+
+
+def short_name(provider: str) -> str:
+    return provider.strip().lower().removesuffix("executionprovider")
+
+
+def session_options(runtime: Runtime, custom_ops: Sequence[str | os.PathLike[str]] = (), alone: bool = False) -> Any:
+    """The settings of a piece, which shares cores and memory with many others; or, if `alone`, onnxruntime's own."""
+    options = ort.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    options.intra_op_num_threads = runtime.threads or usable_cores()
+    if runtime.fuser in _LEVELS:
+        options.graph_optimization_level = _LEVELS[runtime.fuser]
+    elif short_name(runtime.provider) == "cpu":
+        # The shapes that a piece declares allow this fusion, whose CPU kernel is slower than the two that it replaces.
+        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
+    if not alone:
+        _share_the_machine(options)
+    add_custom_ops(options, custom_ops)
+    return options
+
+
+def _share_the_machine(options: Any) -> None:
+    # A pool that spins after its piece has ended takes the cores from the next piece. Within a piece, spinning pays.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # An arena for each piece would keep that piece's peak for good, so memory would be the sum of all peaks.
+    options.enable_cpu_mem_arena = False
+    options.enable_mem_pattern = False
+
+
+def keep_memory(options: Any) -> None:
+    """Lets a piece keep its buffers from one run to the next, which makes small operators 8% faster."""
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = True
+
+
+def never_spin(options: Any) -> None:
+    """For a piece that shares its cores: a spinning thread would take them from one that has work."""
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+
+
+def add_custom_ops(options: Any, libraries: Sequence[str | os.PathLike[str]]) -> None:
+    for library in libraries:
+        try:
+            # A bare name would be looked for on the system's library path.
+            options.register_custom_ops_library(str(Path(library).absolute()))
+        except Exception as error:
+            message = (
+                f"Can't load the custom operators in {quoted(str(library))}: {cause_of(error)} "
+                "Give a shared library that exports RegisterCustomOps."
+            )
+            raise InputError("bad-custom-ops", message, "custom_ops") from None
+
+
+def open_session(
+    model: Path | bytes,
+    runtime: Runtime,
+    custom_ops: Sequence[str | os.PathLike[str]] = (),
+    adjust: Callable[[Any], None] | None = None,
+    alone: bool = False,
+) -> Any:
+    """An `InferenceSession` on the runtime's provider and no other. `adjust` may change the `SessionOptions`."""
+    provider = provider_named(runtime.provider)
+    options = session_options(runtime, custom_ops, alone)
+    if adjust:
+        adjust(options)
+    session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)
+    # A provider whose own libraries are absent is listed as available, and then dropped with a mere warning.
+    if provider not in session.get_providers():
+        message = f"onnxruntime could not start {provider}. Install its libraries, or change runtime.provider."
+        raise InputError("missing-provider", message, "devices")
+    return session
+
+
+def run_options() -> Any:
+    """Quiet options for one request. Setting `terminate` on them stops its pieces at their next node."""
+    options = ort.RunOptions()
+    options.log_severity_level = _FATAL_ONLY
+    return options
+
+
+def cause_of(error: BaseException) -> str:
+    """onnxruntime's message as one sentence, without its status codes and C++ signatures."""
+    text = " ".join(_SOURCE_LINE.sub("", _STATUS.sub("", str(error)[:4000])).split()) or type(error).__name__
+    return f"{printable(text[:600]).rstrip('.')}."

@@ -1,0 +1,184 @@
+"""The best way to cut one order of the clusters into stages, with one stage an instance."""
+
+import itertools
+import math
+import random
+
+import numpy as np
+
+from partita.partitioners.search.annealer.levels import Level
+from partita.partitioners.search.annealer.network import Floats, Integers, Network, rows, units
+from partita.partitioners.search.annealer.state import Draft
+
+_MOST_STATES = 200
+_MOST_CELLS = 2e7
+_MOST_CUTS = 500
+_NEAR = 0.05
+
+
+def depth_first_order(level: Level, seed: int) -> Integers:
+    """An order that finishes each branch before it starts another. Seed 0 takes the longest branch first."""
+    before, after = level.predecessors, level.successors
+    dice = random.Random(seed)
+    depth = [0.0] * len(before)
+    for cluster, earlier in enumerate(before):
+        depth[cluster] = 1 + max([depth[each] for each in earlier], default=0)
+    urgency = [value * (dice.random() if seed and value > 1 else 1) for value in depth]
+    waiting = [len(earlier) for earlier in before]
+    stack = sorted((cluster for cluster, later in enumerate(after) if not later), key=depth.__getitem__)
+    order: dict[int, None] = {}
+    while stack:
+        cluster = stack.pop()
+        if waiting[cluster]:
+            stack += [
+                cluster,
+                *sorted((each for each in before[cluster] if each not in order), key=urgency.__getitem__),
+            ]
+        elif cluster not in order:
+            order[cluster] = None
+            for later in after[cluster]:
+                waiting[later] -= 1
+                # A dead end runs at once, so that its inputs needn't be kept.
+                if not waiting[later] and not after[later]:
+                    stack.append(later)
+    return np.array(list(order), np.int32)
+
+
+def pipeline(level: Level, order: Integers, room: Floats, is_latency: bool, handover_ms: float) -> Draft | None:
+    """The stages with the least sum of times, or the least maximum. None if they can't fit.
+
+    A dynamic program over (cut, instances used of each kind), as in PipeDream (Narayanan et al., 2019), in
+    O(cuts² x states). It leaves groups, and clusters that a stage's instance can't run, to `Level.draft`.
+    """
+    network = level.network
+    kinds: dict[bytes, list[int]] = {}
+    for instance in range(len(room)):
+        columns = (network.ms, network.allowed, network.move, network.launch[None], room.T)
+        kinds.setdefault(b"".join(column[:, instance].tobytes() for column in columns), []).append(instance)
+    # More instances of a kind with no limit don't shorten a sum.
+    twins = [same[: 2 if is_latency and np.isinf(room[same[0]]).all() else len(order)] for same in kinds.values()]
+    steps = _steps(twins)
+    cuts = max(2, min(_MOST_CUTS, int(math.sqrt(_MOST_CELLS / sum(map(len, steps))))))
+    stretch = _stretches(network, order, cuts)
+    costs = [_stage_costs(level, stretch, same[0], room[same[0]], handover_ms) for same in twins]
+    combine = np.add if is_latency else np.maximum
+    best = [np.where(np.arange(len(costs[0])) == 0, 0.0, np.inf)]
+    for options in steps:
+        best.append(np.min([combine(best[state], costs[kind]).min(axis=1) for state, kind in options], axis=0))
+    state, end = len(steps), len(costs[0]) - 1
+    if np.isinf(best[state][end]):
+        return None
+    stages = []
+    while end:
+        times = np.array([combine(best[earlier], costs[kind][end]) for earlier, kind in steps[state - 1]])
+        option, start = np.unravel_index(times.argmin(), times.shape)
+        state, kind = steps[state - 1][option]
+        if start < end:
+            stages.append((start, end, kind))
+        end = int(start)
+    instance_of = np.zeros(len(costs[0]), np.int32)
+    unused = [iter(same) for same in twins]
+    for start, end, kind in reversed(stages):
+        instance_of[start:end] = next(unused[kind])
+    return level.draft(instance_of[stretch], order)
+
+
+def _steps(twins: list[list[int]]) -> list[list[tuple[int, int]]]:
+    """For each state after the first: the states that lead to it, each with the kind of instance that is added."""
+    if math.prod(len(same) + 1 for same in twins) > _MOST_STATES:
+        # Too many ways to mix them: they take their turns in priority order.
+        return [[step] for step in enumerate(kind for kind, same in enumerate(twins) for _ in same)]
+    states = {used: index for index, used in enumerate(itertools.product(*[range(len(same) + 1) for same in twins]))}
+    return [
+        [(states[(*used[:kind], count - 1, *used[kind + 1 :])], kind) for kind, count in enumerate(used) if count]
+        for used in list(states)[1:]
+    ]
+
+
+def _stretches(network: Network, order: Integers, most: int) -> Integers:
+    """Each cluster's stretch of the order. They part at the narrowest cuts, and keep a group's near members whole."""
+    count, position = len(order), np.argsort(order).astype(np.int32)
+    made = network.writer >= 0
+    last_read = np.zeros(len(made), np.int32)
+    np.maximum.at(last_read, network.reads, position[rows(network.read_start)])
+    width = _crossing(count, position[network.writer[made]], last_read[made], network.handovers[made])
+    unit = units(network.mate)[order]
+    ranked = np.argsort(unit, kind="stable")
+    is_near = (np.diff(unit[ranked]) == 0) & (np.diff(ranked) <= _NEAR * count)
+    cuts = np.flatnonzero(_crossing(count, ranked[:-1][is_near], ranked[1:][is_near], 1.0) == 0)[1:]
+    if len(cuts) >= most:
+        cuts = np.array([window[width[window].argmin()] for window in np.array_split(cuts, most - 1)])
+    return np.searchsorted(cuts, position, side="right").astype(np.int32)
+
+
+def _crossing(count: int, firsts: np.ndarray, lasts: np.ndarray, values: Floats | float) -> Floats:
+    """For the cut before each position: the sum of the values of the spans that cross it."""
+    changes = np.zeros(count + 1)
+    np.add.at(changes, firsts + 1, values)
+    np.subtract.at(changes, lasts + 1, values)
+    return changes.cumsum()[:-1]
+
+
+def _stage_costs(level: Level, stretch: Integers, instance: int, room: Floats, handover_ms: float) -> Floats:
+    """By end and start: the time of that run of stretches on `instance`. An empty one is free."""
+    network, count = level.network, int(stretch.max()) + 1
+    made = np.flatnonzero(network.writer >= 0)
+    source = np.full(len(network.writer), -1)
+    source[made] = stretch[network.writer[made]]
+    reader = stretch[rows(network.read_start)]
+    last_read = np.zeros(len(source), np.int32)
+    np.maximum.at(last_read, network.reads, reader)
+    move, tidiness = network.move[:, instance], handover_ms * network.handovers
+    ms = np.where(network.allowed[:, instance], network.ms[:, instance], level.fastest_ms)
+    cost = _Table(count)
+    cost.add_each(stretch, ms)
+    cost.add_once(network.reads, reader, source, move + tidiness)
+    for last, values in ((np.where(network.is_output, count, last_read), move), (last_read, tidiness)):
+        cost.add(np.zeros_like(made), source[made], source[made], last[made], values[made])
+    times: Floats = cost.totals() + network.launch[instance] + handover_ms
+    for kind in np.flatnonzero(np.isfinite(room)):
+        used = _Table(count)
+        used.add_each(stretch, network.demand[:, kind] * network.allowed[:, instance])
+        users = rows(network.share_start)
+        own = network.allowed[users, instance]
+        sizes = network.share_demand[:, kind]
+        used.add_once(network.shares[own], stretch[users[own]], np.full(len(sizes), -1), sizes)
+        times[used.totals() > room[kind]] = np.inf
+    if not network.max_subgraphs[instance] or not network.allowed[:, instance].any():
+        times[:] = np.inf
+    times[np.triu_indices(count + 1)] = np.inf
+    np.fill_diagonal(times, 0.0)
+    return times
+
+
+class _Table:
+    """Sums over all runs of stretches at once: each term is a rectangle of (first, last), kept as its corners."""
+
+    def __init__(self, count: int) -> None:
+        self._corners = np.zeros((count + 2, count + 1))
+        self._count = count
+
+    def add(
+        self, least: np.ndarray, most: np.ndarray, reached: np.ndarray, missed: np.ndarray | int, values: Floats
+    ) -> None:
+        """To runs that start from `least` to `most`, and hold stretch `reached` but not `missed`."""
+        for end, start, sign in (
+            (reached, least, 1),
+            (reached, most + 1, -1),
+            (missed, least, -1),
+            (missed, most + 1, 1),
+        ):
+            np.add.at(self._corners, (np.add(end, 1), start), sign * values)
+
+    def add_each(self, stretch: Integers, values: Floats) -> None:
+        self.add(np.zeros_like(stretch), stretch, stretch, self._count, values)
+
+    def add_once(self, items: Integers, stretch: Integers, source: np.ndarray, values: Floats) -> None:
+        """Each item's value, to runs that use it and start after its `source`."""
+        ranked = np.lexsort((stretch, items))
+        items, stretch = items[ranked], stretch[ranked]
+        previous = np.where(np.diff(items, prepend=-1) == 0, np.roll(stretch, 1), source[items])
+        self.add(previous + 1, stretch, stretch, self._count, values[items])
+
+    def totals(self) -> Floats:
+        return self._corners.cumsum(axis=0).cumsum(axis=1)[:-1]

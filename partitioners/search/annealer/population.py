@@ -1,0 +1,179 @@
+"""The heuristic for graphs of any size: many short annealing runs, from pipelines and from each other's results."""
+
+import math
+import random
+from collections.abc import Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import replace
+
+import numpy as np
+
+from partita.partitioners.search.annealer.chain import Aim
+from partita.partitioners.search.annealer.levels import Level
+from partita.partitioners.search.annealer.network import MEMORY, lasting_bytes, room_of
+from partita.partitioners.search.annealer.pipelines import depth_first_order, pipeline
+from partita.partitioners.search.annealer.runs import Run
+from partita.partitioners.search.coarse_graphs import coarsened
+from partita.partitioners.search.ranking import OTHER_OBJECTIVE, Ranking
+from partita.planning.clock import Clock
+from partita.planning.layout import Layout
+
+# Work is counted in the kernel's steps, of about 10 ns each.
+_MOST_WORK = 1e9
+_WORK_A_NODE = 6e6
+_WORK_A_CHECKED_NODE = 3e4
+_ROUNDS = 10
+_RUNS_A_ROUND = 12
+_FOCUSED = 0.6
+_ELITE = 8
+_ORDERS = 6
+_MOST_CELLS = 4e6
+"""Clusters x instances, in a level."""
+
+
+class Population:
+    """Each round starts some runs afresh and reheats the best so far, often at a finer level. Then it keeps the best.
+
+    Rounds that price only loads come first, and rounds that price whole schedules follow.
+    """
+
+    def __init__(self, ranking: Ranking, threads: Executor, clock: Clock) -> None:
+        self._ranking, self._threads, self._clock = ranking, threads, clock
+        self._problem = problem = ranking.problem
+        self._is_latency = problem.objective == "latency"
+        self._dice = random.Random(0)
+        self._room = room_of(problem)
+        self._lasting_bytes = sum(lasting_bytes(problem).values())
+        work = min(_MOST_WORK, _WORK_A_NODE * len(problem.nodes)) * problem.options.effort
+        # More effort goes into both more rounds and longer runs.
+        self._rounds = round(_ROUNDS * max(0.5, math.sqrt(problem.options.effort)))
+        self._runs = 2 * round(_RUNS_A_ROUND / 2 * min(1.0, max(0.3, 2 * math.sqrt(problem.options.effort))))
+        self._work = work / self._rounds / self._runs
+        self._can_focus = 50 < len(problem.nodes) < self._work / 500
+        every = coarsened(problem)
+        small = [
+            clusters for clusters in every if len(clusters) <= min(self._work / 600, _MOST_CELLS / len(self._room))
+        ]
+        self._levels = [Level(ranking, clusters) for clusters in small or every[-1:]]
+        self._seeds: list[Run] = []
+        self._elite: list[Run] = []
+
+    def search(self, starts: Sequence[Layout]) -> Iterator[float]:
+        """Offer the ranking what is found, and give the share that is done before each round.
+
+        `starts` may break limits.
+        """
+        self._sow(starts)
+        counts_subgraphs = self._problem.graph.runnable or any(
+            each.launch_ms or each.min_subgraph_size > 1 or each.device.max_subgraphs is not None
+            for each in self._problem.instances
+        )
+        by_loads = 1 if self._is_latency else self._rounds * 6 // 10 if counts_subgraphs else self._rounds
+        aim = None
+        for turn in range(self._rounds):
+            yield turn / self._rounds
+            if turn in (0, by_loads) or not aim:
+                aim = self._change_aim(is_scheduled=turn >= by_loads)
+            before = self._elite[0].cost if self._elite else math.inf
+            self._play(aim, turn / (self._rounds - 1))
+            if self._elite[0].cost < before:
+                self._offer(self._elite[0], aim)
+
+    def _aim(self, is_scheduled: bool) -> Aim:
+        best, thrift = self._ranking.best, self._ranking.thrift
+        scale = (best.ms if best else float(self._levels[-1].fastest_ms.sum())) or 1.0
+        # The score's slope at the best plan, or a little beyond it, since a faster one tends to hand over more.
+        handover = thrift * scale / (6 + (best.handovers if best else 0))
+        return Aim(
+            self._is_latency, is_scheduled, scale, handover, thrift * OTHER_OBJECTIVE, 0.0 if self._is_latency else 4.0
+        )
+
+    def _levels_for(self, aim: Aim) -> list[Level]:
+        """Those in which a run can try each cluster several times."""
+        most = math.sqrt(self._work / 6) if aim.is_scheduled else math.inf
+        return [level for level in self._levels if len(level.clusters) <= most] or self._levels[-1:]
+
+    def _sow(self, starts: Sequence[Layout]) -> None:
+        aim = self._aim(is_scheduled=True)
+        adopted = [Run(level, level.adopt(layout), self._room) for level in self._levels for layout in starts]
+        # The first call may compile the kernel. On this thread, an interrupt can end that.
+        adopted[-1].priced(aim)
+
+        def plant(level: Level, order: int) -> Run | None:
+            if order and self._clock.is_out:
+                return None
+            price = aim.handover_ms / (1 if self._is_latency else len(self._room))
+            draft = pipeline(
+                level, depth_first_order(level, order), self._room, self._is_latency, price * (order % 2 == 0)
+            )
+            return Run(level, draft, self._room).priced(aim) if draft else None
+
+        orders = max(1, min(4 * _ORDERS, round(_ORDERS * math.sqrt(self._problem.options.effort))))
+        wanted = [(level, order) for level in self._levels for order in range(orders)]
+        self._seeds = _distinct([run for run in self._threads.map(plant, *zip(*wanted, strict=True)) if run])
+        for run in self._seeds[:2]:
+            self._offer(run, aim)
+        self._seeds += adopted
+
+    def _change_aim(self, is_scheduled: bool) -> Aim:
+        """What was found so far joins the seeds, and all are priced anew."""
+        aim = self._aim(is_scheduled)
+        levels, best = self._levels_for(aim), self._ranking.best
+        seeds = [run for run in self._seeds if run.level in levels] + self._elite
+        seeds += [Run(level, level.adopt(best.layout), self._room) for level in levels if best]
+        self._seeds, self._elite = _distinct([run.priced(aim) for run in seeds]), []
+        return aim
+
+    def _play(self, aim: Aim, progress: float) -> None:
+        dice, best = self._dice, self._ranking.best
+        # The more subgraphs a plan has, the less each change to it is worth.
+        grain = min(1.0, 40 / len(best.layout)) if best else 1.0
+        seeds = [dice.getrandbits(62) for _ in range(self._runs)]
+        found = _distinct(list(self._threads.map(lambda seed: self._run(aim, progress, grain, seed), seeds)))
+        if np.isfinite(self._room[:, MEMORY]).any():
+            count = max(1, int(self._work * self._runs / _WORK_A_CHECKED_NODE / len(self._problem.nodes)))
+            schedule = (0.003 * grain, 1e-4 * grain, self._work / 4, dice.getrandbits(62), self._clock)
+            found = list(self._threads.map(lambda run: run.within_memory(self._ranking, aim, *schedule), found[:count]))
+        self._elite = _distinct(self._elite + found)[:_ELITE]
+
+    def _run(self, aim: Aim, progress: float, grain: float, seed: int) -> Run:
+        dice, levels = random.Random(seed), self._levels_for(aim)
+        aim = aim._replace(
+            guidance=dice.choice((0.0, 0.02, 0.1)) if aim.is_latency else _between(dice, 2, 12),
+            reordering=dice.choice((0.0, 0.1, 0.4)),
+            most_added_ms=dice.choice((0.07, 0.07, math.inf)) * aim.scale_ms if aim.is_latency else math.inf,
+        )
+        if not self._elite or dice.random() > 0.35 + 0.65 * progress:
+            start, hot = self._seeds[int(len(self._seeds) * dice.random() ** 2)], _between(dice, 0.002, 0.04)
+        else:
+            start = self._elite[int(len(self._elite) * dice.random() ** (1 + 2 * progress))]
+            hot = _between(dice, 5e-4, 0.02)
+            if aim.is_latency and aim.is_scheduled and self._can_focus and dice.random() < _FOCUSED:
+                detail = dice.choice(self._levels[:2])
+                start = start.focused(self._ranking, aim, detail, dice.random(), round(_between(dice, 40, 160)))
+                hot = _between(dice, 0.003, 0.05)
+            elif start.level in levels:
+                start = start.refined(levels[max(0, levels.index(start.level) - dice.choice((0, 1, 1, 9)))])
+            elif len(levels[0].clusters) == len(self._problem.nodes):
+                start = start.refined(levels[0])
+        if dice.random() < 0.3:
+            # Room that one placement's tensors took may be free in another, and cuts can free inputs and outputs.
+            start = replace(start, room=self._room + np.array([0, dice.choice((0, self._lasting_bytes))]))
+        return start.annealed(aim, hot * grain, 1e-4 * grain, self._work, seed, self._clock)
+
+    def _offer(self, run: Run, aim: Aim) -> None:
+        for candidate in run.candidates(self._ranking, aim):
+            self._ranking.keep(candidate)
+
+
+def _between(dice: random.Random, least: float, most: float) -> float:
+    return float(least * (most / least) ** dice.random())
+
+
+def _distinct(runs: list[Run]) -> list[Run]:
+    """Cheapest first. Of those that cost about the same, and so are likely the same, only the cheapest."""
+    kept: list[Run] = []
+    for run in sorted(runs, key=lambda each: each.cost):
+        if not kept or run.cost > kept[-1].cost * (1 + 5e-5):
+            kept.append(run)
+    return kept

@@ -1,0 +1,73 @@
+"""From a request to its upload, and on to a checked order."""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from pathlib import Path
+
+from fastapi import Request
+from python_multipart.multipart import parse_options_header
+
+from partita.basics.errors import InputError, did_you_mean, quoted
+from partita.service.http.bodies import IN_MEMORY_BYTES, Spool, read_body
+from partita.service.http.context import hold, service_of
+from partita.service.http.multipart import MAX_FIELD_BYTES, MultipartReader
+from partita.service.jobs.backend import HeldOrder
+from partita.service.jobs.request_fields import FIELD_NAMES
+from partita.service.jobs.upload import Upload
+from partita.service.store.leases import Lease
+
+_URLENCODED = "application/x-www-form-urlencoded"
+# The tag of its IR version.
+_ONNX_START = b"\x08"
+
+
+@asynccontextmanager
+async def received_order(request: Request) -> AsyncIterator[HeldOrder]:
+    """The partition request in the body, in any of its forms. Its files stay for as long as the block."""
+    for name in request.query_params:
+        # Misspelt too, or a gate would be off in silence.
+        if name in FIELD_NAMES or did_you_mean(name, FIELD_NAMES):
+            message = f"{quoted(name)} is in the URL, and options go in the body: -F NAME=VALUE."
+            raise InputError("bad-parameter", message, name[:200])
+    upload, folder = await received_upload(request)
+    with folder:
+        async with service_of(request).backend.order(upload, folder) as held:
+            yield held
+
+
+async def received_upload(request: Request) -> tuple[Upload, Lease]:
+    raw_type, options = parse_options_header(request.headers.get("content-type"))
+    media_type = raw_type.decode("latin-1").lower()
+    if request.headers.get("content-encoding", "identity").lower() != "identity":
+        raise InputError("unsupported-media-type", "This route takes no Content-Encoding. Send the body as it is.")
+    if media_type not in ("multipart/form-data", "application/json", _URLENCODED, ""):
+        message = f"The body is {quoted(media_type)}. Send multipart/form-data (curl -F) or application/json."
+        raise InputError("unsupported-media-type", message)
+    service = service_of(request)
+    folder = hold(request, service.backend.store.scratch())
+    if media_type != "multipart/form-data":
+        return await _whole_body(request, folder.folder, media_type == _URLENCODED), folder
+    if not options.get(b"boundary"):
+        raise InputError("bad-multipart", "The Content-Type names no boundary. Let your client set that header.")
+    with closing(MultipartReader(options[b"boundary"], folder.folder)) as reader:
+        await read_body(request, service.settings.max_upload, "--max-upload", reader.write)
+        return reader.upload(), folder
+
+
+async def _whole_body(request: Request, folder: Path, urlencoded: bool) -> Upload:
+    limit = min((service_of(request).settings.max_upload, "--max-upload"), (MAX_FIELD_BYTES, "that of a JSON body"))
+    first_byte = b""
+
+    def consume(data: bytes) -> None:
+        nonlocal first_byte
+        first_byte = first_byte or data.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
+        spool.write(data)
+
+    with closing(Spool(IN_MEMORY_BYTES, folder / "body")) as spool:
+        await read_body(request, *limit, consume)
+        if first_byte == _ONNX_START:
+            message = "The body looks like a bare ONNX file. Send it in a form: -F model=@m.onnx."
+            raise InputError("unsupported-media-type", message)
+        # `curl -d @request.json` calls its JSON a form.
+        is_form = not spool.size or (urlencoded and (first_byte.isalnum() or first_byte == b"&"))
+        return Upload(encoding="urlencoded" if is_form else "json", parts=(spool.part("body"),))

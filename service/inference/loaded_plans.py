@@ -1,0 +1,43 @@
+"""A worker's executors, of which it keeps the most recently used. Only workers import this."""
+
+from collections import OrderedDict
+from dataclasses import dataclass
+from pathlib import Path
+
+from partita.basics.errors import InputError
+from partita.bundles.bundle import read_plan
+from partita.execution.executor import Executor
+from partita.planning.plan import Plan
+
+MAX_THREADS = 4096
+
+
+@dataclass(frozen=True, slots=True)
+class _Loaded:
+    executor: Executor
+    bytes: int
+
+
+_loaded: OrderedDict[Path, _Loaded] = OrderedDict()
+
+
+def executor_for(bundle: Path, size: int, most_plans: int, most_bytes: int) -> Executor:
+    """Makes room before it loads. A bundle's size stands for its memory."""
+    if bundle not in _loaded:
+        _check_threads(read_plan(bundle))
+        while _loaded and (
+            len(_loaded) >= most_plans or size + sum(each.bytes for each in _loaded.values()) > most_bytes
+        ):
+            _loaded.popitem(last=False)[1].executor.close()
+        _loaded[bundle] = _Loaded(Executor.open(bundle), size)
+    _loaded.move_to_end(bundle)
+    return _loaded[bundle].executor
+
+
+def _check_threads(plan: Plan) -> None:
+    """Each piece has its own pool, so a devices file could use up the threads of the whole machine."""
+    asked = {instance.name: instance.runtime.threads or 1 for instance in plan.instances}
+    threads = sum(asked[subgraph.device] - 1 for subgraph in plan.subgraphs)
+    if threads > MAX_THREADS:
+        message = f"The plan's pieces ask for {threads:,} threads in all, and the server allows {MAX_THREADS:,}."
+        raise InputError("too-many-threads", f"{message} Lower runtime.threads.", "devices")

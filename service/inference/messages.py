@@ -1,0 +1,89 @@
+"""The protocol's JSON objects."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+
+from partita.bundles.bundle import read_plan
+from partita.planning.plan import Plan, PlannedTensor
+
+DTYPE_BY_DATATYPE = {
+    "BOOL": "bool",
+    **{f"{sign}INT{bits}": f"{sign.lower()}int{bits}" for sign in ("U", "") for bits in (8, 16, 32, 64)},
+    **{f"FP{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    "BF16": "bfloat16",
+    "BYTES": "string",
+}
+DATATYPE_BY_DTYPE = {dtype: datatype for datatype, dtype in DTYPE_BY_DATATYPE.items()}
+VERSION = "1"
+
+_Size = Annotated[StrictInt, Field(ge=0, le=2**40)]
+
+
+class TensorParameters(BaseModel):
+    model_config = ConfigDict(extra="allow")
+
+    binary_data_size: _Size | None = None
+    binary_data: StrictBool | None = None
+
+
+class InferTensor(BaseModel):
+    name: str
+    shape: list[_Size] = Field(max_length=32)
+    datatype: str = Field(json_schema_extra={"enum": list(DTYPE_BY_DATATYPE)})
+    parameters: TensorParameters | None = None
+    data: list[Any] | None = None
+
+
+class WantedOutput(BaseModel):
+    name: str
+    parameters: TensorParameters | None = None
+
+
+class InferRequest(BaseModel):
+    id: str | None = None
+    parameters: dict[str, Any] | None = None
+    inputs: list[InferTensor]
+    outputs: list[WantedOutput] | None = None
+
+
+class InferResponse(BaseModel):
+    model_name: str
+    model_version: str
+    id: str | None = None
+    outputs: list[InferTensor]
+
+
+class TensorMetadata(BaseModel):
+    name: str
+    datatype: str
+    shape: list[int]
+
+
+class ModelMetadata(BaseModel):
+    name: str
+    versions: list[str] = [VERSION]
+    platform: str = "partita"
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+
+
+def model_metadata(bundle: Path) -> ModelMetadata:
+    plan = read_plan(bundle)
+    inputs = [name for name in plan.inputs if name not in plan.fixed_values]
+    return ModelMetadata(
+        name=plan.id, inputs=_tensors(plan, "input", inputs), outputs=_tensors(plan, "output", plan.outputs)
+    )
+
+
+def _tensors(plan: Plan, role: str, names: list[str]) -> list[TensorMetadata]:
+    known = {tensor.name: tensor for tensor in plan.tensors if tensor.role == role}
+    return [_described(known[name]) for name in dict.fromkeys(names)]
+
+
+def _described(tensor: PlannedTensor) -> TensorMetadata:
+    datatype = DATATYPE_BY_DTYPE.get(tensor.dtype or "") if tensor.kind in ("tensor", "optional") else None
+    # The protocol has no way to write an unknown rank.
+    shape = [-1] if tensor.shape is None else [size if isinstance(size, int) else -1 for size in tensor.shape]
+    return TensorMetadata(name=tensor.name, datatype=datatype or "INVALID", shape=shape)

@@ -1,0 +1,118 @@
+"""Tensors between NumPy and the protocol: as JSON lists, or as the binary extension's little-endian bytes."""
+
+import math
+import struct
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from partita.basics.errors import InputError, did_you_mean, quoted
+from partita.service.inference.messages import DATATYPE_BY_DTYPE, DTYPE_BY_DATATYPE, InferTensor, TensorMetadata
+
+_LENGTH = struct.Struct("<I")
+_SPECIAL_DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "BYTES": object}
+_JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
+
+
+def to_array(tensor: InferTensor, binary: memoryview | None) -> NDArray[Any]:
+    if tensor.datatype not in DTYPE_BY_DATATYPE:
+        hint = did_you_mean(tensor.datatype, DTYPE_BY_DATATYPE)
+        raise _wrong(tensor, f"has the unknown datatype {quoted(tensor.datatype)}.{hint}")
+    if (binary is None) == (tensor.data is None):
+        raise _wrong(tensor, "needs either data or a binary_data_size.")
+    dtype = _dtype(tensor.datatype)
+    flat = _from_json(tensor, dtype) if binary is None else _from_binary(tensor, dtype, binary)
+    if flat.size != math.prod(tensor.shape):
+        raise _wrong(tensor, f"has {flat.size:,} values, and its shape takes {math.prod(tensor.shape):,}.")
+    try:
+        return flat.reshape(tensor.shape)
+    except ValueError:
+        raise _wrong(tensor, "has a shape that is too large.") from None
+
+
+def from_raw(inputs: list[TensorMetadata], body: bytes) -> dict[str, NDArray[Any]]:
+    """The feed of a request that has no JSON. The body's length gives the one dimension that may be open."""
+    if len(inputs) != 1 or inputs[0].shape.count(-1) > 1 or inputs[0].datatype not in DTYPE_BY_DATATYPE:
+        raise InputError(
+            "bad-input",
+            "With an Inference-Header-Content-Length of 0, the model must have one input: a tensor with at most one "
+            "open dimension. Describe the inputs in JSON.",
+        )
+    name, datatype, shape = inputs[0].name, inputs[0].datatype, inputs[0].shape
+    if datatype == "BYTES":
+        count, body = 1, _LENGTH.pack(len(body)) + body
+    else:
+        count = len(body) // _dtype(datatype).itemsize
+    open_size = max(count // (abs(math.prod(shape)) or 1), 1)
+    tensor = InferTensor(name=name, datatype=datatype, shape=[open_size if size == -1 else size for size in shape])
+    return {name: to_array(tensor, memoryview(body))}
+
+
+def _dtype(datatype: str) -> np.dtype[Any]:
+    dtype: np.dtype[Any] = np.dtype(_SPECIAL_DTYPES.get(datatype, DTYPE_BY_DATATYPE[datatype]))
+    return dtype
+
+
+def _from_json(tensor: InferTensor, dtype: np.dtype[Any]) -> NDArray[Any]:
+    values: list[Any] = tensor.data or []
+    while values and (types := set(map(type, values))) == {list}:
+        if len(set(map(len, values))) > 1:
+            raise _wrong(tensor, "has rows of different lengths.")
+        values = [value for row in values for value in row]
+    # NumPy would turn 1.5 into an integer, and "1" into a number.
+    if values and not types <= _JSON_TYPES.get(dtype.kind, {int, float}):
+        raise _wrong(tensor, f"holds values that are not {tensor.datatype}.")
+    try:
+        with np.errstate(over="raise"):
+            return np.array(values, dtype)
+    except (OverflowError, FloatingPointError, TypeError):
+        raise _wrong(tensor, f"holds a number outside the range of {tensor.datatype}.") from None
+
+
+def _from_binary(tensor: InferTensor, dtype: np.dtype[Any], binary: memoryview) -> NDArray[Any]:
+    if dtype.kind == "O":
+        return np.array(_strings(tensor, binary), object)
+    if len(binary) % dtype.itemsize:
+        raise _wrong(tensor, f"has {len(binary):,} bytes, which is no whole number of {tensor.datatype} values.")
+    if dtype.kind == "b":
+        return np.frombuffer(binary, np.uint8).astype(bool)
+    # The JSON before it may have any length, and kernels expect aligned memory.
+    return np.frombuffer(binary, dtype).copy()
+
+
+def _strings(tensor: InferTensor, binary: memoryview) -> list[str]:
+    strings, end = [], 0
+    try:
+        while end < len(binary):
+            start = end + _LENGTH.size
+            end = start + _LENGTH.unpack_from(binary, end)[0]
+            strings.append(str(binary[start:end], "utf-8"))
+    except (struct.error, UnicodeDecodeError):
+        end = -1
+    if end != len(binary):
+        raise _wrong(tensor, "should hold UTF-8 strings, each after its length in 4 bytes.")
+    return strings
+
+
+def from_array(name: str, value: Any, binary: bool) -> tuple[dict[str, Any], bytes]:
+    """An output's JSON object, and the bytes that follow the JSON for it."""
+    is_array = isinstance(value, np.ndarray)
+    datatype = is_array and DATATYPE_BY_DTYPE.get("string" if value.dtype.kind in "OU" else value.dtype.name)
+    if not datatype:
+        what = f"of type {value.dtype.name}" if is_array else "not a tensor"
+        message = f"The output {quoted(name)} is {what}, which the protocol can't carry. List the others in outputs."
+        raise InputError("bad-output", message, "outputs")
+    described = {"name": name, "datatype": datatype, "shape": list(value.shape)}
+    if not binary:
+        return described | {"data": value.ravel().tolist()}, b""
+    if datatype == "BYTES":
+        data = b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, value.ravel().tolist()))
+    else:
+        data = value.tobytes()
+    return described | {"parameters": {"binary_data_size": len(data)}}, data
+
+
+def _wrong(tensor: InferTensor, fault: str) -> InputError:
+    return InputError("bad-input", f"The input {quoted(tensor.name)} {fault}", "inputs")

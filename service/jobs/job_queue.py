@@ -1,0 +1,168 @@
+"""Partition requests that outlive their connection, and the server too.
+
+A job's upload is published in the store before the job is accepted, and deleted after its end is recorded.
+So each upload found at start-up is a job to run again.
+"""
+
+import asyncio
+import json
+import logging
+import secrets
+import sqlite3
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import UTC, datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from partita.analysis.gates.gate_checks import GateResult
+from partita.basics.errors import InputError, PartitaError, quoted
+from partita.service.jobs.backend import Backend, HeldOrder
+from partita.service.jobs.problem_details import ProblemDetails, failed_gates, problem_of
+from partita.service.jobs.shared_work import Published, publish
+from partita.service.jobs.upload import Upload
+from partita.service.store.ended_jobs import KEEP_DAYS, end_of, record_end
+from partita.service.store.entries import Entry
+from partita.service.store.leases import Lease
+from partita.service.workers.pool import queue_full
+
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+_REQUEST_FILE = "request.json"
+_log = logging.getLogger("partita")
+
+
+class Job(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    id: str
+    state: State = "queued"
+    stage: str | None = None
+    """What a running job is doing: "reading", "planning", "writing"..."""
+    done: float | None = None
+    """The share of that stage that is done, where it is known."""
+    created: datetime
+    ended: datetime | None = None
+    plan_id: str | None = None
+    """Set if it succeeded, and also if only a gate failed."""
+    gates: list[GateResult] = []
+    problem: ProblemDetails | None = None
+    """Why it failed."""
+
+    def report(self, stage: str, done: float | None) -> None:
+        if stage != "queued" and self.ended is None:
+            self.state, self.stage, self.done = "running", stage, done
+
+
+class Jobs:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self._store = backend.store
+        self._unrecorded: dict[str, Job] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._arriving = 0
+
+    def unfinished(self) -> list[Job]:
+        return [job for job in self._unrecorded.values() if job.ended is None]
+
+    def get(self, job_id: str) -> Job:
+        if job_id in self._unrecorded:
+            return self._unrecorded[job_id]
+        record = end_of(self._store.database, job_id)
+        if record is None:
+            message = f"There is no job {quoted(job_id, 80)}. A job is kept for {KEEP_DAYS} days after its end."
+            raise InputError("job-not-found", message)
+        return Job.model_validate_json(record)
+
+    async def submit(self, held: HeldOrder) -> Job:
+        planners = self._backend.planners
+        if len(self._tasks) + self._arriving >= planners.size + planners.queue:
+            raise queue_full()
+        order = held.order
+        self._arriving += 1
+        try:
+            order.folder.mkdir(exist_ok=True)
+            await asyncio.to_thread((order.folder / _REQUEST_FILE).write_text, order.upload.model_dump_json(), "utf-8")
+            about = json.dumps({"model": order.stored_model})
+            entry, lease, _ = await publish(self._store, "jobs", secrets.token_hex(16), order.folder, about)
+            return self._start(entry, lease)
+        finally:
+            self._arriving -= 1
+
+    def resume(self) -> None:
+        for entry in reversed(self._store.newest("jobs")):
+            if end_of(self._store.database, entry.id) is not None:
+                self._store.delete("jobs", entry.id)
+            elif found := self._store.open("jobs", entry.id):
+                self._start(*found)
+
+    def _start(self, entry: Entry, upload: Lease) -> Job:
+        job = self._unrecorded[entry.id] = Job(id=entry.id, created=datetime.fromtimestamp(entry.created, UTC))
+        # Held from now, or it could be evicted before the task's first step.
+        model = self._store.open("models", entry.facts()["model"] or "")
+
+        def release(_: object) -> None:
+            del self._tasks[job.id]
+            upload.close()
+            if model:
+                model[1].close()
+
+        self._tasks[job.id] = asyncio.create_task(self._run(job, upload))
+        self._tasks[job.id].add_done_callback(release)
+        return job
+
+    async def _run(self, job: Job, folder: Lease) -> None:
+        try:
+            upload = Upload.model_validate_json((folder.folder / _REQUEST_FILE).read_bytes())
+            async with self._backend.order(upload, folder, admitted=True) as held:
+                plan, bundle, _ = await self._plan(job, held)
+                with bundle:
+                    job.gates = await self._backend.judge(held.order, bundle)
+            job.plan_id = plan.id
+            job.problem = failed_gates(plan.id, job.gates)
+        except Exception as error:
+            job.problem = problem_of(error, self._store.root)
+        await self._end(job, "failed" if job.problem else "succeeded")
+
+    async def _plan(self, job: Job, held: HeldOrder) -> Published:
+        while True:
+            try:
+                return await self._backend.plan(held, job.report, admitted=True)
+            except PartitaError as error:
+                # It had joined a request that was turned away. The job itself has a place in the queue.
+                if error.code != "queue-full":
+                    raise
+                await asyncio.sleep(0.01)
+
+    async def _end(self, job: Job, state: State) -> None:
+        job.state, job.stage, job.done, job.ended = state, None, None, datetime.now(UTC)
+        _log.info("job ended", extra={"fields": {"job": job.id, "state": state, "plan": job.plan_id}})
+        # On a full disk the end stays in memory, and a restart runs the job again.
+        with suppress(sqlite3.OperationalError):
+            await asyncio.to_thread(record_end, self._store.database, job.id, job.model_dump_json())
+            del self._unrecorded[job.id]
+            await asyncio.to_thread(self._store.delete, "jobs", job.id)
+
+    async def cancel(self, job_id: str) -> Job:
+        """A job that has ended stays as it is."""
+        job = self.get(job_id)
+        if job.ended is None:
+            if job_id in self._tasks:
+                self._tasks[job_id].cancel()
+            await self._end(job, "cancelled")
+        return job
+
+    def pause_queued(self) -> None:
+        """Leaves the jobs that have not started to the next start-up."""
+        for job_id, task in self._tasks.items():
+            if job_id in self._unrecorded and self._unrecorded[job_id].state == "queued":
+                task.cancel()
+
+    async def drain(self, out_of_time: Callable[[], bool]) -> None:
+        """Lets running jobs end. Those that take too long run again after a restart."""
+        self.pause_queued()
+        while self._tasks:
+            if out_of_time():
+                for task in self._tasks.values():
+                    task.cancel()
+            await asyncio.wait(self._tasks.values(), timeout=0.1)

@@ -1,0 +1,53 @@
+"""What a planning worker does with an order, and what the server keeps about the result."""
+
+from pathlib import Path
+
+from pydantic import BaseModel, ConfigDict
+
+from partita.api.request import partition_into
+from partita.bundles.plan_file import files_of
+from partita.planning.inputs.plan_options import Objective
+from partita.planning.plan import Predicted
+from partita.service.jobs.orders import Order
+from partita.service.workers.worker import report_progress
+
+WARM_MODULES = (__name__, "partita.modelgraph.onnx_model.onnx_reader")
+
+
+class PlanOutline(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    model_name: str
+    """The uploaded file's name, if it had one."""
+    partitioner: str
+    objective: Objective
+    instances: list[str]
+    subgraphs: int
+    predicted: Predicted
+    runnable: bool
+    """False for a JSON graph."""
+
+
+class PlanFacts(BaseModel):
+    """Kept in the index, so that listing and downloading never read a plan."""
+
+    outline: PlanOutline
+    subgraph_files: list[str | None]
+    files: list[str]
+
+
+def plan_order(order: Order, folder: Path) -> tuple[str, str]:
+    """Makes `folder`, with the bundle in it. Gives the plan's id, and its `PlanFacts` as JSON."""
+    folder.mkdir()
+    plan = partition_into(order.request(), folder, report_progress)
+    outline = PlanOutline(
+        model_name=order.model_name,
+        partitioner=plan.partitioner,
+        objective=plan.objective,
+        instances=[instance.name for instance in plan.instances],
+        subgraphs=len(plan.subgraphs),
+        predicted=plan.predicted,
+        runnable=all(subgraph.file for subgraph in plan.subgraphs),
+    )
+    pieces = [subgraph.file for subgraph in plan.subgraphs]
+    return plan.id, PlanFacts(outline=outline, subgraph_files=pieces, files=files_of(plan)).model_dump_json()

@@ -1,0 +1,100 @@
+"""Explains a stored plan, advises on it, sets it against another, and compares the partitioners on a model."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Query, Request, Response
+from pydantic import BaseModel
+
+from partita.analysis.advice.advisor import MAX_REPLANS, advise
+from partita.analysis.comparison import Comparison
+from partita.analysis.diffs.plan_diff import Difference, diff_plans
+from partita.analysis.plain_text import advice_text, comparison_text, difference_text, explanation_text, nodes_text
+from partita.analysis.reasons.node_reasons import explain_plan
+from partita.analysis.results import Advice, Explanation
+from partita.api.compare import compare_strategies
+from partita.basics.errors import InputError
+from partita.bundles.opened_plan import open_plan
+from partita.service.http.context import held_plan, service_of
+from partita.service.http.error_replies import WORK_FAULTS, problems
+from partita.service.http.negotiation import preferred
+from partita.service.http.openapi import PARTITION_BODY
+from partita.service.http.received_orders import received_order
+from partita.service.jobs.orders import Order
+from partita.service.workers.worker import report_progress
+
+router = APIRouter(prefix="/v1", tags=["analysis"])
+
+_JSON, _TEXT = "application/json", "text/plain"
+_Node = Annotated[str | None, Query(max_length=4096, description="Only this node, operator or glob over names.")]
+_Replan = Annotated[int | None, Query(ge=0, le=MAX_REPLANS, description="How many changes get a full search.")]
+
+
+def _replies(model: type[BaseModel], *faults: int) -> dict[str, Any]:
+    found = {
+        "description": "With `Accept: text/plain`, the command's text.",
+        "content": {_TEXT: {"schema": {"type": "string"}}},
+    }
+    return {"response_model": model, "responses": {200: found, **problems(*WORK_FAULTS, *faults)}}
+
+
+def _wants_text(request: Request) -> bool:
+    return preferred(request.headers.get("accept", ""), (_JSON, _TEXT)) == _TEXT
+
+
+def _reply(request: Request, body: str) -> Response:
+    return Response(body, headers={"Vary": "Accept"}, media_type=_TEXT if _wants_text(request) else _JSON)
+
+
+@router.get("/partitions/{plan_id}/explanation", **_replies(Explanation, 404))
+async def get_explanation(request: Request, plan_id: str, node: _Node = None) -> Response:
+    """For each node and each device that didn't get it: why not. Also grouped by cause."""
+    folder, readers = held_plan(request, plan_id)[1].folder, service_of(request).backend.readers
+    return _reply(request, await readers.run(_explained, folder, node, _wants_text(request)))
+
+
+@router.get("/partitions/{plan_id}/advice", **_replies(Advice, 404))
+async def get_advice(request: Request, plan_id: str, replan: _Replan = None) -> Response:
+    """What would make the plan better, and by how much."""
+    folder, planners = held_plan(request, plan_id)[1].folder, service_of(request).backend.planners
+    return _reply(request, await planners.run(_advised, folder, replan, _wants_text(request)))
+
+
+@router.get("/partitions/{plan_id}/diff/{other_id}", **_replies(Difference, 404))
+async def get_difference(request: Request, plan_id: str, other_id: str) -> Response:
+    """Which nodes moved from the first plan to the other, and what that cost."""
+    before, after = (held_plan(request, each)[1].folder for each in (plan_id, other_id))
+    return _reply(request, await service_of(request).backend.readers.run(_diffed, before, after, _wants_text(request)))
+
+
+@router.post("/comparisons", openapi_extra=PARTITION_BODY, **_replies(Comparison))
+async def compare(request: Request) -> Response:
+    """Runs every partitioner on the model of a partition request. It stores nothing."""
+    async with received_order(request) as held:
+        return _reply(
+            request, await service_of(request).backend.planners.run(_compared, held.order, _wants_text(request))
+        )
+
+
+def _explained(bundle: Path, node: str | None, as_text: bool) -> str:
+    explanation = explain_plan(open_plan(bundle), node)
+    if not as_text:
+        return explanation.model_dump_json()
+    return (explanation_text if node is None else nodes_text)(explanation, True)
+
+
+def _advised(bundle: Path, replan: int | None, as_text: bool) -> str:
+    advice = advise(open_plan(bundle), report_progress, replan)
+    return advice_text(advice, True) if as_text else advice.model_dump_json()
+
+
+def _diffed(before: Path, after: Path, as_text: bool) -> str:
+    difference = diff_plans(open_plan(before), open_plan(after))
+    return difference_text(difference, True) if as_text else difference.model_dump_json()
+
+
+def _compared(order: Order, as_text: bool) -> str:
+    if order.has_gates:
+        raise InputError("bad-option", "A comparison checks no gates. Leave them out, or POST to /v1/partitions.")
+    comparison = compare_strategies(order.request(), progress=report_progress)
+    return comparison_text(comparison) if as_text else comparison.model_dump_json()

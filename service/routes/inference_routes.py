@@ -1,0 +1,136 @@
+"""The Open Inference Protocol over HTTP, with Triton's binary tensor extension. A model's name is a plan's id."""
+
+from contextlib import closing
+from importlib.metadata import version as installed_version
+from typing import Any
+
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel
+
+from partita.basics.errors import InputError, quoted
+from partita.service.http.bodies import IN_MEMORY_BYTES, Spool, read_body
+from partita.service.http.context import held_plan, hold, service_of
+from partita.service.http.downloads import file_reply
+from partita.service.http.error_replies import WORK_FAULTS, problems
+from partita.service.http.negotiation import preferred
+from partita.service.http.openapi import INFER_BODY
+from partita.service.inference.codings import CODINGS, IDENTITY
+from partita.service.inference.infer_task import InferenceCall, infer
+from partita.service.inference.messages import VERSION, InferResponse, ModelMetadata, model_metadata
+from partita.service.jobs.backend import plan_bytes
+from partita.service.store.entries import Entry
+from partita.service.store.leases import Lease
+
+public = APIRouter(prefix="/v2", tags=["inference"])
+router = APIRouter(prefix="/v2", tags=["inference"])
+
+_JSON_LENGTH = "Inference-Header-Content-Length"
+_BINARY = "application/octet-stream"
+_INFER_REPLIES: dict[int | str, dict[str, Any]] = {
+    200: {"description": "The outputs.", "content": {_BINARY: {}}},
+    **problems(*WORK_FAULTS),
+}
+
+
+class ServerMetadata(BaseModel):
+    name: str = "partita"
+    version: str = installed_version("partita")
+    extensions: list[str] = ["binary_tensor_data"]
+
+
+@public.get("/health/live")
+async def server_live() -> dict[str, bool]:
+    """200 while the server runs."""
+    return {"live": True}
+
+
+@public.get("/health/ready")
+async def server_ready() -> dict[str, bool]:
+    """200 when the server can serve."""
+    return {"ready": True}
+
+
+@router.get("")
+async def server_metadata() -> ServerMetadata:
+    """The server's version and extensions."""
+    return ServerMetadata()
+
+
+@router.get("/models/{plan_id}", responses=problems(400, 404, 503))
+@router.get("/models/{plan_id}/versions/{version}", include_in_schema=False)
+async def describe_model(request: Request, plan_id: str) -> ModelMetadata:
+    """The inputs and outputs. -1 is a dimension of any size."""
+    bundle = _runnable(request, plan_id)[1]
+    return await service_of(request).backend.read(plan_bytes(bundle), model_metadata, bundle.folder)
+
+
+@router.get("/models/{plan_id}/ready", responses=problems(400, 404))
+@router.get("/models/{plan_id}/versions/{version}/ready", include_in_schema=False)
+async def model_ready(request: Request, plan_id: str) -> dict[str, str | bool]:
+    """200 if the plan is stored and can be run. Its first inference loads it."""
+    return {"name": _runnable(request, plan_id)[0].id, "ready": True}
+
+
+@router.post(
+    "/models/{plan_id}/infer", response_model=InferResponse, responses=_INFER_REPLIES, openapi_extra=INFER_BODY
+)
+@router.post("/models/{plan_id}/versions/{version}/infer", include_in_schema=False)
+async def run_model(request: Request, plan_id: str) -> Response:
+    """Runs the plan. Tensors are JSON or binary, and bodies may be compressed with gzip or deflate."""
+    service = service_of(request)
+    settings, runners = service.settings, service.backend.runners
+    plan, bundle = _runnable(request, plan_id)
+    coding, json_bytes = _coding(request), _json_bytes(request)
+    scratch = hold(request, service.backend.store.scratch()).folder
+    with closing(Spool(IN_MEMORY_BYTES, scratch / "body")) as spool:
+        await read_body(request, settings.max_tensors, "--max-tensors", spool.write)
+        body = spool.part("body")
+    accepted = request.headers.get("accept-encoding", "")
+    reply_coding = preferred(accepted, CODINGS)
+    call = InferenceCall(
+        bundle=bundle.folder,
+        bundle_bytes=plan.bytes,
+        body=scratch / body.file if body.file else body.content,
+        json_bytes=json_bytes,
+        coding=coding,
+        json_reply_coding=reply_coding,
+        # Raw floats hardly shrink, and HTTP libraries list every coding that they know without being asked.
+        binary_reply_coding=IDENTITY if "," in accepted and ";" not in accepted else reply_coding,
+        spill=scratch,
+        max_bytes=settings.max_tensors,
+        most_plans=settings.loaded_plans,
+        most_plan_bytes=runners.caps.memory_bytes // 3,
+    )
+    answer = await runners.run(infer, call, affinity=plan.id)
+    headers = {} if answer.coding == IDENTITY else {"Content-Encoding": answer.coding}
+    if answer.json_bytes is not None:
+        headers[_JSON_LENGTH] = str(answer.json_bytes)
+    media_type = "application/json" if answer.json_bytes is None else _BINARY
+    if isinstance(answer.body, bytes):
+        return Response(answer.body, 200, headers, media_type)
+    return file_reply(answer.body, 200, media_type, headers)
+
+
+def _runnable(request: Request, plan_id: str) -> tuple[Entry, Lease]:
+    plan, bundle = held_plan(request, plan_id)
+    if request.path_params.get("version", VERSION) != VERSION:
+        raise InputError("not-found", f"A plan never changes, so its only version is {VERSION}.")
+    if not plan.facts()["outline"]["runnable"]:
+        raise InputError("not-runnable", "The plan is of a JSON graph, which can't be run. Partition an ONNX model.")
+    return plan, bundle
+
+
+def _coding(request: Request) -> str:
+    coding = request.headers.get("content-encoding", IDENTITY).strip().lower()
+    if coding not in CODINGS:
+        raise InputError(
+            "unsupported-media-type", f"Can't read the Content-Encoding {quoted(coding)}. Use gzip or deflate."
+        )
+    return coding
+
+
+def _json_bytes(request: Request) -> int | None:
+    text = request.headers.get(_JSON_LENGTH)
+    if text is not None and not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise InputError("bad-input", f"{_JSON_LENGTH} should be a number of bytes, not {quoted(text)}.")
+    return None if text is None else int(text)

@@ -1,0 +1,46 @@
+"""Follows and cancels jobs."""
+
+from fastapi import APIRouter, Request, Response
+
+from partita.basics.errors import InputError
+from partita.service.http.context import held_plan, service_of
+from partita.service.http.error_replies import WORK_FAULTS, problem_reply, problems
+from partita.service.http.plan_replies import PLAN_CONTENT, plan_reply
+from partita.service.jobs.job_queue import Job
+
+router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
+
+
+@router.get("")
+async def list_jobs(request: Request) -> list[Job]:
+    """The jobs that have not ended, oldest first."""
+    return service_of(request).jobs.unfinished()
+
+
+@router.get("/{job_id}", responses=problems(404))
+async def get_job(request: Request, job_id: str) -> Job:
+    """A job's progress, or how it ended."""
+    return service_of(request).jobs.get(job_id)
+
+
+@router.delete("/{job_id}", responses=problems(404))
+async def cancel_job(request: Request, job_id: str) -> Job:
+    """Stops its work, unless another request waits for the same plan. A job that has ended stays as it is."""
+    return await service_of(request).jobs.cancel(job_id)
+
+
+@router.get(
+    "/{job_id}/result",
+    response_class=Response,
+    responses={200: {"description": "The plan.", "content": PLAN_CONTENT}, **problems(409, *WORK_FAULTS)},
+)
+async def get_job_result(request: Request, job_id: str) -> Response:
+    """What the request would have answered without `Prefer: respond-async`."""
+    job = service_of(request).jobs.get(job_id)
+    if job.state == "cancelled":
+        raise InputError("job-cancelled", "The job was cancelled. Send the request again.")
+    if job.plan_id:
+        return await plan_reply(request, job.plan_id, held_plan(request, job.plan_id)[1], job.gates)
+    if job.problem:
+        return problem_reply(request, job.problem)
+    raise InputError("job-not-ended", f"The job is {job.state}. Poll /v1/jobs/{job.id} until it has ended.")

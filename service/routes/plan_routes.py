@@ -1,0 +1,137 @@
+"""Makes, lists, serves and deletes plans."""
+
+import asyncio
+import hashlib
+import re
+from datetime import datetime
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Path, Request, Response
+from pydantic import BaseModel
+
+from partita.basics.errors import InputError, did_you_mean, quoted
+from partita.service.http.context import held_plan, hold, service_of
+from partita.service.http.downloads import download
+from partita.service.http.error_replies import WORK_FAULTS, problems
+from partita.service.http.openapi import PARTITION_BODY
+from partita.service.http.pages import Before, Limit, page_of, stored
+from partita.service.http.plan_replies import PLAN_CONTENT, plan_reply
+from partita.service.http.received_orders import received_order
+from partita.service.jobs.backend import ZIP_FILE, missing
+from partita.service.jobs.job_queue import Job
+from partita.service.jobs.plan_task import PlanOutline
+
+router = APIRouter(prefix="/v1/partitions", tags=["plans"])
+
+_BINARY = "application/octet-stream"
+_RESPOND_ASYNC = re.compile(r"(^|,)\s*respond-async\s*($|[,;])", re.IGNORECASE)
+_PREFER = {
+    "name": "Prefer",
+    "in": "header",
+    "description": "`respond-async` asks for a job, in place of waiting for the plan.",
+    "schema": {"type": "string"},
+}
+
+
+class StoredPlan(PlanOutline):
+    id: str
+    bytes: int
+    created: datetime
+
+
+class PlanPage(BaseModel):
+    items: list[StoredPlan]
+    next: str | None
+
+
+def _file(media_type: str) -> dict[int | str, dict[str, Any]]:
+    content = {media_type: {"schema": {"type": "string", "format": "binary"}}}
+    return {
+        200: {"description": "The file.", "content": content},
+        206: {"description": "The part that `Range` asked for.", "content": content},
+        304: {"description": "`If-None-Match` has its ETag."},
+        **problems(404, 416),
+    }
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_class=Response,
+    openapi_extra={**PARTITION_BODY, "parameters": [_PREFER]},
+    responses={
+        **problems(*WORK_FAULTS),
+        200: {"description": "The plan, which existed.", "content": PLAN_CONTENT},
+        201: {"description": "The plan, now stored.", "content": PLAN_CONTENT},
+        202: {"description": "A job, at `Location`.", "model": Job},
+    },
+)
+async def partition(request: Request) -> Response:
+    """Splits a model between devices. `Accept` chooses the plan, its table, or the gates as JUnit or Markdown."""
+    service = service_of(request)
+    async with received_order(request) as held:
+        if _RESPOND_ASYNC.search(",".join(request.headers.getlist("prefer"))):
+            job = await service.jobs.submit(held)
+            headers = {"Location": f"/v1/jobs/{job.id}", "Preference-Applied": "respond-async", "Retry-After": "1"}
+            return Response(job.model_dump_json(), 202, headers, "application/json")
+        plan, bundle, created = await service.backend.plan(held)
+        gates = await service.backend.judge(held.order, hold(request, bundle))
+        return await plan_reply(request, plan.id, bundle, gates, 201 if created else 200)
+
+
+@router.get("", responses=problems(400))
+async def list_plans(request: Request, limit: Limit = 50, before: Before = None) -> PlanPage:
+    """The stored plans, newest first."""
+    entries, following = page_of(request, "plans", limit, before)
+    items = [StoredPlan(id=entry.id, **stored(entry), **entry.facts()["outline"]) for entry in entries]
+    return PlanPage(items=items, next=following)
+
+
+@router.get(
+    "/{plan_id}",
+    response_class=Response,
+    responses={**_file("application/json"), 200: {"description": "The plan.", "content": PLAN_CONTENT}},
+)
+async def get_plan(request: Request, plan_id: str) -> Response:
+    """The bundle's `plan.json`. With `Accept: text/plain`, its table."""
+    return await plan_reply(request, plan_id, held_plan(request, plan_id)[1], [])
+
+
+@router.delete("/{plan_id}", status_code=204, responses=problems(404, 507))
+async def delete_plan(request: Request, plan_id: str) -> None:
+    """Downloads and inferences that are under way still finish."""
+    if not await asyncio.to_thread(service_of(request).backend.store.delete, "plans", plan_id):
+        raise missing("plan", plan_id, "There is nothing to delete.")
+
+
+@router.get("/{plan_id}/bundle", response_class=Response, responses={**_file("application/zip"), **problems(507)})
+async def get_bundle(request: Request, plan_id: str) -> Response:
+    """The bundle as a zip, which `partita run` opens as it is."""
+    zipped = hold(request, await service_of(request).backend.zip_of(*held_plan(request, plan_id)))
+    return download(request, zipped.folder / ZIP_FILE, "application/zip", f"{plan_id}-zip", f"{plan_id}.zip")
+
+
+@router.get("/{plan_id}/subgraphs/{number}", response_class=Response, responses={**_file(_BINARY), **problems(400)})
+async def get_subgraph(request: Request, plan_id: str, number: Annotated[int, Path(ge=0)]) -> Response:
+    """One subgraph's ONNX file. The first is number 0."""
+    plan, bundle = held_plan(request, plan_id)
+    files = plan.facts()["subgraph_files"]
+    if number >= len(files):
+        raise InputError("file-not-found", f"The plan has {len(files):,} subgraphs, and the first is number 0.")
+    if files[number] is None:
+        raise InputError("file-not-found", "The plan is of a JSON graph, so its subgraphs have no files.")
+    return download(request, bundle.folder / files[number], _BINARY, _tag(plan_id, files[number]), files[number])
+
+
+@router.get("/{plan_id}/files/{name}", response_class=Response, responses=_file(_BINARY))
+async def get_file(request: Request, plan_id: str, name: str) -> Response:
+    """One of the plan's `data_files`, or any other file of its bundle."""
+    plan, bundle = held_plan(request, plan_id)
+    files = plan.facts()["files"]
+    if name not in files:
+        raise InputError("file-not-found", f"The bundle has no file {quoted(name)}.{did_you_mean(name, files)}")
+    return download(request, bundle.folder / name, _BINARY, _tag(plan_id, name), name)
+
+
+def _tag(plan_id: str, name: str) -> str:
+    return f"{plan_id}-{hashlib.sha256(name.encode()).hexdigest()[:16]}"

@@ -1,0 +1,64 @@
+"""A stored plan's report, and its graph as DOT."""
+
+from pathlib import Path
+from typing import Annotated
+
+from fastapi import APIRouter, Query, Request, Response
+
+from partita.analysis.report.assets import policy
+from partita.service.http.context import held_plan, service_of
+from partita.service.http.error_replies import problems
+
+router = APIRouter(prefix="/v1/partitions", tags=["plans"])
+
+_DOT = "text/vnd.graphviz"
+_KEPT_BYTES = 32 << 20
+# By plan and title, the least recently read first. Advice plans again, which is too slow for each look.
+_kept: dict[tuple[str, str], bytes] = {}
+
+
+@router.get(
+    "/{plan_id}/report",
+    response_class=Response,
+    responses={200: {"description": "The report.", "content": {"text/html": {}}}, **problems(400, 404, 422, 503)},
+)
+async def get_report(request: Request, plan_id: str) -> Response:
+    """One self-contained HTML file: the verdict, advice, timeline, subgraphs, memory, and each node's reasons."""
+    plan, bundle = held_plan(request, plan_id)
+    title = plan.facts()["outline"]["model_name"]
+    report = _kept.pop((plan.id, title), None)
+    report = report or await service_of(request).backend.planners.run(_html, bundle.folder, title)
+    _kept[plan.id, title] = report
+    while sum(map(len, _kept.values())) > _KEPT_BYTES:
+        del _kept[next(iter(_kept))]
+    # The sandbox gives it an origin of its own, away from the page's token.
+    headers = {"Content-Security-Policy": f"{policy()}; sandbox allow-scripts"}
+    return Response(report, headers=headers, media_type="text/html")
+
+
+@router.get(
+    "/{plan_id}/dot",
+    response_class=Response,
+    responses={200: {"description": "The graph.", "content": {_DOT: {}}}, **problems(400, 404, 422, 503)},
+)
+async def get_dot(
+    request: Request,
+    plan_id: str,
+    nodes: Annotated[bool, Query(description="Every node, in a cluster for its subgraph.")] = False,
+) -> Response:
+    """The graph of subgraphs, for Graphviz."""
+    bundle = held_plan(request, plan_id)[1]
+    return Response(await service_of(request).backend.readers.run(_dot, bundle.folder, nodes), media_type=_DOT)
+
+
+def _html(bundle: Path, title: str) -> bytes:
+    from partita.analysis.report.document import report_html
+    from partita.service.workers.worker import report_progress
+
+    return report_html(bundle, title, report_progress)
+
+
+def _dot(bundle: Path, nodes: bool) -> bytes:
+    from partita.analysis.report.dot import plan_dot
+
+    return plan_dot(bundle, nodes)

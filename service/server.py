@@ -1,0 +1,127 @@
+"""Listens, serves until SIGTERM or Ctrl-C, and then drains."""
+
+import asyncio
+import ipaddress
+import signal
+import socket
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager
+
+import uvicorn
+
+from partita.basics.errors import InputError, quoted
+from partita.service.app import build_app
+from partita.service.http.context import Service
+from partita.service.http.logs import log, log_as_json
+from partita.service.http.metrics import Metrics
+from partita.service.http.protocol import PlainHttp
+from partita.service.jobs.backend import Backend
+from partita.service.jobs.job_queue import Jobs
+from partita.service.jobs.orders import Limits
+from partita.service.jobs.plan_task import WARM_MODULES
+from partita.service.settings import Settings
+from partita.service.store.entries import Store
+from partita.service.workers.pool import Pool
+from partita.service.workers.process import Caps, usable_memory
+
+# Above the minute for which load balancers keep an idle connection, so that they close it first.
+_KEEP_ALIVE_S = 75
+# Reading is quick, and comes before the check for a stored or running plan, which a short --queue must not block.
+_READING_QUEUE = 256
+# Enough that a few long zips or syncs leave some for everyone else.
+_DISK_THREADS = 32
+
+
+def serve(settings: Settings) -> None:
+    with listen(settings) as listener, closing(Store(settings.data_dir, settings.max_store)) as store:
+        log_as_json(settings.log_level)
+        asyncio.run(_serve(settings, listener, store))
+
+
+def listen(settings: Settings) -> socket.socket:
+    where = f"{quoted(settings.host)}, port {settings.port}"
+    try:
+        found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        if not (ipaddress.ip_address(address[0]).is_loopback or settings.token or settings.allow_anonymous):
+            raise InputError(
+                "no-token",
+                f"Other machines could reach {where}, and there is no token. Set PARTITA_TOKEN to a secret, "
+                "or pass --allow-anonymous (PARTITA_ALLOW_ANONYMOUS=1) to let anyone in.",
+            )
+        both_families = address[0] == "::" and socket.has_dualstack_ipv6()
+        listener = socket.create_server(address, family=family, dualstack_ipv6=both_families)
+        # With the protocol named, asyncio turns Nagle's algorithm off, which would add 40 ms to a reply.
+        return socket.socket(family, kind, protocol, listener.detach())
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InputError(
+            "cannot-listen", f"Can't listen on {where}: {cause}. Choose another --host or --port."
+        ) from None
+
+
+def _backend(settings: Settings, store: Store) -> Backend:
+    memory = settings.worker_memory or usable_memory() // 2
+    planning = Caps(settings.plan_timeout, "--plan-timeout", memory)
+    inference = Caps(settings.infer_timeout, "--infer-timeout", memory)
+    return Backend(
+        store,
+        Limits(settings.max_nodes, settings.max_instances, settings.max_effort),
+        planners=Pool("planning", settings.workers, settings.queue, planning, WARM_MODULES),
+        runners=Pool("inference", settings.infer_workers, settings.queue, inference),
+        readers=Pool("reading", settings.workers, max(settings.queue, _READING_QUEUE), planning),
+    )
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Leaves signals to `_serve`. uvicorn would raise them again, before jobs have drained."""
+        yield
+
+
+async def _serve(settings: Settings, listener: socket.socket, store: Store) -> None:
+    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_DISK_THREADS))
+    backend = _backend(settings, store)
+    jobs = Jobs(backend)
+    backend.planners.warm_up()
+    config = uvicorn.Config(
+        build_app(Service(settings, backend, jobs, Metrics(backend, jobs))),
+        log_config=None,
+        access_log=False,
+        server_header=False,
+        lifespan="off",
+        http=PlainHttp,
+        ws="none",
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_graceful_shutdown=settings.drain_timeout,
+    )
+    server = _Server(config)
+    deadline = 0.0
+
+    def stop() -> None:
+        nonlocal deadline
+        # A second signal stops the wait.
+        server.force_exit, server.should_exit = server.should_exit, True
+        deadline = time.monotonic() + settings.drain_timeout
+        log.info("draining")
+        backend.planners.stop_warming()
+        jobs.pause_queued()
+
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop)
+    try:
+        jobs.resume()
+        # --max-store may have been lowered. By now the jobs hold the models that they need.
+        store.tidy()
+        host, port = listener.getsockname()[:2]
+        url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        print(f"Partita is listening on {url}", flush=True)
+        log.info("listening", extra={"fields": {"url": url, "data_dir": str(store.root)}})
+        await server.serve([listener])
+        await jobs.drain(lambda: server.force_exit or time.monotonic() > deadline)
+    finally:
+        for pool in backend.pools:
+            await pool.close()

@@ -1,0 +1,57 @@
+"""The server's settings. Each is a flag, and a PARTITA_* variable."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SecretStr
+
+from partita.basics.field_types import parse_size
+from partita.devices.spec import MAX_INSTANCES
+from partita.modelgraph.model import MAX_NODES
+
+Bytes = Annotated[int, Field(ge=1), BeforeValidator(parse_size)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    host: str = "127.0.0.1"
+    """The address to listen on."""
+    port: int = Field(8000, ge=0, le=65_535)
+    """The port; 0 picks a free one."""
+    data_dir: Path = Path("partita-data")
+    """The folder for models, plans and jobs."""
+    allow_anonymous: bool = False
+    """Serves other machines, and any host name, without a token."""
+    max_store: Bytes = 50 << 30
+    """The size above which the least recently used plans and models are evicted."""
+    max_upload: Bytes = 16 << 30
+    """The largest request body."""
+    max_tensors: Bytes = 256 << 20
+    """The largest inference request, before and after decompression."""
+    max_nodes: int = Field(MAX_NODES, ge=1)
+    """The most nodes in a model."""
+    max_instances: int = Field(MAX_INSTANCES, ge=1)
+    """The most device instances in a request."""
+    max_effort: float = Field(10, gt=0)
+    """The highest effort that a request may ask for."""
+    workers: int = Field(2, ge=1, le=256)
+    """The processes that plan, and the most that do short work beside them."""
+    infer_workers: int = Field(2, ge=1, le=256)
+    """The most processes that run plans."""
+    loaded_plans: int = Field(4, ge=1)
+    """The plans that each of those keeps loaded."""
+    queue: int = Field(64, ge=0)
+    """The requests that may wait for a worker."""
+    plan_timeout: float = Field(900, gt=0)
+    """The seconds that planning one request may take."""
+    infer_timeout: float = Field(300, gt=0)
+    """The seconds that one inference may take, with loading the plan."""
+    worker_memory: Bytes | None = None
+    """The memory that a worker may take (default: half of the machine's, or of the container's limit)."""
+    drain_timeout: int = Field(25, ge=0)
+    """The seconds that work under way gets after SIGTERM."""
+    log_level: Literal["debug", "info", "warning", "error"] = "info"
+    """The least that is logged: debug, info, warning or error."""
+    token: SecretStr | None = None
+    """The bearer token. It has no flag, since other users can read a command line."""

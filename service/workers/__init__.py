@@ -1,0 +1,1 @@
+"""The processes that do the work which is slow or may crash."""

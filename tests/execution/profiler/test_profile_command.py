@@ -1,0 +1,139 @@
+import json
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+
+import jsonschema
+import numpy as np
+import pytest
+
+from partita.api.examples import example_bytes
+from partita.basics.progress import no_progress
+from partita.devices.spec import Link
+from partita.execution.profiler.overheads import Overheads
+from partita.execution.profiler.trial_bundles import slices
+from partita.modelgraph.model import ReadOptions
+from partita.modelgraph.model_reader import read_model
+from tests.support.command import partita, partition, write_json
+from tests.support.profiled_models import convolutions, save_model
+
+ROOT = Path(__file__).parents[3]
+ONE_THREAD = {"runtime": {"threads": 1}}
+CPU = {"name": "cpu", "ops": "*", **ONE_THREAD}
+DEVICES = [{"name": "npu", "ops": ["Conv", "BatchNormalization", "Relu"], **ONE_THREAD}, CPU]
+HEADER = '<ir_version: 8, opset_import: ["" : 17, "com.acme" : 1]>'
+
+
+def profile(folder, model, *flags, devices=(CPU,)):
+    listed = write_json(folder / "devices.json", list(devices))
+    return partita("profile", model, "--devices", listed, "--out", folder / "costs.json", "--seconds", 0.02, *flags)
+
+
+def nodes_in(folder):
+    return json.loads((folder / "costs.json").read_text())["kinds"][0]["nodes"]
+
+
+@pytest.fixture(scope="module")
+def profiled(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("profiled")
+    model = convolutions(folder / "model.onnx")
+    report = profile(folder, model, "--dim", "batch=2", "--json", devices=DEVICES).json()
+    return SimpleNamespace(folder=folder, model=model, costs=folder / "costs.json", report=report)
+
+
+def test_the_table_meets_its_schema_and_fused_nodes_have_a_share(profiled):
+    schema = json.loads((ROOT / "docs" / "schemas" / "costs.schema.json").read_text())
+    jsonschema.validate(json.loads(profiled.costs.read_text()), schema)
+    times = {cost["op"]: cost["ms"] for cost in nodes_in(profiled.folder)}
+    assert times["Conv"] > times["BatchNormalization"] > 0
+    assert times["Relu"] > 0
+
+
+def test_plans_are_priced_by_the_measurements(profiled, tmp_path):
+    flags = "--dim", "batch=2", "--costs", profiled.costs
+    measured = profiled.report["devices"]["cpu"]
+    alone = partition(profiled.model, [CPU], tmp_path / "alone", *flags)
+    assert alone["predicted"]["latency_ms"] >= 0.999 * measured["whole_ms"]
+    assert alone["priced_by"] == {"cpu": {"costs": 7}}
+    cut = partition(profiled.model, DEVICES, tmp_path / "cut", *flags)
+    more_ms = cut["predicted"]["latency_ms"] - alone["predicted"]["latency_ms"]
+    # Two more subgraphs, and two tensors that each move out and in.
+    move_ms = measured["link"]["latency_ms"] + 2 * 16 * 12 * 12 * 4 / measured["link"]["gb_per_s"] / 1e6
+    assert more_ms == pytest.approx(2 * measured["launch_ms"] + 4 * move_ms)
+
+
+def test_the_table_serves_another_model(profiled, tmp_path):
+    text = HEADER + "other (float[2, 16, 12, 12] in) => (float[2, 16, 12, 12] out) { t = Erf(in) out = Sin(t) }"
+    plan = partition(save_model(tmp_path / "other.onnx", text), [CPU], tmp_path / "out", "--costs", profiled.costs)
+    assert plan["priced_by"] == {"cpu": {"costs": 1, "roofline": 1}}
+
+
+def test_a_table_of_other_shapes_is_not_used_in_silence(profiled, tmp_path):
+    plan = partition(profiled.model, [CPU], tmp_path / "out", "--dim", "batch=3", "--costs", profiled.costs)
+    assert any("--shape or --dim that was profiled" in warning for warning in plan["warnings"])
+
+
+def test_what_a_cut_costs_beyond_the_fixed_overheads_sets_the_links_speed():
+    uncut = SimpleNamespace(launches=1, moves=2, moved_bytes=10**6)
+    cut = SimpleNamespace(launches=11, moves=22, moved_bytes=5 * 10**6)
+    fixed = Overheads(0.1, Link(gb_per_s=1000, latency_ms=0.05))
+    fitted = fixed.explaining(4.0, uncut, cut)
+    assert (fitted.launch_ms, fitted.link.gb_per_s) == pytest.approx((0.1, 2))
+    assert fixed.explaining(0.0, uncut, cut) == fixed
+
+
+def test_inputs_fix_the_shapes_and_scratch_files_go(profiled, tmp_path, monkeypatch):
+    (scratch := tmp_path / "scratch").mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    np.savez(tmp_path / "in.npz", x=np.ones((3, 16, 12, 12), np.float32), unused=np.ones(1, np.float32))
+    outcome = profile(tmp_path, profiled.model, "--inputs", tmp_path / "in.npz")
+    assert outcome.status == 0, outcome.err
+    assert "--shape x=3x16x12x12" in outcome.err
+    assert nodes_in(tmp_path)[0]["inputs"][0] == "float32[3x16x12x12]"
+    assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("graph", "flags", "ops"),
+    [
+        ("g (float[4] x) => (float[4] y) { y = Abs(x) }", [], ["Abs"]),
+        ("g (float[4] x) => (float[4] y) { y = Identity(x) }", [], ["Identity"]),
+        ("g (float[4] x, float k) => (float[4] y, float[4] x) { y = Mul(x, k) }", ["--value", "k=2"], ["Mul"]),
+        (
+            """g (float[4] x, bool c) => (float[4] y) {
+                y = If(c) <then_branch = a () => (float[4] p) { p = Abs(x) },
+                           else_branch = b () => (float[4] q) { q = Neg(x) }> }""",
+            [],
+            ["If"],
+        ),
+    ],
+)
+def test_models_at_the_edges(tmp_path, graph, flags, ops):
+    outcome = profile(tmp_path, save_model(tmp_path / "model.onnx", HEADER + graph), *flags)
+    assert outcome.status == 0, outcome.err
+    assert [cost["op"] for cost in nodes_in(tmp_path) if cost["ms"] > 0] == ops
+
+
+def test_the_trial_cut_passes_no_tensor_of_unknown_type(tmp_path):
+    text = HEADER + "g (float[4] x) => (float[4] y) { a = Abs(x)  b = com.acme.Warp(a)  y = com.acme.Warp(b) }"
+    graph = read_model(save_model(tmp_path / "model.onnx", text), ReadOptions(), no_progress).graph
+    assert slices(graph, 16).sides == [0, 1, 1]
+
+
+def test_bad_input_names_its_cause_and_keeps_the_earlier_table(profiled, tmp_path):
+    (tmp_path / "costs.json").write_text("earlier")
+    np.savez(tmp_path / "in.npz", X=np.ones(1))
+    custom = save_model(tmp_path / "c.onnx", HEADER + "g (float[4] x) => (float[4] y) { y = com.acme.Warp(x) }")
+    (graph := tmp_path / "graph.json").write_bytes(example_bytes("two-branches.graph.json"))
+    gpu = {**CPU, "runtime": {"provider": "no-such"}}
+    for outcome, words in [
+        (profile(tmp_path, graph), "JSON graph can't be run"),
+        (profile(tmp_path, profiled.model, devices=[gpu]), "no execution provider"),
+        (profile(tmp_path, profiled.model, "--inputs", tmp_path / "in.npz"), 'Did you mean "x"'),
+        (profile(tmp_path, profiled.model, "--seconds", "nan"), "--seconds"),
+        (profile(tmp_path, profiled.model, "--out", profiled.model), "which this command reads"),
+        (profile(tmp_path, custom), "--custom-ops"),
+        (profile(tmp_path, custom, "--custom-ops", tmp_path / "absent.so"), "absent.so"),
+    ]:
+        assert (outcome.status, words in outcome.err) == (2, True), outcome.err
+    assert (tmp_path / "costs.json").read_text() == "earlier"
