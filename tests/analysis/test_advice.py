@@ -45,6 +45,7 @@ def of_kind(advice, kind):
     return [each for each in advice["suggestions"] if each["kind"] == kind]
 
 
+@pytest.mark.slow
 @pytest.mark.downloads
 def test_following_the_first_advice_on_minilm_gives_its_gain(tmp_path):
     model = download("minilm")
@@ -60,6 +61,7 @@ def test_following_the_first_advice_on_minilm_gives_its_gain(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_every_replanned_suggestion_keeps_its_promise(tmp_path, seed):
     graph = random_graph(seed, 20, "abcde")

@@ -5,6 +5,8 @@ import inspect
 import subprocess
 import sys
 
+import pytest
+
 import partita
 
 
@@ -30,6 +32,7 @@ def test_their_arguments():
     ]
 
 
+@pytest.mark.slow
 def test_names_load_lazily():
     script = (
         "import sys; from partita import ModelPartitioner, Problem; print({'onnx', 'onnxruntime'} & {*sys.modules})"

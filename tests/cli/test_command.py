@@ -41,6 +41,7 @@ def test_the_examples_folder_has_what_the_server_serves():
     assert all(path.read_bytes() == example_bytes(path.name) for path in files)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "words", [["--help"], ["partition", GRAPH, "--devices", DEVICES], ["partition", GRAPH, "--devices", "nnapi"]]
 )
@@ -52,6 +53,7 @@ def test_help_and_json_graphs_import_neither_onnx_nor_onnxruntime(tmp_path, word
     assert not imported & {"onnx", "onnxruntime", "numba", "fastapi"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "action", "expected"),
     [
@@ -126,6 +128,7 @@ def test_the_id_covers_the_model_the_devices_and_the_options(tmp_path):
     assert len({planned(tmp_path, *request)["id"] for request in requests}) == len(requests)
 
 
+@pytest.mark.slow
 def test_another_process_writes_the_same_bytes(tmp_path):
     for seed in "12":
         flags = ("--devices", DEVICES, "--out", tmp_path / f"{seed}.zip", "--pin", "relu=cpu")

@@ -11,7 +11,10 @@ from tests.support.command import partita, partition
 from tests.support.onnx_models import floats, model_from, npu, saved
 
 PREFIX = os.environ.get("ONNXRUNTIME_PREFIX")
-pytestmark = pytest.mark.skipif(not PREFIX, reason="set ONNXRUNTIME_PREFIX: see examples/cpp/build.sh")
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(not PREFIX, reason="set ONNXRUNTIME_PREFIX: see examples/cpp/build.sh"),
+]
 
 
 @pytest.fixture(scope="module")

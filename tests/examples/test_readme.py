@@ -8,6 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support.command import partita
 
 ROOT = Path(__file__).parents[2]
@@ -24,6 +26,7 @@ def typed(lines, folder):
     return subprocess.run(["bash", "-ec", lines], cwd=folder, env=env, check=True, stdout=subprocess.PIPE).stdout
 
 
+@pytest.mark.slow
 def test_the_server_replies_with_the_commands_plan(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
@@ -35,6 +38,7 @@ def test_the_server_replies_with_the_commands_plan(tmp_path):
     assert output.endswith((tmp_path / "b" / "plan.json").read_bytes())
 
 
+@pytest.mark.slow
 def test_your_own_model(tmp_path):
     partita("example", tmp_path, "--files-only")
     (tmp_path / "two-branches.onnx").rename(tmp_path / "model.onnx")

@@ -9,6 +9,8 @@ from partita import Executor
 from tests.support.command import partition
 from tests.support.onnx_models import floats, model_from, saved
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "text_generation" / "generate.py"))
 LAYERS, WIDTH, WORDS = 6, 64, 50
 

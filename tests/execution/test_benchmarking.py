@@ -5,6 +5,7 @@ from tests.support.bundles import bundle_of, dealt, layers, plan_of
 from tests.support.command import partita
 
 
+@pytest.mark.slow
 def test_bench_gives_both_figures_with_their_spread_at_the_size_that_was_priced(tmp_path):
     bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
     command = ("bench", bundle, "--model", tmp_path / "model.onnx", "--seconds", 0.02, "--in-flight", 2)

@@ -263,6 +263,7 @@ def test_closing_ends_running_and_waiting_requests(endless, before_piece):
         executor.run(count_to(1))
 
 
+@pytest.mark.slow
 def test_ctrl_c_stops_a_piece_that_would_never_end(endless, tmp_path):
     script = """
 import signal, sys
@@ -289,6 +290,7 @@ def test_a_request_much_larger_than_the_last_leaves_its_caller_free_for_ctrl_c(c
     assert threads == {"partita-worker"}
 
 
+@pytest.mark.slow
 def test_a_forked_child_gets_an_error_and_leaves_the_parent_working(tmp_path):
     script = """
 import os, signal, sys

@@ -13,6 +13,8 @@ from benchmarks.loopback import isolated_python
 from tests.support.bundles import bundle_of, dealt, layers, npz
 from tests.support.command import partita
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("group", ["TestTwoNodes", "TestLocalStart"])
 def test_in_a_namespace(group, tmp_path):

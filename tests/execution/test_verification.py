@@ -209,6 +209,7 @@ def test_external_data_behind_links_and_the_text_form(tmp_path):
     assert verify(bundle, model=tmp_path / "m.onnxtxt").status == 0
 
 
+@pytest.mark.slow
 def test_custom_operators_come_from_their_library(tmp_path):
     if not importlib.util.find_spec("onnxruntime_extensions"):
         pytest.skip("needs onnxruntime-extensions")
@@ -227,6 +228,7 @@ def test_custom_operators_come_from_their_library(tmp_path):
     assert partita("bench", bundle, "--model", tmp_path / "model.onnx", "--seconds", 0.01, *library).status == 0
 
 
+@pytest.mark.slow
 @pytest.mark.downloads
 def test_minilm(tmp_path):
     model = download("minilm-quantized")

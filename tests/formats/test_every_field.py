@@ -82,6 +82,7 @@ def test_a_cost_table_prices_both_kinds_of_device(sample, tmp_path):
     assert [list(sources) for sources in plan["priced_by"].values()] == [["costs"], ["costs"]]
 
 
+@pytest.mark.slow
 @each_release
 def test_jobs_that_a_killed_server_left_are_finished(sample, tmp_path):
     shutil.unpack_archive(sample / "data.zip", tmp_path / "data")

@@ -51,6 +51,7 @@ def test_a_cost_table_prices_every_node(sample, tmp_path):
     assert plan["priced_by"]["cpu"] == {"costs": 3}
 
 
+@pytest.mark.slow
 @each_release
 def test_a_data_folder_serves_its_plan_its_model_and_its_job(sample, tmp_path):
     shutil.unpack_archive(sample / "data.zip", tmp_path / "data")

@@ -112,6 +112,7 @@ def test_a_chain_stays_on_the_first_device_even_if_another_is_faster():
     assert homes(planned(sketch, NPUS), "a") == {"npu:0"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("objective", ["latency", "throughput"])
 def test_never_worse_than_greedy(objective):
     key, gains = ("latency_ms" if objective == "latency" else "period_ms"), 0

@@ -64,6 +64,7 @@ def decoder(layers):
     return sketch, ["logits", *[name.replace("past", "present") for name in pasts]]
 
 
+@pytest.mark.slow
 def test_a_lone_relu_is_not_sent_across_a_slow_link():
     sketch, top = Sketch(), "x"
     for block in range(8):
@@ -85,6 +86,7 @@ def test_an_instance_takes_several_stages_where_one_each_is_uneven():
     assert (plan.predicted.period_ms, len(plan.subgraphs)) == (12, 3)
 
 
+@pytest.mark.slow
 def test_a_decoder_under_memory_limits_becomes_balanced_stages_with_narrow_cuts():
     sketch, outputs = decoder(13)
     devices = [{"name": "npu", "ops": "*", "count": 3, "max_memory_bytes": 80 * MB}, LAST_RESORT]
@@ -104,6 +106,7 @@ def test_free_launches_and_links_still_give_a_clean_pipeline():
     assert (len(plan.subgraphs), plan.in_flight) == (2, 2)
 
 
+@pytest.mark.slow
 def test_many_small_offloads_that_add_up_are_taken():
     sketch, top = Sketch(), "x"
     for block in range(60):
@@ -159,6 +162,7 @@ def test_the_subgraphs_that_are_allowed_go_to_the_most_work():
     assert [len(each.nodes) for each in plan.subgraphs if each.device == "npu"] == [6, 5]
 
 
+@pytest.mark.slow
 @OBJECTIVES
 @pytest.mark.parametrize("seed", range(8))
 def test_never_worse_than_the_other_strategies_or_the_fallback(objective, seed):
@@ -174,6 +178,7 @@ def test_never_worse_than_the_other_strategies_or_the_fallback(objective, seed):
         assert solution.proved_bound_ms <= solution.timing.of(objective) <= min(rivals) * (1 + 1e-11)
 
 
+@pytest.mark.slow
 @OBJECTIVES
 def test_the_heuristic_comes_close_to_the_exact_search(objective, monkeypatch):
     problems = [random_problem(seed, 8, objective, ("group", "max_subgraphs"), effort=0.05) for seed in range(40, 46)]
@@ -200,6 +205,7 @@ def test_the_kernel_prices_as_the_simulator_does_after_many_moves(objective, see
     assert state.totals[HANDOVERS] == pytest.approx(afresh.totals[HANDOVERS])
 
 
+@pytest.mark.slow
 @OBJECTIVES
 def test_the_plan_does_not_depend_on_the_threads(objective, monkeypatch):
     problem = random_problem(3, 70, objective, ("max_memory_bytes",), most_instances=5, effort=0.02)
@@ -210,6 +216,7 @@ def test_the_plan_does_not_depend_on_the_threads(objective, monkeypatch):
     assert len(plans) == 1
 
 
+@pytest.mark.slow
 def test_another_process_gives_the_same_bytes(tmp_path):
     nodes = [
         {
@@ -236,6 +243,7 @@ def test_a_deadline_ends_a_long_search_with_a_valid_plan():
     assert solve(problem, CostBased()).timing.latency_ms <= solve(problem, BranchParallel()).timing.latency_ms
 
 
+@pytest.mark.slow
 def test_an_interrupt_ends_a_long_search_and_its_threads():
     problem = random_problem(1, 200, "latency", most_instances=5, effort=1000)
     alarm = threading.Timer(0.1, signal.pthread_kill, (threading.main_thread().ident, signal.SIGINT))

@@ -25,18 +25,21 @@ def assert_equals_brute_force(problem):
         assert best * (1 - 1e-8) <= solution.proved_bound_ms <= best
 
 
+@pytest.mark.slow
 @OBJECTIVES
 @pytest.mark.parametrize(("size", "seed"), [(1, 0), (3, 1), (6, 2), (6, 3), (7, 4), (7, 6), (8, 4), (8, 15), (8, 16)])
 def test_launches_and_links(objective, size, seed):
     assert_equals_brute_force(random_problem(seed, size, objective))
 
 
+@pytest.mark.slow
 @OBJECTIVES
 @pytest.mark.parametrize(("size", "seed"), [(5, 10), (6, 11), (6, 12), (7, 14), (7, 15), (8, 16)])
 def test_groups_weights_and_counts(objective, size, seed):
     assert_equals_brute_force(random_problem(seed, size, objective, ("group", "max_weight_bytes", "max_subgraphs")))
 
 
+@pytest.mark.slow
 @OBJECTIVES
 @pytest.mark.parametrize("seed", range(20, 32))
 def test_peak_memory_and_minimum_size(objective, seed):
@@ -68,6 +71,7 @@ def test_a_tie_leaves_no_accelerator_idle():
     assert sorted((instance, len(nodes)) for instance, nodes in layout) == [(0, 3), (1, 3), (2, 1)]
 
 
+@pytest.mark.slow
 def test_a_stream_under_tight_memory_is_solved_within_few_steps():
     # Most ways to list its subgraphs differ only in how the instances take turns.
     ranking = Ranking(random_problem(746, 8, "throughput", ("max_weight_bytes", "max_memory_bytes")))

@@ -98,6 +98,7 @@ def test_the_example_prices_placements_and_takes_an_option(tmp_path):
     assert layout(planned(tmp_path, graph, DEVICES, *flags, "steps=2")) == [("cpu", ["n0", "n1"])]
 
 
+@pytest.mark.slow
 def test_an_entry_point_works_at_both_doors(tmp_path):
     project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
     [(group, points)] = project["entry-points"].items()

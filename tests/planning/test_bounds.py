@@ -21,6 +21,7 @@ def chain(length, **fields):
     return sketch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("coefficients", [30, 5000])
 @pytest.mark.parametrize("objective", ["latency", "throughput"])
 def test_no_bound_is_above_the_best_plan(objective, coefficients, monkeypatch):

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -39,6 +40,7 @@ def most_visits_on_a_path(graph):
     return max(visits.values())
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(seed=st.integers(0, 10**6), size=st.integers(1, 40))
 def test_two_devices_get_the_fewest_accelerator_subgraphs(tmp_path, seed, size):
@@ -54,6 +56,7 @@ def test_more_devices_get_a_plan_that_runs_and_has_no_needless_cut(tmp_path, see
     assert all(order[at] != order[at - 1] for at in range(1, len(order)))
 
 
+@pytest.mark.slow
 def test_a_very_long_residual_chain_needs_no_recursion(tmp_path):
     nodes = [node(f"n{at}", "ab"[at % 97 == 50], f"n{at - 1}", f"n{max(0, at - 3)}") for at in range(1, 20_000)]
     plan = planned(tmp_path, graph_of(node("n0", "a", "x"), *reversed(nodes)), [npu("a"), CPU])

@@ -105,6 +105,7 @@ def test_greedy_does_not_claim_that_no_plan_exists_where_one_does(tmp_path):
     assert "cpu" not in where(planned(tmp_path, graph, devices, "--partitioner", "cost-based")).values()
 
 
+@pytest.mark.slow
 @settings(max_examples=80)
 @given(
     seed=st.integers(0, 10**6),

@@ -1,5 +1,6 @@
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -71,6 +72,7 @@ def highest_in_a_random_run(graph, plan, dice):
     return highest
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(seed=st.integers(0, 10**6), objective=st.sampled_from(["latency", "throughput"]))
 def test_the_peak_holds_in_any_order_of_execution(tmp_path, seed, objective):

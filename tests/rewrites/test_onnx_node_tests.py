@@ -16,6 +16,8 @@ from tests.support.onnx_cases import Case, with_settings_frozen
 from tests.support.onnx_oracle import run_whole
 from tests.support.rewritten import rewritten, without
 
+pytestmark = pytest.mark.slow
+
 # ONNX has no case in the form that these rules take.
 UNTESTED = {"Conv", "Erf", "Gather", "SimplifiedLayerNormalization"}
 OPERATORS = sorted({rule.op for rule in BUILT_IN_RULES if ":" not in rule.op} - UNTESTED)

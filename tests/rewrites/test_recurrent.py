@@ -66,6 +66,7 @@ def activations(draw, op, directions):
     return {name: value for name, value in found.items() if value}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", GATES)
 @settings(max_examples=40)
 @given(data=st.data())

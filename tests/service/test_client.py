@@ -66,6 +66,7 @@ def test_https_to_a_plain_server_fails_without_waiting():
         server.json("GET", "healthz")
 
 
+@pytest.mark.slow
 def test_a_wrong_address_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(connection, "PATIENCE_S", 0.2)
     command = [
@@ -89,6 +90,7 @@ def test_a_wrong_address_is_named(tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_it_sends_the_token_and_waits_out_a_restart_and_a_killed_worker(tmp_path, monkeypatch):
     hold, runs = tmp_path / "hold", tmp_path / "hold.runs"
     hold.touch()

@@ -69,6 +69,7 @@ def test_times_below_a_microsecond_keep_their_figures(tmp_path):
     assert "50 ns against 80 ns" in words_of(report_of(tmp_path / "bundle"))
 
 
+@pytest.mark.slow
 def test_without_graphviz_only_the_graph_is_missing(tmp_path, bundle):
     (tmp_path / "pygraphviz.py").write_text("raise ImportError('libX11.so.6: cannot open shared object file')")
     done = partita_process(
@@ -110,6 +111,7 @@ def test_a_graph_too_wide_to_lay_out_is_drawn_in_part(tmp_path, monkeypatch):
     assert report.count('role="option"') == 5
 
 
+@pytest.mark.slow
 def test_a_folder_its_zip_and_another_process_give_the_same_bytes(tmp_path, bundle):
     partition(chain("a", "b", "a"), [npu("a"), CPU], tmp_path / "bundle.zip")
     piped = partita_process("report", tmp_path / "bundle.zip", "--out", "-", "--title", "bundle", encoding="utf-8")
@@ -135,6 +137,7 @@ def test_bad_input_is_named_and_nothing_is_lost(tmp_path, bundle, source, out, f
     assert {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()} == before
 
 
+@pytest.mark.slow
 def test_both_doors_give_the_same_report_and_dot(tmp_path):
     http = shared_server().http
     plan = http.post("/v1/partitions", json={"graph": chain("a", "c", "a"), "devices": [npu("a"), CPU]}).json()

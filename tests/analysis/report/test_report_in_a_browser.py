@@ -11,6 +11,8 @@ from tests.support.browser import chromium, opened
 from tests.support.command import partita, partition
 from tests.support.json_graphs import CPU, chain, graph_of, node, npu
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def browser():

@@ -123,6 +123,7 @@ def test_text_forms_as_people_save_them(tmp_path, form, encoding):
     assert_same(run_bundle(tmp_path / "bundle", feed), run_whole(model, feed))
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(st.lists(st.tuples(st.integers(0, 10_000), st.integers(0, 255)), min_size=1, max_size=3))
 def test_a_damaged_file_is_read_or_refused_but_never_a_crash(tmp_path, changes):

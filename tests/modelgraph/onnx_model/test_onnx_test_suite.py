@@ -13,6 +13,8 @@ from tests.support.onnx_cases import runnable_cases, with_dynamic_inputs, with_s
 from tests.support.onnx_models import cut, npu, saved
 from tests.support.onnx_oracle import assert_same, contradictions, run_whole, session
 
+pytestmark = pytest.mark.slow
+
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 
 

@@ -1,6 +1,7 @@
 """Random graphs, cut under random support, give the whole model's outputs."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -8,6 +9,8 @@ from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.onnx_models import CPU, cut, floats, model_from, saved
 from tests.support.onnx_oracle import contradictions, run_whole, with_every_tensor_as_output
+
+pytestmark = pytest.mark.slow
 
 # Each makes {o}, of shape [n, 4], from tensors {a} and {b} of that shape.
 BLOCKS = [

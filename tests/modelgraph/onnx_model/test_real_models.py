@@ -10,7 +10,7 @@ from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.onnx_models import cut, npu
 from tests.support.onnx_oracle import contradictions, run_whole, with_every_tensor_as_output
 
-pytestmark = pytest.mark.downloads
+pytestmark = [pytest.mark.slow, pytest.mark.downloads]
 BOTH = pytest.mark.parametrize("name", ["minilm", "minilm-quantized"])
 
 

@@ -180,6 +180,7 @@ def test_models_alike_but_for_shapes_or_weights_get_different_ids(tmp_path):
     assert len({plan_id(1, 0), plan_id(2, 0), plan_id(1, 1)}) == 3
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000_nodes(tmp_path):
     count = 100_000
     lines = (f"t{i + 1} = {'Abs' if i % 25_000 == 7 else 'Neg'}(t{i})" for i in range(count))

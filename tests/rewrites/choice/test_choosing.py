@@ -49,6 +49,7 @@ def test_the_plan_lists_each_rewrite_under_the_users_names(tmp_path):
     assert partita("verify", result.bundle, "--model", result.model).status == 0
 
 
+@pytest.mark.slow
 def test_mobilenet_goes_to_one_subgraph(tmp_path):
     result = cut(tmp_path, mobilenet_v3(32), "nnapi", {"x": floats(1, 3, 32, 32)}, "--rewrite")
     assert [subgraph["device"] for subgraph in result.subgraphs] == ["nnapi"]
@@ -63,6 +64,7 @@ def test_rewrites_that_pay_only_together_are_found_and_harmful_ones_left(tmp_pat
     assert reasons(result) == {"n5": "npu: the plan would be no better"}
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     calls=st.lists(
@@ -175,6 +177,7 @@ def test_a_copy_between_two_outputs_stays(tmp_path):
     assert "Identity" in reasons(cut(tmp_path, model_from(text), npu("Tanh"), FEED, "--rewrite"))["copy"]
 
 
+@pytest.mark.slow
 def test_the_same_request_gives_the_same_bytes(tmp_path):
     model = saved(chain("Tanh", "HardSwish", "Neg", "HardSigmoid", "Tanh"), tmp_path)
     first = partition(model, npu(*OPS), tmp_path / "a", "--rewrite")

@@ -16,6 +16,7 @@ from partita.rewrites.choice.user_constraints import UserConstraints
 from tests.support.onnx_models import model_from, npu, saved
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("preset", PRESET_NAMES)
 def test_the_forecast_is_what_rewriting_offers(tmp_path, preset):
     for proto in (mobilenet_v3(32), lstm_tagger(2, 4)):
@@ -42,6 +43,7 @@ def test_it_promises_nothing_that_the_device_cannot_do(tmp_path):
     assert forecast("Mul", "Add", "Clip", static_shapes_only=True) == set()
 
 
+@pytest.mark.slow
 def test_the_forecast_and_the_id_need_no_onnx():
     script = (
         "import sys, partita.rewrites.choice.prospects, partita.rewrites.installed_rules; print('onnx' in sys.modules)"

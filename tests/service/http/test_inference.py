@@ -33,6 +33,7 @@ def whole(model, feed):
     return onnxruntime.InferenceSession(model).run(None, feed)
 
 
+@pytest.mark.slow
 @pytest.mark.downloads
 def test_tritonclient_gets_minilms_embeddings(http, client):
     path, feed = real_models.download("minilm"), real_models.inputs_for("minilm")
@@ -181,6 +182,7 @@ def test_a_bad_inference_names_its_cause(http, case):
     assert words in reply.json()["error"]
 
 
+@pytest.mark.slow
 def test_decompression_stops_at_the_limit(http):
     url = f"/v2/models/{post_model(http, layers('infer')).json()['id']}/infer"
     reply = http.post(url, content=zlib.compress(bytes(2**20), wbits=31) * 10_000, headers={"Content-Encoding": "gzip"})

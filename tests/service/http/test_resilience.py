@@ -10,6 +10,8 @@ from benchmarks.service_resilience import crowd, kills, memory_growth
 from tests.support.http_requests import ASYNC, graph_request, layers, post_model, problem
 from tests.support.server import Server
 
+pytestmark = pytest.mark.slow
+
 
 def test_kill_9_under_load_loses_nothing_that_was_promised(tmp_path):
     plans, whole_plans, jobs, whole_jobs = kills(tmp_path, rounds=2, longest_s=0.2).values()

@@ -3,7 +3,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.support.http_requests import ASYNC, layers, post_model
+
+pytestmark = pytest.mark.slow
 
 CHECKS = (
     "not_a_server_error",

@@ -11,6 +11,8 @@ from tests.support.http_requests import ASYNC, DEVICES, graph_request, layers, p
 from tests.support.server import Server, eventually
 from tests.support.worker_tasks import install_plug_in
 
+pytestmark = pytest.mark.slow
+
 
 class Hold:
     def __init__(self, file):

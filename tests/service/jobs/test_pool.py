@@ -23,6 +23,7 @@ def with_pool(scenario, size=1, queue=4, seconds=60):
     return asyncio.run(main())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "seconds", "code", "words"),
     [

@@ -16,6 +16,8 @@ from tests.support.command import partita, write_json
 from tests.support.json_graphs import CPU, chain, npu, random_graph
 from tests.support.server import Server, eventually, shared_server
 
+pytestmark = pytest.mark.slow
+
 DROP = """([name, text, onto = "body"]) => {
   const dataTransfer = new DataTransfer();
   dataTransfer.items.add(new File([text], name));
