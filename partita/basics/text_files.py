@@ -1,6 +1,5 @@
 """The one place that decodes files which people type."""
 
-import codecs
 import json
 import re
 from functools import partial
@@ -12,14 +11,6 @@ from partita.basics.errors import InputError, quoted
 
 MAX_NESTING = 64
 _PART_BYTES = 2**16
-
-# UTF-32's little-endian mark starts with UTF-16's, so it comes first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
@@ -39,21 +30,10 @@ def read_bytes(path: Path, field: str, limit: int | None = None) -> bytes:
     return data
 
 
-def encoding_of(data: bytes) -> str:
-    """The Unicode encoding that a file's first bytes point to."""
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    # UTF-16 without a mark shows in the zero byte beside an ASCII first letter.
-    if data[1:2] == b"\0":
-        return "utf-16-le"
-    return "utf-16-be" if data[:1] == b"\0" else "utf-8-sig"
-
-
 def decode(data: bytes, field: str) -> str:
     """Text with plain newlines, from UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     try:
-        text = data.decode(encoding_of(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         message = f"The {field} file is not UTF-8 or UTF-16 text (line {line}). Save it as UTF-8."

@@ -1,11 +1,11 @@
 """Reads a model of either kind. Its content tells which, since an upload has no file name to go by."""
 
+import json
 import stat
 from pathlib import Path
 
 from partita.basics.errors import InputError, quoted
 from partita.basics.progress import Progress
-from partita.basics.text_files import encoding_of
 from partita.modelgraph.json_graph import json_graph_digest, read_json_graph
 from partita.modelgraph.model import Model, ReadOptions
 
@@ -40,4 +40,4 @@ def is_json_graph(path: Path) -> bool:
         message = f"Can't read the model file {quoted(str(path))}: {error.strerror}. Check the path."
         raise InputError("unreadable-file", message, "model") from None
     # No ONNX file starts so: it opens with its IR version, a byte of 8.
-    return start.decode(encoding_of(start), "replace").lstrip("\ufeff \t\r\n\u00a0")[:1] in ("{", "[")
+    return start.decode(json.detect_encoding(start), "replace").lstrip("\ufeff \t\r\n\u00a0")[:1] in ("{", "[")

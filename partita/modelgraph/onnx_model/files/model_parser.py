@@ -1,5 +1,6 @@
 """Turns a file into a ModelProto whose large weights stay on disk. The content tells the format, never the name."""
 
+import json
 import re
 from itertools import accumulate
 from pathlib import Path
@@ -62,7 +63,7 @@ def _parse(path: Path) -> ModelProto:
         for offset, mark, what in _OTHER_FORMATS:
             if head.startswith(mark, offset) and head[0] != 8:
                 raise _not_onnx(f"it is {what}")
-        if head[0] != 8 and not _CONTROL.search(head.decode(text_files.encoding_of(head), "replace")):
+        if head[0] != 8 and not _CONTROL.search(head.decode(json.detect_encoding(head), "replace")):
             return _parse_text(text_files.decode(text_files.read_bytes(path, "model", MAX_TEXT_BYTES), "model"))
         try:
             return ModelProto.FromString(wire.without_weights(file.fileno(), size))
