@@ -5,6 +5,7 @@ from functools import cache
 from partita.basics.errors import InputError, did_you_mean, quoted
 from partita.devices.presets import preset_ops
 from partita.devices.spec import PRESET_NAMES, DeviceList, OpRule
+from partita.runtime.operator_schemas import runtime_schemas
 
 _ONNX_DOMAINS = frozenset({"", "ai.onnx.ml"})
 _RUNTIME_DOMAIN = "com.microsoft"
@@ -47,10 +48,5 @@ def _preset_operators() -> frozenset[str]:
 
 @cache
 def _runtime_operators() -> frozenset[str]:
-    """Empty where onnxruntime's build doesn't list them. Only an unusual name pays for the import."""
-    try:
-        from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
-    except ImportError:
-        return frozenset()
-    schemas = [schema for schema in get_all_operator_schema() if schema.domain in ("", _RUNTIME_DOMAIN)]
+    schemas = [schema for schema in runtime_schemas() if schema.domain in ("", _RUNTIME_DOMAIN)]
     return frozenset(f"{schema.domain}:{schema.name}".removeprefix(":") for schema in schemas)

@@ -31,6 +31,8 @@ def versions_between(op: str, source: int, target: int) -> tuple[defs.OpSchema, 
 
 def convert(draft: DraftNode, source: int, target: int, has_bodies: bool) -> None:
     schemas = versions_between(draft.node.op_type, source, target)
+    # Control flow has kernels in every opset that onnxruntime knows, and its bodies are judged node by node.
+    must_load = target > source and not has_bodies and has_kernel(draft.node, draft.facts, source)
     for current, following in pairwise(schemas):
         is_down = following.since_version < current.since_version
         version = max(current.since_version, following.since_version)
@@ -46,10 +48,9 @@ def convert(draft: DraftNode, source: int, target: int, has_bodies: bool) -> Non
             require(draft.get(name) is None, f"it has no attribute {name}")
         if not adapter and not has_bodies and not _only_extends(draft.node.op_type, version):
             _convert_by_onnx(draft, version - (not is_down), version - is_down)
-    first, last = schemas[0], schemas[-1]
-    if target > source and has_kernel(first.name, first.since_version):
-        require(has_kernel(last.name, last.since_version), "onnxruntime doesn't run that version of it yet")
-    _check(draft, last, target, has_bodies)
+    _check(draft, schemas[-1], target, has_bodies)
+    if must_load:
+        require(has_kernel(draft.node, draft.facts, target), "onnxruntime doesn't run that version of it yet")
 
 
 def _is_idle(draft: DraftNode, name: str, default: object) -> bool:

@@ -1,43 +1,58 @@
-"""Asks onnxruntime about the operators that ONNX has no schema for, such as those of `com.microsoft`."""
+"""Asks onnxruntime about one node: whether it has a kernel, and its types where ONNX has no schema."""
 
-from functools import cache
+from collections.abc import Mapping
+from functools import cache, lru_cache
 from typing import Any
 
-from onnx import ModelProto, TensorProto, TypeProto, helper
+from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from partita.modelgraph.onnx_model.dtypes import SCHEMA_CODES
 from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_in
 from partita.modelgraph.onnx_model.program import qualified
+from partita.modelgraph.onnx_model.shapes.facts import Fact, to_type
+from partita.runtime.operator_schemas import runtime_schemas
+from partita.runtime.runtime_settings import Runtime
 
 _RUNTIME_DOMAINS = ("", "ai.onnx", "com.microsoft", "com.microsoft.nchwc")
-_NO_LAST = 2**31 - 1
-
-
-@cache
-def _runtime() -> Any:
-    import onnxruntime
-
-    return onnxruntime
 
 
 @cache
 def _schemas() -> dict[str, Any]:
-    schemas = _runtime().capi.onnxruntime_pybind11_state.get_all_operator_schema()
-    return {qualified(s.domain, s.name): s for s in sorted(schemas, key=lambda schema: schema.since_version)}
+    return {qualified(schema.domain, schema.name): schema for schema in runtime_schemas()}
 
 
-@cache
-def _kernel_versions() -> dict[str, list[tuple[int, int]]]:
-    versions: dict[str, list[tuple[int, int]]] = {}
-    for kernel in _runtime().capi.onnxruntime_pybind11_state.get_all_opkernel_def():
-        if kernel.provider == "CPUExecutionProvider":
-            versions.setdefault(qualified(kernel.domain, kernel.op_name), []).append(kernel.version_range)
-    return versions
+def _session(model: bytes) -> Any:
+    """On the CPU, or None if the model doesn't load. Most plans never get here, and so never import onnxruntime."""
+    from partita.runtime.sessions import open_session
+
+    try:
+        return open_session(model, Runtime(threads=1, fuser="none"))
+    except Exception:  # onnxruntime's errors share no narrower class.
+        return None
 
 
-def has_kernel(op: str, version: int) -> bool:
-    """On the CPU. A kernel with no last version serves only its first."""
-    return any(first == version or first < version <= last < _NO_LAST for first, last in _kernel_versions().get(op, ()))
+def has_kernel(node: NodeProto, facts: Mapping[str, Fact], opset: int) -> bool:
+    """Whether onnxruntime loads this node of ONNX's own domain, which has no bodies, with its inputs' types.
+
+    The node is tried under stand-in names and without sizes, so that equal nodes share one session.
+    """
+    lone = NodeProto(op_type=node.op_type, attribute=node.attribute)
+    lone.input.extend(name and f"in{position}" for position, name in enumerate(node.input))
+    lone.output.extend(name and f"out{position}" for position, name in enumerate(node.output))
+    inputs = [
+        helper.make_value_info(stand_in, to_type(Fact(facts[name].dtype, container=facts[name].container)))
+        for stand_in, name in zip(lone.input, node.input, strict=True)
+        if name
+    ]
+    outputs = [helper.make_empty_tensor_value_info(name) for name in lone.output if name]
+    graph = helper.make_graph([lone], "node", inputs, outputs)
+    model = ModelProto(ir_version=10, graph=graph, opset_import=[helper.make_opsetid("", opset)])
+    return _loads(model.SerializeToString())
+
+
+@lru_cache(maxsize=4096)
+def _loads(model: bytes) -> bool:
+    return _session(model) is not None
 
 
 def infer_by_runtime(model: ModelProto) -> dict[str, TypeProto]:
@@ -53,18 +68,10 @@ def infer_by_runtime(model: ModelProto) -> dict[str, TypeProto]:
 
 
 def _by_loading(model: ModelProto) -> dict[str, TypeProto]:
-    runtime = _runtime()
     for name in filter(None, model.graph.node[0].output):
         model.graph.output.add(name=name)
-    options = runtime.SessionOptions()
-    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
-    try:
-        session = runtime.InferenceSession(
-            model.SerializeToString(), options, providers=["CPUExecutionProvider"], enable_fallback=0
-        )
-    except Exception:  # onnxruntime's errors share no narrower class.
+    session = _session(model.SerializeToString())
+    if session is None:
         return {}
     # It shows an unknown rank and a scalar alike.
     return {
