@@ -56,7 +56,8 @@ def open_bundle(path: str | os.PathLike[str]) -> Iterator[Bundle]:
     if not _is_zip(path):
         yield _complete(Bundle(_folder_of(path), plan))
         return
-    with tempfile.TemporaryDirectory(prefix="partita-") as folder:
+    # Windows doesn't remove a file that a session still maps.
+    with tempfile.TemporaryDirectory(prefix="partita-", ignore_cleanup_errors=True) as folder:
         _unpack(path, plan, Path(folder))
         yield _complete(Bundle(Path(folder), plan))
 

@@ -59,7 +59,7 @@ def add_executor_flags(parser: argparse.ArgumentParser) -> None:
 
 def check_trace(arguments: argparse.Namespace, *others: Path | None) -> None:
     """The executor guards the bundle's files. These are the command's others."""
-    from partita.bundles.staged_output import check_out
+    from partita.basics.output_files import check_out
 
     if arguments.trace:
         if any(other and other.resolve() == arguments.trace.resolve() for other in others):

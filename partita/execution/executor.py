@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from partita.basics.errors import InputError, RunError
+from partita.basics.output_files import check_out
 from partita.bundles.bundle import Bundle, bundle_paths, open_bundle
 from partita.bundles.plan_file import MAX_IN_FLIGHT
-from partita.bundles.staged_output import check_out
 from partita.execution.engine import Engine, EngineOptions, Ticket
 from partita.execution.feeds import FeedChecker
 from partita.execution.loaded_piece import LoadedPiece, check_runnable

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from partita.basics.errors import printable
-from partita.bundles.staged_output import atomic_file
+from partita.basics.output_files import atomic_file
 from partita.planning.plan import Plan
 
 MAX_EVENTS = 200_000

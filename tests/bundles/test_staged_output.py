@@ -2,14 +2,17 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import zipfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
 from partita import PartitaError
+from partita.basics.output_files import atomic_file
 from partita.bundles.bundle import open_bundle
-from partita.bundles.staged_output import atomic_file, staged_bundle
+from partita.bundles.staged_output import staged_bundle
 from tests.support.bundles import bundle_of, contents, dealt, layers
 
 
@@ -105,14 +108,38 @@ def test_a_killed_run_leaves_the_bundle_whole_and_the_next_clears_up(tmp_path, v
     write(tmp_path / "out", versions[0])
     write(tmp_path / "source", versions[1])
     killed = subprocess.run([sys.executable, "-c", WRITER, tmp_path / "out", tmp_path / "source", "die"], check=False)
-    assert (killed.returncode, contents(tmp_path / "out")) == (-signal.SIGKILL, versions[0])
+    assert killed.returncode == -signal.SIGKILL
+    assert {name: (tmp_path / "out" / name).read_bytes() for name in versions[0]} == versions[0]
     write(tmp_path / "out", versions[1])
+    assert {path.name for path in (tmp_path / "out").iterdir()} == versions[1].keys()
     assert {path.name for path in tmp_path.iterdir()} == {"out", "source"}
 
 
 def test_a_run_leaves_the_scratch_folder_of_a_live_one(tmp_path, versions):
     write(tmp_path / "a", versions[0], then=lambda: write(tmp_path / "b", versions[1]))
     assert [read(tmp_path / name) for name in "ab"] == versions
+
+
+def test_writers_that_finish_together_leave_one_whole_bundle(tmp_path, versions):
+    for _ in range(3):
+        together = threading.Barrier(4, timeout=30)
+        with ThreadPoolExecutor(4) as pool:
+            runs = [pool.submit(write, tmp_path, files, together.wait) for files in versions * 2]
+        assert [run.exception() for run in runs] == [None] * 4
+        assert contents(tmp_path) in versions
+
+
+def test_no_step_of_a_replacement_shows_a_plan_with_other_files(tmp_path, versions, monkeypatch):
+    write(tmp_path, versions[0])
+    rename, seen = Path.rename, []
+
+    def watched(source, target):
+        rename(source, target)
+        seen.append({path.name: path.read_bytes() for path in tmp_path.glob("[!.]*")})
+
+    monkeypatch.setattr(Path, "rename", watched)
+    write(tmp_path, versions[1])
+    assert [files for files in seen if "plan.json" in files] == [versions[1]]
 
 
 @pytest.mark.parametrize(

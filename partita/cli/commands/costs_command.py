@@ -34,8 +34,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     from partita.basics.errors import printable
+    from partita.basics.output_files import atomic_file
     from partita.basics.quantities import counted
-    from partita.bundles.staged_output import atomic_file
     from partita.devices.table_builder import table_json
 
     table = arguments.make_table(arguments)
@@ -70,9 +70,9 @@ def _imported(arguments: argparse.Namespace) -> "CostTable":
     from partita.api.options import Options
     from partita.api.request import PartitionRequest
     from partita.basics.errors import InputError
+    from partita.basics.output_files import check_out
     from partita.basics.text_files import read_bytes
     from partita.basics.validation import validated
-    from partita.bundles.staged_output import check_out
     from partita.devices.spec import Device, DeviceList
     from partita.execution.profiler.kernels import MAX_TRACE_BYTES, read_kernels
     from partita.execution.profiler.trace_import import import_profile, with_planning_names

@@ -31,7 +31,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _write_files(folder: Path) -> None:
     from partita.api.examples import EXAMPLE_NAMES, example_bytes
     from partita.basics.errors import printable
-    from partita.bundles.staged_output import atomic_file
+    from partita.basics.output_files import atomic_file
 
     folder.mkdir(parents=True, exist_ok=True)
     for name in EXAMPLE_NAMES:

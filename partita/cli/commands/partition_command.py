@@ -87,7 +87,7 @@ def _partition(arguments: argparse.Namespace) -> "tuple[Plan, list[GateResult]]"
 
 
 def _write(path: Path | None, render: Callable[[], str]) -> None:
-    from partita.bundles.staged_output import atomic_file
+    from partita.basics.output_files import atomic_file
 
     if path:
         with atomic_file(path) as file:

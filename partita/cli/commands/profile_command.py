@@ -47,7 +47,7 @@ def seconds(text: str) -> float:
 
 def run(arguments: argparse.Namespace) -> int:
     from partita.basics.errors import printable
-    from partita.bundles.staged_output import atomic_file, check_out
+    from partita.basics.output_files import atomic_file, check_out
     from partita.cli.progress_line import shown_progress
     from partita.devices.table_builder import table_json
     from partita.execution.profiler.measurement import profile

@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from partita.bundles.staged_output import atomic_file
+    from partita.basics.output_files import atomic_file
 
     out: Path = arguments.out
     if out.suffix.lower() in _OTHER_SUFFIXES:

@@ -17,8 +17,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from partita.basics.output_files import atomic_file, check_out
     from partita.bundles.bundle import bundle_paths, open_bundle
-    from partita.bundles.staged_output import atomic_file, check_out
     from partita.execution.executor import Executor
     from partita.execution.feeds import FeedChecker
     from partita.execution.loaded_piece import check_runnable, check_unchanged

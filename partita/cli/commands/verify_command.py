@@ -45,8 +45,9 @@ def tolerance(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    from partita.basics.output_files import check_out
     from partita.bundles.bundle import bundle_paths, open_bundle
-    from partita.bundles.staged_output import check_out, check_replaceable
+    from partita.bundles.staged_output import check_replaceable
     from partita.execution.verification.reproduction import save_reproduction
     from partita.execution.verification.verifier import VerifyOptions, verify
 

@@ -10,7 +10,7 @@ function startTimeline() {
   const total = data.latency || 1;
   const barTop = (each) => tops.get(each.instance) + BAR_TOP;
   const pixelsPerMs = () => ((track.clientWidth - 2) * zoom) / total;
-  let zoom = 1;
+  let zoom = 1, drawn;
 
   // The grid goes under the bars. Its labels go over them, and stay at the top when many lanes scroll.
   function axis(x, width) {
@@ -57,7 +57,10 @@ function startTimeline() {
 
   function draw() {
     const width = track.clientWidth, scale = pixelsPerMs(), left = track.scrollLeft;
-    if (width <= 2) return;
+    // Scroll and resize events come a frame late. To redraw the same view would take a bar away in the midst of a click.
+    const view = [width, scale, left, chart.scrollTop, chosen.number].join();
+    if (width <= 2 || view === drawn) return;
+    drawn = view;
     const x = (ms) => 1 + ms * scale - left;
     const lastPixel = new Map();
     const shown = subgraphs.filter((each) => {

@@ -66,7 +66,7 @@ def _parse(path: Path) -> ModelProto:
         if head[0] != 8 and not _CONTROL.search(head.decode(json.detect_encoding(head), "replace")):
             return _parse_text(text_files.decode(text_files.read_bytes(path, "model", MAX_TEXT_BYTES), "model"))
         try:
-            return ModelProto.FromString(wire.without_weights(file.fileno(), size))
+            return ModelProto.FromString(wire.without_weights(file, size))
         except (wire.MalformedError, DecodeError) as error:
             if isinstance(error, wire.TooDeepError) or "depth" in str(error).lower():
                 raise _too_deep() from None

@@ -4,8 +4,8 @@ A message is a run of (tag, payload) fields, and nested ones state their length,
 See https://protobuf.dev/programming-guides/encoding/.
 """
 
-import os
 from collections.abc import Iterator
+from typing import BinaryIO
 
 from onnx import TensorProto
 
@@ -57,15 +57,15 @@ def _varint(value: int) -> bytes:
     return bytes(encoded)
 
 
-def without_weights(descriptor: int, size: int) -> bytes:
+def without_weights(file: BinaryIO, size: int) -> bytes:
     """The model in an open file, with each large tensor turned into external data at `OWN_FILE`."""
-    return _Scanner(descriptor, size).strip("model", 0, size, 0)
+    return _Scanner(file, size).strip("model", 0, size, 0)
 
 
 class _Scanner:
     # Reads, and doesn't map: mapped pages would count as the process's memory.
-    def __init__(self, descriptor: int, size: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, file: BinaryIO, size: int) -> None:
+        self._file = file
         self._size = size
         self._window = b""
         self._window_start = 0
@@ -115,7 +115,7 @@ class _Scanner:
     def _read_varint(self, position: int) -> tuple[int, int]:
         at = position - self._window_start
         if at < 0 or at + 10 > len(self._window):
-            self._window, self._window_start, at = os.pread(self._descriptor, _WINDOW, position), position, 0
+            self._window, self._window_start, at = self._read(position, position + _WINDOW), position, 0
         value = 0
         for count, byte in enumerate(self._window[at : at + 10]):
             value |= (byte & 0x7F) << 7 * count
@@ -124,7 +124,8 @@ class _Scanner:
         raise TruncatedError if position + 10 > self._size else MalformedError
 
     def _read(self, start: int, end: int) -> bytes:
-        return os.pread(self._descriptor, end - start, start) if end > start else b""
+        self._file.seek(start)
+        return self._file.read(end - start)
 
 
 def refer(tensor: TensorProto, location: str, offset: int, length: int) -> None:
