@@ -24,9 +24,7 @@ _LIBRARIES = {
     "numba": "numba",
     "numpy": "numpy",
     "onnx": "onnx",
-    "onnx_ir": "onnx_ir",
     "onnxruntime": "onnxruntime",
-    "onnxscript": "onnxscript",
     "pydantic": "pydantic",
 }
 

@@ -1,19 +1,20 @@
-"""Folds a Pad before a Conv, and a BatchNormalization after it, into the Conv, with ONNX Script's rewriter."""
+"""Folds a Pad before a Conv, and a BatchNormalization after it, into the Conv."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
-from onnx import GraphProto, numpy_helper
+from onnx import NodeProto, helper, numpy_helper
 
 from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.onnx_model.replacements import Replacement
-from partita.rewrites.excerpt import Excerpt
+from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.rule_types import NotCoveredError
+from partita.rewrites.site import Site
 
 FOLD_NAMES = {"Pad": "fold-pad", "BatchNormalization": "fold-batch-normalization"}
 _TAKE_A_NORMALIZATION = ("Conv", "ConvTranspose", "Gemm")
+_ONLY = "only constant statistics, and constant zero padding of the spatial axes, can be folded"
 
 
 def foldable_chains(graph: Graph, refused: Mapping[str, Node]) -> Iterator[list[list[Node]]]:
@@ -46,65 +47,67 @@ def foldable_chains(graph: Graph, refused: Mapping[str, Node]) -> Iterator[list[
                 yield [[*before, node, *after]]
 
 
-def fold(excerpt: Excerpt) -> Replacement:
-    import onnx_ir
-    from onnx_ir.passes.common import RemoveUnusedNodesPass
-
-    if any(node.attributes.get("training_mode") for node in excerpt.originals):
-        raise NotCoveredError("it is in training mode")
-    has_norm = excerpt.originals[-1].op == "BatchNormalization"
-    values = {name: excerpt.value_of(name) for name in excerpt.inputs if has_norm}
-    proto = excerpt.model(excerpt.nodes, [], {name: value for name, value in values.items() if value is not None})
-    for name in excerpt.real_names.keys() - set(excerpt.inputs) - set(excerpt.outputs):
-        proto.graph.value_info.add(name=name, type=excerpt.source.type_of(excerpt.real_names[name]))
-    for output in proto.graph.output:
-        output.type.CopyFrom(excerpt.source.type_of(excerpt.real_names[output.name]))
-    _move_pads_to_inputs(proto.graph)
-    model = onnx_ir.from_proto(proto)
-    try:
-        # A fold can open the way for the other.
-        for _ in excerpt.nodes[1:]:
-            _rules().apply_to_model(model)
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
-        raise NotCoveredError("ONNX Script can't fold this form") from error
-    RemoveUnusedNodesPass()(model)
-    graph = onnx_ir.to_proto(model).graph
-    if len(graph.node) != 1:
-        raise NotCoveredError("only constant statistics, and constant zero padding of the spatial axes, can be folded")
-    # The folded weights keep the old ones' names.
-    changed = {each.name: each for each in graph.initializer if has_norm and each.name in graph.node[0].input}
-    graph.node[0].input[:] = [f"folded_{name}" if name in changed else name for name in graph.node[0].input]
-    weights = [numpy_helper.from_array(numpy_helper.to_array(each), f"folded_{name}") for name, each in changed.items()]
-    return Replacement([node.name for node in excerpt.nodes], list(graph.node), weights)
-
-
-def _move_pads_to_inputs(graph: GraphProto) -> None:
-    """ONNX Script knows only the Pad of opset 11 and later."""
-    pad = graph.node[0]
-    old = {attribute.name: attribute for attribute in pad.attribute}
-    if pad.op_type == "Pad" and "pads" in old:
-        fill = old["value"].f if "value" in old else 0.0
-        for name, value in (("pads", np.array(old["pads"].ints, np.int64)), ("fill", np.array(fill, np.float32))):
-            graph.initializer.append(numpy_helper.from_array(value, name))
-            pad.input.append(name)
-
-
 def fold_names(chain: Sequence[Node]) -> tuple[str, ...]:
     return tuple(FOLD_NAMES[node.op] for node in chain if node.op in FOLD_NAMES)
 
 
-@cache
-def _rules() -> Any:
-    # It takes a second to import, which models without such chains are spared.
-    from onnxscript.rewriter import RewriteRuleSet
-    from onnxscript.rewriter.rules import common
+def fold(excerpt: Excerpt) -> Replacement:
+    first, last = excerpt.nodes[0], excerpt.nodes[-1]
+    position = int(first.op_type == "Pad")
+    host = excerpt.nodes[position]
+    inputs, weights = [first.input[0], *host.input[1:]], []
+    attributes = {each.name: each for each in host.attribute}
+    try:
+        if host is not first:
+            attributes["pads"] = helper.make_attribute("pads", _joined_pads(excerpt))
+            attributes.pop("auto_pad", None)
+        if host is not last:
+            inputs[1:] = ["folded_weight", "folded_bias"]
+            weights = list(map(numpy_helper.from_array, _normalized_weights(excerpt, position), inputs[1:]))
+            attributes.pop("beta", None)
+    except (LookupError, ValueError, TypeError) as error:
+        raise NotCoveredError("a node to fold is malformed") from error
+    node = NodeProto(op_type=host.op_type, input=inputs, output=last.output[:1], attribute=attributes.values())
+    return Replacement([each.name for each in excerpt.nodes], [node], weights)
 
-    return RewriteRuleSet(
-        [
-            common.normalize_pad_format_conv_rule,
-            common.fuse_pad_into_conv_rule,
-            common.fuse_batchnorm_into_conv_rule,
-            common.fuse_batchnorm_into_conv_transpose_rule,
-            common.fuse_batchnorm_into_gemm_rule,
-        ]
-    )
+
+def _joined_pads(excerpt: Excerpt) -> list[int]:
+    """The Pad's and the Conv's own together, in the Conv's form."""
+    pad, conv = Site(excerpt), excerpt.originals[1].attributes
+    padded, kernel = (pad.shape(excerpt.tensors[name])[2:] for name in excerpt.nodes[1].input[:2])
+    # A row for the starts, and one for the ends.
+    pads = np.zeros((2, 2 + len(padded)), np.int64)
+    pads[:, pad.setting("axes", 3) or slice(None)] = np.reshape(pad.setting("pads", 1), (2, -1))
+    is_zeros = pad.attributes.get("mode", "constant") == "constant" and not np.any(pad.setting("value", 2))
+    pad.require(is_zeros and not pads[:, :2].any() and pads.min() >= 0, _ONLY)
+    own = np.reshape(conv.get("pads", [0, 0]), (2, -1))
+    if (auto_pad := conv.get("auto_pad")) in ("SAME_UPPER", "SAME_LOWER"):
+        pad.require(all(isinstance(size, int) for size in (*padded, *kernel)), f"{auto_pad} needs fixed sizes to fold")
+        strides, reach = np.array(conv.get("strides", 1)), (np.array(kernel) - 1) * np.array(conv.get("dilations", 1))
+        total = np.maximum(reach - (np.array(padded) - 1) % strides, 0)
+        starts = (total + (auto_pad == "SAME_LOWER")) // 2
+        own = np.array([starts, total - starts])
+    return [int(size) for size in (pads[:, 2:] + own).flat]
+
+
+def _normalized_weights(excerpt: Excerpt, position: int) -> tuple[Array, Array]:
+    """A BatchNormalization in inference only scales and shifts each channel, which a weight and a bias can do."""
+    host, norm = excerpt.originals[position:]
+    if norm.attributes.get("training_mode") or any(excerpt.nodes[-1].output[1:]):
+        raise NotCoveredError("it is in training mode")
+    names = [name for node in excerpt.nodes[position:] for name in node.input[1:] if name]
+    values = [value for name in names if (value := excerpt.value_of(name)) is not None]
+    if len(values) < len(names) or values[-1].ndim != 1:
+        raise NotCoveredError(_ONLY)
+    weight, *bias, gamma, beta, mean, variance = values
+    settings: Mapping[str, Any] = host.attributes
+    scale = gamma / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))
+    if host.op == "ConvTranspose":
+        groups = settings.get("group", 1)
+        scaled = weight.reshape(groups, len(weight) // groups, weight.shape[1], -1) * scale.reshape(groups, 1, -1, 1)
+    elif host.op == "Gemm" and not settings.get("transB"):
+        scaled = weight * scale
+    else:
+        scaled = weight.reshape(len(scale), -1) * scale[:, None]
+    shift = ((settings.get("beta", 1.0) * bias[0] if bias else 0) - mean) * scale + beta
+    return scaled.reshape(weight.shape).astype(weight.dtype), shift.astype(weight.dtype)

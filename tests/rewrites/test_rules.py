@@ -154,7 +154,6 @@ def padded_conv(outputs="", pads=(0, 0, 1, 2, 0, 0, 1, 0), fill=0.0):
     return model_from(text, 15, pads=np.array(pads), fill=np.float32(fill), **weights), {"x": floats(2, 3, 8, 8)}
 
 
-@pytest.mark.slow
 def test_pad_and_batch_normalization_fold_into_one_conv():
     model, feed = padded_conv()
     result = same_after(model, only("Conv"), feed)
