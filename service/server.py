@@ -5,9 +5,8 @@ import ipaddress
 import signal
 import socket
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 import uvicorn
 
@@ -16,11 +15,10 @@ from partita.service.app import build_app
 from partita.service.http.context import Service
 from partita.service.http.logs import log, log_as_json
 from partita.service.http.metrics import Metrics
-from partita.service.http.protocol import PlainHttp
 from partita.service.jobs.backend import Backend
 from partita.service.jobs.job_queue import Jobs
-from partita.service.jobs.orders import Limits
-from partita.service.jobs.plan_task import WARM_MODULES
+from partita.service.jobs.orders import Limits, prepare_to_screen
+from partita.service.jobs.plan_task import prepare_to_plan
 from partita.service.settings import Settings
 from partita.service.store.entries import Store
 from partita.service.workers.pool import Pool
@@ -69,36 +67,30 @@ def _backend(settings: Settings, store: Store) -> Backend:
     return Backend(
         store,
         Limits(settings.max_nodes, settings.max_instances, settings.max_effort),
-        planners=Pool("planning", settings.workers, settings.queue, planning, WARM_MODULES),
+        planners=Pool("planning", settings.workers, settings.queue, planning, prepare_to_plan),
         runners=Pool("inference", settings.infer_workers, settings.queue, inference),
-        readers=Pool("reading", settings.workers, max(settings.queue, _READING_QUEUE), planning),
+        readers=Pool("reading", settings.workers, max(settings.queue, _READING_QUEUE), planning, prepare_to_screen),
     )
 
 
-class _Server(uvicorn.Server):
-    @contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        """Leaves signals to `_serve`. uvicorn would raise them again, before jobs have drained."""
-        yield
-
-
 async def _serve(settings: Settings, listener: socket.socket, store: Store) -> None:
-    asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_DISK_THREADS))
+    loop = asyncio.get_running_loop()
+    loop.set_default_executor(ThreadPoolExecutor(_DISK_THREADS))
     backend = _backend(settings, store)
     jobs = Jobs(backend)
-    backend.planners.warm_up()
     config = uvicorn.Config(
         build_app(Service(settings, backend, jobs, Metrics(backend, jobs))),
         log_config=None,
         access_log=False,
         server_header=False,
         lifespan="off",
-        http=PlainHttp,
+        # httptools drops the body of a request that offers to upgrade, as Java's and `curl --http2`'s do.
+        http="h11",
         ws="none",
         timeout_keep_alive=_KEEP_ALIVE_S,
         timeout_graceful_shutdown=settings.drain_timeout,
     )
-    server = _Server(config)
+    server = uvicorn.Server(config)
     deadline = 0.0
 
     def stop() -> None:
@@ -107,12 +99,20 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
         server.force_exit, server.should_exit = server.should_exit, True
         deadline = time.monotonic() + settings.drain_timeout
         log.info("draining")
-        backend.planners.stop_warming()
+        for pool in backend.pools:
+            pool.stop_warming()
         jobs.pause_queued()
 
-    for number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(number, stop)
+    def take_signals() -> None:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop)
+
+    take_signals()
+    # Again once uvicorn has put its own handlers in, which know nothing of jobs.
+    loop.call_soon(take_signals)
     try:
+        backend.readers.warm_up()
+        backend.planners.warm_up()
         jobs.resume()
         # --max-store may have been lowered. By now the jobs hold the models that they need.
         store.tidy()

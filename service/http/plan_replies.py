@@ -14,7 +14,6 @@ from partita.service.http.context import service_of
 from partita.service.http.downloads import download, file_reply
 from partita.service.http.error_replies import problem_reply
 from partita.service.http.negotiation import preferred
-from partita.service.jobs.backend import plan_bytes
 from partita.service.jobs.problem_details import failed_gates
 from partita.service.store.leases import Lease
 
@@ -33,8 +32,7 @@ async def plan_reply(
     failure = failed_gates(plan_id, gates)
     headers = {"Location": f"/v1/partitions/{plan_id}", "Vary": "Accept"}
     if media_type != _JSON:
-        backend = service_of(request).backend
-        text = await backend.read(plan_bytes(bundle), _rendered, bundle.folder, media_type, gates)
+        text = await service_of(request).backend.readers.run(_rendered, bundle.folder, media_type, gates)
         return Response(text, failure.status if failure else status, headers, media_type)
     if failure:
         return problem_reply(request, failure)

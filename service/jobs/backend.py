@@ -2,16 +2,15 @@
 
 import asyncio
 from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar, TypeVarTuple
 
 from partita.analysis.gates.gate_checks import GateResult
 from partita.basics.errors import InputError, quoted
 from partita.basics.progress import Progress, no_progress
 from partita.bundles.staged_output import write_zip
-from partita.service.jobs.orders import Limits, NeedsWorkerError, Order, judge, screen
+from partita.service.jobs.orders import Limits, Order, judge, screen
 from partita.service.jobs.plan_task import plan_order
 from partita.service.jobs.shared_work import Published, SharedWork, publish
 from partita.service.jobs.upload import Upload
@@ -20,11 +19,7 @@ from partita.service.store.entries import Entry, Store
 from partita.service.store.leases import Lease
 from partita.service.workers.pool import Pool
 
-_Result = TypeVar("_Result")
-_Arguments = TypeVarTuple("_Arguments")
 ZIP_FILE = "bundle.zip"
-_AT_ONCE_BYTES = 2 << 10
-_THREAD_BYTES = 256 << 10
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +30,8 @@ class HeldOrder:
 
 
 class Backend:
+    """All work on a request's content happens in a worker. Short work has a pool of its own, and waits for no plan."""
+
     def __init__(self, store: Store, limits: Limits, planners: Pool, runners: Pool, readers: Pool) -> None:
         self.store = store
         self.limits = limits
@@ -48,16 +45,6 @@ class Backend:
     @property
     def pools(self) -> tuple[Pool, ...]:
         return self.planners, self.runners, self.readers
-
-    async def read(
-        self, size: int, function: Callable[[*_Arguments], _Result], *arguments: *_Arguments, admitted: bool = False
-    ) -> _Result:
-        """Short work on `size` bytes of text, which waits for no planning: here, in a thread or in a worker."""
-        if size <= _AT_ONCE_BYTES:
-            return function(*arguments)
-        if size <= _THREAD_BYTES:
-            return await asyncio.to_thread(function, *arguments)
-        return await self.readers.run(function, *arguments, admitted=admitted)
 
     def open_plan(self, plan_id: str) -> tuple[Entry, Lease]:
         found = self.store.open("plans", plan_id)
@@ -73,10 +60,7 @@ class Backend:
 
     @asynccontextmanager
     async def order(self, upload: Upload, folder: Lease, admitted: bool = False) -> AsyncIterator[HeldOrder]:
-        try:
-            order = await self.read(upload.size, screen, upload, folder.folder, self.limits, admitted=admitted)
-        except NeedsWorkerError:
-            order = await self.readers.run(screen, upload, folder.folder, self.limits, admitted=admitted)
+        order = await self.readers.run(screen, upload, folder.folder, self.limits, admitted=admitted)
         with ExitStack() as held:
             leases = [folder]
             if order.stored_model:
@@ -105,10 +89,7 @@ class Backend:
         return await self._planning.join(order.key, make, held.leases, progress)
 
     async def judge(self, order: Order, bundle: Lease) -> list[GateResult]:
-        if not order.has_gates:
-            return []
-        size = order.upload.size + plan_bytes(bundle)
-        return await self.read(size, judge, order, bundle.folder, admitted=True)
+        return await self.readers.run(judge, order, bundle.folder, admitted=True) if order.has_gates else []
 
     async def zip_of(self, plan: Entry, bundle: Lease) -> Lease:
         """A folder that holds `ZIP_FILE`. It is kept like any entry, so that a download can be resumed."""
@@ -126,10 +107,6 @@ class Backend:
             if bundle.is_condemned:
                 await asyncio.to_thread(self.store.delete, "zips", plan.id)
             return zipped.share()
-
-
-def plan_bytes(bundle: Lease) -> int:
-    return (bundle.folder / "plan.json").stat().st_size
 
 
 def missing(what: str, name: str, fix: str, field: str | None = None) -> InputError:

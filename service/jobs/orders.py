@@ -1,23 +1,22 @@
 """A checked partition request. It stays light: whoever needs its devices or cost tables reads them from the upload."""
 
-import os
-import sys
+import json
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
+from typing import Any
 
 from partita.analysis.gates.gate_checks import GateResult, Gates, check_gates
-from partita.api.client.upload_names import MODEL_FILE, upload_digest
+from partita.api.client.upload_names import MODEL_FILE
 from partita.api.options import Options
 from partita.api.plan_id import request_id
 from partita.api.request import PartitionRequest
 from partita.basics.errors import InputError
 from partita.bundles.bundle import read_plan
+from partita.devices.cost_tables import CostLayers
+from partita.devices.devices_file import devices_from
 from partita.devices.spec import DeviceList
-from partita.partitioners.registry import BUILT_IN
-from partita.service.jobs.request_fields import Fields, without_graph
+from partita.service.jobs.request_fields import Fields
 from partita.service.jobs.upload import MODEL_FOLDER, Upload
-from partita.service.workers.worker import in_worker
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +44,7 @@ class Order:
         """Call it in a worker."""
         fields = Fields(self.upload, self.folder)
         return PartitionRequest(
-            model=self._model_file(),
+            model=self._model_file(fields.graph),
             devices=fields.devices(),
             options=fields.options(),
             costs=fields.costs(),
@@ -53,37 +52,28 @@ class Order:
             max_nodes=self.limits.max_nodes,
         )
 
-    def _model_file(self) -> Path:
-        if self.upload.graph is None:
-            return self.model_folder / MODEL_FILE
-        path = _file_in_memory() or self.model_folder / MODEL_FILE
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(self.upload.graph)
+    def _model_file(self, graph: dict[str, Any] | None) -> Path:
+        path = self.model_folder / MODEL_FILE
+        if graph is not None:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(graph))
         return path
 
 
-@cache
-def _file_in_memory() -> Path | None:
-    """One serves all of a worker's calls, and spares each small graph a folder and a file on disk."""
-    return Path(f"/proc/self/fd/{os.memfd_create('graph')}") if sys.platform == "linux" else None
-
-
-class NeedsWorkerError(Exception):
-    """The request has a plug-in to load or YAML aliases to expand, and the server's own process does neither."""
+def prepare_to_screen() -> None:
+    """A reading worker's first call, so that no request waits for the hash of Partita's sources."""
+    request_id("", devices_from([{"name": "cpu", "ops": "*"}]), Options(), CostLayers())
 
 
 def screen(upload: Upload, folder: Path, limits: Limits) -> Order:
     """Refuses all that can be refused without reading the model."""
-    upload = without_graph(upload, folder)
     fields = Fields(upload, folder)
     stored = fields.stored_model()
     options = fields.options()
-    if not in_worker() and (options.partitioner not in BUILT_IN or fields.may_have_aliases()):
-        raise NeedsWorkerError
     devices = fields.devices()
     _check_limits(devices, options, limits)
     has_gates = (fields.gates(), fields.baseline()) != (Gates(), None)
-    key = request_id(stored or upload_digest(upload.model_files), devices, options, fields.costs())
+    key = request_id(stored or fields.sent_model(), devices, options, fields.costs())
     return Order(upload, folder, key, stored, folder / MODEL_FOLDER, upload.model_name, has_gates, limits)
 
 

@@ -11,8 +11,6 @@ from partita.planning.plan import Predicted
 from partita.service.jobs.orders import Order
 from partita.service.workers.worker import report_progress
 
-WARM_MODULES = (__name__, "partita.modelgraph.onnx_model.onnx_reader")
-
 
 class PlanOutline(BaseModel):
     model_config = ConfigDict(use_attribute_docstrings=True)
@@ -34,6 +32,11 @@ class PlanFacts(BaseModel):
     outline: PlanOutline
     subgraph_files: list[str | None]
     files: list[str]
+
+
+def prepare_to_plan() -> None:
+    """A planning worker's first call, so that no request waits for onnx to load."""
+    import partita.modelgraph.onnx_model.onnx_reader  # noqa: F401
 
 
 def plan_order(order: Order, folder: Path) -> tuple[str, str]:

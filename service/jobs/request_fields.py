@@ -11,7 +11,7 @@ from urllib.parse import parse_qsl
 from pydantic import BaseModel
 
 from partita.analysis.gates.gate_checks import Gates
-from partita.api.client.upload_names import MODEL_FILE, bare_digest
+from partita.api.client.upload_names import bare_digest, upload_digest
 from partita.api.options import Options
 from partita.basics.errors import InputError, did_you_mean, quoted
 from partita.basics.text_files import decode, parse_json
@@ -21,7 +21,7 @@ from partita.devices.cost_tables import CostLayers, CostTable, cost_table_from, 
 from partita.devices.devices_file import devices_from, parse_devices
 from partita.devices.spec import DeviceList
 from partita.planning.plan import Plan
-from partita.service.jobs.upload import MAX_PARTS, MODEL_FOLDER, Part, Upload
+from partita.service.jobs.upload import MAX_PARTS, Part, Upload
 
 _Model = TypeVar("_Model", bound=BaseModel)
 _SETTINGS = {**Options.model_fields, **Gates.model_fields}
@@ -35,34 +35,11 @@ _HINTS = {
 _REPEATED = {"costs", *(name for name, field in _SETTINGS.items() if typing.get_origin(field.annotation) is list)}
 
 
-def without_graph(upload: Upload, folder: Path) -> Upload:
-    """The upload with a JSON body's `graph` set apart, like any other model."""
-    if upload.encoding != "json" or upload.model_files:
-        return upload
-    body = _json_body(upload, folder)
-    if body.get("graph") is None:
-        return upload
-    if not isinstance(body["graph"], dict):
-        raise InputError("bad-graph", "The graph should be an object with inputs, outputs and nodes.", "graph")
-    graph = json.dumps(body.pop("graph")).encode()
-    rest, spilled = json.dumps(body).encode(), upload.parts[0].file
-    if spilled:
-        (folder / spilled).write_bytes(rest)
-        (folder / MODEL_FOLDER).mkdir(exist_ok=True)
-        (folder / MODEL_FOLDER / MODEL_FILE).write_bytes(graph)
-    return Upload(
-        encoding="json",
-        parts=(Part(name="body", size=len(rest), content=b"" if spilled else rest, file=spilled),),
-        model_files={MODEL_FILE: hashlib.sha256(graph).hexdigest()},
-        graph=None if spilled else graph,
-    )
-
-
 class Fields:
     """A form's values are bytes, and JSON's are whatever was parsed. Blank text and null count as absent."""
 
     def __init__(self, upload: Upload, folder: Path) -> None:
-        self._has_model_file = MODEL_FILE in upload.model_files
+        self._model_files = upload.model_files
         values = _json_body(upload, folder) if upload.encoding == "json" else _form_values(upload, folder)
         self._values = {name: value for name, value in values.items() if value is not None}
         known = [*FIELD_NAMES, "graph" if upload.encoding == "json" else "data"]
@@ -72,13 +49,16 @@ class Fields:
                 raise InputError("unknown-field", f"There is no field {quoted(name)}.{hint}", name[:200])
         for name in (*_FILES, "partition_config"):
             _refuse_file_names(self._values.get(name), name)
+        self.graph: dict[str, Any] | None = json.loads(upload.graph) if upload.graph else self._values.get("graph")
+        if not isinstance(self.graph, dict | None):
+            raise InputError("bad-graph", "The graph should be an object with inputs, outputs and nodes.", "graph")
 
     def stored_model(self) -> str | None:
         """The digest that names the model. None if its file came with the request."""
         named = self._values.get("model")
-        if self._has_model_file and named is None:
-            return None
-        if self._has_model_file:
+        if self._model_files or self.graph is not None:
+            if named is None:
+                return None
             raise InputError("bad-model", "The request has two models. Send a file or graph, or a digest.", "model")
         if named is None:
             message = "The request has no model. Send one with -F model=@m.onnx, or as `graph` in a JSON body."
@@ -94,9 +74,11 @@ class Fields:
             )
         return digest
 
-    def may_have_aliases(self) -> bool:
-        """With them, a devices file of two kilobytes can take seconds to read."""
-        return isinstance(given := self._values.get("devices"), bytes) and b"&" in given
+    def sent_model(self) -> str:
+        """The digest of the files or the graph that came with the request."""
+        if self._model_files:
+            return upload_digest(self._model_files)
+        return hashlib.sha256(json.dumps(self.graph).encode()).hexdigest()
 
     def devices(self) -> DeviceList:
         given = self._values.get("devices")

@@ -35,9 +35,4 @@ class Upload(_Stored):
     """The SHA-256 of each file in `MODEL_FOLDER`."""
     model_name: str = ""
     graph: bytes | None = None
-    """A JSON body's graph that is small enough to need no file, though `model_files` lists it."""
-
-    @property
-    def size(self) -> int:
-        """The bytes that reading its fields takes."""
-        return sum(part.size for part in self.parts)
+    """Only in jobs that version 0.1 stored: a small JSON graph, set apart from the body and in `model_files`."""

@@ -17,7 +17,6 @@ from partita.service.http.openapi import INFER_BODY
 from partita.service.inference.codings import CODINGS, IDENTITY
 from partita.service.inference.infer_task import InferenceCall, infer
 from partita.service.inference.messages import VERSION, InferResponse, ModelMetadata, model_metadata
-from partita.service.jobs.backend import plan_bytes
 from partita.service.store.entries import Entry
 from partita.service.store.leases import Lease
 
@@ -61,7 +60,7 @@ async def server_metadata() -> ServerMetadata:
 async def describe_model(request: Request, plan_id: str) -> ModelMetadata:
     """The inputs and outputs. -1 is a dimension of any size."""
     bundle = _runnable(request, plan_id)[1]
-    return await service_of(request).backend.read(plan_bytes(bundle), model_metadata, bundle.folder)
+    return await service_of(request).backend.readers.run(model_metadata, bundle.folder)
 
 
 @router.get("/models/{plan_id}/ready", responses=problems(400, 404))

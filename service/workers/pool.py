@@ -6,7 +6,7 @@ The standard library's pools lose every task when one process dies, and can't st
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar, TypeVarTuple, cast
 
@@ -24,9 +24,9 @@ def queue_full() -> PartitaError:
 
 
 class Pool:
-    """Starts its workers on demand, or all at once with `warm_up`. Use it from one event loop."""
+    """Starts its workers on demand, or all at once with `warm_up`. Each first runs `prepare`. For one event loop."""
 
-    def __init__(self, name: str, size: int, queue: int, caps: Caps, warm_modules: Sequence[str] = ()) -> None:
+    def __init__(self, name: str, size: int, queue: int, caps: Caps, prepare: Callable[[], object] = int) -> None:
         self.name = name
         self.size = size
         self.queue = queue
@@ -34,7 +34,7 @@ class Pool:
         self.losses: Counter[str] = Counter()
         """Workers that had to be replaced, by cause."""
         self.caps = caps
-        self._warm_modules = warm_modules
+        self._prepare = prepare
         self._keep_warm = False
         self._free = asyncio.Semaphore(size)
         self._idle: list[WorkerProcess] = []
@@ -49,7 +49,7 @@ class Pool:
     def warm_up(self) -> None:
         self._keep_warm = True
         while len(self._idle) + len(self._busy) < self.size:
-            self._idle.insert(0, WorkerProcess(self._warm_modules, self.caps))
+            self._idle.insert(0, WorkerProcess(self._prepare, self.caps))
 
     async def run(
         self,
@@ -93,7 +93,7 @@ class Pool:
             worker = max(reversed(self._idle), key=lambda idle: self._last_for.get(idle, "") == affinity)
             self._idle.remove(worker)
         else:
-            worker = WorkerProcess(self._warm_modules, self.caps)
+            worker = WorkerProcess(self._prepare, self.caps)
         self._last_for[worker] = affinity
         self._busy.add(worker)
         return worker

@@ -41,9 +41,11 @@ def usable_memory(control_group: Path = Path("/sys/fs/cgroup")) -> int:
 
 
 class WorkerProcess:
-    def __init__(self, warm_modules: Sequence[str], caps: Caps) -> None:
+    def __init__(self, prepare: Callable[[], object], caps: Caps) -> None:
         self._caps = caps
         self._socket, theirs = socket.socketpair()
+        # The first call. Its answer says that the worker is ready, and its time counts for no request.
+        self._socket.sendall(frame((prepare, ())))
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._verdict: PartitaError | None = None
         self._watch: asyncio.TimerHandle | None = None
@@ -51,7 +53,7 @@ class WorkerProcess:
         program = [sys.executable, "-P", "-c", f"from {main.__module__} import main; main()"]
         with theirs:
             self._process = subprocess.Popen(
-                [*program, str(theirs.fileno()), str(os.getpid()), *warm_modules],
+                [*program, str(theirs.fileno()), str(os.getpid())],
                 env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
                 stdin=subprocess.DEVNULL,
                 stdout=sys.__stderr__,

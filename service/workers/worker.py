@@ -1,7 +1,6 @@
 """The inside of a worker process: runs one pickled call at a time, and reports its progress."""
 
 import ctypes
-import importlib
 import os
 import pickle
 import signal
@@ -12,6 +11,7 @@ import threading
 import time
 import traceback
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -22,9 +22,8 @@ FRAME_HEADER = struct.Struct("<Q")
 _PR_SET_PDEATHSIG = 1
 _PROGRESS_INTERVAL_S = 0.1
 
-_server: socket.socket | None = None
-_sending = threading.RLock()
-_unsent_progress: tuple[str, float | None] | None = None
+_sending = threading.Lock()
+_reported = ("", 0.0)
 
 
 def frame(message: Any) -> bytes:
@@ -32,40 +31,25 @@ def frame(message: Any) -> bytes:
     return FRAME_HEADER.pack(len(pickled)) + pickled
 
 
-def in_worker() -> bool:
-    return _server is not None
-
-
 def report_progress(stage: str, done: float | None) -> None:
-    """The `Progress` of a function that runs in a worker."""
-    global _unsent_progress
-    with _sending:
-        _unsent_progress = (stage, done)
-
-
-def _forward_progress() -> None:
-    """From a thread of its own, so that a call that ends in milliseconds wakes the server only once."""
-    with suppress(OSError):
-        while True:
-            time.sleep(_PROGRESS_INTERVAL_S)
-            with _sending:
-                if _unsent_progress:
-                    _send(("progress", _unsent_progress))
+    """The `Progress` of a function that runs in a worker. Each new stage is sent at once."""
+    global _reported
+    if stage != _reported[0] or time.monotonic() > _reported[1] + _PROGRESS_INTERVAL_S:
+        _reported = (stage, time.monotonic())
+        _send("progress", (stage, done))
 
 
 def main() -> None:
-    global _server
-    descriptor, server_pid, *warm_modules = sys.argv[1:]
-    _follow_the_server(int(server_pid))
-    _server = socket.socket(fileno=int(descriptor))
-    _server.set_inheritable(False)
-    for module in warm_modules:
-        importlib.import_module(module)
-    with suppress(ConnectionError), _server.makefile("rb") as calls:
-        _send(("ready", None))
-        threading.Thread(target=_forward_progress, daemon=True).start()
+    _follow_the_server(int(sys.argv[2]))
+    with suppress(ConnectionError), _server().makefile("rb") as calls:
+        _server().set_inheritable(False)
         while header := calls.read(FRAME_HEADER.size):
             _answer(calls.read(*FRAME_HEADER.unpack(header)))
+
+
+@cache
+def _server() -> socket.socket:
+    return socket.socket(fileno=int(sys.argv[1]))
 
 
 def _follow_the_server(server_pid: int) -> None:
@@ -83,21 +67,17 @@ def _follow_the_server(server_pid: int) -> None:
 def _answer(call: bytes) -> None:
     try:
         function, arguments = pickle.loads(call)
-        _send(("result", function(*arguments)))
+        _send("result", function(*arguments))
     except PartitaError as error:
         # A subclass could make the server import its module.
         plain = next(kind for kind in (InputError, NoPlanError, RunError, PartitaError) if isinstance(error, kind))
-        _send(("error", plain(error.code, error.message, error.field)))
+        _send("error", plain(error.code, error.message, error.field))
     except MemoryError:
-        _send(("error", PartitaError("memory-limit", "The work needs more memory than the server has.")))
+        _send("error", PartitaError("memory-limit", "The work needs more memory than the server has."))
     except Exception as error:
-        _send(("error", as_disk_full(error) or RuntimeError(f"A worker failed:\n{traceback.format_exc()}")))
+        _send("error", as_disk_full(error) or RuntimeError(f"A worker failed:\n{traceback.format_exc()}"))
 
 
-def _send(message: tuple[str, Any]) -> None:
-    """Whatever is sent supersedes the progress so far, so none follows a call's answer."""
-    global _unsent_progress
+def _send(kind: str, content: Any) -> None:
     with _sending:
-        _unsent_progress = None
-        if _server is not None:
-            _server.sendall(frame(message))
+        _server().sendall(frame((kind, content)))

@@ -14,7 +14,7 @@ MEMORY = 100 << 20
 
 def with_pool(scenario, size=1, queue=4, seconds=60):
     async def main():
-        pool = Pool("test", size, queue, Caps(seconds, "--plan-timeout", MEMORY), [worker_tasks.__name__])
+        pool = Pool("test", size, queue, Caps(seconds, "--plan-timeout", MEMORY), worker_tasks.token)
         try:
             return await scenario(pool)
         finally:
