@@ -21,7 +21,7 @@ from partita import Executor
 from partita.bundles.bundle import read_plan
 from partita.cli.main import main as partita
 from partita.devices.devices_file import load_devices
-from partita.execution.editable_model import ModelFile
+from partita.execution.editable_model import EditableModel
 from partita.execution.profiler.benchmark import Baseline, Reference, latency_baselines, streamed
 from partita.execution.profiler.stopwatch import MeasuredTime, one_by_one, timed
 from partita.runtime.runtime_settings import Runtime
@@ -66,7 +66,7 @@ def towers(folder: Path, seconds: float) -> None:
     for side, width in TOWERS:
         model, feed = save_towers(folder / "towers.onnx", (0, 1), side, width), tower_inputs(side=side)
         bundle = command("partition", model, TWO_CORES, folder / "towers", "--partitioner", "branch-parallel")
-        reference = Reference(ModelFile(model), read_plan(bundle), feed)
+        reference = Reference(EditableModel(model), read_plan(bundle), feed)
         halves = [save_towers(folder / f"tower{n}.onnx", [n], side, width) for n in (0, 1)]
         left, right = (open_session(half, Runtime(threads=1), alone=True) for half in halves)
         with ThreadPoolExecutor(1) as pool, Executor.open(bundle) as executor:
@@ -85,7 +85,7 @@ def towers(folder: Path, seconds: float) -> None:
 def pipeline(folder: Path, seconds: float) -> None:
     bundle, feed = minilm_pipeline(folder), inputs_for("minilm", TOKENS)
     plan = read_plan(bundle)
-    reference = Reference(ModelFile(download("minilm")), plan, feed)
+    reference = Reference(EditableModel(download("minilm")), plan, feed)
     with Executor.open(bundle) as executor, Executor.open(bundle, in_flight=plan.in_flight + 1) as roomy:
         jobs = {"one device": reference.job(Baseline(1)), "plan": streamed(executor, feed)}
         # With no request to spare, each stage waits whenever the other is late.
@@ -111,7 +111,7 @@ def cut(folder: Path, seconds: float) -> None:
     bundle = command("partition", model, devices, folder / "cut")
     fixed = command("partition", model, devices, folder / "fixed", *sized(TOKENS))
     plan = read_plan(bundle)
-    reference = Reference(ModelFile(model), plan, feed)
+    reference = Reference(EditableModel(model), plan, feed)
     with Executor.open(bundle) as executor, Executor.open(fixed) as other:
         jobs = {"plan": one_by_one(lambda: executor.run(feed)), "fixed shape": one_by_one(lambda: other.run(feed))}
         baseline, times = reference.contest(jobs, latency_baselines(), seconds, fewest_in_a_turn=4)

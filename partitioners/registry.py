@@ -44,10 +44,14 @@ class Strategy:
     kind: type[ModelPartitioner]
     version: str
     """What a plan's id must cover besides Partita's own source."""
+    instance: ModelPartitioner | None = None
+    """One that the caller made."""
 
     def create(self, settings: Sequence[str] = ()) -> ModelPartitioner:
         """An instance with NAME=VALUE `settings`. A value is JSON, or text where the default is text."""
-        defaults = _options_of(self.kind)
+        if self.instance is not None and not settings:
+            return self.instance
+        defaults = _options_of(self.kind) if self.instance is None else {}
         arguments = {}
         for setting in settings:
             name, separator, text = (part.strip() for part in setting.partition("="))
@@ -61,7 +65,7 @@ class Strategy:
 
 
 def find_strategy(name: str, allow_files: bool = False) -> Strategy:
-    """`allow_files` is for the command line alone: it runs the code in FILE.py:Class."""
+    """`allow_files` is never for a server: it runs the code in FILE.py:Class."""
     if name in BUILT_IN:
         return Strategy(BUILT_IN[name], "")
     if name in _installed():
@@ -74,6 +78,14 @@ def find_strategy(name: str, allow_files: bool = False) -> Strategy:
     if ".py" in name:
         hint = " Write FILE.py:Class." if allow_files else f" A file works only on the command line.{hint}"
     raise InputError("unknown-partitioner", f"There is no partitioner {quoted(name)}.{hint}", "partitioner")
+
+
+def strategy_of(given: object) -> Strategy:
+    """A caller's class or instance. Its source and state are unknown, so a plan's id must cover the plan."""
+    kind = given if isinstance(given, type) else type(given)
+    return Strategy(
+        _checked(kind.__name__, kind), kind.__qualname__, given if isinstance(given, ModelPartitioner) else None
+    )
 
 
 def describe_partitioners() -> list[PartitionerInfo]:

@@ -17,13 +17,9 @@ def summary(plan: Plan, with_warnings: bool = True) -> str:
         f"Plan {plan.id} by {printable(plan.partitioner)}: {counted(len(plan.subgraphs), 'subgraph')}",
         text_table([header, *map(_row, plan.instances)]),
         *_notes(plan),
-        *(warning_lines(plan) if with_warnings else ()),
+        *(f"warning: {printable(warning)}" for warning in plan.warnings if with_warnings),
     ]
     return "\n".join(lines) + "\n"
-
-
-def warning_lines(plan: Plan) -> list[str]:
-    return [f"warning: {printable(warning)}" for warning in plan.warnings]
 
 
 def _row(instance: PlannedInstance) -> tuple[str, ...]:

@@ -3,26 +3,51 @@
 import time
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Unpack
 
 from partita.analysis.comparison import Comparison, Figures, StrategyResult, figures_of
+from partita.analysis.plain_text import comparison_text
+from partita.api.arguments import AnyDevices, AnyModel, as_list, job, known_keywords
+from partita.api.keywords import AnyPartitioner, PlanningKeywords, request_of
 from partita.api.request import PartitionRequest, plan_model
+from partita.api.result import Result
 from partita.basics.errors import NoPlanError, PartitaError
 from partita.basics.progress import Progress, no_progress
 from partita.modelgraph.model import Model
-from partita.partitioners.registry import describe_partitioners
+from partita.partitioners.registry import describe_partitioners, strategy_of
 from partita.planning.cautions import fallback_alone
 from partita.planning.plan import Plan
 
 
+class ComparisonResult(Comparison, Result):
+    def text(self) -> str:
+        return comparison_text(self)
+
+
+@job
+def compare(
+    model: AnyModel,
+    devices: AnyDevices,
+    *,
+    partitioner: AnyPartitioner | Sequence[AnyPartitioner] = (),
+    progress: Progress = no_progress,
+    **options: Unpack[PlanningKeywords],
+) -> ComparisonResult:
+    """Plans `model` with every built-in and installed strategy, and with those in `partitioner`. It writes nothing."""
+    with request_of(model, devices, known_keywords(options, PlanningKeywords)) as request:
+        return compare_strategies(request, as_list(partitioner), progress)
+
+
 def compare_strategies(
-    request: PartitionRequest, more: Sequence[str] = (), progress: Progress = no_progress
-) -> Comparison:
+    request: PartitionRequest, more: Sequence[AnyPartitioner] = (), progress: Progress = no_progress
+) -> ComparisonResult:
     """The built-in and installed strategies, the request's own with its options, and those in `more`."""
-    requests = {name: _using(request, name) for name in [*(each.name for each in describe_partitioners()), *more]}
-    requests[request.options.partitioner] = request
+    asked = [request, *(_using(request, each) for each in more)]
+    installed = [_using(request, each.name) for each in describe_partitioners()]
+    requests = {each.options.partitioner: each for each in (*installed, *asked, request)}
     # A mistake in what was asked for is an error at once. An installed plug-in's fault only costs its own row.
-    for name in (request.options.partitioner, *more):
-        requests[name].partitioner()
+    for each in asked:
+        each.partitioner()
     model = request.read(progress)
     problem = request.problem(model.graph)
     runs = [_run(each, model, progress) for each in requests.values()]
@@ -39,7 +64,7 @@ def compare_strategies(
     best, alone = min(plans, key=rank), fallback_alone(problem)
     # Under --rewrite each strategy may plan another graph, and a bound holds for one graph.
     bounded = [plan for plan in plans.values() if plan.rewrites == plans[best].rewrites]
-    return Comparison(
+    return ComparisonResult(
         objective=problem.objective,
         results=[result for result, _ in runs],
         best=best,
@@ -55,8 +80,10 @@ def compare_strategies(
     )
 
 
-def _using(request: PartitionRequest, name: str) -> PartitionRequest:
-    return replace(request, options=request.options.model_copy(update={"partitioner": name, "partitioner_option": []}))
+def _using(request: PartitionRequest, partitioner: AnyPartitioner) -> PartitionRequest:
+    own = None if isinstance(partitioner, str) else strategy_of(partitioner)
+    named: dict[str, object] = {"partitioner": own.kind.name if own else partitioner, "partitioner_option": []}
+    return replace(request, options=request.options.model_copy(update=named), own_strategy=own)
 
 
 def _run(request: PartitionRequest, model: Model, progress: Progress) -> tuple[StrategyResult, Plan | PartitaError]:

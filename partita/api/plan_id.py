@@ -12,7 +12,7 @@ from pathlib import Path
 from partita.api.options import Options
 from partita.devices.cost_tables import CostLayers
 from partita.devices.spec import DeviceList
-from partita.partitioners.registry import BUILT_IN, find_strategy
+from partita.partitioners.registry import Strategy, find_strategy
 from partita.planning.plan import Plan
 
 _ID_DIGITS = 32
@@ -30,13 +30,12 @@ _LIBRARIES = {
 
 
 def request_id(
-    model_digest: str, devices: DeviceList, options: Options, costs: CostLayers, trusted: bool = False
+    model_digest: str, devices: DeviceList, options: Options, costs: CostLayers, strategy: Strategy | None = None
 ) -> str:
     """The id of the plan that this request gives. Under a deadline, `result_id` is."""
     settings = options.model_dump(mode="json")
-    if options.partitioner not in BUILT_IN:
-        # A plug-in is known by its source, wherever its file lies.
-        settings["partitioner"] = find_strategy(options.partitioner, allow_files=trusted).version
+    # A plug-in is known by its source, wherever its file lies.
+    settings["partitioner"] = (strategy or find_strategy(options.partitioner)).version or options.partitioner
     if options.rewrite:
         # Imported here, since it takes NumPy along.
         from partita.rewrites.installed_rules import installed_rules_version
@@ -46,7 +45,7 @@ def request_id(
 
 
 def result_id(request: str, plan: Plan) -> str:
-    """For a search that was stopped by the clock, and might end elsewhere next time."""
+    """For a plan that its request does not settle: a search under a deadline, or a caller's own strategy object."""
     return _hashed(request, plan.model_dump(mode="json"))
 
 

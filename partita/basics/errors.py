@@ -1,6 +1,7 @@
 """Faults that are the user's to fix. Any other exception is a bug of ours."""
 
 import difflib
+import errno
 import json
 import traceback
 from collections.abc import Iterable, Sequence
@@ -78,3 +79,16 @@ def describe_exception(error: BaseException) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if own not in Path(frame.filename).parents]
     where = f" (line {frames[-1].lineno} of {Path(frames[-1].filename).name})" if frames else ""
     return printable(f"{type(error).__name__}: {error}{where}")
+
+
+def file_error(error: OSError) -> InputError:
+    where = f" ({quoted(str(error.filename))})" if error.filename else ""
+    if error.errno == errno.ENOSPC:
+        return InputError("disk-full", f"{error.strerror}{where}. Free some space.")
+    return InputError("unusable-file", f"{error.strerror or error}{where}. Check the path and its permissions.")
+
+
+def check_choice(field: str, word: str, known: tuple[str, ...]) -> None:
+    if word not in known:
+        hint = did_you_mean(str(word), known) or f" Choose from {listed(known)}."
+        raise InputError("bad-option", f"There is no {field} {quoted(str(word))}.{hint}", field)

@@ -1,7 +1,6 @@
 """Parses the command line, runs one subcommand, and turns errors into a message and an exit status."""
 
 import argparse
-import errno
 import gc
 import importlib
 import io
@@ -13,7 +12,7 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NoReturn
 
-from partita.basics.errors import InputError, PartitaError, did_you_mean, quoted
+from partita.basics.errors import InputError, PartitaError, did_you_mean, file_error, quoted
 from partita.cli import commands
 
 _INTERRUPTED = 128 + signal.SIGINT
@@ -49,9 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("error: out of memory. Give the process more, or use a smaller model or shapes.", file=sys.stderr)
         return PartitaError.exit_status
     except OSError as error:
-        where = f" ({quoted(str(error.filename))})" if error.filename else ""
-        fix = "Free some space." if error.errno == errno.ENOSPC else "Check the path and its permissions."
-        print(f"error: {error.strerror or error}{where}. {fix}", file=sys.stderr)
+        print(f"error: {file_error(error)}", file=sys.stderr)
         return InputError.exit_status
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

@@ -1,15 +1,7 @@
 """The flags that say what to plan, for every subcommand that reads a model and devices."""
 
 import argparse
-from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from partita.api.request import PartitionRequest
-    from partita.devices.cost_tables import CostLayers
-
-_MOST_CONFIG_BYTES = 2**24
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -52,38 +44,3 @@ def add_planning_flags(parser: argparse.ArgumentParser, with_partitioner: bool =
     group.add_argument("--preferred-costs", metavar="FILE", type=Path, help="the table that is asked first")
     group.add_argument("--costs", metavar="FILE", type=Path, action="append", help="a table; of several, the fastest")
     group.add_argument("--fallback-costs", metavar="FILE", type=Path, help="the table that is asked last")
-
-
-def given_flags(arguments: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
-    """Those of `names` that the user gave. Pydantic judges their values, as it does for HTTP."""
-    return {name: value for name in names if (value := getattr(arguments, name, None)) is not None}
-
-
-def request_of(arguments: argparse.Namespace) -> "PartitionRequest":
-    from partita.api.options import Options
-    from partita.api.request import PartitionRequest
-    from partita.basics.text_files import decode, read_bytes
-    from partita.basics.validation import validated
-    from partita.devices.devices_file import load_devices
-
-    values = given_flags(arguments, Options.model_fields)
-    if path := values.get("partition_config"):
-        values["partition_config"] = decode(
-            read_bytes(path, "partition_config", _MOST_CONFIG_BYTES), "partition_config"
-        )
-    options = validated(Options, values, None, "The options")
-    return PartitionRequest(arguments.model, load_devices(arguments.devices), options, _costs(arguments), trusted=True)
-
-
-def _costs(arguments: argparse.Namespace) -> "CostLayers":
-    from partita.basics.text_files import read_bytes
-    from partita.devices.cost_tables import MAX_TABLE_BYTES, CostLayers, CostTable, parse_cost_table
-
-    def table(path: Path, field: str) -> CostTable:
-        return parse_cost_table(read_bytes(path, field, MAX_TABLE_BYTES), field)
-
-    single = {
-        name: table(path, name) for name, path in given_flags(arguments, ("preferred_costs", "fallback_costs")).items()
-    }
-    tables = tuple(table(path, "costs") for path in getattr(arguments, "costs", None) or ())
-    return CostLayers(single.get("preferred_costs"), tables, single.get("fallback_costs"))

@@ -2,9 +2,6 @@
 
 import argparse
 from pathlib import Path
-from typing import Any
-
-from partita.basics.errors import InputError
 
 FUSERS = ("none", "basic", "extended", "all", "default")
 
@@ -55,19 +52,3 @@ def add_executor_flags(parser: argparse.ArgumentParser) -> None:
         help="run in this process, or on Ray actors",
     )
     parser.add_argument("--ray-address", metavar="ADDRESS", help="the Ray cluster (default: start one on loopback)")
-
-
-def check_trace(arguments: argparse.Namespace, *others: Path | None) -> None:
-    """The executor guards the bundle's files. These are the command's others."""
-    from partita.basics.output_files import check_out
-
-    if arguments.trace:
-        if any(other and other.resolve() == arguments.trace.resolve() for other in others):
-            raise InputError("bad-out", "--trace names a file that this command also uses. Give another.", "trace")
-        check_out(arguments.trace, [arguments.bundle, *arguments.custom_ops], "trace")
-
-
-def executor_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """The keywords of `Executor.open`."""
-    names = ("fuser", "executor", "trace", "engine", "ray_address", "custom_ops")
-    return {name: getattr(arguments, name) for name in names}

@@ -6,23 +6,21 @@ from pathlib import Path
 from typing import Any
 
 import onnx
-import onnx.parser
-from google.protobuf.message import DecodeError
 
-from partita.basics.errors import InputError, PartitaError, quoted
-from partita.basics.text_files import decode, read_bytes
+from partita.modelgraph.onnx_model.files.model_parser import load
+from partita.modelgraph.onnx_model.files.weight_store import WeightStore, extent_of, is_stored, tensors_in
+from partita.modelgraph.onnx_model.files.wire import refer
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-_LARGEST_PROTOBUF = 2**31
 
 
-class ModelFile:
+class EditableModel:
     def __init__(self, path: Path) -> None:
-        self.proto = _parsed(path)
+        self.proto, store = load(path, follow_links=True)
         _make_loadable(self.proto)
-        self._data_folder = _relocate_data(self.proto, path)
+        self._data_folder = _relocate_data(self.proto, store)
 
     def point_to_data(self, options: Any) -> None:
         """Tells a session that is made from bytes where the external data is."""
@@ -64,24 +62,6 @@ class ModelFile:
         graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in sorted(names & made))
 
 
-def _parsed(path: Path) -> onnx.ModelProto:
-    data = read_bytes(path, "model", _LARGEST_PROTOBUF)
-    try:
-        model = onnx.ModelProto.FromString(data)
-    except DecodeError:
-        model = onnx.ModelProto()
-    if model.HasField("graph"):
-        return model
-    try:
-        return onnx.parser.parse_model(decode(data, "model"))
-    except (PartitaError, onnx.parser.ParseError, ValueError, RuntimeError):
-        if data.startswith(b"version https://git-lfs"):
-            problem = "is a Git LFS pointer. Run `git lfs pull`."
-        else:
-            problem = "is not a whole ONNX model. Give the file that was partitioned."
-        raise InputError("bad-model", f"{quoted(str(path))} {problem}", "model") from None
-
-
 def _make_loadable(model: onnx.ModelProto) -> None:
     """onnxruntime refuses repeated node names, and takes all dimensions named "?" to be equal."""
     graphs = _graphs(model)
@@ -113,34 +93,18 @@ def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
             pending += [attribute.g.node for attribute in node.attribute if attribute.HasField("g")]
 
 
-def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    yield from (attribute.t for node in _nodes(model) for attribute in node.attribute if attribute.HasField("t"))
-    for graph in _graphs(model):
-        yield from graph.initializer
-        yield from (part for sparse in graph.sparse_initializer for part in (sparse.values, sparse.indices))
-
-
-def _relocate_data(model: onnx.ModelProto, path: Path) -> str | None:
-    """Points external data at its real files, under the folder that is returned.
+def _relocate_data(model: onnx.ModelProto, store: WeightStore) -> str | None:
+    """Reads in the weights of the model's own file, and points the others at their real files in the folder returned.
 
     onnxruntime refuses a link that leaves the model's folder, and Bazel and the Hugging Face cache make those.
     """
-    entries = [entry for tensor in _tensors(model) for entry in tensor.external_data if entry.key == "location"]
-    real = {}
-    for location in {entry.value for entry in entries}:
-        if Path(location).is_absolute() or os.path.normpath(location).split(os.sep, 1)[0] == os.pardir:
-            message = f"The external data {quoted(location)} is outside the model's folder. Move it beside the model."
-            raise InputError("bad-model", message, "model")
-        found = [place for folder in (path.parent, path.resolve().parent) if (place := folder / location).is_file()]
-        if not found:
-            message = (
-                f"The external data {quoted(location)} of {quoted(str(path))} is missing. Put it beside the model."
-            )
-            raise InputError("missing-external-data", message, "model")
-        real[location] = found[0].resolve()
-    if not real:
-        return None
-    folder = os.path.commonpath([file.parent for file in real.values()])
-    for entry in entries:
-        entry.value = str(real[entry.value].relative_to(folder))
-    return folder
+    real = {location: path.resolve() for location, path in store.data_files.items()}
+    folder = os.path.commonpath([file.parent for file in real.values()]) if real else ""
+    for tensor in tensors_in(model):
+        if isinstance(tensor, onnx.TensorProto) and is_stored(tensor):
+            location, offset, length = extent_of(tensor)
+            if location in real:
+                refer(tensor, real[location].relative_to(folder).as_posix(), offset, length)
+            else:
+                store.embed(tensor)
+    return folder or None

@@ -5,13 +5,13 @@ import os
 import sys
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
 
-from partita.basics.errors import InputError, RunError
+from partita.basics.errors import InputError, RunError, check_choice
 from partita.basics.output_files import check_out
 from partita.bundles.bundle import Bundle, bundle_paths, open_bundle
 from partita.bundles.plan_file import MAX_IN_FLIGHT
@@ -24,7 +24,6 @@ from partita.execution.run_settings import (
     FUSERS,
     EngineKind,
     ExecutorKind,
-    check_choice,
     chosen_executor,
     crowded_subgraphs,
     default_in_flight,
@@ -74,6 +73,7 @@ class Executor:
         trace: str | os.PathLike[str] | None = None,
         engine: EngineKind = "local",
         ray_address: str | None = None,
+        on_trace: Callable[[str], object] | None = None,
     ) -> Self:
         """Loads a bundle: a folder or a zip.
 
@@ -83,6 +83,7 @@ class Executor:
         in_flight: how many requests run at once, in place of the plan's number. Others wait their turn.
         custom_ops: shared libraries of custom operators.
         engine: `ray` gives each device instance an actor, on the cluster at `ray_address` or on a local one.
+        on_trace: takes the profiling executor's table of times, in place of standard error.
         """
         _check_options(fuser, executor, engine, trace, ray_address)
         libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else list(custom_ops)
@@ -96,7 +97,7 @@ class Executor:
                 executor, recording = "profiling", Trace(plan)
                 target = Path(trace or DEFAULT_TRACE).absolute()
                 check_out(target, bundle_paths(Path(bundle), plan), "trace")
-                stack.callback(_report, recording, target)
+                stack.callback(_report, recording, target, on_trace or partial(print, file=sys.stderr))
             runtimes = planned_runtimes(plan, fuser)
             overlapped = chosen_executor(runtimes, executor) != "simple"
             options = EngineOptions(runtimes, overlapped, in_flight, libraries, recording.record if recording else None)
@@ -236,7 +237,7 @@ def _ray_engine(bundle: Bundle, options: EngineOptions, address: str | None) -> 
     return RayEngine(bundle, options, address)
 
 
-def _report(trace: Trace, path: Path) -> None:
+def _report(trace: Trace, path: Path, show: Callable[[str], object]) -> None:
     if trace.times():
         trace.write(path)
-        print(f"{trace.table()}\nWrote {path}, which Perfetto opens.", file=sys.stderr)
+        show(f"{trace.table()}\nWrote {path}, which Perfetto opens.")

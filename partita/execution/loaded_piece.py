@@ -86,9 +86,9 @@ def _opened(model: Path | bytes, data_files: Sequence[str], *settings: Any) -> A
         except Exception as error:
             if "two nodes with same node name" not in str(error):
                 raise
-    from partita.execution.editable_model import ModelFile
+    from partita.execution.editable_model import EditableModel
 
-    return ModelFile(model).open(*settings)
+    return EditableModel(model).open(*settings)
 
 
 def load_fault(error: Exception) -> str:

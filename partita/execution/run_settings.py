@@ -3,7 +3,6 @@
 from collections import Counter
 from typing import Literal, get_args
 
-from partita.basics.errors import InputError, did_you_mean, listed, quoted
 from partita.bundles.plan_file import MAX_IN_FLIGHT
 from partita.planning.plan import Plan
 from partita.runtime.runtime_settings import Fuser, Runtime
@@ -16,12 +15,6 @@ ENGINES: tuple[str, ...] = get_args(EngineKind)
 # Each piece has a pool of its own, and the system limits a process's threads.
 _MOST_DEFAULT_THREADS = 2048
 _FEW_PIECES = 3
-
-
-def check_choice(field: str, word: str, known: tuple[str, ...]) -> None:
-    if word not in known:
-        hint = did_you_mean(str(word), known) or f" Choose from {listed(known)}."
-        raise InputError("bad-option", f"There is no {field} {quoted(str(word))}.{hint}", field)
 
 
 def planned_runtimes(plan: Plan, fuser: Fuser | None) -> dict[str, Runtime]:

@@ -81,8 +81,12 @@ class JsonModel:
         return Written({}, {})
 
 
-def read_json_graph(path: Path, options: ReadOptions) -> JsonModel:
-    data = _load(path)
+def read_json_graph(source: Path | dict[str, Any], options: ReadOptions) -> JsonModel:
+    data = (
+        parse_json(decode(read_bytes(source, "model", MAX_FILE_BYTES), "model"), "model")
+        if isinstance(source, Path)
+        else source
+    )
     for name, given in (("shape", options.shapes), ("dim", options.dims), ("value", options.values)):
         if given:
             raise InputError(
@@ -92,14 +96,6 @@ def read_json_graph(path: Path, options: ReadOptions) -> JsonModel:
         message = f"The graph has {len(data['nodes']):,} nodes, over the limit of {options.max_nodes:,}. Split it."
         raise InputError("too-many-nodes", message, "model")
     return JsonModel(_planning_graph(validated(JsonGraph, data, "model", "The graph")), _digest(data))
-
-
-def json_graph_digest(path: Path) -> str:
-    return _digest(_load(path))
-
-
-def _load(path: Path) -> Any:
-    return parse_json(decode(read_bytes(path, "model", MAX_FILE_BYTES), "model"), "model")
 
 
 def _digest(data: Any) -> str:

@@ -3,30 +3,23 @@
 import json
 import stat
 from pathlib import Path
+from typing import Any
 
 from partita.basics.errors import InputError, quoted
 from partita.basics.progress import Progress
-from partita.modelgraph.json_graph import json_graph_digest, read_json_graph
+from partita.modelgraph.json_graph import read_json_graph
 from partita.modelgraph.model import Model, ReadOptions
 
 _SNIFFED_BYTES = 4096
 
 
-def read_model(path: Path, options: ReadOptions, progress: Progress) -> Model:
-    if is_json_graph(path):
-        return read_json_graph(path, options)
+def read_model(source: Path | dict[str, Any], options: ReadOptions, progress: Progress) -> Model:
+    """`source` is a file, or a JSON graph that `parse_json` gave."""
+    if isinstance(source, dict) or is_json_graph(source):
+        return read_json_graph(source, options)
     from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 
-    return read_onnx(path, options, progress)
-
-
-def model_digest(path: Path, follow_links: bool) -> str:
-    """`Model.digest`, without building the graph."""
-    if is_json_graph(path):
-        return json_graph_digest(path)
-    from partita.modelgraph.onnx_model.onnx_reader import onnx_digest
-
-    return onnx_digest(path, follow_links)
+    return read_onnx(source, options, progress)
 
 
 def is_json_graph(path: Path) -> bool:

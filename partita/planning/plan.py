@@ -1,11 +1,15 @@
 """The plan: `plan.json` in a bundle, and the body of the HTTP reply."""
 
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from partita.planning.flow_graph import tensor_flow
 from partita.planning.inputs.plan_options import Objective
 from partita.runtime.runtime_settings import Runtime
+
+if TYPE_CHECKING:
+    from networkx import DiGraph
 
 FORMAT_VERSION = 1
 
@@ -152,3 +156,15 @@ class Plan(Record):
     def to_json(self) -> bytes:
         """The bytes of `plan.json`."""
         return self.model_dump_json(indent=1).encode() + b"\n"
+
+    def to_networkx(self) -> "DiGraph[int]":
+        """Keyed by position in `subgraphs`, with their fields. An edge has its `tensors` and their `bytes`."""
+        return tensor_flow(
+            {position: dict(subgraph) for position, subgraph in enumerate(self.subgraphs)},
+            (
+                (each.writer, reader, each.name, each.bytes)
+                for each in self.tensors
+                if each.writer is not None
+                for reader in each.readers
+            ),
+        )

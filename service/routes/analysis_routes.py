@@ -8,11 +8,12 @@ from pydantic import BaseModel
 
 from partita.analysis.advice.advisor import MAX_REPLANS, advise
 from partita.analysis.comparison import Comparison
-from partita.analysis.diffs.plan_diff import Difference, diff_plans
-from partita.analysis.plain_text import advice_text, comparison_text, difference_text, explanation_text, nodes_text
-from partita.analysis.reasons.node_reasons import explain_plan
+from partita.analysis.diffs.plan_diff import Difference
+from partita.analysis.plain_text import advice_text
 from partita.analysis.results import Advice, Explanation
 from partita.api.compare import compare_strategies
+from partita.api.diff import diff
+from partita.api.explain import explain
 from partita.basics.errors import InputError
 from partita.bundles.opened_plan import open_plan
 from partita.service.http.context import held_plan, service_of
@@ -77,10 +78,8 @@ async def compare(request: Request) -> Response:
 
 
 def _explained(bundle: Path, node: str | None, as_text: bool) -> str:
-    explanation = explain_plan(open_plan(bundle), node)
-    if not as_text:
-        return explanation.model_dump_json()
-    return (explanation_text if node is None else nodes_text)(explanation, True)
+    explanation = explain(bundle, node, advice=False)
+    return explanation.text(everything=True) if as_text else explanation.model_dump_json(exclude={"advice"})
 
 
 def _advised(bundle: Path, replan: int | None, as_text: bool) -> str:
@@ -89,12 +88,12 @@ def _advised(bundle: Path, replan: int | None, as_text: bool) -> str:
 
 
 def _diffed(before: Path, after: Path, as_text: bool) -> str:
-    difference = diff_plans(open_plan(before), open_plan(after))
-    return difference_text(difference, True) if as_text else difference.model_dump_json()
+    difference = diff(before, after)
+    return difference.text(everything=True) if as_text else difference.model_dump_json()
 
 
 def _compared(order: Order, as_text: bool) -> str:
     if order.has_gates:
         raise InputError("bad-option", "A comparison checks no gates. Leave them out, or POST to /v1/partitions.")
     comparison = compare_strategies(order.request(), progress=report_progress)
-    return comparison_text(comparison) if as_text else comparison.model_dump_json()
+    return comparison.text() if as_text else comparison.model_dump_json()

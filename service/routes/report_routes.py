@@ -5,9 +5,11 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Request, Response
 
+import partita
 from partita.analysis.report.assets import policy
 from partita.service.http.context import held_plan, service_of
 from partita.service.http.error_replies import problems
+from partita.service.workers.worker import report_progress
 
 router = APIRouter(prefix="/v1/partitions", tags=["plans"])
 
@@ -52,13 +54,8 @@ async def get_dot(
 
 
 def _html(bundle: Path, title: str) -> bytes:
-    from partita.analysis.report.document import report_html
-    from partita.service.workers.worker import report_progress
-
-    return report_html(bundle, title, report_progress)
+    return partita.report(bundle, title=title, progress=report_progress).content
 
 
 def _dot(bundle: Path, nodes: bool) -> bytes:
-    from partita.analysis.report.dot import plan_dot
-
-    return plan_dot(bundle, nodes)
+    return partita.report(bundle, format="dot", nodes=nodes).content

@@ -1,40 +1,73 @@
 """What programs may rely on. A later release may add to these lists, and never take from them."""
 
-import dataclasses
 import inspect
 import subprocess
 import sys
+from operator import attrgetter
 
 import pytest
 
 import partita
+from partita.analysis.gates.gate_checks import Gates
+from partita.api.options import Options
+from partita.api.partition import PartitionKeywords
 
-
-def parameters(function):
-    return [name for name in inspect.signature(function).parameters if name != "self"]
+CLASSES = "Executor ModelPartitioner PartitaError Placement Plan Problem RewriteRule"
+FUNCTIONS = "bench compare costs diff explain load_plan partition profile report run verify"
+# What stands before a * may be passed by position.
+SIGNATURES = {
+    "bench": "bundle model inputs * seconds in_flight progress options",
+    "compare": "model devices * partitioner progress options",
+    "costs": "tables * profile model kind provider out options",
+    "diff": "before after *",
+    "explain": "bundle node * advice replan progress",
+    "load_plan": "bundle *",
+    "partition": "model devices * partitioner out junit markdown server progress options",
+    "profile": "model devices inputs * out seconds custom_ops progress options",
+    "report": "bundle out * format nodes title progress",
+    "run": "bundle inputs * out options",
+    "verify": "bundle model inputs * fuser rtol atol save_repro custom_ops progress",
+    "Executor.open": "bundle * fuser executor in_flight custom_ops trace engine ray_address on_trace",
+    "Executor.run": "self feed *",
+    "Executor.stream": "self feeds * in_flight",
+    "ModelPartitioner.place": "self problem *",
+    "Placement": "instances subgraphs *",
+    "Plan.to_networkx": "self *",
+    "Problem.candidates": "self node *",
+    "Problem.launch_ms": "self instance *",
+    "Problem.limits": "self instance *",
+    "Problem.move_ms": "self tensor instance *",
+    "Problem.price": "self placement *",
+    "Problem.tensor_bytes": "self tensor *",
+    "Problem.time_ms": "self node instance *",
+    "Problem.to_networkx": "self *",
+    "Problem.weight_bytes": "self node *",
+    "RewriteRule": "name op build max_error *",
+}
 
 
 def test_the_public_names():
-    assert dir(partita) == ["Executor", "ModelPartitioner", "PartitaError", "Placement", "Problem", "RewriteRule"]
-    assert all(isinstance(getattr(partita, name), type) for name in partita.__all__)
+    assert dir(partita) == sorted(partita.__all__) == [*CLASSES.split(), *FUNCTIONS.split()]
+    assert all(inspect.isclass(getattr(partita, name)) for name in CLASSES.split())
+    assert all(inspect.isfunction(getattr(partita, name)) for name in FUNCTIONS.split())
 
 
-def test_their_arguments():
-    assert parameters(partita.ModelPartitioner.place) == ["problem"]
-    assert [field.name for field in dataclasses.fields(partita.Placement)] == ["instances", "subgraphs"]
-    assert parameters(partita.RewriteRule) == ["name", "op", "build", "max_error"]
-    assert parameters(partita.Problem.candidates) == ["node"]
-    assert parameters(partita.Problem.price) == ["placement"]
-    assert parameters(partita.Executor.run) == ["feed"]
-    assert parameters(partita.Executor.stream) == ["feeds", "in_flight"]
-    assert parameters(partita.Executor.open) == [
-        *("bundle", "fuser", "executor", "in_flight", "custom_ops", "trace", "engine", "ray_address")
-    ]
+@pytest.mark.parametrize("name", SIGNATURES)
+def test_their_arguments(name):
+    positional, keywords = (words.split() for words in SIGNATURES[name].split("*"))
+    parameters = inspect.signature(attrgetter(name)(partita)).parameters
+    assert [key for key, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD] == positional
+    assert parameters.keys() >= set(keywords)
 
 
-@pytest.mark.slow
-def test_names_load_lazily():
+def test_every_option_and_gate_is_a_keyword():
+    assert {*Options.model_fields, *Gates.model_fields} - PartitionKeywords.__annotations__.keys() == {"partitioner"}
+
+
+def test_a_json_graph_is_planned_without_onnx():
     script = (
-        "import sys; from partita import ModelPartitioner, Problem; print({'onnx', 'onnxruntime'} & {*sys.modules})"
+        "import sys; from partita import ModelPartitioner, Problem, partition\n"
+        "partition({'inputs': ['x'], 'outputs': ['x'], 'nodes': []}, 'nnapi')\n"
+        "print({'onnx', 'onnxruntime'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"

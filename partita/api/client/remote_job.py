@@ -34,6 +34,7 @@ def partition_on_server(url: str, request: PartitionRequest, folder: Path, progr
     """Fills the empty `folder` with the bundle. The model is uploaded only if the server lacks it."""
     with closing(Connection(url, progress)) as server:
         progress("reading", None)
+        assert isinstance(request.model, Path)
         files = {MODEL_FILE: request.model, **_data_files(request.model)}
         digest = f"sha256:{upload_digest({name: _sha256(path) for name, path in files.items()})}"
 

@@ -7,6 +7,9 @@ differ: `partita partition --baseline` is the gate.
 import argparse
 from pathlib import Path
 
+import partita
+from partita.cli.calls import keywords_of, show
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", metavar="A", type=Path, help="the earlier bundle: a folder, or a .zip")
@@ -16,11 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from partita.analysis.diffs.plan_diff import diff_plans
-    from partita.analysis.plain_text import difference_text
-    from partita.bundles.opened_plan import open_plan
-
-    difference = diff_plans(open_plan(arguments.before, "first bundle"), open_plan(arguments.after, "second bundle"))
-    text = f"{difference.model_dump_json(indent=1)}\n" if arguments.json else difference_text(difference, arguments.all)
-    print(text, end="")
+    result = partita.diff(**keywords_of(arguments))
+    show(result.json_text(indent=1) if arguments.json else result.text(arguments.all))
     return 0

@@ -4,6 +4,10 @@ import argparse
 import shlex
 from pathlib import Path
 
+from partita.api.examples import EXAMPLE_NAMES, example_bytes
+from partita.basics.errors import printable
+from partita.basics.output_files import atomic_file
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", metavar="DIR", type=Path, help="where the files go")
@@ -29,9 +33,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _write_files(folder: Path) -> None:
-    from partita.api.examples import EXAMPLE_NAMES, example_bytes
-    from partita.basics.errors import printable
-    from partita.basics.output_files import atomic_file
 
     folder.mkdir(parents=True, exist_ok=True)
     for name in EXAMPLE_NAMES:

@@ -4,18 +4,11 @@ Exit status: 0 done; 1 a gate failed, and the bundle is still written; 2 bad inp
 """
 
 import argparse
-import sys
-from collections.abc import Callable
-from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
 
-from partita.cli.option_flags import add_model_flags, add_planning_flags, given_flags, request_of
-
-if TYPE_CHECKING:
-    from partita.analysis.gates.gate_checks import GateResult
-    from partita.planning.plan import Plan
+import partita
+from partita.cli.calls import call, show, to_stderr, warn
+from partita.cli.option_flags import add_model_flags, add_planning_flags
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,59 +29,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from partita.analysis.gates.gate_reports import (
-        junit_without_plan,
-        junit_xml,
-        markdown_summary,
-        markdown_without_plan,
-    )
-    from partita.analysis.summary import summary, warning_lines
-    from partita.basics.errors import PartitaError
-
-    try:
-        plan, results = _partition(arguments)
-    except PartitaError as error:
-        # Otherwise CI would show the reports of an earlier run that passed.
-        with suppress(PartitaError, OSError):
-            _write(arguments.junit, partial(junit_without_plan, error))
-            _write(arguments.markdown, partial(markdown_without_plan, error))
-        raise
-    _write(arguments.junit, partial(junit_xml, plan, results))
-    _write(arguments.markdown, partial(markdown_summary, plan, results))
-    print(plan.to_json().decode() if arguments.json else summary(plan, with_warnings=False), end="", flush=True)
-    verdicts = [f"{'passed' if each.passed else 'FAILED'} {each.gate}: {each.message}" for each in results]
-    for line in warning_lines(plan) + verdicts:
-        print(line, file=sys.stderr)
-    return 0 if all(result.passed for result in results) else 1
-
-
-def _partition(arguments: argparse.Namespace) -> "tuple[Plan, list[GateResult]]":
-    from partita.analysis.gates.gate_checks import Gates, check_gates, refuse_bad_gates
-    from partita.api.request import partition_into
-    from partita.basics.validation import validated
-    from partita.bundles.bundle import read_plan
-    from partita.bundles.staged_output import staged_bundle
-    from partita.cli.progress_line import shown_progress
-
-    request = request_of(arguments)
-    gates = validated(Gates, given_flags(arguments, Gates.model_fields), None, "The gates")
-    # Read first: it may be the plan that this run replaces.
-    baseline = read_plan(arguments.baseline, "baseline") if arguments.baseline else None
-    names = {name for device in request.devices.devices for name in (device.name, *device.instance_names)}
-    refuse_bad_gates(gates, names, baseline)
-    with shown_progress() as progress, staged_bundle(arguments.out) as folder:
-        if arguments.server:
-            from partita.api.client.remote_job import partition_on_server
-
-            plan = partition_on_server(arguments.server, request, folder, progress)
-        else:
-            plan = partition_into(request, folder, progress)
-    return plan, check_gates(plan, gates, baseline)
-
-
-def _write(path: Path | None, render: Callable[[], str]) -> None:
-    from partita.basics.output_files import atomic_file
-
-    if path:
-        with atomic_file(path) as file:
-            file.write(render().encode())
+    plan = call(partita.partition, arguments)
+    show(plan.to_json().decode() if arguments.json else plan.text(with_warnings=False))
+    warn(plan.warnings)
+    for gate in plan.gates:
+        to_stderr(f"{'passed' if gate.passed else 'FAILED'} {gate.gate}: {gate.message}")
+    return 0 if plan.ok else 1

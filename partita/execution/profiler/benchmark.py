@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from partita.execution.editable_model import ModelFile
+from partita.execution.editable_model import EditableModel
 from partita.execution.executor import Executor
 from partita.execution.profiler.stopwatch import Job, MeasuredTime, one_by_one, timed
 from partita.execution.verification.whole_model import WholeModel
@@ -44,21 +44,28 @@ class Baseline:
 
 
 @dataclass(frozen=True)
+class BaselineTime(MeasuredTime):
+    settings: str
+
+
+@dataclass(frozen=True)
 class Contest:
     plan: MeasuredTime
-    whole: MeasuredTime
-    baseline: Baseline
+    whole_model: BaselineTime
+    speedup: float
+    predicted_ms: float
 
-    @property
-    def speedup(self) -> float:
-        return self.whole.median_ms / self.plan.median_ms
+
+def _contest(best: Baseline, times: Mapping[str, MeasuredTime], predicted_ms: float) -> Contest:
+    whole = BaselineTime(**vars(times[WHOLE_MODEL]), settings=str(best))
+    return Contest(times["plan"], whole, whole.median_ms / times["plan"].median_ms, predicted_ms)
 
 
 @dataclass(frozen=True)
 class Reference:
     """The whole model and its inputs."""
 
-    file: ModelFile
+    file: EditableModel
     plan: Plan
     feed: Mapping[str, Any]
     fuser: Fuser = "default"
@@ -93,17 +100,18 @@ def streamed(executor: Executor, feed: Mapping[str, Any]) -> Job:
     return lambda count: deque(executor.stream(itertools.repeat(feed, count)), maxlen=0)
 
 
-def bench(executor: Executor, reference: Reference, in_flight: int, seconds: float) -> tuple[Contest, Contest]:
+def contests(executor: Executor, reference: Reference, in_flight: int, seconds: float) -> tuple[Contest, Contest]:
     """The contests for latency and for throughput."""
-    feed, cores = reference.feed, usable_cores()
+    feed, cores, predicted = reference.feed, usable_cores(), reference.plan.predicted
     best, times = reference.contest({"plan": one_by_one(lambda: executor.run(feed))}, latency_baselines(), seconds / 2)
-    latency = Contest(times["plan"], times[WHOLE_MODEL], best)
+    latency = _contest(best, times, predicted.latency_ms)
     # The whole model may have as many requests at once as the plan.
     callers = min(in_flight, cores)
     rivals = [Baseline(cores // callers, callers=callers)] * (callers > 1) + [best]
     fewest = 1 if in_flight == 1 else _WINDOWS_IN_A_TURN * in_flight
     best, times = reference.contest({"plan": streamed(executor, feed)}, rivals, seconds / 2, fewest)
-    return latency, Contest(times["plan"], times[WHOLE_MODEL], best)
+    # With fewer requests at once than the plan needs, its period is out of reach.
+    return latency, _contest(best, times, max(predicted.period_ms, predicted.latency_ms / in_flight))
 
 
 def _shared(serve: Callable[[int], object], callers: int) -> Job:

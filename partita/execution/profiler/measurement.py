@@ -56,20 +56,14 @@ class Measured:
     node_ms: list[float]
 
 
-@dataclass(frozen=True)
-class Profile:
-    table: CostTable
-    by_device: dict[str, Measured]
-
-
-def profile(
+def measure_costs(
     model: Model,
     devices: DeviceList,
     feed: Mapping[str, Any] | None = None,
     custom_ops: CustomOps = (),
     seconds: float = DEFAULT_SECONDS,
     progress: Progress = no_progress,
-) -> Profile:
+) -> tuple[CostTable, dict[str, Measured]]:
     """Measures for about `seconds` under each distinct runtime. Without a `feed`, it makes one up."""
     graph = model.graph
     check_measurable(graph)
@@ -98,7 +92,7 @@ def profile(
         )
         for device in devices.devices
     }
-    return Profile(CostTable(format_version=1, kinds=list(kinds.values())), by_device)
+    return CostTable(format_version=1, kinds=list(kinds.values())), by_device
 
 
 def check_measurable(graph: Graph) -> None:

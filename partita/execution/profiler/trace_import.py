@@ -8,10 +8,10 @@ from partita.basics.errors import InputError, did_you_mean, listed, quoted
 from partita.basics.validation import validated
 from partita.devices.cost_tables import CostTable, KindCosts
 from partita.devices.table_builder import node_costs
-from partita.execution.editable_model import ModelFile
 from partita.execution.profiler.attribution import attribute
 from partita.execution.profiler.kernels import Kernel
 from partita.modelgraph.graph import Graph
+from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.runtime.sessions import short_name
 
 
@@ -33,7 +33,7 @@ def import_profile(graph: Graph, kernels: Sequence[Kernel], kind: str, provider:
 
 def with_planning_names(kernels: Sequence[Kernel], model: Path) -> list[Kernel]:
     """Both onnxruntime and Partita call a nameless node by its place, but onnxruntime doesn't count Constant nodes."""
-    nodes = ModelFile(model).proto.graph.node
+    nodes = load(model, follow_links=True)[0].graph.node
     counted = [(position, node) for position, node in enumerate(nodes) if node.op_type != "Constant"]
     names = {
         f"{node.op_type}_{index}": f"{node.op_type}_{position}"

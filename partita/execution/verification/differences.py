@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from pydantic import computed_field
 
 from partita.basics.errors import printable
 from partita.execution.feeds import dtype_text, shape_text
@@ -42,6 +43,7 @@ class ValueDifference:
     peak: float = 0.0
     """The largest finite magnitude that was wanted, of a floating-point type."""
 
+    @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
         return not self.wrong and not self.mismatch
@@ -92,9 +94,9 @@ def form_of(value: Any) -> str:
     return "empty" if value is None else "a map"
 
 
-def named_forms(values: Mapping[str, Any], limit: int = 4) -> str:
-    shown = ", ".join(f"{printable(name)} {form_of(value)}" for name, value in list(values.items())[:limit])
-    return f"{shown} and {len(values) - limit} more" if len(values) > limit else shown or "none"
+def named_forms(forms: Mapping[str, str], limit: int = 4) -> str:
+    shown = ", ".join(f"{printable(name)} {form}" for name, form in list(forms.items())[:limit])
+    return f"{shown} and {len(forms) - limit} more" if len(forms) > limit else shown or "none"
 
 
 def _peak(values: Array) -> float:

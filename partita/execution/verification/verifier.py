@@ -17,7 +17,7 @@ import numpy as np
 from partita.basics.errors import InputError, PartitaError, RunError, listed, quoted
 from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle import Bundle
-from partita.execution.editable_model import ModelFile
+from partita.execution.editable_model import EditableModel
 from partita.execution.loaded_piece import LoadedPiece, check_runnable, piece_title
 from partita.execution.run_settings import planned_runtimes
 from partita.execution.verification.differences import Tolerance, ValueDifference, compare
@@ -37,7 +37,7 @@ _AMPLIFIED = "Given the whole model's own tensors, each piece is within toleranc
 
 @dataclass(frozen=True)
 class VerifyOptions:
-    inputs: Path | None = None
+    inputs: Mapping[str, Any] | None = None
     fuser: Fuser = "none"
     rtol: float | None = None
     atol: float | None = None
@@ -67,12 +67,14 @@ class Verification:
     passed: bool
 
 
-def verify(bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress = no_progress) -> Verification:
+def verify_bundle(
+    bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress = no_progress
+) -> Verification:
     """Holds one session at a time, so it needs no more memory than the whole model does."""
     plan = bundle.plan
     check_runnable(plan)
     progress("running the model", None)
-    file = ModelFile(model)
+    file = EditableModel(model)
     random_operators = file.seed()
     whole = WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)
     feed = whole.feed(options.inputs)
@@ -200,7 +202,7 @@ class _Walk:
         path = self.bundle.folder / str(subgraph.file)
         if self.seeded:
             try:
-                file = ModelFile(path)
+                file = EditableModel(path)
             except InputError as error:
                 raise RunError("piece-load-failed", f"Can't load {piece_title(number, subgraph)}: {error}") from None
             if file.seed():
@@ -253,7 +255,7 @@ def _find_culprit(
 
 def _whole(model: Path, plan: Plan, options: VerifyOptions, exposed: Collection[str] = ()) -> WholeModel:
     """Loaded afresh, so that it draws its first random numbers again."""
-    file = ModelFile(model)
+    file = EditableModel(model)
     file.seed()
     file.expose(set(exposed))
     return WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)

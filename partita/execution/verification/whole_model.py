@@ -3,14 +3,12 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from partita.basics.errors import InputError, PartitaError, listed
-from partita.execution.editable_model import ModelFile
+from partita.execution.editable_model import EditableModel
 from partita.execution.feeds import FeedChecker, input_specs
 from partita.execution.loaded_piece import load_fault
-from partita.execution.tensor_files import read_tensors
 from partita.execution.verification.made_up_inputs import Shape, inputs_of, working_inputs
 from partita.planning.plan import Plan
 from partita.runtime.runtime_settings import Runtime
@@ -21,7 +19,7 @@ from partita.runtime.values import Caller, for_python, for_session
 class WholeModel:
     def __init__(
         self,
-        file: ModelFile,
+        file: EditableModel,
         plan: Plan,
         runtime: Runtime,
         custom_ops: Sequence[str | os.PathLike[str]] = (),
@@ -39,14 +37,14 @@ class WholeModel:
         self._plan = plan
         self.call = Caller(session)
 
-    def feed(self, inputs: Path | None, as_priced: bool = False) -> dict[str, Any]:
-        """Every input: those of the file, checked and completed, or else made-up ones that the model runs on.
+    def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False) -> dict[str, Any]:
+        """Every input: those given, checked and completed, or else made-up ones that the model runs on.
 
         With `as_priced`, they have the sizes that the plan assumed, if the model runs on those.
         """
         plan = self._plan
         if inputs is not None:
-            return dict(zip(plan.inputs, FeedChecker(plan).checked(read_tensors(inputs, plan.inputs)), strict=True))
+            return dict(zip(plan.inputs, FeedChecker(plan).checked(inputs), strict=True))
         shapes = {name: spec.shape for name, spec in input_specs(plan).items()}
         if as_priced:
             priced = {name: _assumed(name, shape, plan) for name, shape in shapes.items()}
@@ -73,7 +71,7 @@ def _assumed(name: str, shape: Shape | None, plan: Plan) -> Shape | None:
     ]
 
 
-def _check_same_ends(file: ModelFile, plan: Plan) -> None:
+def _check_same_ends(file: EditableModel, plan: Plan) -> None:
     graph = file.proto.graph
     weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
     inputs = {each.name for each in graph.input} - weights

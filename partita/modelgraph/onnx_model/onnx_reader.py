@@ -35,10 +35,6 @@ def read_onnx(path: Path, options: ReadOptions, progress: Progress = no_progress
     return model
 
 
-def onnx_digest(path: Path, follow_links: bool) -> str:
-    return load(path, follow_links)[1].digest()
-
-
 def external_data_files(path: Path, follow_links: bool = True) -> dict[str, Path]:
     """The files that a model's weights are in, by their location relative to the model."""
     return load(path, follow_links)[1].data_files

@@ -13,7 +13,7 @@ from partita.basics.errors import InputError
 from partita.basics.progress import no_progress
 from partita.modelgraph.model import Piece, ReadOptions, Target
 from partita.modelgraph.onnx_model.files import piece_files
-from partita.modelgraph.onnx_model.onnx_reader import external_data_files, onnx_digest, read_onnx
+from partita.modelgraph.onnx_model.onnx_reader import external_data_files, read_onnx
 from tests.support.onnx_models import CPU, cut, floats, model_from, npu, refusal, saved
 from tests.support.onnx_oracle import run_whole
 
@@ -124,11 +124,11 @@ def test_embedded_weights_are_streamed(tmp_path):
 
 def test_the_digest_covers_external_data(tmp_path):
     path = with_external_data(tmp_path)
-    before = onnx_digest(path, True)
+    before = read_onnx(path, ReadOptions()).digest
     assert read_onnx(path, ReadOptions()).digest == before
     with (tmp_path / "weights.bin").open("r+b") as file:
         file.write(b"x")
-    assert onnx_digest(path, True) != before
+    assert read_onnx(path, ReadOptions()).digest != before
 
 
 @pytest.mark.parametrize("linked", [("model.onnx", "weights.bin"), ("model.onnx",)])

@@ -1,5 +1,6 @@
 """Turns a file into a ModelProto whose large weights stay on disk. The content tells the format, never the name."""
 
+import copy
 import json
 import re
 from itertools import accumulate
@@ -7,8 +8,8 @@ from pathlib import Path
 
 import onnx.parser
 from google.protobuf import text_format
-from google.protobuf.message import DecodeError
-from onnx import ModelProto
+from google.protobuf.message import DecodeError, EncodeError
+from onnx import ModelProto, TensorProto
 
 from partita.basics import text_files
 from partita.basics.errors import InputError, printable
@@ -16,6 +17,7 @@ from partita.modelgraph.onnx_model.files import wire
 from partita.modelgraph.onnx_model.files.weight_store import (
     LFS_POINTER,
     WeightStore,
+    is_stored,
     lfs_pointer,
     tensors_in,
     unreadable,
@@ -51,6 +53,26 @@ def load(path: Path, follow_links: bool) -> tuple[ModelProto, WeightStore]:
     for tensor in tensors_in(model):
         store.adopt(tensor)
     return model, store
+
+
+def save_copy(model: object, path: Path) -> None:
+    """Writes a caller's model, which stays as it is."""
+    if not isinstance(model, ModelProto):
+        message = (
+            f"The model should be a path, an onnx.ModelProto or a JSON graph's dict, not a {type(model).__name__}."
+        )
+        raise InputError("bad-model", message, "model")
+    if any(isinstance(tensor, TensorProto) and is_stored(tensor) for tensor in tensors_in(model)):
+        message = "The model's external data is not loaded, and a ModelProto doesn't say where it is. Give its path."
+        raise InputError("missing-external-data", message, "model")
+    try:
+        fits = model.ByteSize() <= onnx.checker.MAXIMUM_PROTOBUF
+    except EncodeError:
+        fits = False
+    # Moving the weights to external data changes the model that is saved.
+    onnx.save_model(
+        model if fits else copy.copy(model), path, "protobuf", save_as_external_data=not fits, location="data"
+    )
 
 
 def _parse(path: Path) -> ModelProto:

@@ -1,0 +1,107 @@
+"""What the functions take, and how that becomes what the packages below them take."""
+
+import json
+import math
+import os
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import wraps
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
+
+from partita.basics.errors import InputError, did_you_mean, file_error, quoted
+from partita.basics.text_files import read_bytes
+from partita.devices.cost_tables import MAX_TABLE_BYTES, CostTable, cost_table_from, parse_cost_table
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+AnyModel: TypeAlias = "AnyPath | ModelProto | Mapping[str, Any]"
+AnyDevices: TypeAlias = AnyPath | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+AnyInputs: TypeAlias = AnyPath | Mapping[str, Any]
+AnyTable: TypeAlias = AnyPath | CostTable | Mapping[str, Any]
+LONGEST_SECONDS = 3600
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+def job(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+    """Makes a full disk or a missing permission a `PartitaError`, like the caller's other faults."""
+
+    @wraps(function)
+    def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        try:
+            return function(*arguments, **keywords)
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise file_error(error) from error
+
+    return call
+
+
+def known_keywords(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    """Those that aren't None. A TypedDict tells only a type checker which there are."""
+    for name in given.keys() - kind.__annotations__:
+        raise InputError(
+            "bad-option", f"There is no option {quoted(name)}.{did_you_mean(name, kind.__annotations__)}", name
+        )
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def as_path(value: object, field: str) -> Path:
+    if not isinstance(value, str | os.PathLike) or "\0" in str(value):
+        raise InputError("bad-option", f"{field} should be a path, not this {type(value).__name__}.", field)
+    return Path(value)
+
+
+def as_list(value: Any) -> list[Any]:
+    """One item stands for a list of it."""
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def paths_among(*values: object) -> list[Path]:
+    return [Path(each) for value in values for each in as_list(value) if isinstance(each, str | os.PathLike)]
+
+
+def check_number(value: object, field: str, least: float = 0, most: float = math.inf) -> None:
+    if not (isinstance(value, int | float) and least <= value <= most and math.isfinite(value)):
+        upper = f"to {most:g}" if most < math.inf else "up"
+        raise InputError("bad-option", f"{field} should be a number from {least:g} {upper}.", field)
+
+
+def as_json(value: Any, field: str) -> str:
+    """NumPy's arrays and numbers count as lists and numbers."""
+    try:
+        return json.dumps(value, default=lambda item: dict(item) if isinstance(item, Mapping) else item.tolist())
+    except (AttributeError, TypeError, ValueError, RecursionError):
+        message = f"{field} should hold only numbers, strings, and lists and dicts of them."
+        raise InputError("bad-option", message, field) from None
+
+
+def as_table(given: AnyTable, field: str) -> CostTable:
+    if isinstance(given, CostTable):
+        return given
+    if isinstance(given, Mapping):
+        return cost_table_from(dict(given), field)
+    return parse_cost_table(read_bytes(as_path(given, field), field, MAX_TABLE_BYTES), field)
+
+
+@contextmanager
+def model_file(model: AnyModel) -> Iterator[Path]:
+    """A model that is held in memory gets a temporary file, from which its weights are streamed like any others."""
+    if isinstance(model, str | os.PathLike):
+        yield as_path(model, "model")
+        return
+    with tempfile.TemporaryDirectory(prefix="partita-") as folder:
+        path = Path(folder, "model")
+        if isinstance(model, Mapping):
+            path.write_text(as_json(model, "model"))
+        else:
+            from partita.modelgraph.onnx_model.files.model_parser import save_copy
+
+            save_copy(model, path)
+        yield path

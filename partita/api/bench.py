@@ -1,0 +1,94 @@
+"""Measures a bundle beside the whole model."""
+
+from typing import Unpack
+
+from partita.api.arguments import (
+    LONGEST_SECONDS,
+    AnyInputs,
+    AnyModel,
+    AnyPath,
+    as_list,
+    as_path,
+    check_number,
+    job,
+    model_file,
+)
+from partita.api.result import Result
+from partita.api.run import ExecutorKeywords, executor_keywords, feed_of
+from partita.basics.progress import Progress, no_progress
+from partita.basics.text_tables import text_table
+from partita.bundles.bundle import open_bundle
+from partita.execution.editable_model import EditableModel
+from partita.execution.executor import Executor
+from partita.execution.loaded_piece import check_runnable
+from partita.execution.profiler.benchmark import Contest, Reference, contests
+from partita.execution.profiler.stopwatch import MeasuredTime
+from partita.execution.run_settings import default_in_flight
+from partita.execution.verification.differences import form_of, named_forms
+from partita.execution.verification.whole_model import WholeModel
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import usable_cores
+
+
+class BenchResult(Result):
+    latency: Contest
+    period: Contest
+    in_flight: int
+    cores: int
+    inputs: dict[str, str]
+
+    def text(self) -> str:
+        latency, period = self.latency, self.period
+        rate = f"{1e3 / period.predicted_ms:.4g}" if period.predicted_ms else "-"
+        rows = [
+            ["", "latency, ms", "throughput, per s"],
+            ["plan", _latency(latency.plan), _rate(period.plan)],
+            ["whole model", _latency(latency.whole_model), _rate(period.whole_model)],
+            ["plan's speed-up", f"{latency.speedup:.2f}x", f"{period.speedup:.2f}x"],
+            ["plan, predicted", f"{latency.predicted_ms:.4g}", rate],
+        ]
+        return (
+            f"{text_table(rows)}\n"
+            f"Medians, with quartiles in brackets, on {self.cores} cores. The stream has {self.in_flight} in flight.\n"
+            f"The whole model's best settings: {latency.whole_model.settings} for latency, "
+            f"{period.whole_model.settings} for throughput.\nInputs: {named_forms(self.inputs)}.\n"
+        )
+
+
+@job
+def bench(
+    bundle: AnyPath,
+    model: AnyModel,
+    inputs: AnyInputs | None = None,
+    *,
+    seconds: float = 6.0,
+    in_flight: int | None = None,
+    progress: Progress = no_progress,
+    **options: Unpack[ExecutorKeywords],
+) -> BenchResult:
+    """The latency and throughput of the bundle, and of the whole `model` under its best settings."""
+    check_number(seconds, "seconds", 1e-6, LONGEST_SECONDS)
+    keywords = executor_keywords(options, as_path(bundle, "bundle"), inputs, model)
+    libraries = as_list(keywords.get("custom_ops", ()))
+    with open_bundle(bundle) as opened, model_file(model) as path:
+        plan = opened.plan
+        check_runnable(plan)
+        in_flight = default_in_flight(plan, keywords.get("engine", "local")) if in_flight is None else in_flight
+        with Executor.open(opened.folder, in_flight=in_flight, **keywords) as executor:
+            progress("measuring", None)
+            whole = EditableModel(path)
+            feed = WholeModel(whole, plan, Runtime(), libraries).feed(feed_of(inputs, plan.inputs), as_priced=True)
+            # A fault in the inputs shows here, with its piece's name.
+            executor.run(feed)
+            reference = Reference(whole, plan, feed, keywords.get("fuser", "default"), libraries)
+            latency, period = contests(executor, reference, in_flight, seconds)
+    forms = {name: form_of(value) for name, value in feed.items()}
+    return BenchResult(latency=latency, period=period, in_flight=in_flight, cores=usable_cores(), inputs=forms)
+
+
+def _latency(timing: MeasuredTime) -> str:
+    return f"{timing.median_ms:.4g} ({timing.low_ms:.4g} to {timing.high_ms:.4g})"
+
+
+def _rate(timing: MeasuredTime) -> str:
+    return f"{1e3 / timing.median_ms:,.1f} ({1e3 / timing.high_ms:,.1f} to {1e3 / timing.low_ms:,.1f})"

@@ -1,0 +1,42 @@
+"""Says why each node is where it is, and what would make the plan better."""
+
+from pydantic import Field
+
+from partita.analysis.advice.advisor import advise
+from partita.analysis.plain_text import advice_text, explanation_text, nodes_text
+from partita.analysis.reasons.node_reasons import explain_plan
+from partita.analysis.results import Advice, Explanation
+from partita.api.arguments import AnyPath, as_path, check_number, job
+from partita.api.result import Result
+from partita.basics.progress import Progress, no_progress
+from partita.bundles.opened_plan import open_plan
+
+
+class ExplanationResult(Explanation, Result):
+    advice: Advice | None = None
+    is_whole: bool = Field(True, exclude=True)
+
+    def text(self, everything: bool = False) -> str:
+        reasons = (explanation_text if self.is_whole else nodes_text)(self, everything)
+        return f"{reasons}\n{advice_text(self.advice, everything)}" if self.advice else reasons
+
+
+@job
+def explain(
+    bundle: AnyPath,
+    node: str | None = None,
+    *,
+    advice: bool = True,
+    replan: int | None = None,
+    progress: Progress = no_progress,
+) -> ExplanationResult:
+    """The reasons for all nodes, with advice; or only for `node`, which is a name, an operator or a glob.
+
+    `replan` is how many of the most promising changes get a full search.
+    """
+    check_number(replan or 0, "replan")
+    opened = open_plan(as_path(bundle, "bundle"))
+    progress("explaining", None)
+    reasons = explain_plan(opened, node)
+    advised = advise(opened, progress, replan and int(replan)) if advice and node is None else None
+    return ExplanationResult(**dict(reasons), advice=advised, is_whole=node is None)

@@ -1,0 +1,122 @@
+"""Splits a model between devices."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any, Unpack
+
+from pydantic import Field
+
+from partita.analysis.gates.gate_checks import GateResult, Gates, check_gates, refuse_bad_gates
+from partita.analysis.gates.gate_reports import junit_without_plan, junit_xml, markdown_summary, markdown_without_plan
+from partita.analysis.summary import summary
+from partita.api.arguments import AnyDevices, AnyModel, AnyPath, as_list, as_path, job, known_keywords
+from partita.api.keywords import AnyPartitioner, PlanningKeywords, request_of
+from partita.api.request import PartitionRequest, partition_into
+from partita.api.result import Result
+from partita.basics.errors import InputError, PartitaError
+from partita.basics.output_files import atomic_file
+from partita.basics.progress import Progress, no_progress
+from partita.basics.validation import validated
+from partita.bundles.bundle import read_plan
+from partita.bundles.staged_output import staged_bundle
+from partita.planning.plan import Plan
+
+
+class PartitionKeywords(PlanningKeywords, total=False):
+    require_device: Sequence[str]
+    allow_fallback: Sequence[str]
+    max_subgraphs: int | None
+    max_latency_ms: float | None
+    baseline: AnyPath | Plan | None
+    baseline_tolerance: float | str
+
+
+class GatedPlan(Plan, Result):
+    """A plan with its gates' results. They are no part of `plan.json`, so it equals the stored plan."""
+
+    gates: list[GateResult] = Field([], exclude=True)
+
+    @property
+    def ok(self) -> bool:
+        return all(gate.passed for gate in self.gates)
+
+    def text(self, with_warnings: bool = True) -> str:
+        return summary(self, with_warnings)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self.model_dump() == other.model_dump()
+
+
+@job
+def partition(
+    model: AnyModel,
+    devices: AnyDevices,
+    *,
+    partitioner: AnyPartitioner | None = None,
+    out: AnyPath | None = None,
+    junit: AnyPath | None = None,
+    markdown: AnyPath | None = None,
+    server: str | None = None,
+    progress: Progress = no_progress,
+    **options: Unpack[PartitionKeywords],
+) -> GatedPlan:
+    """Plans `model` on `devices`, and writes the bundle to `out`, a folder or a .zip, if that is given.
+
+    The options are the flags of `partita partition`: `dim={"batch": 1}` is `--dim batch=1`. A failed gate makes the
+    result's `ok` false.
+    """
+    try:
+        keywords = known_keywords(options, PartitionKeywords)
+        with request_of(model, devices, keywords, partitioner) as request:
+            gates, baseline = _gates(request, keywords)
+            plan = _plan(request, None if out is None else as_path(out, "out"), server, progress)
+        results = check_gates(plan, gates, baseline)
+    except PartitaError as error:
+        # Otherwise CI would show the reports of an earlier run that passed.
+        with suppress(PartitaError, OSError):
+            _write(junit, "junit", partial(junit_without_plan, error))
+            _write(markdown, "markdown", partial(markdown_without_plan, error))
+        raise
+    _write(junit, "junit", partial(junit_xml, plan, results))
+    _write(markdown, "markdown", partial(markdown_summary, plan, results))
+    return GatedPlan(**dict(plan), gates=results)
+
+
+@job
+def load_plan(bundle: AnyPath) -> Plan:
+    """The plan in a bundle's folder or .zip, or in a `plan.json`."""
+    return read_plan(as_path(bundle, "bundle"))
+
+
+def _gates(request: PartitionRequest, keywords: dict[str, Any]) -> tuple[Gates, Plan | None]:
+    """Read before planning: the baseline may be the plan that this one replaces."""
+    values = {name: keywords[name] for name in Gates.model_fields if name in keywords}
+    lists = {name: as_list(value) for name, value in values.items() if Gates.model_fields[name].default == []}
+    gates, baseline = validated(Gates, values | lists, None, "The gates"), keywords.get("baseline")
+    if not isinstance(baseline, Plan | None):
+        baseline = read_plan(as_path(baseline, "baseline"), "baseline")
+    names = {name for device in request.devices.devices for name in (device.name, *device.instance_names)}
+    refuse_bad_gates(gates, names, baseline)
+    return gates, baseline
+
+
+def _plan(request: PartitionRequest, out: Path | None, server: str | None, progress: Progress) -> Plan:
+    if not server:
+        with staged_bundle(out) if out else nullcontext() as folder:
+            return partition_into(request, folder, progress)
+    if request.own_strategy:
+        raise InputError("bad-option", "A server runs only the strategies installed on it. Give a name.", "partitioner")
+    # httpx takes as long to import as a small graph takes to plan.
+    from partita.api.client.remote_job import partition_on_server
+
+    with staged_bundle(out) if out else tempfile.TemporaryDirectory(prefix="partita-") as target:
+        return partition_on_server(server, request, Path(str(target)), progress)
+
+
+def _write(path: AnyPath | None, field: str, render: Callable[[], str]) -> None:
+    if path is not None:
+        with atomic_file(as_path(path, field)) as file:
+            file.write(render().encode())

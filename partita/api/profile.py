@@ -1,0 +1,128 @@
+"""Measures what a model's nodes and cuts cost on this machine."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Unpack
+
+from pydantic import Field
+
+from partita.api.arguments import (
+    LONGEST_SECONDS,
+    AnyDevices,
+    AnyInputs,
+    AnyModel,
+    AnyPath,
+    as_list,
+    as_path,
+    check_number,
+    job,
+    known_keywords,
+    paths_among,
+)
+from partita.api.keywords import InputKeywords, request_of
+from partita.api.result import Result
+from partita.api.run import feed_of
+from partita.basics.errors import listed
+from partita.basics.output_files import atomic_file, check_out
+from partita.basics.progress import Progress, no_progress
+from partita.basics.quantities import duration
+from partita.basics.text_tables import text_table
+from partita.devices.cost_tables import CostTable
+from partita.devices.spec import DeviceList, Link
+from partita.devices.table_builder import table_json
+from partita.execution.profiler.measurement import DEFAULT_SECONDS, Measured, measure_costs
+from partita.execution.profiler.profile_inputs import open_shapes
+from partita.modelgraph.graph import Graph
+from partita.planning.plan import Record
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import usable_cores
+
+_NOISY_SPREAD = 0.15
+
+
+class DeviceTimes(Record):
+    runtime: Runtime
+    whole_ms: float
+    spread: float
+    cut_ms: float
+    pieces: int
+    launch_ms: float
+    link: Link
+
+
+class ProfileResult(Result):
+    table: CostTable = Field(exclude=True)
+    """For the `costs` of `partition`."""
+    out: str | None
+    devices: dict[str, DeviceTimes]
+    warnings: list[str]
+
+    def text(self) -> str:
+        rows = [["device", "threads", "whole model", "spread", "trial cut", "launch", "hand-over"]]
+        for name, each in self.devices.items():
+            whole = [str(each.runtime.threads), duration(each.whole_ms), f"{each.spread:.0%}"]
+            link = f"{1e3 * each.link.latency_ms:.1f} us, {each.link.gb_per_s:.4g} GB/s"
+            rows.append(
+                [name, *whole, f"{duration(each.cut_ms)} in {each.pieces}", f"{1e3 * each.launch_ms:.1f} us", link]
+            )
+        return f"{text_table(rows)}\n"
+
+
+@job
+def profile(
+    model: AnyModel,
+    devices: AnyDevices,
+    inputs: AnyInputs | None = None,
+    *,
+    out: AnyPath | None = None,
+    seconds: float = DEFAULT_SECONDS,
+    custom_ops: Sequence[AnyPath] = (),
+    progress: Progress = no_progress,
+    **options: Unpack[InputKeywords],
+) -> ProfileResult:
+    """Measures for about `seconds` under each device's runtime settings. The cost table goes to `out`, if given."""
+    check_number(seconds, "seconds", 1e-6, LONGEST_SECONDS)
+    if target := None if out is None else as_path(out, "out"):
+        check_out(target, paths_among(model, devices, inputs, custom_ops))
+    with (
+        request_of(model, devices, known_keywords(options, InputKeywords)) as request,
+        atomic_file(target) if target else nullcontext() as file,
+    ):
+        read = request.read(progress)
+        feed = feed_of(inputs, read.graph.inputs)
+        shapes = [f"{name}={'x'.join(map(str, shape))}" for name, shape in open_shapes(read.graph, feed or {}).items()]
+        if shapes:
+            fixed = request.options.model_copy(update={"shape": [*request.options.shape, *shapes]})
+            read = replace(request, options=fixed).read(progress)
+        table, by_device = measure_costs(read, request.devices, feed, as_list(custom_ops), seconds, progress)
+        if file:
+            file.write(table_json(table))
+    return ProfileResult(
+        table=table,
+        out=str(target) if target else None,
+        devices={name: DeviceTimes(**vars(each), **vars(each.overheads)) for name, each in by_device.items()},
+        warnings=_warnings(read.graph, request.devices, by_device, shapes),
+    )
+
+
+def _warnings(graph: Graph, devices: DeviceList, by_device: dict[str, Measured], shapes: list[str]) -> list[str]:
+
+    warnings = []
+    if shapes:
+        flags = " ".join(f"--shape {shape}" for shape in shapes)
+        warnings.append(f"The times are for the shapes of --inputs. Partition with {flags}.")
+    elif not all(graph.tensors[name].is_static for name in graph.inputs) and graph.assumed_dimensions:
+        sizes = listed([f"{name}={size}" for name, size in graph.assumed_dimensions.items()])
+        warnings.append(
+            f"The times are for assumed sizes: {sizes}. Give the real ones with --shape, --dim or --inputs."
+        )
+    threads = sum(device.count * (by_device[device.name].runtime.threads or 1) for device in devices.devices[:-1])
+    if threads > usable_cores():
+        warnings.append(
+            f"The accelerators were measured one at a time, and have {threads} threads in all on {usable_cores()} "
+            "cores. Subgraphs that overlap here will be slower than predicted. Set runtime.threads so that they fit."
+        )
+    if (spread := max(each.spread for each in by_device.values())) > _NOISY_SPREAD:
+        warnings.append(f"The times varied by {spread:.0%}. Stop other work, or measure for more --seconds.")
+    return warnings

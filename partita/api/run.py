@@ -1,0 +1,80 @@
+"""Runs a bundle once."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, TypedDict, Unpack
+
+from partita.api.arguments import AnyInputs, AnyPath, as_path, job, known_keywords, paths_among
+from partita.basics.errors import InputError
+from partita.basics.output_files import atomic_file, check_out
+from partita.bundles.bundle import bundle_paths, open_bundle
+from partita.execution.executor import Executor
+from partita.execution.feeds import FeedChecker
+from partita.execution.loaded_piece import check_runnable, check_unchanged
+from partita.execution.run_settings import EngineKind, ExecutorKind
+from partita.execution.tensor_files import read_tensors, write_tensors
+from partita.execution.verification.differences import form_of
+from partita.runtime.runtime_settings import Fuser
+
+
+class ExecutorKeywords(TypedDict, total=False):
+    """As for `Executor.open`."""
+
+    fuser: Fuser | None
+    executor: ExecutorKind
+    custom_ops: Sequence[AnyPath]
+    trace: AnyPath | None
+    on_trace: Callable[[str], object]
+    engine: EngineKind
+    ray_address: str | None
+
+
+class Outputs(dict[str, Any]):
+    def forms(self) -> dict[str, str]:
+        """Each output's type and shape, in words."""
+        return {name: form_of(value) for name, value in self.items()}
+
+
+@job
+def run(
+    bundle: AnyPath, inputs: AnyInputs | None = None, *, out: AnyPath | None = None, **options: Unpack[ExecutorKeywords]
+) -> Outputs:
+    """The outputs by name, which are also saved to the .npz file `out` if that is given.
+
+    It checks and loads the bundle on each call. To run many requests, use `Executor`.
+    """
+    path, target = as_path(bundle, "bundle"), None if out is None else as_path(out, "out")
+    keywords = executor_keywords(options, path, inputs, out)
+    with open_bundle(path) as opened:
+        plan = opened.plan
+        check_runnable(plan)
+        if target:
+            check_out(target, [*paths_among(inputs, keywords.get("custom_ops")), *bundle_paths(path, plan)])
+        feed = feed_of(inputs, plan.inputs) or {}
+        # Before the pieces load, which can take a while.
+        FeedChecker(plan).checked(feed)
+        check_unchanged(opened)
+        with (
+            atomic_file(target) if target else nullcontext() as file,
+            Executor.open(opened.folder, **keywords) as executor,
+        ):
+            outputs = Outputs(executor.run(feed))
+            if file:
+                write_tensors(file, outputs)
+    return outputs
+
+
+def feed_of(inputs: AnyInputs | None, names: Sequence[str]) -> Mapping[str, Any] | None:
+    return inputs if isinstance(inputs, Mapping | None) else read_tensors(as_path(inputs, "inputs"), names)
+
+
+def executor_keywords(options: ExecutorKeywords, bundle: Path, *files: object) -> dict[str, Any]:
+    """The executor keeps its trace off the bundle's files. `files` are the job's others."""
+    keywords = {"on_trace": lambda table: None} | known_keywords(options, ExecutorKeywords)
+    if "trace" in keywords:
+        trace = as_path(keywords["trace"], "trace")
+        if any(other.resolve() == trace.resolve() for other in paths_among(*files)):
+            raise InputError("bad-out", "--trace names a file that this command also uses. Give another.", "trace")
+        check_out(trace, paths_among(bundle, keywords.get("custom_ops")), "trace")
+    return keywords

@@ -1,0 +1,43 @@
+"""Writes a plan's pieces and its `problem.json`."""
+
+import hashlib
+from pathlib import Path
+
+from partita.basics.progress import Progress
+from partita.bundles.problem_file import PROBLEM_FILE, dump_problem
+from partita.modelgraph.model import Piece
+from partita.planning.plan import Plan
+from partita.planning.planner import Planned
+
+
+def write_files(planned: Planned, folder: Path, progress: Progress) -> Plan:
+    """Write all but `plan.json`, and give the plan with what it must say of them."""
+    progress("writing", None)
+    problem, plan = planned.problem, planned.plan
+    pieces = [
+        Piece(
+            file=subgraph.file,
+            nodes=tuple(problem.nodes[node].name for node in nodes),
+            inputs=tuple(dict.fromkeys(subgraph.input_names)),
+            outputs=tuple(dict.fromkeys(subgraph.output_names)),
+            target=problem.instances[instance].device.target,
+        )
+        for subgraph, (instance, nodes) in zip(plan.subgraphs, planned.solution.layout, strict=True)
+        if subgraph.file
+    ]
+    written = planned.model.write_pieces(pieces, folder, progress)
+    record = dump_problem(problem)
+    (folder / PROBLEM_FILE).write_bytes(record)
+    return plan.model_copy(
+        update={
+            "subgraphs": [
+                subgraph.model_copy(update={"data_files": list(names)})
+                if (names := written.data_files.get(subgraph.file or ""))
+                else subgraph
+                for subgraph in plan.subgraphs
+            ],
+            "data_files": sorted({name for names in written.data_files.values() for name in names}),
+            "sha256": dict(sorted({**written.sha256, PROBLEM_FILE: hashlib.sha256(record).hexdigest()}.items())),
+            "warnings": [*plan.warnings, *written.warnings],
+        }
+    )
