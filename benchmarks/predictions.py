@@ -33,7 +33,7 @@ from partita.devices.devices_file import devices_from
 from partita.devices.presets import preset_ops
 from partita.devices.spec import DeviceList
 from partita.execution.executor import Executor
-from partita.execution.profiler.measurement import profile
+from partita.execution.profiler.measurement import measure_costs
 from partita.execution.profiler.stopwatch import timed_in_turns
 from partita.planning.plan import Plan
 
@@ -109,13 +109,13 @@ def cycle(case: Case, folder: Path) -> dict[tuple[str, str], Reading]:
     fallback = devices.devices[-1].model_copy(update={"count": 1})
     if case.cut_unseen:
         devices = DeviceList(devices=[device.model_copy(update={"ops": "*"}) for device in devices.devices])
-    profiled = profile(request.read(), devices, case.feed)
-    whole_ms = profiled.by_device[fallback.name].whole_ms
+    table, by_device = measure_costs(request.read(), devices, case.feed)
+    whole_ms = by_device[fallback.name].whole_ms
 
     def planned(name: str, partitioner: str, devices: DeviceList) -> Plan:
         (folder / name).mkdir()
         options = request.options.model_copy(update={"partitioner": partitioner})
-        costs = CostLayers(tables=(profiled.table,))
+        costs = CostLayers(tables=(table,))
         return partition_into(replace(request, devices=devices, options=options, costs=costs), folder / name)
 
     names = dict.fromkeys([request.options.partitioner, GREEDY, COST_BASED])

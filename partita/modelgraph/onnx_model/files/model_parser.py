@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError, EncodeError
 from onnx import ModelProto, TensorProto
 
 from partita.basics import text_files
-from partita.basics.errors import InputError, printable
+from partita.basics.errors import InputError, printable, quoted
 from partita.modelgraph.onnx_model.files import wire
 from partita.modelgraph.onnx_model.files.weight_store import (
     LFS_POINTER,
@@ -79,14 +79,14 @@ def _parse(path: Path) -> ModelProto:
     with path.open("rb") as file:
         head, size = file.read(512), file.seek(0, 2)
         if not head:
-            raise _not_onnx("it is empty")
+            raise _not_onnx(path, "it is empty")
         if head.startswith(LFS_POINTER):
             raise lfs_pointer("The model file")
         for offset, mark, what in _OTHER_FORMATS:
             if head.startswith(mark, offset) and head[0] != 8:
-                raise _not_onnx(f"it is {what}")
+                raise _not_onnx(path, f"it is {what}")
         if head[0] != 8 and not _CONTROL.search(head.decode(json.detect_encoding(head), "replace")):
-            return _parse_text(text_files.decode(text_files.read_bytes(path, "model", MAX_TEXT_BYTES), "model"))
+            return _parse_text(path, text_files.decode(text_files.read_bytes(path, "model", MAX_TEXT_BYTES), "model"))
         try:
             return ModelProto.FromString(wire.without_weights(file, size))
         except (wire.MalformedError, DecodeError) as error:
@@ -98,10 +98,10 @@ def _parse(path: Path) -> ModelProto:
                     f"The model file is truncated: it ends early, after {size:,} bytes. Copy or download it again."
                 )
                 raise InputError("truncated-model", message, "model") from None
-            raise _not_onnx("it is damaged, nested over 30 graphs deep, or in another format") from None
+            raise _not_onnx(path, "it is damaged, nested over 30 graphs deep, or in another format") from None
 
 
-def _parse_text(source: str) -> ModelProto:
+def _parse_text(path: Path, source: str) -> ModelProto:
     code = _STRINGS_AND_COMMENTS.sub('""', source)
     # ONNX's parser recurses without a limit.
     depths = accumulate(1 if bracket in "({[" else -1 for bracket in re.findall(r"[(){}\[\]]", code))
@@ -110,7 +110,9 @@ def _parse_text(source: str) -> ModelProto:
     is_protobuf = _PROTOBUF_TEXT.match(code.lstrip('"\n '))
     if not is_protobuf and "=>" not in code:
         is_page = code.lstrip()[:9].lower().startswith(("<!doctype", "<html"))
-        raise _not_onnx("it is a web page" if is_page else "it is text, but neither ONNX's text form nor a JSON graph")
+        raise _not_onnx(
+            path, "it is a web page" if is_page else "it is text, but neither ONNX's text form nor a JSON graph"
+        )
     try:
         return text_format.Parse(source, ModelProto()) if is_protobuf else onnx.parser.parse_model(source)
     except (onnx.parser.ParseError, text_format.ParseError, DecodeError, ValueError, IndexError, RuntimeError) as error:
@@ -120,8 +122,8 @@ def _parse_text(source: str) -> ModelProto:
         raise InputError("bad-onnx-text", message, "model") from None
 
 
-def _not_onnx(why: str) -> InputError:
-    message = f"The model file is not an ONNX model: {why}. Give an .onnx file, ONNX's text form or a JSON graph."
+def _not_onnx(path: Path, why: str) -> InputError:
+    message = f"{quoted(path.name)} is not an ONNX model: {why}. Give an .onnx file, ONNX's text form or a JSON graph."
     return InputError("not-onnx", message, "model")
 
 
