@@ -56,9 +56,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _accept_any_text() -> None:
-    """Files and pipes get UTF-8 in every locale, as JSON must be. A terminal gets escapes for what it lacks."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
+    """Files and pipes get the same UTF-8 everywhere, as JSON must be. A terminal gets escapes for what it lacks."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace", newline="\n")
 
 
 def _unwind(number: int, frame: FrameType | None) -> NoReturn:

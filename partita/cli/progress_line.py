@@ -25,13 +25,14 @@ def shown_progress() -> Iterator[Progress]:
         state = stage if done is None else f"{stage} {done:.0%}"
 
     def show() -> None:
-        shown = False
-        while not ended.wait((_TERMINAL_INTERVAL if on_terminal else _LOG_INTERVAL) if shown else _QUIET_SECONDS):
+        width = 0
+        while not ended.wait((_TERMINAL_INTERVAL if on_terminal else _LOG_INTERVAL) if width else _QUIET_SECONDS):
             line = f"{state} ({time.monotonic() - started:.0f} s)"
-            print(f"\r{line}\x1b[K" if on_terminal else f"{line}\n", end="", file=stream, flush=True)
-            shown = True
-        if shown and on_terminal:
-            print("\r\x1b[K", end="", file=stream, flush=True)
+            # Spaces erase the last line: Windows' console prints escape sequences as they are.
+            width = max(width, len(line))
+            print(f"\r{line:{width}}" if on_terminal else f"{line}\n", end="", file=stream, flush=True)
+        if width and on_terminal:
+            print(f"\r{'':{width}}\r", end="", file=stream, flush=True)
 
     thread = threading.Thread(target=show, daemon=True)
     thread.start()

@@ -42,7 +42,8 @@ from partita.runtime.sessions import keep_memory, never_spin, usable_cores
 DEFAULT_TRACE = "partita-trace.json"
 # Each request asks, and a system call would show in a small model's latency.
 _process_id = cache(os.getpid)
-os.register_at_fork(after_in_child=_process_id.cache_clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_process_id.cache_clear)
 
 
 class Executor:

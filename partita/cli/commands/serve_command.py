@@ -6,11 +6,12 @@ With PARTITA_TOKEN set, requests need that bearer token.
 
 import argparse
 import os
+import sys
 from contextlib import closing
 from http import HTTPStatus
 from http.client import HTTPConnection
 
-from partita.basics.errors import PartitaError
+from partita.basics.errors import InputError, PartitaError
 from partita.basics.quantities import size
 from partita.basics.validation import validated
 from partita.service.settings import Settings
@@ -48,6 +49,12 @@ def run(arguments: argparse.Namespace) -> int:
     settings = validated(Settings, values, None, "The settings (flags and PARTITA_* variables)")
     if arguments.check_health:
         return _check_health(settings.port)
+    if sys.platform == "win32":
+        raise InputError(
+            "unsupported-system",
+            "partita serve needs Linux or macOS. On Windows, run it in WSL or in a container (docker/Dockerfile). "
+            "Every other command works here, and `partita partition --server URL` can use a server elsewhere.",
+        )
     from partita.service.server import serve
 
     serve(settings)
