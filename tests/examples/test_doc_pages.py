@@ -1,0 +1,70 @@
+"""The docs' links lead somewhere, and their examples of input files are valid."""
+
+import json
+import re
+from itertools import pairwise
+from urllib.parse import urlsplit
+
+import pytest
+
+from tests.support.command import partita, partition
+from tests.support.doc_pages import ROOT, block, tokens
+
+README = ROOT / "README.md"
+PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
+CONTRIBUTORS_PAGES = [ROOT / "docs/architecture.md", *sorted(ROOT.glob("docs/contributing/*.md"))]
+
+
+def name_of(page):
+    return page.name
+
+
+def links(page):
+    """The file and the anchor of each relative link and image."""
+    for token in tokens(page):
+        for child in token.children or ():
+            target = child.attrs.get("href") or child.attrs.get("src")
+            if target and not (url := urlsplit(target)).scheme:
+                yield ((page.parent / url.path).resolve() if url.path else page), url.fragment
+
+
+def anchors(page):
+    """As GitHub makes them."""
+    titles = [title.content for start, title in pairwise(tokens(page)) if start.type == "heading_open"]
+    return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name_of)
+def test_every_link_leads_to_a_file_and_a_heading(page):
+    for file, anchor in links(page):
+        assert file.exists()
+        assert not anchor or anchor in anchors(file), f"{file.name} has no #{anchor}"
+
+
+def test_the_readme_lists_the_users_pages_and_the_architecture_page_the_contributors():
+    for index, folder in (README, "docs"), (ROOT / "docs/architecture.md", "docs/contributing"):
+        assert set((ROOT / folder).glob("*.md")) - {file for file, _ in links(index)} == set()
+
+
+def test_the_json_graph_is_planned_at_its_own_costs(tmp_path):
+    graph = json.loads(block("docs/json-graphs.md", "json", "cost_ms"))
+    plan = partition(graph, [{"name": "npu", "ops": ["conv2d"]}, {"name": "cpu", "ops": "*"}], tmp_path / "bundle")
+    assert [subgraph["device"] for subgraph in plan["subgraphs"]] == ["npu", "cpu"]
+    assert plan["predicted"]["latency_ms"] == 2
+
+
+def test_the_indexes_shown_are_the_examples(tmp_path):
+    partita("example", tmp_path, "--files-only")
+    files = tmp_path / "two-branches.onnx", tmp_path / "two-branches.devices.yaml", tmp_path / "bundle"
+    plan = partition(*files, "--partitioner", "branch-parallel")
+    for shown, subgraph in zip(json.loads(block("docs/plans.md", "json", "npu:1")), plan["subgraphs"], strict=True):
+        assert shown.items() <= subgraph.items()
+
+
+@pytest.mark.parametrize("page", CONTRIBUTORS_PAGES, ids=name_of)
+def test_the_source_files_named_for_contributors_exist(page):
+    text = page.read_text("utf-8")
+    paths = re.findall(r"`((?:partita|devices|partitioners|service|tests|docs)/[\w./]*)`", text)
+    for package, files in re.findall(r"^\| `(\w+)` \|.*\| (`.*\.py`) \|$", text, re.MULTILINE):
+        paths += [f"partita/{package}/{file}" for file in re.findall(r"`(.+?)`", files)]
+    assert [path for path in paths if not (ROOT / path).exists()] == []
