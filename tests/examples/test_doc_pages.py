@@ -1,4 +1,4 @@
-"""The docs' links lead somewhere, and their examples of input files are valid."""
+"""The docs' links lead somewhere, and their small examples work."""
 
 import json
 import re
@@ -51,6 +51,14 @@ def test_the_json_graph_is_planned_at_its_own_costs(tmp_path):
     plan = partition(graph, [{"name": "npu", "ops": ["conv2d"]}, {"name": "cpu", "ops": "*"}], tmp_path / "bundle")
     assert [subgraph["device"] for subgraph in plan["subgraphs"]] == ["npu", "cpu"]
     assert plan["predicted"]["latency_ms"] == 2
+
+
+def test_the_strategy_shown_takes_the_faster_device_whatever_its_priority(tmp_path):
+    (tmp_path / "mine.py").write_text(block("docs/plug-ins.md", "python", "class Fastest"))
+    graph = json.loads(block("docs/json-graphs.md", "json", "cost_ms"))
+    devices = [{"name": "cpu", "ops": "*"}, {"name": "npu", "ops": ["conv2d"]}]
+    plan = partition(graph, devices, tmp_path / "bundle", "--partitioner", f"{tmp_path / 'mine.py'}:Fastest")
+    assert [subgraph["device"] for subgraph in plan["subgraphs"]] == ["npu", "cpu"]
 
 
 def test_the_indexes_shown_are_the_examples(tmp_path):

@@ -29,3 +29,5 @@ def test_your_own_model(tmp_path):
     typed(block("README.md", "sh", "partita verify"), tmp_path)
     assert json.loads((tmp_path / "bundle" / "plan.json").read_text())["partitioner"] == "cost-based"
     assert (tmp_path / "report.html").stat().st_size
+    (tmp_path / "script.py").write_text(block("README.md", "python", "partita.partition"))
+    assert b"'npu:1'" in typed("python script.py", tmp_path)
