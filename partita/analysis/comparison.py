@@ -1,7 +1,8 @@
 """The figures by which strategies are compared."""
 
+from partita.basics.records import Record
 from partita.planning.inputs.plan_options import Objective
-from partita.planning.plan import Plan, Record
+from partita.planning.plan import Plan
 
 
 class Figures(Record):

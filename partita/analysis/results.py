@@ -2,9 +2,9 @@
 
 from typing import Literal
 
+from partita.basics.records import Record
 from partita.devices.support import RefusalKind
 from partita.planning.inputs.plan_options import Objective
-from partita.planning.plan import Record
 
 Cause = Literal[
     "unsupported",

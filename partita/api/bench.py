@@ -13,9 +13,9 @@ from partita.api.arguments import (
     job,
     model_file,
 )
-from partita.api.result import Result
 from partita.api.run import ExecutorKeywords, executor_keywords, feed_of
 from partita.basics.progress import Progress, no_progress
+from partita.basics.records import Result
 from partita.basics.text_tables import text_table
 from partita.bundles.bundle import open_bundle
 from partita.execution.editable_model import EditableModel

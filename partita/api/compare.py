@@ -10,9 +10,9 @@ from partita.analysis.plain_text import comparison_text
 from partita.api.arguments import AnyDevices, AnyModel, as_list, job, known_keywords
 from partita.api.keywords import AnyPartitioner, PlanningKeywords, request_of
 from partita.api.request import PartitionRequest, plan_model
-from partita.api.result import Result
 from partita.basics.errors import NoPlanError, PartitaError
 from partita.basics.progress import Progress, no_progress
+from partita.basics.records import Result
 from partita.modelgraph.model import Model
 from partita.partitioners.registry import describe_partitioners, strategy_of
 from partita.planning.cautions import fallback_alone

@@ -3,7 +3,7 @@
 from partita.analysis.diffs.plan_diff import Difference, diff_plans
 from partita.analysis.plain_text import difference_text
 from partita.api.arguments import AnyPath, as_path, job
-from partita.api.result import Result
+from partita.basics.records import Result
 from partita.bundles.opened_plan import open_plan
 
 

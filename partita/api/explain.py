@@ -7,8 +7,8 @@ from partita.analysis.plain_text import advice_text, explanation_text, nodes_tex
 from partita.analysis.reasons.node_reasons import explain_plan
 from partita.analysis.results import Advice, Explanation
 from partita.api.arguments import AnyPath, as_path, check_number, job
-from partita.api.result import Result
 from partita.basics.progress import Progress, no_progress
+from partita.basics.records import Result
 from partita.bundles.opened_plan import open_plan
 
 

@@ -15,10 +15,10 @@ from partita.analysis.summary import summary
 from partita.api.arguments import AnyDevices, AnyModel, AnyPath, as_list, as_path, job, known_keywords
 from partita.api.keywords import AnyPartitioner, PlanningKeywords, request_of
 from partita.api.request import PartitionRequest, partition_into
-from partita.api.result import Result
 from partita.basics.errors import InputError, PartitaError
 from partita.basics.output_files import atomic_file
 from partita.basics.progress import Progress, no_progress
+from partita.basics.records import Result
 from partita.basics.validation import validated
 from partita.bundles.bundle import read_plan
 from partita.bundles.staged_output import staged_bundle

@@ -7,6 +7,7 @@ import os
 import platform
 import sys
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 from partita.api.options import Options
@@ -16,17 +17,7 @@ from partita.partitioners.registry import Strategy, find_strategy
 from partita.planning.plan import Plan
 
 _ID_DIGITS = 32
-# By the name that each is imported as, and the name of its distribution.
-_LIBRARIES = {
-    "google.protobuf": "protobuf",
-    "highspy": "highspy",
-    "networkx": "networkx",
-    "numba": "numba",
-    "numpy": "numpy",
-    "onnx": "onnx",
-    "onnxruntime": "onnxruntime",
-    "pydantic": "pydantic",
-}
+_LIBRARIES = ("highspy", "networkx", "numba", "numpy", "onnx", "protobuf", "pydantic")
 
 
 def request_id(
@@ -56,25 +47,13 @@ def _hashed(*parts: object) -> str:
 @cache
 def _software() -> str:
     """Partita's own source, which changes more often than its version number, and its libraries' versions."""
-    digest = hashlib.sha256(repr((sys.version_info[:2], platform.machine(), _library_versions())).encode())
+    # onnxruntime comes under many names, such as onnxruntime-gpu, and its first file states its version.
+    runtime = importlib.util.find_spec("onnxruntime")
+    digest = hashlib.sha256(Path(runtime.origin).read_bytes() if runtime and runtime.origin else b"")
+    digest.update(repr((sys.version_info[:2], platform.machine(), *map(version, _LIBRARIES))).encode())
     # In a checkout, some subpackages are links.
     for folder, inner, names in os.walk(Path(__file__).parents[1], followlinks=True):
         inner[:] = sorted(set(inner) - {"__pycache__"})
         for name in sorted(names):
             digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()
-
-
-def _library_versions() -> list[str]:
-    """From the names of the metadata folders beside each library, since importing or parsing them is slow.
-
-    That also finds onnxruntime-gpu and the other builds of onnxruntime.
-    """
-    found = []
-    for module, distribution in _LIBRARIES.items():
-        spec = importlib.util.find_spec(module)
-        if spec and spec.origin:
-            site = Path(spec.origin).parents[1 + module.count(".")]
-            pattern = f"{distribution}{'*' if module == 'onnxruntime' else '-*'}.dist-info"
-            found += sorted(folder.name for folder in site.glob(pattern))
-    return found

@@ -21,12 +21,12 @@ from partita.api.arguments import (
     paths_among,
 )
 from partita.api.keywords import InputKeywords, request_of
-from partita.api.result import Result
 from partita.api.run import feed_of
 from partita.basics.errors import listed
 from partita.basics.output_files import atomic_file, check_out
 from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import duration
+from partita.basics.records import Record, Result
 from partita.basics.text_tables import text_table
 from partita.devices.cost_tables import CostTable
 from partita.devices.spec import DeviceList, Link
@@ -34,7 +34,6 @@ from partita.devices.table_builder import table_json
 from partita.execution.profiler.measurement import DEFAULT_SECONDS, Measured, measure_costs
 from partita.execution.profiler.profile_inputs import open_shapes
 from partita.modelgraph.graph import Graph
-from partita.planning.plan import Record
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
 

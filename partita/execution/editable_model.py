@@ -10,6 +10,7 @@ import onnx
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore, extent_of, is_stored, tensors_in
 from partita.modelgraph.onnx_model.files.wire import refer
+from partita.modelgraph.onnx_model.piece_builder import nested_nodes
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session
 
@@ -86,11 +87,7 @@ def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
 
 
 def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    pending = [model.graph.node, *(function.node for function in model.functions)]
-    while pending:
-        for node in pending.pop():
-            yield node
-            pending += [attribute.g.node for attribute in node.attribute if attribute.HasField("g")]
+    return nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
 
 
 def _relocate_data(model: onnx.ModelProto, store: WeightStore) -> str | None:

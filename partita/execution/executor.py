@@ -239,6 +239,6 @@ def _ray_engine(bundle: Bundle, options: EngineOptions, address: str | None) -> 
 
 
 def _report(trace: Trace, path: Path, show: Callable[[str], object]) -> None:
-    if trace.times():
+    if table := trace.table():
         trace.write(path)
-        show(f"{trace.table()}\nWrote {path}, which Perfetto opens.")
+        show(f"{table}\nWrote {path}, which Perfetto opens.")

@@ -3,26 +3,14 @@
 import json
 import statistics
 from collections import deque
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from partita.basics.errors import printable
 from partita.basics.output_files import atomic_file
+from partita.basics.text_tables import text_table
 from partita.planning.plan import Plan
 
 MAX_EVENTS = 200_000
-
-
-@dataclass(frozen=True)
-class SubgraphTime:
-    subgraph: int
-    device: str
-    nodes: int
-    predicted_ms: float
-    measured_ms: float
-    """The median."""
-    runs: int
 
 
 class Trace:
@@ -35,26 +23,17 @@ class Trace:
     def record(self, request: int, subgraph: int, start: float, end: float) -> None:
         self._events.append((request, subgraph, start, end))
 
-    def times(self) -> list[SubgraphTime]:
+    def table(self) -> str:
+        """Each subgraph's predicted and median measured time. Empty if none has run."""
         spans: dict[int, list[float]] = {}
         for _, number, start, end in list(self._events):
             spans.setdefault(number, []).append(1e3 * (end - start))
-        return [
-            SubgraphTime(n, each.device, len(each.nodes), each.end_ms - each.start_ms, statistics.median(ms), len(ms))
-            for n, each in enumerate(self._plan.subgraphs)
-            if (ms := spans.get(n))
-        ]
-
-    def table(self) -> str:
-        times = self.times()
-        width = max([len("device"), *(len(printable(row.device)) for row in times)])
-        lines = [f"subgraph  {'device':<{width}}  nodes  predicted ms  measured ms  runs"]
-        lines += [
-            f"{row.subgraph:>8}  {printable(row.device):<{width}}  {row.nodes:>5}  {row.predicted_ms:>12.3f}  "
-            f"{row.measured_ms:>11.3f}  {row.runs:>4}"
-            for row in times
-        ]
-        return "\n".join(lines)
+        rows = [["subgraph", "device", "nodes", "predicted ms", "measured ms", "runs"]]
+        for number, ms in sorted(spans.items()):
+            each = self._plan.subgraphs[number]
+            times = f"{each.end_ms - each.start_ms:.3f}", f"{statistics.median(ms):.3f}"
+            rows.append([str(number), each.device, str(len(each.nodes)), *times, str(len(ms))])
+        return text_table(rows, text_columns=2) if spans else ""
 
     def write(self, path: Path) -> None:
         """In the Trace Event Format, which counts in microseconds. A thread there is an instance here."""

@@ -16,3 +16,7 @@ class Clock:
 
     def stop(self) -> None:
         self._end = -math.inf
+
+    def share(self, searches: int) -> float | None:
+        """The seconds for the next of that many searches. What it leaves goes to the others."""
+        return None if self._end == math.inf else max(1e-6, (self._end - time.monotonic()) / searches)

@@ -2,8 +2,7 @@
 
 from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import BaseModel, ConfigDict
-
+from partita.basics.records import Record
 from partita.planning.flow_graph import tensor_flow
 from partita.planning.inputs.plan_options import Objective
 from partita.runtime.runtime_settings import Runtime
@@ -14,11 +13,6 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 
 MoveReason = Literal["group", "out-of-memory", "below-minimum-size", "too-many-subgraphs"]
-
-
-class Record(BaseModel):
-    # Unknown fields are ignored: later releases add some without a new format version.
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
 
 class PlannedSubgraph(Record):

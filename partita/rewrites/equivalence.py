@@ -12,6 +12,8 @@ from partita.modelgraph.graph import Tensor
 from partita.modelgraph.onnx_model.dtypes import CODES, FLOATS
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.rule_types import NotCoveredError
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import open_session
 
 MAX_BYTES = 256 << 20
 MAX_FLOPS = 10e9
@@ -129,14 +131,7 @@ def _results(start: Callable[[ModelProto], _Runner], model: ModelProto, feeds: l
 
 
 def _on_onnxruntime(model: ModelProto) -> _Runner:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads = 1
-    options.log_severity_level = 4
-    providers = ["CPUExecutionProvider"]
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=0)
+    session = open_session(model.SerializeToString(), Runtime(threads=1, fuser="none"))
     return lambda feed: session.run(None, feed)
 
 

@@ -175,7 +175,7 @@ def test_a_fixed_value_reaches_the_whole_model(tmp_path):
 
 def test_faults_of_the_model_or_inputs_are_bad_input(tmp_path):
     bundle = bundle_of(tmp_path, lookup(), dealt(["Neg"]))
-    (tmp_path / "junk.onnx").write_bytes(b"\xff junk")
+    (tmp_path / "junk.onnx").write_bytes(b"\xff\x01 junk")
     outcomes = {
         "not of this model": verify(bundle, model=saved(layers(), tmp_path, "other.onnx")),
         "junk.onnx": verify(bundle, model=tmp_path / "junk.onnx"),

@@ -73,7 +73,7 @@ def measure_costs(
         progress("writing", None)
         uncut = write_trial(model, whole(graph), Path(scratch, "whole"))
         feed = working_feed(graph, uncut, runtimes[devices.devices[-1].name], custom_ops, feed)
-        cut = write_trial(model, _trial_cut(graph, devices), Path(scratch, "cut"))
+        cut = write_trial(model, _trial_cut(model, devices), Path(scratch, "cut"))
         bench = _Bench(graph, uncut, cut, Probe(Path(scratch)), feed, custom_ops)
         distinct = list(dict.fromkeys(runtimes.values()))
         for runtime in distinct:
@@ -109,12 +109,12 @@ def _as_run(runtime: Runtime) -> Runtime:
     )
 
 
-def _trial_cut(graph: Graph, devices: DeviceList) -> Cut:
+def _trial_cut(model: Model, devices: DeviceList) -> Cut:
     """Where the devices' support forces many cuts, those are the cuts that plans will have."""
-    forced = by_support(graph, devices)
-    plan, pieces = plan_trial(graph, forced)
+    forced = by_support(model.graph, devices)
+    plan = plan_trial(model, forced).plan
     typed = all(tensor.dtype for tensor in plan.tensors if tensor.role == "internal")
-    return forced if typed and _FEWEST_PIECES <= len(pieces) <= _MOST_PIECES else slices(graph, _SLICES)
+    return forced if typed and _FEWEST_PIECES <= len(plan.subgraphs) <= _MOST_PIECES else slices(model.graph, _SLICES)
 
 
 @dataclass(frozen=True)

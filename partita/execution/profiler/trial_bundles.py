@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from partita.basics.progress import no_progress
+from partita.bundles.bundle_files import write_files
 from partita.bundles.plan_file import PLAN_FILE
 from partita.devices.cost_tables import CostLayers
 from partita.devices.node_prices import price_graph
@@ -13,12 +14,12 @@ from partita.devices.spec import Device, DeviceList
 from partita.devices.support import Support
 from partita.execution.executor import Executor
 from partita.modelgraph.graph import Graph
-from partita.modelgraph.model import Model, Piece, Target
+from partita.modelgraph.model import Model
 from partita.planning.contract import ModelPartitioner
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.placement import Placement
 from partita.planning.plan import Plan
-from partita.planning.planner import plan_of, solve
+from partita.planning.planner import Planned, plan_of, solve
 from partita.planning.problem import Problem
 from partita.runtime.runtime_settings import Runtime
 
@@ -105,29 +106,18 @@ class _Given(ModelPartitioner):
         return Placement(instances, runs if self._cut.in_order else None)
 
 
-def plan_trial(graph: Graph, cut: Cut) -> tuple[Plan, list[Piece]]:
-    """A plan that asks only for the inputs which something reads, and its pieces."""
+def plan_trial(model: Model, cut: Cut) -> Planned:
+    """A plan that asks only for the inputs which something reads."""
+    graph = model.graph
     read = {*graph.outputs, *(name for node in graph.nodes for name in node.inputs)}
     inputs = [name for name in graph.inputs if name in read]
     graph = replace(graph, inputs=tuple(inputs), input_tree=inputs)
     devices = DeviceList(devices=[Device(name="profiled", count=max(cut.sides) + 1, ops="*")])
     problem = Problem(graph, devices, price_graph(graph, devices, CostLayers()), PlanOptions())
     solution = solve(problem, _Given(cut))
-    plan = plan_of(problem, _Given.name, solution)
-    return plan, [
-        Piece(
-            file=str(subgraph.file),
-            nodes=tuple(graph.nodes[node].name for node in nodes),
-            inputs=tuple(dict.fromkeys(subgraph.input_names)),
-            outputs=tuple(dict.fromkeys(subgraph.output_names)),
-            target=Target(),
-        )
-        for subgraph, (_, nodes) in zip(plan.subgraphs, solution.layout, strict=True)
-    ]
+    return Planned(model, problem, solution, plan_of(problem, _Given.name, solution))
 
 
 def write_trial(model: Model, cut: Cut, folder: Path) -> TrialBundle:
-    plan, pieces = plan_trial(model.graph, cut)
     folder.mkdir()
-    model.write_pieces(pieces, folder, no_progress)
-    return TrialBundle(folder, plan)
+    return TrialBundle(folder, write_files(plan_trial(model, cut), folder, no_progress))

@@ -7,7 +7,7 @@ from partita.bundles.bundle import Bundle
 from partita.bundles.plan_file import PLAN_FILE
 from partita.bundles.staged_output import staged_bundle
 from partita.execution.tensor_files import write_tensors
-from partita.execution.verification.verifier import Culprit
+from partita.execution.verification.findings import Culprit
 from partita.planning.plan import Plan, PlannedTensor
 
 INPUTS_FILE, EXPECTED_FILE = "inputs.npz", "expected.npz"

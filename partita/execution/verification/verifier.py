@@ -8,7 +8,8 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,9 @@ from partita.bundles.bundle import Bundle
 from partita.execution.editable_model import EditableModel
 from partita.execution.loaded_piece import LoadedPiece, check_runnable, piece_title
 from partita.execution.run_settings import planned_runtimes
-from partita.execution.verification.differences import Tolerance, ValueDifference, compare
+from partita.execution.verification.differences import Tolerance, ValueDifference, compare, form_of
+from partita.execution.verification.findings import Culprit, VerifyResult
+from partita.execution.verification.reproduction import save_reproduction
 from partita.execution.verification.whole_model import WholeModel
 from partita.planning.plan import Plan
 from partita.runtime.runtime_settings import Fuser, Runtime
@@ -42,34 +45,12 @@ class VerifyOptions:
     rtol: float | None = None
     atol: float | None = None
     custom_ops: Sequence[str | os.PathLike[str]] = ()
-
-
-@dataclass(frozen=True)
-class Culprit:
-    subgraph: int
-    tensor: str | None
-    finding: str
-    difference: ValueDifference | None = None
-    inputs: Mapping[str, Any] = field(default_factory=dict)
-    expected: Mapping[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Verification:
-    outputs: Mapping[str, ValueDifference]
-    """Empty if a piece failed."""
-    tolerance: Tolerance
-    feed: Mapping[str, Any]
-    random_operators: Sequence[str]
-    changed_files: Sequence[str]
-    notes: Sequence[str]
-    culprit: Culprit | None
-    passed: bool
+    save_repro: Path | None = None
 
 
 def verify_bundle(
     bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress = no_progress
-) -> Verification:
+) -> VerifyResult:
     """Holds one session at a time, so it needs no more memory than the whole model does."""
     plan = bundle.plan
     check_runnable(plan)
@@ -107,7 +88,21 @@ def verify_bundle(
         culprit = _find_culprit(walk, model, feed, wanted, tolerance, changed) or fault
         if not fault and not changed:
             notes += _sensitivity(_whole(model, plan, options), feed, wanted, tolerance)
-    return Verification(outputs, tolerance, feed, random_operators, changed, notes, culprit, passed)
+    if culprit and options.save_repro:
+        save_reproduction(bundle, culprit, options.save_repro)
+        culprit = culprit.model_copy(update={"reproduction": str(options.save_repro)})
+    return VerifyResult(
+        passed=passed,
+        outputs=outputs,
+        tolerance=tolerance,
+        fuser=options.fuser,
+        made_up_inputs=options.inputs is None,
+        inputs={name: form_of(value) for name, value in feed.items()},
+        random_operators=random_operators,
+        changed_files=changed,
+        notes=notes,
+        culprit=culprit,
+    )
 
 
 def _blind_spots(outputs: Mapping[str, ValueDifference], tolerance: Tolerance) -> list[str]:
@@ -183,7 +178,7 @@ class _Walk:
                 results = piece.run([for_session(value) for value in given], run_options())
                 del piece
             except RunError as error:
-                raise _PieceFailedError(Culprit(number, None, str(error), inputs=named)) from None
+                raise _PieceFailedError(self.culprit(number, message=str(error), inputs=named)) from None
             made: Mapping[str, Any] = dict(zip(subgraph.output_names, map(for_python, results), strict=True))
             made = inspect(number, named, dict(made)) if inspect else made
             for name, index in zip(subgraph.output_names, subgraph.output_indexes, strict=True):
@@ -196,6 +191,10 @@ class _Walk:
                 if not readers[index]:
                     values.pop(index, None)
         return outputs
+
+    def culprit(self, number: int, **facts: Any) -> Culprit:
+        subgraph = self.bundle.plan.subgraphs[number]
+        return Culprit(subgraph=number, file=subgraph.file, device=subgraph.device, **facts)
 
     def _piece(self, number: int, runtime: Runtime) -> LoadedPiece:
         subgraph = self.bundle.plan.subgraphs[number]
@@ -231,19 +230,19 @@ def _find_culprit(
         failing = [name for name, difference in differences.items() if not difference.passed]
         inexact = [name for name, difference in differences.items() if difference.max_error]
         altered = [name for name in (subgraph.file, *subgraph.data_files) if name in changed]
-        title = piece_title(number, subgraph)
+        title, blamed = piece_title(number, subgraph), partial(walk.culprit, number, inputs=inputs, expected=expected)
         if failing or inexact:
             name = (failing or inexact)[0]
             finding = f"The first difference is in {title}, at the tensor {quoted(name)}: {differences[name]}."
             strength = (0 if failing else 1) if altered else (2 if failing else 4)
             if strength == 4:
                 finding += f" {_AMPLIFIED}"
-            suspects.setdefault(strength, Culprit(number, name, finding, differences[name], inputs, expected))
+            suspects.setdefault(strength, blamed(message=finding, tensor=name, max_error=differences[name].max_error))
         elif altered:
             finding = (
                 f"These inputs show no difference in {title}, but its file {quoted(altered[0] or '')} was changed."
             )
-            suspects.setdefault(3, Culprit(number, None, finding, None, inputs, expected))
+            suspects.setdefault(3, blamed(message=finding))
         return made | expected
 
     try:

@@ -12,13 +12,13 @@ from partita.devices.support import Support
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.partitioners.greedy import GreedyFirstSupport
+from partita.planning.clock import Clock
 from partita.planning.contract import ModelPartitioner
 from partita.planning.inputs.instances import instances_of
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.plan import Plan, Rewrite, SkippedRewrite
 from partita.planning.planner import Planned, plan_of
 from partita.planning.problem import Problem
-from partita.rewrites.choice.deadline import Deadline
 from partita.rewrites.choice.offers import Offer, Offers
 from partita.rewrites.choice.screen import Screen
 from partita.rewrites.choice.trials import Choice, Trial, Trials, compatible, score_of
@@ -44,7 +44,7 @@ def plan_with_rewrites(
     offers, rewritten = _holding_in_place(devices.devices, trials, found.all, reasons)
     progress("planning", None)
     screening = Screen(trials, offers, options.effort, progress)
-    best = _best(trials, offers, rewritten, partitioner, screening, Deadline(options.deadline_s))
+    best = _best(trials, offers, rewritten, partitioner, screening, Clock(options.deadline_s))
     if best is None:
         raise _no_plan(trials.failure(compatible(offers), partitioner), reasons)
     for offer in reversed(offers):
@@ -102,7 +102,7 @@ def _best(
     rewritten: OnnxModel | None,
     partitioner: ModelPartitioner,
     screening: Screen,
-    deadline: Deadline,
+    deadline: Clock,
 ) -> Trial | None:
     """At most four runs of the user's strategy, unless that is the fast one itself."""
     plain = trials.run(frozenset(), partitioner, deadline_s=deadline.share(4 if offers else 1))

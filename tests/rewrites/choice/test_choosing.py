@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from benchmarks.rewrite_models import mobilenet_v3
 from partita.api.examples import example_bytes
 from partita.partitioners.cost_based import CostBased
-from partita.rewrites.choice import deadline
+from partita.planning import clock
 from tests.support.command import partita, partition, write_json
 from tests.support.onnx_models import CPU, cut, floats, model_from, npu, refusal, saved
 from tests.support.server import shared_server
@@ -96,7 +96,7 @@ def test_the_searches_share_one_deadline(tmp_path, monkeypatch):
         return place(self, problem)
 
     monkeypatch.setattr(CostBased, "place", use_it_all)
-    monkeypatch.setattr(deadline, "time", SimpleNamespace(monotonic=lambda: sum(given)))
+    monkeypatch.setattr(clock, "time", SimpleNamespace(monotonic=lambda: sum(given)))
     flags = ("--rewrite", "--partitioner", "cost-based", "--deadline-s", "600")
     result = cut(tmp_path, chain("Tanh", "HardSwish"), npu(*OPS), FEED, *flags)
     assert len(given) > 1

@@ -1,9 +1,14 @@
-"""What the functions' results share."""
+"""The base classes of what Partita stores and returns."""
 
 import json
 from abc import abstractmethod
 
-from partita.planning.plan import Record
+from pydantic import BaseModel, ConfigDict
+
+
+class Record(BaseModel):
+    # Unknown fields are ignored: later releases add some without a new format version.
+    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True)
 
 
 class Result(Record):

@@ -1,0 +1,70 @@
+"""What verifying found."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import Field
+
+from partita.basics.errors import listed, printable
+from partita.basics.records import Record, Result
+from partita.execution.verification.differences import Tolerance, ValueDifference, named_forms
+from partita.runtime.runtime_settings import Fuser
+
+_MOST_ROWS = 12
+
+
+class Culprit(Record):
+    """The piece at fault."""
+
+    subgraph: int
+    file: str | None
+    device: str
+    tensor: str | None = None
+    max_error: float | None = None
+    message: str
+    reproduction: str | None = None
+    inputs: Mapping[str, Any] = Field(exclude=True, repr=False)
+    expected: Mapping[str, Any] = Field({}, exclude=True, repr=False)
+
+
+class VerifyResult(Result):
+    passed: bool
+    outputs: dict[str, ValueDifference]
+    """Empty if a piece failed."""
+    tolerance: Tolerance
+    fuser: Fuser
+    made_up_inputs: bool
+    inputs: dict[str, str]
+    random_operators: Sequence[str]
+    changed_files: Sequence[str]
+    notes: Sequence[str]
+    culprit: Culprit | None
+
+    @property
+    def ok(self) -> bool:
+        return self.passed
+
+    def text(self) -> str:
+        if self.passed:
+            lines = ["OK: the pieces match the whole model."]
+        elif self.outputs and all(each.passed for each in self.outputs.values()):
+            lines = ["FAILED: the outputs match, but the bundle is not as it was written."]
+        else:
+            lines = ["FAILED: the pieces don't give the whole model's outputs."]
+        worst_first = sorted(self.outputs.items(), key=lambda item: (item[1].passed, -item[1].max_error))
+        lines += [f"  {printable(name)}: {difference}" for name, difference in worst_first[:_MOST_ROWS]]
+        if len(worst_first) > _MOST_ROWS:
+            lines.append(f"  and {len(worst_first) - _MOST_ROWS} more outputs")
+        if self.culprit:
+            lines.append(self.culprit.message)
+        if self.changed_files:
+            lines.append(f"Changed since the bundle was written: {listed(self.changed_files)}.")
+        if self.culprit and (saved := self.culprit.reproduction):
+            lines.append(f"Saved that piece with inputs.npz and expected.npz in {printable(saved)}.")
+        elif self.culprit:
+            lines.append("Add --save-repro DIR to save that piece with its inputs.")
+        if self.made_up_inputs and self.inputs:
+            lines.append(f"Made-up inputs: {named_forms(self.inputs)}.")
+        bounds = self.tolerance
+        lines.append(f"Tolerance: rtol {bounds.rtol:g}, atol {bounds.atol:g}. Optimization level: {self.fuser}.")
+        return "\n".join([*lines, *self.notes, ""])
