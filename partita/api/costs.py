@@ -18,6 +18,7 @@ from partita.api.arguments import (
 from partita.api.keywords import InputKeywords, request_of
 from partita.basics.errors import InputError, quoted
 from partita.basics.output_files import atomic_file, check_out
+from partita.basics.progress import Progress, no_progress
 from partita.basics.text_files import read_bytes
 from partita.devices.cost_tables import CostTable
 from partita.devices.table_builder import merge_tables, table_json
@@ -34,6 +35,7 @@ def costs(
     kind: str | None = None,
     provider: str | None = None,
     out: AnyPath | None = None,
+    progress: Progress = no_progress,
     **options: Unpack[InputKeywords],
 ) -> CostTable:
     """Merges `tables`, keeping the fastest of each time; or imports a `profile` of `model` for devices of `kind`."""
@@ -44,7 +46,7 @@ def costs(
     elif not as_list(tables) and profile and model and kind is not None:
         kernels = read_kernels(read_bytes(as_path(profile, "profile"), "profile", MAX_TRACE_BYTES))
         with request_of(model, [{"name": "profiled", "ops": "*"}], known_keywords(options, InputKeywords)) as request:
-            graph = request.read().graph
+            graph = request.read(progress).graph
             if not (graph.runnable and isinstance(request.model, Path)):
                 message = "onnxruntime runs no JSON graph. Give the ONNX model that it ran."
                 raise InputError("not-runnable", message, "model")

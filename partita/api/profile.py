@@ -22,7 +22,7 @@ from partita.api.arguments import (
 )
 from partita.api.keywords import InputKeywords, request_of
 from partita.api.run import feed_of
-from partita.basics.errors import listed
+from partita.basics.errors import listed, printable
 from partita.basics.output_files import atomic_file, check_out
 from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import duration
@@ -65,7 +65,8 @@ class ProfileResult(Result):
             rows.append(
                 [name, *whole, f"{duration(each.cut_ms)} in {each.pieces}", f"{1e3 * each.launch_ms:.1f} us", link]
             )
-        return f"{text_table(rows)}\n"
+        wrote = f"Wrote {printable(self.out)}. Plan with it by --costs.\n" if self.out else ""
+        return f"{text_table(rows)}\n{wrote}"
 
 
 @job

@@ -8,6 +8,7 @@ from typing import Any, TypedDict, Unpack
 from partita.api.arguments import AnyInputs, AnyPath, as_path, job, known_keywords, paths_among
 from partita.basics.errors import InputError
 from partita.basics.output_files import atomic_file, check_out
+from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle import bundle_paths, open_bundle
 from partita.execution.executor import Executor
 from partita.execution.feeds import FeedChecker
@@ -38,7 +39,12 @@ class Outputs(dict[str, Any]):
 
 @job
 def run(
-    bundle: AnyPath, inputs: AnyInputs | None = None, *, out: AnyPath | None = None, **options: Unpack[ExecutorKeywords]
+    bundle: AnyPath,
+    inputs: AnyInputs | None = None,
+    *,
+    out: AnyPath | None = None,
+    progress: Progress = no_progress,
+    **options: Unpack[ExecutorKeywords],
 ) -> Outputs:
     """The outputs by name, which are also saved to the .npz file `out` if that is given.
 
@@ -54,6 +60,7 @@ def run(
         feed = feed_of(inputs, plan.inputs) or {}
         # Before the pieces load, which can take a while.
         FeedChecker(plan).checked(feed)
+        progress("running", None)
         check_unchanged(opened)
         with (
             atomic_file(target) if target else nullcontext() as file,

@@ -2,18 +2,21 @@
 
 import argparse
 import gc
-import importlib
+import inspect
 import io
 import os
-import pkgutil
 import signal
 import sys
 from collections.abc import Sequence
+from importlib.metadata import version
 from types import FrameType
 from typing import NoReturn
 
 from partita.basics.errors import InputError, PartitaError, did_you_mean, file_error, quoted
-from partita.cli import commands
+from partita.cli.example_command import example
+from partita.cli.job_flags import JOBS
+from partita.cli.job_runner import run_job
+from partita.cli.serve_command import serve
 
 _INTERRUPTED = 128 + signal.SIGINT
 _READER_GONE = 141
@@ -71,24 +74,23 @@ def _run(words: list[str]) -> int:
     parser = _Parser(prog="partita", description="Splits a model between devices, and runs the pieces.")
     parser.add_argument("--version", action="store_true", help="print the version")
     subparsers = parser.add_subparsers(dest="command", metavar="COMMAND")
-    names = [module.name.removesuffix("_command") for module in pkgutil.iter_modules(commands.__path__)]
-    if words and not words[0].startswith("-") and words[0] not in names:
-        parser.error(f"There is no command {quoted(words[0])}.{did_you_mean(words[0], names)}")
-    for name in [words[0]] if words and words[0] in names else names:
-        module = importlib.import_module(f"{commands.__name__}.{name}_command")
-        summary = (module.__doc__ or "").partition("\n")[0]
+    parser.set_defaults(run=run_job, main=main)
+    for command in (example, *JOBS, serve):
+        manual = inspect.getdoc(command) or ""
         # No abbreviations: a new flag would break a script that relied on one.
-        subparser = subparsers.add_parser(name, help=summary, description=module.__doc__, allow_abbrev=False)
-        module.add_arguments(subparser)
-        subparser.set_defaults(run=module.run, main=main)
+        command(
+            subparsers.add_parser(
+                command.__name__, help=manual.partition("\n")[0], description=manual, allow_abbrev=False
+            )
+        )
+    if words and not words[0].startswith("-") and words[0] not in subparsers.choices:
+        parser.error(f"There is no command {quoted(words[0])}.{did_you_mean(words[0], subparsers.choices)}")
     arguments, unknown = parser.parse_known_args(words)
     if unknown:
         at_fault = subparsers.choices.get(arguments.command, parser)
         flags = [word.strip("[]") for word in at_fault.format_usage().split() if word.lstrip("[").startswith("--")]
         at_fault.error(f"Unknown argument {quoted(unknown[0])}.{did_you_mean(unknown[0].partition('=')[0], flags)}")
     if arguments.version:
-        from importlib.metadata import version
-
         print(f"partita {version('partita')}")
         return 0
     if arguments.command is None:

@@ -1,7 +1,12 @@
-"""The flags that say what to plan, for every subcommand that reads a model and devices."""
+"""The flags that several jobs have."""
 
 import argparse
 from pathlib import Path
+from typing import get_args
+
+from partita.runtime.runtime_settings import Fuser
+
+FUSERS = get_args(Fuser)
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
@@ -44,3 +49,44 @@ def add_planning_flags(parser: argparse.ArgumentParser, with_partitioner: bool =
     group.add_argument("--preferred-costs", metavar="FILE", type=Path, help="the table that is asked first")
     group.add_argument("--costs", metavar="FILE", type=Path, action="append", help="a table; of several, the fastest")
     group.add_argument("--fallback-costs", metavar="FILE", type=Path, help="the table that is asked last")
+
+
+def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("bundle", type=Path, metavar="DIR", help="the bundle: a folder or a .zip")
+    add_custom_ops_flag(parser)
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+
+def add_custom_ops_flag(parser: argparse.ArgumentParser) -> None:
+    meaning = "a shared library of custom operators; may be repeated"
+    parser.add_argument("--custom-ops", type=Path, action="append", metavar="LIBRARY", help=meaning)
+
+
+def add_reference_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", type=Path, required=True, help="the ONNX model that was partitioned")
+    parser.add_argument("--inputs", type=Path, metavar="IN.npz", help="the inputs (default: made-up ones)")
+
+
+def add_executor_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--fuser",
+        type=str.lower,
+        choices=FUSERS,
+        help="onnxruntime's optimization level (default: each device's runtime.fuser)",
+    )
+    parser.add_argument(
+        "--executor",
+        type=str.lower,
+        choices=("simple", "parallel", "profiling", "default"),
+        help="simple runs one piece at a time; profiling writes a trace (default: parallel, or simple with no fusion)",
+    )
+    parser.add_argument(
+        "--trace",
+        type=Path,
+        metavar="TRACE.json",
+        help="profile, and write the Chrome trace here (default: partita-trace.json)",
+    )
+    parser.add_argument(
+        "--engine", type=str.lower, choices=("local", "ray"), help="run in this process, or on Ray actors"
+    )
+    parser.add_argument("--ray-address", metavar="ADDRESS", help="the Ray cluster (default: start one on loopback)")

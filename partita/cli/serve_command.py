@@ -1,8 +1,4 @@
-"""Serve the HTTP API.
-
-Each flag is also a variable: --max-upload is PARTITA_MAX_UPLOAD.
-With PARTITA_TOKEN set, requests need that bearer token.
-"""
+"""`partita serve`."""
 
 import argparse
 import os
@@ -17,7 +13,13 @@ from partita.basics.validation import validated
 from partita.service.settings import Settings
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def serve(parser: argparse.ArgumentParser) -> None:
+    """Serve the HTTP API.
+
+    Each flag is also a variable: --max-upload is PARTITA_MAX_UPLOAD.
+    With PARTITA_TOKEN set, requests need that bearer token.
+    """
+    parser.set_defaults(run=_run)
     parser.add_argument(
         "--check-health", action="store_true", help="start nothing: ask the server on --port of this machine"
     )
@@ -43,7 +45,7 @@ def _is_size(default: object) -> bool:
     return isinstance(default, int) and default > 0 and default % 2**20 == 0
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     given = {name: getattr(arguments, name, None) or _variable(name) for name in Settings.model_fields}
     values = {name: value for name, value in given.items() if value}
     settings = validated(Settings, values, None, "The settings (flags and PARTITA_* variables)")
@@ -55,9 +57,9 @@ def run(arguments: argparse.Namespace) -> int:
             "partita serve needs Linux or macOS. On Windows, run it in WSL or in a container (docker/Dockerfile). "
             "Every other command works here, and `partita partition --server URL` can use a server elsewhere.",
         )
-    from partita.service.server import serve
+    from partita.service import server
 
-    serve(settings)
+    server.serve(settings)
     return 0
 
 

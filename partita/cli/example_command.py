@@ -1,4 +1,4 @@
-"""Write an example model and devices files into a folder, then partition the model, run it and verify it."""
+"""`partita example`."""
 
 import argparse
 import shlex
@@ -9,12 +9,14 @@ from partita.basics.errors import printable
 from partita.basics.output_files import atomic_file
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def example(parser: argparse.ArgumentParser) -> None:
+    """Write an example model and devices files into a folder, then partition the model, run it and verify it."""
+    parser.set_defaults(run=_run)
     parser.add_argument("folder", metavar="DIR", type=Path, help="where the files go")
     parser.add_argument("--files-only", action="store_true", help="write the files, and run nothing")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _run(arguments: argparse.Namespace) -> int:
     folder: Path = arguments.folder
     _write_files(folder)
     if arguments.files_only:
@@ -33,7 +35,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 def _write_files(folder: Path) -> None:
-
     folder.mkdir(parents=True, exist_ok=True)
     for name in EXAMPLE_NAMES:
         # The user may have edited it since the last run.
