@@ -128,7 +128,7 @@ def diff(parser: ArgumentParser) -> None:
 def profile(parser: ArgumentParser) -> None:
     """Measure what a model's nodes and cuts cost on this machine, and write a cost table.
 
-    Pass the table to `partita partition --costs`, with the same devices and shapes. Run it on an otherwise idle machine.
+    Pass the table to `partita partition --costs`, with the same devices and shapes. Run it on an idle machine.
     """
     add_model_flags(parser)
     parser.add_argument("--out", metavar="COSTS.json", type=Path, required=True, help="the cost table")
