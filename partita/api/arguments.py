@@ -1,28 +1,19 @@
-"""What the functions take, and how that becomes what the packages below them take."""
+"""Checks the functions' arguments, and turns them into what the packages below take."""
 
 import json
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeAlias, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+from partita.api.argument_types import AnyModel, AnyTable
 from partita.basics.errors import InputError, did_you_mean, file_error, quoted
 from partita.basics.text_files import read_bytes
 from partita.devices.cost_tables import MAX_TABLE_BYTES, CostTable, cost_table_from, parse_cost_table
-
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
-AnyPath: TypeAlias = str | os.PathLike[str]
-AnyModel: TypeAlias = "AnyPath | ModelProto | Mapping[str, Any]"
-AnyDevices: TypeAlias = AnyPath | Sequence[Mapping[str, Any]] | Mapping[str, Any]
-AnyInputs: TypeAlias = AnyPath | Mapping[str, Any]
-AnyTable: TypeAlias = AnyPath | CostTable | Mapping[str, Any]
-LONGEST_SECONDS = 3600
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")

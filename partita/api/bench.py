@@ -2,17 +2,8 @@
 
 from typing import Unpack
 
-from partita.api.arguments import (
-    LONGEST_SECONDS,
-    AnyInputs,
-    AnyModel,
-    AnyPath,
-    as_list,
-    as_path,
-    check_number,
-    job,
-    model_file,
-)
+from partita.api.argument_types import LONGEST_SECONDS, AnyInputs, AnyModel, AnyPath
+from partita.api.arguments import as_list, as_path, check_number, job, model_file
 from partita.api.run import ExecutorKeywords, executor_keywords, feed_of
 from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result

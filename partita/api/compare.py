@@ -7,7 +7,8 @@ from typing import Unpack
 
 from partita.analysis.comparison import Comparison, Figures, StrategyResult, figures_of
 from partita.analysis.plain_text import comparison_text
-from partita.api.arguments import AnyDevices, AnyModel, as_list, job, known_keywords
+from partita.api.argument_types import AnyDevices, AnyModel
+from partita.api.arguments import as_list, job, known_keywords
 from partita.api.keywords import AnyPartitioner, PlanningKeywords, request_of
 from partita.api.request import PartitionRequest, plan_model
 from partita.basics.errors import NoPlanError, PartitaError

@@ -4,17 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from partita.api.arguments import (
-    AnyModel,
-    AnyPath,
-    AnyTable,
-    as_list,
-    as_path,
-    as_table,
-    job,
-    known_keywords,
-    paths_among,
-)
+from partita.api.argument_types import AnyModel, AnyPath, AnyTable
+from partita.api.arguments import as_list, as_path, as_table, job, known_keywords, paths_among
 from partita.api.keywords import InputKeywords, request_of
 from partita.basics.errors import InputError, quoted
 from partita.basics.output_files import atomic_file, check_out

@@ -2,7 +2,8 @@
 
 from partita.analysis.diffs.plan_diff import Difference, diff_plans
 from partita.analysis.plain_text import difference_text
-from partita.api.arguments import AnyPath, as_path, job
+from partita.api.argument_types import AnyPath
+from partita.api.arguments import as_path, job
 from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result
 from partita.bundles.opened_plan import open_plan

@@ -6,7 +6,8 @@ from partita.analysis.advice.advisor import advise
 from partita.analysis.plain_text import advice_text, explanation_text, nodes_text
 from partita.analysis.reasons.node_reasons import explain_plan
 from partita.analysis.results import Advice, Explanation
-from partita.api.arguments import AnyPath, as_path, check_number, job
+from partita.api.argument_types import AnyPath
+from partita.api.arguments import as_path, check_number, job
 from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result
 from partita.bundles.opened_plan import open_plan

@@ -6,7 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeAlias, TypedDict
 
-from partita.api.arguments import AnyDevices, AnyModel, AnyPath, AnyTable, as_json, as_list, as_table, model_file
+from partita.api.argument_types import AnyDevices, AnyModel, AnyPath, AnyTable
+from partita.api.arguments import as_json, as_list, as_table, model_file
 from partita.api.options import Options
 from partita.api.request import PartitionRequest
 from partita.basics.text_files import decode, read_bytes

@@ -12,7 +12,8 @@ from pydantic import Field
 from partita.analysis.gates.gate_checks import GateResult, Gates, check_gates, refuse_bad_gates
 from partita.analysis.gates.gate_reports import junit_without_plan, junit_xml, markdown_summary, markdown_without_plan
 from partita.analysis.summary import summary
-from partita.api.arguments import AnyDevices, AnyModel, AnyPath, as_list, as_path, job, known_keywords
+from partita.api.argument_types import AnyDevices, AnyModel, AnyPath
+from partita.api.arguments import as_list, as_path, job, known_keywords
 from partita.api.keywords import AnyPartitioner, PlanningKeywords, request_of
 from partita.api.request import PartitionRequest, partition_into
 from partita.basics.errors import InputError, PartitaError

@@ -7,19 +7,8 @@ from typing import Unpack
 
 from pydantic import Field
 
-from partita.api.arguments import (
-    LONGEST_SECONDS,
-    AnyDevices,
-    AnyInputs,
-    AnyModel,
-    AnyPath,
-    as_list,
-    as_path,
-    check_number,
-    job,
-    known_keywords,
-    paths_among,
-)
+from partita.api.argument_types import LONGEST_SECONDS, AnyDevices, AnyInputs, AnyModel, AnyPath
+from partita.api.arguments import as_list, as_path, check_number, job, known_keywords, paths_among
 from partita.api.keywords import InputKeywords, request_of
 from partita.api.run import feed_of
 from partita.basics.errors import listed, printable

@@ -9,7 +9,8 @@ from typing import Literal
 from partita.analysis.report.document import report_html
 from partita.analysis.report.dot import plan_dot
 from partita.analysis.report.graph_picture import why_no_graph
-from partita.api.arguments import AnyPath, as_path, job
+from partita.api.argument_types import AnyPath
+from partita.api.arguments import as_path, job
 from partita.basics.errors import InputError, check_choice, quoted
 from partita.basics.output_files import atomic_file
 from partita.basics.progress import Progress, no_progress

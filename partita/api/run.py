@@ -5,7 +5,8 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypedDict, Unpack
 
-from partita.api.arguments import AnyInputs, AnyPath, as_path, job, known_keywords, paths_among
+from partita.api.argument_types import AnyInputs, AnyPath
+from partita.api.arguments import as_path, job, known_keywords, paths_among
 from partita.basics.errors import InputError
 from partita.basics.output_files import atomic_file, check_out
 from partita.basics.progress import Progress, no_progress

@@ -2,17 +2,8 @@
 
 from collections.abc import Sequence
 
-from partita.api.arguments import (
-    AnyInputs,
-    AnyModel,
-    AnyPath,
-    as_list,
-    as_path,
-    check_number,
-    job,
-    model_file,
-    paths_among,
-)
+from partita.api.argument_types import AnyInputs, AnyModel, AnyPath
+from partita.api.arguments import as_list, as_path, check_number, job, model_file, paths_among
 from partita.api.run import feed_of
 from partita.basics.errors import check_choice
 from partita.basics.output_files import check_out

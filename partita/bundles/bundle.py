@@ -25,8 +25,6 @@ from partita.bundles.plan_file import (
 )
 from partita.planning.plan import Plan
 
-__all__ = ["PLAN_FILE", "Bundle", "bundle_paths", "open_bundle", "parse_plan", "read_bundle_file", "read_plan"]
-
 # A zip may unpack to the larger of these two. Weights hardly compress; a zip bomb does.
 MAX_ZIP_EXPANSION = 200
 ALWAYS_UNPACKED_BYTES = 2**30

@@ -3,16 +3,7 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
-from partita.cli.shared_flags import (
-    FUSERS,
-    add_bundle_flags,
-    add_custom_ops_flag,
-    add_executor_flags,
-    add_input_flags,
-    add_model_flags,
-    add_planning_flags,
-    add_reference_flags,
-)
+from partita.cli import shared_flags
 
 
 def partition(parser: ArgumentParser) -> None:
@@ -20,11 +11,11 @@ def partition(parser: ArgumentParser) -> None:
 
     Exit status: 0 done; 1 a gate failed, and the bundle is still written; 2 bad input; 3 no plan fits the devices.
     """
-    add_model_flags(parser)
+    shared_flags.add_model_flags(parser)
     parser.add_argument("--out", metavar="DIR", type=Path, required=True, help="the bundle: a folder, or a .zip")
     parser.add_argument("--json", action="store_true", help="print plan.json in place of the table")
     parser.add_argument("--server", metavar="URL", help="do the job on this server, with the token in PARTITA_TOKEN")
-    add_planning_flags(parser)
+    shared_flags.add_planning_flags(parser)
     gates = parser.add_argument_group("gates for CI")
     gates.add_argument("--require-device", metavar="NAME", action="append", help="fail if a node is elsewhere")
     gates.add_argument("--allow-fallback", metavar="OP|GLOB", action="append", help="but for these nodes")
@@ -38,11 +29,11 @@ def partition(parser: ArgumentParser) -> None:
 
 def verify(parser: ArgumentParser) -> None:
     """Check that a bundle gives the whole model's outputs, and find the piece at fault if not."""
-    add_reference_flags(parser)
+    shared_flags.add_reference_flags(parser)
     parser.add_argument(
         "--fuser",
         type=str.lower,
-        choices=FUSERS,
+        choices=shared_flags.FUSERS,
         help="onnxruntime's optimization level, on both sides (default: none, since cuts change what is fused)",
     )
     parser.add_argument("--rtol", type=float, help="the relative tolerance (default: 1e-4, or as the plan needs)")
@@ -53,24 +44,24 @@ def verify(parser: ArgumentParser) -> None:
         metavar="DIR",
         help="on failure, save the piece at fault with its inputs and expected outputs, as a folder or a .zip",
     )
-    add_bundle_flags(parser)
+    shared_flags.add_bundle_flags(parser)
 
 
 def run(parser: ArgumentParser) -> None:
     """Run a bundle on inputs from a file."""
     parser.add_argument("--inputs", type=Path, metavar="IN.npz", help="arrays named after the model's inputs")
     parser.add_argument("--out", type=Path, required=True, metavar="OUT.npz", help="where to write the outputs")
-    add_executor_flags(parser)
-    add_bundle_flags(parser)
+    shared_flags.add_executor_flags(parser)
+    shared_flags.add_bundle_flags(parser)
 
 
 def bench(parser: ArgumentParser) -> None:
     """Measure a bundle's latency and throughput beside the whole model's."""
-    add_reference_flags(parser)
+    shared_flags.add_reference_flags(parser)
     parser.add_argument("--seconds", type=float, help="about how long to measure (default: 6)")
     parser.add_argument("--in-flight", type=int, metavar="N", help="requests at once in a stream (default: the plan's)")
-    add_executor_flags(parser)
-    add_bundle_flags(parser)
+    shared_flags.add_executor_flags(parser)
+    shared_flags.add_bundle_flags(parser)
 
 
 def explain(parser: ArgumentParser) -> None:
@@ -107,10 +98,10 @@ def compare(parser: ArgumentParser) -> None:
 
     It writes no bundle. Exit status: 0 done; 2 bad input; 3 none of them found a plan.
     """
-    add_model_flags(parser)
+    shared_flags.add_model_flags(parser)
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
     parser.add_argument("--partitioner", metavar="FILE.py:Class", action="append", help="compare it too")
-    add_planning_flags(parser, with_partitioner=False)
+    shared_flags.add_planning_flags(parser, with_partitioner=False)
 
 
 def diff(parser: ArgumentParser) -> None:
@@ -130,11 +121,11 @@ def profile(parser: ArgumentParser) -> None:
 
     Pass the table to `partita partition --costs`, with the same devices and shapes. Run it on an idle machine.
     """
-    add_model_flags(parser)
+    shared_flags.add_model_flags(parser)
     parser.add_argument("--out", metavar="COSTS.json", type=Path, required=True, help="the cost table")
     parser.add_argument("--inputs", metavar="IN.npz", type=Path, help="they fix open shapes (default: made-up inputs)")
     parser.add_argument("--seconds", metavar="S", type=float, help="how long to measure each runtime (default: 3)")
-    add_custom_ops_flag(parser)
+    shared_flags.add_custom_ops_flag(parser)
     parser.add_argument("--json", action="store_true", help="print what was measured as JSON")
 
 
@@ -151,7 +142,7 @@ def costs(parser: ArgumentParser) -> None:
     importing.add_argument("--model", type=Path, required=True, help="the ONNX model that was profiled")
     importing.add_argument("--kind", metavar="NAME", required=True, help="the kind, or name, of the devices to price")
     importing.add_argument("--provider", metavar="NAME", help="whose times to take, where several ran")
-    add_input_flags(importing)
+    shared_flags.add_input_flags(importing)
 
     for action in (merging, importing):
         action.add_argument("--out", metavar="COSTS.json", type=Path, required=True, help="the table to write")

@@ -2,19 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
+from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.inputs.instances import Instance
 from partita.planning.inputs.topology import NO_WRITER
-
-if TYPE_CHECKING:
-    from partita.planning.inputs.indexed_problem import IndexedProblem
 
 ROUNDING = 1 - 1e-12
 """Keeps a tight bound from passing the plan's time, which adds the same numbers in another order."""
 
 
-def quick_bound(problem: "IndexedProblem") -> float:
+def quick_bound(problem: IndexedProblem) -> float:
     """A time that no valid plan's objective is below. O(edges x devices)."""
     if not problem.nodes:
         return 0.0
@@ -35,7 +32,7 @@ def quick_bound(problem: "IndexedProblem") -> float:
     return max(bound, longest) * ROUNDING
 
 
-def _shared_work(problem: "IndexedProblem", devices: dict[int, Instance], options: Sequence[tuple[int, ...]]) -> float:
+def _shared_work(problem: IndexedProblem, devices: dict[int, Instance], options: Sequence[tuple[int, ...]]) -> float:
     """The busiest instance has at least any weighted mean of the instances' totals.
 
     Each node is charged where it adds least to that mean. The weights tried are the devices' speeds, and each
@@ -60,9 +57,7 @@ def _shared_work(problem: "IndexedProblem", devices: dict[int, Instance], option
     return max([work / (sum(speed[device] * counts[device] for device in used) or 1.0), *alone])
 
 
-def _critical_path(
-    problem: "IndexedProblem", devices: dict[int, Instance], options: Sequence[tuple[int, ...]]
-) -> float:
+def _critical_path(problem: IndexedProblem, devices: dict[int, Instance], options: Sequence[tuple[int, ...]]) -> float:
     """The earliest that each node can end on each device, were there no end to its instances.
 
     A path that changes device pays the move out, the launch and the move in.

@@ -1,0 +1,17 @@
+"""What the functions take."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from partita.devices.cost_tables import CostTable
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
+
+AnyPath: TypeAlias = str | os.PathLike[str]
+AnyModel: TypeAlias = "AnyPath | ModelProto | Mapping[str, Any]"
+AnyDevices: TypeAlias = AnyPath | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+AnyInputs: TypeAlias = AnyPath | Mapping[str, Any]
+AnyTable: TypeAlias = AnyPath | CostTable | Mapping[str, Any]
+LONGEST_SECONDS = 3600
