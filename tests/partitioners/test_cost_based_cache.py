@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numba
+import numpy as np
 import pytest
 
 from partita.partitioners.search.annealer import compiler
@@ -31,6 +32,12 @@ def test_a_folder_that_others_can_write_is_not_used(folder_for_kernels, tmp_path
     assert folder_for_kernels() == ""
 
 
+def test_kernels_run_without_reference_counts():
+    # The switch is private to numba. That a kernel can't allocate shows that it still works.
+    with pytest.raises(Exception, match="NRT required but not enabled"):
+        compiler.inner(lambda: np.zeros(3).size).compile(())
+
+
 def doubled(number):
     return 2 * number
 
@@ -51,7 +58,7 @@ def test_a_changed_import_of_a_kernel_gets_another_folder(tmp_path, monkeypatch)
     monkeypatch.setattr(compiler, "__file__", str(sources / "compiler.py"))
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
     folders = {compiler._cache_folder.__wrapped__()}
-    names = ["chain", "moves", "state", "network", "array_tables", "compiler"]
+    names = ["chain", "moves", "state", "network", "compiler"]
     for name in names:
         with (sources / f"{name}.py").open("a") as source:
             source.write("\n")

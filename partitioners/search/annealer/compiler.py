@@ -11,18 +11,15 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
-import numpy as np
-
-from partita.partitioners.search.annealer.array_tables import ArrayTable
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-# Kernels allocate nothing, so they do without reference counts.
-_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_rewrites": True, "no_cfunc_wrapper": True}
+# Kernels allocate nothing, so they do without reference counts. numba has no public switch for that.
+_OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
 def inner(function: _Function) -> _Function:
-    """A function that only kernels call."""
-    return cast(_Function, numba.njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+    """A function that only kernels call. It is inlined, since a call would copy dozens of arrays' headers."""
+    return cast(_Function, numba.njit(no_cpython_wrapper=True, forceinline=True, **_OPTIONS)(function))
 
 
 def kernel(function: _Function) -> _Function:
@@ -36,22 +33,17 @@ def kernel(function: _Function) -> _Function:
 
     def call(*arguments: Any) -> Any:
         nonlocal compiled
-        passed = [ArrayTable(each) if _holds_arrays(each) else each for each in arguments]
         try:
-            return compiled(*passed)
+            return compiled(*arguments)
         except (OSError, EOFError, pickle.UnpicklingError):
             # The disk is full or the cache is damaged. This process does without, and the next one starts it afresh.
             for index in Path(folder).glob("*/*.nbi") if folder else ():
                 with suppress(OSError):
                     index.unlink()
             compiled = numba.njit(**_OPTIONS)(function)
-            return compiled(*passed)
+            return compiled(*arguments)
 
     return function if numba.config.DISABLE_JIT else cast(_Function, call)
-
-
-def _holds_arrays(value: object) -> bool:
-    return isinstance(value, tuple) and isinstance(value[0], np.ndarray)
 
 
 @cache
