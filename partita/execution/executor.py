@@ -1,6 +1,6 @@
 """`Executor`: runs a bundle."""
 
-import ctypes
+import gc
 import os
 import sys
 import weakref
@@ -185,8 +185,10 @@ def _release(resources: ExitStack, process: int) -> None:
     if _process_id() == process:
         resources.close()
     else:
-        # Freeing a session would wait for threads that the child lacks.
-        ctypes.pythonapi.Py_IncRef(ctypes.py_object(resources))
+        # Freeing a session would wait for threads that the child lacks. A frozen cycle isn't freed even at exit.
+        cycle: list[object] = [resources]
+        cycle.append(cycle)
+        gc.freeze()
 
 
 def _check_options(fuser: str | None, executor: str, engine: str, trace: object, ray_address: str | None) -> None:
@@ -233,7 +235,7 @@ def _ray_engine(bundle: Bundle, options: EngineOptions, address: str | None) -> 
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "ray":
             raise
-        message = "The ray engine needs Ray. Run `pip install '.[ray]'` in a clone of Partita, or `pip install ray`."
+        message = "The ray engine needs Ray. Run `pip install '.[ray]'` in a clone of Partita, or install ray[client]."
         raise InputError("missing-extra", message, "engine") from None
     return RayEngine(bundle, options, address)
 

@@ -15,8 +15,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import open_session, ort
+from partita.runtime.sessions import ort
 
 Array = NDArray[Any]
 
@@ -103,13 +102,11 @@ class Caller:
         declared = {output.name: output.type for output in session.get_outputs()}
         self.outputs = list(dict.fromkeys(declared if outputs is None else outputs))
         self._types = [declared.get(name, "") for name in self.outputs]
-        # The public method's checks, which the native one repeats, take as long as a small piece does.
-        self._run = getattr(session, "_sess", session).run
         self._narrow = any(element_of(declared) in _NARROW for declared in self._types)
 
     def __call__(self, feed: dict[str, Any], options: Any = None) -> Sequence[Any]:
         if not self._narrow:
-            return self._run(self.outputs, feed, options) if self.outputs else []
+            return self.session.run(self.outputs, feed, options) if self.outputs else []
         declared = {item.name: item.type for item in self.session.get_inputs()}
         wrapped = {name: _wrapped(value, declared[name]) for name, value in feed.items() if value is not None}
         made = self.session.run_with_ort_values(self.outputs, wrapped, options)
@@ -130,19 +127,7 @@ def _wrapped(value: Any, declared: str) -> Any:
         return value
     if isinstance(value, np.ndarray) and value.dtype != object:
         return ort.OrtValue.ortvalue_from_numpy(value)
-    # Python can't make an OrtValue of strings or a sequence. A model of constants can.
-    from onnx import helper, numpy_helper
-
-    arrays = value if isinstance(value, list) else [value]
-    constants = [numpy_helper.from_array(array, str(position)) for position, array in enumerate(arrays)]
-    if constants:
-        op = "SequenceConstruct" if isinstance(value, list) else "Identity"
-        node = helper.make_node(op, [constant.name for constant in constants], ["value"])
-    else:
-        element = helper.np_dtype_to_tensor_dtype(numpy_dtype(element_of(declared)))
-        node = helper.make_node("SequenceEmpty", [], ["value"], dtype=element)
-    graph = helper.make_graph([node], "wrap", [], [helper.make_empty_tensor_value_info("value")], constants)
-    return _session_of(graph).run_with_ort_values(["value"], {})[0]
+    return _by_models().wrapped(value, element_of(declared))
 
 
 def _unwrapped(value: Any, declared: str) -> Any:
@@ -151,28 +136,11 @@ def _unwrapped(value: Any, declared: str) -> Any:
         return None
     if element_of(declared) in _NARROW:
         return value
-    if value.is_tensor():
-        return value.numpy()
-    from onnx import helper
-
-    ends = [helper.make_value_info("value", _type_proto(value.data_type()))]
-    return _session_of(helper.make_graph([], "unwrap", ends, ends)).run(None, {"value": value})[0]
+    return value.numpy() if value.is_tensor() else _by_models().unwrapped(value)
 
 
-def _type_proto(declared: str) -> Any:
-    from onnx import TensorProto, helper
+def _by_models() -> Any:
+    """Few models need it, and the others run without importing onnx."""
+    from partita.runtime import wrapped_values
 
-    kind, _, inner = declared.removesuffix(")").partition("(")
-    if kind == "seq":
-        return helper.make_sequence_type_proto(_type_proto(inner))
-    if kind == "map":
-        key, _, item = inner.partition(",")
-        return helper.make_map_type_proto(getattr(TensorProto, key.upper()), _type_proto(item))
-    return helper.make_tensor_type_proto(getattr(TensorProto, (inner or kind).upper()), None)
-
-
-def _session_of(graph: Any) -> Any:
-    from onnx import helper
-
-    model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 16)])
-    return open_session(model.SerializeToString(), Runtime(threads=1, fuser="none"))
+    return wrapped_values

@@ -16,6 +16,7 @@ from ray.cluster_utils import Cluster
 from benchmarks.loopback import is_isolated
 from partita import Executor, PartitaError
 from partita.execution.ray_engine import cluster as ray_cluster
+from partita.execution.ray_engine.local_node import on_loopback_alone
 from tests.support.bundles import bundle_of, dealt, layers, npz, wait_for
 from tests.support.command import partita
 from tests.support.onnx_models import floats, model_from
@@ -50,8 +51,7 @@ def assert_equal(got, wanted):
 class TestTwoNodes:
     @pytest.fixture(scope="class")
     def address(self):
-        with ray_cluster.on_loopback_alone(), pytest.MonkeyPatch.context() as patch:
-            patch.setenv("RAY_enable_worker_prestart", "0")
+        with on_loopback_alone():
             cluster = Cluster()
             try:
                 for name in ("left", "right"):

@@ -1,7 +1,6 @@
 """Joins a Ray cluster or starts one, and reserves room on it."""
 
 import logging
-import os
 import socket
 import threading
 import time
@@ -9,14 +8,13 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import ray
-from ray._private import node, ray_constants
 from ray.util.placement_group import placement_group, remove_placement_group
 
 from partita.basics.errors import InputError, RunError, quoted
+from partita.execution.ray_engine.local_node import on_loopback_alone
 from partita.runtime.sessions import cause_of, usable_cores
 
 Needs = Mapping[str, Mapping[str, float]]
@@ -35,22 +33,6 @@ class _Connection:
     lock = threading.RLock()
     users = 0
     address: str | None = None
-
-
-@contextmanager
-def on_loopback_alone() -> Iterator[None]:
-    """While this holds, a Ray node that starts listens on loopback and contacts nothing else.
-
-    Ray otherwise finds its address by routing to 8.8.8.8. And `include_dashboard=False` still starts the dashboard's
-    process, which asks three clouds' metadata services where it runs, even with usage statistics off.
-    """
-    settings = {"RAY_USAGE_STATS_ENABLED": "0", ray_constants.ENABLE_RAY_CLUSTERS_ENV_VAR: "0"}
-    with (
-        mock.patch.dict(os.environ, settings),
-        mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
-        mock.patch.object(node.Node, "start_api_server", return_value=None),
-    ):
-        yield
 
 
 @contextmanager
@@ -132,7 +114,7 @@ def _connect(address: str | None, needs: Needs) -> None:
         # One machine stands in for the whole cluster, so it claims whatever the devices ask for.
         claimed = {name: _PLENTY * amount for name, amount in _total(needs).items() if name not in ("GPU", "memory")}
         cores = int(claimed.pop("CPU"))
-        with on_loopback_alone(), mock.patch.dict(os.environ, {"RAY_enable_worker_prestart": "0"}):
+        with on_loopback_alone():
             ray.init("local", num_cpus=cores, resources=claimed, include_dashboard=False, **quiet)
     except Exception as error:
         ray.shutdown()

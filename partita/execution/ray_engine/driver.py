@@ -63,7 +63,7 @@ class RayEngine:
         self._state = threading.Condition()
         self._callers = 0
         self._closed = False
-        self._actors: dict[str, Any] = {}
+        self._instance_of: dict[str | None, str] = {}
         custom = {instance.name: instance.resources for instance in plan.instances}
         needs = {name: {"CPU": each.threads or 1, **custom.get(name, {})} for name, each in options.runtimes.items()}
         with ExitStack() as stack:
@@ -71,12 +71,12 @@ class RayEngine:
             group = stack.enter_context(reserved(needs))
             # Held here, a restarted actor finds its files again.
             self._shipments = {name: [ray.put(shipment)] for name, shipment in self._shipped(bundle).items()}
-            for position, (name, need) in enumerate(needs.items()):
-                self._actors[name] = _started(need, group, position)
+            actors = {name: _started(need, group, position) for position, (name, need) in enumerate(needs.items())}
             with self._calling_ray():
-                _raise_faults(
-                    ray.get([actor.load.remote(self._shipments[name]) for name, actor in self._actors.items()])
-                )
+                self._instance_of = {ray.get(actor.actor_id.remote()): name for name, actor in actors.items()}
+                _raise_faults(ray.get([actor.load.remote(self._shipments[name]) for name, actor in actors.items()]))
+            # A call refers to its actor only weakly.
+            self._actors = actors
             self._calls = [
                 self._actors[subgraph.device].run.options(num_returns=1 + len(self._written[number]))
                 for number, subgraph in enumerate(plan.subgraphs)
@@ -156,10 +156,9 @@ class RayEngine:
     def _explained(self, error: BaseException) -> RunError:
         while isinstance(cause := getattr(error, "cause", None), BaseException):
             error = cause
-        for name, actor in self._actors.items():
-            if actor._actor_id.hex() == getattr(error, "actor_id", None):
-                message = f"The Ray actor of {quoted(name)} died, and restarts didn't help: {cause_of(error)}"
-                return RunError("actor-died", message)
+        if name := self._instance_of.get(getattr(error, "actor_id", None)):
+            message = f"The Ray actor of {quoted(name)} died, and restarts didn't help: {cause_of(error)}"
+            return RunError("actor-died", message)
         return RunError("ray-failed", f"Ray failed: {cause_of(error)} Does every node have this version of Partita?")
 
     def _shipped(self, bundle: Bundle) -> dict[str, Shipment]:

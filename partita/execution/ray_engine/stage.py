@@ -45,6 +45,10 @@ class Stage:
         self._pieces: dict[int, LoadedPiece] = {}
         self._shipment: Shipment
 
+    def actor_id(self) -> str:
+        """What Ray's errors call it. A restart keeps it."""
+        return str(ray.get_runtime_context().get_actor_id())
+
     def load(self, shipped: list[Any]) -> PartitaError | None:
         if self._pieces:
             return None
