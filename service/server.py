@@ -14,7 +14,6 @@ from partita.basics.errors import InputError, quoted
 from partita.service.app import build_app
 from partita.service.http.context import Service
 from partita.service.http.logs import log, log_as_json
-from partita.service.http.metrics import Metrics
 from partita.service.jobs.backend import Backend
 from partita.service.jobs.job_queue import Jobs
 from partita.service.jobs.orders import Limits, prepare_to_screen
@@ -79,7 +78,7 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
     backend = _backend(settings, store)
     jobs = Jobs(backend)
     config = uvicorn.Config(
-        build_app(Service(settings, backend, jobs, Metrics(backend, jobs))),
+        build_app(Service(settings, backend, jobs)),
         log_config=None,
         access_log=False,
         server_header=False,

@@ -1,7 +1,7 @@
 """Reads request bodies as they stream in, so that the server's memory doesn't depend on their size."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,15 +17,16 @@ _STALL_S = 60
 
 
 async def read_body(request: Request, limit: int, limit_name: str, consume: Callable[[bytes], object]) -> None:
-    """Hands the body to `consume`, a megabyte at a time, and off the event loop unless it is small."""
+    """Hands the body to `consume`, a megabyte at a time, off the event loop."""
     too_large = InputError("too-large", f"The request is over the limit of {limit:,} bytes ({limit_name}).")
     declared = int(request.headers.get("content-length", 0))
     if declared > limit:
         raise too_large
     if declared > IN_MEMORY_BYTES:
         require_space(service_of(request).backend.store.root, declared)
-    total, batch = 0, bytearray()
-    async for chunk in _unless_stalled(request.stream()):
+    total, batch, chunks = 0, bytearray(), request.stream()
+    # Only the stream's last chunk is empty.
+    while chunk := await _unless_stalled(anext(chunks)):
         total += len(chunk)
         if total > limit:
             raise too_large
@@ -33,22 +34,14 @@ async def read_body(request: Request, limit: int, limit_name: str, consume: Call
         if len(batch) >= IN_MEMORY_BYTES:
             await asyncio.to_thread(consume, bytes(batch))
             batch.clear()
-    if total <= IN_MEMORY_BYTES // 16:
-        consume(bytes(batch))
-    else:
-        await asyncio.to_thread(consume, bytes(batch))
+    await asyncio.to_thread(consume, bytes(batch))
 
 
-async def _unless_stalled(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    while True:
-        try:
-            async with asyncio.timeout(_STALL_S):
-                chunk = await anext(chunks, None)
-        except TimeoutError:
-            raise InputError("upload-stalled", f"No byte of the body came for {_STALL_S} s. Send it again.") from None
-        if chunk is None:
-            return
-        yield chunk
+async def _unless_stalled(chunk: Awaitable[bytes]) -> bytes:
+    try:
+        return await asyncio.wait_for(chunk, _STALL_S)
+    except TimeoutError:
+        raise InputError("upload-stalled", f"No byte of the body came for {_STALL_S} s. Send it again.") from None
 
 
 class Spool:

@@ -5,7 +5,6 @@ from typing import cast
 
 from fastapi import Request
 
-from partita.service.http.metrics import Metrics
 from partita.service.jobs.backend import Backend
 from partita.service.jobs.job_queue import Jobs
 from partita.service.settings import Settings
@@ -20,7 +19,6 @@ class Service:
     settings: Settings
     backend: Backend
     jobs: Jobs
-    metrics: Metrics
 
 
 def service_of(request: Request) -> Service:

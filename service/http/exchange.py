@@ -10,6 +10,7 @@ from fastapi import Request
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from partita.service import metrics
 from partita.service.http.context import LEASES, Service
 from partita.service.http.error_replies import PROBLEM_CODE, problem_reply
 from partita.service.http.logs import log, request_id
@@ -73,7 +74,9 @@ class Exchange:
     def _account(self, scope: Scope, method: str, status: int, seconds: float) -> None:
         # Labels come from short lists, whatever clients send.
         route = getattr(scope.get("route"), "path", "other")
-        self._service.metrics.count(method if method in _COUNTED_METHODS else "other", route, status, seconds)
+        labels = (method if method in _COUNTED_METHODS else "other", route)
+        metrics.REQUESTS.labels(*labels, status).inc()
+        metrics.REQUEST_SECONDS.labels(*labels).observe(seconds)
         fields = {
             "method": method,
             "path": scope["path"][:300],

@@ -1,49 +1,29 @@
 """One inference, from the request's bytes to the reply's. All of it happens in a worker."""
 
 import json
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
 from partita.basics.text_files import decode
 from partita.basics.validation import validated
 from partita.service.inference.codings import compressed, decompressed
-from partita.service.inference.messages import VERSION, InferRequest, TensorParameters, model_metadata
+from partita.service.inference.loaded_plans import executor_for
+from partita.service.inference.messages import (
+    VERSION,
+    Answer,
+    InferenceCall,
+    InferRequest,
+    TensorParameters,
+    model_metadata,
+)
+from partita.service.inference.tensors import from_array, from_raw, to_array
 
 _IN_MEMORY_BYTES = 4 << 20
 # If ignored, these would give a wrong answer in silence.
 _OTHER_EXTENSIONS = ("shared_memory_region", "classification")
 
 
-@dataclass(frozen=True, slots=True)
-class InferenceCall:
-    bundle: Path
-    bundle_bytes: int
-    body: bytes | Path
-    json_bytes: int | None
-    """How much of the decompressed body is JSON, if tensors follow it."""
-    coding: str
-    json_reply_coding: str
-    binary_reply_coding: str
-    spill: Path
-    """A folder for a large reply."""
-    max_bytes: int
-    most_plans: int
-    most_plan_bytes: int
-
-
-@dataclass(frozen=True, slots=True)
-class Answer:
-    body: bytes | Path
-    json_bytes: int | None
-    coding: str
-
-
 def infer(call: InferenceCall) -> Answer:
-    from partita.service.inference.loaded_plans import executor_for
-    from partita.service.inference.tensors import from_array
-
     request, feed = _parsed(call)
     executor = executor_for(call.bundle, call.bundle_bytes, call.most_plans, call.most_plan_bytes)
     wanted = _wanted(request, executor.outputs)
@@ -63,8 +43,6 @@ def infer(call: InferenceCall) -> Answer:
 
 
 def _parsed(call: InferenceCall) -> tuple[InferRequest, dict[str, Any]]:
-    from partita.service.inference.tensors import from_raw, to_array
-
     body = call.body if isinstance(call.body, bytes) else call.body.read_bytes()
     body = decompressed(body, call.coding, call.max_bytes)
     if call.json_bytes == 0:

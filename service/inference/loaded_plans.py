@@ -1,7 +1,5 @@
 """A worker's executors, of which it keeps the most recently used. Only workers import this."""
 
-from collections import OrderedDict
-from dataclasses import dataclass
 from pathlib import Path
 
 from partita.basics.errors import InputError
@@ -11,27 +9,18 @@ from partita.planning.plan import Plan
 
 MAX_THREADS = 4096
 
-
-@dataclass(frozen=True, slots=True)
-class _Loaded:
-    executor: Executor
-    bytes: int
-
-
-_loaded: OrderedDict[Path, _Loaded] = OrderedDict()
+# By bundle, the least recently used first: its executor and its size.
+_loaded: dict[Path, tuple[Executor, int]] = {}
 
 
 def executor_for(bundle: Path, size: int, most_plans: int, most_bytes: int) -> Executor:
     """Makes room before it loads. A bundle's size stands for its memory."""
     if bundle not in _loaded:
         _check_threads(read_plan(bundle))
-        while _loaded and (
-            len(_loaded) >= most_plans or size + sum(each.bytes for each in _loaded.values()) > most_bytes
-        ):
-            _loaded.popitem(last=False)[1].executor.close()
-        _loaded[bundle] = _Loaded(Executor.open(bundle), size)
-    _loaded.move_to_end(bundle)
-    return _loaded[bundle].executor
+        while _loaded and (len(_loaded) >= most_plans or size + sum(each for _, each in _loaded.values()) > most_bytes):
+            _loaded.pop(next(iter(_loaded)))[0].close()
+    _loaded[bundle] = _loaded.pop(bundle) if bundle in _loaded else (Executor.open(bundle), size)
+    return _loaded[bundle][0]
 
 
 def _check_threads(plan: Plan) -> None:

@@ -1,5 +1,6 @@
-"""The protocol's JSON objects."""
+"""The protocol's JSON objects, and what the server and a worker tell each other about an inference."""
 
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,6 +68,30 @@ class ModelMetadata(BaseModel):
     platform: str = "partita"
     inputs: list[TensorMetadata]
     outputs: list[TensorMetadata]
+
+
+@dataclass(frozen=True, slots=True)
+class InferenceCall:
+    bundle: Path
+    bundle_bytes: int
+    body: bytes | Path
+    json_bytes: int | None
+    """How much of the decompressed body is JSON, if tensors follow it."""
+    coding: str
+    json_reply_coding: str
+    binary_reply_coding: str
+    spill: Path
+    """A folder for a large reply."""
+    max_bytes: int
+    most_plans: int
+    most_plan_bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    body: bytes | Path
+    json_bytes: int | None
+    coding: str
 
 
 def model_metadata(bundle: Path) -> ModelMetadata:

@@ -1,7 +1,6 @@
 """The store and the workers, as the routes and the jobs use them."""
 
 import asyncio
-from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from partita.analysis.gates.gate_checks import GateResult
 from partita.basics.errors import InputError, quoted
 from partita.basics.progress import Progress, no_progress
 from partita.bundles.staged_output import write_zip
+from partita.service import metrics
 from partita.service.jobs.orders import Limits, Order, judge, screen
 from partita.service.jobs.plan_task import plan_order
 from partita.service.jobs.shared_work import Published, SharedWork, publish
@@ -38,13 +38,9 @@ class Backend:
         self.planners = planners
         self.runners = runners
         self.readers = readers
-        self.plans_served: Counter[str] = Counter()
+        self.pools = (planners, runners, readers)
         self._planning = SharedWork()
         self._zipping = SharedWork()
-
-    @property
-    def pools(self) -> tuple[Pool, ...]:
-        return self.planners, self.runners, self.readers
 
     def open_plan(self, plan_id: str) -> tuple[Entry, Lease]:
         found = self.store.open("plans", plan_id)
@@ -80,11 +76,11 @@ class Backend:
                 )
                 report("storing", None)
                 published = await publish(self.store, "plans", plan_id, staged.folder, facts, order.key)
-            self.plans_served["computed"] += 1
+            metrics.PLANS_COMPUTED.inc()
             return published
 
         if stored := self.store.open_answer(order.key):
-            self.plans_served["stored"] += 1
+            metrics.PLANS_FOUND.inc()
             return *stored, False
         return await self._planning.join(order.key, make, held.leases, progress)
 

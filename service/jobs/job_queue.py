@@ -18,6 +18,7 @@ from pydantic import BaseModel, ConfigDict
 
 from partita.analysis.gates.gate_checks import GateResult
 from partita.basics.errors import InputError, PartitaError, quoted
+from partita.service import metrics
 from partita.service.jobs.backend import Backend, HeldOrder
 from partita.service.jobs.problem_details import ProblemDetails, failed_gates, problem_of
 from partita.service.jobs.shared_work import Published, publish
@@ -61,6 +62,7 @@ class Jobs:
         self._unrecorded: dict[str, Job] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._arriving = 0
+        metrics.JOBS.set_function(lambda: len(self.unfinished()))
 
     def unfinished(self) -> list[Job]:
         return [job for job in self._unrecorded.values() if job.ended is None]

@@ -4,6 +4,8 @@ from functools import cache
 from importlib.resources import files
 from pathlib import PurePath
 
+from jinja2 import Template
+
 from partita.analysis.report.assets import theme
 
 _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg+xml"}
@@ -11,9 +13,6 @@ _MEDIA_TYPES = {".css": "text/css", ".js": "text/javascript", ".svg": "image/svg
 
 @cache
 def index_html(needs_token: bool) -> str:
-    # Imported here, to keep it out of the server's start.
-    from jinja2 import Template
-
     source = (files(__package__) / "index.html").read_text(encoding="utf-8")
     html: str = Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(needs_token=needs_token)
     return html

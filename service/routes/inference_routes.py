@@ -15,8 +15,14 @@ from partita.service.http.error_replies import WORK_FAULTS, problems
 from partita.service.http.negotiation import preferred
 from partita.service.http.openapi import INFER_BODY
 from partita.service.inference.codings import CODINGS, IDENTITY
-from partita.service.inference.infer_task import InferenceCall, infer
-from partita.service.inference.messages import VERSION, InferResponse, ModelMetadata, model_metadata
+from partita.service.inference.messages import (
+    VERSION,
+    Answer,
+    InferenceCall,
+    InferResponse,
+    ModelMetadata,
+    model_metadata,
+)
 from partita.service.store.entries import Entry
 from partita.service.store.leases import Lease
 
@@ -100,7 +106,7 @@ async def run_model(request: Request, plan_id: str) -> Response:
         most_plans=settings.loaded_plans,
         most_plan_bytes=runners.caps.memory_bytes // 3,
     )
-    answer = await runners.run(infer, call, affinity=plan.id)
+    answer = await runners.run(_infer, call, affinity=plan.id)
     headers = {} if answer.coding == IDENTITY else {"Content-Encoding": answer.coding}
     if answer.json_bytes is not None:
         headers[_JSON_LENGTH] = str(answer.json_bytes)
@@ -108,6 +114,13 @@ async def run_model(request: Request, plan_id: str) -> Response:
     if isinstance(answer.body, bytes):
         return Response(answer.body, 200, headers, media_type)
     return file_reply(answer.body, 200, media_type, headers)
+
+
+def _infer(call: InferenceCall) -> Answer:
+    # Imported in the worker: the server's own process loads no onnxruntime.
+    from partita.service.inference.infer_task import infer
+
+    return infer(call)
 
 
 def _runnable(request: Request, plan_id: str) -> tuple[Entry, Lease]:

@@ -12,7 +12,6 @@ from fastapi.responses import FileResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from pydantic import BaseModel
 
-from partita.service.http.context import service_of
 from partita.service.http.openapi import described
 
 public = APIRouter(tags=["operation"])
@@ -30,9 +29,9 @@ async def health() -> Health:
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
-async def metrics(request: Request) -> Response:
+async def metrics() -> Response:
     """For Prometheus."""
-    return Response(generate_latest(service_of(request).metrics.registry), media_type=CONTENT_TYPE_LATEST)
+    return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
 
 @public.get("/openapi.json", include_in_schema=False)

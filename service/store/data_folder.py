@@ -60,6 +60,7 @@ def _refuse_foreign_files(root: Path) -> None:
 
 def repair(root: Path, database: Database) -> None:
     """Makes the folders and the index agree. A folder without a row was never acknowledged."""
+    # Version 0.1 kept the files of small entries in the index until they were synced.
     query = "SELECT kind, id, name, content FROM unsynced_files JOIN entries ON entry = position"
     for kind, entry_id, name, content in database.rows(query):
         path = root / kind / entry_id / name

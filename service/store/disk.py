@@ -28,18 +28,6 @@ def sync_tree(folder: Path) -> None:
         sync(path)
 
 
-def file_sizes(folder: Path) -> dict[str, int]:
-    """By path within the folder."""
-    sizes: dict[str, int] = {}
-    with os.scandir(folder) as children:
-        for child in children:
-            if child.is_dir(follow_symlinks=False):
-                sizes |= {f"{child.name}/{name}": size for name, size in file_sizes(Path(child)).items()}
-            else:
-                sizes[child.name] = child.stat().st_size
-    return sizes
-
-
 def require_space(folder: Path, needed: int) -> None:
     free = max(shutil.disk_usage(folder).free - _RESERVE_BYTES, 0)
     if needed > free:

@@ -1,7 +1,6 @@
 """Folders that never change, each named by its content, and the index that says which of them count.
 
 Publishing syncs a folder, renames it into place and only then commits its row, so a row always has its files.
-A small folder's files ride in that commit instead, which saves four syncs in five; they are synced later, in a batch.
 """
 
 import json
@@ -11,18 +10,16 @@ import sqlite3
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from partita.service.store.data_folder import KINDS, SCRATCH, Kind, claim, repair
-from partita.service.store.disk import file_sizes, sync, sync_tree
+from partita.service import metrics
+from partita.service.store.data_folder import SCRATCH, Kind, claim, repair
+from partita.service.store.disk import sync, sync_tree
 from partita.service.store.leases import Lease, Leases
 
-_SMALL_BYTES = 32 << 10
-_UNSYNCED_ENTRIES = 64
 _COLUMNS = "position, kind, id, bytes, created, about"
 
 
@@ -51,11 +48,10 @@ class Store:
         repair(self.root, self.database)
         self._leases = Leases(self.root / SCRATCH)
         self._changing = threading.RLock()
-        self._syncer = ThreadPoolExecutor(1, "syncer")
         self._used: dict[int, float] = {}
-        self._unsynced: int = self.database.rows("SELECT count(DISTINCT entry) FROM unsynced_files")[0][0]
         self.total_bytes: int = self.database.rows("SELECT coalesce(sum(bytes), 0) FROM entries")[0][0]
-        self.evictions = 0
+        metrics.STORE_BYTES.set_function(lambda: self.total_bytes)
+        metrics.STORE_LIMIT_BYTES.set(max_bytes)
 
     def scratch(self) -> Lease:
         """A new folder, which goes with its last lease unless it is published. Whoever first writes to it makes it."""
@@ -92,27 +88,22 @@ class Store:
         self, kind: Kind, entry_id: str, staged: Path, about: str, request_key: str | None = None
     ) -> tuple[Entry, Lease, bool]:
         """Makes a scratch folder an entry, durably. The flag is false if the entry existed, in which case it stays."""
-        sizes = file_sizes(staged)
-        size = sum(sizes.values())
-        riding = {name: (staged / name).read_bytes() for name in sizes} if size <= _SMALL_BYTES else None
-        if riding is None:
-            sync_tree(staged)
+        size = sum(path.stat().st_size for path in staged.rglob("*") if path.is_file())
+        sync_tree(staged)
         with self._changing, ExitStack() as on_failure:
             found = self.open(kind, entry_id)
             if not found and (fileless := self._select("WHERE kind = ? AND id = ?", kind, entry_id)):
                 self._remove(fileless, even_in_use=True)
             lease = on_failure.enter_context(found[1] if found else self._move_in(staged, self.root / kind / entry_id))
-            if riding is None:
-                sync(self.root / kind)
+            sync(self.root / kind)
             with self.database.transaction() as index:
-                entry = found[0] if found else self._insert(index, kind, entry_id, size, about, riding or {})
+                entry = found[0] if found else self._insert(index, kind, entry_id, size, about)
                 if request_key:
                     index.execute("INSERT OR REPLACE INTO requests VALUES (?, ?)", (request_key, entry.position))
                 self._record_uses(index)
             if not found:
                 self._leases.pardon(lease.folder)
                 self.total_bytes += size
-                self._unsynced += riding is not None
             on_failure.pop_all()
         self.tidy()
         return entry, lease, not found
@@ -127,18 +118,12 @@ class Store:
             self._leases.condemn(folder)
             return self._leases.take(folder)
 
-    def _insert(
-        self, index: sqlite3.Connection, kind: Kind, entry_id: str, size: int, about: str, riding: dict[str, bytes]
-    ) -> Entry:
+    def _insert(self, index: sqlite3.Connection, kind: Kind, entry_id: str, size: int, about: str) -> Entry:
         now = time.time()
         added = index.execute(
             "INSERT INTO entries VALUES (NULL, ?, ?, ?, ?, ?, ?)", (kind, entry_id, size, now, now, about)
         )
-        entry = Entry(added.lastrowid or 0, kind, entry_id, size, now, about)
-        index.executemany(
-            "INSERT INTO unsynced_files VALUES (?, ?, ?)", [(entry.position, *file) for file in riding.items()]
-        )
-        return entry
+        return Entry(added.lastrowid or 0, kind, entry_id, size, now, about)
 
     def _record_uses(self, index: sqlite3.Connection) -> None:
         """Reads cost no write: their times wait for the next commit."""
@@ -147,36 +132,20 @@ class Store:
         index.executemany("UPDATE entries SET used = ? WHERE position = ?", [(at, row) for row, at in used.items()])
 
     def tidy(self) -> None:
-        """Keeps to `max_bytes`. A failure here must not fail a request whose entry is durable: the next tries again."""
-        with self._changing, suppress(OSError, sqlite3.OperationalError):
-            if self._unsynced >= _UNSYNCED_ENTRIES:
-                self._unsynced = 0
-                self._syncer.submit(self._sync_small_entries)
-            self._evict()
+        """Removes the least recently used entries until the rest fit. Those in use stay, and so do jobs' uploads.
 
-    def _sync_small_entries(self) -> None:
-        """Hundreds of syncs, which no request waits for. What fails stays in the index for the next batch."""
-        synced = []
-        for entry in self._select("WHERE position IN (SELECT entry FROM unsynced_files)"):
-            with suppress(OSError):
-                sync_tree(self._folder(entry))
-                synced.append((entry.position,))
-        for kind in KINDS:
-            sync(self.root / kind)
-        with self.database.transaction() as index:
-            index.executemany("DELETE FROM unsynced_files WHERE entry = ?", synced)
-
-    def _evict(self) -> None:
-        """Removes the least recently used entries until the rest fit. Those in use stay, and so do jobs' uploads."""
+        A failure here must not fail a request whose entry is durable: the next one tries again.
+        """
         busy = 0
-        while self.total_bytes > self.max_bytes:
-            oldest = self._select("WHERE kind != 'jobs' ORDER BY used LIMIT 1 OFFSET ?", busy)
-            if not oldest:
-                return
-            if self._remove(oldest, even_in_use=False):
-                self.evictions += 1
-            else:
-                busy += 1
+        with self._changing, suppress(OSError, sqlite3.OperationalError):
+            while self.total_bytes > self.max_bytes:
+                oldest = self._select("WHERE kind != 'jobs' ORDER BY used LIMIT 1 OFFSET ?", busy)
+                if not oldest:
+                    return
+                if self._remove(oldest, even_in_use=False):
+                    metrics.EVICTIONS.inc()
+                else:
+                    busy += 1
 
     def delete(self, kind: Kind, entry_id: str) -> bool:
         """Whether it existed. Those who hold a lease on it keep its files until they are done."""
@@ -211,7 +180,6 @@ class Store:
 
     def close(self) -> None:
         with self._changing:
-            self._syncer.shutdown()
             with suppress(sqlite3.OperationalError), self.database.transaction() as index:
                 self._record_uses(index)
             self._leases.close()

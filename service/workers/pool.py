@@ -5,13 +5,13 @@ The standard library's pools lose every task when one process dies, and can't st
 
 import asyncio
 import logging
-from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TypeVar, TypeVarTuple, cast
 
 from partita.basics.errors import PartitaError
 from partita.basics.progress import Progress, no_progress
+from partita.service import metrics
 from partita.service.workers.process import Caps, WorkerProcess
 
 _Result = TypeVar("_Result")
@@ -31,20 +31,15 @@ class Pool:
         self.size = size
         self.queue = queue
         self.waiting = 0
-        self.losses: Counter[str] = Counter()
-        """Workers that had to be replaced, by cause."""
         self.caps = caps
         self._prepare = prepare
         self._keep_warm = False
         self._free = asyncio.Semaphore(size)
         self._idle: list[WorkerProcess] = []
         self._busy: set[WorkerProcess] = set()
-        self._last_for: dict[WorkerProcess, str | None] = {}
         self._stopping: set[asyncio.Task[int]] = set()
-
-    @property
-    def running(self) -> int:
-        return len(self._busy)
+        metrics.QUEUE_LENGTH.labels(name).set_function(lambda: self.waiting)
+        metrics.BUSY_WORKERS.labels(name).set_function(lambda: len(self._busy))
 
     def warm_up(self) -> None:
         self._keep_warm = True
@@ -90,11 +85,11 @@ class Pool:
             self._retire(dead, "worker-killed")
         if self._idle:
             # Among equals the last one used, whose caches are warmest.
-            worker = max(reversed(self._idle), key=lambda idle: self._last_for.get(idle, "") == affinity)
+            worker = max(reversed(self._idle), key=lambda idle: idle.affinity == affinity)
             self._idle.remove(worker)
         else:
             worker = WorkerProcess(self._prepare, self.caps)
-        self._last_for[worker] = affinity
+        worker.affinity = affinity
         self._busy.add(worker)
         return worker
 
@@ -111,9 +106,8 @@ class Pool:
                 self.warm_up()
 
     def _retire(self, worker: WorkerProcess, cause: str) -> None:
-        self.losses[cause] += 1
+        metrics.WORKERS_REPLACED.labels(self.name, cause).inc()
         _log.warning("worker replaced", extra={"fields": {"pool": self.name, "cause": cause}})
-        self._last_for.pop(worker, None)
         worker.kill()
         stopping = asyncio.create_task(worker.stop())
         self._stopping.add(stopping)

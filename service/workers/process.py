@@ -62,6 +62,7 @@ class WorkerProcess:
                 start_new_session=True,
             )
         self._status = psutil.Process(self._process.pid)
+        self.affinity: str | None = ""
         self.usable = True
         """False from the start of a call until its answer has been read."""
 

@@ -1,7 +1,6 @@
 import hashlib
 import shutil
 import sqlite3
-import threading
 from contextlib import closing
 
 import pytest
@@ -88,6 +87,9 @@ def test_start_up_repairs_what_a_power_cut_left(tmp_path):
     with closing(Store(tmp_path, 10**6)) as store:
         for number, size in enumerate([100, 100, BIG, BIG]):
             put(store, number, size).close()
+        # As version 0.1 left its small entries.
+        with store.database.transaction() as index:
+            index.executemany("INSERT INTO unsynced_files VALUES (?, 'file', ?)", [(1, b"\0" * 100), (2, b"\1" * 100)])
     plans = tmp_path / "plans"
     (plans / name(0) / "file").write_bytes(b"")
     (plans / name(1)).rename(plans / name(7))
@@ -97,33 +99,6 @@ def test_start_up_repairs_what_a_power_cut_left(tmp_path):
         assert [(plans / name(n) / "file").read_bytes() for n in (0, 1)] == [b"\0" * 100, b"\1" * 100]
         assert store.total_bytes == 200 + BIG
         assert list((tmp_path / "scratch").iterdir()) == []
-
-
-def test_small_files_leave_the_index_once_they_are_synced(tmp_path):
-    with closing(Store(tmp_path, 10**6)) as store:
-        for number in range(70):
-            put(store, number).close()
-    with closing(Store(tmp_path, 10**6)) as store:
-        assert store.database.rows("SELECT count(*) FROM unsynced_files")[0][0] <= 6
-
-
-def test_no_publication_waits_for_that_batch_and_a_file_that_fails_it_stays_in_the_index(tmp_path, monkeypatch):
-    published = threading.Event()
-
-    def slow_sync(folder):
-        assert published.wait(30)
-        if folder.name == name(0):
-            raise OSError
-
-    monkeypatch.setattr("partita.service.store.entries.sync_tree", slow_sync)
-    with closing(Store(tmp_path, 10**6)) as store:
-        for number in range(70):
-            put(store, number).close()
-        published.set()
-    (tmp_path / "plans" / name(0) / "file").unlink()
-    with closing(Store(tmp_path, 10**6)) as store:
-        assert store.database.rows("SELECT count(*) FROM unsynced_files")[0][0] <= 7
-        assert (tmp_path / "plans" / name(0) / "file").read_bytes() == bytes(100)
 
 
 @pytest.mark.parametrize("in_use", [False, True])
