@@ -1,9 +1,7 @@
 """A checked partition request. It stays light: whoever needs its devices or cost tables reads them from the upload."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from partita.analysis.gates.gate_checks import GateResult, Gates, check_gates
 from partita.api.client.upload_names import MODEL_FILE
@@ -44,20 +42,13 @@ class Order:
         """Call it in a worker."""
         fields = Fields(self.upload, self.folder)
         return PartitionRequest(
-            model=self._model_file(fields.graph),
+            model=self.model_folder / MODEL_FILE if fields.graph is None else fields.graph,
             devices=fields.devices(),
             options=fields.options(),
             costs=fields.costs(),
             trusted=False,
             max_nodes=self.limits.max_nodes,
         )
-
-    def _model_file(self, graph: dict[str, Any] | None) -> Path:
-        path = self.model_folder / MODEL_FILE
-        if graph is not None:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(json.dumps(graph))
-        return path
 
 
 def prepare_to_screen() -> None:
