@@ -104,11 +104,35 @@ class TestTwoNodes:
         assert len(stages()) == 2
         assert not {stage.pid for stage in stages()} & {victim.pid for victim in victims}
 
+    def test_an_actor_that_is_gone_for_good_is_named(self, engines):
+        ray.kill(engines[1]._engine._actors["a"])
+        with pytest.raises(PartitaError, match='The Ray actor of "a" died'):
+            engines[1].run(feeds(1)[0])
+
     def test_a_resource_that_no_node_has_is_named(self, address, engines, tmp_path, monkeypatch):
         monkeypatch.setattr(ray_cluster, "_TOO_SMALL_SECONDS", 0)
         bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"], resources={"npu": 1}))
         with pytest.raises(PartitaError, match=r'No node .* "a" needs: 1 of "CPU" and 1 of "npu"'):
             Executor.open(bundle, engine="ray", ray_address=address)
+
+
+class TestClient:
+    def test_a_ray_address_reaches_a_cluster_through_its_client_server(self, tmp_path):
+        bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
+        feed = {"x": floats(1, 8)}
+        with on_loopback_alone():
+            cluster = Cluster()
+            try:
+                cluster.add_node(
+                    num_cpus=2, include_dashboard=False, object_store_memory=2**27, ray_client_server_port=10001
+                )
+                wait_for(lambda: any(each.laddr.port == 10001 for each in psutil.net_connections()))
+                with Executor.open(bundle, engine="ray", ray_address="ray://127.0.0.1:10001") as remote:
+                    got = remote.run(feed)
+            finally:
+                cluster.shutdown()
+        with Executor.open(bundle) as local:
+            np.testing.assert_equal(got, local.run(feed))
 
 
 class TestLocalStart:

@@ -16,7 +16,7 @@ from tests.support.command import partita
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("group", ["TestTwoNodes", "TestLocalStart"])
+@pytest.mark.parametrize("group", ["TestTwoNodes", "TestClient", "TestLocalStart"])
 def test_in_a_namespace(group, tmp_path):
     if not importlib.util.find_spec("ray"):
         pytest.skip("needs the ray extra")
