@@ -1,9 +1,9 @@
 """Sorts a model's nodes into an order that runs, and refuses graphs that have none."""
 
-import heapq
 from collections.abc import Collection, Sequence
 
 from partita.basics.errors import InputError, did_you_mean, quoted
+from partita.basics.topological_order import topological_order
 
 
 def running_order(
@@ -15,32 +15,22 @@ def running_order(
 ) -> list[int]:
     """The nodes' positions in topological order, as close to the file's order as can be.
 
-    `given` are the tensors that exist from the start. Kahn's algorithm with a heap: O(E + N log N).
+    `given` are the tensors that exist from the start.
     """
     writer = _writers(names, writes, given)
     for tensor in outputs:
         if tensor not in writer and tensor not in given:
             raise _no_writer(tensor, "is a model output", [*writer, *given])
-    waiting = [0] * len(names)
     readers: list[list[int]] = [[] for _ in names]
     for node, tensors in enumerate(reads):
         for tensor in tensors:
             if tensor in writer:
                 readers[writer[tensor]].append(node)
-                waiting[node] += 1
             elif tensor not in given:
                 raise _no_writer(tensor, f"is read by node {quoted(names[node])}", [*writer, *given])
-    ready = [node for node, count in enumerate(waiting) if not count]
-    order = []
-    while ready:
-        node = heapq.heappop(ready)
-        order.append(node)
-        for reader in readers[node]:
-            waiting[reader] -= 1
-            if not waiting[reader]:
-                heapq.heappush(ready, reader)
+    order = topological_order({node: node for node in range(len(names))}, readers)
     if len(order) < len(names):
-        raise _cycle(names, reads, writer, waiting)
+        raise _cycle(names, readers, set(range(len(names))).difference(order))
     return order
 
 
@@ -67,15 +57,12 @@ def _no_writer(tensor: str, role: str, known: list[str]) -> InputError:
     return InputError("no-writer", message, "model")
 
 
-def _cycle(
-    names: Sequence[str], reads: Sequence[Collection[str]], writer: dict[str, int], waiting: list[int]
-) -> InputError:
-    # Every node that still waits has a writer that does too, so walking back must come round.
-    node = next(node for node, count in enumerate(waiting) if count)
-    visited: dict[int, int] = {}
-    while node not in visited:
-        visited[node] = len(visited)
-        node = next(writer[tensor] for tensor in reads[node] if tensor in writer and waiting[writer[tensor]])
-    ring = [quoted(names[member]) for member in reversed(list(visited)[visited[node] :])]
+def _cycle(names: Sequence[str], readers: list[list[int]], stuck: set[int]) -> InputError:
+    # Imported here, since a sound model is read without it.
+    import networkx as nx
+
+    # Every stuck node has a writer that is stuck too, so walking back must come round.
+    backwards = nx.DiGraph([(reader, node) for node in sorted(stuck) for reader in readers[node]])
+    ring = [quoted(names[edge[0]]) for edge in reversed(nx.find_cycle(backwards, min(stuck)))]
     shown = " -> ".join([*ring[:8], *(["..."] if len(ring) > 8 else []), ring[0]])
     return InputError("cycle", f"The graph has a cycle: {shown}. Remove one of these connections.", "model")

@@ -5,6 +5,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
+from partita.basics.topological_order import topological_order
 from partita.planning.inputs.topology import Topology
 
 # A merge with a hub re-rates only this many of its neighbours at once, to stay near-linear.
@@ -57,17 +58,7 @@ class Contraction(ABC):
     def clusters(self) -> list[list[int]]:
         """In an order that runs, as are each one's nodes."""
         last = {cluster: max(nodes) for cluster, nodes in self.members.items()}
-        waiting = {cluster: len(self.before[cluster]) for cluster in self.members}
-        ready = sorted((last[cluster], cluster) for cluster, count in waiting.items() if not count)
-        ordered = []
-        while ready:
-            _, cluster = heapq.heappop(ready)
-            ordered.append(sorted(self.members[cluster]))
-            for head in self.after[cluster]:
-                waiting[head] -= 1
-                if not waiting[head]:
-                    heapq.heappush(ready, (last[head], head))
-        return ordered
+        return [sorted(self.members[cluster]) for cluster in topological_order(last, self.after)]
 
     def _qualifies(self, tail: int, head: int) -> bool:
         return len(self.after[tail]) == 1 or len(self.before[head]) == 1

@@ -3,12 +3,15 @@
 from collections import Counter
 from dataclasses import dataclass
 
+import networkx as nx
+
 from partita.analysis.report.palette import colours_of
 from partita.basics.quantities import counted, duration
 from partita.bundles.opened_plan import OpenedPlan
 from partita.planning.simulation.simulator import Timing
 
 _MOST_OPS = 4
+_START = -1
 _MICROSECOND_MS = 0.001
 
 
@@ -73,19 +76,13 @@ def subgraph_facts(opened: OpenedPlan) -> list[SubgraphFacts]:
 
 def critical_path(timing: Timing) -> set[int]:
     """A chain of subgraphs that ends last, each of which waits for the one before: for its tensors or its instance."""
-    steps = timing.steps
+    waits: nx.DiGraph[int] = nx.DiGraph()
     latest: dict[int, int] = {}
-    waits_for: list[int | None] = []
-    for number, step in enumerate(steps):
-        earlier = [*step.after, latest[step.instance]] if step.instance in latest else step.after
-        waits_for.append(max(earlier, key=lambda each: steps[each].end_ms, default=None))
+    for number, step in enumerate(timing.steps):
+        earlier = (*step.after, latest.get(step.instance, _START))
+        waits.add_edges_from([(each, number) for each in earlier], weight=step.duration_ms)
         latest[step.instance] = number
-    path = set()
-    at: int | None = max(reversed(range(len(steps))), key=lambda each: steps[each].end_ms)
-    while at is not None:
-        path.add(at)
-        at = waits_for[at]
-    return path
+    return set(nx.dag_longest_path(waits)) - {_START}
 
 
 def brief_duration(milliseconds: float) -> str:

@@ -1,11 +1,11 @@
 """One level of coarseness, and the ways between its drafts and layouts."""
 
-import heapq
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
 
+from partita.basics.topological_order import topological_order
 from partita.partitioners.search.annealer.network import Integers, network_of, rows, units
 from partita.partitioners.search.annealer.state import AUTOMATIC, CUT, JOIN, Draft
 from partita.partitioners.search.contraction import cluster_of
@@ -53,7 +53,7 @@ class Level:
         sequence = np.array([node for _, nodes in layout for node in nodes])
         position = np.argsort(sequence)[_heaviest(self.home, self._node_ms)[: len(self.clusters)]]
         subgraph = np.repeat(np.arange(len(layout)), [len(nodes) for _, nodes in layout])[position]
-        order = self._sorted_by(position.tolist())
+        order = np.array(topological_order(dict(enumerate(position.tolist())), self.successors), np.int32)
         draft = self.draft(np.array([instance for instance, _ in layout], np.int32)[subgraph], order)
         draft.cut[order[np.unique(subgraph[order], return_index=True)[1][1:]]] = CUT
         return draft
@@ -77,18 +77,6 @@ class Level:
             Subgraph(int(draft.where[own[0]]), sorted([node for cluster in own for node in self.clusters[cluster]]))
             for own in members.values()
         ]
-
-    def _sorted_by(self, keys: list[int]) -> Integers:
-        waiting = [len(before) for before in self.predecessors]
-        ready = sorted((keys[cluster], cluster) for cluster, count in enumerate(waiting) if not count)
-        order = []
-        while ready:
-            order.append(heapq.heappop(ready)[1])
-            for later in self.successors[order[-1]]:
-                waiting[later] -= 1
-                if not waiting[later]:
-                    heapq.heappush(ready, (keys[later], later))
-        return np.array(order, np.int32)
 
 
 def _heaviest(sets: Integers, weights: np.ndarray) -> Integers:

@@ -6,6 +6,7 @@ from itertools import accumulate, chain, pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from networkx.utils import UnionFind
 from numpy.typing import NDArray
 
 from partita.partitioners.search.contraction import cluster_of
@@ -152,18 +153,12 @@ def _flattened(lists: Sequence[Sequence[int]]) -> tuple[Integers, Integers]:
 
 
 def _rings(problem: Problem, home: Sequence[int], count: int) -> Integers:
-    ring = [[cluster] for cluster in range(count)]
+    together: UnionFind[int] = UnionFind()
     for members in problem.topology.groups:
-        for node in members:
-            shorter, longer = sorted((ring[home[node]], ring[home[members[0]]]), key=len)
-            if shorter is not longer:
-                longer += shorter
-                for cluster in shorter:
-                    ring[cluster] = longer
+        together.union(*[home[node] for node in members])
     mate = np.arange(count, dtype=np.int32)
-    for cluster, members in enumerate(ring):
-        if len(members) > 1 and members[0] == cluster:
-            mate[sorted(members)] = np.roll(sorted(members), -1)
+    for ring in map(sorted, together.to_sets()):
+        mate[ring] = np.roll(ring, -1)
     return mate
 
 
