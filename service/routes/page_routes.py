@@ -1,13 +1,19 @@
 """The page at `/`. It holds no data, so it needs no token: it asks its user for one."""
 
-from fastapi import APIRouter, HTTPException, Request, Response
+from pathlib import Path
 
-from partita.analysis.report.assets import policy
+from fastapi import APIRouter, Request, Response
+from fastapi.staticfiles import StaticFiles
+from jinja2 import Template
+
+from partita.analysis.report.assets import policy, theme
 from partita.service.http.context import service_of
-from partita.service.page.page_files import index_html, static_files
 
 public = APIRouter(include_in_schema=False)
 
+_FOLDER = Path(__file__).parents[1] / "page"
+_INDEX = Template((_FOLDER / "index.html").read_text("utf-8"), autoescape=True, trim_blocks=True, lstrip_blocks=True)
+_STATIC = StaticFiles(directory=_FOLDER / "static")
 _FRESH = {"Cache-Control": "no-cache"}
 
 
@@ -16,12 +22,14 @@ def page(request: Request) -> Response:
     # The report's frame inherits the policy, which must therefore allow the report's own script and style.
     own = policy("'self'")
     headers = {**_FRESH, "Content-Security-Policy": f"{own}; frame-ancestors 'none'"}
-    return Response(index_html(bool(service_of(request).settings.token)), headers=headers, media_type="text/html")
+    html = _INDEX.render(needs_token=bool(service_of(request).settings.token))
+    return Response(html, headers=headers, media_type="text/html")
 
 
 @public.get("/page/{name}")
-async def page_file(name: str) -> Response:
-    if name not in static_files():
-        raise HTTPException(404)
-    content, media_type = static_files()[name]
-    return Response(content, headers=_FRESH, media_type=media_type)
+async def page_file(request: Request, name: str) -> Response:
+    if name == "theme.css":
+        return Response(theme(), headers=_FRESH, media_type="text/css")
+    reply = await _STATIC.get_response(name, request.scope)
+    reply.headers.update(_FRESH)
+    return reply
