@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,7 +49,6 @@ class WorkerProcess:
         self._socket.sendall(frame((prepare, ())))
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._verdict: PartitaError | None = None
-        self._watch: asyncio.TimerHandle | None = None
         environment = {name: value for name, value in os.environ.items() if name != "PARTITA_TOKEN"}
         program = [sys.executable, "-P", "-c", f"from {main.__module__} import main; main()"]
         with theirs:
@@ -86,40 +86,29 @@ class WorkerProcess:
                 self._streams = await asyncio.open_unix_connection(sock=self._socket, limit=1 << 20)
                 await asyncio.wait_for(_receive(self._streams[0]), _START_LIMIT_S)
             reader, writer = self._streams
-            self._watch_until(asyncio.get_running_loop().time() + self._caps.seconds)
-            writer.write(request)
-            while (message := await _receive(reader))[0] == "progress":
-                progress(*message[1])
+            watch = asyncio.create_task(self._watch(time.monotonic() + self._caps.seconds))
+            try:
+                writer.write(request)
+                while (message := await _receive(reader))[0] == "progress":
+                    progress(*message[1])
+            finally:
+                watch.cancel()
         except (asyncio.IncompleteReadError, ConnectionError, TimeoutError):
             raise self._verdict or _cause_of_death(await self.stop()) from None
-        finally:
-            if self._watch:
-                self._watch.cancel()
         self.usable = self._verdict is None
         if message[0] == "error":
             raise message[1]
         return message[1]
 
-    def _watch_until(self, deadline: float) -> None:
-        self._watch = asyncio.get_running_loop().call_later(_WATCH_INTERVAL_S, self._check_caps, deadline)
-
-    def _check_caps(self, deadline: float) -> None:
+    async def _watch(self, deadline: float) -> None:
         caps = self._caps
-        if asyncio.get_running_loop().time() > deadline:
-            message = (
-                f"The work took over {caps.seconds:g} s, and was stopped. The server's {caps.seconds_flag} sets that."
-            )
-            self._verdict = PartitaError("time-limit", message)
-        elif self.memory_bytes() > caps.memory_bytes:
-            self._verdict = PartitaError(
-                "memory-limit",
-                f"The work took over {caps.memory_bytes:,} bytes of memory, and was stopped. "
-                "The server's --worker-memory sets that.",
-            )
-        if self._verdict or not self.alive:
-            self.kill()
-        else:
-            self._watch_until(deadline)
+        while self.alive and not self._verdict:
+            await asyncio.sleep(_WATCH_INTERVAL_S)
+            if time.monotonic() > deadline:
+                self._verdict = _stopped("time-limit", f"{caps.seconds:g} s", caps.seconds_flag)
+            elif self.memory_bytes() > caps.memory_bytes:
+                self._verdict = _stopped("memory-limit", f"{caps.memory_bytes:,} bytes of memory", "--worker-memory")
+        self.kill()
 
     def kill(self) -> None:
         if self._process.returncode is None:
@@ -136,6 +125,10 @@ class WorkerProcess:
 async def _receive(reader: asyncio.StreamReader) -> Any:
     (size,) = FRAME_HEADER.unpack(await reader.readexactly(FRAME_HEADER.size))
     return pickle.loads(await reader.readexactly(size))
+
+
+def _stopped(code: str, limit: str, flag: str) -> PartitaError:
+    return PartitaError(code, f"The work took over {limit}, and was stopped. The server's {flag} sets that.")
 
 
 def _cause_of_death(status: int) -> PartitaError:
