@@ -20,7 +20,7 @@ import onnx
 from benchmarks.real_model_subgraphs import matches
 from benchmarks.real_models import MODELS, download, inputs_for
 from benchmarks.rewrite_models import lstm_tagger, mobilenet_v3
-from partita.devices.presets import PRESET_NAMES
+from partita.devices.spec import PRESET_NAMES
 from tests.support.command import partition
 from tests.support.onnx_oracle import run_whole
 

@@ -22,7 +22,7 @@ from partita.api.request import PartitionRequest
 from partita.devices.devices_file import devices_from
 from partita.modelgraph.graph import Graph
 from partita.partitioners.registry import BUILT_IN
-from partita.planning.planner import make_plan
+from partita.planning.planner import plan_of, solve
 
 DEVICES = [
     {"name": "npu", "count": 2, "preset": "nnapi", "launch_ms": 0.05, "link": {"gb_per_s": 8, "latency_ms": 0.01}},
@@ -86,7 +86,7 @@ def growth(name: str, arguments: argparse.Namespace) -> None:
         for copies in (1, arguments.copies):
             problem = request.problem(in_series(graph, copies))
             start = time.perf_counter()
-            plan = make_plan(problem, request.partitioner())
+            plan = plan_of(problem, request.options.partitioner, solve(problem, request.partitioner()))
             seconds.append(time.perf_counter() - start)
             print(f"{name} x {copies}, {strategy}: {len(problem.nodes)} nodes, {seconds[-1]:.1f} s, {plan.predicted}")
         print(

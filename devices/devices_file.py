@@ -9,12 +9,9 @@ from partita.basics.errors import InputError, quoted
 from partita.basics.text_files import decode, parse_json, read_bytes
 from partita.basics.validation import validated
 from partita.devices.op_lists import parse_op_list
-from partita.devices.operator_names import check_operators
 from partita.devices.plain_yaml import parse_yaml
 from partita.devices.presets import preset_ops
 from partita.devices.spec import PRESET_NAMES, Device, DeviceList, OpRule, preset_hint
-
-__all__ = ["MAX_FILE_BYTES", "check_operators", "devices_from", "load_devices", "parse_devices"]
 
 MAX_FILE_BYTES = 16 * 2**20
 

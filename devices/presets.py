@@ -8,9 +8,7 @@ import yaml
 
 from partita.basics.errors import InputError, quoted
 from partita.devices.op_lists import parse_op_list
-from partita.devices.spec import PRESET_NAMES, OpRule, preset_hint
-
-__all__ = ["PRESET_NAMES", "preset_file", "preset_ops"]
+from partita.devices.spec import OpRule, preset_hint
 
 _LISTS = {
     "nnapi": "nnapi_supported_ops.md",

@@ -1,7 +1,5 @@
 """`python -m partita` is the `partita` command."""
 
-import sys
-
 from partita.cli.main import main
 
-sys.exit(main())
+raise SystemExit(main())

@@ -8,13 +8,14 @@ import types
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from partita.basics.errors import InputError, describe_exception, did_you_mean, listed, quoted
+from partita.basics.plug_ins import installed, source_version
 from partita.basics.text_files import read_bytes
 from partita.partitioners.branch_parallel import BranchParallel
 from partita.partitioners.cost_based import CostBased
@@ -69,7 +70,8 @@ def find_strategy(name: str, allow_files: bool = False) -> Strategy:
     if name in BUILT_IN:
         return Strategy(BUILT_IN[name], "")
     if name in _installed():
-        return _from_entry_point(_installed()[name])
+        point = _installed()[name]
+        return Strategy(_checked(name, _guarded(name, "loaded", point.load)), source_version(point))
     file, _, class_name = name.rpartition(":")
     if file.endswith(".py") and allow_files:
         return _from_file(name, Path(file), class_name)
@@ -104,16 +106,7 @@ def _describe(name: str) -> PartitionerInfo:
 
 @cache
 def _installed() -> dict[str, EntryPoint]:
-    return {point.name: point for point in sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda each: each.name)}
-
-
-def _from_entry_point(point: EntryPoint) -> Strategy:
-    kind = _checked(point.name, _guarded(point.name, "loaded", point.load))
-    # An editable install changes without a new version number.
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    source = Path(file).read_bytes() if file and Path(file).is_file() else b""
-    release = point.dist.version if point.dist else ""
-    return Strategy(kind, f"{point.value} {release} {hashlib.sha256(source).hexdigest()}")
+    return {point.name: point for point in installed(ENTRY_POINT_GROUP)}
 
 
 def _from_file(name: str, path: Path, class_name: str) -> Strategy:

@@ -1,4 +1,4 @@
-"""What explaining and advising give: the JSON of both doors, and the report's data."""
+"""What explaining and advising give: the JSON of the command and the server, and the report's data."""
 
 from typing import Literal
 

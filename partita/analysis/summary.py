@@ -1,4 +1,4 @@
-"""A plan as the short table that both doors print."""
+"""A plan as the short table that the command and the server print."""
 
 from collections import Counter
 from collections.abc import Iterator

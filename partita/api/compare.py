@@ -65,19 +65,13 @@ def compare_strategies(
     best, alone = min(plans, key=rank), fallback_alone(problem)
     # Under --rewrite each strategy may plan another graph, and a bound holds for one graph.
     bounded = [plan for plan in plans.values() if plan.rewrites == plans[best].rewrites]
+    uncut = {"subgraphs": 1, "fallback_nodes": len(problem.nodes), "moved_bytes": 0}
     return ComparisonResult(
         objective=problem.objective,
         results=[result for result, _ in runs],
         best=best,
         lower_bound_ms=max(plan.predicted.lower_bound_ms for plan in bounded),
-        fallback_alone=alone
-        and Figures(
-            latency_ms=alone.latency_ms,
-            period_ms=alone.period_ms,
-            subgraphs=1,
-            fallback_nodes=len(problem.nodes),
-            moved_bytes=0,
-        ),
+        fallback_alone=alone and Figures(latency_ms=alone.latency_ms, period_ms=alone.period_ms, **uncut),
     )
 
 
@@ -90,9 +84,7 @@ def _using(request: PartitionRequest, partitioner: AnyPartitioner) -> PartitionR
 def _run(request: PartitionRequest, model: Model, progress: Progress) -> tuple[StrategyResult, Plan | PartitaError]:
     name, started = request.options.partitioner, time.perf_counter()
     try:
-        plan = plan_model(
-            request, model, request.partitioner(), lambda stage, done: progress(f"{name}: {stage}", done)
-        ).plan
+        plan = plan_model(request, model, request.partitioner(), lambda at, done: progress(f"{name}: {at}", done)).plan
     except PartitaError as error:
         return StrategyResult(partitioner=name, error=error.message, planning_s=time.perf_counter() - started), error
     return StrategyResult(partitioner=name, figures=figures_of(plan), planning_s=time.perf_counter() - started), plan

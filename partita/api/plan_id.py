@@ -28,7 +28,7 @@ def request_id(
     # A plug-in is known by its source, wherever its file lies.
     settings["partitioner"] = (strategy or find_strategy(options.partitioner)).version or options.partitioner
     if options.rewrite:
-        # Imported here, since it takes NumPy along.
+        # Imported here, since it takes onnx along.
         from partita.rewrites.installed_rules import installed_rules_version
 
         settings["rewrite"] = installed_rules_version()

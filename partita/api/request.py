@@ -12,8 +12,8 @@ from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle_files import write_files
 from partita.bundles.plan_file import PLAN_FILE
 from partita.devices.cost_tables import CostLayers
-from partita.devices.devices_file import check_operators
 from partita.devices.node_prices import price_graph
+from partita.devices.operator_names import check_operators
 from partita.devices.spec import DeviceList
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.model import MAX_NODES, Model

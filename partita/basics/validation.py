@@ -1,7 +1,5 @@
 """Turns pydantic's findings into errors that people can act on."""
 
-import typing
-from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -32,7 +30,8 @@ def validated(model: type[_Model], data: Any, field: str | None, what: str) -> _
 def _describe(model: type[BaseModel], fault: Any) -> str:
     steps = fault["loc"]
     if fault["type"] == "extra_forbidden":
-        known = {name for inner in _models_in(model, set()) for name in inner.model_fields}
+        schema = model.model_json_schema(mode="serialization")
+        known = {name for part in (schema, *schema.get("$defs", {}).values()) for name in part.get("properties", ())}
         key = str(steps[-1])
         return f"{_path(steps[:-1])}unknown field {quoted(key)}.{did_you_mean(key, known - {key})}"
     if fault["type"] == "value_error":
@@ -46,15 +45,3 @@ def _describe(model: type[BaseModel], fault: Any) -> str:
 def _path(steps: tuple[int | str, ...]) -> str:
     path = "".join(f"[{step}]" if isinstance(step, int) else f".{printable(step[:80])}" for step in steps)
     return f"{path.lstrip('.')}: " if path else ""
-
-
-def _models_in(annotation: Any, seen: set[type]) -> Iterator[type[BaseModel]]:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        if annotation not in seen:
-            seen.add(annotation)
-            yield annotation
-            for field in annotation.model_fields.values():
-                yield from _models_in(field.annotation, seen)
-    else:
-        for argument in typing.get_args(annotation):
-            yield from _models_in(argument, seen)

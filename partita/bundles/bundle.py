@@ -14,15 +14,7 @@ from pathlib import Path
 
 from partita.basics.errors import InputError, listed, printable, quoted
 from partita.basics.text_files import read_bytes
-from partita.bundles.plan_file import (
-    MAX_PLAN_BYTES,
-    PLAN_FILE,
-    damaged,
-    files_of,
-    files_to_run,
-    is_plain_name,
-    parse_plan,
-)
+from partita.bundles import plan_file
 from partita.planning.plan import Plan
 
 # A zip may unpack to the larger of these two. Weights hardly compress; a zip bomb does.
@@ -38,12 +30,13 @@ class Bundle:
 
     def changed_files(self) -> list[str]:
         """The pieces and data files whose bytes are not those that the plan recorded."""
-        recorded = self.plan.sha256
-        return [name for name in files_to_run(self.plan) if name in recorded and self.digest(name) != recorded[name]]
+        recorded = (name for name in plan_file.files_to_run(self.plan) if name in self.plan.sha256)
+        return [name for name in recorded if sha256_of(self.folder / name) != self.plan.sha256[name]]
 
-    def digest(self, name: str) -> str:
-        with (self.folder / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 @contextmanager
@@ -64,35 +57,37 @@ def read_plan(path: str | os.PathLike[str], field: str = "bundle") -> Plan:
     """The plan of a bundle, or the plan in a JSON file of any name."""
     path = Path(path)
     if path.is_dir() or _is_zip(path):
-        return parse_plan(read_bundle_file(path, PLAN_FILE, field), field)
+        return plan_file.parse_plan(read_bundle_file(path, plan_file.PLAN_FILE, field), field)
     if not path.exists():
         message = f"There is no {field} at {quoted(str(path))}. Give the --out of `partita partition`."
         raise InputError("no-bundle", message, field)
     if path.suffix.lower() == ".onnx":
         message = f"{quoted(str(path))} is a model, not a bundle. Make one with `partita partition`."
         raise InputError("no-bundle", message, field)
-    return parse_plan(read_bytes(path, field, MAX_PLAN_BYTES), field)
+    return plan_file.parse_plan(read_bytes(path, field, plan_file.MAX_PLAN_BYTES), field)
 
 
 def read_bundle_file(path: str | os.PathLike[str], name: str, field: str = "bundle") -> bytes:
     """One of a bundle's small files, without unpacking the rest."""
     path = Path(path)
-    if is_plain_name(name) and _is_zip(path):
+    if plan_file.is_plain_name(name) and _is_zip(path):
         with _opened_zip(path) as (archive, members):
             if name in members:
-                if members[name].file_size > MAX_PLAN_BYTES:
-                    raise damaged(field, f"its {name} is over the limit of {MAX_PLAN_BYTES:,} bytes")
+                if members[name].file_size > plan_file.MAX_PLAN_BYTES:
+                    raise plan_file.damaged(
+                        field, f"its {name} is over the limit of {plan_file.MAX_PLAN_BYTES:,} bytes"
+                    )
                 with archive.open(members[name]) as file:
-                    return file.read(MAX_PLAN_BYTES)
-    elif is_plain_name(name) and (_folder_of(path) / name).is_file():
-        return read_bytes(_folder_of(path) / name, field, MAX_PLAN_BYTES)
+                    return file.read(plan_file.MAX_PLAN_BYTES)
+    elif plan_file.is_plain_name(name) and (_folder_of(path) / name).is_file():
+        return read_bytes(_folder_of(path) / name, field, plan_file.MAX_PLAN_BYTES)
     message = f"{quoted(str(path))} has no {printable(name)}. Give a whole bundle: the --out of `partita partition`."
-    raise InputError("no-bundle" if name == PLAN_FILE else "damaged-bundle", message, field)
+    raise InputError("no-bundle" if name == plan_file.PLAN_FILE else "damaged-bundle", message, field)
 
 
 def bundle_paths(path: Path, plan: Plan) -> list[Path]:
     """The zip at `path`, or else each file of the folder."""
-    return [path] if _is_zip(path) else [_folder_of(path) / name for name in files_of(plan)]
+    return [path] if _is_zip(path) else [_folder_of(path) / name for name in plan_file.files_of(plan)]
 
 
 def _folder_of(path: Path) -> Path:
@@ -107,9 +102,9 @@ def _is_zip(path: Path) -> bool:
 
 
 def _complete(bundle: Bundle) -> Bundle:
-    missing = [name for name in files_to_run(bundle.plan) if not (bundle.folder / name).is_file()]
+    missing = [name for name in plan_file.files_to_run(bundle.plan) if not (bundle.folder / name).is_file()]
     if missing:
-        raise damaged("bundle", f"it lacks {listed(missing)}")
+        raise plan_file.damaged("bundle", f"it lacks {listed(missing)}")
     return bundle
 
 
@@ -118,18 +113,20 @@ def _opened_zip(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, zipfile
     """The zip and its members by name. `zip -r` puts them in one folder, which is looked through."""
     try:
         with zipfile.ZipFile(path) as archive:
-            plans = [name for name in archive.namelist() if name.rpartition("/")[2] == PLAN_FILE]
-            root = plans[0].removesuffix(PLAN_FILE) if len(plans) == 1 else ""
+            plans = [name for name in archive.namelist() if name.rpartition("/")[2] == plan_file.PLAN_FILE]
+            root = plans[0].removesuffix(plan_file.PLAN_FILE) if len(plans) == 1 else ""
             inside = (member for member in archive.infolist() if member.filename.startswith(root))
             yield archive, {member.filename.removeprefix(root): member for member in inside}
     except ZIP_FAULTS as error:
-        raise damaged("bundle", f"{quoted(str(path))} can't be unzipped ({printable(str(error))[:200]})") from None
+        raise plan_file.damaged(
+            "bundle", f"{quoted(str(path))} can't be unzipped ({printable(str(error))[:200]})"
+        ) from None
 
 
 def _unpack(path: Path, plan: Plan, folder: Path) -> None:
     """Writes only files that the plan names, so no name in the zip becomes a path."""
     with _opened_zip(path) as (archive, members):
-        wanted = {name: members[name] for name in files_of(plan) if name in members}
+        wanted = {name: members[name] for name in plan_file.files_of(plan) if name in members}
         size = sum(member.file_size for member in wanted.values())
         if size > max(ALWAYS_UNPACKED_BYTES, MAX_ZIP_EXPANSION * path.stat().st_size):
             message = (

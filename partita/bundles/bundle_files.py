@@ -28,16 +28,11 @@ def write_files(planned: Planned, folder: Path, progress: Progress) -> Plan:
     written = planned.model.write_pieces(pieces, folder, progress)
     record = dump_problem(problem)
     (folder / PROBLEM_FILE).write_bytes(record)
-    return plan.model_copy(
-        update={
-            "subgraphs": [
-                subgraph.model_copy(update={"data_files": list(names)})
-                if (names := written.data_files.get(subgraph.file or ""))
-                else subgraph
-                for subgraph in plan.subgraphs
-            ],
-            "data_files": sorted({name for names in written.data_files.values() for name in names}),
-            "sha256": dict(sorted({**written.sha256, PROBLEM_FILE: hashlib.sha256(record).hexdigest()}.items())),
-            "warnings": [*plan.warnings, *written.warnings],
-        }
-    )
+    data = {file: list(names) for file, names in written.data_files.items()}
+    update = {
+        "subgraphs": [each.model_copy(update={"data_files": data.get(each.file or "", [])}) for each in plan.subgraphs],
+        "data_files": sorted({name for names in data.values() for name in names}),
+        "sha256": dict(sorted({**written.sha256, PROBLEM_FILE: hashlib.sha256(record).hexdigest()}.items())),
+        "warnings": [*plan.warnings, *written.warnings],
+    }
+    return plan.model_copy(update=update)

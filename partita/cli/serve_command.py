@@ -3,9 +3,7 @@
 import argparse
 import os
 import sys
-from contextlib import closing
-from http import HTTPStatus
-from http.client import HTTPConnection
+from urllib.request import ProxyHandler, build_opener
 
 from partita.basics.errors import InputError, PartitaError
 from partita.basics.quantities import size
@@ -20,9 +18,7 @@ def serve(parser: argparse.ArgumentParser) -> None:
     With PARTITA_TOKEN set, requests need that bearer token.
     """
     parser.set_defaults(run=_run)
-    parser.add_argument(
-        "--check-health", action="store_true", help="start nothing: ask the server on --port of this machine"
-    )
+    parser.add_argument("--check-health", action="store_true", help="only check the server on --port of this machine")
     for name, field in Settings.model_fields.items():
         flag = f"--{name.replace('_', '-')}"
         meaning = f"{(field.description or '')[:1].lower()}{(field.description or '')[1:-1]}"
@@ -65,12 +61,11 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def _check_health(port: int) -> int:
     """For an image that has no curl."""
-    with closing(HTTPConnection("127.0.0.1", port, timeout=4)) as connection:
-        try:
-            connection.request("GET", "/healthz")
-            return int(connection.getresponse().status != HTTPStatus.OK)
-        except OSError as error:
-            raise PartitaError("unhealthy", f"No server answers on port {port}: {error}.") from None
+    try:
+        with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/healthz", timeout=4):
+            return 0
+    except OSError as error:
+        raise PartitaError("unhealthy", f"No server answers on port {port}: {error}.") from None
 
 
 def _variable(name: str) -> str:

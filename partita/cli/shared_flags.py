@@ -1,92 +1,66 @@
-"""The flags that several jobs have."""
+"""The flags that several jobs have. The jobs' functions check their values, as they do a Python caller's."""
 
-import argparse
+from argparse import ArgumentParser
 from pathlib import Path
-from typing import get_args
-
-from partita.runtime.runtime_settings import Fuser
-
-FUSERS = get_args(Fuser)
+from typing import Any
 
 
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", type=Path, help="an ONNX file or a JSON graph")
-    parser.add_argument("--devices", metavar="FILE", required=True, help="a YAML or JSON file, or a preset's name")
+def flag(parser: Any, usage: str, meaning: str, **more: Any) -> None:
+    """`usage` is `--switch`, `--flag VALUE`, `--flag one|other`, or `--flag VALUE...` for a flag that may repeat."""
+    name, _, value = usage.partition(" ")
+    kind: dict[str, Any] = {"metavar": value.removesuffix("...")} if value else {"action": "store_true"}
+    if value.endswith("..."):
+        kind["action"], meaning = "append", f"{meaning} (may be repeated)"
+    if "|" in value and value.islower():
+        kind["type"] = str.lower
+    parser.add_argument(name, help=meaning, **kind | more)
+
+
+def add_model_flags(parser: ArgumentParser) -> None:
+    flag(parser, "model MODEL", "an ONNX file, or to plan only, a JSON graph")
+    flag(parser, "--devices FILE", "a YAML or JSON file, or a preset's name", required=True)
     add_input_flags(parser)
 
 
-def add_input_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("inputs (each may repeat)")
-    group.add_argument("--shape", metavar="NAME=1x3x48x320", action="append", help="fix an input's shape")
-    group.add_argument("--dim", metavar="NAME=N", action="append", help="fix a named dimension")
-    group.add_argument("--value", metavar="NAME=JSON", action="append", help="fix an input's value")
-    group.add_argument(
-        "--tensor-type", metavar="NAME=float32[1x3]", action="append", help="the type that a custom operator makes"
-    )
+def add_input_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("inputs")
+    flag(group, "--shape NAME=1x3x48x320...", "fix an input's shape")
+    flag(group, "--dim NAME=N...", "fix a named dimension")
+    flag(group, "--value NAME=JSON...", "fix an input's value")
+    flag(group, "--tensor-type NAME=float32[1x3]...", "give the type of a custom operator's output")
 
 
-def add_planning_flags(parser: argparse.ArgumentParser, with_partitioner: bool = True) -> None:
+def add_planning_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("planning")
-    if with_partitioner:
-        group.add_argument(
-            "--partitioner",
-            metavar="NAME",
-            help="greedy-first-support (the default), branch-parallel, cost-based, a plug-in's name, or FILE.py:Class",
-        )
-        group.add_argument("--partitioner-option", metavar="NAME=VALUE", action="append", help="a plug-in's own option")
-    group.add_argument("--objective", metavar="latency|throughput", help="what to make small (default: latency)")
-    group.add_argument("--effort", metavar="X", help="scale a search's work (default: 1)")
-    group.add_argument("--deadline-s", metavar="S", help="stop a search after this many seconds")
-    group.add_argument("--rewrite", action="store_true", help="rewrite what a device lacks, where that helps")
-    group.add_argument("--approximate", action="store_true", help="let --rewrite use approximations too")
+    flag(group, "--objective latency|throughput", "what to optimize (default: latency)")
+    flag(group, "--effort X", "multiply the work that a search may do (default: 1)")
+    flag(group, "--deadline-s S", "stop a search after this many seconds")
+    flag(group, "--rewrite", "replace operators that a device lacks with ones that it has, where that helps")
+    flag(group, "--approximate", "let --rewrite use approximations too")
     group = parser.add_argument_group("constraints")
-    group.add_argument(
-        "--pin", metavar="PATTERN=DEVICE", action="append", help="put a node, an operator or a glob on a device"
-    )
-    group.add_argument("--partition-config", metavar="FILE", type=Path, help="Paddle Lite rules that force a fallback")
-    group.add_argument("--min-subgraph-size", metavar="N", help="the fewest nodes in an accelerator's subgraph")
+    flag(group, "--pin PATTERN=DEVICE...", "put a node, an operator or a glob of node names on a device")
+    flag(group, "--partition-config FILE", "Paddle Lite rules that force nodes to the fallback", type=Path)
+    flag(group, "--min-subgraph-size N", "the fewest nodes that an accelerator's subgraph may have")
     group = parser.add_argument_group("cost tables")
-    group.add_argument("--preferred-costs", metavar="FILE", type=Path, help="the table that is asked first")
-    group.add_argument("--costs", metavar="FILE", type=Path, action="append", help="a table; of several, the fastest")
-    group.add_argument("--fallback-costs", metavar="FILE", type=Path, help="the table that is asked last")
+    flag(group, "--costs FILE...", "a table of measured times; where several have a node, the fastest counts")
+    flag(group, "--preferred-costs FILE", "a table whose times override those of --costs")
+    flag(group, "--fallback-costs FILE", "a table for the nodes that no other table has")
 
 
-def add_bundle_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("bundle", type=Path, metavar="DIR", help="the bundle: a folder or a .zip")
-    add_custom_ops_flag(parser)
-    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+def add_bundle_flags(parser: ArgumentParser) -> None:
+    flag(parser, "bundle DIR", "the bundle: a folder or a .zip")
+    flag(parser, "--custom-ops LIBRARY...", "a shared library of custom operators")
+    flag(parser, "--json", "print the result as JSON")
 
 
-def add_custom_ops_flag(parser: argparse.ArgumentParser) -> None:
-    meaning = "a shared library of custom operators; may be repeated"
-    parser.add_argument("--custom-ops", type=Path, action="append", metavar="LIBRARY", help=meaning)
+def add_reference_flags(parser: ArgumentParser) -> None:
+    flag(parser, "--model MODEL", "the ONNX model that was partitioned", required=True)
+    flag(parser, "--inputs IN.npz", "the inputs (default: generated ones)")
 
 
-def add_reference_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--model", type=Path, required=True, help="the ONNX model that was partitioned")
-    parser.add_argument("--inputs", type=Path, metavar="IN.npz", help="the inputs (default: made-up ones)")
-
-
-def add_executor_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--fuser",
-        type=str.lower,
-        choices=FUSERS,
-        help="onnxruntime's optimization level (default: each device's runtime.fuser)",
-    )
-    parser.add_argument(
-        "--executor",
-        type=str.lower,
-        choices=("simple", "parallel", "profiling", "default"),
-        help="simple runs one piece at a time; profiling writes a trace (default: parallel, or simple with no fusion)",
-    )
-    parser.add_argument(
-        "--trace",
-        type=Path,
-        metavar="TRACE.json",
-        help="profile, and write the Chrome trace here (default: partita-trace.json)",
-    )
-    parser.add_argument(
-        "--engine", type=str.lower, choices=("local", "ray"), help="run in this process, or on Ray actors"
-    )
-    parser.add_argument("--ray-address", metavar="ADDRESS", help="the Ray cluster (default: start one on loopback)")
+def add_executor_flags(parser: ArgumentParser) -> None:
+    flag(parser, "--fuser none|basic|extended|all|default", "the optimization level (default: each device's own)")
+    flag(parser, "--executor simple|parallel|profiling|default", "simple runs one piece at a time; profiling traces")
+    flag(parser, "--trace TRACE.json", "profile, and write the Chrome trace here (default: partita-trace.json)")
+    flag(parser, "--engine local|ray", "run in this process (the default), or on Ray actors")
+    flag(parser, "--ray-address ADDRESS", "the Ray cluster (default: start one on loopback)")

@@ -15,23 +15,10 @@ from partita.basics.errors import InputError, RunError, check_choice
 from partita.basics.output_files import check_out
 from partita.bundles.bundle import Bundle, bundle_paths, open_bundle
 from partita.bundles.plan_file import MAX_IN_FLIGHT
+from partita.execution import run_settings
 from partita.execution.engine import Engine, EngineOptions, Ticket
 from partita.execution.feeds import FeedChecker
 from partita.execution.loaded_piece import LoadedPiece, check_runnable
-from partita.execution.run_settings import (
-    ENGINES,
-    EXECUTORS,
-    FUSERS,
-    EngineKind,
-    ExecutorKind,
-    chosen_executor,
-    crowded_subgraphs,
-    default_in_flight,
-    default_threads,
-    instances_that_keep_memory,
-    planned_runtimes,
-    with_threads,
-)
 from partita.execution.scheduler import Scheduler
 from partita.execution.tasks import tasks_of
 from partita.execution.trace import Trace
@@ -68,11 +55,11 @@ class Executor:
         bundle: str | os.PathLike[str],
         *,
         fuser: Fuser | None = None,
-        executor: ExecutorKind = "default",
+        executor: run_settings.ExecutorKind = "default",
         in_flight: int | None = None,
         custom_ops: Sequence[str | os.PathLike[str]] = (),
         trace: str | os.PathLike[str] | None = None,
-        engine: EngineKind = "local",
+        engine: run_settings.EngineKind = "local",
         ray_address: str | None = None,
         on_trace: Callable[[str], object] | None = None,
     ) -> Self:
@@ -92,15 +79,15 @@ class Executor:
             opened = stack.enter_context(open_bundle(bundle))
             plan = opened.plan
             check_runnable(plan)
-            in_flight = _checked_in_flight(in_flight, default_in_flight(plan, engine))
+            in_flight = _checked_in_flight(in_flight, run_settings.default_in_flight(plan, engine))
             recording = None
             if executor == "profiling" or trace is not None:
                 executor, recording = "profiling", Trace(plan)
                 target = Path(trace or DEFAULT_TRACE).absolute()
                 check_out(target, bundle_paths(Path(bundle), plan), "trace")
                 stack.callback(_report, recording, target, on_trace or partial(print, file=sys.stderr))
-            runtimes = planned_runtimes(plan, fuser)
-            overlapped = chosen_executor(runtimes, executor) != "simple"
+            runtimes = run_settings.planned_runtimes(plan, fuser)
+            overlapped = run_settings.chosen_executor(runtimes, executor) != "simple"
             options = EngineOptions(runtimes, overlapped, in_flight, libraries, recording.record if recording else None)
             running = _ray_engine(opened, options, ray_address) if engine == "ray" else _local_engine(opened, options)
             stack.callback(running.close)
@@ -192,9 +179,9 @@ def _release(resources: ExitStack, process: int) -> None:
 
 
 def _check_options(fuser: str | None, executor: str, engine: str, trace: object, ray_address: str | None) -> None:
-    check_choice("fuser", fuser or "default", FUSERS)
-    check_choice("executor", executor, EXECUTORS)
-    check_choice("engine", engine, ENGINES)
+    check_choice("fuser", fuser or "default", run_settings.FUSERS)
+    check_choice("executor", executor, run_settings.EXECUTORS)
+    check_choice("engine", engine, run_settings.ENGINES)
     if trace is not None and executor not in ("default", "profiling"):
         raise InputError("bad-option", f"The {executor} executor writes no trace. Use the profiling one.", "trace")
     if ray_address is not None and engine != "ray":
@@ -209,10 +196,14 @@ def _checked_in_flight(given: int | None, default: int) -> int:
 
 def _local_engine(bundle: Bundle, options: EngineOptions) -> Engine:
     plan = bundle.plan
-    threads = default_threads(plan, usable_cores(), options.in_flight, options.overlapped)
-    runtimes, libraries = with_threads(options.runtimes, threads), options.custom_ops
-    keeping = instances_that_keep_memory(plan)
-    crowded = crowded_subgraphs(plan, runtimes, usable_cores(), options.in_flight) if options.overlapped else set()
+    threads = run_settings.default_threads(plan, usable_cores(), options.in_flight, options.overlapped)
+    runtimes, libraries = run_settings.with_threads(options.runtimes, threads), options.custom_ops
+    keeping = run_settings.instances_that_keep_memory(plan)
+    crowded = (
+        run_settings.crowded_subgraphs(plan, runtimes, usable_cores(), options.in_flight)
+        if options.overlapped
+        else set()
+    )
 
     def adjust(number: int, session_options: Any) -> None:
         if plan.subgraphs[number].device in keeping:

@@ -1,33 +1,21 @@
 """The example ONNX model: two conv, batch-norm and relu branches that a Concat joins."""
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import numpy_helper, parser
 
-_CHANNELS, _SIDE = 32, 56
+_BRANCH = """["conv2d_#"] c# = Conv <pads = [1, 1, 1, 1]> (x#, kernel#)
+    ["batch_norm_#"] b# = BatchNormalization(c#, scale#, bias#, mean#, variance#)
+    ["relu_#"] r# = Relu(b#)"""
+_MODEL = f"""<ir_version: 8, opset_import: ["": 17], producer_name: "partita">
+    "two-branches" (float[1, 32, 56, 56] x0, float[1, 32, 56, 56] x1) => (float[1, 64, 56, 56] y) {{
+    {_BRANCH.replace("#", "0")} {_BRANCH.replace("#", "1")} ["concat_0"] y = Concat <axis = 1> (r0, r1) }}"""
 
 
 def two_branches() -> bytes:
-    random = np.random.default_rng(0)
-    nodes, weights = [], []
-    for branch in range(2):
-        values = {
-            "kernel": random.normal(0, 0.1, (_CHANNELS, _CHANNELS, 3, 3)),
-            **{name: random.uniform(0.5, 1.5, _CHANNELS) for name in ("scale", "bias", "mean", "variance")},
-        }
-        weights += [
-            numpy_helper.from_array(value.astype(np.float32), f"{name}{branch}") for name, value in values.items()
-        ]
-        kernel, *statistics = (f"{name}{branch}" for name in values)
-        nodes += [
-            helper.make_node("Conv", [f"x{branch}", kernel], [f"c{branch}"], f"conv2d_{branch}", pads=[1] * 4),
-            helper.make_node("BatchNormalization", [f"c{branch}", *statistics], [f"b{branch}"], f"batch_norm_{branch}"),
-            helper.make_node("Relu", [f"b{branch}"], [f"r{branch}"], f"relu_{branch}"),
-        ]
-    nodes.append(helper.make_node("Concat", ["r0", "r1"], ["y"], "concat_0", axis=1))
-    inputs = [
-        helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, _CHANNELS, _SIDE, _SIDE]) for name in ("x0", "x1")
-    ]
-    output = helper.make_tensor_value_info("y", TensorProto.FLOAT, [1, 2 * _CHANNELS, _SIDE, _SIDE])
-    graph = helper.make_graph(nodes, "two-branches", inputs, [output], weights)
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8, producer_name="partita")
+    model, random = parser.parse_model(_MODEL), np.random.default_rng(0)
+    for branch in "01":
+        weights = {"kernel": random.normal(0, 0.1, (32, 32, 3, 3))}
+        weights |= {name: random.uniform(0.5, 1.5, 32) for name in ("scale", "bias", "mean", "variance")}
+        for name, values in weights.items():
+            model.graph.initializer.append(numpy_helper.from_array(values.astype(np.float32), name + branch))
     return model.SerializeToString()

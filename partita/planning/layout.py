@@ -26,8 +26,4 @@ def assignment_of(layout: Layout) -> list[int]:
 
 def homes_of(layout: Layout) -> list[int]:
     """The position of each node's subgraph."""
-    home = [0] * sum(len(subgraph.nodes) for subgraph in layout)
-    for position, (_, nodes) in enumerate(layout):
-        for node in nodes:
-            home[node] = position
-    return home
+    return assignment_of([Subgraph(position, nodes) for position, (_, nodes) in enumerate(layout)])

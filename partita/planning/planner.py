@@ -63,10 +63,6 @@ def plan_of(problem: Problem, partitioner_name: str, solution: Solution, unrewri
     return describe(problem, partitioner_name, solution.layout, solution.fitted.moves, solution.timing, bound, alone_ms)
 
 
-def make_plan(problem: Problem, partitioner: ModelPartitioner) -> Plan:
-    return plan_of(problem, partitioner.name, solve(problem, partitioner))
-
-
 def _place(problem: Problem, partitioner: ModelPartitioner) -> object:
     try:
         return partitioner.place(problem)

@@ -1,1 +1,1 @@
-"""Writes nodes with other operators. The rules and their catalog import no onnx, so that advice can read them."""
+"""Writes nodes with other operators: the rules, their check, and choosing among them."""

@@ -1,15 +1,13 @@
 """Rules from other packages."""
 
-import hashlib
-import importlib.util
 import math
 from dataclasses import replace
 from functools import cache, partial
-from importlib.metadata import EntryPoint, entry_points
-from pathlib import Path
+from importlib.metadata import EntryPoint
 from typing import Any
 
 from partita.basics.errors import InputError, describe_exception, quoted
+from partita.basics.plug_ins import installed, source_version
 from partita.modelgraph.graph import Tensor
 from partita.rewrites.rule import RewriteRule
 from partita.rewrites.rule_types import NotCoveredError
@@ -19,34 +17,13 @@ ENTRY_POINT_GROUP = "partita.rewrites"
 
 @cache
 def installed_rules() -> tuple[RewriteRule, ...]:
-    return tuple(rule for point in _points() for rule in _load(point))
+    return tuple(rule for point in installed(ENTRY_POINT_GROUP) for rule in _load(point))
 
 
 @cache
 def installed_rules_version() -> str:
     """What a plan's id must cover. It runs none of their code."""
-    digest = hashlib.sha256()
-    for point in _points():
-        digest.update(repr((point.name, point.value, point.dist.version if point.dist else "")).encode())
-        # An editable install changes without a new version number.
-        for path in _sources(point.module):
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-def _points() -> list[EntryPoint]:
-    return sorted(entry_points(group=ENTRY_POINT_GROUP), key=lambda point: (point.name, point.value))
-
-
-def _sources(module: str) -> list[Path]:
-    """The files of the module's top-level package, since finding a submodule would import its parents."""
-    try:
-        spec = importlib.util.find_spec(module.partition(".")[0])
-    except (ImportError, ValueError):
-        return []
-    if spec and spec.submodule_search_locations:
-        return sorted(path for folder in spec.submodule_search_locations for path in Path(folder).rglob("*.py"))
-    return [Path(spec.origin)] if spec and spec.origin and Path(spec.origin).is_file() else []
+    return " ".join(map(source_version, installed(ENTRY_POINT_GROUP)))
 
 
 def _load(point: EntryPoint) -> list[RewriteRule]:

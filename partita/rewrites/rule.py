@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from partita.modelgraph.graph import Node
 from partita.rewrites.rule_types import Value
+from partita.rewrites.site import Site
 
-if TYPE_CHECKING:
-    from partita.rewrites.site import Site
-
-Build: TypeAlias = Callable[["Site"], Value | Sequence[Value | None]]
+Build: TypeAlias = Callable[[Site], Value | Sequence[Value | None]]
 
 
 @dataclass(frozen=True)

@@ -52,9 +52,7 @@ async def list_presets() -> list[CatalogEntry]:
 
 
 @router.get(
-    "/presets/{name}",
-    response_class=Response,
-    responses={200: {"content": {"application/yaml": {}}}, **problems(404)},
+    "/presets/{name}", response_class=Response, responses={200: {"content": {"application/yaml": {}}}, **problems(404)}
 )
 def get_preset(name: Annotated[str, _one_of(PRESET_NAMES)]) -> Response:
     """A preset as a devices file to edit."""

@@ -8,10 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from partita.basics.errors import InputError
-from partita.devices.devices_file import check_operators, devices_from, load_devices, parse_devices
+from partita.devices.devices_file import devices_from, load_devices, parse_devices
+from partita.devices.operator_names import check_operators
 from partita.devices.plain_yaml import parse_yaml
-from partita.devices.presets import PRESET_NAMES, preset_file, preset_ops
-from partita.devices.spec import Device, DeviceList, Link, OpRule
+from partita.devices.presets import preset_file, preset_ops
+from partita.devices.spec import PRESET_NAMES, Device, DeviceList, Link, OpRule
 
 EVERY_FIELD = """\
 devices:

@@ -9,8 +9,8 @@ import yaml
 
 from partita.api.examples import example_bytes
 from partita.devices.cost_tables import CostTable
-from partita.devices.presets import PRESET_NAMES, preset_file
-from partita.devices.spec import DeviceList
+from partita.devices.presets import preset_file
+from partita.devices.spec import PRESET_NAMES, DeviceList
 
 ROOT = Path(__file__).parents[2]
 MODELS = {"devices": DeviceList, "costs": CostTable}

@@ -6,8 +6,7 @@ import pytest
 from partita.basics.errors import NoPlanError
 from partita.partitioners.branch_parallel import BranchParallel
 from partita.partitioners.greedy import GreedyFirstSupport
-from partita.planning.planner import make_plan
-from tests.support.search_problems import CPU, MB, Sketch, instances_by_node, random_problem
+from tests.support.search_problems import CPU, MB, Sketch, instances_by_node, make_plan, random_problem
 
 NPUS = {"name": "npu", "count": 2, "ops": ["op"]}
 LIMITS = ("group", "max_weight_bytes", "max_memory_bytes", "min_subgraph_size", "max_subgraphs")

@@ -19,9 +19,9 @@ from partita.partitioners.search.annealer.state import BEST, HANDOVERS, Draft, s
 from partita.partitioners.search.coarse_graphs import coarsened
 from partita.partitioners.search.ranking import Ranking
 from partita.planning.cautions import fallback_alone
-from partita.planning.planner import make_plan, solve
+from partita.planning.planner import solve
 from tests.support.command import partita_process, partition, write_json
-from tests.support.search_problems import CPU, MB, Sketch, instances_by_node, random_problem
+from tests.support.search_problems import CPU, MB, Sketch, instances_by_node, make_plan, random_problem
 
 OBJECTIVES = pytest.mark.parametrize("objective", ["latency", "throughput"])
 LIMITS = ("group", "max_weight_bytes", "max_memory_bytes", "min_subgraph_size", "max_subgraphs")

@@ -5,8 +5,7 @@ import pytest
 from partita.planning.bounds.loads import loads_of
 from partita.planning.bounds.path_bound import path_bound
 from partita.planning.bounds.quick_bound import quick_bound
-from partita.planning.bounds.relaxations import relaxed_bound
-from partita.planning.bounds.slowest_nodes import counting_bound
+from partita.planning.bounds.relaxations import counting_bound, relaxed_bound
 from partita.planning.clock import Clock
 from tests.support.brute_force import least_ms
 from tests.support.search_problems import CPU, MB, Sketch, random_problem

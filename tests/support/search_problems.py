@@ -7,6 +7,7 @@ from partita.devices.devices_file import devices_from
 from partita.devices.node_prices import price_graph
 from partita.modelgraph.graph import Graph, Node, Tensor
 from partita.planning.inputs.plan_options import PlanOptions
+from partita.planning.planner import plan_of, solve
 from partita.planning.problem import Problem
 
 CPU = {"name": "cpu", "ops": "*"}
@@ -84,3 +85,7 @@ def random_problem(seed, size, objective, limits=(), most_instances=3, **options
         device |= {limit: values[limit] for limit in limits if limit in values and dice.random() < chance}
     last = [node.name for node in sketch.nodes[-2:]]
     return sketch.problem(devices, sorted({*last, dice.choice(sketch.nodes).name}), objective=objective, **options)
+
+
+def make_plan(problem, partitioner):
+    return plan_of(problem, partitioner.name, solve(problem, partitioner))

@@ -4,15 +4,8 @@ from collections.abc import Iterator
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
+from partita.analysis.advice import proposals
 from partita.analysis.advice.other_strategies import better_strategies
-from partita.analysis.advice.proposals import (
-    Proposal,
-    device_proposal,
-    dropped_constraints,
-    fixed_shapes,
-    raised_limits,
-    rewriting,
-)
 from partita.analysis.advice.replanner import Outcome, Replanner
 from partita.analysis.advice.support_gaps import Gaps, Lift
 from partita.analysis.phrases import some
@@ -37,7 +30,7 @@ _BASES = ("replanned", "screened", "estimate")
 
 
 class _Trial(NamedTuple):
-    proposal: Proposal
+    proposal: proposals.Proposal
     suggestion: Suggestion
 
 
@@ -49,12 +42,19 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
     adviser = _Adviser(opened, progress)
     problem = opened.problem
     trials = adviser.support_trials()
-    others = chain(raised_limits(problem), dropped_constraints(problem), fixed_shapes(problem), rewriting(problem))
+    others = chain(
+        proposals.raised_limits(problem),
+        proposals.dropped_constraints(problem),
+        proposals.fixed_shapes(problem),
+        proposals.rewriting(problem),
+    )
     trials += filter(None, map(adviser.tried, others))
     suggestions = adviser.confirmed([trial for trial in trials if _helps(trial.suggestion)], replan)
     for name, outcome in better_strategies(opened, search=bool(replan)):
         flag = f"--partitioner {name}"
-        proposal = Proposal("strategy", f"Use the {name} partitioner", f"Add {flag}.", lambda: problem, flags=[flag])
+        proposal = proposals.Proposal(
+            "strategy", f"Use the {name} partitioner", f"Add {flag}.", lambda: problem, flags=[flag]
+        )
         suggestions.append(adviser.suggestion(proposal, outcome))
     suggestions.sort(key=lambda each: (_BASES.index(each.basis), -each.gain_ms, -each.subgraphs_saved))
     alone = opened.plan.predicted.fallback_alone_ms
@@ -84,7 +84,7 @@ class _Adviser:
             name = quoted(opened.problem.options.partitioner)
             self.notes.append(f"The partitioner {name} was not run: advice loads only installed ones.")
 
-    def suggestion(self, proposal: Proposal, outcome: Outcome) -> Suggestion:
+    def suggestion(self, proposal: proposals.Proposal, outcome: Outcome) -> Suggestion:
         opened = self._opened
         gain = opened.ms - outcome.ms
         is_guess = proposal.kind in ("static-shapes", "rewrite") or opened.problem.options.rewrite
@@ -101,7 +101,7 @@ class _Adviser:
             subgraphs_saved=len(opened.layout) - len(outcome.layout),
         )
 
-    def tried(self, proposal: Proposal) -> _Trial | None:
+    def tried(self, proposal: proposals.Proposal) -> _Trial | None:
         try:
             outcome = self._replanner.screened(proposal.problem())
         except PartitaError:
@@ -109,7 +109,9 @@ class _Adviser:
         return _Trial(proposal, self.suggestion(proposal, outcome)) if outcome else None
 
     def _lifted(self, gaps: Gaps, lifts: frozenset[Lift]) -> _Trial | None:
-        return self.tried(device_proposal(self._opened.problem, "support", gaps.title(lifts), gaps.change(lifts)))
+        return self.tried(
+            proposals.device_proposal(self._opened.problem, "support", gaps.title(lifts), gaps.change(lifts))
+        )
 
     def support_trials(self) -> list[_Trial]:
         accelerators = range(len(self._opened.problem.devices.devices) - 1)

@@ -2,15 +2,7 @@
 
 from collections.abc import Iterator
 
-from partita.analysis.advice.replanner import (
-    BRANCH_PARALLEL,
-    COST_BASED,
-    GREEDY,
-    Outcome,
-    best_of,
-    replanned,
-    work_to_plan,
-)
+from partita.analysis.advice import replanner
 from partita.analysis.relocation import Relocator
 from partita.bundles.opened_plan import OpenedPlan
 from partita.partitioners.registry import find_strategy
@@ -20,20 +12,22 @@ _WORK = 100_000
 _NOTICEABLY = 0.99
 
 
-def better_strategies(opened: OpenedPlan, search: bool) -> Iterator[tuple[str, Outcome]]:
+def better_strategies(opened: OpenedPlan, search: bool) -> Iterator[tuple[str, replanner.Outcome]]:
     """Each one that beats the plan and the simpler ones. Without `search`, cost-based runs only on small graphs."""
     problem, best = opened.problem, opened.ms
     own = problem.options.partitioner
-    if own == COST_BASED:
+    if own == replanner.COST_BASED:
         return
     layouts: list[Layout] = []
-    for name in (GREEDY, BRANCH_PARALLEL, COST_BASED):
+    for name in (replanner.GREEDY, replanner.BRANCH_PARALLEL, replanner.COST_BASED):
         if name == own:
             continue
-        if name == GREEDY or search or work_to_plan(problem, name) <= _WORK:
-            outcome = replanned(problem, find_strategy(name).create())
+        if name == replanner.GREEDY or search or replanner.work_to_plan(problem, name) <= _WORK:
+            outcome = replanner.replanned(problem, find_strategy(name).create())
         else:
-            outcome = best_of(problem, _only_what_pays(opened), layouts) if name == COST_BASED else None
+            outcome = (
+                replanner.best_of(problem, _only_what_pays(opened), layouts) if name == replanner.COST_BASED else None
+            )
         if outcome:
             layouts.append(outcome.layout)
             if outcome.ms < _NOTICEABLY * best:

@@ -83,7 +83,7 @@ def rewriting(problem: Problem) -> Iterator[Proposal]:
     """As if each device supported the nodes that could be rewritten for it, in the time that they would take whole."""
     if not problem.graph.runnable or problem.options.rewrite:
         return
-    # The rules' catalog is large, and no JSON graph needs it.
+    # The rules take onnx along, which no JSON graph needs.
     from partita.rewrites.choice.prospects import rewritable_nodes
 
     *accelerators, fallback = problem.devices.devices

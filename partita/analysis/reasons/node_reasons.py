@@ -14,7 +14,7 @@ from partita.devices.spec import Device
 from partita.devices.support import Support
 from partita.modelgraph.graph import Graph
 from partita.planning.inputs.candidates import Restriction
-from partita.planning.layout import Subgraph, assignment_of
+from partita.planning.layout import assignment_of, homes_of
 from partita.planning.limits.violations import Limit
 from partita.planning.plan import MoveReason
 
@@ -35,7 +35,7 @@ def explain_plan(opened: OpenedPlan, pattern: str | None = None) -> Explanation:
     plan, problem = opened.plan, opened.problem
     chosen, removed = _selected(opened, pattern)
     reasons = reasons_of(opened, list(chosen))
-    home = assignment_of([Subgraph(position, nodes) for position, (_, nodes) in enumerate(opened.layout)])
+    home = homes_of(opened.layout)
     entries = []
     for position, names in chosen.items():
         node, instance = problem.nodes[position], problem.instances[opened.layout[home[position]].instance]

@@ -11,9 +11,8 @@ from partita.analysis.phrases import CAUSE_LABELS
 from partita.analysis.reasons.node_reasons import explain_plan
 from partita.analysis.report import assets
 from partita.analysis.report.graph_picture import BOX_HEIGHT, BOX_WIDTH, draw, why_no_graph
-from partita.analysis.report.palette import colours_of
 from partita.analysis.report.script_data import script_data
-from partita.analysis.report.subgraphs import brief_duration, subgraph_facts
+from partita.analysis.report.subgraphs import brief_duration, colours_of, subgraph_facts
 from partita.analysis.report.verdict import verdict_of, warnings_of
 from partita.basics.errors import printable
 from partita.basics.progress import Progress, no_progress

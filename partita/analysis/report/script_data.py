@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from partita.analysis.report.node_rows import node_rows
-from partita.analysis.report.palette import colours_of
-from partita.analysis.report.subgraphs import SubgraphFacts
+from partita.analysis.report.subgraphs import SubgraphFacts, colours_of
 from partita.analysis.results import Explanation
 from partita.basics.errors import printable
 from partita.bundles.opened_plan import OpenedPlan

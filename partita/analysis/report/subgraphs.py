@@ -1,13 +1,14 @@
 """What the timeline, the graph and DOT say about each subgraph."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import networkx as nx
 
-from partita.analysis.report.palette import colours_of
 from partita.basics.quantities import counted, duration
 from partita.bundles.opened_plan import OpenedPlan
+from partita.planning.inputs.instances import Instance
 from partita.planning.simulation.simulator import Timing
 
 _MOST_OPS = 4
@@ -93,3 +94,16 @@ def brief_duration(milliseconds: float) -> str:
 def _some_ops(ops: list[str]) -> str:
     more = f" and {counted(len(ops) - _MOST_OPS, 'other')}" if len(ops) > _MOST_OPS else ""
     return ", ".join(ops[:_MOST_OPS]) + more
+
+
+_FALLBACK = "#e69f00"
+_ACCELERATORS = ("#0072b2", "#56b4e9", "#009e73", "#cc79a7", "#d55e00", "#f0e442")
+
+
+def colours_of(instances: Sequence[Instance]) -> list[str]:
+    """One for each instance. Where there are too few to go round, a device's instances share one."""
+    enough = sum(not instance.is_fallback for instance in instances) <= len(_ACCELERATORS)
+    return [
+        _FALLBACK if each.is_fallback else _ACCELERATORS[(index if enough else each.device_index) % len(_ACCELERATORS)]
+        for index, each in enumerate(instances)
+    ]

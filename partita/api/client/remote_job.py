@@ -1,6 +1,5 @@
 """Partitions through a server, with the same effect as doing it here."""
 
-import hashlib
 import secrets
 import shutil
 import time
@@ -20,6 +19,7 @@ from partita.api.request import PartitionRequest
 from partita.basics.errors import InputError, PartitaError, printable, quoted
 from partita.basics.progress import Progress
 from partita.basics.quantities import size
+from partita.bundles.bundle import sha256_of
 from partita.bundles.plan_file import PLAN_FILE, files_of, parse_plan
 from partita.modelgraph.model_reader import is_json_graph
 from partita.planning.plan import Plan
@@ -36,7 +36,7 @@ def partition_on_server(url: str, request: PartitionRequest, folder: Path, progr
         progress("reading", None)
         assert isinstance(request.model, Path)
         files = {MODEL_FILE: request.model, **_data_files(request.model)}
-        digest = f"sha256:{upload_digest({name: _sha256(path) for name, path in files.items()})}"
+        digest = f"sha256:{upload_digest({name: sha256_of(path) for name, path in files.items()})}"
 
         def attempt() -> Plan:
             server.patiently(lambda: _ensure_model(server, digest, files, progress))
@@ -59,11 +59,6 @@ def _data_files(model: Path) -> dict[str, Path]:
     from partita.modelgraph.onnx_model.onnx_reader import external_data_files
 
     return {data_file_name(location): path for location, path in external_data_files(model).items()}
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _ensure_model(server: Connection, digest: str, files: Mapping[str, Path], progress: Progress) -> None:
@@ -158,7 +153,7 @@ def _download(server: Connection, plan_id: str, folder: Path, progress: Progress
 
     for number, name in enumerate(names):
         fetch(name, partial(report_file, number))
-        if _sha256(folder / name) != plan.sha256.get(name):
+        if sha256_of(folder / name) != plan.sha256.get(name):
             message = f"The server's {quoted(name)} doesn't match its checksum. Delete the plan {plan.id} there."
             raise InputError("damaged-bundle", message)
     return plan

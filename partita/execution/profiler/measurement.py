@@ -13,21 +13,12 @@ from partita.basics.progress import Progress, no_progress
 from partita.devices.cost_tables import CostTable, KindCosts
 from partita.devices.spec import DeviceList
 from partita.devices.table_builder import node_costs
+from partita.execution.profiler import trial_bundles
 from partita.execution.profiler.attribution import attribute
 from partita.execution.profiler.kernel_tracer import calibrated, trace_kernels
 from partita.execution.profiler.overheads import Overheads, Probe
 from partita.execution.profiler.profile_inputs import working_feed
 from partita.execution.profiler.stopwatch import median_gap, timed_in_turns
-from partita.execution.profiler.trial_bundles import (
-    CustomOps,
-    Cut,
-    TrialBundle,
-    by_support,
-    plan_trial,
-    slices,
-    whole,
-    write_trial,
-)
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.model import Model
 from partita.runtime.runtime_settings import Runtime
@@ -60,7 +51,7 @@ def measure_costs(
     model: Model,
     devices: DeviceList,
     feed: Mapping[str, Any] | None = None,
-    custom_ops: CustomOps = (),
+    custom_ops: trial_bundles.CustomOps = (),
     seconds: float = DEFAULT_SECONDS,
     progress: Progress = no_progress,
 ) -> tuple[CostTable, dict[str, Measured]]:
@@ -71,9 +62,9 @@ def measure_costs(
     measured: dict[Runtime, Measured] = {}
     with tempfile.TemporaryDirectory(prefix="partita-profile-") as scratch:
         progress("writing", None)
-        uncut = write_trial(model, whole(graph), Path(scratch, "whole"))
+        uncut = trial_bundles.write_trial(model, trial_bundles.whole(graph), Path(scratch, "whole"))
         feed = working_feed(graph, uncut, runtimes[devices.devices[-1].name], custom_ops, feed)
-        cut = write_trial(model, _trial_cut(model, devices), Path(scratch, "cut"))
+        cut = trial_bundles.write_trial(model, _trial_cut(model, devices), Path(scratch, "cut"))
         bench = _Bench(graph, uncut, cut, Probe(Path(scratch)), feed, custom_ops)
         distinct = list(dict.fromkeys(runtimes.values()))
         for runtime in distinct:
@@ -109,22 +100,26 @@ def _as_run(runtime: Runtime) -> Runtime:
     )
 
 
-def _trial_cut(model: Model, devices: DeviceList) -> Cut:
+def _trial_cut(model: Model, devices: DeviceList) -> trial_bundles.Cut:
     """Where the devices' support forces many cuts, those are the cuts that plans will have."""
-    forced = by_support(model.graph, devices)
-    plan = plan_trial(model, forced).plan
+    forced = trial_bundles.by_support(model.graph, devices)
+    plan = trial_bundles.plan_trial(model, forced).plan
     typed = all(tensor.dtype for tensor in plan.tensors if tensor.role == "internal")
-    return forced if typed and _FEWEST_PIECES <= len(plan.subgraphs) <= _MOST_PIECES else slices(model.graph, _SLICES)
+    return (
+        forced
+        if typed and _FEWEST_PIECES <= len(plan.subgraphs) <= _MOST_PIECES
+        else trial_bundles.slices(model.graph, _SLICES)
+    )
 
 
 @dataclass(frozen=True)
 class _Bench:
     graph: Graph
-    uncut: TrialBundle
-    cut: TrialBundle
+    uncut: trial_bundles.TrialBundle
+    cut: trial_bundles.TrialBundle
     probe: Probe
     feed: Mapping[str, Any]
-    custom_ops: CustomOps
+    custom_ops: trial_bundles.CustomOps
 
     def measure(self, runtime: Runtime, seconds: float) -> Measured:
         with self.uncut.open(runtime, self.custom_ops) as first, self.cut.open(runtime, self.custom_ops) as second:

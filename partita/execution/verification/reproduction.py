@@ -3,7 +3,7 @@
 import shutil
 from pathlib import Path
 
-from partita.bundles.bundle import Bundle
+from partita.bundles.bundle import Bundle, sha256_of
 from partita.bundles.plan_file import PLAN_FILE
 from partita.bundles.staged_output import staged_bundle
 from partita.execution.tensor_files import write_tensors
@@ -23,7 +23,7 @@ def save_reproduction(bundle: Bundle, culprit: Culprit, out: Path) -> None:
             with (folder / name).open("wb") as file:
                 write_tensors(file, values)
         plan = _plan_of_one(bundle.plan, culprit.subgraph)
-        digests = {path.name: Bundle(folder, plan).digest(path.name) for path in sorted(folder.iterdir())}
+        digests = {path.name: sha256_of(path) for path in sorted(folder.iterdir())}
         (folder / PLAN_FILE).write_bytes(plan.model_copy(update={"sha256": digests}).to_json())
 
 

@@ -1,15 +1,12 @@
 """Activations, where ONNX's body is missing, overflows, or needs the comparisons that accelerators lack."""
 
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from partita.rewrites.rule import built_in
 from partita.rewrites.rule_types import Value
-
-if TYPE_CHECKING:
-    from partita.rewrites.site import Site
+from partita.rewrites.site import Site
 
 # Clip by Relu rounds in proportion to its bounds.
 _WIDEST_BOUND = 16.0
@@ -17,31 +14,31 @@ _WIDEST_RATIO = 1000
 _UNBOUNDED = float(np.finfo(np.float32).max)
 
 
-def _hard_sigmoid(s: "Site") -> Value:
+def _hard_sigmoid(s: Site) -> Value:
     return s.op("Clip", s.op("Add", s.op("Mul", s.x, s.attributes["alpha"]), s.attributes["beta"]), min=0.0, max=1.0)
 
 
-def _softplus(s: "Site") -> Value:
+def _softplus(s: Site) -> Value:
     """max(x, 0) + log(1 + exp(-|x|)), which can't overflow."""
     tail = s.op("Log", s.op("Add", s.op("Exp", s.op("Neg", s.op("Abs", s.x))), 1.0))
     return s.op("Add", s.op("Relu", s.x), tail)
 
 
-def _prelu(s: "Site") -> Value:
+def _prelu(s: Site) -> Value:
     return s.op("Sub", s.op("Relu", s.x), s.op("Mul", s.op("Relu", s.op("Neg", s.x)), s.input(1)))
 
 
-def _leaky_relu_by_max(s: "Site") -> Value:
+def _leaky_relu_by_max(s: Site) -> Value:
     s.require(0 < s.attributes["alpha"] <= 1, "its alpha is not between 0 and 1")
     return s.op("Max", s.x, s.op("Mul", s.x, s.attributes["alpha"]))
 
 
-def _elu(s: "Site") -> Value:
+def _elu(s: Site) -> Value:
     below = s.op("Sub", s.op("Exp", s.op("Min", s.x, 0.0)), 1.0)
     return s.op("Add", s.op("Relu", s.x), s.op("Mul", below, s.attributes["alpha"]))
 
 
-def _clip_by_min_max(s: "Site") -> Value:
+def _clip_by_min_max(s: Site) -> Value:
     result: Value = s.x
     for op, name, position in (("Max", "min", 1), ("Min", "max", 2)):
         bound = s.optional(position) or _bound(s.attributes.get(name))
@@ -55,7 +52,7 @@ def _bound(value: float | list[float] | None) -> float | None:
     return None if number is None or abs(number) >= _UNBOUNDED else number
 
 
-def _clip_by_relu(s: "Site") -> Value:
+def _clip_by_relu(s: Site) -> Value:
     s.require("float" in (s.x.dtype or ""), "its input is not a float")
     low, high = _bound(s.setting("min", 1)), _bound(s.setting("max", 2))
     s.require(all(abs(bound or 0) <= _WIDEST_BOUND for bound in (low, high)), "its bounds are too wide for Relu")
@@ -75,29 +72,29 @@ def _clip_by_relu(s: "Site") -> Value:
     return s.op("Add", above, low) if low else above
 
 
-def _gelu(s: "Site", inner: Value) -> Value:
+def _gelu(s: Site, inner: Value) -> Value:
     return s.op("Mul", s.op("Mul", s.x, 0.5), s.op("Add", inner, 1.0))
 
 
-def _gelu_by_erf(s: "Site") -> Value:
+def _gelu_by_erf(s: Site) -> Value:
     return _gelu(s, s.op("Erf", s.op("Mul", s.x, math.sqrt(0.5))))
 
 
-def _tanh_of_cubic(s: "Site", linear: float, cubic: float) -> Value:
+def _tanh_of_cubic(s: Site, linear: float, cubic: float) -> Value:
     return s.op("Tanh", s.op("Mul", s.x, s.op("Add", s.op("Mul", s.op("Mul", s.x, s.x), cubic), linear)))
 
 
-def _gelu_by_tanh(s: "Site") -> Value:
+def _gelu_by_tanh(s: Site) -> Value:
     """Hendrycks and Gimpel, "Gaussian Error Linear Units" (2016)."""
     return _gelu(s, _tanh_of_cubic(s, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi)))
 
 
-def _erf_by_tanh(s: "Site") -> Value:
+def _erf_by_tanh(s: Site) -> Value:
     """The same curve as Gelu's, with x scaled by the root of 2."""
     return _tanh_of_cubic(s, 2 / math.sqrt(math.pi), 0.044715 * 4 / math.sqrt(math.pi))
 
 
-def _quick_gelu(s: "Site") -> Value:
+def _quick_gelu(s: Site) -> Value:
     return s.op("Mul", s.x, s.op("Sigmoid", s.op("Mul", s.x, s.attributes.get("alpha", 1.702))))
 
 

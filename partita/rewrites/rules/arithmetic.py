@@ -1,25 +1,22 @@
 """Sums, products and powers."""
 
 from functools import reduce
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from partita.modelgraph.graph import Node
 from partita.rewrites.rule import built_in, has_constant
 from partita.rewrites.rule_types import NotCoveredError, Value
-
-if TYPE_CHECKING:
-    from partita.rewrites.site import Site
+from partita.rewrites.site import Site
 
 LARGEST_EXPONENT = 16
 
 
-def _sum(s: "Site") -> Value:
+def _sum(s: Site) -> Value:
     return reduce(lambda total, term: s.op("Add", total, term), map(s.input, range(len(s.inputs))))
 
 
-def _mean(s: "Site") -> Value:
+def _mean(s: Site) -> Value:
     count = len(s.inputs)
     if s.x.dtype == "float16" and count > 1:
         # The sum alone could overflow.
@@ -32,7 +29,7 @@ def _has_matrices(node: Node) -> bool:
     return all(tensor and (tensor.shape is None or len(tensor.shape) == 2) for tensor in node.operands[:2])
 
 
-def _gemm(s: "Site") -> Value:
+def _gemm(s: Site) -> Value:
     def operand(position: int, flag: str) -> Value:
         tensor = s.input(position)
         if not s.attributes[flag]:
@@ -48,7 +45,7 @@ def _gemm(s: "Site") -> Value:
     return s.op("Add", product, scaled(bias, "beta")) if bias and s.attributes["beta"] else product
 
 
-def _pow(s: "Site") -> Value:
+def _pow(s: Site) -> Value:
     values = np.unique(s.setting("exponent", 1))
     keeps_shape = s.shape(s.input(1)) == () or s.shape(s.results[0]) == s.shape(s.x)
     s.require(values.size == 1 and keeps_shape, "its exponent is not one number")
@@ -68,7 +65,7 @@ def _pow(s: "Site") -> Value:
     return power if exponent > 0 else s.op("Reciprocal", power)
 
 
-def _reduction(s: "Site") -> tuple[list[int], int]:
+def _reduction(s: Site) -> tuple[list[int], int]:
     """Its axes, and how many elements go into each result."""
     shape = s.shape(s.x)
     axes = list(s.setting("axes", 1) or ([] if s.attributes.get("noop_with_empty_axes") else range(len(shape))))
@@ -79,7 +76,7 @@ def _reduction(s: "Site") -> tuple[list[int], int]:
     return axes, int(np.prod(sizes))
 
 
-def _reduce_mean(s: "Site") -> Value:
+def _reduce_mean(s: Site) -> Value:
     axes, count = _reduction(s)
     keepdims = s.attributes["keepdims"]
     if s.x.dtype == "float16":
@@ -89,12 +86,12 @@ def _reduce_mean(s: "Site") -> Value:
     return s.op("Mul", s.op("ReduceSum", s.x, axes=axes, keepdims=keepdims), 1 / count)
 
 
-def _reduce_sum(s: "Site") -> Value:
+def _reduce_sum(s: Site) -> Value:
     axes, count = _reduction(s)
     return s.op("Mul", s.op("ReduceMean", s.x, axes=axes, keepdims=s.attributes["keepdims"]), float(count))
 
 
-def _reduce_l2(s: "Site") -> Value:
+def _reduce_l2(s: Site) -> Value:
     """The squares of a narrow type could overflow."""
     working = "float64" if s.x.dtype == "float64" else "float32"
     x = s.cast(s.x, s.x.dtype, working)

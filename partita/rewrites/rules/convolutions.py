@@ -1,20 +1,16 @@
 """One-dimensional convolutions, for devices that have only two-dimensional ones."""
 
-from typing import TYPE_CHECKING
-
 from partita.modelgraph.graph import Node
 from partita.rewrites.rule import built_in
 from partita.rewrites.rule_types import Value
-
-if TYPE_CHECKING:
-    from partita.rewrites.site import Site
+from partita.rewrites.site import Site
 
 
 def _is_one_dimensional(node: Node) -> bool:
     return any(tensor and tensor.shape and len(tensor.shape) == 3 for tensor in node.operands[1:2])
 
 
-def _conv_by_2d(s: "Site") -> Value:
+def _conv_by_2d(s: Site) -> Value:
     """With a last axis of 1, which Reshape can add and drop whatever the other sizes are."""
     given = s.attributes
     settings = {name: [*value, 1] for name, value in given.items() if name in ("kernel_shape", "strides", "dilations")}

@@ -1,23 +1,19 @@
 """Normalizations. The variance is taken around the mean, and narrow floats are widened for it, as runtimes do."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 
 from partita.modelgraph.graph import Tensor
 from partita.rewrites.rule import built_in
 from partita.rewrites.rule_types import Value
 from partita.rewrites.rules.shapes import reshaped_like
-
-if TYPE_CHECKING:
-    from partita.rewrites.site import Site
+from partita.rewrites.site import Site
 
 
-def _working_type(s: "Site") -> str:
+def _working_type(s: Site) -> str:
     return "float64" if s.x.dtype == "float64" else "float32"
 
 
-def _normalized(s: "Site", x: Value, axes: list[int], center: bool = True) -> tuple[Value, Value | None, Value]:
+def _normalized(s: Site, x: Value, axes: list[int], center: bool = True) -> tuple[Value, Value | None, Value]:
     """The result; and, in the working type, the mean and the standard deviation."""
     s.require(axes, "it has no axis to normalize")
     working = _working_type(s)
@@ -29,17 +25,17 @@ def _normalized(s: "Site", x: Value, axes: list[int], center: bool = True) -> tu
     return s.cast(s.op("Div", centered, deviation), working, s.x.dtype), mean, deviation
 
 
-def _last_axes(s: "Site") -> list[int]:
+def _last_axes(s: Site) -> list[int]:
     axis = s.attributes.get("axis", -1)
     return list(range(axis, 0) if axis < 0 else range(axis, len(s.shape(s.x))))
 
 
-def _affine(s: "Site", value: Value, scale: Value, bias: Value | None) -> Value:
+def _affine(s: Site, value: Value, scale: Value, bias: Value | None) -> Value:
     scaled = s.op("Mul", value, scale)
     return scaled if bias is None else s.op("Add", scaled, bias)
 
 
-def _layer(s: "Site") -> list[Value | None]:
+def _layer(s: Site) -> list[Value | None]:
     result, mean, deviation = _normalized(s, s.x, _last_axes(s))
     statistics = (mean, s.op("Reciprocal", deviation))
     stashed = (
@@ -49,12 +45,12 @@ def _layer(s: "Site") -> list[Value | None]:
     return [_affine(s, result, s.input(1), s.optional(2)), *stashed]
 
 
-def _root_mean_square(s: "Site") -> Value:
+def _root_mean_square(s: Site) -> Value:
     result = _normalized(s, s.x, _last_axes(s), center=False)[0]
     return s.op("Mul", s.cast(result, s.x.dtype, s.input(1).dtype), s.input(1))
 
 
-def _by_channel(s: "Site", value: Value, rank: int) -> Value:
+def _by_channel(s: Site, value: Value, rank: int) -> Value:
     """A vector, shaped to broadcast along axis 1."""
     shape = [-1, *[1] * (rank - 2)]
     known = s.value(value) if isinstance(value, Tensor) and value in s.inputs else value
@@ -63,13 +59,13 @@ def _by_channel(s: "Site", value: Value, rank: int) -> Value:
     return s.op("Reshape", value, shape=shape) if rank > 2 else value
 
 
-def _instance(s: "Site") -> Value:
+def _instance(s: Site) -> Value:
     rank = len(s.shape(s.x))
     result = _normalized(s, s.x, list(range(2, rank)))[0]
     return _affine(s, result, _by_channel(s, s.input(1), rank), _by_channel(s, s.input(2), rank))
 
 
-def _group(s: "Site") -> Value:
+def _group(s: Site) -> Value:
     shape, groups = s.shape(s.x), s.attributes["num_groups"]
     result = _normalized(s, s.op("Reshape", s.x, shape=[0, groups, -1]), [2])[0]
     # Before opset 21, the scale and the bias are by group.
@@ -78,7 +74,7 @@ def _group(s: "Site") -> Value:
     return _affine(s, reshaped_like(s, result, s.x), *(_by_channel(s, s.input(at), len(shape)) for at in (1, 2)))
 
 
-def _batch(s: "Site") -> Value:
+def _batch(s: Site) -> Value:
     s.require(not s.attributes.get("training_mode") and len(s.results) == 1, "it is in training mode")
     s.require(s.attributes.get("spatial", 1), "its statistics are not by channel")
     rank, epsilon = len(s.shape(s.x)), s.attributes["epsilon"]

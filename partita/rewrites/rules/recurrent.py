@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -10,9 +9,7 @@ from partita.modelgraph.graph import Node
 from partita.rewrites.rule import built_in
 from partita.rewrites.rule_types import NotCoveredError, Value
 from partita.rewrites.rules.recurrent_cells import Activation, Cell, GruCell, LstmCell, RnnCell, State
-
-if TYPE_CHECKING:
-    from partita.rewrites.site import Site
+from partita.rewrites.site import Site
 
 MAX_STEPS = 256
 _LENGTHS, _FIRST_STATE = 4, 5
@@ -28,7 +25,7 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {
 }
 
 
-def _activations(s: "Site", names: Sequence[str]) -> Iterator[Activation]:
+def _activations(s: Site, names: Sequence[str]) -> Iterator[Activation]:
     """Each takes its alpha and beta from the front of the node's lists, if it has such a parameter."""
     spellings = {name.lower(): name for name in _ACTIVATIONS}
     given = {key: iter(s.attributes.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
@@ -38,7 +35,7 @@ def _activations(s: "Site", names: Sequence[str]) -> Iterator[Activation]:
         yield partial(_activated, s, name, {key: next(given[key], usual) for key, usual in _ACTIVATIONS[name].items()})
 
 
-def _activated(s: "Site", name: str, parameters: dict[str, float], value: Value) -> Value:
+def _activated(s: Site, name: str, parameters: dict[str, float], value: Value) -> Value:
     if name == "Affine":
         return s.op("Add", s.op("Mul", value, parameters["alpha"]), parameters["beta"])
     if name == "ScaledTanh":
@@ -49,7 +46,7 @@ def _activated(s: "Site", name: str, parameters: dict[str, float], value: Value)
 class _Layer:
     """Inside, time is the first axis, whatever the layout."""
 
-    def __init__(self, site: "Site", kind: type[Cell]) -> None:
+    def __init__(self, site: Site, kind: type[Cell]) -> None:
         self._s = s = site
         self._kind = kind
         self._is_batch_first = bool(s.attributes.get("layout"))
@@ -138,7 +135,7 @@ class _Layer:
         return parts[0] if len(parts) == 1 and parts[0] is not None else self._s.op("Concat", *parts, axis=axis)
 
 
-def _unroll(kind: type[Cell], site: "Site") -> list[Value | None]:
+def _unroll(kind: type[Cell], site: Site) -> list[Value | None]:
     return _Layer(site, kind).results()
 
 

@@ -5,14 +5,12 @@ first axis of 1, so the loop needs no reshaping. A state of None is zero, and wh
 """
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from partita.rewrites.rule_types import Value
-
-if TYPE_CHECKING:
-    from partita.rewrites.site import Site
+from partita.rewrites.site import Site
 
 Activation: TypeAlias = Callable[[Value], Value]
 State: TypeAlias = list[Value | None]
@@ -24,7 +22,7 @@ class Cell:
     activations: tuple[str, ...]
     states = 1
 
-    def __init__(self, site: "Site", direction: int, size: int, activations: Sequence[Activation]) -> None:
+    def __init__(self, site: Site, direction: int, size: int, activations: Sequence[Activation]) -> None:
         self._s, self._direction, self._size, self._activations = site, direction, size, activations
 
     def prepare(self, x: Value) -> list[Value]:

@@ -2,16 +2,13 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from partita.modelgraph.graph import Dimension, Node, Tensor
 from partita.rewrites.rule import built_in, has_constant
 from partita.rewrites.rule_types import NotCoveredError, Value
-
-if TYPE_CHECKING:
-    from partita.rewrites.site import Site
+from partita.rewrites.site import Site
 
 _TO_THE_END = 2**31 - 1
 
@@ -22,13 +19,13 @@ def _target(shape: Sequence[Dimension], copied: int) -> list[int] | None:
     return None if sizes.count(-1) > 1 or 0 in shape[copied:] else sizes
 
 
-def reshaped_like(s: "Site", value: Value, model: Tensor) -> Value:
+def reshaped_like(s: Site, value: Value, model: Tensor) -> Value:
     """`value` and `model` have the same first size."""
     sizes = _target(s.shape(model), 1)
     return s.op("Reshape", value, s.op("Shape", model)) if sizes is None else s.op("Reshape", value, shape=sizes)
 
 
-def _flatten(s: "Site") -> Value:
+def _flatten(s: Site) -> Value:
     shape, axis = s.shape(s.x), s.attributes["axis"]
     halves = (shape[:axis], shape[axis:])
     sizes = [int(np.prod(half)) if all(isinstance(size, int) for size in half) else None for half in halves]  # type: ignore[arg-type]
@@ -37,7 +34,7 @@ def _flatten(s: "Site") -> Value:
     return s.op("Reshape", s.x, shape=target)
 
 
-def _unit_axes(s: "Site", longer: Sequence[Dimension]) -> list[int]:
+def _unit_axes(s: Site, longer: Sequence[Dimension]) -> list[int]:
     axes = s.setting("axes", 1)
     if axes is None:
         s.require(all(isinstance(size, int) for size in longer), "its axes depend on sizes that are not fixed")
@@ -45,7 +42,7 @@ def _unit_axes(s: "Site", longer: Sequence[Dimension]) -> list[int]:
     return sorted({int(axis) % len(longer) for axis in np.ravel(axes)})
 
 
-def _by_reshape(s: "Site", longer: Tensor | None) -> Value:
+def _by_reshape(s: Site, longer: Tensor | None) -> Value:
     shape, axes = s.shape(s.results[0]), _unit_axes(s, s.shape(longer))
     sizes = _target(shape, min(axes, default=len(shape)))
     # Beside a size that is copied, and may be 0, -1 is ambiguous.
@@ -53,7 +50,7 @@ def _by_reshape(s: "Site", longer: Tensor | None) -> Value:
     return s.op("Reshape", s.x, shape=sizes)
 
 
-def _squeeze_by_transpose(s: "Site") -> Value:
+def _squeeze_by_transpose(s: Site) -> Value:
     """Reshape can drop the last axes whatever the other sizes are."""
     shape = s.shape(s.x)
     axes = _unit_axes(s, shape)
@@ -61,7 +58,7 @@ def _squeeze_by_transpose(s: "Site") -> Value:
     return s.op("Reshape", s.op("Transpose", s.x, perm=kept + axes), shape=[0] * len(kept))
 
 
-def _unsqueeze_by_transpose(s: "Site") -> Value:
+def _unsqueeze_by_transpose(s: Site) -> Value:
     shape = s.shape(s.results[0])
     axes = _unit_axes(s, shape)
     kept = [axis for axis in range(len(shape)) if axis not in axes]
@@ -69,7 +66,7 @@ def _unsqueeze_by_transpose(s: "Site") -> Value:
     return s.op("Transpose", longer, perm=np.argsort(kept + axes).tolist())
 
 
-def _split(s: "Site") -> list[Value | None]:
+def _split(s: Site) -> list[Value | None]:
     axis, count = s.attributes["axis"], len(s.results)
     sizes = s.setting("split", 1)
     if not sizes:
@@ -89,13 +86,13 @@ def _takes_one_index(node: Node) -> bool:
     return has_constant(1)(node) and any(tensor and tensor.shape in ((), (1,)) for tensor in node.operands[1:2])
 
 
-def _gather(s: "Site") -> Value:
+def _gather(s: Site) -> Value:
     index, axis = int(np.ravel(s.setting("indices", 1))[0]), s.attributes["axis"] % len(s.shape(s.x))
     row = s.op("Slice", s.x, starts=[index], ends=[index + 1 or _TO_THE_END], axes=[axis])
     return row if s.input(1).shape else s.op("Squeeze", row, axes=[axis])
 
 
-def _dropout(s: "Site") -> list[Value]:
+def _dropout(s: Site) -> list[Value]:
     is_training = s.setting("training_mode", 2) or not s.attributes.get("is_test", 1)
     s.require(not np.any(is_training), "it is in training mode")
     mask = s.results[1] if len(s.results) > 1 else None

@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 
 from benchmarks.rewrite_models import lstm_tagger, mobilenet_v3
@@ -8,7 +5,7 @@ from partita.api.options import Options
 from partita.api.request import PartitionRequest
 from partita.basics.progress import no_progress
 from partita.devices.devices_file import devices_from
-from partita.devices.presets import PRESET_NAMES
+from partita.devices.spec import PRESET_NAMES
 from partita.planning.inputs.instances import instances_of
 from partita.rewrites.choice.offers import Offers
 from partita.rewrites.choice.prospects import rewritable_nodes
@@ -41,11 +38,3 @@ def test_it_promises_nothing_that_the_device_cannot_do(tmp_path):
     assert forecast("Mul", "Add", "Tanh", "Clip") == {"a"}
     assert forecast("Mul", "Add", "Tanh", approximate=True) == {"b"}
     assert forecast("Mul", "Add", "Clip", static_shapes_only=True) == set()
-
-
-@pytest.mark.slow
-def test_the_forecast_and_the_id_need_no_onnx():
-    script = (
-        "import sys, partita.rewrites.choice.prospects, partita.rewrites.installed_rules; print('onnx' in sys.modules)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "False"

@@ -13,15 +13,7 @@ from onnx import ModelProto, TensorProto
 
 from partita.basics import text_files
 from partita.basics.errors import InputError, printable, quoted
-from partita.modelgraph.onnx_model.files import wire
-from partita.modelgraph.onnx_model.files.weight_store import (
-    LFS_POINTER,
-    WeightStore,
-    is_stored,
-    lfs_pointer,
-    tensors_in,
-    unreadable,
-)
+from partita.modelgraph.onnx_model.files import weight_store, wire
 
 MAX_TEXT_BYTES = 256 << 20
 
@@ -40,17 +32,17 @@ _OTHER_FORMATS = (
 )
 
 
-def load(path: Path, follow_links: bool) -> tuple[ModelProto, WeightStore]:
-    store = WeightStore(path, follow_links)
+def load(path: Path, follow_links: bool) -> tuple[ModelProto, weight_store.WeightStore]:
+    store = weight_store.WeightStore(path, follow_links)
     try:
         model = _parse(path)
     except OSError as error:
-        raise unreadable(path, error) from None
+        raise weight_store.unreadable(path, error) from None
     if not model.HasField("graph") or not model.opset_import or not model.ir_version:
         lacks = "graph" if not model.HasField("graph") else "opset_import" if model.ir_version else "ir_version"
         message = f"The model has no {lacks}. The file is truncated, or not ONNX: copy or export it again."
         raise InputError("not-onnx", message, "model")
-    for tensor in tensors_in(model):
+    for tensor in weight_store.tensors_in(model):
         store.adopt(tensor)
     return model, store
 
@@ -62,7 +54,9 @@ def save_copy(model: object, path: Path) -> None:
             f"The model should be a path, an onnx.ModelProto or a JSON graph's dict, not a {type(model).__name__}."
         )
         raise InputError("bad-model", message, "model")
-    if any(isinstance(tensor, TensorProto) and is_stored(tensor) for tensor in tensors_in(model)):
+    if any(
+        isinstance(tensor, TensorProto) and weight_store.is_stored(tensor) for tensor in weight_store.tensors_in(model)
+    ):
         message = "The model's external data is not loaded, and a ModelProto doesn't say where it is. Give its path."
         raise InputError("missing-external-data", message, "model")
     try:
@@ -80,8 +74,8 @@ def _parse(path: Path) -> ModelProto:
         head, size = file.read(512), file.seek(0, 2)
         if not head:
             raise _not_onnx(path, "it is empty")
-        if head.startswith(LFS_POINTER):
-            raise lfs_pointer("The model file")
+        if head.startswith(weight_store.LFS_POINTER):
+            raise weight_store.lfs_pointer("The model file")
         for offset, mark, what in _OTHER_FORMATS:
             if head.startswith(mark, offset) and head[0] != 8:
                 raise _not_onnx(path, f"it is {what}")

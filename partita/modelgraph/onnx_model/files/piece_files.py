@@ -15,15 +15,8 @@ from partita.basics.errors import InputError, quoted
 from partita.basics.progress import Progress
 from partita.basics.quantities import size
 from partita.modelgraph.model import Written
+from partita.modelgraph.onnx_model.files import wire
 from partita.modelgraph.onnx_model.files.weight_store import Extent, WeightStore, extent_of, is_stored, tensors_in
-from partita.modelgraph.onnx_model.files.wire import (
-    GRAPH_FIELD,
-    INITIALIZER_FIELD,
-    LARGE,
-    RAW_DATA_FIELD,
-    field_header,
-    refer,
-)
 
 LARGE_PIECE = 256 << 20
 """A piece with more bytes of weights keeps them in a data file, which onnxruntime maps and needn't parse."""
@@ -84,7 +77,7 @@ def _large_weights(model: ModelProto) -> Iterator[tuple[TensorProto, Part]]:
             continue
         if is_stored(tensor):
             yield tensor, extent_of(tensor)
-        elif len(data := tensor.raw_data) >= LARGE:
+        elif len(data := tensor.raw_data) >= wire.LARGE:
             yield tensor, data
 
 
@@ -121,17 +114,17 @@ def _parts(model: ModelProto, store: WeightStore, places: Mapping[Part, Extent])
         tensor = model.graph.initializer[position]
         if is_stored(tensor) and (extent := extent_of(tensor)) not in places:
             head = TensorProto(name=tensor.name, data_type=tensor.data_type, dims=tensor.dims).SerializeToString()
-            head += field_header(RAW_DATA_FIELD, extent.length)
-            initializers += [extent, field_header(INITIALIZER_FIELD, len(head) + extent.length) + head]
+            head += wire.field_header(wire.RAW_DATA_FIELD, extent.length)
+            initializers += [extent, wire.field_header(wire.INITIALIZER_FIELD, len(head) + extent.length) + head]
             del model.graph.initializer[position]
     for tensor, part in _large_weights(model):
         if part in places:
-            refer(tensor, *places[part])
+            wire.refer(tensor, *places[part])
         elif is_stored(tensor):
             store.embed(tensor)
     graph = model.graph.SerializeToString(deterministic=True)
     model.ClearField("graph")
-    header = field_header(GRAPH_FIELD, len(graph) + sum(map(_length, initializers)))
+    header = wire.field_header(wire.GRAPH_FIELD, len(graph) + sum(map(_length, initializers)))
     return [model.SerializeToString(deterministic=True), header, graph, *reversed(initializers)]
 
 
