@@ -23,8 +23,9 @@ def run_job(arguments: argparse.Namespace) -> int:
         keywords["on_trace"] = _remark
     if job == "report" and keywords["out"] == Path("-"):
         del keywords["out"]
+    function = getattr(partita, job)
     with shown_progress() as progress:
-        result = getattr(partita, job)(**keywords, progress=progress)
+        result = function(**keywords, progress=progress)
     text = _OWN_TEXTS.get(job, _text)(result, arguments)
     # Nothing may follow the arrays that `run` wrote there.
     print(text, end="", flush=True, file=sys.stderr if keywords.get("out") == Path("/dev/stdout") else sys.stdout)
