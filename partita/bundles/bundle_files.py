@@ -5,26 +5,16 @@ from pathlib import Path
 
 from partita.basics.progress import Progress
 from partita.bundles.problem_file import PROBLEM_FILE, dump_problem
-from partita.modelgraph.model import Piece
 from partita.planning.plan import Plan
 from partita.planning.planner import Planned
+from partita.planning.ports import pieces_of
 
 
 def write_files(planned: Planned, folder: Path, progress: Progress) -> Plan:
     """Write all but `plan.json`, and give the plan with what it must say of them."""
     progress("writing", None)
     problem, plan = planned.problem, planned.plan
-    pieces = [
-        Piece(
-            file=subgraph.file,
-            nodes=tuple(problem.nodes[node].name for node in nodes),
-            inputs=tuple(dict.fromkeys(subgraph.input_names)),
-            outputs=tuple(dict.fromkeys(subgraph.output_names)),
-            target=problem.instances[instance].device.target,
-        )
-        for subgraph, (instance, nodes) in zip(plan.subgraphs, planned.solution.layout, strict=True)
-        if subgraph.file
-    ]
+    pieces = pieces_of(problem, planned.solution.layout, plan)
     written = planned.model.write_pieces(pieces, folder, progress)
     record = dump_problem(problem)
     (folder / PROBLEM_FILE).write_bytes(record)

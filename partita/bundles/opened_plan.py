@@ -42,8 +42,9 @@ def open_plan(path: Path, field: str = "bundle") -> OpenedPlan:
 def _layout(plan: Plan, problem: Problem) -> Layout | None:
     """None unless the plan has each node once, where it may run, in an order that runs."""
     instances = {instance.name: index for index, instance in enumerate(problem.instances)}
-    # A unit is named after its operator's node. Its other members, which units may share, are skipped.
+    # A unit is named after its operator's node. Its other members, which units may share, are skipped, as copies are.
     shared = {member.name for node in problem.nodes for member in node.members if member.name != node.name}
+    shared.update(node.name for node in problem.graph.weight_nodes)
     done = [False] * len(problem.nodes)
     layout = []
     for subgraph in plan.subgraphs:

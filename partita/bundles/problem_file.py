@@ -15,6 +15,7 @@ from partita.planning.problem import Problem
 
 PROBLEM_FILE = "problem.json"
 FORMAT_VERSION = 1
+_NODE_LISTS = ("nodes", "weight_nodes")
 
 
 def dump_problem(problem: Problem) -> bytes:
@@ -29,12 +30,13 @@ def dump_problem(problem: Problem) -> bytes:
         return _stored(StoredNode, node, operands=operands, results=results, body=body, members=members)
 
     tensors = numbers(problem.graph.tensors.values())
+    nodes = {key: tuple(map(stored_node, getattr(problem.graph, key))) for key in _NODE_LISTS}
     document = {
         "format_version": FORMAT_VERSION,
         "devices": problem.devices.model_dump(mode="json", exclude_defaults=True),
         "options": problem.options.model_dump(mode="json", include=set(PlanOptions.model_fields)),
         "costs": [_stored(StoredCosts, cost) for cost in problem.costs],
-        "graph": _stored(StoredGraph, problem.graph, tensors=tensors, nodes=list(map(stored_node, problem.nodes))),
+        "graph": _stored(StoredGraph, problem.graph, tensors=tensors, **nodes),
         "tensors": [_stored(StoredTensor, tensor) for tensor in table],
     }
     return json.dumps(document, separators=(",", ":"), default=dict).encode()
@@ -64,7 +66,8 @@ def _graph_of(stored: StoredProblem) -> Graph:
         return Node(**vars(node) | converted)
 
     tensors = {table[number].name: table[number] for number in stored.graph.tensors}
-    converted: dict[str, Any] = {"nodes": tuple(map(node_of, stored.graph.nodes)), "tensors": tensors}
+    converted: dict[str, Any] = {key: tuple(map(node_of, getattr(stored.graph, key))) for key in _NODE_LISTS}
+    converted["tensors"] = tensors
     return Graph(**vars(stored.graph) | converted)
 
 

@@ -62,6 +62,7 @@ class StoredGraph(BaseModel):
     removed_nodes: dict[str, str] = {}
     metadata: dict[str, str] = {}
     warnings: tuple[str, ...] = ()
+    weight_nodes: tuple[StoredNode, ...] = ()
 
 
 class StoredCosts(BaseModel):

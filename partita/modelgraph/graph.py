@@ -21,7 +21,7 @@ class Tensor:
     """The shape that sizes and costs use: `shape`, under the graph's `assumed_dimensions`."""
     bytes: int = 0
     constant: bool = False
-    """A weight or a constant: never passed between subgraphs."""
+    """A weight, or what is computed from weights alone: never passed between subgraphs."""
     kind: Literal["tensor", "sequence", "optional", "map"] = "tensor"
     scale: float | tuple[float, ...] | None = None
     zero_point: int | tuple[int, ...] | None = None
@@ -104,6 +104,8 @@ class Graph:
     assumed_dimensions: Mapping[str, int] = field(default_factory=dict)
     """Sizes that had to be assumed: by dimension name, or as "tensor[axis]" where it has none."""
     removed_nodes: Mapping[str, str] = field(default_factory=dict)
-    """The user's nodes that no planning node stands for, and why: "constant", "folded", "unused", "inlined"."""
+    """The user's nodes that no planning node stands for, and why: "constant", "folded", "unused", "inlined"..."""
     metadata: Mapping[str, str] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    weight_nodes: tuple[Node, ...] = ()
+    """Those that depend on weights alone, in an order that runs. They aren't placed: their results are weights."""

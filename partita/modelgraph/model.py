@@ -46,7 +46,7 @@ class Piece:
 
     file: str
     nodes: tuple[str, ...]
-    """Planning nodes' names, in an order that runs."""
+    """Planning nodes and copies of weight nodes, in an order that runs. Other weight nodes are computed."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     target: Target

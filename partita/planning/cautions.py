@@ -2,23 +2,26 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from partita.basics.errors import listed, printable, quoted
 from partita.basics.quantities import counted, duration, size
 from partita.devices.spec import Device
 from partita.devices.support import Support
-from partita.modelgraph.graph import Graph
+from partita.modelgraph.graph import Graph, Node
 from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.limits.first_fit import weight_room, weights_of
 from partita.planning.limits.violations import violations
 from partita.planning.mismatches import mismatched_names
 from partita.planning.plan import MoveReason
+from partita.planning.ports import Ports, weights_of_piece
 from partita.planning.problem import Problem
 from partita.planning.simulation.simulator import Timing, simulate
 
 _Moves = Mapping[int, tuple[int, MoveReason]]
 _NOTICEABLY = 1.01
+_MUCH_LARGER = 3
+_NOTABLE_BYTES = 4096
 _BARRED_BY = {
     "rule": "the partition config sends all that it supports to the fallback",
     "pinned": "all that it supports is pinned elsewhere",
@@ -51,6 +54,42 @@ def cautions(
             f"This plan is predicted slower than the fallback alone: {duration(reached_ms)} against "
             f"{duration(alone_ms)}. The cost-based partitioner offloads only what pays."
         )
+
+
+def grown_weights(problem: Problem, layout: Layout, ports: Sequence[Ports]) -> Iterator[str]:
+    """For each device: the weights that are stored at several times the size of what they are computed from."""
+    graph = problem.graph
+    writers = {name: node for node in graph.weight_nodes for name in node.outputs}
+    stored: dict[str, dict[str, None]] = {}
+    for subgraph, own in zip(layout if writers else (), ports, strict=False):
+        names = problem.copies(subgraph.instance).stored(weights_of_piece(problem, subgraph, own))
+        stored.setdefault(problem.instances[subgraph.instance].device.name, {}).update(dict.fromkeys(names))
+    for device, held in stored.items():
+        grown = {name: found for name in held if (found := _small_sources(graph, writers, name)) is not None}
+        if grown:
+            sources = set[str]().union(*grown.values())
+            before, after = (sum(graph.tensors[name].bytes for name in names) for names in (sources, grown))
+            ops = dict.fromkeys(writers[name].op for name in grown)
+            yield (
+                f"{printable(device)} stores {counted(len(grown), 'computed weight')} ({listed(list(grown), 3)}) in "
+                f"{size(after)}, much larger than the {size(before)} of the sources. That is because it doesn't take "
+                f"their {listed(list(ops), 3)} nodes, or needs those inputs to be constant."
+            )
+
+
+def _small_sources(graph: Graph, writers: Mapping[str, Node], weight: str) -> set[str] | None:
+    """The stored weights that `weight` is computed from, if they are much smaller than it."""
+    room = graph.tensors[weight].bytes
+    seen, pending = {weight}, [weight]
+    if weight not in writers or room < _NOTABLE_BYTES:
+        return None
+    while pending and room >= 0:
+        if (name := pending.pop()) in writers:
+            pending += (new := set(writers[name].weights) - seen)
+            seen |= new
+        else:
+            room -= _MUCH_LARGER * graph.tensors[name].bytes
+    return seen - writers.keys() if room >= 0 else None
 
 
 def fallback_alone(problem: Problem) -> Timing | None:

@@ -11,6 +11,8 @@ if TYPE_CHECKING:
     from networkx import DiGraph
 
 FORMAT_VERSION = 1
+PRICING_VERSION = 1
+"""Raise it with each change that gives the same placement another predicted time."""
 
 MoveReason = Literal["group", "out-of-memory", "below-minimum-size", "too-many-subgraphs"]
 
@@ -25,6 +27,8 @@ class PlannedSubgraph(Record):
     """Each node's operator."""
     contexts: list[str] = []
     """On the fallback: a short hash of each node's neighbourhood, by which a baseline knows it under another name."""
+    weight_nodes: list[str] = []
+    """Those of `nodes` that only compute weights. They are copies, which other subgraphs may have too."""
     input_names: list[str]
     input_indexes: list[int]
     """-i-1 is model input i. From 0 up: a tensor passed between subgraphs."""
@@ -83,6 +87,8 @@ class Predicted(Record):
     """No valid plan's objective is below it."""
     fallback_alone_ms: float | None = None
     """The objective with the model, before any rewrite, on one fallback instance. Null where that can't run it."""
+    pricing_version: int = 0
+    """Times can be compared only between plans with the same one. It is 0 in a plan that doesn't record it."""
 
 
 class Assumptions(Record):

@@ -5,10 +5,19 @@ from collections import Counter
 from collections.abc import Mapping
 
 from partita.modelgraph.graph import Member
-from partita.planning.cautions import cautions
+from partita.planning.cautions import cautions, grown_weights
 from partita.planning.layout import Layout, Subgraph
-from partita.planning.plan import Assumptions, Move, MoveReason, Plan, PlannedInstance, PlannedSubgraph, Predicted
-from partita.planning.ports import Ports, wire
+from partita.planning.plan import (
+    PRICING_VERSION,
+    Assumptions,
+    Move,
+    MoveReason,
+    Plan,
+    PlannedInstance,
+    PlannedSubgraph,
+    Predicted,
+)
+from partita.planning.ports import Ports, weights_of_piece, wire
 from partita.planning.problem import Problem
 from partita.planning.simulation.in_flight import requests_in_flight
 from partita.planning.simulation.memory import plan_memory, weight_bytes
@@ -61,6 +70,7 @@ def describe(
             period_ms=timing.period_ms,
             lower_bound_ms=bound_ms,
             fallback_alone_ms=alone_ms,
+            pricing_version=PRICING_VERSION,
         ),
         in_flight=in_flight,
         assumptions=Assumptions(
@@ -75,6 +85,7 @@ def describe(
             *graph.warnings,
             *dict.fromkeys(warning for cost in problem.costs for warning in cost.warnings),
             *problem.warnings,
+            *grown_weights(problem, layout, ports),
             *cautions(problem, layout, moves, reached, alone_ms),
         ],
     )
@@ -84,10 +95,12 @@ def _subgraph(
     problem: Problem, position: int, subgraph: Subgraph, ports: Ports, step: TimedSubgraph
 ) -> PlannedSubgraph:
     nodes = [problem.nodes[node] for node in subgraph.nodes]
+    copies = problem.copies(subgraph.instance).nodes_for(weights_of_piece(problem, subgraph, ports))
     # Two quantized units may share a DequantizeLinear.
-    ops = {member.name: member.op for node in nodes for member in node.members or (Member(node.name, node.op),)}
+    ops = {each.name: each.op for node in copies + nodes for each in node.members or (Member(node.name, node.op),)}
     contexts = {}
     if problem.instances[subgraph.instance].is_fallback:
+        contexts = {node.name: "" for node in copies}
         for index, node in zip(subgraph.nodes, nodes, strict=True):
             names = [member.name for member in node.members] or [node.name]
             contexts.update(dict.fromkeys(names, _context(problem, index)))
@@ -97,6 +110,7 @@ def _subgraph(
         nodes=list(ops),
         ops=list(ops.values()),
         contexts=list(contexts.values()),
+        weight_nodes=[node.name for node in copies],
         input_names=[name for name, _ in ports.inputs],
         input_indexes=[index for _, index in ports.inputs],
         output_names=[name for name, _ in ports.outputs],

@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from partita.modelgraph.graph import Tensor
+from partita.modelgraph.model import Piece
 from partita.planning.inputs.topology import NO_WRITER
-from partita.planning.layout import Layout, homes_of
-from partita.planning.plan import PlannedTensor
+from partita.planning.layout import Layout, Subgraph, homes_of
+from partita.planning.plan import Plan, PlannedTensor
 from partita.planning.problem import Problem
 
 
@@ -54,6 +55,27 @@ def wire(problem: Problem, layout: Layout) -> tuple[list[Ports], list[PlannedTen
         for reader in entry.readers:
             ports[reader].inputs.append((entry.name, entry.index))
     return ports, table
+
+
+def weights_of_piece(problem: Problem, subgraph: Subgraph, ports: Ports) -> list[str]:
+    """Those that its nodes read, and those that it hands out as the model's outputs."""
+    handed_out = (name for name, _ in ports.outputs if problem.graph.tensors[name].constant)
+    return [*(name for node in subgraph.nodes for name in problem.nodes[node].weights), *handed_out]
+
+
+def pieces_of(problem: Problem, layout: Layout, plan: Plan) -> list[Piece]:
+    """The files that `plan`, which was made from `layout`, needs."""
+    return [
+        Piece(
+            file=subgraph.file,
+            nodes=(*subgraph.weight_nodes, *(problem.nodes[node].name for node in nodes)),
+            inputs=tuple(dict.fromkeys(subgraph.input_names)),
+            outputs=tuple(dict.fromkeys(subgraph.output_names)),
+            target=problem.instances[instance].device.target,
+        )
+        for subgraph, (instance, nodes) in zip(plan.subgraphs, layout, strict=True)
+        if subgraph.file
+    ]
 
 
 def _carrier(problem: Problem, layout: Layout) -> int:

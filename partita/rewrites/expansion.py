@@ -58,14 +58,16 @@ def flattened(excerpt: Excerpt, model: OnnxModel) -> tuple[tuple[NodeProto, ...]
     """The nodes and new weights of a rewritten excerpt. A weight is named for its content."""
     graph = model.graph
     weights, names = {}, {}
-    for name in dict.fromkeys([*(name for node in graph.nodes for name in node.weights), *graph.outputs]):
-        if graph.tensors[name].constant and name not in excerpt.inputs:
+    every = (*graph.weight_nodes, *graph.nodes)
+    given = {*excerpt.inputs, *(name for node in graph.weight_nodes for name in node.outputs)}
+    for name in dict.fromkeys([*(name for node in every for name in node.weights), *graph.outputs]):
+        if graph.tensors[name].constant and name not in given:
             if (value := model.value_of(name)) is None:
                 raise NotCoveredError("its body has a sparse weight")
             weight = numpy_helper.from_array(value)
             weight.name = names[name] = f"constant_{hashlib.sha256(weight.SerializeToString()).hexdigest()[:20]}"
             weights[weight.name] = weight
-    members = dict.fromkeys(each.name for node in graph.nodes for each in node.members or (node,))
+    members = dict.fromkeys(each.name for node in every for each in node.members or (node,))
     nodes = [renamed(model.node_proto(name), names) for name in members]
     nodes += [helper.make_node("Identity", [names[name]], [name]) for name in graph.outputs if name in names]
     for node in nodes:

@@ -159,7 +159,10 @@ def _built(build: Callable[[Site], object], excerpt: Excerpt) -> Replacement:
 
 
 def _value_of(excerpt: Excerpt, model: OnnxModel, name: str) -> Array | None:
-    return excerpt.value_of(name) if name in excerpt.inputs else model.value_of(name)
+    if name in excerpt.inputs:
+        return excerpt.value_of(name)
+    # The excerpt's large weights have no values in `model`, so nothing can be computed from them there.
+    return None if any(name in node.outputs for node in model.graph.weight_nodes) else model.value_of(name)
 
 
 def _needs(node: Node, why: str) -> NotCoveredError:

@@ -4,13 +4,13 @@ import difflib
 from collections import Counter
 from typing import NamedTuple
 
-from partita.planning.plan import Plan
+from partita.planning.plan import Plan, PlannedSubgraph
 
 # Aligning takes quadratic time at worst.
 _LONGEST_ALIGNED = 2000
 
 
-class _Fallen(NamedTuple):
+class PlacedNode(NamedTuple):
     name: str
     op: str
     context: str
@@ -33,17 +33,19 @@ def added_fallback_nodes(old: Plan, new: Plan, factor: float) -> dict[str, str]:
     return blamed
 
 
-def _fallen(plan: Plan) -> list[_Fallen]:
+def placed_nodes(subgraph: PlannedSubgraph) -> list[PlacedNode]:
+    """Without the copies that compute its weights, which only follow their readers."""
+    copies = set(subgraph.weight_nodes)
+    nodes = map(PlacedNode, subgraph.nodes, subgraph.ops, subgraph.contexts or subgraph.ops)
+    return [node for node in nodes if node.name not in copies]
+
+
+def _fallen(plan: Plan) -> list[PlacedNode]:
     fallbacks = {instance.name for instance in plan.instances if instance.fallback}
-    return [
-        _Fallen(*node)
-        for subgraph in plan.subgraphs
-        if subgraph.device in fallbacks
-        for node in zip(subgraph.nodes, subgraph.ops, subgraph.contexts or subgraph.ops, strict=False)
-    ]
+    return [node for subgraph in plan.subgraphs if subgraph.device in fallbacks for node in placed_nodes(subgraph)]
 
 
-def _unmatched(before: list[_Fallen], after: list[_Fallen]) -> tuple[list[_Fallen], list[_Fallen]]:
+def _unmatched(before: list[PlacedNode], after: list[PlacedNode]) -> tuple[list[PlacedNode], list[PlacedNode]]:
     """The nodes of each list that have no counterpart, by context and then by position, in the other."""
     for _ in range(2):
         pairs = zip(before, after, strict=False)

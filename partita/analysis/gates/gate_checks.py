@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from partita.analysis.gates.baseline import added_fallback_nodes
+from partita.analysis.gates.baseline import added_fallback_nodes, placed_nodes
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
 from partita.basics.quantities import counted, duration
 from partita.planning.plan import Plan
@@ -99,7 +99,7 @@ def _required_device(plan: Plan, gates: Gates) -> GateResult:
         name: op
         for subgraph in plan.subgraphs
         if subgraph.device not in wanted
-        for name, op in zip(subgraph.nodes, subgraph.ops, strict=True)
+        for name, op, _ in placed_nodes(subgraph)
         if not is_allowed(name, op)
     }
     where = printable(" or ".join(gates.require_device))
@@ -129,6 +129,14 @@ def _against_baseline(plan: Plan, baseline: Plan, factor: float) -> Iterator[Gat
     yield GateResult(gate="baseline-subgraphs", passed=_within(now, before * factor), message=message)
     name = "latency" if plan.objective == "latency" else "period"
     new_ms, old_ms = (getattr(each.predicted, f"{name}_ms") for each in (plan, baseline))
+    if plan.predicted.pricing_version != baseline.predicted.pricing_version:
+        message = (
+            f"The baseline is from a release of Partita that priced plans otherwise, so its {name} "
+            f"({duration(old_ms)}) was not compared with this plan's ({duration(new_ms)}). The counts of fallback "
+            "nodes and subgraphs were. Save this plan as the baseline to compare times again."
+        )
+        yield GateResult(gate="baseline-time", passed=True, message=message)
+        return
     growth = f" ({new_ms / old_ms - 1:+.2%})" if old_ms else ""
     message = f"The predicted {name} is {duration(new_ms)}; the baseline's is {duration(old_ms)}{growth}.{slack}"
     yield GateResult(gate="baseline-time", passed=_within(new_ms, old_ms * factor), message=message)

@@ -1,5 +1,6 @@
 """An ONNX model, ready to be planned, rewritten and cut."""
 
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,7 +14,7 @@ from partita.basics.progress import Progress
 from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.model import Piece, ReadOptions, Written
 from partita.modelgraph.onnx_model.diagnoses import reading_warnings
-from partita.modelgraph.onnx_model.files.piece_files import write_models
+from partita.modelgraph.onnx_model.files.piece_files import check_space, write_models
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore
 from partita.modelgraph.onnx_model.op_schemas import standard_operators
 from partita.modelgraph.onnx_model.opsets.converter import Converter
@@ -29,6 +30,9 @@ from partita.modelgraph.onnx_model.shapes.inference import Inference
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.simplifier import simplify, without_unused
+from partita.modelgraph.onnx_model.weights.quantized_layouts import dequantized_last
+from partita.modelgraph.onnx_model.weights.weight_steps import mark_weights
+from partita.modelgraph.onnx_model.weights.weight_values import WeightValues
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,9 +53,12 @@ class Context:
 class OnnxModel:
     def __init__(self, program: Program, context: Context) -> None:
         self._context = context
-        self._program, self._truth = context.simplify(program)
+        simplified, self._truth = context.simplify(program)
+        self._weight_steps = mark_weights(self._truth)
+        self._program = dequantized_last(simplified, self._truth, self._weight_steps)
+        self._values = self._weight_values()
         self._steps = {step.name: step for step in self._program.main.steps}
-        self._quantization = Quantization(self._program, self._truth.facts)
+        self._quantization = Quantization(self._program, self._truth.facts, self.value_of)
         self._converters = {t.key: Converter(self._program, self._truth, t) for t in context.options.targets}
         self._declarations = Declarations(program.source, self._truth)
         self.graph = self._planning_graph()
@@ -71,8 +78,19 @@ class OnnxModel:
 
     def write_pieces(self, pieces: Sequence[Piece], folder: Path, progress: Progress) -> Written:
         names = Names(self._tensor_names) if self._quantization.units else Names(())
-        models = {piece.file: self._build(piece, names) for piece in pieces}
-        return write_models(models, self._program.store, folder, progress)
+        wanted = [self._to_compute(piece) for piece in pieces]
+        every = set[str]().union(*wanted)
+        check_space(folder, sum(self.graph.tensors[name].bytes for name in every))
+        values, computed = self._weight_values(), {}
+        with tempfile.TemporaryFile(dir=folder) as scratch:
+            for name, tensor in values.tensors(every, scratch):
+                progress("writing", None)
+                computed[name] = tensor
+            models = {
+                piece.file: self._build(piece, names, {name: computed[name] for name in own})
+                for piece, own in zip(pieces, wanted, strict=True)
+            }
+            return write_models(models, self._program.store, values.chunks, folder, progress)
 
     @property
     def opsets(self) -> Mapping[str, int]:
@@ -100,7 +118,9 @@ class OnnxModel:
         return to_type(self._truth.facts[tensor])
 
     def value_of(self, tensor: str) -> NDArray[Any] | None:
-        """A dense constant's value, read from the disk if need be, or one that inference found."""
+        """A dense weight's value, read from the disk or computed if need be, or one that inference found."""
+        if tensor in self._values:
+            return None if self._truth.facts[tensor].container else self._values.array(tensor)
         value = self._truth.facts[tensor].numbers
         return self._program.value_of(tensor) if value is None else value
 
@@ -116,7 +136,18 @@ class OnnxModel:
         unit = self._quantization.units.get(name)
         return unit.steps if unit else (self._steps[name],)
 
-    def _build(self, piece: Piece, names: Names) -> ModelProto:
+    def _weight_values(self) -> WeightValues:
+        steps = filter(self._weight_steps.__contains__, self._program.main.steps)
+        return WeightValues(self._program, self._truth.facts, steps)
+
+    def _to_compute(self, piece: Piece) -> set[str]:
+        """The computed weights that the piece reads, and has no copy of a node for."""
+        nodes = [self._quantization.units.get(name) or self._steps[name] for name in piece.nodes]
+        read = {*piece.outputs, *(name for node in nodes for name in node.reads)}
+        made = {name for node in piece.nodes for name in self._steps[node].outputs}
+        return {name for name in read - made if name in self._values}
+
+    def _build(self, piece: Piece, names: Names, computed: Mapping[str, Constant]) -> ModelProto:
         steps = [step for name in piece.nodes for step in self._members(name)]
         facts, extra = self._declarations.for_piece(steps), dict[str, Constant]()
         if piece.target.opset or piece.target.max_ir_version:
@@ -124,9 +155,10 @@ class OnnxModel:
                 self._converters[piece.target.key] = Converter(self._program, self._truth, piece.target)
             steps, extra = self._converters[piece.target.key].converted(steps)
         if self._quantization.units:
-            steps, renames = without_repeats(steps, frozenset(piece.inputs), names)
+            units = filter(None, map(self._quantization.units.get, piece.nodes))
+            steps, renames = without_repeats(steps, units, {*piece.inputs, *computed}, names)
             facts = {**facts, **{new: facts[old] for old, new in renames.items()}} if renames else facts
-        model = build_piece(self._program, facts, piece, steps, extra)
+        model = build_piece(self._program, facts, piece, steps, {**extra, **computed})
         if piece.target.declare_shapes and any(step.bodies for step in steps):
             declare_bodies(model.graph, self._truth)
         return model
@@ -136,9 +168,14 @@ class OnnxModel:
         assumed, dimensions = assume(program, self._truth, context.options.max_nodes, context.schemas)
         describer = Describer(self._truth, assumed)
         self._quantization.annotate(describer)
-        nodes = tuple(self._node(step, describer) for step in self._quantization.planned)
+        planned = {step: self._node(step, describer) for step in self._quantization.planned}
+        nodes = tuple(node for step, node in planned.items() if step not in self._weight_steps)
+        weight_nodes = tuple(node for step, node in planned.items() if step in self._weight_steps)
         ends = {name: describer.tensor(name) for name in (*main.inputs, *main.outputs)}
         present = {name for step in main.steps for name in step.origins}
+        removed = {name: why for name, why in program.removed.items() if name not in present}
+        placed = {name for node in nodes for name in node.user_names} if weight_nodes else set()
+        unplaced = (name for node in weight_nodes for name in node.user_names if name not in placed)
         return Graph(
             nodes=nodes,
             tensors=describer.tensors | ends,
@@ -150,9 +187,10 @@ class OnnxModel:
             frozen_inputs=program.frozen_inputs,
             fixed_values=dict(context.options.values),
             assumed_dimensions=dimensions,
-            removed_nodes={name: why for name, why in program.removed.items() if name not in present},
+            removed_nodes=removed | dict.fromkeys(unplaced, "computed from weights"),
             metadata={as_text(entry.key): as_text(entry.value) for entry in program.source.metadata_props},
             warnings=reading_warnings(nodes, self.failures),
+            weight_nodes=weight_nodes,
         )
 
     def _node(self, step: Step, describer: Describer) -> Node:

@@ -9,7 +9,7 @@ from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE, data_positions
 from partita.modelgraph.onnx_model.planning_graph import Describer
 from partita.modelgraph.onnx_model.program import Names, Program, Step, read_step
-from partita.modelgraph.onnx_model.shapes.facts import Fact
+from partita.modelgraph.onnx_model.shapes.facts import Array, Fact
 from partita.modelgraph.onnx_model.simplifier import renamed
 from partita.modelgraph.onnx_model.work import accessed_bytes
 
@@ -23,7 +23,7 @@ _MAX_SCALES = 1 << 16
 class Unit:
     inner: Step
     before: tuple[Step, ...]
-    """Each DequantizeLinear, after any QuantizeLinear of a float weight. Other units may have them too."""
+    """Each DequantizeLinear. Other units may have them too."""
     after: tuple[Step, ...]
     """Any Relu or Clip, then each QuantizeLinear."""
 
@@ -31,11 +31,18 @@ class Unit:
     def steps(self) -> tuple[Step, ...]:
         return (*self.before, self.inner, *self.after)
 
+    @property
+    def reads(self) -> tuple[str, ...]:
+        """From outside it."""
+        made = {name for step in self.steps for name in step.outputs}
+        return tuple(dict.fromkeys(name for step in self.steps for name in step.reads if name not in made))
+
 
 class Quantization:
     """A program's units, and the steps that remain to be planned beside them."""
 
-    def __init__(self, program: Program, facts: Mapping[str, Fact]) -> None:
+    def __init__(self, program: Program, facts: Mapping[str, Fact], value_of: Callable[[str], Array | None]) -> None:
+        self._value_of = value_of
         self._program = program
         self._facts = facts
         self.units: dict[str, Unit] = {}
@@ -57,16 +64,14 @@ class Quantization:
         return is_whole and all(self._facts[name].constant for name in step.inputs[1:] if name)
 
     def _unit(self, step: Step) -> Unit | None:
-        if step.bodies or step.op in QUANTIZE + DEQUANTIZE:
+        is_weight = all(self._facts[name].constant for name in step.outputs if name)
+        if step.bodies or step.op in QUANTIZE + DEQUANTIZE or is_weight:
             return None
         data = data_positions(step, self._program.opsets)
         before: dict[Step, None] = {}
         for position, name in enumerate(step.inputs):
             if (source := self._writer(name, DEQUANTIZE)) is not None:
-                weight = self._writer(source.inputs[0], QUANTIZE)
-                before |= dict.fromkeys(
-                    [weight, source] if weight and self._facts[weight.inputs[0]].constant else [source]
-                )
+                before[source] = None
             elif name and self._facts[name].dtype in FLOATS:
                 is_setting = (data is not None and position not in data) or (position == 2 and step.op in _TAKE_A_BIAS)
                 if not (is_setting and self._facts[name].constant):
@@ -99,7 +104,7 @@ class Quantization:
         needed, kept = set(self._outputs), []
         for step in reversed(steps):
             if unit := self.units.get(step.name):
-                needed.update(_outside_reads(unit))
+                needed.update(unit.reads)
                 kept.append(step)
             elif step not in absorbed and not needed.isdisjoint(step.outputs):
                 needed.update(step.reads)
@@ -122,24 +127,17 @@ class Quantization:
         shape = self._facts[name].static_shape
         if shape is None or len(shape) > 1 or sum(shape) > _MAX_SCALES:
             return None
-        array = self._program.value_of(name)
+        array = self._value_of(name)
         if array is None or array.dtype.kind in "OcU" or not (abs(array.astype(float)) < float("inf")).all():
             return None
         values = tuple(map(convert, array.astype(float).ravel()))
         return values[0] if len(values) == 1 else values
 
 
-def _outside_reads(unit: Unit) -> list[str]:
-    made = {name for step in unit.steps for name in step.outputs}
-    return list(dict.fromkeys(name for step in unit.steps for name in step.reads if name not in made))
-
-
 def unit_node(unit: Unit, describer: Describer) -> Node:
     """The inner operator, as if it read and wrote the integer tensors itself."""
     node = describer.node(unit.inner)
-    weights = {step.outputs[0] for step in unit.before if step.op in QUANTIZE}
-    through = {step.outputs[0]: describer.tensor(step.inputs[0]) for step in unit.before if step.op in DEQUANTIZE}
-    through = {name: replace(t, constant=True) if t.name in weights else t for name, t in through.items()}
+    through = {step.outputs[0]: describer.tensor(step.inputs[0]) for step in unit.before}
     for step in reversed(unit.after):
         through[step.inputs[0]] = through.get(step.outputs[0]) or describer.tensor(step.outputs[0])
     made = (*node.outputs, *(step.outputs[0] for step in unit.after))
@@ -148,7 +146,7 @@ def unit_node(unit: Unit, describer: Describer) -> Node:
         return tuple(tensor and through.get(tensor.name, tensor) for tensor in tensors)
 
     operands, results = integers(node.operands), integers(node.results)
-    reads = [describer.tensor(name) for name in _outside_reads(unit)]
+    reads = [describer.tensor(name) for name in unit.reads]
     float_bias = node.op in _TAKE_A_BIAS and len(operands) > 2 and operands[2] == node.operands[2]
     return replace(
         node,
@@ -164,16 +162,18 @@ def unit_node(unit: Unit, describer: Describer) -> Node:
     )
 
 
-def without_repeats(steps: Iterable[Step], inputs: Collection[str], names: Names) -> tuple[list[Step], dict[str, str]]:
+def without_repeats(
+    steps: Iterable[Step], units: Iterable[Unit], given: Collection[str], names: Names
+) -> tuple[list[Step], dict[str, str]]:
     """A piece's steps, with those that units share written once, and the tensors that had to be renamed.
 
-    A piece can get a float tensor from elsewhere, and also hold a unit that dequantizes the same tensor itself.
-    Later readers then get the piece's own copy, which has the same values.
+    A piece can be `given` a float tensor, as an input or a weight, and also hold a unit that dequantizes the same
+    tensor itself. The unit's own copy then gets another name.
     """
+    members = {step.name: step for unit in units for step in unit.steps}
+    renames = {name: names.fresh(name) for step in members.values() for name in step.outputs if name in given}
     unique = list({step.name: step for step in steps}.values())
-    renames: dict[str, str] = {}
-    for position, step in enumerate(unique):
-        renames |= {name: names.fresh(name) for name in step.outputs if name in inputs}
-        if renames and not renames.keys().isdisjoint((*step.reads, *step.outputs)):
+    for position, step in enumerate(unique if renames else ()):
+        if step.name in members and not renames.keys().isdisjoint((*step.reads, *step.outputs)):
             unique[position] = read_step(renamed(step.proto, renames), step.name)
     return unique, renames

@@ -1,7 +1,7 @@
 """Which instances may run each node: support first, then rules, pins, groups and last resorts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from partita.basics.errors import NoPlanError, listed, printable, quoted
@@ -30,16 +30,23 @@ class Candidates:
     allowed: list[tuple[int, ...]]
     restrictions: dict[int, list[Restriction]]
     warnings: list[str]
+    barred_copies: dict[str, frozenset[int]]
+    """By weight node: the instances that a rule or a pin keeps its copies off."""
 
 
 def find_candidates(
     graph: Graph, topology: Topology, instances: Sequence[Instance], options: PlanOptions
 ) -> Candidates:
-    forced, rule_warnings = apply_rules(graph, options.partition_config)
-    pins, pin_warnings = apply_pins(graph, instances, options.pin)
-    found = Candidates(_supporting(graph, instances), {}, rule_warnings + pin_warnings)
+    whole = replace(graph, nodes=graph.nodes + graph.weight_nodes)
+    forced, rule_warnings = apply_rules(whole, options.partition_config)
+    pins, pin_warnings = apply_pins(whole, instances, options.pin)
+    found = Candidates(_supporting(graph, instances), {}, rule_warnings + pin_warnings, {})
 
     def restrict(node: int, keep: frozenset[int], kind: RestrictionKind, detail: str) -> None:
+        if node >= len(graph.nodes):
+            name, others = whole.nodes[node].name, frozenset(range(len(instances))) - keep
+            found.barred_copies[name] = others.union(found.barred_copies.get(name, ()))
+            return
         before = found.allowed[node]
         if keep.issuperset(before):
             return

@@ -1,6 +1,6 @@
 """A problem in the form that the algorithms work on: nodes, tensors and instances are integer indexes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Self
 
@@ -12,6 +12,7 @@ from partita.planning.inputs.candidates import find_candidates
 from partita.planning.inputs.instances import instances_of
 from partita.planning.inputs.plan_options import Objective, PlanOptions
 from partita.planning.inputs.topology import Topology
+from partita.planning.inputs.weight_copies import WeightCopies
 
 
 class IndexedProblem:
@@ -37,6 +38,10 @@ class IndexedProblem:
         self.allowed = found.allowed
         self.restrictions = found.restrictions
         self.warnings = found.warnings
+        self._barred_copies = found.barred_copies
+        self._copies: dict[int, WeightCopies] = {}
+        if graph.weight_nodes:
+            self.topology = self.topology.holding(graph, list(map(self._limited_weights, range(len(graph.nodes)))))
 
     @property
     def nodes(self) -> Sequence[Node]:
@@ -55,6 +60,36 @@ class IndexedProblem:
     @cached_property
     def node_index(self) -> dict[str, int]:
         return {node.name: position for position, node in enumerate(self.nodes)}
+
+    def copies(self, instance: int) -> WeightCopies:
+        """How the instance's pieces get the weights that the model computes."""
+        index = self.instances[instance].device_index
+        if index not in self._copies:
+            own = {at for at, each in enumerate(self.instances) if each.device_index == index}
+            pairs = zip(self.nodes if self.graph.weight_nodes else (), self.allowed, strict=False)
+            readers = [node for node, allowed in pairs if node.weights and not own.isdisjoint(allowed)]
+            barred = {name for name, instances in self._barred_copies.items() if own <= instances}
+            self._copies[index] = WeightCopies(self.graph, self.instances[instance].device, readers, barred)
+        return self._copies[index]
+
+    def held_bytes(self, instance: int, nodes: Sequence[int]) -> int:
+        """The weights that the instance stores for these nodes, each once."""
+        if self.graph.weight_nodes and not self._is_limited(instance):
+            stored = self.copies(instance).stored({name for node in nodes for name in self.nodes[node].weights})
+            own = sum(self.nodes[node].weight_bytes for node in nodes)
+            return own + sum(self.graph.tensors[name].bytes for name in stored)
+        weights = {weight for node in nodes for weight in self.topology.weights[node]}
+        return sum([self.topology.weight_bytes[weight] for weight in weights])
+
+    def _is_limited(self, instance: int) -> bool:
+        device = self.instances[instance].device
+        return device.max_weight_bytes is not None or device.max_memory_bytes is not None
+
+    def _limited_weights(self, node: int) -> Iterable[str]:
+        """What counts against limits. Searches need one answer for all devices, so each form that one stores counts."""
+        weights = self.nodes[node].weights
+        limited = {self.copies(instance): None for instance in self.allowed[node] if self._is_limited(instance)}
+        return dict.fromkeys(name for copies in limited for name in copies.stored(weights)) or weights
 
     def with_devices(self, devices: DeviceList) -> Self:
         """The same problem on devices that differ in support, limits or count, but not in cost."""

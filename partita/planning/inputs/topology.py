@@ -1,6 +1,7 @@
 """A planning graph's connections as integer indexes, for the hot loops."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from partita.modelgraph.graph import Graph
 
@@ -63,7 +64,7 @@ class Topology:
             successors.append([])
         names = list(index)
         outputs = dict.fromkeys(graph.outputs)
-        weights, weight_bytes = _number_weights(graph)
+        weights, weight_bytes = _number_weights(graph, [node.weights for node in graph.nodes])
         return cls(
             tensor_names=names,
             tensor_bytes=[graph.tensors[name].bytes for name in names],
@@ -81,12 +82,17 @@ class Topology:
             constant_outputs=[name for name in outputs if name not in index],
         )
 
+    def holding(self, graph: Graph, names: Sequence[Iterable[str]]) -> "Topology":
+        """The same connections, with these weights for each node."""
+        weights, weight_bytes = _number_weights(graph, names)
+        return replace(self, weights=weights, weight_bytes=weight_bytes)
 
-def _number_weights(graph: Graph) -> tuple[list[list[int]], list[int]]:
+
+def _number_weights(graph: Graph, names: Sequence[Iterable[str]]) -> tuple[list[list[int]], list[int]]:
     index: dict[str, int] = {}
     by_node: list[list[int]] = [[] for _ in graph.nodes]
-    for node, weights in zip(graph.nodes, by_node, strict=True):
-        for name in node.weights:
+    for own, weights in zip(names, by_node, strict=True):
+        for name in own:
             weights.append(index.setdefault(name, len(index)))
     sizes = [graph.tensors[name].bytes for name in index]
     for node, weights in zip(graph.nodes, by_node, strict=True):

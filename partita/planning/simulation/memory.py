@@ -24,11 +24,10 @@ class Memory:
 
 def weight_bytes(problem: IndexedProblem, layout: Layout) -> list[int]:
     """By instance: each weight once."""
-    topology = problem.topology
-    held: list[set[int]] = [set() for _ in problem.instances]
+    held: list[list[int]] = [[] for _ in problem.instances]
     for instance, nodes in layout:
-        held[instance].update([weight for node in nodes for weight in topology.weights[node]])
-    return [sum([topology.weight_bytes[weight] for weight in weights]) for weights in held]
+        held[instance] += nodes
+    return [problem.held_bytes(instance, nodes) for instance, nodes in enumerate(held)]
 
 
 def plan_memory(problem: IndexedProblem, layout: Layout, timing: Timing, in_flight: int) -> Memory:
@@ -51,8 +50,10 @@ def plan_memory(problem: IndexedProblem, layout: Layout, timing: Timing, in_flig
     loaded = [0] * len(problem.instances)
     for position, (instance, nodes) in enumerate(layout):
         resting[instance] = max(resting[instance], live[instance][slots.begin[position] - 1])
-        weights = {weight for node in nodes for weight in topology.weights[node]}
-        loaded[instance] += sum([topology.weight_bytes[weight] for weight in weights])
+        loaded[instance] += problem.held_bytes(instance, nodes)
+        # A weight that the piece makes, as by dequantizing, is live while its reader runs.
+        for node in nodes if problem.graph.weight_nodes else ():
+            live[instance][slots.of_node[node]] += problem.copies(instance).made_bytes(problem.nodes[node].weights)
     others = [(in_flight - 1) * size for size in resting]
     instance_of = [layout[position].instance for position in slots.home]
     return Memory(

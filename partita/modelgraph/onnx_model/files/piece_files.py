@@ -3,7 +3,7 @@
 import hashlib
 import shutil
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from itertools import chain
 from pathlib import Path
@@ -27,8 +27,14 @@ Part: TypeAlias = Extent | bytes
 """A run of a file's bytes: on disk, or in memory."""
 
 
-def write_models(models: Mapping[str, ModelProto], store: WeightStore, folder: Path, progress: Progress) -> Written:
-    """Write each model under its file name. It uses the models up."""
+def write_models(
+    models: Mapping[str, ModelProto],
+    store: WeightStore,
+    chunks: Callable[[Extent], Iterator[bytes]],
+    folder: Path,
+    progress: Progress,
+) -> Written:
+    """Write each model under its file name. It uses the models up. `chunks` also reads weights that were computed."""
     weights = {name: [part for _, part in _large_weights(model)] for name, model in models.items()}
     files, places = _lay_out_data(weights)
     data_files = {
@@ -36,14 +42,14 @@ def write_models(models: Mapping[str, ModelProto], store: WeightStore, folder: P
     }
     files |= {name: _parts(model, store, places) for name, model in models.items()}
     total = sum(_length(part) for parts in files.values() for part in parts)
-    _check_space(folder, total)
+    check_space(folder, total)
     copied = dict.fromkeys(files, 0)
     stop = threading.Event()
 
     def write(name: str) -> str:
         digest = hashlib.sha256()
         with (folder / name).open("wb") as file:
-            for chunk in chain.from_iterable(store.chunks(p) if isinstance(p, Extent) else [p] for p in files[name]):
+            for chunk in chain.from_iterable(chunks(p) if isinstance(p, Extent) else [p] for p in files[name]):
                 if stop.is_set():
                     break
                 digest.update(chunk)
@@ -128,7 +134,7 @@ def _parts(model: ModelProto, store: WeightStore, places: Mapping[Part, Extent])
     return [model.SerializeToString(deterministic=True), header, graph, *reversed(initializers)]
 
 
-def _check_space(folder: Path, needed: int) -> None:
+def check_space(folder: Path, needed: int) -> None:
     usage = shutil.disk_usage(folder)
     # Some network and FUSE file systems report no size at all.
     if usage.total and needed > usage.free:

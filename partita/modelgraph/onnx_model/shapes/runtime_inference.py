@@ -32,11 +32,11 @@ def _session(model: bytes) -> Any:
 
 
 def has_kernel(node: NodeProto, facts: Mapping[str, Fact], opset: int) -> bool:
-    """Whether onnxruntime loads this node of ONNX's own domain, which has no bodies, with its inputs' types.
+    """Whether onnxruntime loads this node, which has no bodies, with its inputs' types. `opset` is its domain's.
 
     The node is tried under stand-in names and without sizes, so that equal nodes share one session.
     """
-    lone = NodeProto(op_type=node.op_type, attribute=node.attribute)
+    lone = NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.attribute)
     lone.input.extend(name and f"in{position}" for position, name in enumerate(node.input))
     lone.output.extend(name and f"out{position}" for position, name in enumerate(node.output))
     inputs = [
@@ -46,7 +46,7 @@ def has_kernel(node: NodeProto, facts: Mapping[str, Fact], opset: int) -> bool:
     ]
     outputs = [helper.make_empty_tensor_value_info(name) for name in lone.output if name]
     graph = helper.make_graph([lone], "node", inputs, outputs)
-    model = ModelProto(ir_version=10, graph=graph, opset_import=[helper.make_opsetid("", opset)])
+    model = ModelProto(ir_version=10, graph=graph, opset_import=[helper.make_opsetid(node.domain, opset)])
     return _loads(model.SerializeToString())
 
 

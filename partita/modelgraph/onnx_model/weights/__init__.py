@@ -1,0 +1,1 @@
+"""Weights that the model computes from other weights."""

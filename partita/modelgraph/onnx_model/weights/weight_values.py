@@ -1,0 +1,119 @@
+"""Computes weights on onnxruntime, one at a time. Large results wait on disk until the pieces are written."""
+
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import IO
+
+import numpy as np
+from onnx import ModelProto, TensorProto, helper, numpy_helper
+
+from partita.basics.errors import InputError, printable, quoted
+from partita.modelgraph.model import Piece, Target
+from partita.modelgraph.onnx_model.files.weight_store import Extent, extent_of, is_stored, tensors_in
+from partita.modelgraph.onnx_model.files.wire import LARGE, refer
+from partita.modelgraph.onnx_model.piece_builder import build_piece
+from partita.modelgraph.onnx_model.program import Program, Step
+from partita.modelgraph.onnx_model.shapes.facts import Array, Fact
+from partita.runtime.runtime_settings import Runtime
+
+_SCRATCH = "../computed"
+"""The location of results on disk. No model's external data can have it."""
+_CHUNK = 1 << 20
+
+
+class WeightValues:
+    def __init__(self, program: Program, facts: Mapping[str, Fact], steps: Iterable[Step]) -> None:
+        """`steps` depend on weights alone, and are in running order."""
+        self._program = program
+        self._facts = facts
+        self._steps = list(steps)
+        self._writers = {name: position for position, step in enumerate(self._steps) for name in step.outputs if name}
+        self._kept: dict[str, TensorProto] = {}
+        self._lock = threading.Lock()
+        self._scratch: IO[bytes]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._writers
+
+    def array(self, name: str) -> Array:
+        if (known := self._facts[name].numbers) is not None:
+            return known
+        # Most plans compute nothing, and never import onnxruntime.
+        from partita.runtime.sessions import cause_of, open_session, run_options
+        from partita.runtime.values import Caller, for_python
+
+        model, feed = self._model(name)
+        try:
+            session = open_session(model.SerializeToString(), Runtime(threads=1, fuser="none"))
+            value: Array = for_python(Caller(session)(feed, run_options())[0])
+        except Exception as error:  # onnxruntime's errors share no narrower class.
+            step = self._steps[self._writers[name]]
+            message = (
+                f"Node {quoted(step.name)} ({printable(step.op)}) makes the weight {quoted(name)}, which onnxruntime "
+                f"can't compute: {cause_of(error)} Check that the whole model runs."
+            )
+            raise InputError("bad-model", message, "model") from None
+        return value
+
+    def tensors(self, names: Collection[str], scratch: IO[bytes]) -> Iterator[tuple[str, TensorProto]]:
+        """Large ones point into `scratch`, which `chunks` reads. Later ones are computed from earlier ones."""
+        self._scratch = scratch
+        for name in sorted(names, key=lambda name: (self._writers[name], name)):
+            self._kept[name] = self._keep(self.array(name))
+            yield name, self._kept[name]
+
+    def chunks(self, extent: Extent) -> Iterator[bytes]:
+        """The data of a stored weight, computed or not."""
+        if extent.location != _SCRATCH:
+            yield from self._program.store.chunks(extent)
+            return
+        for start in range(0, extent.length, _CHUNK):
+            with self._lock:
+                self._scratch.seek(extent.offset + start)
+                chunk = self._scratch.read(min(_CHUNK, extent.length - start))
+            yield chunk
+
+    def _keep(self, value: Array) -> TensorProto:
+        if value.nbytes < LARGE or value.dtype == object:
+            return numpy_helper.from_array(value)
+        tensor = TensorProto(data_type=helper.np_dtype_to_tensor_dtype(value.dtype), dims=value.shape)
+        data = np.ascontiguousarray(value).data if _is_native(tensor) else numpy_helper.from_array(value).raw_data
+        refer(tensor, _SCRATCH, self._scratch.seek(0, 2), self._scratch.write(data))
+        return tensor
+
+    def _model(self, name: str) -> tuple[ModelProto, dict[str, Array]]:
+        """A model that gives the weight. Its large sources are fed, since a model can't be over 2 GB."""
+        positions, pending = {self._writers[name]}, [self._writers[name]]
+        while pending:
+            reads = (read for read in self._steps[pending.pop()].reads if read in self and read not in self._kept)
+            pending += (earlier := {self._writers[read] for read in reads} - positions)
+            positions |= earlier
+        steps = [self._steps[position] for position in sorted(positions)]
+        made = {output for step in steps for output in step.outputs}
+        reads_all = [read for step in steps for read in step.reads if read not in made]
+        sources = {read: self._kept.get(read) or self._program.main.constants[read] for read in reads_all}
+        feed = {
+            read: self._read(tensor)
+            for read, tensor in sources.items()
+            if isinstance(tensor, TensorProto) and is_stored(tensor) and _is_native(tensor)
+        }
+        # Nothing is declared of the results, so that onnxruntime alone decides.
+        facts = {**{read: self._facts[read] for read in feed}, name: Fact(self._facts[name].dtype)}
+        model = build_piece(self._program, facts, Piece("weight", (), tuple(feed), (name,), Target()), steps, sources)
+        for tensor in tensors_in(model):
+            if isinstance(tensor, TensorProto) and is_stored(tensor):
+                tensor.raw_data = b"".join(self.chunks(extent_of(tensor)))
+                tensor.ClearField("data_location")
+                del tensor.external_data[:]
+        return model, feed
+
+    def _read(self, tensor: TensorProto) -> Array:
+        data = bytearray()
+        for chunk in self.chunks(extent_of(tensor)):
+            data += chunk
+        return np.frombuffer(data, helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
+
+
+def _is_native(tensor: TensorProto) -> bool:
+    """Whether NumPy has its type, and lays it out as ONNX does."""
+    return bool(helper.tensor_dtype_to_np_dtype(tensor.data_type).isbuiltin == 1)
