@@ -45,7 +45,7 @@ class Node:
     weights: tuple[str, ...] = ()
     """Each constant that it or its bodies read from outside; once each."""
     weight_bytes: int = 0
-    """Weights that no other node can share: a JSON node's, or those inside its bodies."""
+    """Weights that no other node can share: a JSON node's, or those in its bodies or attributes."""
     operands: tuple[Tensor | None, ...] = ()
     """The operator's inputs by position, constants included. None where an optional one is left out."""
     results: tuple[Tensor | None, ...] = ()

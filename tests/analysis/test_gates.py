@@ -1,3 +1,4 @@
+import json
 import random
 import shutil
 from xml.etree import ElementTree
@@ -102,3 +103,15 @@ def test_a_run_without_a_plan_replaces_the_reports_of_one_that_passed(tmp_path):
 
 def test_a_misspelt_gate_is_refused_before_the_model_is_read(tmp_path):
     assert "nup" in refused(tmp_path, tmp_path / "missing.onnx", DEVICES, "--require-device", "nup")
+
+
+def test_a_baseline_that_was_priced_otherwise_is_compared_by_its_counts(tmp_path, baseline):
+    slower = chain(*BLOCKS, "a")
+    assert list(verdict(tmp_path, slower, *baseline)) == ["baseline-time"]
+    old = json.loads(baseline[1].read_text())
+    del old["predicted"]["pricing_version"]
+    baseline[1].write_text(json.dumps(old))
+    outcome = attempt(tmp_path, slower, DEVICES, *baseline)
+    assert outcome.status == 0
+    assert "priced plans otherwise" in outcome.out + outcome.err
+    assert list(verdict(tmp_path, chain(*BLOCKS, "erf", "a"), *baseline)) == ["baseline-fallback", "baseline-subgraphs"]

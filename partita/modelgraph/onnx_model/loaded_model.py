@@ -30,6 +30,7 @@ from partita.modelgraph.onnx_model.shapes.inference import Inference
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.simplifier import simplify, without_unused
+from partita.modelgraph.onnx_model.tensor_scales import annotate_scales
 from partita.modelgraph.onnx_model.weights.quantized_layouts import dequantized_last
 from partita.modelgraph.onnx_model.weights.weight_steps import mark_weights
 from partita.modelgraph.onnx_model.weights.weight_values import WeightValues
@@ -58,7 +59,7 @@ class OnnxModel:
         self._program = dequantized_last(simplified, self._truth, self._weight_steps)
         self._values = self._weight_values()
         self._steps = {step.name: step for step in self._program.main.steps}
-        self._quantization = Quantization(self._program, self._truth.facts, self.value_of)
+        self._quantization = Quantization(self._program, self._truth.facts)
         self._converters = {t.key: Converter(self._program, self._truth, t) for t in context.options.targets}
         self._declarations = Declarations(program.source, self._truth)
         self.graph = self._planning_graph()
@@ -167,7 +168,7 @@ class OnnxModel:
         program, context, main = self._program, self._context, self._program.main
         assumed, dimensions = assume(program, self._truth, context.options.max_nodes, context.schemas)
         describer = Describer(self._truth, assumed)
-        self._quantization.annotate(describer)
+        annotate_scales(program, self._truth.facts, self.value_of, describer)
         planned = {step: self._node(step, describer) for step in self._quantization.planned}
         nodes = tuple(node for step, node in planned.items() if step not in self._weight_steps)
         weight_nodes = tuple(node for step, node in planned.items() if step in self._weight_steps)

@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from onnx import AttributeProto, defs, helper
 
 from partita.modelgraph.graph import Attribute
+from partita.modelgraph.onnx_model.dtypes import byte_size
 from partita.modelgraph.onnx_model.program import Step, as_text, qualified
 
 QUANTIZE = ("QuantizeLinear", "com.microsoft:QuantizeLinear")
@@ -19,33 +20,13 @@ _PLAIN_ATTRIBUTES = (
     AttributeProto.FLOATS,
     AttributeProto.STRINGS,
 )
-# Inputs that hold settings, though their type is that of data.
-_SETTINGS = {
-    "Clip": (1, 2),
-    "Dropout": (1, 2),
-    "Pad": (1, 2, 3),
-    "Pow": (1,),
-    "Resize": (1, 2, 3),
-    "Upsample": (1,),
-    "OneHot": (0, 1),
-    "QuantizeLinear": (1, 2),
-    "DequantizeLinear": (1, 2),
-    "QLinearConv": (1, 2, 4, 5, 6, 7, 8),
-    "QLinearMatMul": (1, 2, 4, 5, 6, 7),
-    "ConvInteger": (2, 3),
-    "MatMulInteger": (2, 3),
-    "Loop": (0, 1),
-    "If": (0,),
-    "Where": (0,),
-    "Compress": (1,),
-    "Attention": (3,),
-}
 # What onnxruntime adds to ONNX's own domain.
 _RUNTIME_EXTRAS = frozenset(
     {"SimplifiedLayerNormalization", "MemcpyFromHost", "MemcpyToHost", "Affine", "Crop", "DynamicSlice", "ImageScaler"}
     | {"ParametricSoftplus", "Scale", "ScaledTanh"}
 )
-_INDEX_TYPES = frozenset({"tensor(int32)", "tensor(int64)"})
+_LARGEST_SETTING = 256
+"""In bytes. A larger attribute is a weight."""
 
 
 @lru_cache(maxsize=4096)
@@ -94,21 +75,12 @@ def attributes_of(step: Step, opsets: Mapping[str, int]) -> Mapping[str, Attribu
     return {**defaults, **{name: value for name, value in written if value is not None}}
 
 
-def data_positions(step: Step, opsets: Mapping[str, int]) -> tuple[int, ...] | None:
-    """The inputs that hold data, and not indices, shapes, conditions or settings. None without a schema."""
-    positions = _data_positions(step.op, opsets.get(step.op.rpartition(":")[0], 0), len(step.inputs))
-    return positions if positions is None or all(step.inputs) else tuple(p for p in positions if step.inputs[p])
-
-
-@lru_cache(maxsize=4096)
-def _data_positions(op: str, version: int, count: int) -> tuple[int, ...] | None:
-    schema = _schema(op, version)
-    if schema is None:
-        return None
-    formals = schema.inputs
-    return tuple(
-        position
-        for position in range(count if formals else 0)
-        if position not in _SETTINGS.get(op, ())
-        and not set(formals[min(position, len(formals) - 1)].types) <= _INDEX_TYPES
-    )
+def attribute_weight_bytes(step: Step) -> int:
+    """The weights that a node holds in its attributes, as classical models and compiled nodes do."""
+    total = 0
+    for attribute in step.proto.attribute:
+        size = 4 * len(attribute.floats) + 8 * len(attribute.ints) + sum(map(len, attribute.strings))
+        size += sum(byte_size(t.data_type, t.dims) for t in (attribute.t, *attribute.tensors) if t.data_type)
+        if (size and step.op.startswith("ai.onnx.ml:")) or (size := size + len(attribute.s)) > _LARGEST_SETTING:
+            total += size
+    return total

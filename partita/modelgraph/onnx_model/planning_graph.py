@@ -10,11 +10,12 @@ from onnx import SparseTensorProto, TensorProto, TypeProto
 
 from partita.modelgraph.graph import Dimension, Node, Tensor
 from partita.modelgraph.onnx_model.dtypes import NAMES, byte_size
-from partita.modelgraph.onnx_model.op_schemas import attributes_of, data_positions
+from partita.modelgraph.onnx_model.op_schemas import attribute_weight_bytes, attributes_of
 from partita.modelgraph.onnx_model.program import Constant, Step
 from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, Shape
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.symbolic import Symbolic
+from partita.modelgraph.onnx_model.signatures import data_positions, signature_of
 from partita.modelgraph.onnx_model.work import accessed_bytes, flops
 
 _KINDS: dict[str | None, Literal["sequence", "optional", "map"]] = {
@@ -60,10 +61,11 @@ class Describer:
         results = tuple([self.tensor(name, largest) if name else None for name in step.outputs])
         attributes = attributes_of(step, self._truth.opsets)
         positions = data_positions(step, self._truth.opsets)
-        work = flops(step.op, operands, results, attributes)
-        accessed = accessed_bytes(step.op, operands, results, attributes)
+        signature = signature_of(step, self._truth.opsets)
+        weight_bytes = attribute_weight_bytes(step)
+        work = flops(step.op, signature.input_names if signature else (), operands, results, attributes)
+        accessed = accessed_bytes(step.op, operands, results, attributes) + weight_bytes
         body: tuple[Node, ...] = ()
-        weight_bytes = 0
         if step in self._truth.inner:
             inner = [(list(describer._nodes()), describer._own_weight_bytes()) for describer in self._inner(step)]
             repeats = self._repeats(step, results)

@@ -1,22 +1,21 @@
 """Finds DequantizeLinear -> operator -> QuantizeLinear, which integer hardware runs as one operator."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from partita.modelgraph.graph import Member, Node, Tensor
 from partita.modelgraph.onnx_model.dtypes import FLOATS
-from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE, data_positions
+from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
 from partita.modelgraph.onnx_model.planning_graph import Describer
 from partita.modelgraph.onnx_model.program import Names, Program, Step, read_step
-from partita.modelgraph.onnx_model.shapes.facts import Array, Fact
+from partita.modelgraph.onnx_model.shapes.facts import Fact
+from partita.modelgraph.onnx_model.signatures import data_positions
 from partita.modelgraph.onnx_model.simplifier import renamed
 from partita.modelgraph.onnx_model.work import accessed_bytes
 
 _TAKE_A_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
 # Their integer kernels clamp as they requantize, so a Relu or a Clip before the QuantizeLinear costs them nothing.
 _CLAMPING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul")
-_MAX_SCALES = 1 << 16
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,16 +40,15 @@ class Unit:
 class Quantization:
     """A program's units, and the steps that remain to be planned beside them."""
 
-    def __init__(self, program: Program, facts: Mapping[str, Fact], value_of: Callable[[str], Array | None]) -> None:
-        self._value_of = value_of
+    def __init__(self, program: Program, facts: Mapping[str, Fact]) -> None:
         self._program = program
         self._facts = facts
         self.units: dict[str, Unit] = {}
         self.planned = steps = program.main.steps
-        self._converters = [step for step in steps if step.op in QUANTIZE + DEQUANTIZE and self._is_static(step)]
-        if not self._converters:
+        converters = [step for step in steps if step.op in QUANTIZE + DEQUANTIZE and self._is_static(step)]
+        if not converters:
             return
-        self._writers = {step.outputs[0]: step for step in self._converters}
+        self._writers = {step.outputs[0]: step for step in converters}
         self._readers: dict[str, list[Step]] = {}
         for step in steps:
             for name in step.reads:
@@ -110,28 +108,6 @@ class Quantization:
                 needed.update(step.reads)
                 kept.append(step)
         return kept[::-1]
-
-    def annotate(self, describer: Describer) -> None:
-        """Give each integer tensor its scale and zero point: its writer's, or else its first reader's."""
-        for step in self._converters:
-            name = step.outputs[0] if step.op in QUANTIZE else step.inputs[0]
-            tensor = describer.tensor(name)
-            scale = self._parameter(step.inputs[1], float)
-            if tensor.scale is None and scale is not None and not step.attribute("block_size"):
-                zero_point = self._parameter(step.inputs[2], int) if any(step.inputs[2:3]) else 0
-                axis = step.attribute("axis", 1) if isinstance(scale, tuple) else None
-                axis = axis % len(tensor.shape) if axis and tensor.shape else axis
-                describer.tensors[name] = replace(tensor, scale=scale, zero_point=zero_point, quantized_axis=axis)
-
-    def _parameter(self, name: str, convert: Callable[[Any], Any]) -> Any:
-        shape = self._facts[name].static_shape
-        if shape is None or len(shape) > 1 or sum(shape) > _MAX_SCALES:
-            return None
-        array = self._value_of(name)
-        if array is None or array.dtype.kind in "OcU" or not (abs(array.astype(float)) < float("inf")).all():
-            return None
-        values = tuple(map(convert, array.astype(float).ravel()))
-        return values[0] if len(values) == 1 else values
 
 
 def unit_node(unit: Unit, describer: Describer) -> Node:

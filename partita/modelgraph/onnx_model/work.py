@@ -1,22 +1,28 @@
 """How much arithmetic and memory traffic a node takes, under the assumed shapes. A multiply-add is two FLOPs."""
 
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from partita.modelgraph.graph import Tensor
+from partita.modelgraph.onnx_model.shapes.size_estimates import new_tokens
 
 Tensors = Sequence[Tensor | None]
 
-_VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout"})
+_VIEWS = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "Identity", "Dropout", "ExpandDims"})
 _SHAPE_READERS = frozenset({"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike"})
-_PARTIAL_READERS = frozenset({"Gather", "GatherElements", "GatherND", "Slice", "GatherBlockQuantized"})
-_RECURRENT = ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM")
+_PARTIAL_READERS = frozenset(
+    {"Gather", "GatherElements", "GatherND", "Slice"} | {"GatherBlockQuantized", "GatherPacked", "TorchEmbedding"}
+)
+_RECURRENT = ("RNN", "GRU", "LSTM", "DynamicQuantizeLSTM", "AttnLSTM")
+_MATRIX = re.compile(r"(.+_)?(weights?|b|w)")
 _COPIES = (
     _VIEWS
     | _PARTIAL_READERS
     | {"Shape", "Size", "Transpose", "Concat", "Split", "Pad", "Tile", "Expand", "ConstantOfShape"}
-    | {"DepthToSpace", "SpaceToDepth"}
+    | {"DepthToSpace", "SpaceToDepth", "ReorderInput", "ReorderOutput"}
 )
 # Operations for each element, where that is not one. A transcendental function counts as one.
 _PER_ELEMENT = {
@@ -29,6 +35,8 @@ _PER_ELEMENT = {
 
 
 class _Call(NamedTuple):
+    names: Sequence[str]
+    """Of the operands, as the schema has them, in lower case."""
     operands: Tensors
     results: Tensors
     attributes: Mapping[str, Any]
@@ -36,8 +44,15 @@ class _Call(NamedTuple):
     def shape(self, position: int) -> tuple[int, ...]:
         return _shape(self.operands[position] if position < len(self.operands) else None)
 
-    def has(self, position: int) -> bool:
-        return position < len(self.operands) and self.operands[position] is not None
+    def named(self, *names: str) -> Tensor | None:
+        """The first operand that has one of these names."""
+        return next(
+            (each for name, each in zip(self.names, self.operands, strict=False) if each and name in names), None
+        )
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.shape(0)[:-1])
 
     @property
     def made(self) -> int:
@@ -54,12 +69,14 @@ def _elements(tensor: Tensor | None) -> int:
     return tensor.bytes // 4 if tensor.assumed_shape is None else math.prod(tensor.assumed_shape)
 
 
-def _conv(weights: int, bias: int) -> Callable[[_Call], float]:
-    return lambda call: call.made * (2 * math.prod(call.shape(weights)[1:]) + call.has(bias))
+def _conv(call: _Call) -> float:
+    """In any layout, a kernel's first axis is that of the output channels."""
+    kernel = _shape(call.named("w", "weight"))
+    return call.made * (2 * math.prod(kernel) // kernel[0] + bool(call.named("b", "bias")))
 
 
 def _conv_transpose(call: _Call) -> float:
-    return 2 * math.prod(call.shape(0)) * math.prod(call.shape(1)[1:]) + call.made * call.has(2)
+    return 2 * math.prod(call.shape(0)) * math.prod(call.shape(1)[1:]) + call.made * bool(call.named("b"))
 
 
 def _matmul(call: _Call) -> float:
@@ -70,7 +87,7 @@ def _matmul(call: _Call) -> float:
 
 
 def _gemm(call: _Call) -> float:
-    return _matmul(call) + call.made * call.has(2)
+    return _matmul(call) + call.made * bool(call.named("c", "bias"))
 
 
 def _einsum(call: _Call) -> float:
@@ -90,23 +107,39 @@ def _recurrent(call: _Call) -> float:
     return 2 * math.prod(call.shape(0)[:2]) * (math.prod(call.shape(1)) + math.prod(call.shape(2)))
 
 
+def _projections(call: _Call) -> float:
+    """Each row is multiplied by each matrix: of a mixture of experts, by those of the `k` that it is routed to."""
+    pairs = zip(call.names, call.operands, strict=True)
+    matrices = [
+        each for name, each in pairs if _MATRIX.fullmatch(name) and "router" not in name and "scale" not in name
+    ]
+    total = 0.0
+    for matrix in matrices:
+        if matrix and len(shape := _shape(matrix)) > 1:
+            bits = call.attributes.get("expert_weight_bits") or call.attributes.get("bits", 4)
+            is_packed = matrix.dtype == "uint8" and not call.named("weight_scale")
+            share = call.attributes.get("k", 1) / shape[0] if call.named("router_probs") else 1
+            total += math.prod(shape) * (8 / bits if is_packed else 1) * share
+    return 2 * call.rows * total
+
+
 def _attention(call: _Call) -> float:
-    """Q K^T and its product with V. Four-dimensional or not, axis -2 is the sequence."""
-    keys = call.shape(1)[-2] + (call.shape(4)[-2] if call.has(4) else 0)
-    return 2 * keys * (math.prod(call.shape(0)) + call.made)
+    """Q K^T and its product with V, after any projections. Packed sequences count as one."""
+    key = _shape(call.named("k", "key")) or call.shape(0)
+    past = _shape(call.named("past", "past_key"))
+    keys = (key[0] if len(key) == 2 else new_tokens(key)) + (past[-2] if past else 0)
+    if present := _shape(call.results[1] if call.named("total_sequence_length") and call.results[1:] else None):
+        keys = present[-2]
+    return _projections(call) + 2 * keys * (_elements(call.named("q")) or call.made) + 2 * keys * call.made
 
 
-def _projecting_attention(call: _Call) -> float:
-    projection = 2 * math.prod(call.shape(0)) * call.shape(1)[-1]
-    return projection + 4 * call.shape(0)[1] * call.made
-
-
-def _cached_attention(past: int) -> Callable[[_Call], float]:
-    def count(call: _Call) -> float:
-        key = call.shape(1) or call.shape(0)
-        return 4 * call.made * (key[2 if len(key) == 4 else 1] + (call.shape(past)[-2] if call.has(past) else 0))
-
-    return count
+def _classical(call: _Call) -> float:
+    """Each row meets each coefficient of a linear model or of the support vectors, and descends each tree."""
+    given = call.attributes
+    work: float = 2 * (len(given.get("coefficients", ())) + len(given.get("support_vectors", ())))
+    if trees := len(given.get("tree_roots") or set(given.get("nodes_treeids", ()))):
+        work += trees * math.log2(1 + len(given["nodes_featureids"]) / trees)
+    return float(call.rows * work or _elements(call.operands[0]))
 
 
 def _pool(call: _Call) -> float:
@@ -118,41 +151,54 @@ def _fourier(call: _Call) -> float:
     return 2.5 * call.made * math.log2(length)
 
 
-_COUNTERS: dict[str, Callable[[_Call], float]] = {
-    **dict.fromkeys(("Conv", "FusedConv"), _conv(1, 2)),
-    "ConvInteger": _conv(1, 4),
-    "DeformConv": _conv(1, 3),
-    "QLinearConv": _conv(3, 8),
-    "ConvTranspose": _conv_transpose,
-    **dict.fromkeys(("MatMul", "MatMulInteger", "QLinearMatMul", "FusedMatMul", "MatMulNBits", "QGemm"), _matmul),
-    **dict.fromkeys(("DynamicQuantizeMatMul", "MatMulIntegerToFloat", "MatMulBnb4", "MatMulInteger16"), _matmul),
-    **dict.fromkeys(("Gemm", "FusedGemm"), _gemm),
-    "Einsum": _einsum,
-    **dict.fromkeys(_RECURRENT, _recurrent),
-    "Attention": _attention,
-    **dict.fromkeys(("com.microsoft:Attention", "QAttention"), _projecting_attention),
-    "MultiHeadAttention": _cached_attention(6),
-    "GroupQueryAttention": _cached_attention(3),
-    **dict.fromkeys(("MaxPool", "AveragePool", "LpPool", "QLinearAveragePool"), _pool),
-    "LRN": lambda call: call.made * (call.attributes["size"] + 3),
-    **dict.fromkeys(("DFT", "STFT"), _fourier),
-}
+# The first pattern that an operator's name has, among those whose input the schema has too.
+_FAMILIES: tuple[tuple[str, str, Callable[[_Call], float]], ...] = (
+    ("^ai.onnx.ml:", "x", _classical),
+    ("RNN|GRU|LSTM", "r", _recurrent),
+    ("ConvTranspose", "w", _conv_transpose),
+    ("Conv", "w|weight", _conv),
+    ("(?<!Linear)Attention$", "q|query|input", _attention),
+    ("MoE|MatMul|Proj", "router_probs|.+_b|w", _projections),
+    ("Gemm", "a|x", _gemm),
+    ("MatMul|CDist", "a", _matmul),
+    ("Pool", "x", _pool),
+    ("^Einsum", "inputs", _einsum),
+    ("^LRN", "x", lambda call: call.made * (call.attributes["size"] + 3)),
+    ("^DFT|^STFT", "input|signal", _fourier),
+)
 
 
-def flops(op: str, operands: Tensors, results: Tensors, attributes: Mapping[str, Any]) -> float:
-    short = op.removeprefix("com.microsoft:")
+@lru_cache(maxsize=4096)
+def _counter(op: str, names: tuple[str, ...]) -> Callable[[_Call], float] | None:
+    for pattern, needed, counter in _FAMILIES:
+        if re.search(pattern, op) and any(re.fullmatch(needed, name) for name in names):
+            return counter
+    return None
+
+
+def _short(op: str) -> str:
+    return op.removeprefix("com.microsoft:").removeprefix("com.microsoft.nchwc:")
+
+
+def flops(op: str, names: tuple[str, ...], operands: Tensors, results: Tensors, attributes: Mapping[str, Any]) -> float:
+    """`names` are the operands' in the schema, in lower case. A custom operator has none."""
+    short = _short(op)
     if short in _COPIES:
         return 0.0
     try:
-        if counter := _COUNTERS.get(op) or _COUNTERS.get(short):
-            return max(0.0, float(counter(_Call(operands, results, attributes))))
-    except (LookupError, ValueError, TypeError, AttributeError):
+        if counter := _counter(op, names):
+            return max(0.0, float(counter(_Call(names, operands, results, attributes))))
+    except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError):
         pass  # A shape is unknown, or the node is malformed.
-    return float(_PER_ELEMENT.get(short, 1) * max(map(_elements, (*operands, *results)), default=0))
+    per_element = _PER_ELEMENT.get(short.removeprefix("QLinear"), 1)
+    return float(
+        per_element
+        * max(map(_elements, results if "Embed" in short and ":" in op else (*operands, *results)), default=0)
+    )
 
 
 def accessed_bytes(op: str, operands: Tensors, results: Tensors, attributes: Mapping[str, Any]) -> int:
-    short = op.removeprefix("com.microsoft:")
+    short = _short(op)
     if short in _VIEWS:
         return 0
     written = sum([tensor.bytes for tensor in results if tensor])
@@ -161,6 +207,12 @@ def accessed_bytes(op: str, operands: Tensors, results: Tensors, attributes: Map
     read = sum({tensor.name: tensor.bytes for tensor in operands if tensor}.values())
     if short in _PARTIAL_READERS and operands and operands[0]:
         read -= max(0, operands[0].bytes - written)
+    if "EmbedLayerNorm" in short:
+        read -= sum(max(0, table.bytes - written) for table in operands if table)
+    if "MoE" in short and len(routes := _shape(operands[1] if operands[1:] else None)) == 2 and routes[1]:
+        # Only the experts that a row is routed to are read.
+        idle = max(0.0, 1 - routes[0] * (k if isinstance(k := attributes.get("k"), int) else 1) / routes[1])
+        read -= int(idle * sum(tensor.bytes for tensor in operands[2:] if tensor and tensor.constant))
     if short in _RECURRENT and len(operands) > 2 and operands[2] and len(shape := _shape(operands[0])) == 3:
         # The recurrent weights are read again at each step.
         read += operands[2].bytes * max(0, shape[1 if attributes.get("layout") else 0] - 1)

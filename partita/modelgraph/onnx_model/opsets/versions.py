@@ -13,13 +13,22 @@ from partita.modelgraph.onnx_model.opsets.draft_node import DraftNode, ObstacleE
 from partita.modelgraph.onnx_model.shapes.facts import Fact, to_type
 from partita.modelgraph.onnx_model.shapes.runtime_inference import has_kernel
 from partita.modelgraph.onnx_model.shapes.schema_inference import ONNX_ERRORS, infer_types
+from partita.modelgraph.onnx_model.signatures import runtime_schema_of
+
+_TAKEN_OVER = ("LayerNormalization", "ThresholdedRelu")
 
 
 @lru_cache(maxsize=4096)
 def versions_between(op: str, source: int, target: int) -> tuple[defs.OpSchema, ...]:
-    """The operator's schemas from one opset to the other. Just one, if it is the same in both."""
+    """The operator's schemas from one opset to the other. At most one, if it is the same in both."""
     schemas: dict[int, defs.OpSchema] = {}
     require(max(source, target) <= defs.onnx_opset_version(), "the installed onnx package doesn't know that opset")
+    if schema_of(op, {"": source}) is None and (own := runtime_schema_of(op, source)):
+        # onnxruntime keeps some operators of its own in ONNX's domain. ONNX later took over a few, unchanged.
+        standard = schema_of(op, {"": target})
+        is_same = runtime_schema_of(op, target) is own or (standard and op in _TAKEN_OVER)
+        require(is_same, "onnxruntime has no such operator there")
+        return ()
     for opset in range(source, target + 1) if source <= target else range(source, target - 1, -1):
         schema = schema_of(op, {"": opset})
         if schema is None or schema.deprecated:

@@ -10,6 +10,7 @@ from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, from_type
 from partita.modelgraph.onnx_model.shapes.inference import Inference
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.modelgraph.onnx_model.shapes.scope import Scope
+from partita.modelgraph.onnx_model.shapes.size_estimates import estimated_size
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbol, Symbolic, symbol
 
 BATCH, LENGTH, IMAGE_SIDE, CHANNELS = 1, 128, 224, 3
@@ -81,8 +82,11 @@ class _Assuming(Inference):
                 shape[axis] = self._evaluate(true_size)
         for axis, size in enumerate(shape):
             if size is None:
-                size = self._declared_size(name, step, scope, len(shape), axis)
-                shape[axis] = size = size or _result_size(step, scope.operands(step), shape, axis)
+                size = estimated_size(step, scope.operands(step), scope.opsets, name, axis)
+                if size is None:
+                    size = self._declared_size(name, step, scope, len(shape), axis)
+                    size = size or _result_size(step, scope.operands(step), shape, axis)
+                shape[axis] = size
                 if scope.depth == 0:
                     self.assumed[f"{name}[{axis}]"] = size
             if true.shape and isinstance(size, int):

@@ -10,6 +10,7 @@ from partita.modelgraph.onnx_model.dtypes import SCHEMA_CODES
 from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_in
 from partita.modelgraph.onnx_model.program import qualified
 from partita.modelgraph.onnx_model.shapes.facts import Fact, to_type
+from partita.modelgraph.onnx_model.shapes.runtime_operators import with_fixed_shapes
 from partita.runtime.operator_schemas import runtime_schemas
 from partita.runtime.runtime_settings import Runtime
 
@@ -64,7 +65,8 @@ def infer_by_runtime(model: ModelProto) -> dict[str, TypeProto]:
     # With external data, onnxruntime would look for files.
     is_whole = not any(isinstance(tensor, TensorProto) and is_stored(tensor) for tensor in tensors_in(model))
     loaded = _by_loading(model) if is_whole else {}
-    return _by_constraints(model, schema) | loaded
+    found = _by_constraints(model, schema) | loaded
+    return with_fixed_shapes(model, found) if is_whole else found
 
 
 def _by_loading(model: ModelProto) -> dict[str, TypeProto]:

@@ -3,14 +3,12 @@
 from collections.abc import Collection
 
 from partita.modelgraph.onnx_model.files.weight_store import is_stored
+from partita.modelgraph.onnx_model.node_runner import RANDOM
 from partita.modelgraph.onnx_model.program import Step
 from partita.modelgraph.onnx_model.shapes.runtime_inference import has_kernel
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 
-_RANDOM = frozenset(
-    {"RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli", "Multinomial"}
-    | {f"com.microsoft:{op}" for op in ("BiasDropout", "BitmaskDropout", "BitmaskBiasDropout", "Sampling")}
-)
+_RANDOM = RANDOM | {f"com.microsoft:{op}" for op in ("BiasDropout", "BitmaskDropout", "BitmaskBiasDropout", "Sampling")}
 # These hold a vendor's program, which loading would look for.
 _COMPILED = frozenset({"com.microsoft:EPContext", "com.microsoft:Snpe"})
 

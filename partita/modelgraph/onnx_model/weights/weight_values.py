@@ -11,10 +11,10 @@ from partita.basics.errors import InputError, printable, quoted
 from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.onnx_model.files.weight_store import Extent, extent_of, is_stored, tensors_in
 from partita.modelgraph.onnx_model.files.wire import LARGE, refer
+from partita.modelgraph.onnx_model.node_runner import RunError, loaded
 from partita.modelgraph.onnx_model.piece_builder import build_piece
 from partita.modelgraph.onnx_model.program import Program, Step
 from partita.modelgraph.onnx_model.shapes.facts import Array, Fact
-from partita.runtime.runtime_settings import Runtime
 
 _SCRATCH = "../computed"
 """The location of results on disk. No model's external data can have it."""
@@ -38,19 +38,14 @@ class WeightValues:
     def array(self, name: str) -> Array:
         if (known := self._facts[name].numbers) is not None:
             return known
-        # Most plans compute nothing, and never import onnxruntime.
-        from partita.runtime.sessions import cause_of, open_session, run_options
-        from partita.runtime.values import Caller, for_python
-
         model, feed = self._model(name)
         try:
-            session = open_session(model.SerializeToString(), Runtime(threads=1, fuser="none"))
-            value: Array = for_python(Caller(session)(feed, run_options())[0])
-        except Exception as error:  # onnxruntime's errors share no narrower class.
+            value: Array = loaded(model)(feed)[0]
+        except RunError as error:
             step = self._steps[self._writers[name]]
             message = (
                 f"Node {quoted(step.name)} ({printable(step.op)}) makes the weight {quoted(name)}, which onnxruntime "
-                f"can't compute: {cause_of(error)} Check that the whole model runs."
+                f"can't compute: {error} Check that the whole model runs."
             )
             raise InputError("bad-model", message, "model") from None
         return value

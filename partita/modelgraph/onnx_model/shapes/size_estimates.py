@@ -1,0 +1,56 @@
+"""Sizes that the data decides, and that an operator's other inputs give away. They serve costs alone."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from partita.modelgraph.onnx_model.program import Step
+from partita.modelgraph.onnx_model.shapes.facts import Fact
+from partita.modelgraph.onnx_model.signatures import signature_of
+
+
+def estimated_size(
+    step: Step, operands: list[Fact | None], opsets: Mapping[str, int], output: str, axis: int
+) -> int | None:
+    """The size of an output along an axis, under the operands' assumed shapes. None if nothing points to one."""
+    signature = signature_of(step, opsets)
+    if signature is None or not signature.outputs:
+        return None
+    given = {name: fact for name, fact in zip(signature.input_names, operands, strict=False) if fact}
+    result = signature.outputs[min(step.outputs.index(output), len(signature.outputs) - 1)].name
+    try:
+        if step.op == "NonMaxSuppression":
+            batches, classes, boxes = _shape(given["scores"])
+            most = given["max_output_boxes_per_class"].numbers if "max_output_boxes_per_class" in given else np.zeros(1)
+            return batches * classes * (boxes if most is None else min(boxes, max(0, int(most.item()))))
+        if step.op in ("Compress", "NonZero"):
+            mask = given["condition" if step.op == "Compress" else "x"]
+            return int(np.prod(_shape(mask)) if mask.numbers is None else np.count_nonzero(mask.numbers))
+        if "Attention" in step.op and result.startswith("present"):
+            return _cache_size(given, result.replace("present", "past"), axis)
+    except (LookupError, ValueError):
+        pass  # A shape is unknown, or the node is malformed.
+    return None
+
+
+def _cache_size(given: Mapping[str, Fact], past_name: str, axis: int) -> int | None:
+    """A cache is its past and the new tokens; or, if the total length is known to fit, the past's own buffer."""
+    if past_name not in given:
+        return None
+    past = _shape(given[past_name])
+    if axis != len(past) - 2:
+        return past[axis]
+    if "total_sequence_length" in given and (total := given["total_sequence_length"].numbers) is not None:
+        return max(past[axis], int(total.item()))
+    return past[axis] + new_tokens(_shape(given.get("key") or next(iter(given.values()))))
+
+
+def new_tokens(key: tuple[int, ...]) -> int:
+    """The length of a key or a query, with or without an axis for the heads."""
+    return key[2 if len(key) == 4 else 1]
+
+
+def _shape(fact: Fact) -> tuple[int, ...]:
+    if (shape := fact.static_shape) is None:
+        raise LookupError
+    return shape

@@ -1,0 +1,130 @@
+"""What an operator's inputs mean, read from its schema: ONNX's, or onnxruntime's for the operators that only it has."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache, cached_property, lru_cache
+from typing import Any, NamedTuple
+
+from partita.modelgraph.onnx_model.op_schemas import schema_of
+from partita.modelgraph.onnx_model.program import Step, qualified
+from partita.runtime.operator_schemas import runtime_schemas
+
+# Inputs that hold settings, though neither their type nor their name says so.
+_SETTINGS = {
+    "Clip": (1, 2),
+    "Dropout": (1, 2),
+    "Pad": (1, 2, 3),
+    "Pow": (1,),
+    "Resize": (1, 2, 3),
+    "Upsample": (1,),
+    "OneHot": (0, 1),
+    "If": (0,),
+    "Attention": (3,),
+}
+_INDEXES = frozenset({"tensor(int32)", "tensor(int64)"})
+_CONDITIONS = frozenset({"tensor(bool)"})
+_BYTES = frozenset({"tensor(int8)", "tensor(uint8)"})
+# A bare "scale", and a "norm_scale", is a normalization's gain.
+_QUANTIZATION = re.compile(r"zero_point|absmax|(?<!norm)(?<!decay)_scale|^scale.")
+_SCALE_OF = re.compile(r"(.+)_scale|scale_?(.+)")
+
+
+class Formal(NamedTuple):
+    name: str
+    """In lower case."""
+    types: frozenset[str]
+
+
+class Quantized(NamedTuple):
+    """Positions: of an integer tensor among the inputs or the outputs, and of its parameters among the inputs."""
+
+    is_output: bool
+    position: int
+    scale: int
+    zero_point: int | None
+
+
+@dataclass(frozen=True)
+class Signature:
+    """For a node with a given number of inputs."""
+
+    op_type: str
+    inputs: tuple[Formal, ...]
+    outputs: tuple[Formal, ...]
+
+    @cached_property
+    def input_names(self) -> tuple[str, ...]:
+        return tuple(formal.name for formal in self.inputs)
+
+    @cached_property
+    def data(self) -> tuple[int, ...]:
+        """The inputs that hold data, and not indices, shapes, conditions, scales or other settings."""
+        has_numbers = any(formal.types != _CONDITIONS for formal in self.inputs)
+        reads_integers = bool(self.inputs) and self.inputs[0].types <= _BYTES
+        return tuple(
+            position
+            for position, (name, types) in enumerate(self.inputs)
+            if position not in _SETTINGS.get(self.op_type, ())
+            and not (types <= _INDEXES or (types == _CONDITIONS and has_numbers) or _QUANTIZATION.search(name))
+            and not (reads_integers and name == "bias")
+        )
+
+    @cached_property
+    def quantized(self) -> tuple[Quantized, ...]:
+        """Each tensor that an input is named the scale of, as `A_scale` is that of `A`."""
+        found = []
+        for scale, name in enumerate(self.input_names):
+            if not (match := _SCALE_OF.fullmatch(name)):
+                continue
+            owner = match[1] or match[2]
+            zero_point = next((at for at, each in enumerate(self.input_names) if each == f"{owner}_zero_point"), None)
+            found += [
+                Quantized(formals is self.outputs, position, scale, zero_point)
+                for formals in (self.inputs, self.outputs)
+                for position, formal in enumerate(formals)
+                if formal.name.removesuffix("_quant") == owner and formal.types & _BYTES
+            ]
+        return tuple(found)
+
+
+def signature_of(step: Step, opsets: Mapping[str, int]) -> Signature | None:
+    """None for a custom operator."""
+    return _signature(step.op, opsets.get(step.op.rpartition(":")[0], 0), len(step.inputs))
+
+
+def data_positions(step: Step, opsets: Mapping[str, int]) -> tuple[int, ...] | None:
+    signature = signature_of(step, opsets)
+    if signature is None:
+        return None
+    return signature.data if all(step.inputs) else tuple(at for at in signature.data if step.inputs[at])
+
+
+def runtime_schema_of(op: str, version: int) -> Any:
+    """onnxruntime's schema at that version of the operator's domain, or None."""
+    schema = next((each for each in reversed(_runtime_versions().get(op, ())) if each.since_version <= version), None)
+    return None if schema is None or schema.deprecated else schema
+
+
+@cache
+def _runtime_versions() -> dict[str, list[Any]]:
+    versions: dict[str, list[Any]] = {}
+    for schema in runtime_schemas():
+        versions.setdefault(qualified(schema.domain, schema.name), []).append(schema)
+    return versions
+
+
+@lru_cache(maxsize=4096)
+def _signature(op: str, version: int, count: int) -> Signature | None:
+    schema = schema_of(op, {op.rpartition(":")[0]: version}) or runtime_schema_of(op, version)
+    if schema is None:
+        return None
+    inputs, outputs = (
+        [Formal(formal.name.lower(), frozenset(formal.types)) for formal in formals]
+        for formals in (schema.inputs, schema.outputs)
+    )
+    if op == "com.microsoft:QLinearConcat":
+        # Only its description says that the last input repeats as a tensor, a scale and a zero point.
+        parts = ("", "_scale", "_zero_point")
+        inputs[2:] = [Formal(f"x{at // 3}{parts[at % 3]}", inputs[2].types) for at in range(max(count - 2, 0))]
+    return Signature(schema.name, tuple((inputs + inputs[-1:] * count)[:count]), tuple(outputs))
