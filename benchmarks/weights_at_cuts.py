@@ -1,10 +1,10 @@
 """Real models under `nnapi`: the tensors that depend only on weights and still cross a cut, found from the pieces.
 
-python -m benchmarks.weights_at_cuts [MODEL ...] [--earlier PARTITA] [--checker SCRIPT]
+python -m benchmarks.weights_at_cuts [MODEL ...] [--fixed] [--earlier PARTITA] [--checker SCRIPT]
 
 A MODEL is a name in `real_models`, or the path of an export of DINOv2 or of a decoder with a past. PARTITA is the
 command of another release, to compare with. SCRIPT is run as `python SCRIPT MODEL BUNDLE INPUTS.npz`, beside
-`partita verify`.
+`partita verify`. `--fixed` fixes every input's shape.
 """
 
 import argparse
@@ -50,6 +50,7 @@ def counts(bundle: Path) -> tuple[int, int, int]:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["kokoro", "piper"])
+    parser.add_argument("--fixed", action="store_true")
     parser.add_argument("--earlier", type=Path)
     parser.add_argument("--checker", type=Path)
     arguments = parser.parse_args()
@@ -59,14 +60,18 @@ def main() -> int:
         model = download(name) if name in MODELS else Path(name)
         with tempfile.TemporaryDirectory() as scratch:
             bundle, inputs = Path(scratch, "bundle"), Path(scratch, "inputs.npz")
-            np.savez(inputs, **(inputs_for(name) if name in MODELS else inputs_of_export(model)))
-            partition(model, "nnapi", bundle)
+            feed = inputs_for(name) if name in MODELS else inputs_of_export(model)
+            np.savez(inputs, **feed)
+            flags = [
+                f"--shape={key}={'x'.join(map(str, value.shape))}" for key, value in feed.items() if arguments.fixed
+            ]
+            partition(model, "nnapi", bundle, *flags)
             now = counts(bundle)
             same = all(matches(model, bundle, inputs, checker) for checker in {None, arguments.checker})
             cells = list(map(str, now))
             if arguments.earlier:
                 command = [arguments.earlier, "partition", model, "--devices", "nnapi", "--out", Path(scratch, "old")]
-                subprocess.run(command, check=True, capture_output=True)
+                subprocess.run([*command, *flags], check=True, capture_output=True)
                 before = counts(Path(scratch, "old"))
                 cells = [f"{new} (was {old})" for new, old in zip(now, before, strict=True)]
                 all_good &= all(new <= old for new, old in zip(now, before, strict=True))

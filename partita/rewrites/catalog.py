@@ -1,10 +1,32 @@
 """All built-in rules."""
 
-from partita.rewrites.rules import activations, arithmetic, convolutions, functions, normalizations, recurrent, shapes
+from partita.rewrites.rules import (
+    activations,
+    arithmetic,
+    convolutions,
+    functions,
+    fusions,
+    normalizations,
+    padding,
+    pools,
+    recurrent,
+    shapes,
+)
 
 BUILT_IN_RULES = tuple(
     rule
-    for module in (functions, activations, arithmetic, convolutions, normalizations, recurrent, shapes)
+    for module in (
+        functions,
+        activations,
+        arithmetic,
+        convolutions,
+        normalizations,
+        recurrent,
+        shapes,
+        pools,
+        padding,
+        fusions,
+    )
     for rule in module.RULES
 )
 """Of two ways that cost the same, the earlier is taken."""

@@ -39,7 +39,7 @@ class Excerpt:
             proto.name = f"node{position}"
             proto.ClearField("doc_string")
             proto.ClearField("metadata_props")
-        found = {name: values(self.real_names[name]) for name in self.inputs if _is_small(self.tensors[name])}
+        found = {name: values(self.real_names[name]) for name in self.inputs if is_small(self.tensors[name])}
         self.small_values = {name: value for name, value in found.items() if value is not None}
         self.has_read_weights = False
         """Whether what was made of it holds only for these large weights."""
@@ -70,7 +70,7 @@ class Excerpt:
             tensor, proto = self.tensors[name], source.type_of(self.real_names[name])
             if tensor.constant and name in values:
                 graph.initializer.append(numpy_helper.from_array(values[name], name))
-            elif tensor.constant and not _is_small(tensor):
+            elif tensor.constant and not is_small(tensor):
                 graph.initializer.add(name=name, data_type=proto.tensor_type.elem_type, dims=tensor.assumed_shape)
             else:
                 graph.input.add(name=name, type=proto)
@@ -86,7 +86,7 @@ class Excerpt:
         )
 
 
-def _is_small(tensor: Tensor) -> bool:
+def is_small(tensor: Tensor) -> bool:
     """Inference follows the values of these."""
     limit = MAX_VALUE_SIZE if tensor.dtype in ("int32", "int64") else _SMALL_WEIGHT
     return tensor.is_static and math.prod(tensor.assumed_shape or ()) <= limit

@@ -10,7 +10,7 @@ from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.modelgraph.onnx_model.program import read_step, tensor_names
 from partita.modelgraph.onnx_model.replacements import Replacement
 from partita.modelgraph.onnx_model.simplifier import renamed
-from partita.rewrites.excerpt import Excerpt
+from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.rule_types import NotCoveredError
 
 
@@ -55,7 +55,7 @@ def _is_copy(node: NodeProto) -> bool:
 
 
 def flattened(excerpt: Excerpt, model: OnnxModel) -> tuple[tuple[NodeProto, ...], tuple[TensorProto, ...]]:
-    """The nodes and new weights of a rewritten excerpt. A weight is named for its content."""
+    """The nodes and new weights of a rewritten excerpt."""
     graph = model.graph
     weights, names = {}, {}
     every = (*graph.weight_nodes, *graph.nodes)
@@ -64,15 +64,20 @@ def flattened(excerpt: Excerpt, model: OnnxModel) -> tuple[tuple[NodeProto, ...]
         if graph.tensors[name].constant and name not in given:
             if (value := model.value_of(name)) is None:
                 raise NotCoveredError("its body has a sparse weight")
-            weight = numpy_helper.from_array(value)
-            weight.name = names[name] = f"constant_{hashlib.sha256(weight.SerializeToString()).hexdigest()[:20]}"
-            weights[weight.name] = weight
+            weight = named_for_content(value)
+            names[name], weights[weight.name] = weight.name, weight
     members = dict.fromkeys(each.name for node in every for each in node.members or (node,))
     nodes = [renamed(model.node_proto(name), names) for name in members]
     nodes += [helper.make_node("Identity", [names[name]], [name]) for name in graph.outputs if name in names]
     for node in nodes:
         node.ClearField("name")
     return tuple(nodes), tuple(weights.values())
+
+
+def named_for_content(value: Array) -> TensorProto:
+    weight = numpy_helper.from_array(value)
+    weight.name = f"constant_{hashlib.sha256(weight.SerializeToString()).hexdigest()[:20]}"
+    return weight
 
 
 def sharing_weights(replacements: Iterable[Replacement]) -> Iterator[Replacement]:

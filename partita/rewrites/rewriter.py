@@ -29,7 +29,7 @@ from partita.rewrites.site import Site
 MAX_DEPTH = 12
 MAX_NEW_NODES = 20_000
 """For one node."""
-_NEEDS_APPROXIMATION = "only an approximation would do, which needs --approximate"
+NEEDS_APPROXIMATION = "only an approximation would do, which needs --approximate"
 
 Judge: TypeAlias = Callable[[Node], str | None]
 """Why the device refuses a node, as a clause."""
@@ -89,12 +89,12 @@ class Rewriter:
         for expansion in sorted(found, key=_preference):
             try:
                 if expansion.max_error and not self._approximate:
-                    raise NotCoveredError(_NEEDS_APPROXIMATION)
+                    raise NotCoveredError(NEEDS_APPROXIMATION)
                 is_checked = check(excerpt, expansion.nodes, expansion.weights, expansion.max_error or 0)
                 return replace(expansion, is_checked=is_checked)
             except NotCoveredError as error:
                 reasons.insert(0, str(error))
-        return _NEEDS_APPROXIMATION if _NEEDS_APPROXIMATION in reasons else reasons[0]
+        return NEEDS_APPROXIMATION if NEEDS_APPROXIMATION in reasons else reasons[0]
 
     def _lowered(self, excerpt: Excerpt, way: _Way, above: frozenset[str]) -> Expansion:
         model = self._inferred(excerpt, way.apply(excerpt))
@@ -128,7 +128,7 @@ class Rewriter:
         try:
             expansion = self.expand(excerpt, above)
         except NotCoveredError as error:
-            raise (error if str(error) == _NEEDS_APPROXIMATION else _needs(node, why)) from None
+            raise (error if str(error) == NEEDS_APPROXIMATION else _needs(node, why)) from None
         return expansion, expansion.placed(excerpt)
 
     def _inferred(self, excerpt: Excerpt, replacement: Replacement) -> OnnxModel:

@@ -92,6 +92,10 @@ class Site:
         self._nodes.append(helper.make_node(op_type, inputs, outputs, domain=domain or None, **attributes))
         return [Tensor(name) for name in outputs]
 
+    def filled(self, shape: Sequence[Any], value: float) -> Array:
+        """A weight of the first input's type."""
+        return np.broadcast_to(self._array(np.array(value).item()), shape)
+
     def cast(self, value: Value, source: str | None, target: str | None) -> Value:
         if source == target:
             return value

@@ -13,7 +13,7 @@ from partita.modelgraph.onnx_model.signatures import data_positions
 from partita.modelgraph.onnx_model.simplifier import renamed
 from partita.modelgraph.onnx_model.work import accessed_bytes
 
-_TAKE_A_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
+TAKE_A_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
 # Their integer kernels clamp as they requantize, so a Relu or a Clip before the QuantizeLinear costs them nothing.
 _CLAMPING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul")
 
@@ -71,7 +71,7 @@ class Quantization:
             if (source := self._writer(name, DEQUANTIZE)) is not None:
                 before[source] = None
             elif name and self._facts[name].dtype in FLOATS:
-                is_setting = (data is not None and position not in data) or (position == 2 and step.op in _TAKE_A_BIAS)
+                is_setting = (data is not None and position not in data) or (position == 2 and step.op in TAKE_A_BIAS)
                 if not (is_setting and self._facts[name].constant):
                     return None
         after: list[Step] = []
@@ -123,7 +123,7 @@ def unit_node(unit: Unit, describer: Describer) -> Node:
 
     operands, results = integers(node.operands), integers(node.results)
     reads = [describer.tensor(name) for name in unit.reads]
-    float_bias = node.op in _TAKE_A_BIAS and len(operands) > 2 and operands[2] == node.operands[2]
+    float_bias = node.op in TAKE_A_BIAS and len(operands) > 2 and operands[2] == node.operands[2]
     return replace(
         node,
         inputs=tuple(tensor.name for tensor in reads if not tensor.constant),

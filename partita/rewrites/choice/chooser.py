@@ -23,6 +23,7 @@ from partita.rewrites.choice.offers import Offer, Offers
 from partita.rewrites.choice.screen import Screen
 from partita.rewrites.choice.trials import Choice, Trial, Trials, compatible, score_of
 from partita.rewrites.choice.user_constraints import UserConstraints
+from partita.rewrites.requantizer import ESTIMATED
 
 
 def plan_with_rewrites(
@@ -176,6 +177,12 @@ def _with_rewrites(plan: Plan, original: Graph, trial: Trial, reasons: dict[str,
         warnings.append(
             f"{counted(len(unchecked), 'rewrite')} could not be run alone to be checked: {listed(unchecked)}. "
             "Run partita verify."
+        )
+    if guessed := [offer.nodes[0].name for offer in chosen if ESTIMATED in offer.expansion.rules]:
+        warnings.append(
+            f"The new tensors of {counted(len(guessed), 'quantized operator')} ({listed(guessed)}) have scales from "
+            "seeded inputs, not from calibration, so real data can give a larger error than max_error. "
+            "Run partita verify with real inputs, or quantize the model after rewriting it."
         )
     skipped = [SkippedRewrite(node=name, reason=reasons[name]) for name in left]
     return plan.model_copy(update={"rewrites": rewrites, "skipped_rewrites": skipped, "warnings": warnings})

@@ -18,6 +18,7 @@ from partita.rewrites.folds import foldable_chains
 from partita.rewrites.installed_rules import installed_rules
 from partita.rewrites.rewriter import Judge, Rewriter
 from partita.rewrites.rule_types import NotCoveredError
+from partita.rewrites.unit_rewriter import UnitRewriter
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -48,7 +49,8 @@ class Offers:
         """In the devices' order."""
         rules = (*BUILT_IN_RULES, *installed_rules())
         for index, device in enumerate(self._devices):
-            rewriter = Rewriter(rules, approximate, _judge(device, constraints.barred_operators(index)), device.target)
+            settings = rules, approximate, _judge(device, constraints.barred_operators(index)), device.target
+            rewriter, self._units = Rewriter(*settings), UnitRewriter(*settings)
             self.all += self._for_device(index, rewriter, progress)
 
     def _for_device(self, device: int, rewriter: Rewriter, progress: Progress) -> Iterator[Offer]:
@@ -70,8 +72,11 @@ class Offers:
             for node in nodes:
                 if objection := self._objection(node, device):
                     raise NotCoveredError(objection if len(nodes) == 1 else f"of the nodes to fold, {objection}")
-            excerpt = Excerpt(self._model, nodes, self._needed, self._model.value_of)
-            expansion = rewriter.expand(excerpt)
+            if nodes[0].members:
+                excerpt, expansion = self._units.expand(self._model, nodes[0])
+            else:
+                excerpt = Excerpt(self._model, nodes, self._needed, self._model.value_of)
+                expansion = rewriter.expand(excerpt)
             replacement = expansion.placed(excerpt)
             if (replacement.aliases or len(nodes) > 1) and self._constraints.names_a_tensor_of(nodes):
                 raise NotCoveredError("the partition config names one of its tensors")
@@ -88,8 +93,6 @@ class Offers:
         return Offer(device, tuple(nodes), expansion, replacement, is_required)
 
     def _objection(self, node: Node, device: int) -> str | None:
-        if node.members:
-            return "it is part of a quantized unit"
         if node.name in self._model.failures:
             return "its inputs don't fit it"
         return self._constraints.objection(node, device)

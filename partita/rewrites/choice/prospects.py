@@ -29,7 +29,7 @@ def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) ->
     after_pads = {node.inputs[0] for node in graph.nodes if node.op == "Conv" and node.inputs}
     found: dict[str, str] = {}
     for node in graph.nodes:
-        refusal = support.refusal(node) if node.op in by_op or node.op == "Pad" else None
+        refusal = support.refusal(node) if node.op in by_op else None
         if refusal is None or refusal.kind in _HOPELESS or not _is_open(node, device):
             continue
         if node.op == "Pad" and node.attributes.get("mode") == "constant" and after_pads.issuperset(node.outputs):
@@ -57,6 +57,8 @@ def _reachable(device: Device, rules: list[BuiltInRule]) -> set[str]:
     support, blank = Support(device), Node("", "", (), ())
     refusals = {op: support.refusal(replace(blank, op=op)) for rule in rules for op in rule.makes}
     found = {op for op, refusal in refusals.items() if refusal is None or refusal.kind != "operator"}
-    while more := {rule.op for rule in rules if found.issuperset(rule.makes)} - found:
+    # Dropping a node that changes nothing gives a device no new operator.
+    useful = [rule for rule in rules if not rule.name.startswith("drop-idle")]
+    while more := {rule.op for rule in useful if found.issuperset(rule.makes)} - found:
         found |= more
     return found

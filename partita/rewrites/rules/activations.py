@@ -72,26 +72,28 @@ def _clip_by_relu(s: Site) -> Value:
     return s.op("Add", above, low) if low else above
 
 
-def _gelu(s: Site, inner: Value) -> Value:
-    return s.op("Mul", s.op("Mul", s.x, 0.5), s.op("Add", inner, 1.0))
+def _gelu(s: Site, x: Value, inner: Value) -> Value:
+    return s.op("Mul", s.op("Mul", x, 0.5), s.op("Add", inner, 1.0))
 
 
-def _gelu_by_erf(s: Site) -> Value:
-    return _gelu(s, s.op("Erf", s.op("Mul", s.x, math.sqrt(0.5))))
+def gelu_by_erf(s: Site, x: Value | None = None) -> Value:
+    x = s.x if x is None else x
+    return _gelu(s, x, s.op("Erf", s.op("Mul", x, math.sqrt(0.5))))
 
 
-def _tanh_of_cubic(s: Site, linear: float, cubic: float) -> Value:
-    return s.op("Tanh", s.op("Mul", s.x, s.op("Add", s.op("Mul", s.op("Mul", s.x, s.x), cubic), linear)))
+def _tanh_of_cubic(s: Site, x: Value, linear: float, cubic: float) -> Value:
+    return s.op("Tanh", s.op("Mul", x, s.op("Add", s.op("Mul", s.op("Mul", x, x), cubic), linear)))
 
 
-def _gelu_by_tanh(s: Site) -> Value:
+def gelu_by_tanh(s: Site, x: Value | None = None) -> Value:
     """Hendrycks and Gimpel, "Gaussian Error Linear Units" (2016)."""
-    return _gelu(s, _tanh_of_cubic(s, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi)))
+    x = s.x if x is None else x
+    return _gelu(s, x, _tanh_of_cubic(s, x, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi)))
 
 
 def _erf_by_tanh(s: Site) -> Value:
     """The same curve as Gelu's, with x scaled by the root of 2."""
-    return _tanh_of_cubic(s, 2 / math.sqrt(math.pi), 0.044715 * 4 / math.sqrt(math.pi))
+    return _tanh_of_cubic(s, s.x, 2 / math.sqrt(math.pi), 0.044715 * 4 / math.sqrt(math.pi))
 
 
 def _quick_gelu(s: Site) -> Value:
@@ -108,11 +110,9 @@ RULES = (
     built_in("relu-by-clip", "Relu", "Clip", lambda s: s.op("Clip", s.x, min=0.0, max=math.inf)),
     built_in("clip-by-min-max", "Clip", "Max Min", _clip_by_min_max),
     built_in("clip-by-relu", "Clip", "Sub Relu", _clip_by_relu),
-    built_in("gelu-by-erf", "Gelu", "Mul Erf Add", _gelu_by_erf, lambda n: n.attributes.get("approximate") != "tanh"),
-    built_in(
-        "gelu-by-tanh", "Gelu", "Mul Add Tanh", _gelu_by_tanh, lambda n: n.attributes.get("approximate") == "tanh"
-    ),
-    built_in("gelu-by-erf", "com.microsoft:Gelu", "Mul Erf Add", _gelu_by_erf),
+    built_in("gelu-by-erf", "Gelu", "Mul Erf Add", gelu_by_erf, lambda n: n.attributes.get("approximate") != "tanh"),
+    built_in("gelu-by-tanh", "Gelu", "Mul Add Tanh", gelu_by_tanh, lambda n: n.attributes.get("approximate") == "tanh"),
+    built_in("gelu-by-erf", "com.microsoft:Gelu", "Mul Erf Add", gelu_by_erf),
     built_in("quickgelu-by-sigmoid", "com.microsoft:QuickGelu", "Mul Sigmoid", _quick_gelu),
     # Inside a Gelu the curve's error is 4.8e-4. Alone it is 3.6e-4.
     built_in("erf-by-tanh", "Erf", "Mul Add Tanh", _erf_by_tanh, max_error=4.8e-4),

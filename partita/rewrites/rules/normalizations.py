@@ -13,7 +13,9 @@ def _working_type(s: Site) -> str:
     return "float64" if s.x.dtype == "float64" else "float32"
 
 
-def _normalized(s: Site, x: Value, axes: list[int], center: bool = True) -> tuple[Value, Value | None, Value]:
+def _normalized(
+    s: Site, x: Value, axes: list[int], center: bool = True, epsilon: float = 1e-5
+) -> tuple[Value, Value | None, Value]:
     """The result; and, in the working type, the mean and the standard deviation."""
     s.require(axes, "it has no axis to normalize")
     working = _working_type(s)
@@ -21,8 +23,13 @@ def _normalized(s: Site, x: Value, axes: list[int], center: bool = True) -> tupl
     mean = s.op("ReduceMean", wide, axes=axes) if center else None
     centered = s.op("Sub", wide, mean) if center else wide
     variance = s.op("ReduceMean", s.op("Mul", centered, centered), axes=axes)
-    deviation = s.op("Sqrt", s.op("Add", variance, np.array(s.attributes.get("epsilon", 1e-5), working)))
+    deviation = s.op("Sqrt", s.op("Add", variance, np.array(s.attributes.get("epsilon", epsilon), working)))
     return s.cast(s.op("Div", centered, deviation), working, s.x.dtype), mean, deviation
+
+
+def normalized_last_axis(s: Site, x: Value, center: bool) -> Value:
+    """With the default epsilon of onnxruntime's own operators."""
+    return _normalized(s, x, [-1], center, 1e-12)[0]
 
 
 def _last_axes(s: Site) -> list[int]:

@@ -1,6 +1,6 @@
 """Operators that only move, name or pass on data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
@@ -10,7 +10,7 @@ from partita.rewrites.rule import built_in, has_constant
 from partita.rewrites.rule_types import NotCoveredError, Value
 from partita.rewrites.site import Site
 
-_TO_THE_END = 2**31 - 1
+TO_THE_END = 2**31 - 1
 
 
 def _target(shape: Sequence[Dimension], copied: int) -> list[int] | None:
@@ -88,7 +88,7 @@ def _takes_one_index(node: Node) -> bool:
 
 def _gather(s: Site) -> Value:
     index, axis = int(np.ravel(s.setting("indices", 1))[0]), s.attributes["axis"] % len(s.shape(s.x))
-    row = s.op("Slice", s.x, starts=[index], ends=[index + 1 or _TO_THE_END], axes=[axis])
+    row = s.op("Slice", s.x, starts=[index], ends=[index + 1 or TO_THE_END], axes=[axis])
     return row if s.input(1).shape else s.op("Squeeze", row, axes=[axis])
 
 
@@ -101,7 +101,31 @@ def _dropout(s: Site) -> list[Value]:
     return [s.x, np.ones(s.x.assumed_shape or (), bool)] if is_known else [s.x]
 
 
+def _keeps_type(node: Node) -> bool:
+    types = {tensor and tensor.dtype for tensor in (*node.operands[:1], *node.results)}
+    return len(types) == 1 and None not in types
+
+
+def _keeps_shape(node: Node) -> bool:
+    shapes = [tensor.shape if tensor else None for tensor in (*node.operands[:1], *node.results)]
+    return len(shapes) == 2 and shapes[0] == shapes[1] and shapes[0] is not None and None not in shapes[0]
+
+
+def _keeps_order(node: Node) -> bool:
+    order = node.attributes.get("perm")
+    return isinstance(order, tuple) and order == tuple(range(len(order)))
+
+
+# When each of these changes nothing.
+_IDLE: dict[str, Callable[[Node], bool]] = {
+    **dict.fromkeys(("Cast", "CastLike"), _keeps_type),
+    **dict.fromkeys(("Reshape", "Expand", "Tile"), _keeps_shape),
+    "Transpose": _keeps_order,
+    **dict.fromkeys(("Concat", "Max", "Min"), lambda node: len(node.operands) == 1),
+}
+
 RULES = (
+    *(built_in(f"drop-idle-{op.lower()}", op, "", lambda s: s.x, is_idle) for op, is_idle in _IDLE.items()),
     built_in("drop-identity", "Identity", "", lambda s: s.x),
     built_in("drop-dropout", "Dropout", "", _dropout),
     built_in("flatten-by-reshape", "Flatten", "Reshape", _flatten),

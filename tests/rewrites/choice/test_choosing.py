@@ -3,7 +3,6 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -159,12 +158,6 @@ def test_a_node_that_a_device_lists_by_name_stays(tmp_path):
     devices = [{"name": "npu", "ops": list(OPS)}, {"name": "dsp", "ops": [], "nodes": ["n1"], "launch_ms": 1}, CPU]
     result = cut(tmp_path, chain("Tanh", "HardSwish"), devices, FEED, "--rewrite")
     assert result.ops_on("dsp") == ["HardSwish"]
-
-
-def test_a_quantized_unit_stays(tmp_path):
-    calls = ("QuantizeLinear(@, s)", "DequantizeLinear(@, s)")
-    result = cut(tmp_path, chain(*calls, "HardSwish", *calls, s=np.float32(0.1)), npu(*OPS), FEED, "--rewrite")
-    assert reasons(result) == {"n2": "npu: it is part of a quantized unit"}
 
 
 def test_copies_go_but_the_outputs_keep_their_names(tmp_path):

@@ -19,6 +19,8 @@ from partita.modelgraph.onnx_model.simplifier import renamed
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SELECTIONS = ("Slice", "Split", "Gather", "Tile", "Expand")
+REARRANGING = ("Transpose", *_RESHAPES, *_SELECTIONS)
+"""Each value of their results is one of their first input's."""
 _ONE_SCALE = -1
 
 
@@ -59,7 +61,7 @@ def dequantized_last(program: Program, scope: Scope, weight_steps: set[Step]) ->
 
 def _axis_after(source: Step, step: Step, scope: Scope) -> int | None:
     """The axis of `step`'s result that the scales then lie along. None if the two can't change places."""
-    if step.op not in ("Transpose", *_RESHAPES, *_SELECTIONS) or source.attribute("block_size"):
+    if step.op not in REARRANGING or source.attribute("block_size"):
         return None
     before, scales = (scope.facts[name].static_shape for name in source.inputs[:2])
     if scales in ((), (1,)):
