@@ -1,9 +1,10 @@
 """Partitions a generated model with 3 GB of external weights over four devices of 1 GiB.
 
-python -m benchmarks.big_model [--gigabytes 3] [--folder DIR] [--server]
+python -m benchmarks.big_model [--gigabytes 3] [--folder DIR] [--server] [--computed]
 
 It needs free disk for three times the model, and with --server for six. --server does the job over HTTP instead, with
-the bundle downloaded as a zip.
+the bundle downloaded as a zip. With --computed, each weight is transposed by a node that the devices lack, so all
+of them are computed while the pieces are written.
 """
 
 import argparse
@@ -33,7 +34,7 @@ PEAK_OF_CHILD = (
 )
 
 
-def save_model(folder: Path, gigabytes: float) -> None:
+def save_model(folder: Path, gigabytes: float, computed: bool) -> None:
     """A chain of MatMul and Tanh. Its first weight is read again at the end, as tied embeddings are."""
     random, size = np.random.default_rng(0), 4 * WIDTH * WIDTH
     base = (random.standard_normal((WIDTH, WIDTH), np.float32) / math.sqrt(WIDTH)).astype(np.float32)
@@ -47,8 +48,12 @@ def save_model(folder: Path, gigabytes: float) -> None:
                 weight.external_data.add(key=key, value=str(value))
             weights.append(weight)
     nodes = []
-    for layer, weight in enumerate([*weights, weights[0]]):
-        nodes.append(helper.make_node("MatMul", [f"h{layer}", weight.name], [f"m{layer}"]))
+    names = [weight.name for weight in weights]
+    if computed:
+        nodes += [helper.make_node("Transpose", [name], [f"{name}t"]) for name in names]
+        names = [f"{name}t" for name in names]
+    for layer, name in enumerate([*names, names[0]]):
+        nodes.append(helper.make_node("MatMul", [f"h{layer}", name], [f"m{layer}"]))
         nodes.append(helper.make_node("Tanh", [f"m{layer}"], [f"h{layer + 1}"]))
     first, last = (helper.make_tensor_value_info(n, TensorProto.FLOAT, [1, WIDTH]) for n in ("h0", nodes[-1].output[0]))
     graph = helper.make_graph(nodes, "big", [first], [last], weights)
@@ -126,14 +131,15 @@ def main() -> None:
     parser.add_argument("--gigabytes", type=float, default=3)
     parser.add_argument("--folder", type=Path)
     parser.add_argument("--server", action="store_true")
+    parser.add_argument("--computed", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
         folder = Path(name)
         model = folder / "model" / "model.onnx"
         model.parent.mkdir()
-        save_model(model.parent, arguments.gigabytes)
+        save_model(model.parent, arguments.gigabytes, arguments.computed)
         count = math.ceil(arguments.gigabytes * 4 / 3)
-        devices = [{"name": "npu", "count": count, "ops": "*", "max_memory_bytes": "1GiB"}]
+        devices = [{"name": "npu", "count": count, "ops": ["MatMul", "Tanh"], "max_memory_bytes": "1GiB"}]
         (folder / "devices.json").write_text(json.dumps({"devices": devices}))
         command = [*PARTITA, "partition", str(model), "--devices", str(folder / "devices.json")]
         (measure_server if arguments.server else measure_command)(command, model, folder)
