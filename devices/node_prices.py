@@ -22,7 +22,7 @@ def price_graph(graph: Graph, devices: DeviceList, layers: CostLayers) -> tuple[
     """Each device's costs, in the devices' order."""
     fallback = devices.devices[-1]
     stacks = [_layers_for(device, layers) if graph.runnable else [] for device in devices.devices]
-    keys = [node_key(node) for node in graph.nodes] if any(stacks) else []
+    keys = _keys(graph) if any(stacks) else []
     costs = [
         _price(graph, keys, device, stack, FALLBACK_SPEEDS if _is_twin(device, fallback) else ACCELERATOR_SPEEDS)
         for device, stack in zip(devices.devices, stacks, strict=True)
@@ -34,6 +34,15 @@ def price_graph(graph: Graph, devices: DeviceList, layers: CostLayers) -> tuple[
 def roofline_ms(node: Node, gflops: float, memory_gb_per_s: float) -> float:
     """The longer of its arithmetic and its memory traffic, which overlap (Williams et al., CACM 2009)."""
     return 1e-6 * max(node.flops / gflops, node.accessed_bytes / memory_gb_per_s)
+
+
+def _keys(graph: Graph) -> list[list[NodeKey]]:
+    """Each node's, best first. Tables of earlier releases don't have a computed weight as constant."""
+    computed = {name for node in graph.weight_nodes for name in node.outputs}
+    forms = (
+        [node] if computed.isdisjoint(node.weights) else [node, node.with_variables(computed)] for node in graph.nodes
+    )
+    return [list(map(node_key, nodes)) for nodes in forms]
 
 
 def _is_twin(device: Device, fallback: Device) -> bool:
@@ -56,7 +65,7 @@ def _layers_for(device: Device, layers: CostLayers) -> list[_Layer]:
 
 
 def _price(
-    graph: Graph, keys: list[NodeKey], device: Device, stack: list[_Layer], defaults: dict[str, float]
+    graph: Graph, keys: list[list[NodeKey]], device: Device, stack: list[_Layer], defaults: dict[str, float]
 ) -> DeviceCosts:
     measured = {cost.key: (cost.ms, name) for name, kind in reversed(stack) for cost in kind.nodes}
     gflops = device.gflops or defaults["gflops"]
@@ -65,8 +74,8 @@ def _price(
     for index, node in enumerate(graph.nodes):
         if node.cost_ms is not None:
             ms, source = node.cost_ms.get(device.name, UNSTATED_COST_MS), "cost_ms"
-        elif measured and keys[index] in measured:
-            ms, source = measured[keys[index]]
+        elif measured and (found := next(filter(None, map(measured.get, keys[index])), None)):
+            ms, source = found
         else:
             ms, source = roofline_ms(node, gflops, memory_gb_per_s), "roofline"
         times.append(ms)

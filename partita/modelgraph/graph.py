@@ -1,7 +1,7 @@
 """The planning graph: all that planning knows of a model. It holds no weights."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 Dimension: TypeAlias = int | str | None
@@ -77,6 +77,11 @@ class Node:
         """Its operator, and for a quantized unit the activation inside it too."""
         inner = (member.op for member in self.members if member.op in ("Relu", "Clip") and member.op != self.op)
         return (self.op, *inner)
+
+    def with_variables(self, weights: Collection[str]) -> "Node":
+        """As it would be if these operands weren't constant."""
+        operands = tuple(replace(t, constant=False) if t and t.name in weights else t for t in self.operands)
+        return replace(self, operands=operands, body=tuple(inner.with_variables(weights) for inner in self.body))
 
 
 @dataclass(frozen=True, slots=True)

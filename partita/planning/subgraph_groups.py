@@ -99,7 +99,7 @@ def _take_turns(topology: Topology, assignment: Sequence[int], ahead: list[int],
 
 
 def _with_constants_sunk(topology: Topology, layout: list[Subgraph]) -> Layout:
-    """Move nodes that depend only on weights to their first reader, so that a runtime can fold them."""
+    """Move nodes that no input leads to, as in a JSON graph or after a random operator, to their first reader."""
     if all(topology.reads):
         return layout
     constant: dict[int, None] = {}

@@ -1,11 +1,10 @@
 """How a device gets a weight that the model computes: from copies of its nodes, or as a finished tensor."""
 
 from collections.abc import Collection, Iterable, Iterator
-from dataclasses import replace
 
 from partita.devices.spec import Device
 from partita.devices.support import Support
-from partita.modelgraph.graph import Graph, Node, Tensor
+from partita.modelgraph.graph import Graph, Node
 
 MAX_COPIES = 256
 """For one weight. Without a limit, each reader along a chain would get a copy of all that comes before."""
@@ -26,14 +25,14 @@ class WeightCopies:
             if literal.isdisjoint(node.outputs) and node.name not in barred and not self._support.refusal(node):
                 supported.append(position)
                 literal.update(self._literals(node))
-        self._makers: dict[str, frozenset[int]] = {}
+        self._makers: dict[str, tuple[int, ...]] = {}
         for position in reversed(supported):
             node = graph.weight_nodes[position]
-            makers = frozenset([position]).union(*(self._makers.get(name, ()) for name in node.weights))
+            makers = {position}.union(*(self._makers.get(name, ()) for name in node.weights))
             # Only a tensor can be stored.
             is_fed = all(name in self._makers or graph.tensors[name].kind == "tensor" for name in node.weights)
             if is_fed and len(makers) <= MAX_COPIES:
-                self._makers |= dict.fromkeys(node.outputs, makers)
+                self._makers |= dict.fromkeys(node.outputs, tuple(makers))
 
     def nodes_for(self, weights: Iterable[str]) -> list[Node]:
         """The copies that make these weights, in running order."""
@@ -55,16 +54,8 @@ class WeightCopies:
             is_setting = not positions.issubset(node.data_operands)
             # What a quantized unit reads beside its operands are scales, which integer kernels are built with.
             is_scale = bool(node.members) and not positions
-            loosened = _with_variable(node, name)
+            loosened = node.with_variables({name})
             if is_scale or (is_setting and self._needs_literal_settings) or self._support.refusal(loosened):
                 yield name
             else:
                 node = loosened
-
-
-def _with_variable(node: Node, name: str) -> Node:
-    def variable(tensor: Tensor | None) -> Tensor | None:
-        return replace(tensor, constant=False) if tensor and tensor.name == name else tensor
-
-    body = tuple(replace(inner, operands=tuple(map(variable, inner.operands))) for inner in node.body)
-    return replace(node, operands=tuple(map(variable, node.operands)), body=body)

@@ -10,7 +10,7 @@ from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.bundles import contents
-from tests.support.command import partita
+from tests.support.command import partita, write_json
 from tests.support.cut_weights import weights_at_cuts
 from tests.support.onnx_models import CPU, cut, floats, model_from, npu, refusal, saved
 
@@ -268,6 +268,12 @@ def test_explain_diff_report_and_gates_know_copies(tmp_path):
     assert node["removed"] == "computed from weights"
     assert partita("diff", copied.bundle, other.bundle, "--json").json()["moved"]
     assert partita("report", copied.bundle, "--out", tmp_path / "report.html").status == 0
+
+
+def test_a_cost_table_from_when_it_was_no_weight_still_prices_its_reader(tmp_path):
+    entry = {"op": "MatMul", "inputs": ["float32[2x64]", "float32[64x64]"], "outputs": ["float32[2x64]"], "ms": 7}
+    table = write_json(tmp_path / "costs.json", {"kinds": [{"kind": "npu", "nodes": [entry]}]})
+    assert split(tmp_path, dequantized(), npu("MatMul"), X, "--costs", table).plan["priced_by"]["npu"]["costs"] == 1
 
 
 OPS = ["Add", "Mul", "MatMul", "Transpose", "Neg", "Tanh", "DequantizeLinear"]
