@@ -272,7 +272,7 @@ def test_explain_diff_report_and_gates_know_copies(tmp_path):
 
 def test_a_cost_table_from_when_it_was_no_weight_still_prices_its_reader(tmp_path):
     entry = {"op": "MatMul", "inputs": ["float32[2x64]", "float32[64x64]"], "outputs": ["float32[2x64]"], "ms": 7}
-    table = write_json(tmp_path / "costs.json", {"kinds": [{"kind": "npu", "nodes": [entry]}]})
+    table = write_json(tmp_path / "costs.json", {"format_version": 1, "kinds": [{"kind": "npu", "nodes": [entry]}]})
     assert split(tmp_path, dequantized(), npu("MatMul"), X, "--costs", table).plan["priced_by"]["npu"]["costs"] == 1
 
 
