@@ -20,10 +20,13 @@ pytestmark = pytest.mark.slow
 
 # ONNX has no case in the form that these rules take.
 UNTESTED = {"Conv", "Erf", "Gather", "SimplifiedLayerNormalization"}
-OPERATORS = sorted({rule.op for rule in BUILT_IN_RULES if ":" not in rule.op} - UNTESTED)
+GENERAL_RULES = [rule for rule in BUILT_IN_RULES if not rule.name.startswith("drop-idle")]
+OPERATORS = sorted({rule.op for rule in GENERAL_RULES if ":" not in rule.op} - UNTESTED)
 LEFT_ALONE = {
     "BatchNormalization": "training_mode",
     "Dropout": "training",
+    "Pad": "pad_negative_pads",
+    "ReduceMax": "bool|empty_set",
     "Pow": "^test_pow(?!_bcast_scalar)",
     "ReduceSum": "noop|empty_set$",
     "Sub": "uint",

@@ -22,6 +22,8 @@ def _pad(s: Site) -> Value:
             result = s.op("Slice", result, starts=[max(-before, 0)], ends=[min(after, 0) or TO_THE_END], axes=[at])
         shape[at] = size + min(before, 0) + min(after, 0) if isinstance(size, int) else None
         if max(before, after) > 0:
+            fits = min(before, after) >= 0 or (isinstance(size, int) and size + min(before, after) > 0)
+            s.require(fits, "it may crop all of an axis that it also pads")
             first, last = (_margin(s, result, shape, at, *side) for side in ((before, True), (after, False)))
             result = s.op("Concat", *first, result, *last, axis=at)
         shape[at] = size + before + after if isinstance(size, int) else None

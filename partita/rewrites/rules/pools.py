@@ -18,9 +18,10 @@ def _has_floats_in_channels(node: Node) -> bool:
 def _by_global_pool(pool: str, s: Site) -> Value:
     """A pool keeps two axes, so others are moved or merged to fit."""
     shape, keeps_axes = s.shape(s.x), s.attributes["keepdims"]
-    axes = sorted({axis % len(shape) for axis in s.setting("axes", 1) or ()})
+    given = s.setting("axes", 1) or ([] if s.attributes.get("noop_with_empty_axes") else range(len(shape)))
+    axes = sorted({axis % len(shape) for axis in given})
     kept = [axis for axis in range(len(shape)) if axis not in axes]
-    s.require(len(axes) > 1 or len(kept) == 2, "it doesn't reduce as a pool does")
+    s.require(len(axes) > 1 or (axes and len(kept) == 2), "it doesn't reduce as a pool does")
     order = kept + axes
     x = s.x if order == sorted(order) else s.op("Transpose", s.x, perm=order)
     if len(kept) != 2:
