@@ -18,3 +18,5 @@ class DeviceCosts:
     """The speeds ("gflops", "memory_gb_per_s") that were needed and that the devices file left out."""
     warnings: tuple[str, ...] = ()
     """Why cost tables that were given price nothing."""
+    measured: tuple[int, ...] = ()
+    """The positions of the nodes that cost tables priced."""

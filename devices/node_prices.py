@@ -92,7 +92,8 @@ def _price(
             "Give the --shape or --dim that was profiled, or profile again."
         )
     assumed = unstated if "roofline" in priced_by else {}
-    return DeviceCosts(tuple(times), launch_ms, link, priced_by, assumed, tuple(warnings))
+    from_tables = tuple(index for index, key in enumerate(keys) if key in measured)
+    return DeviceCosts(tuple(times), launch_ms, link, priced_by, assumed, tuple(warnings), from_tables)
 
 
 def _unused_tables(graph: Graph, devices: DeviceList, layers: CostLayers) -> list[str]:

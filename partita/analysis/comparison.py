@@ -1,8 +1,9 @@
 """The figures by which strategies are compared."""
 
+from partita.analysis.known_facts import bytes_at_cuts
 from partita.basics.records import Record
 from partita.planning.inputs.plan_options import Objective
-from partita.planning.plan import Plan
+from partita.planning.plan import Basis, Plan
 
 
 class Figures(Record):
@@ -31,18 +32,15 @@ class Comparison(Record):
     """The best that any of them proved."""
     fallback_alone: Figures | None = None
     """Null where that is no valid plan."""
+    basis: Basis | None = None
+    """What the best plan's times rest on."""
 
 
 def figures_of(plan: Plan) -> Figures:
-    devices = [subgraph.device for subgraph in plan.subgraphs]
     return Figures(
         latency_ms=plan.predicted.latency_ms,
         period_ms=plan.predicted.period_ms,
         subgraphs=len(plan.subgraphs),
         fallback_nodes=sum(instance.nodes for instance in plan.instances if instance.fallback),
-        moved_bytes=sum(
-            tensor.bytes * len({devices[reader] for reader in tensor.readers} - {devices[tensor.writer]})
-            for tensor in plan.tensors
-            if tensor.role == "internal" and tensor.writer is not None
-        ),
+        moved_bytes=bytes_at_cuts(plan),
     )

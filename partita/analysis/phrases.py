@@ -6,6 +6,7 @@ from partita.analysis.results import Cause
 from partita.basics.quantities import duration
 from partita.modelgraph.graph import Node
 
+ASSUMED_TIMES = "These times rest on assumed speeds. They rank the alternatives, and say nothing of a real device."
 CAUSE_LABELS: Mapping[Cause, str] = {
     "unsupported": "unsupported",
     "rule": "partition config",

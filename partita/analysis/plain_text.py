@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from partita.analysis.comparison import Comparison, Figures
 from partita.analysis.diffs.plan_diff import Difference, MovedNode, PlacedNode
-from partita.analysis.phrases import CAUSE_LABELS, op_counts, signed
-from partita.analysis.results import Advice, Explanation, NodeReasons, Reason, ReasonGroup
+from partita.analysis.phrases import ASSUMED_TIMES, CAUSE_LABELS, op_counts, signed
+from partita.analysis.results import Advice, Explanation, NodeReasons, Reason, ReasonGroup, Suggestion
 from partita.basics.errors import printable, quoted
 from partita.basics.quantities import counted, duration, size
 from partita.basics.text_tables import text_table
@@ -80,7 +80,8 @@ def _clause(reason: Reason) -> str:
 def advice_text(advice: Advice, everything: bool = False) -> str:
     most = None if everything else _MOST_SUGGESTIONS
     measure = "latency" if advice.objective == "latency" else "period"
-    lines = [f"Advice, from a {measure} of {duration(advice.ms)} in {counted(advice.subgraphs, 'subgraph')}:"]
+    start = f"a {measure} of {duration(advice.ms)} in {counted(advice.subgraphs, 'subgraph')}"
+    lines = [f"Advice, from {_counts(advice) if advice.assumed_times else start}:"]
     lines += [f"warning: {warning}" for warning in advice.warnings]
     # The best of each kind is shown, however many operators rank above it.
     firsts = {each.kind: number for number, each in reversed(list(enumerate(advice.suggestions)))}.values()
@@ -88,9 +89,14 @@ def advice_text(advice: Advice, everything: bool = False) -> str:
     for number, each in enumerate(shown, 1):
         gain = f"Gains {duration(each.gain_ms)} ({each.gain_ms / advice.ms:.1%})" if each.gain_ms else "As fast"
         figures = f"{duration(each.after_ms)} in {counted(each.subgraphs, 'subgraph')}"
-        lines += [f"{number:2}. {each.title}", f"    {gain}: {figures}; {_BASES[each.basis]}.", f"    {each.how}"]
+        outcome = f"Leaves {_counts(each)}" if advice.assumed_times else f"{gain}: {figures}"
+        lines += [f"{number:2}. {each.title}", f"    {outcome}; {_BASES[each.basis]}.", f"    {each.how}"]
     lines += _more(len(advice.suggestions), len(shown), "suggestion") if shown else ["No change that was tried helps."]
     return _text([*lines, *advice.notes])
+
+
+def _counts(plan: Advice | Suggestion) -> str:
+    return f"{counted(plan.subgraphs, 'subgraph')} and {counted(plan.fallback_nodes, 'node')} on the fallback"
 
 
 def comparison_text(comparison: Comparison) -> str:
@@ -107,9 +113,8 @@ def comparison_text(comparison: Comparison) -> str:
         table.append(("(the fallback alone)", *cells(comparison.fallback_alone), ""))
     bound = duration(comparison.lower_bound_ms)
     errors = [f"{each.partitioner}: {' '.join(each.error.splitlines())}" for each in comparison.results if each.error]
-    return _text(
-        [*_table(table, 1), f"Best for {comparison.objective}: {comparison.best}. No plan is below {bound}.", *errors]
-    )
+    verdict = f"Best for {comparison.objective}: {comparison.best}. No plan is below {bound}."
+    return _text([*[ASSUMED_TIMES] * (comparison.basis == "assumed"), *_table(table, 1), verdict, *errors])
 
 
 def difference_text(difference: Difference, everything: bool = False) -> str:
@@ -126,7 +131,8 @@ def difference_text(difference: Difference, everything: bool = False) -> str:
     counts = {"moved": len(difference.moved), "added": len(difference.added), "removed": len(difference.removed)}
     tally = ", ".join(f"{count:,} {verb}" for verb, count in {**counts, "stayed": difference.stayed}.items())
     renamed = f" {difference.renamed:,} have new names, and were matched by structure." if difference.renamed else ""
-    lines = [*_table(table, 1), f"Nodes: {tally}.{renamed}"]
+    caveat = [ASSUMED_TIMES] * (before.assumed_times or after.assumed_times)
+    lines = [*caveat, *_table(table, 1), f"Nodes: {tally}.{renamed}"]
     most = None if everything else _MOST_ROWS
     routes: dict[tuple[str, str], list[MovedNode]] = {}
     for move in sorted(difference.moved, key=lambda move: -abs(move.after.ms - move.before.ms)):

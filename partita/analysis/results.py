@@ -105,6 +105,8 @@ class Suggestion(Record):
     gain_ms: float
     subgraphs: int
     subgraphs_saved: int
+    fallback_nodes: int = 0
+    """How many nodes it leaves on the fallback."""
 
 
 class Advice(Record):
@@ -115,6 +117,9 @@ class Advice(Record):
     subgraphs: int
     fallback_alone_ms: float | None = None
     """Null where the fallback alone is no valid plan."""
+    fallback_nodes: int = 0
+    assumed_times: bool = False
+    """Whether the times rest on assumed speeds. They then only rank the suggestions, and the text leaves them out."""
     warnings: list[str] = []
     suggestions: list[Suggestion] = []
     """By basis, the surest first, and then by gain. Each stands alone: gains don't add up."""

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from partita.analysis.known_facts import how_to_get_times, known_facts
 from partita.basics.errors import printable
 from partita.basics.quantities import counted, duration, size
 from partita.basics.text_tables import text_table
@@ -15,7 +16,9 @@ def summary(plan: Plan, with_warnings: bool = True) -> str:
     header = ("device", "nodes", "subgraphs", "weights", "peak memory", "tensors moved", "busy")
     lines = [
         f"Plan {plan.id} by {printable(plan.partitioner)}: {counted(len(plan.subgraphs), 'subgraph')}",
-        text_table([header, *map(_row, plan.instances)]),
+        text_table([row[:-1] if plan.has_assumed_times else row for row in (header, *map(_row, plan.instances))]),
+        known_facts(plan),
+        times_of(plan),
         *_notes(plan),
         *(f"warning: {printable(warning)}" for warning in plan.warnings if with_warnings),
     ]
@@ -34,16 +37,21 @@ def _row(instance: PlannedInstance) -> tuple[str, ...]:
     )
 
 
-def _notes(plan: Plan) -> Iterator[str]:
+def times_of(plan: Plan) -> str:
+    if plan.has_assumed_times:
+        names = f" of {_some(list(plan.assumptions.speeds))}" if plan.assumptions.speeds else ""
+        return f"No times are shown, since the speeds{names} had to be assumed. {how_to_get_times(plan)}"
     predicted = plan.predicted
     bound = f" (no plan is below {duration(predicted.lower_bound_ms)})"
     for_latency, for_period = (
         (bound, "") if plan.objective == "latency" else ("", f"{bound}, {plan.in_flight} in flight")
     )
-    yield (
-        f"Predicted latency {duration(predicted.latency_ms)}{for_latency}, "
-        f"period {duration(predicted.period_ms)}{for_period}."
-    )
+    basis = f", from {predicted.basis} costs" if predicted.basis else ""
+    latency, period = duration(predicted.latency_ms) + for_latency, duration(predicted.period_ms) + for_period
+    return f"Predicted latency {latency}, period {period}{basis}."
+
+
+def _notes(plan: Plan) -> Iterator[str]:
     if plan.rewrites:
         rules = Counter(rewrite.rule for rewrite in plan.rewrites)
         yield f"Rewrites: {_some([f'{count} {rule}' for rule, count in rules.most_common()])}."
@@ -52,12 +60,6 @@ def _notes(plan: Plan) -> Iterator[str]:
         yield f"Approximate: {_some([f'{rule}, by up to {error:.2g}' for rule, error in errors.items()])}."
     if plan.assumptions.dimensions:
         yield f"Assumed sizes: {_some([f'{name}={value}' for name, value in plan.assumptions.dimensions.items()])}."
-    if plan.assumptions.speeds:
-        speeds = [
-            f"{device} {' and '.join(f'{name}={value:g}' for name, value in assumed.items())}"
-            for device, assumed in plan.assumptions.speeds.items()
-        ]
-        yield f"Assumed speeds: {_some(speeds)}."
     sources = sum((Counter(counts) for counts in plan.priced_by.values()), Counter[str]())
     if sources.keys() - {"cost_ms", "roofline"}:
         yield f"Node times by source: {_some([f'{name} {count:,}' for name, count in sources.items()])}."

@@ -70,6 +70,7 @@ def compare_strategies(
         objective=problem.objective,
         results=[result for result, _ in runs],
         best=best,
+        basis=plans[best].predicted.basis,
         lower_bound_ms=max(plan.predicted.lower_bound_ms for plan in bounded),
         fallback_alone=alone and Figures(latency_ms=alone.latency_ms, period_ms=alone.period_ms, **uncut),
     )

@@ -17,3 +17,9 @@ def duration(milliseconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def percent(part: float, whole: float) -> str:
+    """0% and 100% are kept for none and all."""
+    share = round(part / whole, 9) if whole else 0
+    return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"

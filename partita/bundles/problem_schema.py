@@ -72,6 +72,7 @@ class StoredCosts(BaseModel):
     priced_by: dict[str, int]
     assumed: dict[str, float]
     warnings: tuple[str, ...] = ()
+    measured: tuple[int, ...] = ()
 
 
 class StoredProblem(BaseModel):

@@ -22,6 +22,7 @@ _Moves = Mapping[int, tuple[int, MoveReason]]
 _NOTICEABLY = 1.01
 _MUCH_LARGER = 3
 _NOTABLE_BYTES = 4096
+_MANY_SUBGRAPHS = 5
 _BARRED_BY = {
     "rule": "the partition config sends all that it supports to the fallback",
     "pinned": "all that it supports is pinned elsewhere",
@@ -33,9 +34,7 @@ _BARRED_BY = {
 }
 
 
-def cautions(
-    problem: Problem, layout: Layout, moves: _Moves, reached_ms: float, alone_ms: float | None
-) -> Iterator[str]:
+def cautions(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:
     yield from mismatched_names(problem)
     used = {problem.instances[instance].device_index for instance, _ in layout}
     for index, device in enumerate(problem.devices.devices[:-1]):
@@ -49,11 +48,29 @@ def cautions(
     ]
     if small:
         yield f"The subgraphs of {listed(small)} are below the minimum size, since no other device may run them."
-    if alone_ms is not None and reached_ms > _NOTICEABLY * alone_ms:
-        yield (
-            f"This plan is predicted slower than the fallback alone: {duration(reached_ms)} against "
-            f"{duration(alone_ms)}. The cost-based partitioner offloads only what pays."
+    yield from _free_cuts(problem, layout)
+
+
+def slower_than_fallback(ms: float, alone_ms: float | None, is_assumed: bool) -> Iterator[str]:
+    if alone_ms is not None and ms > _NOTICEABLY * alone_ms:
+        verdict = (
+            "At the assumed speeds, this plan is slower than the fallback alone."
+            if is_assumed
+            else f"This plan is predicted slower than the fallback alone: {duration(ms)} against {duration(alone_ms)}."
         )
+        yield f"{verdict} The cost-based partitioner offloads only what pays."
+
+
+def _free_cuts(problem: Problem, layout: Layout) -> Iterator[str]:
+    counts = Counter(problem.instances[instance].device_index for instance, _ in layout)
+    for index, device in enumerate(problem.devices.devices[:-1]):
+        costs = problem.costs[index]
+        # A launch_ms of 0 in the devices file says that they are meant to be free.
+        if counts[index] >= _MANY_SUBGRAPHS and device.launch_ms is None and not (costs.launch_ms or costs.link):
+            yield (
+                f"{printable(device.name)} has {counts[index]:,} subgraphs, and the cuts around them were priced as "
+                "free. On a real device they can cost more than the nodes. Give it launch_ms and link."
+            )
 
 
 def grown_weights(problem: Problem, layout: Layout, ports: Sequence[Ports]) -> Iterator[str]:

@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 PRICING_VERSION = 1
 """Raise it with each change that gives the same placement another predicted time."""
 
+Basis = Literal["assumed", "stated", "measured"]
+"""The weakest first."""
 MoveReason = Literal["group", "out-of-memory", "below-minimum-size", "too-many-subgraphs"]
 
 
@@ -68,6 +70,8 @@ class PlannedInstance(Record):
     """Ray's custom resources, which its actor needs."""
     nodes: int = 0
     subgraphs: int = 0
+    flops: float = 0.0
+    """Its nodes' arithmetic operations in one request, under the assumed dimensions."""
     busy_ms: float = 0.0
     moved_tensors: int = 0
     """Tensors that it takes from or hands to other instances or the caller, in one request."""
@@ -89,6 +93,9 @@ class Predicted(Record):
     """The objective with the model, before any rewrite, on one fallback instance. Null where that can't run it."""
     pricing_version: int = 0
     """Times can be compared only between plans with the same one. It is 0 in a plan that doesn't record it."""
+    basis: Basis | None = None
+    """The weakest source of any of the plan's times: cost tables (measured), the devices file or `cost_ms` (stated), or
+    Partita's own defaults (assumed). Null in plans from before it was recorded."""
 
 
 class Assumptions(Record):
@@ -152,6 +159,10 @@ class Plan(Record):
     """Tensors at a cut whose rank can't be known. `onnx.checker` refuses the pieces that declare them."""
     metadata: dict[str, str] = {}
     warnings: list[str] = []
+
+    @property
+    def has_assumed_times(self) -> bool:
+        return self.predicted.basis == "assumed" if self.predicted.basis else bool(self.assumptions.speeds)
 
     def to_json(self) -> bytes:
         """The bytes of `plan.json`."""

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from partita.modelgraph.graph import Member
-from partita.planning.cautions import cautions, grown_weights
+from partita.planning.cautions import cautions, grown_weights, slower_than_fallback
 from partita.planning.layout import Layout, Subgraph
 from partita.planning.plan import (
     PRICING_VERSION,
@@ -22,6 +22,7 @@ from partita.planning.problem import Problem
 from partita.planning.simulation.in_flight import requests_in_flight
 from partita.planning.simulation.memory import plan_memory, weight_bytes
 from partita.planning.simulation.simulator import TimedSubgraph, Timing
+from partita.planning.time_basis import weakest_basis
 
 _ROUNDING = 1e-6
 # Bounds keep a margin for rounding, which a tight one should not show.
@@ -44,6 +45,7 @@ def describe(
         raise AssertionError(f"The lower bound, {bound_ms} ms, is above a valid plan's {reached} ms.")
     if bound_ms >= reached * (1 - _SAME):
         bound_ms = reached
+    basis = weakest_basis(problem, layout, alone_ms is not None)
     ports, tensors = wire(problem, layout)
     in_flight = requests_in_flight(timing, problem.objective)
     costs = {device.name: cost for device, cost in zip(problem.devices.devices, problem.costs, strict=True)}
@@ -71,6 +73,7 @@ def describe(
             lower_bound_ms=bound_ms,
             fallback_alone_ms=alone_ms,
             pricing_version=PRICING_VERSION,
+            basis=basis,
         ),
         in_flight=in_flight,
         assumptions=Assumptions(
@@ -86,7 +89,8 @@ def describe(
             *dict.fromkeys(warning for cost in problem.costs for warning in cost.warnings),
             *problem.warnings,
             *grown_weights(problem, layout, ports),
-            *cautions(problem, layout, moves, reached, alone_ms),
+            *cautions(problem, layout, moves),
+            *slower_than_fallback(reached, alone_ms, basis == "assumed"),
         ],
     )
 
@@ -137,10 +141,10 @@ def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int)
     weights = weight_bytes(problem, layout)
     memory = plan_memory(problem, layout, timing, in_flight)
     subgraphs = Counter(subgraph.instance for subgraph in layout)
-    nodes = [0] * len(problem.instances)
+    nodes: list[list[int]] = [[] for _ in problem.instances]
     moved: list[list[int]] = [[] for _ in problem.instances]
     for subgraph, step in zip(layout, timing.steps, strict=True):
-        nodes[step.instance] += len(subgraph.nodes)
+        nodes[step.instance] += subgraph.nodes
         moved[step.instance] += step.moved_in + step.moved_out
     return [
         PlannedInstance(
@@ -149,7 +153,8 @@ def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int)
             fallback=instance.is_fallback,
             runtime=instance.device.runtime,
             resources=instance.device.resources,
-            nodes=nodes[index],
+            nodes=len(nodes[index]),
+            flops=sum(problem.nodes[node].flops for node in nodes[index]),
             subgraphs=subgraphs[index],
             busy_ms=timing.busy_ms[index],
             moved_tensors=len(moved[index]),

@@ -6,7 +6,7 @@ import pytest
 from benchmarks.real_models import download
 from partita.bundles.opened_plan import open_plan
 from tests.support.command import partita, partition
-from tests.support.json_graphs import CPU, chain, npu, random_graph
+from tests.support.json_graphs import CPU, ONE_MS, chain, npu, random_graph
 from tests.support.onnx_models import floats, model_from, saved
 
 FASTER = {"npu": 0.25, "cpu": 1}
@@ -193,5 +193,5 @@ def test_a_bundle_remembers_that_rewriting_was_on_even_if_it_changed_nothing(tmp
 
 
 def test_a_plan_that_nothing_helps_says_so(tmp_path):
-    partition(chain("a"), [CPU], tmp_path / "bundle")
+    partition(chain("a", **ONE_MS), [CPU], tmp_path / "bundle")
     assert partita("explain", tmp_path / "bundle").out.endswith("No change that was tried helps.\n")

@@ -5,7 +5,7 @@ import pytest
 
 from partita.analysis.reasons import what_if
 from tests.support.command import partita, partition
-from tests.support.json_graphs import CPU, chain, graph_of, node, npu, random_graph
+from tests.support.json_graphs import CPU, ONE_MS, chain, graph_of, node, npu, random_graph
 from tests.support.onnx_models import floats, model_from, saved
 
 COST_BASED = ("--partitioner", "cost-based")
@@ -102,7 +102,7 @@ def test_every_node_has_one_reason_for_each_other_device(tmp_path, seed):
 
 
 def test_the_text_has_the_costliest_group_first_and_escapes_names(tmp_path):
-    graph = chain("few\x1b[2J", "many", "many", "a")
+    graph = chain("few\x1b[2J", "many", "many", "a", **ONE_MS)
     graph["nodes"][0]["cost_ms"] = {"cpu": 7}
     partition(graph, [npu("a"), CPU], tmp_path / "bundle.zip")
     lines = partita("explain", tmp_path / "bundle.zip", "--no-advice").out.splitlines()

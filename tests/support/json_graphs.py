@@ -6,6 +6,8 @@ from partita.modelgraph.trees import flatten
 from tests.support.command import partita, write_json
 
 CPU = {"name": "cpu", "ops": "*"}
+ONE_MS = {"cost_ms": {"npu": 1, "cpu": 1}}
+"""A node's default times, stated, so that they are reported."""
 
 
 def node(name, op, *inputs, **fields):

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from partita.analysis.advice import proposals
 from partita.analysis.advice.other_strategies import better_strategies
-from partita.analysis.advice.replanner import Outcome, Replanner
+from partita.analysis.advice.replanner import Outcome, Replanner, fallback_nodes
 from partita.analysis.advice.support_gaps import Gaps, Lift
+from partita.analysis.known_facts import how_to_get_times
 from partita.analysis.phrases import some
 from partita.analysis.results import Advice, Suggestion
 from partita.basics.errors import PartitaError, printable, quoted
@@ -15,6 +16,7 @@ from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import counted, duration
 from partita.bundles.opened_plan import OpenedPlan
 from partita.devices.spec import PRESET_NAMES
+from partita.planning.cautions import slower_than_fallback
 
 MAX_REPLANS = 20
 _SCREENING_WORK = 300_000
@@ -57,14 +59,15 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
         )
         suggestions.append(adviser.suggestion(proposal, outcome))
     suggestions.sort(key=lambda each: (_BASES.index(each.basis), -each.gain_ms, -each.subgraphs_saved))
-    alone = opened.plan.predicted.fallback_alone_ms
     return Advice(
         plan_id=opened.plan.id,
         objective=problem.objective,
         ms=opened.ms,
         subgraphs=len(opened.layout),
-        fallback_alone_ms=alone,
-        warnings=list(_warnings(opened.ms, alone, suggestions)),
+        fallback_alone_ms=opened.plan.predicted.fallback_alone_ms,
+        fallback_nodes=fallback_nodes(problem, opened.layout),
+        assumed_times=opened.plan.has_assumed_times,
+        warnings=list(_warnings(opened, suggestions)),
         suggestions=suggestions,
         notes=[*adviser.notes, *_notes(opened, suggestions)],
     )
@@ -99,6 +102,7 @@ class _Adviser:
             gain_ms=gain if abs(gain) > _ROUNDING * opened.ms else 0.0,
             subgraphs=len(outcome.layout),
             subgraphs_saved=len(opened.layout) - len(outcome.layout),
+            fallback_nodes=outcome.fallback_nodes,
         )
 
     def tried(self, proposal: proposals.Proposal) -> _Trial | None:
@@ -134,8 +138,9 @@ class _Adviser:
             self.notes.append(f"To bound the work, {counted(skipped, 'less promising change')} went untried.")
         if devices and len(lifts := devices[0].everything()) > 1 and (trial := self._lifted(devices[0], lifts)):
             whole, name = trial.suggestion, printable(devices[0].device.name)
-            figures = f"{duration(whole.after_ms)} in {counted(whole.subgraphs, 'subgraph')}"
-            self.notes.append(f"With the {len(lifts)} gaps of {name} all closed: {figures} ({whole.basis}).")
+            time = "" if self._opened.plan.has_assumed_times else f"{duration(whole.after_ms)} in "
+            figures = f"{time}{counted(whole.subgraphs, 'subgraph')} ({whole.basis})"
+            self.notes.append(f"If {name} supported all {len(lifts)} things that it lacks: {figures}.")
         return [trial for _, _, trial in kept]
 
     def confirmed(self, trials: list[_Trial], replan: int | None) -> list[Suggestion]:
@@ -165,15 +170,15 @@ def _pays_together(whole: Suggestion, parts: list[tuple[frozenset[Lift], Suggest
     return _helps(whole) and (ms < (1 - _TOGETHER) * whole.gain_ms or 2 * saved < whole.subgraphs_saved)
 
 
-def _warnings(ms: float, alone: float | None, suggestions: list[Suggestion]) -> Iterator[str]:
-    if alone is not None and ms > _NOTICEABLY * alone:
-        yield f"This plan is predicted slower than the fallback alone: {duration(ms)} against {duration(alone)}."
+def _warnings(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str]:
+    is_assumed = opened.plan.has_assumed_times
+    yield from slower_than_fallback(opened.ms, opened.plan.predicted.fallback_alone_ms, is_assumed)
     by_operators = max((each.gain_ms for each in suggestions if _adds_ops(each)), default=0.0)
     for each in suggestions:
         # These rank low for being unsure, and yet take only a flag.
         if each.flags and each.basis != "replanned" and each.gain_ms > _NOTICEABLY * by_operators:
-            gain = f"about {duration(each.gain_ms)}"
-            yield f"{each.title}: that should gain {gain}, more than any new operator. {each.how}"
+            gain = "" if is_assumed else f" about {duration(each.gain_ms)},"
+            yield f"{each.title}: that should gain{gain} more than any new operator. {each.how}"
 
 
 def _adds_ops(suggestion: Suggestion) -> bool:
@@ -181,6 +186,8 @@ def _adds_ops(suggestion: Suggestion) -> bool:
 
 
 def _notes(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str]:
+    if opened.plan.has_assumed_times:
+        yield f"The speeds are assumed, so the order is rough and no gain is stated. {how_to_get_times(opened.plan)}"
     devices = opened.problem.devices.devices
     change = next((each.change for each in suggestions if each.change and each.change.add_ops), None)
     if change and [device.name for device in devices] == [change.device, "cpu"] and change.device in PRESET_NAMES:

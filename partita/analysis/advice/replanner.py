@@ -32,6 +32,11 @@ class Outcome(NamedTuple):
     ms: float
     layout: Layout
     basis: Literal["replanned", "screened"]
+    fallback_nodes: int
+
+
+def fallback_nodes(problem: Problem, layout: Layout) -> int:
+    return sum(len(nodes) for instance, nodes in layout if problem.instances[instance].is_fallback)
 
 
 class _Move(NamedTuple):
@@ -57,7 +62,12 @@ def replanned(problem: Problem, partitioner: ModelPartitioner) -> Outcome | None
         return None
     # A search against the clock may end elsewhere next time.
     is_timed = problem.options.deadline_s is not None and partitioner.name == COST_BASED
-    return Outcome(solution.timing.of(problem.objective), solution.layout, "screened" if is_timed else "replanned")
+    return Outcome(
+        solution.timing.of(problem.objective),
+        solution.layout,
+        "screened" if is_timed else "replanned",
+        fallback_nodes(problem, solution.layout),
+    )
 
 
 def best_of(problem: Problem, layouts: Sequence[Layout], baselines: Sequence[Layout]) -> Outcome | None:
@@ -67,7 +77,11 @@ def best_of(problem: Problem, layouts: Sequence[Layout], baselines: Sequence[Lay
         if all(instance in problem.allowed[node] for instance, nodes in layout for node in nodes):
             ranking.offer(layout, is_baseline=position < len(baselines))
     best = ranking.best
-    return Outcome(best.ms, completed(problem, best.layout), "screened") if best else None
+    return (
+        Outcome(best.ms, completed(problem, best.layout), "screened", fallback_nodes(problem, best.layout))
+        if best
+        else None
+    )
 
 
 class Replanner:

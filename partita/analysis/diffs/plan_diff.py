@@ -24,6 +24,7 @@ class Totals(Record):
     """This and the next two add up to the busy time of all instances."""
     launch_ms: float
     transfer_ms: float
+    assumed_times: bool = False
 
 
 class PlacedNode(Record):
@@ -122,6 +123,7 @@ def _totals(opened: OpenedPlan) -> Totals:
         nodes=len(problem.nodes),
         node_ms=sum(instances[at].node_ms[node] for at, nodes in opened.layout for node in nodes),
         launch_ms=sum(instances[at].launch_ms for at, _ in opened.layout),
+        assumed_times=opened.plan.has_assumed_times,
         transfer_ms=sum(
             instances[step.instance].move_ms(sizes[tensor])
             for step in timing.steps

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from partita.analysis.gates.gate_checks import GateResult
+from partita.analysis.known_facts import known_facts
+from partita.analysis.summary import times_of
 from partita.basics.errors import PartitaError, printable
-from partita.basics.quantities import duration, size
+from partita.basics.quantities import size
 from partita.planning.plan import Plan
 
 _MOST_NODES = 50
@@ -50,8 +52,7 @@ def markdown_summary(plan: Plan, results: Sequence[GateResult]) -> str:
     lines = [
         f"## Partita: {verdict}",
         "",
-        f"Plan `{plan.id}` by {_text(plan.partitioner)}. Predicted latency {duration(plan.predicted.latency_ms)}, "
-        f"period {duration(plan.predicted.period_ms)}.",
+        f"Plan `{plan.id}` by {_text(plan.partitioner)}. {_text(known_facts(plan))} {_text(times_of(plan))}",
         "",
         "| device | nodes | subgraphs | weights | tensors moved |",
         "| --- | ---: | ---: | ---: | ---: |",

@@ -7,6 +7,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from partita.analysis.advice.advisor import advise
+from partita.analysis.known_facts import bytes_at_cuts, how_to_get_times
 from partita.analysis.phrases import CAUSE_LABELS
 from partita.analysis.reasons.node_reasons import explain_plan
 from partita.analysis.report import assets
@@ -16,7 +17,7 @@ from partita.analysis.report.subgraphs import brief_duration, colours_of, subgra
 from partita.analysis.report.verdict import verdict_of, warnings_of
 from partita.basics.errors import printable
 from partita.basics.progress import Progress, no_progress
-from partita.basics.quantities import counted, size
+from partita.basics.quantities import counted, percent, size
 from partita.bundles.opened_plan import open_plan
 
 
@@ -34,6 +35,8 @@ def report_html(bundle: Path, title: str, progress: Progress = no_progress) -> b
         verdict=verdict_of(opened.plan, opened.ms, advice.fallback_alone_ms),
         warnings=warnings_of(opened.plan, advice.warnings),
         advice=advice,
+        bytes_at_cuts=bytes_at_cuts(opened.plan),
+        how_to_get_times=how_to_get_times(opened.plan),
         explanation=explanation,
         colours=colours_of(opened.problem.instances),
         subgraphs=subgraphs,
@@ -56,7 +59,7 @@ def _environment() -> Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     environment.filters.update(counted=counted, duration=brief_duration, size=size)
-    environment.filters.update(number="{:,}".format, percent=_percent)
+    environment.filters.update(number="{:,}".format, percent=percent)
     environment.globals.update(assets=assets, cause_labels=CAUSE_LABELS, box=(BOX_WIDTH, BOX_HEIGHT))
     return environment
 
@@ -64,9 +67,3 @@ def _environment() -> Environment:
 def _shown(value: object) -> object:
     """Autoescaping leaves control characters, and those that reverse the text around them."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value
-
-
-def _percent(part: float, whole: float) -> str:
-    """0% and 100% are kept for none and all."""
-    share = round(part / whole, 9) if whole else 0
-    return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from partita.analysis.known_facts import offloaded_share
 from partita.analysis.report.subgraphs import brief_duration
 from partita.basics.quantities import counted
 from partita.planning.plan import Plan
@@ -31,6 +32,10 @@ def verdict_of(plan: Plan, ms: float, alone_ms: float | None) -> Verdict:
         detail = f"No node is left on {fallback}."
     else:
         detail = f"{left:,} of {counted(total, 'node')} {'is' if left == 1 else 'are'} left on {fallback}."
+    if plan.has_assumed_times:
+        return Verdict(
+            "even", f"Offloads {offloaded_share(plan)}, in {counted(len(plan.subgraphs), 'subgraph')}", detail
+        )
     if not alone_ms or not ms:
         what = "latency" if plan.objective == "latency" else "period"
         return Verdict("even", f"Predicted {what} {brief_duration(ms)}, on {counted(len(used), 'instance')}", detail)
@@ -45,7 +50,7 @@ def verdict_of(plan: Plan, ms: float, alone_ms: float | None) -> Verdict:
 
 
 def warnings_of(plan: Plan, advised: list[str]) -> list[str]:
-    warnings = [*plan.warnings, *(new for new in advised if not any(old.startswith(new) for old in plan.warnings))]
+    warnings = [*plan.warnings, *(new for new in advised if new not in plan.warnings)]
     if errors := [each.max_error for each in plan.rewrites if each.max_error]:
         warnings.append(
             f"The results will differ from the model's, because of {counted(len(errors), 'approximate rewrite')}. "

@@ -23,13 +23,14 @@ function element(tag, properties, ...children) {
 
 function listItem(plan) {
   const time = plan.objective === "latency" ? plan.predicted.latency_ms : plan.predicted.period_ms;
+  const timed = plan.predicted.basis === "assumed" ? "" : `${milliseconds.format(time)} ms · `;
   const subgraphs = `${plan.subgraphs} subgraph${plan.subgraphs === 1 ? "" : "s"}`;
   names.set(plan.id, plan.model_name);
   const link = element(
     "a",
     { href: `#${plan.id}` },
     element("bdi", {}, plan.model_name || `Plan ${plan.id.slice(0, 8)}`),
-    element("span", {}, `${milliseconds.format(time)} ms · ${subgraphs} · ${plan.partitioner}`),
+    element("span", {}, `${timed}${subgraphs} · ${plan.partitioner}`),
     element("span", {}, `${dates.format(new Date(plan.created))} · ${plan.instances.slice(0, 4).join(", ")}`),
   );
   if (plan.instances.length > 4) link.lastChild.append("…");

@@ -1,13 +1,12 @@
 """`partita report`, its routes, and what the file says without a browser."""
 
-import html
 import os
-import re
 
 import pytest
 
 from tests.support.command import partita, partita_process, partition
-from tests.support.json_graphs import CPU, chain, graph_of, node, npu
+from tests.support.json_graphs import CPU, ONE_MS, chain, graph_of, node, npu
+from tests.support.report_text import words_of
 from tests.support.server import shared_server
 
 
@@ -23,11 +22,6 @@ def report_of(bundle, *flags):
     return bundle.with_name("report.html").read_text(encoding="utf-8")
 
 
-def words_of(report):
-    markup = re.sub(r"<(script|style)\b.*?</\1>", "", report, flags=re.DOTALL)
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", markup)).split())
-
-
 @pytest.mark.parametrize(
     ("ms", "device", "expected"),
     [
@@ -38,19 +32,19 @@ def words_of(report):
     ],
 )
 def test_the_verdict_compares_with_the_fallback_alone(tmp_path, ms, device, expected):
-    partition(chain("a", "b", "a", cost_ms={"npu": ms}), [device, CPU], tmp_path / "bundle")
+    partition(chain("a", "b", "a", cost_ms={"npu": ms, "cpu": 1}), [device, CPU], tmp_path / "bundle")
     words = words_of(report_of(tmp_path / "bundle"))
     assert expected in words
     assert words.count("slower than the fallback alone") == ("slower" in expected)
 
 
 def test_a_fallback_that_cannot_run_the_model_is_no_yardstick(tmp_path):
-    partition(chain("a", "b"), [npu("a"), {"name": "cpu", "ops": ["b"]}], tmp_path / "bundle")
+    partition(chain("a", "b", **ONE_MS), [npu("a"), {"name": "cpu", "ops": ["b"]}], tmp_path / "bundle")
     assert "Predicted latency 2 ms, on 2 instances" in words_of(report_of(tmp_path / "bundle"))
 
 
 def test_a_throughput_plan_is_judged_by_its_period(tmp_path):
-    partition(chain("a", "b"), [npu("a"), CPU], tmp_path / "bundle", "--objective", "throughput")
+    partition(chain("a", "b", **ONE_MS), [npu("a"), CPU], tmp_path / "bundle", "--objective", "throughput")
     words = words_of(report_of(tmp_path / "bundle"))
     assert "2.0\u00d7 faster than cpu alone 1 ms against 2 ms a result" in words
     assert "set by npu, with 2 in flight" in words
@@ -58,7 +52,7 @@ def test_a_throughput_plan_is_judged_by_its_period(tmp_path):
 
 
 def test_several_fallback_instances_are_compared_with_one(tmp_path):
-    graph = graph_of(node("p", "a", "x"), node("q", "a", "x"))
+    graph = graph_of(node("p", "a", "x", **ONE_MS), node("q", "a", "x", **ONE_MS))
     partition(graph, [CPU | {"count": 2}], tmp_path / "bundle", "--partitioner", "branch-parallel")
     words = words_of(report_of(tmp_path / "bundle"))
     assert "faster than one cpu alone 1 ms against 2 ms. All nodes are on 2 instances of cpu." in words
@@ -83,7 +77,7 @@ def test_without_graphviz_only_the_graph_is_missing(tmp_path, bundle):
 
 
 def test_advice_and_memory_show_their_figures(tmp_path):
-    graph = chain("a", "b", "a", cost_ms={"npu": 0.25}, weight_bytes=256)
+    graph = chain("a", "b", "a", cost_ms={"npu": 0.25, "cpu": 1}, weight_bytes=256)
     partition(graph, [npu("a", max_weight_bytes=2048), CPU], tmp_path / "bundle")
     words = words_of(report_of(tmp_path / "bundle"))
     assert "Saves 0.75 ms 50% leaves 0.75 ms and 1 subgraph" in words

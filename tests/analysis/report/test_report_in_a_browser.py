@@ -9,7 +9,7 @@ from playwright.sync_api import expect
 from tests.support.awkward_names import AWKWARD_NAMES, awkward_case
 from tests.support.browser import chromium, opened
 from tests.support.command import partita, partition
-from tests.support.json_graphs import CPU, chain, graph_of, node, npu
+from tests.support.json_graphs import CPU, ONE_MS, chain, graph_of, node, npu
 
 pytestmark = pytest.mark.slow
 
@@ -32,7 +32,7 @@ def report_url(folder, graph, devices, *flags, planning=()):
 @pytest.fixture(scope="module")
 def long_chain(tmp_path_factory):
     """120 nodes in 80 subgraphs. The slowest is n77."""
-    graph = chain(*["Conv", "Relu", "Erf"] * 40)
+    graph = chain(*["Conv", "Relu", "Erf"] * 40, **ONE_MS)
     graph["nodes"][77]["cost_ms"] = {"npu": 9, "cpu": 9}
     return report_url(tmp_path_factory.mktemp("report"), graph, [npu("Conv", "Relu", launch_ms=0.5), CPU])
 
@@ -155,7 +155,7 @@ def test_names_are_text(browser, tmp_path):
     url = report_url(tmp_path, *awkward_case(), "--title", f"{AWKWARD_NAMES[0]}\u202e\0")
     with opened(browser, url, offline=True) as tab:
         assert tab.text_content("#title") == f"{AWKWARD_NAMES[0]}\\u202e\\x00"
-        assert AWKWARD_NAMES[-1] in tab.text_content("h1")
+        assert AWKWARD_NAMES[-1] in tab.text_content(".lead")
         for place in ("#rows td:nth-child(1)", "#rows td:nth-child(2)", "#lanes bdi", ".box bdi", "#memory bdi"):
             assert tab.locator(place).all_text_contents() == AWKWARD_NAMES
         for number, name in enumerate(AWKWARD_NAMES):

@@ -1,0 +1,36 @@
+"""What a plan shows whatever the devices' speeds are. It leads wherever those had to be assumed."""
+
+from partita.basics.quantities import counted, percent, size
+from partita.planning.plan import Plan
+
+
+def bytes_at_cuts(plan: Plan) -> int:
+    """Passed between subgraphs on different instances, in one request."""
+    devices = [subgraph.device for subgraph in plan.subgraphs]
+    return sum(
+        tensor.bytes * len({devices[reader] for reader in tensor.readers} - {devices[tensor.writer]})
+        for tensor in plan.tensors
+        if tensor.role == "internal" and tensor.writer is not None
+    )
+
+
+def offloaded_share(plan: Plan) -> str:
+    """Of the arithmetic; or of the nodes, for a plan that doesn't know that."""
+    field, noun = ("flops", "arithmetic") if any(each.flops for each in plan.instances) else ("nodes", "nodes")
+    amounts = [(getattr(each, field), each.fallback) for each in plan.instances]
+    offloaded = sum(amount for amount, is_fallback in amounts if not is_fallback)
+    return f"{percent(offloaded, sum(amount for amount, _ in amounts))} of the {noun}"
+
+
+def known_facts(plan: Plan) -> str:
+    pieces = counted(sum(each.subgraphs for each in plan.instances if not each.fallback), "subgraph")
+    return f"Offloaded: {offloaded_share(plan)}, in {pieces}. {size(bytes_at_cuts(plan))} crosses the cuts."
+
+
+def how_to_get_times(plan: Plan) -> str:
+    if any(subgraph.file is None for subgraph in plan.subgraphs):
+        return "For predicted times, give every node a cost_ms for each device."
+    return (
+        "For predicted times, measure the devices with `partita profile` and pass --costs, or give each its gflops, "
+        "memory_gb_per_s, launch_ms and link."
+    )
