@@ -33,6 +33,9 @@ def open_plan(path: Path, field: str = "bundle") -> OpenedPlan:
     if plan.sha256.get(PROBLEM_FILE) != hashlib.sha256(record).hexdigest():
         raise damaged(field, f"its {PROBLEM_FILE} is not the one that the plan was made from")
     problem = load_problem(record)
+    planned = [(each.name, each.device.name, each.is_fallback) for each in problem.instances]
+    if [(each.name, each.device, each.fallback) for each in plan.instances] != planned:
+        raise damaged(field, f"the instances of its plan are not those of its {PROBLEM_FILE}")
     layout = _layout(plan, problem)
     if layout is None:
         raise damaged(field, f"the subgraphs of its plan don't fit its {PROBLEM_FILE}")

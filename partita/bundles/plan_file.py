@@ -28,7 +28,7 @@ def parse_plan(data: bytes, field: str) -> Plan:
         )
         raise InputError("newer-format", message, field)
     plan = validated(Plan, document, field, f"The {field}'s {PLAN_FILE}")
-    fault = _wiring_fault(plan) or _file_name_fault(plan)
+    fault = _wiring_fault(plan) or _table_fault(plan) or _file_name_fault(plan)
     if fault:
         raise damaged(field, fault)
     return plan
@@ -91,6 +91,20 @@ def _wiring_fault(plan: Plan) -> str | None:
         if -position - 1 not in written:
             return f"no subgraph writes the output {quoted(name)}"
     return None if 1 <= plan.in_flight <= MAX_IN_FLIGHT else f"in_flight is not between 1 and {MAX_IN_FLIGHT:,}"
+
+
+def _table_fault(plan: Plan) -> str | None:
+    """A plan that is written by hand may leave out `instances` and `tensors`."""
+    names = {instance.name for instance in plan.instances}
+    if len(names) < len(plan.instances):
+        return "two of its instances have one name"
+    for number, subgraph in enumerate(plan.subgraphs):
+        if names and subgraph.device not in names:
+            return f"subgraph {number} is on {quoted(subgraph.device)}, which is not among its instances"
+    for tensor in plan.tensors:
+        if any(at is not None and not 0 <= at < len(plan.subgraphs) for at in (tensor.writer, *tensor.readers)):
+            return f"the tensor {quoted(tensor.name)} belongs to a subgraph that it doesn't have"
+    return None
 
 
 def _file_name_fault(plan: Plan) -> str | None:

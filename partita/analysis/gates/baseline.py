@@ -1,9 +1,11 @@
-"""Finds the nodes that fall back in a plan and didn't in an earlier one, without trusting their names."""
+"""How a plan differs from an earlier one: in its sizes, and in the nodes that fall back, whatever their names."""
 
 import difflib
 from collections import Counter
 from typing import NamedTuple
 
+from partita.analysis.phrases import some
+from partita.basics.errors import quoted
 from partita.planning.plan import Plan, PlannedSubgraph
 
 # Aligning takes quadratic time at worst.
@@ -38,6 +40,29 @@ def placed_nodes(subgraph: PlannedSubgraph) -> list[PlacedNode]:
     copies = set(subgraph.weight_nodes)
     nodes = map(PlacedNode, subgraph.nodes, subgraph.ops, subgraph.contexts or subgraph.ops)
     return [node for node in nodes if node.name not in copies]
+
+
+def other_sizes(old: Plan, new: Plan) -> str:
+    """A warning, with a leading space, if the plans were priced at different input sizes; or else nothing."""
+    before, after = _input_sizes(old), _input_sizes(new)
+    differing = [
+        f"{quoted(name)} is {sizes} here and {before[name]} there"
+        for name, sizes in after.items()
+        if before.get(name, sizes) != sizes
+    ]
+    return f" Warning: the baseline was made for other sizes: {some(differing, 3)}." if differing else ""
+
+
+def _input_sizes(plan: Plan) -> dict[str, list[int | None]]:
+    assumed = plan.assumptions.dimensions
+    return {
+        tensor.name: [
+            size if isinstance(size, int) else assumed.get(size or f"{tensor.name}[{axis}]")
+            for axis, size in enumerate(tensor.shape)
+        ]
+        for tensor in plan.tensors
+        if tensor.role == "input" and tensor.shape is not None
+    }
 
 
 def _fallen(plan: Plan) -> list[PlacedNode]:

@@ -8,13 +8,14 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
 
-from partita.analysis.gates.baseline import added_fallback_nodes, placed_nodes
+from partita.analysis.gates.baseline import added_fallback_nodes, other_sizes, placed_nodes
 from partita.analysis.known_facts import how_to_get_times
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
 from partita.basics.quantities import counted, duration
 from partita.planning.plan import Plan
 
 _ROUNDING = 1e-9
+_ASSUMED = "Warning: these times rest on assumed speeds, and say nothing of a real device."
 _TIME_GATES = ("max-latency-ms", "baseline-time")
 
 
@@ -78,15 +79,9 @@ def check_gates(plan: Plan, gates: Gates, baseline: Plan | None = None) -> list[
         )
     if baseline is not None:
         results += _against_baseline(plan, baseline, 1 + gates.baseline_tolerance)
-    if plan.has_assumed_times:
-        warned = (
-            f"Warning: these times rest on assumed speeds, and say nothing of a real device. {how_to_get_times(plan)}"
-        )
-        results = [
-            each.model_copy(update={"message": f"{each.message} {warned}"}) if each.gate in _TIME_GATES else each
-            for each in results
-        ]
-    return results
+    caveats = dict.fromkeys(_TIME_GATES, f" {_ASSUMED} {how_to_get_times(plan)}" if plan.has_assumed_times else "")
+    caveats["baseline-time"] += other_sizes(baseline, plan) if baseline else ""
+    return [each.model_copy(update={"message": each.message + caveats.get(each.gate, "")}) for each in results]
 
 
 def _within(value: float, limit: float) -> bool:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +61,9 @@ class IntegerProgram:
         # A question comes about every 10 ms at the reference size, and far more often in smaller programs.
         most = _QUESTIONS * effort * (_REFERENCE_SIZE / (200 + len(self._factors))) ** 1.7
         highs.cbMipInterrupt.subscribe(lambda event: event.interrupt(next(asked) > most or clock.is_out))
-        highs.run()
+        # HiGHS keeps a scheduler for each thread, and refuses to run on one that the program gave more threads.
+        with ThreadPoolExecutor(1, "solver") as fresh:
+            fresh.submit(highs.run).result()
         info, status = highs.getInfo(), highs.getModelStatus()
         is_solved = info.primal_solution_status == highspy.SolutionStatus.kSolutionStatusFeasible
         return SolverResult(

@@ -15,7 +15,7 @@ def plain_rules(config: str) -> str:
     for number, line in enumerate(config.lstrip("\ufeff").splitlines(), 1):
         rule = line.strip()
         if rule and not rule.startswith("#"):
-            if rule.startswith(":") or rule.count(":") > _MOST_COLONS:
+            if rule.startswith(":") or any(part.count(":") > _MOST_COLONS for part in rule.split("|")):
                 raise ValueError(f"can't read line {number}. Write it like op_type:input1,input2:output1.")
             rules[rule] = None
     return "\n".join(rules)
@@ -28,7 +28,7 @@ def apply_rules(graph: Graph, config: str) -> tuple[dict[int, str], list[str]]:
     index = _index(graph)
     forced: dict[int, str] = {}
     idle = []
-    for rule in config.split("\n"):
+    for rule in _rules(config, index):
         nodes = {node for keys in _readings(rule) for node in _having(keys, index)}
         for node in nodes:
             forced.setdefault(node, rule)
@@ -42,6 +42,15 @@ def apply_rules(graph: Graph, config: str) -> tuple[dict[int, str], list[str]]:
     if len(idle) > _MOST_WARNINGS:
         warnings.append(f"{len(idle):,} rules of the partition config match no node in all.")
     return forced, warnings
+
+
+def _rules(config: str, index: dict[tuple[str, str], set[int]]) -> Iterator[str]:
+    """A | separates rules as a newline does, unless it is in the name of a tensor that the whole line matches."""
+    for line in config.split("\n"):
+        if line.count(":") <= _MOST_COLONS and "|" in line and any(_having(keys, index) for keys in _readings(line)):
+            yield line
+        else:
+            yield from filter(None, map(str.strip, line.split("|")))
 
 
 def _hint(rule: str, operators: set[str]) -> str:

@@ -47,9 +47,7 @@ class UserConstraints:
             if own.isdisjoint(instances_named(target, self._instances)):
                 barred.add(pattern.removeprefix("op:"))
         if not self._instances[min(own)].is_fallback:
-            barred |= {
-                line.strip().rstrip(": ") for line in self._options.partition_config.lstrip("\ufeff").splitlines()
-            }
+            barred |= {rule.strip(": ") for rule in self._options.partition_config.replace("|", "\n").splitlines()}
         return barred
 
     def options_after(self, rewritten: Graph, replaced: Sequence[Node]) -> PlanOptions:
