@@ -79,7 +79,7 @@ class KindCosts(Spec):
     """The nodes' times."""
 
     def prices(self, device: Device) -> bool:
-        return self.kind == device.cost_kind and self.runtime in (None, device.runtime)
+        return self.kind == device.cost_kind and (self.runtime is None or self.runtime.runs_like(device.runtime))
 
 
 class CostTable(Spec):

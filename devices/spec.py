@@ -141,6 +141,12 @@ class Device(Spec):
             raise ValueError(f"unknown preset {quoted(value)}.{preset_hint(value)}")
         return name
 
+    @model_validator(mode="after")
+    def _options_for_each_instance(self) -> Self:
+        if (given := len(self.runtime.instance_options)) not in (0, self.count):
+            raise ValueError(f"count is {self.count}, but runtime.instance_options lists {given}. Give one for each.")
+        return self
+
     @property
     def instance_names(self) -> list[str]:
         return [self.name] if self.count == 1 else [f"{self.name}:{index}" for index in range(self.count)]

@@ -151,7 +151,7 @@ def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int)
             name=instance.name,
             device=instance.device.name,
             fallback=instance.is_fallback,
-            runtime=instance.device.runtime,
+            runtime=instance.device.runtime.of_instance(instance.device.instance_names.index(instance.name)),
             resources=instance.device.resources,
             nodes=len(nodes[index]),
             flops=sum(problem.nodes[node].flops for node in nodes[index]),

@@ -1,4 +1,4 @@
-"""The one place that imports onnxruntime and makes its sessions."""
+"""The one place that makes onnxruntime's sessions."""
 
 import os
 import re
@@ -9,10 +9,12 @@ from typing import Any
 
 import onnxruntime as ort
 
-from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
+from partita.basics.errors import InputError, printable, quoted
+from partita.runtime.provider_options import checked_options
+from partita.runtime.providers import find_provider
 from partita.runtime.runtime_settings import Runtime
 
-__all__ = ["cause_of", "open_session", "ort", "provider_named", "run_options", "short_name", "usable_cores"]
+__all__ = ["cause_of", "open_session", "ort", "run_options", "usable_cores"]
 
 _LEVELS = {
     "none": ort.GraphOptimizationLevel.ORT_DISABLE_ALL,
@@ -42,22 +44,6 @@ def usable_cores() -> int:
     return cores
 
 
-def provider_named(name: str) -> str:
-    """onnxruntime's name for a provider that is written as `cuda` or `CUDAExecutionProvider`."""
-    available: dict[str, str] = {short_name(provider): provider for provider in ort.get_available_providers()}
-    if short_name(name) not in available:
-        message = (
-            f"This onnxruntime has no execution provider {quoted(name)}, only {listed(sorted(available), 20)}."
-            f"{did_you_mean(short_name(name), available)} Install a build that has it, or change runtime.provider."
-        )
-        raise InputError("missing-provider", message, "devices")
-    return available[short_name(name)]
-
-
-def short_name(provider: str) -> str:
-    return provider.strip().lower().removesuffix("executionprovider")
-
-
 def session_options(runtime: Runtime, custom_ops: Sequence[str | os.PathLike[str]] = (), alone: bool = False) -> Any:
     """The settings of a piece, which shares cores and memory with many others; or, if `alone`, onnxruntime's own."""
     options = ort.SessionOptions()
@@ -65,9 +51,11 @@ def session_options(runtime: Runtime, custom_ops: Sequence[str | os.PathLike[str
     options.intra_op_num_threads = runtime.threads or usable_cores()
     if runtime.fuser in _LEVELS:
         options.graph_optimization_level = _LEVELS[runtime.fuser]
-    elif short_name(runtime.provider) == "cpu":
+    elif runtime.is_cpu:
         # The shapes that a piece declares allow this fusion, whose CPU kernel is slower than the two that it replaces.
         options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
+    if not runtime.is_cpu:
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if not alone:
         _share_the_machine(options)
     add_custom_ops(options, custom_ops)
@@ -92,6 +80,11 @@ def never_spin(options: Any) -> None:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
 
 
+def forbid_cpu(options: Any) -> None:
+    """Makes a session fail to open if its provider declines any node."""
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+
+
 def add_custom_ops(options: Any, libraries: Sequence[str | os.PathLike[str]]) -> None:
     for library in libraries:
         try:
@@ -112,15 +105,20 @@ def open_session(
     adjust: Callable[[Any], None] | None = None,
     alone: bool = False,
 ) -> Any:
-    """An `InferenceSession` on the runtime's provider and no other. `adjust` may change the `SessionOptions`."""
-    provider = provider_named(runtime.provider)
+    """An `InferenceSession` on the runtime's provider. `adjust` may change the `SessionOptions`.
+
+    The CPU gets the nodes that the provider declines, and `assignment_of` tells which.
+    """
+    provider_options = checked_options(runtime)
+    provider = find_provider(runtime.provider)
     options = session_options(runtime, custom_ops, alone)
     if adjust:
         adjust(options)
-    session = ort.InferenceSession(model, options, providers=[provider], enable_fallback=0)
+    providers = provider.add_to(options, provider_options)
+    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
     # A provider whose own libraries are absent is listed as available, and then dropped with a mere warning.
-    if provider not in session.get_providers():
-        message = f"onnxruntime could not start {provider}. Install its libraries, or change runtime.provider."
+    if provider.name not in session.get_providers():
+        message = f"onnxruntime could not start {provider.name}. Install its libraries, or change runtime.provider."
         raise InputError("missing-provider", message, "devices")
     return session
 

@@ -1,0 +1,42 @@
+"""Which of a session's nodes its provider took, and which it left to the CPU."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class AssignedNode:
+    name: str
+    """As it is after optimization, which may have made the node, or added a suffix such as `_token_3`."""
+    op: str
+    """With its domain, if that isn't ONNX's own: `com.microsoft:Gelu`."""
+
+
+@dataclass(frozen=True)
+class Assignment:
+    partitions: tuple[tuple[AssignedNode, ...], ...]
+    """What the provider took. One that compiles has an entry for each partition, and others one for each node."""
+    declined: tuple[AssignedNode, ...]
+
+    @property
+    def taken(self) -> list[AssignedNode]:
+        return [node for partition in self.partitions for node in partition]
+
+
+def assignment_of(session: Any) -> Assignment:
+    """For a session from `open_session` on any provider but the CPU."""
+    provider = session.get_providers()[0]
+    partitions, declined = [], list[AssignedNode]()
+    for entry in session.get_provider_graph_assignment_info():
+        nodes = tuple(AssignedNode(node.name, _operator(node)) for node in entry.get_nodes())
+        if entry.ep_name == provider:
+            partitions.append(nodes)
+        else:
+            declined += nodes
+    return Assignment(tuple(partitions), tuple(declined))
+
+
+def _operator(node: Any) -> str:
+    # A provider that wants channels last gets the model's own nodes back under this domain.
+    is_plain = node.domain in ("", "ai.onnx", "com.ms.internal.nhwc")
+    return str(node.op_type) if is_plain else f"{node.domain}:{node.op_type}"

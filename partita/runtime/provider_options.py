@@ -1,0 +1,96 @@
+"""Which provider options a file or a request is trusted with, and `--provider-option`, which gives the others.
+
+An option can name a library to load, a file to write or an address in memory. So a `Runtime`, which may come from
+anyone, is held to a list of options that are known to be none of these. It imports no onnxruntime.
+"""
+
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Self
+
+from partita.basics.errors import InputError, did_you_mean, listed, quoted
+from partita.runtime.runtime_settings import Runtime, TrustedRuntime, short_name
+
+ProviderOption = str | Sequence[str] | Mapping[str, object]
+"""The keyword `provider_option`: `["npu.KEY=VALUE"]`, or `{"npu.KEY": VALUE}`."""
+
+_CUDA = """device_id gpu_mem_limit arena_extend_strategy cudnn_conv_algo_search cudnn_conv_use_max_workspace
+    cudnn_conv1d_pad_to_nc1d do_copy_in_default_stream enable_skip_layer_norm_strict_mode prefer_nhwc use_tf32
+    sdpa_kernel fuse_conv_bias"""
+_HARMLESS = {
+    "qnn": """backend_type soc_model htp_arch device_id vtcm_mb htp_performance_mode qnn_context_priority
+        rpc_control_latency htp_graph_finalization_optimization_mode enable_htp_fp16_precision htp_bf16_enable
+        offload_graph_io_quantization enable_htp_spill_fill_buffer""",
+    "webgpu": """device_id preferredLayout enableInt64 powerPreference storageBufferCacheMode uniformBufferCacheMode
+        queryResolveBufferCacheMode defaultBufferCacheMode maxStorageBufferBindingSize""",
+    "cuda": _CUDA,
+    "tensorrt": """device_id trt_fp16_enable trt_bf16_enable trt_int8_enable trt_max_workspace_size trt_dla_enable
+        trt_dla_core trt_max_partition_iterations trt_min_subgraph_size trt_builder_optimization_level
+        trt_sparsity_enable trt_layer_norm_fp32_fallback trt_auxiliary_streams""",
+    "coreml": """ModelFormat MLComputeUnits RequireStaticInputShapes EnableOnSubgraphs SpecializationStrategy
+        AllowLowPrecisionAccumulationOnGPU""",
+    "openvino": "device_type precision num_of_threads num_streams model_priority disable_dynamic_shapes",
+    "dml": "device_id performance_preference device_filter",
+    "migraphx": "device_id migraphx_fp16_enable",
+    "xnnpack": "intra_op_num_threads",
+}
+_PLAIN_VALUE = re.compile(r"[\w.,:+-]{1,64}", re.ASCII)
+# QNN's other backends, `saver` and `ir`, write files.
+_CHOICES = {("qnn", "backend_type"): ("htp", "gpu", "cpu")}
+
+
+@dataclass(frozen=True)
+class TrustedOptions:
+    """What `--provider-option` gave, by the name of a device or of one instance."""
+
+    by_device: dict[str, dict[str, str]] = field(default_factory=dict)
+
+    @classmethod
+    def parse(cls, given: ProviderOption | None, devices: Collection[str] | None = None) -> Self:
+        """`devices` are the names that may be used. A server can't know them beforehand."""
+        if isinstance(given, Mapping):
+            given = [f"{key}={int(value) if isinstance(value, bool) else value}" for key, value in given.items()]
+        by_device: dict[str, dict[str, str]] = {}
+        for entry in [given] if isinstance(given, str) else given or ():
+            target, equals, value = str(entry).partition("=")
+            # Both a device's name and a key may have dots.
+            owners = [name for name in devices or () if target.startswith(f"{name}.")]
+            device = max(owners, key=len, default=target.partition(".")[0])
+            key = target[len(device) + 1 :].strip()
+            if not (equals and device and key):
+                message = (
+                    f"Write a provider option as DEVICE.KEY=VALUE, such as npu.vtcm_mb=8, not {quoted(str(entry))}."
+                )
+                raise InputError("bad-option", message, "provider_option")
+            if devices is not None and not owners:
+                hint = did_you_mean(device, devices) or f" The devices are {listed(sorted(devices))}."
+                message = f"A provider option is for {quoted(device)}, which is no device.{hint}"
+                raise InputError("bad-option", message, "provider_option")
+            by_device.setdefault(device, {})[key] = value
+        return cls(by_device)
+
+    def onto(self, runtime: Runtime, *names: str) -> Runtime:
+        """`runtime` with the options that were given for these names: a device's, and then its instance's."""
+        options = {key: value for name in names for key, value in self.by_device.get(name, {}).items()}
+        return TrustedRuntime(**{**dict(runtime), "trusted_options": options}) if options else runtime
+
+
+def checked_options(runtime: Runtime) -> dict[str, str]:
+    """The options to give the provider. Refuses one that is neither harmless nor replaced by a trusted one."""
+    provider = short_name(runtime.provider)
+    trusted = runtime.trusted_options if isinstance(runtime, TrustedRuntime) else {}
+    harmless = _HARMLESS.get(provider, "device_id").split()
+    options = runtime.of_instance(0).options
+    for key, value in options.items():
+        choices = _CHOICES.get((provider, key))
+        is_plain = value in choices if choices else _PLAIN_VALUE.fullmatch(value)
+        if key not in trusted and not (key in harmless and is_plain):
+            hint = "" if key in harmless else did_you_mean(key, harmless)
+            message = (
+                f"The option {quoted(f'{key}={value}')} of {quoted(provider)} is not known to be harmless, so it isn't "
+                f"taken from a devices file, a bundle or a request.{hint} If you trust it, give it with "
+                "--provider-option DEVICE.KEY=VALUE."
+            )
+            raise InputError("untrusted-option", message, "devices")
+    return options | trusted

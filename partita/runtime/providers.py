@@ -1,0 +1,150 @@
+"""Finds an execution provider, built in or a plug-in, and puts it into a session's options."""
+
+import importlib
+import pkgutil
+import threading
+from dataclasses import dataclass
+from functools import cache
+from importlib import metadata
+from types import ModuleType
+from typing import Any
+
+import onnxruntime as ort
+
+from partita.basics.errors import InputError, did_you_mean, listed, quoted
+from partita.runtime.runtime_settings import short_name
+
+_PLUG_IN_PREFIX = "onnxruntime_ep_"
+_EXTRAS = ("qnn", "webgpu")
+# Each of these installs into the folder `onnxruntime`, so the last one wins.
+_FLAVOURS = {
+    "onnxruntime": (),
+    "onnxruntime-gpu": ("cuda", "tensorrt"),
+    "onnxruntime-openvino": ("openvino",),
+    "onnxruntime-directml": ("dml",),
+    "onnxruntime-migraphx": ("migraphx",),
+    "onnxruntime-rocm": ("rocm",),
+}
+_QNN_HARDWARE = {"htp": "NPU", "gpu": "GPU", "cpu": "CPU"}
+_REGISTERING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    """onnxruntime's name for it, such as `QNNExecutionProvider`."""
+    package: ModuleType | None = None
+    """The plug-in's Python package."""
+
+    @property
+    def version(self) -> str:
+        """The plug-in's version, or onnxruntime's for a provider that is built in."""
+        if self.package is None:
+            return str(ort.__version__)
+        return str(getattr(self.package, "__version__", None) or self._devices()[0].ep_metadata.get("version", ""))
+
+    @property
+    def sdk(self) -> str | None:
+        """The version of the vendor's SDK, where the plug-in states it."""
+        return getattr(getattr(self.package, "build_and_package_info", None), "qnn_version", None)
+
+    def is_simulated(self, options: dict[str, str]) -> bool:
+        """Whether a plug-in found none of its hardware, and stands in for it on the CPU."""
+        return self._is_plug_in() and self._device(options).device.type == ort.OrtHardwareDeviceType.CPU
+
+    def add_to(self, session_options: Any, options: dict[str, str]) -> list[tuple[str, dict[str, str]]] | None:
+        """Returns `InferenceSession`'s `providers`, which is how a built-in provider is chosen."""
+        if not self._is_plug_in():
+            return [(self.name, options)]
+        device, options = self._device(options), dict(options)
+        if short_name(self.name) != "qnn":
+            options.pop("device_id", None)
+        elif self.package and "backend_path" not in options:
+            backend = options.get("backend_type", "htp")
+            if backend in _QNN_HARDWARE:
+                options.pop("backend_type", None)
+                options["backend_path"] = getattr(self.package, f"get_qnn_{backend}_path")()
+        session_options.add_provider_for_devices([device], options)
+        return None
+
+    def _devices(self) -> list[Any]:
+        return [device for device in ort.get_ep_devices() if device.ep_name == self.name]
+
+    def _is_plug_in(self) -> bool:
+        """A program may also have registered the library itself."""
+        return self.package is not None or any("library_path" in each.ep_metadata for each in self._devices())
+
+    def _device(self, options: dict[str, str]) -> Any:
+        devices = self._devices()
+        if short_name(self.name) == "qnn":
+            # Its `device_id` is its own, and its backend says which hardware is meant.
+            wanted = _QNN_HARDWARE.get(options.get("backend_type", "htp"))
+            return next((each for each in devices if each.device.type.name == wanted), devices[0])
+        by_id = {str(index): device for index, device in enumerate(devices)}
+        if (chosen := options.get("device_id", "0")) not in by_id:
+            message = f"{self.name} has no device_id {quoted(chosen)} on this machine, only {listed(list(by_id))}."
+            raise InputError("missing-provider", message, "devices")
+        return by_id[chosen]
+
+
+def find_provider(name: str) -> Provider:
+    """The provider that is written as `cuda` or `CUDAExecutionProvider`. A plug-in is loaded on first use."""
+    with _REGISTERING:
+        return _found(short_name(name))
+
+
+@cache
+def _found(name: str) -> Provider:
+    available: dict[str, str] = {short_name(provider): provider for provider in ort.get_available_providers()}
+    if name == "cpu":
+        return Provider(available[name])
+    plug_ins = _installed_plug_ins()
+    if name in plug_ins:
+        return _registered(plug_ins[name])
+    if name in available:
+        return Provider(available[name])
+    known = sorted({*available, *plug_ins})
+    message = f"This onnxruntime has no execution provider {quoted(name)}, only {listed(known, 20)}."
+    raise InputError("missing-provider", f"{message}{did_you_mean(name, known)} {_how_to_get(name)}", "devices")
+
+
+def _installed_plug_ins() -> dict[str, str]:
+    """Their packages, by provider. Nothing else is imported, since the name may come from a request."""
+    return {
+        module.name.removeprefix(_PLUG_IN_PREFIX).removeprefix("onnxruntime_").replace("_", ""): module.name
+        for module in pkgutil.iter_modules()
+        if module.name.startswith(_PLUG_IN_PREFIX) or module.name == "onnxruntime_qnn"
+    }
+
+
+def _registered(package_name: str) -> Provider:
+    try:
+        package = importlib.import_module(package_name)
+        provider = Provider(package.get_ep_name(), package)
+        if not provider._devices():
+            ort.register_execution_provider_library(provider.name, package.get_library_path())
+    except Exception as error:
+        message = f"Can't load the plug-in {package_name}: {quoted(str(error), 600)}. Install it again."
+        raise InputError("missing-provider", message, "devices") from None
+    if not provider._devices():
+        ort.unregister_execution_provider_library(provider.name)
+        message = (
+            f"{provider.name} found no device on this machine. Install the device's driver: see docs/providers.md."
+        )
+        raise InputError("missing-provider", message, "devices")
+    return provider
+
+
+def _how_to_get(name: str) -> str:
+    installed = [flavour for flavour in _FLAVOURS if any(metadata.distributions(name=flavour))]
+    needed = next((flavour for flavour, providers in _FLAVOURS.items() if name in providers), None)
+    if name in _EXTRAS:
+        return f"Run `pip install '.[{name}]'` in a clone of Partita."
+    if len(installed) > 1:
+        return (
+            f"{' and '.join(installed)} are installed over each other, and only the last one works. "
+            f"Run `pip uninstall -y {' '.join(installed)}`, and then `pip install {needed or installed[-1]}`."
+        )
+    if needed and needed not in installed:
+        return f"Run `pip uninstall -y {' '.join(installed) or 'onnxruntime'}`, and then `pip install {needed}`."
+    return "Install a build or a plug-in that has it, or change runtime.provider."
