@@ -21,8 +21,9 @@ from partita.execution.profiler.profile_inputs import working_feed
 from partita.execution.profiler.stopwatch import median_gap, timed_in_turns
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.model import Model
+from partita.runtime.providers import find_provider
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import ort, provider_named, usable_cores
+from partita.runtime.sessions import ort, usable_cores
 
 DEFAULT_SECONDS = 3.0
 
@@ -95,9 +96,8 @@ def check_measurable(graph: Graph) -> None:
 
 
 def _as_run(runtime: Runtime) -> Runtime:
-    return Runtime(
-        provider=provider_named(runtime.provider), threads=runtime.threads or usable_cores(), fuser=runtime.fuser
-    )
+    settled = {"provider": find_provider(runtime.provider).name, "threads": runtime.threads or usable_cores()}
+    return runtime.of_instance(0).model_copy(update=settled)
 
 
 def _trial_cut(model: Model, devices: DeviceList) -> trial_bundles.Cut:

@@ -12,7 +12,7 @@ from partita.execution.profiler.attribution import attribute
 from partita.execution.profiler.kernels import Kernel
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.onnx_model.files.model_parser import load
-from partita.runtime.sessions import short_name
+from partita.runtime.runtime_settings import short_name
 
 
 def import_profile(graph: Graph, kernels: Sequence[Kernel], kind: str, provider: str | None) -> CostTable:
