@@ -19,6 +19,7 @@ from partita.modelgraph.graph import Node, Tensor
 from partita.runtime.runtime_settings import Runtime
 
 FORMAT_VERSION = 1
+StandIn = Literal["cpu", "simulator"]
 MAX_TABLE_BYTES = 64 * 2**20
 _LONGEST_ATTRIBUTE = 64
 _TENSOR_TYPE = re.compile(r"(const )?(\w+|\?)\[(\?|\d+(x\d+)*)?\]")
@@ -71,6 +72,8 @@ class KindCosts(Spec):
     """It prices only devices with these runtime settings. Without them, any."""
     source: str = ""
     """Where the figures come from, for people."""
+    stand_in: StandIn | None = None
+    """What ran in the device's place, if anything did. Such times were not measured on the device."""
     launch_ms: Milliseconds | None = None
     """The time to start a subgraph, for devices that state none."""
     link: Link | None = None
@@ -139,6 +142,7 @@ def fastest(kinds: Sequence[KindCosts]) -> KindCosts:
     links = [kind.link for kind in kinds if kind.link]
     best = {
         "source": "; ".join(dict.fromkeys(kind.source for kind in kinds if kind.source)),
+        "stand_in": next((kind.stand_in for kind in kinds if kind.stand_in), None),
         "launch_ms": min((kind.launch_ms for kind in kinds if kind.launch_ms is not None), default=None),
         "link": min(links, key=lambda link: (-link.gb_per_s, link.latency_ms), default=None),
         "nodes": list(nodes.values()),

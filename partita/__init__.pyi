@@ -1,5 +1,6 @@
 from .api.bench import bench as bench
 from .api.compare import compare as compare
+from .api.compile import compile as compile  # noqa: A004
 from .api.costs import costs as costs
 from .api.diff import diff as diff
 from .api.explain import explain as explain

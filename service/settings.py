@@ -1,5 +1,6 @@
 """The server's settings. Each is a flag, and a PARTITA_* variable."""
 
+import shlex
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -10,6 +11,11 @@ from partita.devices.spec import MAX_INSTANCES
 from partita.modelgraph.model import MAX_NODES
 
 Bytes = Annotated[int, Field(ge=1), BeforeValidator(parse_size)]
+
+
+def _words(value: object) -> object:
+    """A variable holds several, as a shell would split them."""
+    return shlex.split(value) if isinstance(value, str) else value
 
 
 class Settings(BaseModel):
@@ -49,6 +55,8 @@ class Settings(BaseModel):
     """The seconds that one inference may take, with loading the plan."""
     worker_memory: Bytes | None = None
     """The memory that a worker may take (default: half of the machine's, or of the container's limit)."""
+    provider_option: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
+    """A provider's option that no request is trusted with, for the devices of that name; may be repeated."""
     drain_timeout: int = Field(25, ge=0)
     """The seconds that work under way gets after SIGTERM."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"

@@ -61,7 +61,7 @@ def paths_among(*values: object) -> list[Path]:
 def check_number(value: object, field: str, least: float = 0, most: float = math.inf) -> None:
     if not (isinstance(value, int | float) and least <= value <= most and math.isfinite(value)):
         upper = f"to {most:g}" if most < math.inf else "up"
-        raise InputError("bad-option", f"--{field} should be a number from {least:g} {upper}.", field)
+        raise InputError("bad-option", f"--{field.replace('_', '-')} should be a number from {least:g} {upper}.", field)
 
 
 def as_json(value: Any, field: str) -> str:

@@ -5,16 +5,18 @@ from typing import Unpack
 from partita.api.argument_types import LONGEST_SECONDS, AnyInputs, AnyModel, AnyPath
 from partita.api.arguments import as_list, as_path, check_number, job, model_file
 from partita.api.run import ExecutorKeywords, executor_keywords, feed_of
+from partita.basics.errors import printable
 from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result
 from partita.basics.text_tables import text_table
 from partita.bundles.bundle import open_bundle
+from partita.execution.declined_nodes import Declined
 from partita.execution.editable_model import EditableModel
 from partita.execution.executor import Executor
 from partita.execution.loaded_piece import check_runnable
 from partita.execution.profiler.benchmark import Contest, Reference, contests
 from partita.execution.profiler.stopwatch import MeasuredTime
-from partita.execution.run_settings import default_in_flight
+from partita.execution.run_settings import default_in_flight, instance_named, planned_runtimes
 from partita.execution.verification.differences import form_of, named_forms
 from partita.execution.verification.whole_model import WholeModel
 from partita.runtime.runtime_settings import Runtime
@@ -27,6 +29,8 @@ class BenchResult(Result):
     in_flight: int
     cores: int
     inputs: dict[str, str]
+    declined: list[Declined]
+    warnings: list[str]
 
     def text(self) -> str:
         latency, period = self.latency, self.period
@@ -36,8 +40,12 @@ class BenchResult(Result):
             ["plan", _latency(latency.plan), _rate(period.plan)],
             ["whole model", _latency(latency.whole_model), _rate(period.whole_model)],
             ["plan's speed-up", f"{latency.speedup:.2f}x", f"{period.speedup:.2f}x"],
-            ["plan, predicted", f"{latency.predicted_ms:.4g}", rate],
         ]
+        for name, alone in latency.on_provider.items():
+            streamed = period.on_provider[name]
+            rows.append([f"whole model on {printable(name)} ({alone.provider})", _latency(alone), _rate(streamed)])
+            rows.append(["plan's speed-up", f"{alone.speedup:.2f}x", f"{streamed.speedup:.2f}x"])
+        rows.append(["plan, predicted", f"{latency.predicted_ms:.4g}", rate])
         return (
             f"{text_table(rows)}\n"
             f"Medians, with quartiles in brackets, on {self.cores} cores. The stream has {self.in_flight} in flight.\n"
@@ -57,7 +65,7 @@ def bench(
     progress: Progress = no_progress,
     **options: Unpack[ExecutorKeywords],
 ) -> BenchResult:
-    """The latency and throughput of the bundle, and of the whole `model` under its best settings."""
+    """The latency and throughput of the bundle, and of the whole `model` on the CPU and on each device's provider."""
     check_number(seconds, "seconds", 1e-6, LONGEST_SECONDS)
     keywords = executor_keywords(options, as_path(bundle, "bundle"), inputs, model)
     libraries = as_list(keywords.get("custom_ops", ()))
@@ -72,9 +80,20 @@ def bench(
             # A fault in the inputs shows here, with its piece's name.
             executor.run(feed)
             reference = Reference(whole, plan, feed, keywords.get("fuser", "default"), libraries)
-            latency, period = contests(executor, reference, in_flight, seconds)
-    forms = {name: form_of(value) for name, value in feed.items()}
-    return BenchResult(latency=latency, period=period, in_flight=in_flight, cores=usable_cores(), inputs=forms)
+            runtimes = planned_runtimes(plan, keywords.get("fuser"), keywords.get("provider_option", ()))
+            # A device's first instance stands for it.
+            by_device = {instance_named(plan, name).device: each for name, each in reversed(runtimes.items())}
+            providers = {name: each for name, each in reversed(by_device.items()) if not each.is_cpu}
+            latency, period, warnings = contests(executor, reference, providers, in_flight, seconds)
+    return BenchResult(
+        latency=latency,
+        period=period,
+        in_flight=in_flight,
+        cores=usable_cores(),
+        inputs={name: form_of(value) for name, value in feed.items()},
+        declined=executor.declined,
+        warnings=[*executor.warnings, *warnings],
+    )
 
 
 def _latency(timing: MeasuredTime) -> str:

@@ -11,22 +11,28 @@ from partita.api.argument_types import LONGEST_SECONDS, AnyDevices, AnyInputs, A
 from partita.api.arguments import as_list, as_path, check_number, job, known_keywords, paths_among
 from partita.api.keywords import InputKeywords, request_of
 from partita.api.run import feed_of
-from partita.basics.errors import listed, printable
+from partita.basics.errors import listed, printable, quoted
 from partita.basics.output_files import atomic_file, check_out
 from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import duration
 from partita.basics.records import Record, Result
 from partita.basics.text_tables import text_table
-from partita.devices.cost_tables import CostTable
+from partita.devices.cost_tables import CostTable, StandIn
 from partita.devices.spec import DeviceList, Link
 from partita.devices.table_builder import table_json
+from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.profiler.measurement import DEFAULT_SECONDS, Measured, measure_costs
 from partita.execution.profiler.profile_inputs import open_shapes
 from partita.modelgraph.graph import Graph
+from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
 
 _NOISY_SPREAD = 0.15
+_STAND_INS = {
+    "cpu": ("this machine's CPU", "Give it a runtime.provider that takes its nodes, or `cpu` if it is a CPU."),
+    "simulator": ("a simulator", "Profile on the hardware, or use `partita costs import`."),
+}
 
 
 class DeviceTimes(Record):
@@ -37,6 +43,8 @@ class DeviceTimes(Record):
     pieces: int
     launch_ms: float
     link: Link
+    stand_in: StandIn | None
+    declined: list[Declined]
 
 
 class ProfileResult(Result):
@@ -67,6 +75,7 @@ def profile(
     out: AnyPath | None = None,
     seconds: float = DEFAULT_SECONDS,
     custom_ops: Sequence[AnyPath] = (),
+    provider_option: ProviderOption = (),
     progress: Progress = no_progress,
     **options: Unpack[InputKeywords],
 ) -> ProfileResult:
@@ -84,7 +93,9 @@ def profile(
         if shapes:
             fixed = request.options.model_copy(update={"shape": [*request.options.shape, *shapes]})
             read = replace(request, options=fixed).read(progress)
-        table, by_device = measure_costs(read, request.devices, feed, as_list(custom_ops), seconds, progress)
+        table, by_device = measure_costs(
+            read, request.devices, feed, as_list(custom_ops), seconds, progress, provider_option
+        )
         if file:
             file.write(table_json(table))
     return ProfileResult(
@@ -96,8 +107,11 @@ def profile(
 
 
 def _warnings(graph: Graph, devices: DeviceList, by_device: dict[str, Measured], shapes: list[str]) -> list[str]:
-
-    warnings = []
+    warnings = fallback_messages([node for each in by_device.values() for node in each.declined])
+    for name, each in by_device.items():
+        if each.stand_in:
+            what, fix = _STAND_INS[each.stand_in]
+            warnings.append(f"{quoted(name)} ran on {what}, so its times were not measured on such a device. {fix}")
     if shapes:
         flags = " ".join(f"--shape {shape}" for shape in shapes)
         warnings.append(f"The times are for the shapes of --inputs. Partition with {flags}.")

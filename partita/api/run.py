@@ -11,12 +11,14 @@ from partita.basics.errors import InputError
 from partita.basics.output_files import atomic_file, check_out
 from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle import bundle_paths, open_bundle
+from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.executor import Executor
 from partita.execution.feeds import FeedChecker
 from partita.execution.loaded_piece import check_runnable, check_unchanged
 from partita.execution.run_settings import EngineKind, ExecutorKind
 from partita.execution.tensor_files import read_tensors, write_tensors
 from partita.execution.verification.differences import form_of
+from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
 
 
@@ -30,9 +32,16 @@ class ExecutorKeywords(TypedDict, total=False):
     on_trace: Callable[[str], object]
     engine: EngineKind
     ray_address: str | None
+    provider_option: ProviderOption
 
 
 class Outputs(dict[str, Any]):
+    declined: Sequence[Declined] = ()
+
+    @property
+    def warnings(self) -> list[str]:
+        return fallback_messages(self.declined)
+
     def forms(self) -> dict[str, str]:
         """Each output's type and shape, in words."""
         return {name: form_of(value) for name, value in self.items()}
@@ -68,6 +77,7 @@ def run(
             Executor.open(opened.folder, **keywords) as executor,
         ):
             outputs = Outputs(executor.run(feed))
+            outputs.declined = executor.declined
             if file:
                 write_tensors(file, outputs)
     return outputs

@@ -11,8 +11,10 @@ from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle import bundle_paths, open_bundle
 from partita.bundles.staged_output import check_replaceable
 from partita.execution.run_settings import FUSERS
+from partita.execution.verification.differences import DEFAULT_TOP_K, AccuracyGates
 from partita.execution.verification.findings import VerifyResult
 from partita.execution.verification.verifier import VerifyOptions, verify_bundle
+from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
 
 
@@ -22,22 +24,35 @@ def verify(
     model: AnyModel,
     inputs: AnyInputs | None = None,
     *,
-    fuser: Fuser = "none",
+    fuser: Fuser | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    max_error: float | None = None,
+    min_cosine: float | None = None,
+    min_sqnr_db: float | None = None,
+    min_top_k: float | None = None,
+    top_k: int = DEFAULT_TOP_K,
     save_repro: AnyPath | None = None,
     custom_ops: Sequence[AnyPath] = (),
+    provider_option: ProviderOption = (),
     progress: Progress = no_progress,
 ) -> VerifyResult:
     """Runs the pieces and the whole `model` on `inputs`, or on made-up ones. A difference makes `ok` false."""
-    check_choice("fuser", fuser, FUSERS)
+    check_choice("fuser", fuser or "none", FUSERS)
     check_number(rtol or 0, "rtol")
     check_number(atol or 0, "atol")
+    check_number(max_error or 0, "max_error")
+    check_number(min_cosine or 0, "min_cosine", -1, 1)
+    check_number(min_sqnr_db or 0, "min_sqnr_db")
+    check_number(min_top_k or 0, "min_top_k", 0, 1)
+    check_number(top_k, "top_k", 1)
+    gates = AccuracyGates(max_error, min_cosine, min_sqnr_db, min_top_k)
     path, repro = as_path(bundle, "bundle"), None if save_repro is None else as_path(save_repro, "save_repro")
     with open_bundle(path) as opened, model_file(model) as whole:
         plan = opened.plan
         if repro:
             check_out(repro, [*paths_among(inputs, model), *bundle_paths(path, plan)], "save_repro", folder=True)
             check_replaceable(repro, "save_repro")
-        options = VerifyOptions(feed_of(inputs, plan.inputs), fuser, rtol, atol, as_list(custom_ops), repro)
+        feed = feed_of(inputs, plan.inputs)
+        options = VerifyOptions(feed, fuser, rtol, atol, gates, int(top_k), provider_option, as_list(custom_ops), repro)
         return verify_bundle(opened, whole, options, progress)

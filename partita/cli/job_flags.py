@@ -35,10 +35,16 @@ def partition(parser: ArgumentParser) -> None:
 def verify(parser: ArgumentParser) -> None:
     """Check that a bundle gives the whole model's outputs, and find the piece at fault if not."""
     shared_flags.add_reference_flags(parser)
-    flag(parser, "--fuser none|basic|extended|all|default", "the optimization level of both sides (default: none)")
+    flag(parser, "--fuser none|basic|extended|all|default", "for both sides (default: none, or run's on a provider)")
     flag(parser, "--rtol X", "the relative tolerance (default: 1e-4, or as the plan needs)", type=float)
     flag(parser, "--atol X", "the absolute tolerance (default: 1e-5, or as the plan needs)", type=float)
     flag(parser, "--save-repro DIR", "on failure, save the piece at fault with its inputs and expected outputs")
+    gates = parser.add_argument_group("gates on every output, in place of the default tolerance")
+    flag(gates, "--max-error X", "the largest absolute error", type=float)
+    flag(gates, "--min-cosine X", "the least cosine similarity", type=float)
+    flag(gates, "--min-sqnr-db DB", "the least signal-to-quantization-noise ratio", type=float)
+    flag(gates, "--min-top-k SHARE", "the least top-k agreement, from 0 to 1", type=float)
+    flag(gates, "--top-k K", "the k of top-k agreement (default: 5)", type=int)
     shared_flags.add_bundle_flags(parser)
 
 
@@ -56,6 +62,12 @@ def bench(parser: ArgumentParser) -> None:
     flag(parser, "--seconds S", "about how long to measure (default: 6)", type=float)
     flag(parser, "--in-flight N", "how many requests run at once in a stream (default: the plan's)", type=int)
     shared_flags.add_executor_flags(parser)
+    shared_flags.add_bundle_flags(parser)
+
+
+def compile(parser: ArgumentParser) -> None:  # noqa: A001
+    """Compile a bundle's pieces for their chips, so that it starts without compiling."""
+    flag(parser, "--out DIR", "the new bundle: a folder or a .zip", required=True)
     shared_flags.add_bundle_flags(parser)
 
 
@@ -112,6 +124,7 @@ def profile(parser: ArgumentParser) -> None:
     flag(parser, "--inputs IN.npz", "the inputs, whose shapes fix dynamic dimensions (default: generated ones)")
     flag(parser, "--seconds S", "how long to measure each runtime (default: 3)", type=float)
     flag(parser, "--custom-ops LIBRARY...", "a shared library of custom operators")
+    shared_flags.add_provider_option_flag(parser)
     flag(parser, "--json", "print what was measured as JSON")
 
 
@@ -133,4 +146,4 @@ def costs(parser: ArgumentParser) -> None:
         flag(action, "--json", "print what it holds as JSON")
 
 
-JOBS = (partition, verify, run, bench, explain, report, compare, diff, profile, costs)
+JOBS = (partition, verify, run, bench, compile, explain, report, compare, diff, profile, costs)

@@ -52,7 +52,8 @@ def _plan_text(plan: Any, arguments: argparse.Namespace) -> Any:
 
 def _outputs_text(outputs: Any, arguments: argparse.Namespace) -> str:
     if arguments.json:
-        return json.dumps({"out": str(arguments.out), "outputs": outputs.forms()}) + "\n"
+        fallbacks = {"declined": [each.model_dump() for each in outputs.declined], "warnings": outputs.warnings}
+        return json.dumps({"out": str(arguments.out), "outputs": outputs.forms(), **fallbacks}) + "\n"
     lines = [*(f"{name}: {form}" for name, form in outputs.forms().items()), f"Wrote {arguments.out}"]
     return "".join(f"{printable(line)}\n" for line in lines)
 

@@ -8,6 +8,7 @@ from urllib.request import ProxyHandler, build_opener
 from partita.basics.errors import InputError, PartitaError
 from partita.basics.quantities import size
 from partita.basics.validation import validated
+from partita.runtime.provider_options import TrustedOptions
 from partita.service.settings import Settings
 
 
@@ -24,6 +25,8 @@ def serve(parser: argparse.ArgumentParser) -> None:
         meaning = f"{(field.description or '')[:1].lower()}{(field.description or '')[1:-1]}"
         if field.annotation is bool:
             parser.add_argument(flag, action="store_true", default=None, help=meaning)
+        elif name == "provider_option":
+            parser.add_argument(flag, action="append", metavar="DEVICE.KEY=VALUE", help=meaning)
         elif name != "token":
             shown = size(field.default) if _is_size(field.default) else field.default
             default = "" if shown is None else f" (default: {shown})"
@@ -45,6 +48,7 @@ def _run(arguments: argparse.Namespace) -> int:
     given = {name: getattr(arguments, name, None) or _variable(name) for name in Settings.model_fields}
     values = {name: value for name, value in given.items() if value}
     settings = validated(Settings, values, None, "The settings (flags and PARTITA_* variables)")
+    TrustedOptions.parse(settings.provider_option)
     if arguments.check_health:
         return _check_health(settings.port)
     if sys.platform == "win32":

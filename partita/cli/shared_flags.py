@@ -50,7 +50,14 @@ def add_planning_flags(parser: ArgumentParser) -> None:
 def add_bundle_flags(parser: ArgumentParser) -> None:
     flag(parser, "bundle DIR", "the bundle: a folder or a .zip")
     flag(parser, "--custom-ops LIBRARY...", "a shared library of custom operators")
+    add_provider_option_flag(parser)
     flag(parser, "--json", "print the result as JSON")
+
+
+def add_provider_option_flag(parser: ArgumentParser) -> None:
+    flag(
+        parser, "--provider-option DEVICE.KEY=VALUE...", "an option of a device's provider, even one that names a file"
+    )
 
 
 def add_reference_flags(parser: ArgumentParser) -> None:

@@ -19,12 +19,15 @@ _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "Rand
 
 class EditableModel:
     def __init__(self, path: Path) -> None:
+        self._path = path
         self.proto, store = load(path, follow_links=True)
         _make_loadable(self.proto)
         self._data_folder = _relocate_data(self.proto, store)
 
     def point_to_data(self, options: Any) -> None:
-        """Tells a session that is made from bytes where the external data is."""
+        """Tells a session that is made from bytes where the external data and compiled binaries are."""
+        if any(node.op_type == "EPContext" for node in self.nodes()):
+            options.add_session_config_entry("ep.context_file_path", str(self._path.absolute()))
         if self._data_folder:
             options.add_session_config_entry("session.model_external_initializers_file_folder_path", self._data_folder)
 
@@ -43,6 +46,10 @@ class EditableModel:
                 adjust(options)
 
         return open_session(self.proto.SerializeToString(), runtime, custom_ops, adjusted, alone)
+
+    def nodes(self) -> Iterator[onnx.NodeProto]:
+        """With those in bodies and functions."""
+        return _nodes(self.proto)
 
     def seed(self) -> list[str]:
         """Gives a seed to each random node that has none, and returns the random operators."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from partita.basics.errors import RunError
+from partita.execution.declined_nodes import Declined
 from partita.runtime.runtime_settings import Runtime
 
 Recorder = Callable[[int, int, float, float], None]
@@ -36,6 +37,8 @@ class Ticket(Protocol):
 
 
 class Engine(Protocol):
+    declined: list[Declined]
+
     def run(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
         """Submits a request and waits for its result."""
 

@@ -16,15 +16,15 @@ from partita.basics.output_files import check_out
 from partita.bundles.bundle import Bundle, bundle_paths, open_bundle
 from partita.bundles.plan_file import MAX_IN_FLIGHT
 from partita.execution import run_settings
+from partita.execution.declined_nodes import Declined, check_strict, fallback_messages
 from partita.execution.engine import Engine, EngineOptions, Ticket
 from partita.execution.feeds import FeedChecker
-from partita.execution.loaded_piece import LoadedPiece, check_runnable
-from partita.execution.scheduler import Scheduler
-from partita.execution.tasks import tasks_of
+from partita.execution.loaded_piece import check_runnable
+from partita.execution.local_engine import local_engine
 from partita.execution.trace import Trace
 from partita.planning.plan import Plan
+from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
-from partita.runtime.sessions import keep_memory, never_spin, usable_cores
 
 DEFAULT_TRACE = "partita-trace.json"
 # Each request asks, and a system call would show in a small model's latency.
@@ -62,6 +62,7 @@ class Executor:
         engine: run_settings.EngineKind = "local",
         ray_address: str | None = None,
         on_trace: Callable[[str], object] | None = None,
+        provider_option: ProviderOption = (),
     ) -> Self:
         """Loads a bundle: a folder or a zip.
 
@@ -72,6 +73,7 @@ class Executor:
         custom_ops: shared libraries of custom operators.
         engine: `ray` gives each device instance an actor, on the cluster at `ray_address` or on a local one.
         on_trace: takes the profiling executor's table of times, in place of standard error.
+        provider_option: `DEVICE.KEY=VALUE` texts, or a dict, for the options that a bundle is not trusted with.
         """
         _check_options(fuser, executor, engine, trace, ray_address)
         libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else list(custom_ops)
@@ -86,11 +88,12 @@ class Executor:
                 target = Path(trace or DEFAULT_TRACE).absolute()
                 check_out(target, bundle_paths(Path(bundle), plan), "trace")
                 stack.callback(_report, recording, target, on_trace or partial(print, file=sys.stderr))
-            runtimes = run_settings.planned_runtimes(plan, fuser)
+            runtimes = run_settings.planned_runtimes(plan, fuser, provider_option)
             overlapped = run_settings.chosen_executor(runtimes, executor) != "simple"
             options = EngineOptions(runtimes, overlapped, in_flight, libraries, recording.record if recording else None)
-            running = _ray_engine(opened, options, ray_address) if engine == "ray" else _local_engine(opened, options)
+            running = _ray_engine(opened, options, ray_address) if engine == "ray" else local_engine(opened, options)
             stack.callback(running.close)
+            check_strict(running.declined)
             return cls(plan, running, in_flight, stack.pop_all())
 
     @property
@@ -102,6 +105,16 @@ class Executor:
     def outputs(self) -> list[str]:
         """The model's output names, in declared order."""
         return list(self._plan.outputs)
+
+    @property
+    def declined(self) -> list[Declined]:
+        """The nodes that run on the CPU because their device's provider declined them."""
+        return list(self._engine.declined)
+
+    @property
+    def warnings(self) -> list[str]:
+        """`declined` in words."""
+        return fallback_messages(self._engine.declined)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name. Subgraphs that don't depend on each other overlap."""
@@ -192,32 +205,6 @@ def _checked_in_flight(given: int | None, default: int) -> int:
     if given is not None and not (isinstance(given, int) and 1 <= given <= MAX_IN_FLIGHT):
         raise InputError("bad-option", f"in_flight must be a whole number from 1 to {MAX_IN_FLIGHT:,}.", "in_flight")
     return given or default
-
-
-def _local_engine(bundle: Bundle, options: EngineOptions) -> Engine:
-    plan = bundle.plan
-    threads = run_settings.default_threads(plan, usable_cores(), options.in_flight, options.overlapped)
-    runtimes, libraries = run_settings.with_threads(options.runtimes, threads), options.custom_ops
-    keeping = run_settings.instances_that_keep_memory(plan)
-    crowded = (
-        run_settings.crowded_subgraphs(plan, runtimes, usable_cores(), options.in_flight)
-        if options.overlapped
-        else set()
-    )
-
-    def adjust(number: int, session_options: Any) -> None:
-        if plan.subgraphs[number].device in keeping:
-            keep_memory(session_options)
-        if number in crowded:
-            never_spin(session_options)
-
-    pieces = [
-        LoadedPiece(
-            number, each, bundle.folder / str(each.file), runtimes[each.device], libraries, partial(adjust, number)
-        )
-        for number, each in enumerate(plan.subgraphs)
-    ]
-    return Scheduler(tasks_of(plan, pieces, options.overlapped), len(plan.outputs), options.record)
 
 
 def _ray_engine(bundle: Bundle, options: EngineOptions, address: str | None) -> Engine:

@@ -8,7 +8,12 @@ from typing import Any
 from partita.basics.errors import InputError, PartitaError, RunError, listed, printable, quoted
 from partita.bundles.bundle import Bundle
 from partita.bundles.plan_file import damaged
+from partita.execution.context_nodes import check_contained
+from partita.execution.declined_nodes import declined_on
+from partita.execution.residence import Wiring
 from partita.planning.plan import Plan, PlannedSubgraph
+from partita.runtime.assignments import Assignment, assignment_of
+from partita.runtime.device_values import BoundCaller
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import cause_of, open_session
 from partita.runtime.values import Caller
@@ -38,7 +43,7 @@ def check_unchanged(bundle: Bundle) -> None:
 
 
 class LoadedPiece:
-    """Takes and gives values in the order of the subgraph's indexes. Its errors name it and its device."""
+    """Takes and gives values in the order of the subgraph's indexes, or its wiring's. Its errors name it."""
 
     def __init__(
         self,
@@ -48,23 +53,34 @@ class LoadedPiece:
         runtime: Runtime,
         custom_ops: Sequence[str | os.PathLike[str]] = (),
         adjust: Callable[[Any], None] | None = None,
+        wiring: Wiring | None = None,
     ) -> None:
         self.number = number
         self._title = piece_title(number, subgraph)
         try:
+            if isinstance(model, Path) and not runtime.is_cpu:
+                check_contained(model, subgraph.data_files)
             session = _opened(model, subgraph.data_files, runtime, custom_ops, adjust)
         except InputError as error:
             raise InputError(error.code, f"Can't load {self._title}. {error}", error.field) from None
         except Exception as error:
             raise RunError("piece-load-failed", f"Can't load {self._title}: {load_fault(error)}") from None
         self._inputs = subgraph.input_names
-        self._call = Caller(session, subgraph.output_names)
-        positions = {name: position for position, name in enumerate(self._call.outputs)}
-        self._positions = [positions[name] for name in subgraph.output_names]
         strange = {item.name for item in session.get_inputs()} ^ set(self._inputs)
-        strange |= positions.keys() - {item.name for item in session.get_outputs()}
+        strange |= set(subgraph.output_names) - {item.name for item in session.get_outputs()}
         if strange:
             raise damaged("bundle", f"the plan and the file of {self._title} disagree about {listed(sorted(strange))}")
+        self._call: Callable[[dict[str, Any], Any], Sequence[Any]]
+        if wiring and wiring.is_bound:
+            self._call = BoundCaller(session, wiring.fetched, wiring.kept)
+            self._positions = list(range(len(wiring.writes)))
+        else:
+            self._call = caller = Caller(session, subgraph.output_names)
+            positions = {name: position for position, name in enumerate(caller.outputs)}
+            self._positions = [positions[name] for name in subgraph.output_names]
+        assignment = Assignment((), ()) if runtime.is_cpu else assignment_of(session)
+        self.uses_provider = bool(assignment.partitions)
+        self.declined = declined_on(subgraph.device, runtime, assignment.declined, set(subgraph.nodes), number)
 
     def run(self, inputs: Sequence[Any], options: Any) -> list[Any]:
         try:

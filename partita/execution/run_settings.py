@@ -1,11 +1,15 @@
 """Turns the plan's runtime settings and the user's overrides into those that each instance runs with."""
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Literal, get_args
 
+from partita.basics.errors import InputError, printable, quoted
 from partita.bundles.plan_file import MAX_IN_FLIGHT
-from partita.planning.plan import Plan
-from partita.runtime.runtime_settings import Fuser, Runtime
+from partita.planning.plan import CompiledFor, Plan, PlannedInstance
+from partita.runtime.provider_options import ProviderOption, TrustedOptions, checked_options
+from partita.runtime.providers import find_provider
+from partita.runtime.runtime_settings import Fuser, Runtime, short_name
 
 ExecutorKind = Literal["simple", "parallel", "profiling", "default"]
 EngineKind = Literal["local", "ray"]
@@ -15,13 +19,51 @@ ENGINES: tuple[str, ...] = get_args(EngineKind)
 # Each piece has a pool of its own, and the system limits a process's threads.
 _MOST_DEFAULT_THREADS = 2048
 _FEW_PIECES = 3
+_CHIP_OPTIONS = ("soc_model", "htp_arch", "device_type")
 
 
-def planned_runtimes(plan: Plan, fuser: Fuser | None) -> dict[str, Runtime]:
+def planned_runtimes(plan: Plan, fuser: Fuser | None, provider_option: ProviderOption = ()) -> dict[str, Runtime]:
     """By instance, for those that have a subgraph."""
-    declared = {instance.name: instance.runtime for instance in plan.instances}
-    runtimes = {subgraph.device: declared.get(subgraph.device, Runtime()) for subgraph in plan.subgraphs}
-    return {name: runtime.model_copy(update={"fuser": fuser or runtime.fuser}) for name, runtime in runtimes.items()}
+    trusted = TrustedOptions.parse(provider_option, device_names(plan))
+    runtimes = {}
+    for name in dict.fromkeys(subgraph.device for subgraph in plan.subgraphs):
+        instance = instance_named(plan, name)
+        runtime = instance.runtime.model_copy(update={"fuser": fuser or instance.runtime.fuser})
+        runtimes[name] = trusted.onto(runtime, instance.device, name)
+    return runtimes
+
+
+def device_names(plan: Plan) -> set[str]:
+    """Those of its devices and of their instances."""
+    return {name for instance in plan.instances for name in (instance.device, instance.name)}
+
+
+def instance_named(plan: Plan, name: str) -> PlannedInstance:
+    """A plan that another tool wrote may list none."""
+    return next((each for each in plan.instances if each.name == name), None) or PlannedInstance(name=name, device=name)
+
+
+def compiled_for(runtime: Runtime) -> CompiledFor:
+    """What pieces would be compiled for, here and now."""
+    options, provider = checked_options(runtime), find_provider(runtime.provider)
+    chip = {key: options[key] for key in _CHIP_OPTIONS if key in options}
+    return CompiledFor(provider=short_name(provider.name), version=provider.version, sdk=provider.sdk, chip=chip)
+
+
+def check_compiled(instances: Iterable[PlannedInstance], runtimes: Mapping[str, Runtime]) -> None:
+    """A provider may load a binary for another chip without a word."""
+    for instance in instances:
+        if instance.compiled and instance.name in runtimes:
+            _check_same(instance.name, instance.compiled, compiled_for(runtimes[instance.name]))
+
+
+def _check_same(instance: str, then: CompiledFor, now: CompiledFor) -> None:
+    if (then.provider, then.sdk or then.version, then.chip) != (now.provider, now.sdk or now.version, now.chip):
+        message = (
+            f"The pieces of {quoted(instance)} were compiled for {then}, and would be loaded for {now}. "
+            "Run `partita compile` again on the bundle that they came from, or use the same version and options."
+        )
+        raise InputError("compiled-mismatch", printable(message), "bundle")
 
 
 def chosen_executor(runtimes: dict[str, Runtime], executor: ExecutorKind) -> ExecutorKind:

@@ -67,6 +67,7 @@ class Scheduler:
         self.waits = [step.waits for step in steps]
         self.readers = dict(Counter(index for step in steps for index in step.reads))
         self.output_count = output_count
+        self.declined = [each for step in steps for each in step.piece.declined]
         self._first_steps = [step for step in steps if not step.waits]
         self._record = record
         lanes = 1 + max((step.lane for step in steps), default=0)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from partita.execution.loaded_piece import LoadedPiece
+from partita.execution.residence import Wiring
 from partita.planning.plan import Plan
 
 BRIEF_SECONDS = 0.05
@@ -31,21 +32,21 @@ class Task:
         return self.steady and self.last_seconds < BRIEF_SECONDS and size <= 2 * self.last_size
 
 
-def tasks_of(plan: Plan, pieces: Sequence[LoadedPiece], overlapped: bool) -> list[Task]:
+def tasks_of(plan: Plan, pieces: Sequence[LoadedPiece], wirings: Sequence[Wiring], overlapped: bool) -> list[Task]:
     """With `overlapped`, each instance is a lane. Without, there is one."""
     lanes: dict[str, int] = {}
     last_in_lane: dict[int, int] = {}
     writers: dict[int, int] = {}
     steps: list[Task] = []
-    for number, (subgraph, piece) in enumerate(zip(plan.subgraphs, pieces, strict=True)):
+    for number, (subgraph, piece, wiring) in enumerate(zip(plan.subgraphs, pieces, wirings, strict=True)):
         lane = lanes.setdefault(subgraph.device, len(lanes)) if overlapped else 0
-        before = {writers[index] for index in subgraph.input_indexes if index >= 0}
+        before = {writers[index] for index in wiring.reads if index >= 0}
         if lane in last_in_lane:
             before.add(last_in_lane[lane])
         steady = _CONTROL_FLOW.isdisjoint(subgraph.ops)
-        steps.append(Task(number, piece, lane, subgraph.input_indexes, subgraph.output_indexes, len(before), steady))
+        steps.append(Task(number, piece, lane, wiring.reads, wiring.writes, len(before), steady))
         for earlier in before:
             steps[earlier].followers.append(steps[number])
         last_in_lane[lane] = number
-        writers.update(dict.fromkeys(subgraph.output_indexes, number))
+        writers.update(dict.fromkeys(wiring.writes, number))
     return steps

@@ -61,11 +61,28 @@ class PlannedTensor(Record):
     readers: list[int] = []
 
 
+class CompiledFor(Record):
+    """What `partita compile` made an instance's pieces with. They load only with the same."""
+
+    provider: str
+    version: str
+    """The provider's."""
+    sdk: str | None = None
+    """The version of the vendor's SDK, where the provider states it."""
+    chip: dict[str, str] = {}
+    """The provider's options that choose a chip. Without any, it is that of the machine which compiled them."""
+
+    def __str__(self) -> str:
+        chip = ", ".join(f"{key}={value}" for key, value in self.chip.items()) or "the default chip"
+        return f"{chip} with {self.provider} {self.version}" + (f" (SDK {self.sdk})" if self.sdk else "")
+
+
 class PlannedInstance(Record):
     name: str
     device: str
     fallback: bool = False
     runtime: Runtime = Runtime()
+    compiled: CompiledFor | None = None
     resources: dict[str, float] = {}
     """Ray's custom resources, which its actor needs."""
     nodes: int = 0

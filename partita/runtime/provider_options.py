@@ -76,6 +76,11 @@ class TrustedOptions:
         return TrustedRuntime(**{**dict(runtime), "trusted_options": options}) if options else runtime
 
 
+def options_for(devices: Collection[str], given: Sequence[str]) -> list[str]:
+    """Those of a server's options that are for one request's devices."""
+    return [entry for entry in given if entry.startswith(tuple(f"{name}." for name in devices))]
+
+
 def checked_options(runtime: Runtime) -> dict[str, str]:
     """The options to give the provider. Refuses one that is neither harmless nor replaced by a trusted one."""
     provider = short_name(runtime.provider)

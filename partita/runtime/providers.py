@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 import threading
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -26,7 +27,10 @@ _FLAVOURS = {
     "onnxruntime-rocm": ("rocm",),
 }
 _QNN_HARDWARE = {"htp": "NPU", "gpu": "GPU", "cpu": "CPU"}
+# What IO binding calls the memory of each provider that has its own, and takes values that are in it.
+_MEMORY = {"webgpu": "webgpu", "cuda": "cuda", "tensorrt": "cuda", "nvtensorrtrtx": "cuda"}
 _REGISTERING = threading.Lock()
+_WEBGPU_TURN = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -57,15 +61,21 @@ class Provider:
         if not self._is_plug_in():
             return [(self.name, options)]
         device, options = self._device(options), dict(options)
-        if short_name(self.name) != "qnn":
+        if short_name(self.name) == "qnn":
+            self._complete_qnn(options)
+        else:
             options.pop("device_id", None)
-        elif self.package and "backend_path" not in options:
-            backend = options.get("backend_type", "htp")
-            if backend in _QNN_HARDWARE:
-                options.pop("backend_type", None)
-                options["backend_path"] = getattr(self.package, f"get_qnn_{backend}_path")()
         session_options.add_provider_for_devices([device], options)
         return None
+
+    def _complete_qnn(self, options: dict[str, str]) -> None:
+        # By default it hands a piece's first and last quantization to the CPU, although the plan gave them to it.
+        options.setdefault("offload_graph_io_quantization", "0")
+        backend = options.get("backend_type", "htp")
+        if self.package and backend in _QNN_HARDWARE:
+            options.setdefault("backend_path", getattr(self.package, f"get_qnn_{backend}_path")())
+        if "backend_path" in options:
+            options.pop("backend_type", None)
 
     def _devices(self) -> list[Any]:
         return [device for device in ort.get_ep_devices() if device.ep_name == self.name]
@@ -91,6 +101,16 @@ def find_provider(name: str) -> Provider:
     """The provider that is written as `cuda` or `CUDAExecutionProvider`. A plug-in is loaded on first use."""
     with _REGISTERING:
         return _found(short_name(name))
+
+
+def device_memory(provider: str) -> str | None:
+    """None for a provider whose inputs and outputs are in the host's memory."""
+    return _MEMORY.get(short_name(provider))
+
+
+def turn_of(provider: str) -> AbstractContextManager[object]:
+    """To hold while using the provider. WebGPU's sessions share a device that only one thread at a time may use."""
+    return _WEBGPU_TURN if short_name(provider) == "webgpu" else nullcontext()
 
 
 @cache

@@ -3,15 +3,16 @@
 import os
 import re
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
 from partita.basics.errors import InputError, printable, quoted
+from partita.runtime.native_output import printing_to_stderr
 from partita.runtime.provider_options import checked_options
-from partita.runtime.providers import find_provider
+from partita.runtime.providers import find_provider, turn_of
 from partita.runtime.runtime_settings import Runtime
 
 __all__ = ["cause_of", "open_session", "ort", "run_options", "usable_cores"]
@@ -85,6 +86,17 @@ def forbid_cpu(options: Any) -> None:
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
 
 
+def write_compiled(target: Path, options: Any) -> None:
+    """Makes a session write its model as it starts, with an EPContext node for each part that its provider compiled.
+
+    `ModelCompiler` does the same, but takes only some of the built-in providers.
+    """
+    options.add_session_config_entry("ep.context_enable", "1")
+    options.add_session_config_entry("ep.context_embed_mode", "0")
+    options.add_session_config_entry("ep.context_file_path", str(target))
+    options.add_session_config_entry("ep.context_model_external_initializers_file_name", f"{target.stem}.rest.data")
+
+
 def add_custom_ops(options: Any, libraries: Sequence[str | os.PathLike[str]]) -> None:
     for library in libraries:
         try:
@@ -110,12 +122,13 @@ def open_session(
     The CPU gets the nodes that the provider declines, and `assignment_of` tells which.
     """
     provider_options = checked_options(runtime)
-    provider = find_provider(runtime.provider)
-    options = session_options(runtime, custom_ops, alone)
-    if adjust:
-        adjust(options)
-    providers = provider.add_to(options, provider_options)
-    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+    with turn_of(runtime.provider), nullcontext() if runtime.is_cpu else printing_to_stderr():
+        provider = find_provider(runtime.provider)
+        options = session_options(runtime, custom_ops, alone)
+        if adjust:
+            adjust(options)
+        providers = provider.add_to(options, provider_options)
+        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
     # A provider whose own libraries are absent is listed as available, and then dropped with a mere warning.
     if provider.name not in session.get_providers():
         message = f"onnxruntime could not start {provider.name}. Install its libraries, or change runtime.provider."

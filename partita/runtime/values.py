@@ -15,6 +15,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from partita.runtime.providers import turn_of
 from partita.runtime.sessions import ort
 
 Array = NDArray[Any]
@@ -49,6 +50,11 @@ def element_of(declared: str) -> str:
     """`float` from onnxruntime's `seq(tensor(float))`."""
     match = _ELEMENT.search(declared)
     return match.group(1).lower() if match else ""
+
+
+def is_plain_tensor(declared: str) -> bool:
+    """Whether onnxruntime's type is that of an array of numbers which NumPy has."""
+    return declared.startswith("tensor(") and element_of(declared) not in (*_NARROW, "string")
 
 
 def is_narrow(dtype: np.dtype[Any]) -> bool:
@@ -103,8 +109,13 @@ class Caller:
         self.outputs = list(dict.fromkeys(declared if outputs is None else outputs))
         self._types = [declared.get(name, "") for name in self.outputs]
         self._narrow = any(element_of(declared) in _NARROW for declared in self._types)
+        self._turn = turn_of(session.get_providers()[0])
 
     def __call__(self, feed: dict[str, Any], options: Any = None) -> Sequence[Any]:
+        with self._turn:
+            return self._run(feed, options)
+
+    def _run(self, feed: dict[str, Any], options: Any) -> Sequence[Any]:
         if not self._narrow:
             return self.session.run(self.outputs, feed, options) if self.outputs else []
         declared = {item.name: item.type for item in self.session.get_inputs()}

@@ -25,11 +25,14 @@ _OTHER_EXTENSIONS = ("shared_memory_region", "classification")
 
 def infer(call: InferenceCall) -> Answer:
     request, feed = _parsed(call)
-    executor = executor_for(call.bundle, call.bundle_bytes, call.most_plans, call.most_plan_bytes)
+    executor = executor_for(call.bundle, call.bundle_bytes, call.most_plans, call.most_plan_bytes, call.provider_option)
     wanted = _wanted(request, executor.outputs)
     results = executor.run(feed)
     outputs = [from_array(name, results[name], binary) for name, binary in wanted]
-    reply = {"model_name": call.bundle.name, "model_version": VERSION, "outputs": [each[0] for each in outputs]}
+    reply: dict[str, Any] = {"model_name": call.bundle.name, "model_version": VERSION}
+    reply["outputs"] = [each[0] for each in outputs]
+    if warnings := executor.warnings:
+        reply["parameters"] = {"warning": " ".join(warnings)}
     header = json.dumps(reply if request.id is None else {"id": request.id, **reply}, separators=(",", ":")).encode()
     has_binary = any(binary for _, binary in wanted)
     coding = call.binary_reply_coding if has_binary else call.json_reply_coding

@@ -1,11 +1,15 @@
 """A worker's executors, of which it keeps the most recently used. Only workers import this."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from partita.basics.errors import InputError
 from partita.bundles.bundle import read_plan
+from partita.execution.context_nodes import context_files
 from partita.execution.executor import Executor
+from partita.execution.run_settings import device_names, planned_runtimes
 from partita.planning.plan import Plan
+from partita.runtime.provider_options import options_for
 
 MAX_THREADS = 4096
 
@@ -13,14 +17,29 @@ MAX_THREADS = 4096
 _loaded: dict[Path, tuple[Executor, int]] = {}
 
 
-def executor_for(bundle: Path, size: int, most_plans: int, most_bytes: int) -> Executor:
+def executor_for(bundle: Path, size: int, most_plans: int, most_bytes: int, provider_option: Sequence[str]) -> Executor:
     """Makes room before it loads. A bundle's size stands for its memory."""
     if bundle not in _loaded:
-        _check_threads(read_plan(bundle))
+        plan = read_plan(bundle)
+        _check_threads(plan)
+        _check_not_compiled(bundle, plan)
         while _loaded and (len(_loaded) >= most_plans or size + sum(each for _, each in _loaded.values()) > most_bytes):
             _loaded.pop(next(iter(_loaded)))[0].close()
-    _loaded[bundle] = _loaded.pop(bundle) if bundle in _loaded else (Executor.open(bundle), size)
+        _loaded[bundle] = Executor.open(bundle, provider_option=options_for(device_names(plan), provider_option)), size
+    _loaded[bundle] = _loaded.pop(bundle)
     return _loaded[bundle][0]
+
+
+def _check_not_compiled(bundle: Path, plan: Plan) -> None:
+    """Every model here was uploaded, and a provider would run an EPContext node's binary as it is."""
+    runtimes = planned_runtimes(plan, None)
+    for subgraph in plan.subgraphs:
+        if not runtimes[subgraph.device].is_cpu and context_files(bundle / str(subgraph.file)) is not None:
+            message = (
+                "The model has an EPContext node, and a server runs no uploaded binary on a provider. "
+                "Upload the model as it was before it was compiled."
+            )
+            raise InputError("untrusted-context", message, "model")
 
 
 def _check_threads(plan: Plan) -> None:

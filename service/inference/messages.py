@@ -53,6 +53,7 @@ class InferResponse(BaseModel):
     model_name: str
     model_version: str
     id: str | None = None
+    parameters: dict[str, str] | None = Field(None, description="`warning` names the nodes that a provider declined.")
     outputs: list[InferTensor]
 
 
@@ -85,6 +86,7 @@ class InferenceCall:
     max_bytes: int
     most_plans: int
     most_plan_bytes: int
+    provider_option: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)

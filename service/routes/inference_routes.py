@@ -105,6 +105,7 @@ async def run_model(request: Request, plan_id: str) -> Response:
         max_bytes=settings.max_tensors,
         most_plans=settings.loaded_plans,
         most_plan_bytes=runners.caps.memory_bytes // 3,
+        provider_option=settings.provider_option,
     )
     answer = await runners.run(_infer, call, affinity=plan.id)
     headers = {} if answer.coding == IDENTITY else {"Content-Encoding": answer.coding}

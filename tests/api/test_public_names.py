@@ -13,21 +13,23 @@ from partita.api.options import Options
 from partita.api.partition import PartitionKeywords
 
 CLASSES = "Executor ModelPartitioner PartitaError Placement Plan Problem RewriteRule"
-FUNCTIONS = "bench compare costs diff explain load_plan partition profile report run verify"
+FUNCTIONS = "bench compare compile costs diff explain load_plan partition profile report run verify"
 # What stands before a * may be passed by position.
 SIGNATURES = {
     "bench": "bundle model inputs * seconds in_flight progress options",
     "compare": "model devices * partitioner progress options",
+    "compile": "bundle out * provider_option custom_ops progress",
     "costs": "tables * profile model kind provider out options",
     "diff": "before after *",
     "explain": "bundle node * advice replan progress",
     "load_plan": "bundle *",
     "partition": "model devices * partitioner out junit markdown server progress options",
-    "profile": "model devices inputs * out seconds custom_ops progress options",
+    "profile": "model devices inputs * out seconds custom_ops provider_option progress options",
     "report": "bundle out * format nodes title progress",
     "run": "bundle inputs * out options",
-    "verify": "bundle model inputs * fuser rtol atol save_repro custom_ops progress",
-    "Executor.open": "bundle * fuser executor in_flight custom_ops trace engine ray_address on_trace",
+    "verify": "bundle model inputs * fuser rtol atol max_error min_cosine min_sqnr_db min_top_k top_k save_repro "
+    "custom_ops provider_option progress",
+    "Executor.open": "bundle * fuser executor in_flight custom_ops trace engine ray_address on_trace provider_option",
     "Executor.run": "self feed *",
     "Executor.stream": "self feeds * in_flight",
     "ModelPartitioner.place": "self problem *",

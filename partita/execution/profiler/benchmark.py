@@ -8,13 +8,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
+from partita.basics.errors import quoted
 from partita.execution.editable_model import EditableModel
 from partita.execution.executor import Executor
 from partita.execution.profiler.stopwatch import Job, MeasuredTime, one_by_one, timed
 from partita.execution.verification.whole_model import WholeModel
 from partita.planning.plan import Plan
-from partita.runtime.runtime_settings import Fuser, Runtime
-from partita.runtime.sessions import ort, usable_cores
+from partita.runtime.runtime_settings import Fuser, Runtime, short_name
+from partita.runtime.sessions import cause_of, ort, usable_cores
 from partita.runtime.values import for_session
 
 # A stream's first and last requests leave instances idle. In a turn of this many windows, that costs at most 10%.
@@ -49,16 +50,34 @@ class BaselineTime(MeasuredTime):
 
 
 @dataclass(frozen=True)
+class ProviderTime(MeasuredTime):
+    """The whole model in one session on a device's provider, which leaves to the CPU what it lacks."""
+
+    provider: str
+    speedup: float
+    """The plan's over it."""
+
+
+@dataclass(frozen=True)
 class Contest:
     plan: MeasuredTime
     whole_model: BaselineTime
     speedup: float
     predicted_ms: float
+    on_provider: dict[str, ProviderTime]
+    """By device."""
 
 
-def _contest(best: Baseline, times: Mapping[str, MeasuredTime], predicted_ms: float) -> Contest:
-    whole = BaselineTime(**vars(times[WHOLE_MODEL]), settings=str(best))
-    return Contest(times["plan"], whole, whole.median_ms / times["plan"].median_ms, predicted_ms)
+def _contest(
+    best: Baseline, times: Mapping[str, MeasuredTime], predicted_ms: float, providers: Mapping[str, Runtime]
+) -> Contest:
+    plan, whole = times["plan"], BaselineTime(**vars(times[WHOLE_MODEL]), settings=str(best))
+    on_provider = {
+        name: ProviderTime(**vars(time), provider=short_name(runtime.provider), speedup=time.median_ms / plan.median_ms)
+        for name, runtime in providers.items()
+        if (time := times.get(f"on {name}"))
+    }
+    return Contest(plan, whole, whole.median_ms / plan.median_ms, predicted_ms, on_provider)
 
 
 @dataclass(frozen=True)
@@ -72,11 +91,13 @@ class Reference:
     custom_ops: Sequence[str | os.PathLike[str]] = ()
 
     def job(self, baseline: Baseline) -> Job:
-        runtime = Runtime(threads=baseline.threads, fuser=self.fuser)
-        call = WholeModel(self.file, self.plan, runtime, self.custom_ops, baseline.adjust, alone=True).call
+        serve = self.served(Runtime(threads=baseline.threads, fuser=self.fuser), baseline.adjust)
+        return _shared(serve, baseline.callers)
+
+    def served(self, runtime: Runtime, adjust: Callable[[Any], None] | None = None) -> Job:
+        call = WholeModel(self.file, self.plan, runtime, self.custom_ops, adjust, alone=True).call
         feed = {name: for_session(value) for name, value in self.feed.items()}
-        serve = one_by_one(lambda: call(feed))
-        return serve if baseline.callers == 1 else _shared(serve, baseline.callers)
+        return one_by_one(lambda: call(feed))
 
     def contest(
         self, jobs: Mapping[str, Job], baselines: Sequence[Baseline], seconds: float, fewest_in_a_turn: int = 1
@@ -100,23 +121,42 @@ def streamed(executor: Executor, feed: Mapping[str, Any]) -> Job:
     return lambda count: deque(executor.stream(itertools.repeat(feed, count)), maxlen=0)
 
 
-def contests(executor: Executor, reference: Reference, in_flight: int, seconds: float) -> tuple[Contest, Contest]:
-    """The contests for latency and for throughput."""
+def contests(
+    executor: Executor, reference: Reference, providers: Mapping[str, Runtime], in_flight: int, seconds: float
+) -> tuple[Contest, Contest, list[str]]:
+    """The contests for latency and for throughput, and warnings. `providers` are by device."""
     feed, cores, predicted = reference.feed, usable_cores(), reference.plan.predicted
-    best, times = reference.contest({"plan": one_by_one(lambda: executor.run(feed))}, latency_baselines(), seconds / 2)
-    latency = _contest(best, times, predicted.latency_ms)
+    served, warnings = _on_providers(reference, providers)
+    jobs = {"plan": one_by_one(lambda: executor.run(feed)), **served}
+    best, times = reference.contest(jobs, latency_baselines(), seconds / 2)
+    latency = _contest(best, times, predicted.latency_ms, providers)
     # The whole model may have as many requests at once as the plan.
     callers = min(in_flight, cores)
     rivals = [Baseline(cores // callers, callers=callers)] * (callers > 1) + [best]
     fewest = 1 if in_flight == 1 else _WINDOWS_IN_A_TURN * in_flight
-    best, times = reference.contest({"plan": streamed(executor, feed)}, rivals, seconds / 2, fewest)
+    jobs = {"plan": streamed(executor, feed), **{name: _shared(serve, callers) for name, serve in served.items()}}
+    best, times = reference.contest(jobs, rivals, seconds / 2, fewest)
     # With fewer requests at once than the plan needs, its period is out of reach.
-    return latency, _contest(best, times, max(predicted.period_ms, predicted.latency_ms / in_flight))
+    period_ms = max(predicted.period_ms, predicted.latency_ms / in_flight)
+    return latency, _contest(best, times, period_ms, providers), warnings
 
 
-def _shared(serve: Callable[[int], object], callers: int) -> Job:
+def _on_providers(reference: Reference, providers: Mapping[str, Runtime]) -> tuple[dict[str, Job], list[str]]:
+    """A model may be cut just because a provider can't run it whole."""
+    served, warnings = {}, []
+    for name, runtime in providers.items():
+        try:
+            serve = reference.served(runtime)
+            serve(1)
+            served[f"on {name}"] = serve
+        except Exception as error:
+            warnings.append(f"The whole model was not timed on the provider of {quoted(name)}: {cause_of(error)}")
+    return served, warnings
+
+
+def _shared(serve: Job, callers: int) -> Job:
     def job(count: int) -> None:
         with ThreadPoolExecutor(callers) as pool:
             deque(pool.map(serve, [len(range(caller, count, callers)) for caller in range(callers)]), maxlen=0)
 
-    return job
+    return serve if callers == 1 else job

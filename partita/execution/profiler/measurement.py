@@ -3,17 +3,19 @@
 import platform
 import statistics
 import tempfile
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from partita.basics.errors import InputError
 from partita.basics.progress import Progress, no_progress
-from partita.devices.cost_tables import CostTable, KindCosts
-from partita.devices.spec import DeviceList
+from partita.devices.cost_tables import CostTable, KindCosts, StandIn
+from partita.devices.spec import Device, DeviceList
 from partita.devices.table_builder import node_costs
+from partita.execution.declined_nodes import Declined, check_strict
 from partita.execution.profiler import trial_bundles
+from partita.execution.profiler.acceptance import acceptance_of
 from partita.execution.profiler.attribution import attribute
 from partita.execution.profiler.kernel_tracer import calibrated, trace_kernels
 from partita.execution.profiler.overheads import Overheads, Probe
@@ -21,6 +23,7 @@ from partita.execution.profiler.profile_inputs import working_feed
 from partita.execution.profiler.stopwatch import median_gap, timed_in_turns
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.model import Model
+from partita.runtime.provider_options import ProviderOption, TrustedOptions
 from partita.runtime.providers import find_provider
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import ort, usable_cores
@@ -46,6 +49,9 @@ class Measured:
     kernels: int
     overheads: Overheads
     node_ms: list[float]
+    declined: Sequence[Declined] = ()
+    """The nodes that the device is said to support, and that its provider left to the CPU."""
+    stand_in: StandIn | None = None
 
 
 def measure_costs(
@@ -55,29 +61,39 @@ def measure_costs(
     custom_ops: trial_bundles.CustomOps = (),
     seconds: float = DEFAULT_SECONDS,
     progress: Progress = no_progress,
+    provider_option: ProviderOption = (),
 ) -> tuple[CostTable, dict[str, Measured]]:
     """Measures for about `seconds` under each distinct runtime. Without a `feed`, it makes one up."""
     graph = model.graph
     check_measurable(graph)
-    runtimes = {device.name: _as_run(device.runtime) for device in devices.devices}
+    last = devices.devices[-1]
+    names = {name for device in devices.devices for name in (device.name, *device.instance_names)}
+    trusted = TrustedOptions.parse(provider_option, names)
+    runtimes = {each.name: trusted.onto(_as_run(each), each.name, each.instance_names[0]) for each in devices.devices}
     measured: dict[Runtime, Measured] = {}
     with tempfile.TemporaryDirectory(prefix="partita-profile-") as scratch:
         progress("writing", None)
         uncut = trial_bundles.write_trial(model, trial_bundles.whole(graph), Path(scratch, "whole"))
-        feed = working_feed(graph, uncut, runtimes[devices.devices[-1].name], custom_ops, feed)
+        feed = working_feed(graph, uncut, runtimes[last.name], custom_ops, feed)
+        acceptance = {
+            device.name: acceptance_of(device, runtimes[device.name], graph, uncut, custom_ops, device is last)
+            for device in devices.devices
+        }
+        check_strict([node for each in acceptance.values() for node in each.declined])
         cut = trial_bundles.write_trial(model, _trial_cut(model, devices), Path(scratch, "cut"))
         bench = _Bench(graph, uncut, cut, Probe(Path(scratch)), feed, custom_ops)
         distinct = list(dict.fromkeys(runtimes.values()))
         for runtime in distinct:
             progress("measuring", len(measured) / len(distinct))
             measured[runtime] = bench.measure(runtime, seconds)
-    by_device = {name: measured[runtime] for name, runtime in runtimes.items()}
+    by_device = {name: replace(measured[runtime], **vars(acceptance[name])) for name, runtime in runtimes.items()}
     source = f"onnxruntime {ort.__version__} on {platform.machine()} with {usable_cores()} cores"
     kinds = {
         (device.cost_kind, device.runtime): KindCosts(
             kind=device.cost_kind,
             runtime=device.runtime,
             source=source,
+            stand_in=by_device[device.name].stand_in,
             launch_ms=by_device[device.name].overheads.launch_ms,
             link=by_device[device.name].overheads.link,
             nodes=node_costs(zip(graph.nodes, by_device[device.name].node_ms, strict=True)),
@@ -95,7 +111,9 @@ def check_measurable(graph: Graph) -> None:
         raise InputError("bad-model", "The model computes nothing from its inputs, so it has no times.", "model")
 
 
-def _as_run(runtime: Runtime) -> Runtime:
+def _as_run(device: Device) -> Runtime:
+    """Its first instance stands for it."""
+    runtime = device.runtime
     settled = {"provider": find_provider(runtime.provider).name, "threads": runtime.threads or usable_cores()}
     return runtime.of_instance(0).model_copy(update=settled)
 

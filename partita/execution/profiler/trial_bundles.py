@@ -21,9 +21,11 @@ from partita.planning.placement import Placement
 from partita.planning.plan import Plan
 from partita.planning.planner import Planned, plan_of, solve
 from partita.planning.problem import Problem
+from partita.runtime.provider_options import checked_options
 from partita.runtime.runtime_settings import Runtime
 
 CustomOps = Sequence[str | os.PathLike[str]]
+_DEVICE = "profiled"
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,12 @@ class TrialBundle:
 
     def open(self, runtime: Runtime, custom_ops: CustomOps = ()) -> Executor:
         """An executor that runs one piece at a time."""
-        instances = [instance.model_copy(update={"runtime": runtime}) for instance in self.plan.instances]
+        # A trial has nodes that no plan would give to the device. And a plan can't hold trusted options.
+        lenient = runtime.model_copy(update={"strict": False})
+        trusted = {f"{_DEVICE}.{key}": value for key, value in checked_options(runtime).items()}
+        instances = [instance.model_copy(update={"runtime": lenient}) for instance in self.plan.instances]
         (self.folder / PLAN_FILE).write_bytes(self.plan.model_copy(update={"instances": instances}).to_json())
-        return Executor.open(self.folder, executor="simple", custom_ops=custom_ops)
+        return Executor.open(self.folder, executor="simple", custom_ops=custom_ops, provider_option=trusted)
 
     @property
     def launches(self) -> int:
@@ -112,7 +117,7 @@ def plan_trial(model: Model, cut: Cut) -> Planned:
     read = {*graph.outputs, *(name for node in graph.nodes for name in node.inputs)}
     inputs = [name for name in graph.inputs if name in read]
     graph = replace(graph, inputs=tuple(inputs), input_tree=inputs)
-    devices = DeviceList(devices=[Device(name="profiled", count=max(cut.sides) + 1, ops="*")])
+    devices = DeviceList(devices=[Device(name=_DEVICE, count=max(cut.sides) + 1, ops="*")])
     problem = Problem(graph, devices, price_graph(graph, devices, CostLayers()), PlanOptions())
     solution = solve(problem, _Given(cut))
     return Planned(model, problem, solution, plan_of(problem, _Given.name, solution))

@@ -19,7 +19,7 @@ from partita.execution.engine import EngineOptions, closed_error
 from partita.execution.ray_engine.cluster import connected, cores_of_a_node, reserved
 from partita.execution.ray_engine.parcels import CALLER, parcels_of
 from partita.execution.ray_engine.stage import Shipment, Stage
-from partita.execution.run_settings import default_threads, instances_that_keep_memory, with_threads
+from partita.execution.run_settings import default_threads, instance_named, instances_that_keep_memory, with_threads
 from partita.runtime.sessions import cause_of
 
 # Finite, so that a piece which crashes its process every time ends in an error.
@@ -75,6 +75,7 @@ class RayEngine:
             with self._calling_ray():
                 self._instance_of = {ray.get(actor.actor_id.remote()): name for name, actor in actors.items()}
                 _raise_faults(ray.get([actor.load.remote(self._shipments[name]) for name, actor in actors.items()]))
+                self.declined = [each for actor in actors.values() for each in ray.get(actor.declined.remote())]
             # A call refers to its actor only weakly.
             self._actors = actors
             self._calls = [
@@ -169,13 +170,14 @@ class RayEngine:
         keeping = instances_that_keep_memory(plan)
         shipments = {}
         for name, runtime in with_threads(options.runtimes, threads).items():
+            instance = instance_named(plan, name)
             own = {number: subgraph for number, subgraph in enumerate(plan.subgraphs) if subgraph.device == name}
             parcels = {
                 number: [self._parcels[position].indexes for position in self._written[number]] for number in own
             }
             names = [file for subgraph in own.values() for file in (str(subgraph.file), *subgraph.data_files)]
             files = {file: stored(bundle.folder / file) for file in names} | libraries
-            shipments[name] = Shipment(name, runtime, name in keeping, own, parcels, files, list(libraries))
+            shipments[name] = Shipment(instance, runtime, name in keeping, own, parcels, files, list(libraries))
         return shipments
 
 

@@ -10,8 +10,10 @@ from typing import Any
 import ray
 
 from partita.basics.errors import PartitaError, RunError, quoted
+from partita.execution.declined_nodes import Declined
 from partita.execution.loaded_piece import LoadedPiece
-from partita.planning.plan import PlannedSubgraph
+from partita.execution.run_settings import check_compiled
+from partita.planning.plan import PlannedInstance, PlannedSubgraph
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import keep_memory, run_options
 from partita.runtime.values import for_python, for_session
@@ -21,7 +23,7 @@ from partita.runtime.values import for_python, for_session
 class Shipment:
     """All that an instance needs. Its node shares no files with the driver."""
 
-    instance: str
+    instance: PlannedInstance
     runtime: Runtime
     keeps_memory: bool
     subgraphs: Mapping[int, PlannedSubgraph]
@@ -58,9 +60,13 @@ class Stage:
         except PartitaError as error:
             return error
         except OSError as error:
-            message = f"Can't store the pieces of {quoted(self._shipment.instance)} on its Ray node: {error.strerror}."
+            name = quoted(self._shipment.instance.name)
+            message = f"Can't store the pieces of {name} on its Ray node: {error.strerror}."
             return RunError("piece-load-failed", message)
         return None
+
+    def declined(self) -> list[Declined]:
+        return [each for piece in self._pieces.values() for each in piece.declined]
 
     def run(self, shipped: list[Any], number: int, *received: Any) -> Any:
         """Takes parcels, and receipts of subgraphs that must end first. Returns its receipt, then its parcels."""
@@ -82,6 +88,7 @@ class Stage:
 
 
 def _loaded(shipment: Shipment) -> dict[int, LoadedPiece]:
+    check_compiled([shipment.instance], {shipment.instance.name: shipment.runtime})
     adjust = keep_memory if shipment.keeps_memory else None
     # The files go once they are loaded or mapped, so a killed actor leaves none behind.
     with tempfile.TemporaryDirectory(prefix="partita-") as name:

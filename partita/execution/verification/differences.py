@@ -3,15 +3,17 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import computed_field
+from pydantic import Field, computed_field
 
 from partita.basics.errors import printable
 from partita.execution.feeds import dtype_text, shape_text
+from partita.execution.verification.similarity import Similarity, energies, ranking
 from partita.runtime.values import Array, is_float
 
+DEFAULT_TOP_K = 5
 _CHUNK = 2**20
 _SHARE_OF_PEAK = 1e-3
 
@@ -42,11 +44,32 @@ class ValueDifference:
     """A difference of kind, type or shape, which leaves no elements to compare."""
     peak: float = 0.0
     """The largest finite magnitude that was wanted, of a floating-point type."""
+    similarity: Annotated[Similarity | None, Field(exclude=True)] = None
+    """None for what is not numbers."""
+    failed_gates: tuple[str, ...] = ()
+    by_gates: bool = False
+    """Whether the gates decide alone, so that elements may be beyond the tolerance."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
-        return not self.wrong and not self.mismatch
+        return (self.by_gates or not self.wrong) and not self.mismatch and not self.failed_gates
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def cosine(self) -> float | None:
+        return self.similarity.cosine if self.similarity else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def sqnr_db(self) -> float | None:
+        """None where it is infinite, which JSON can't hold: with no error, or with nothing but zeros wanted."""
+        return self.similarity.sqnr_db if self.similarity and math.isfinite(self.similarity.sqnr_db) else None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def top_k(self) -> float | None:
+        return self.similarity.top_k if self.similarity else None
 
     def __add__(self, other: "ValueDifference") -> "ValueDifference":
         return ValueDifference(
@@ -56,34 +79,80 @@ class ValueDifference:
             self.finite + other.finite,
             self.mismatch or other.mismatch,
             max(self.peak, other.peak),
+            sum(parts, Similarity()) if (parts := [*filter(None, (self.similarity, other.similarity))]) else None,
         )
 
     def __str__(self) -> str:
         if self.mismatch:
             return self.mismatch
-        size = f"largest error {self.max_error:.3g}"
-        if self.wrong:
-            return f"{self.wrong:,} of {self.elements:,} elements differ" + (f", {size}" if self.max_error else "")
-        return f"within tolerance, {size}" if self.max_error else "identical"
+        if not (self.wrong or self.max_error):
+            return "identical"
+        verdict = f"{self.wrong:,} of {self.elements:,} elements differ" if self.wrong else "within tolerance"
+        if self.failed_gates:
+            verdict = f"fails {' and '.join(self.failed_gates)}"
+        elif self.by_gates:
+            verdict = "within the gates"
+        return ", ".join([verdict, *self._measures()]) if self.max_error else verdict
+
+    def _measures(self) -> list[str]:
+        formats = {"cosine {:.6f}": self.cosine, "SQNR {:.1f} dB": self.sqnr_db, "top-k agreement {:.1%}": self.top_k}
+        known = [text.format(value) for text, value in formats.items() if value is not None]
+        return [f"largest error {self.max_error:.3g}", *known]
 
 
-def compare(got: Any, wanted: Any, tolerance: Tolerance) -> ValueDifference:
+@dataclass(frozen=True)
+class AccuracyGates:
+    """Limits on an output as a whole."""
+
+    max_error: float | None = None
+    min_cosine: float | None = None
+    min_sqnr_db: float | None = None
+    min_top_k: float | None = None
+    max_error_share: float | None = None
+    """The largest error, as a share of the output's largest magnitude."""
+
+    def failed_by(self, difference: ValueDifference) -> tuple[str, ...]:
+        similarity = difference.similarity or Similarity()
+        measured = {
+            "max_error": difference.max_error,
+            "min_cosine": similarity.cosine,
+            "min_sqnr_db": similarity.sqnr_db,
+            "min_top_k": similarity.top_k,
+            "max_error_share": difference.max_error / difference.peak if difference.peak else None,
+        }
+        failed = [
+            name
+            for name, limit in self._limits().items()
+            if (value := measured[name]) is not None and (value > limit if name.startswith("max") else value < limit)
+        ]
+        return (*failed, *["on NaN or infinity"] * bool(similarity.unmatched))
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name} {limit:g}" for name, limit in self._limits().items())
+
+    def _limits(self) -> dict[str, float]:
+        return {name: limit for name, limit in vars(self).items() if limit is not None}
+
+
+def compare(got: Any, wanted: Any, tolerance: Tolerance, top_k: int = DEFAULT_TOP_K) -> ValueDifference:
     if form_of(got) != form_of(wanted):
         return ValueDifference(mismatch=f"is {form_of(got)}, and should be {form_of(wanted)}")
     if isinstance(wanted, dict):
         if got.keys() != wanted.keys():
             return ValueDifference(mismatch="has other keys than it should")
-        return compare(np.array([got[key] for key in wanted]), np.array(list(wanted.values())), tolerance)
+        return compare(np.array([got[key] for key in wanted]), np.array(list(wanted.values())), tolerance, top_k)
     if isinstance(wanted, list):
-        return sum((compare(*pair, tolerance) for pair in zip(got, wanted, strict=True)), ValueDifference())
+        return sum((compare(*pair, tolerance, top_k) for pair in zip(got, wanted, strict=True)), ValueDifference())
     if wanted is None:
         return ValueDifference()
+    ranks = ranking(got, wanted, top_k) if wanted.dtype.kind not in "OUbc" else None
     got, wanted = got.ravel(), wanted.ravel()
     chunks = [slice(start, start + _CHUNK) for start in range(0, wanted.size, _CHUNK)]
     peak = max((_peak(wanted[chunk]) for chunk in chunks if is_float(wanted.dtype)), default=0.0)
     if tolerance.scaled and peak:
         tolerance = Tolerance(tolerance.rtol, min(tolerance.atol, _SHARE_OF_PEAK * peak))
-    return sum((_compare_flat(got[chunk], wanted[chunk], tolerance) for chunk in chunks), ValueDifference(peak=peak))
+    parts = (_compare_flat(got[chunk], wanted[chunk], tolerance) for chunk in chunks)
+    return sum(parts, ValueDifference(peak=peak, similarity=ranks))
 
 
 def form_of(value: Any) -> str:
@@ -112,7 +181,7 @@ def _compare_flat(got: Array, wanted: Array, tolerance: Tolerance) -> ValueDiffe
         ours, theirs = got.astype(wide), wanted.astype(wide)
         errors = np.abs(ours - theirs)
         close = np.isclose(ours, theirs, tolerance.rtol, tolerance.atol, True) if is_float(got.dtype) else got == wanted
+        similarity = energies(ours, theirs)
     largest = float(np.max(errors, where=errors < math.inf, initial=0.0))
-    return ValueDifference(
-        wanted.size, int(np.count_nonzero(~close)), largest, int(np.count_nonzero(np.isfinite(theirs)))
-    )
+    wrong, finite = int(np.count_nonzero(~close)), int(np.count_nonzero(np.isfinite(theirs)))
+    return ValueDifference(wanted.size, wrong, largest, finite, similarity=similarity)

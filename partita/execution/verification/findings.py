@@ -7,7 +7,8 @@ from pydantic import Field
 
 from partita.basics.errors import listed, printable
 from partita.basics.records import Record, Result
-from partita.execution.verification.differences import Tolerance, ValueDifference, named_forms
+from partita.execution.declined_nodes import Declined, fallback_messages
+from partita.execution.verification.differences import AccuracyGates, Tolerance, ValueDifference, named_forms
 from partita.runtime.runtime_settings import Fuser
 
 _MOST_ROWS = 12
@@ -32,7 +33,12 @@ class VerifyResult(Result):
     outputs: dict[str, ValueDifference]
     """Empty if a piece failed."""
     tolerance: Tolerance
+    accuracy_gates: AccuracyGates
+    top_k: int
     fuser: Fuser
+    """The pieces' optimization level: with several, that of the first which is not on the CPU."""
+    declined: list[Declined]
+    warnings: list[str]
     made_up_inputs: bool
     inputs: dict[str, str]
     random_operators: Sequence[str]
@@ -48,13 +54,15 @@ class VerifyResult(Result):
         if self.passed:
             lines = ["OK: the pieces match the whole model."]
         elif self.outputs and all(each.passed for each in self.outputs.values()):
-            lines = ["FAILED: the outputs match, but the bundle is not as it was written."]
+            fault = "the bundle is not as it was written" if self.changed_files else "not every node ran on its device"
+            lines = [f"FAILED: the outputs match, but {fault}."]
         else:
             lines = ["FAILED: the pieces don't give the whole model's outputs."]
         worst_first = sorted(self.outputs.items(), key=lambda item: (item[1].passed, -item[1].max_error))
         lines += [f"  {printable(name)}: {difference}" for name, difference in worst_first[:_MOST_ROWS]]
         if len(worst_first) > _MOST_ROWS:
             lines.append(f"  and {len(worst_first) - _MOST_ROWS} more outputs")
+        lines += fallback_messages([each for each in self.declined if each.strict])
         if self.culprit:
             lines.append(self.culprit.message)
         if self.changed_files:
@@ -67,4 +75,6 @@ class VerifyResult(Result):
             lines.append(f"Made-up inputs: {named_forms(self.inputs)}.")
         bounds = self.tolerance
         lines.append(f"Tolerance: rtol {bounds.rtol:g}, atol {bounds.atol:g}. Optimization level: {self.fuser}.")
+        if gates := str(self.accuracy_gates):
+            lines.append(f"Gates: {gates}. Top-k agreement is for k = {self.top_k}.")
         return "\n".join([*lines, *self.notes, ""])

@@ -7,8 +7,8 @@ however small it is there, and in no piece after it.
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from contextlib import closing, suppress
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -18,32 +18,37 @@ import numpy as np
 from partita.basics.errors import InputError, PartitaError, RunError, listed, quoted
 from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle import Bundle
+from partita.execution.context_nodes import check_contained
+from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.editable_model import EditableModel
+from partita.execution.engine import EngineOptions
 from partita.execution.loaded_piece import LoadedPiece, check_runnable, piece_title
-from partita.execution.run_settings import planned_runtimes
-from partita.execution.verification.differences import Tolerance, ValueDifference, compare, form_of
+from partita.execution.local_engine import local_engine
+from partita.execution.run_settings import check_compiled, planned_runtimes
+from partita.execution.verification.criteria import Criteria, criteria_for
+from partita.execution.verification.differences import DEFAULT_TOP_K, AccuracyGates, ValueDifference, form_of
 from partita.execution.verification.findings import Culprit, VerifyResult
 from partita.execution.verification.reproduction import save_reproduction
 from partita.execution.verification.whole_model import WholeModel
 from partita.planning.plan import Plan
+from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser, Runtime
 from partita.runtime.sessions import run_options
 from partita.runtime.values import for_python, for_session
 
-_SAME_KERNELS = Tolerance(1e-4, 1e-5, scaled=True)
-_OTHER_KERNELS = Tolerance(1e-3, 1e-4)
-_BY_DTYPE = {"float16": Tolerance(1e-2, 1e-3), "bfloat16": Tolerance(5e-2, 1e-2)}
-# The nodes after an approximation may magnify its error.
-_APPROXIMATION_MARGIN = 10
 _AMPLIFIED = "Given the whole model's own tensors, each piece is within tolerance: the model amplifies small errors."
 
 
 @dataclass(frozen=True)
 class VerifyOptions:
     inputs: Mapping[str, Any] | None = None
-    fuser: Fuser = "none"
+    fuser: Fuser | None = None
+    """For both sides. Without it, the whole model has none."""
     rtol: float | None = None
     atol: float | None = None
+    gates: AccuracyGates = field(default_factory=AccuracyGates)
+    top_k: int = DEFAULT_TOP_K
+    provider_option: ProviderOption = ()
     custom_ops: Sequence[str | os.PathLike[str]] = ()
     save_repro: Path | None = None
 
@@ -51,51 +56,62 @@ class VerifyOptions:
 def verify_bundle(
     bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress = no_progress
 ) -> VerifyResult:
-    """Holds one session at a time, so it needs no more memory than the whole model does."""
+    """On the CPU it holds one session at a time, so it needs no more memory than the whole model does."""
     plan = bundle.plan
     check_runnable(plan)
+    runtimes = planned_runtimes(plan, options.fuser, options.provider_option)
+    real = [runtime for runtime in runtimes.values() if not runtime.is_cpu]
+    if not real:
+        # A cut changes what is fused. Without fusion, the pieces and the model run the same kernels.
+        runtimes = planned_runtimes(plan, options.fuser or "none", options.provider_option)
+    check_compiled(plan.instances, runtimes)
     progress("running the model", None)
     file = EditableModel(model)
     random_operators = file.seed()
-    whole = WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)
+    whole = WholeModel(file, plan, Runtime(fuser=options.fuser or "none"), options.custom_ops)
     feed = whole.feed(options.inputs)
     if random_operators and options.inputs is None:
         # Trying inputs drew random numbers. The pieces will draw their first.
         del whole
-        whole = WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)
+        whole = WholeModel(file, plan, Runtime(fuser=options.fuser or "none"), options.custom_ops)
     del file
     wanted = whole.run(feed)
     del whole
-    tolerance, notes = _tolerance(plan, options, wanted)
+    criteria, notes = criteria_for(plan, runtimes, wanted, options.rtol, options.atol, options.gates, options.top_k)
     if random_operators:
         notes.append(
             f"The model is random ({', '.join(random_operators)}): its outputs differ from run to run. "
             "For this check, the model and the pieces were given the same seed."
         )
-    walk = _Walk(bundle, options, bool(random_operators), progress)
+    walk = _Walk(bundle, options, runtimes, bool(random_operators), progress)
     fault = None
     try:
-        got = walk.outputs(feed)
-        outputs = {name: compare(got[name], wanted[name], tolerance) for name in plan.outputs}
+        got = walk.outputs_as_run(feed) if real and not random_operators else walk.outputs(feed)
+        outputs = {name: criteria.judge(name, got[name], wanted[name]) for name in plan.outputs}
     except _PieceFailedError as error:
         fault, outputs = error.culprit, {}
-    notes += _blind_spots(outputs, tolerance)
+    notes += _blind_spots(outputs, criteria)
     changed = bundle.changed_files()
     passed = not fault and not changed and all(difference.passed for difference in outputs.values())
     culprit = None
     if not passed:
         progress("finding the cause", None)
-        culprit = _find_culprit(walk, model, feed, wanted, tolerance, changed) or fault
+        culprit = _find_culprit(walk, model, feed, wanted, criteria, changed) or fault
         if not fault and not changed:
-            notes += _sensitivity(_whole(model, plan, options), feed, wanted, tolerance)
+            notes += _sensitivity(_whole(model, plan, options), feed, wanted, criteria)
     if culprit and options.save_repro:
         save_reproduction(bundle, culprit, options.save_repro)
         culprit = culprit.model_copy(update={"reproduction": str(options.save_repro)})
+    declined = list(walk.declined)
     return VerifyResult(
-        passed=passed,
+        passed=passed and not any(each.strict for each in declined),
         outputs=outputs,
-        tolerance=tolerance,
-        fuser=options.fuser,
+        tolerance=criteria.tolerance,
+        accuracy_gates=criteria.gates,
+        top_k=criteria.top_k,
+        fuser=real[0].fuser if real else options.fuser or "none",
+        declined=declined,
+        warnings=fallback_messages([each for each in declined if not each.strict]),
         made_up_inputs=options.inputs is None,
         inputs={name: form_of(value) for name, value in feed.items()},
         random_operators=random_operators,
@@ -105,43 +121,17 @@ def verify_bundle(
     )
 
 
-def _blind_spots(outputs: Mapping[str, ValueDifference], tolerance: Tolerance) -> list[str]:
+def _blind_spots(outputs: Mapping[str, ValueDifference], criteria: Criteria) -> list[str]:
     """Notes on the outputs that a wrong piece could match too."""
-    notes = []
+    notes, tolerance = [], criteria.tolerance
+    if criteria.gates.min_top_k and (short := [name for name, each in outputs.items() if each.top_k is None]):
+        notes.append(f"--min-top-k was not checked for {listed(short)}, which has no rows longer than --top-k.")
     if blind := [name for name, each in outputs.items() if each.elements and not each.finite]:
         notes.append(f"The model's {listed(blind)} is all NaN or infinite, which shows little. Try other --inputs.")
     tiny = [name for name, each in outputs.items() if each.passed and each.max_error and each.peak <= tolerance.atol]
-    if tiny and not tolerance.scaled:
+    if tiny and not (tolerance.scaled or criteria.needs_gates):
         notes.append(f"The model's {listed(tiny)} is smaller than atol here, so zeros would pass. Give a lower --atol.")
     return notes
-
-
-def _tolerance(plan: Plan, options: VerifyOptions, wanted: Mapping[str, Any]) -> tuple[Tolerance, list[str]]:
-    tolerance, notes = _SAME_KERNELS, []
-    if options.fuser != "none" or plan.rewrites or any(each.runtime.provider != "cpu" for each in plan.instances):
-        tolerance = _OTHER_KERNELS
-    if plan.rewrites:
-        notes.append(f"The plan has {len(plan.rewrites):,} rewritten part(s), which round differently.")
-    approximation = max((rewrite.max_error or 0 for rewrite in plan.rewrites), default=0)
-    if approximation:
-        bound = _APPROXIMATION_MARGIN * approximation
-        tolerance = tolerance.widened(Tolerance(bound, bound))
-        notes.append(
-            f"Some nodes are approximated, each to within {approximation:.3g}. "
-            f"The default tolerance is {_APPROXIMATION_MARGIN} times that."
-        )
-    for dtype, loose in _BY_DTYPE.items():
-        cuts = sorted({each.name for each in plan.tensors if each.role == "internal" and each.dtype == dtype})
-        if cuts or any(isinstance(value, np.ndarray) and value.dtype.name == dtype for value in wanted.values()):
-            tolerance = tolerance.widened(loose)
-        if cuts and dtype == "float16":
-            notes.append(
-                f"The plan cuts at float16 ({listed(cuts, 3)}). The CPU provider computes in float32 between such "
-                "operators, so a cut rounds, and overflows above 65504, where the whole model may not."
-            )
-    if options.atol is not None:
-        tolerance = Tolerance(tolerance.rtol, options.atol)
-    return tolerance if options.rtol is None else replace(tolerance, rtol=options.rtol), notes
 
 
 class _PieceFailedError(Exception):
@@ -158,13 +148,30 @@ class _Walk:
 
     bundle: Bundle
     options: VerifyOptions
+    runtimes: dict[str, Runtime]
     seeded: bool
     progress: Progress
+    declined: dict[Declined, None] = field(default_factory=dict)
+    """Those of the pieces that it has loaded."""
+
+    def outputs_as_run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """By the executor's own engine, where tensors stay on their devices."""
+        plan = self.bundle.plan
+        self.progress("running the pieces", None)
+        options = EngineOptions(self.runtimes, True, plan.in_flight, self.options.custom_ops, None)
+        try:
+            with closing(local_engine(self.bundle, options)) as engine:
+                self.declined.update(dict.fromkeys(engine.declined))
+                return dict(zip(plan.outputs, engine.run([feed[name] for name in plan.inputs], 1), strict=True))
+        except RunError as error:
+            fault = error
+        # This names the piece, with its inputs, unless the fault shows only with all pieces loaded.
+        self.outputs(feed)
+        raise fault
 
     def outputs(self, feed: Mapping[str, Any], inspect: _Inspector | None = None) -> dict[str, Any]:
         """`inspect` sees each subgraph's number, inputs and outputs, and returns the outputs to go on with."""
         plan = self.bundle.plan
-        runtimes = planned_runtimes(plan, self.options.fuser)
         values = {-position - 1: feed[name] for position, name in enumerate(plan.inputs)}
         readers = Counter(index for subgraph in plan.subgraphs for index in subgraph.input_indexes)
         outputs = {}
@@ -174,7 +181,8 @@ class _Walk:
             named = dict(zip(subgraph.input_names, given, strict=True))
             try:
                 # The model's thread count: a sum may round differently under another.
-                piece = self._piece(number, runtimes[subgraph.device].model_copy(update={"threads": None}))
+                piece = self._piece(number, self.runtimes[subgraph.device].model_copy(update={"threads": None}))
+                self.declined.update(dict.fromkeys(piece.declined))
                 results = piece.run([for_session(value) for value in given], run_options())
                 del piece
             except RunError as error:
@@ -201,6 +209,7 @@ class _Walk:
         path = self.bundle.folder / str(subgraph.file)
         if self.seeded:
             try:
+                check_contained(path, subgraph.data_files)
                 file = EditableModel(path)
             except InputError as error:
                 raise RunError("piece-load-failed", f"Can't load {piece_title(number, subgraph)}: {error}") from None
@@ -215,7 +224,7 @@ def _find_culprit(
     model: Path,
     feed: Mapping[str, Any],
     wanted: Mapping[str, Any],
-    tolerance: Tolerance,
+    criteria: Criteria,
     changed: Sequence[str],
 ) -> Culprit | None:
     plan = walk.bundle.plan
@@ -226,7 +235,7 @@ def _find_culprit(
     def inspect(number: int, inputs: dict[str, Any], made: dict[str, Any]) -> Mapping[str, Any]:
         subgraph = plan.subgraphs[number]
         expected = {name: reference[name] for name in made if name in reference}
-        differences = {name: compare(made[name], value, tolerance) for name, value in expected.items()}
+        differences = {name: criteria.judge(name, made[name], value) for name, value in expected.items()}
         failing = [name for name, difference in differences.items() if not difference.passed]
         inexact = [name for name, difference in differences.items() if difference.max_error]
         altered = [name for name in (subgraph.file, *subgraph.data_files) if name in changed]
@@ -257,7 +266,7 @@ def _whole(model: Path, plan: Plan, options: VerifyOptions, exposed: Collection[
     file = EditableModel(model)
     file.seed()
     file.expose(set(exposed))
-    return WholeModel(file, plan, Runtime(fuser=options.fuser), options.custom_ops)
+    return WholeModel(file, plan, Runtime(fuser=options.fuser or "none"), options.custom_ops)
 
 
 def _tensors_at_cuts(model: Path, plan: Plan, options: VerifyOptions, feed: Mapping[str, Any]) -> dict[str, Any]:
@@ -268,7 +277,9 @@ def _tensors_at_cuts(model: Path, plan: Plan, options: VerifyOptions, feed: Mapp
         return {}
 
 
-def _sensitivity(whole: WholeModel, feed: Mapping[str, Any], wanted: Mapping[str, Any], bounds: Tolerance) -> list[str]:
+def _sensitivity(
+    whole: WholeModel, feed: Mapping[str, Any], wanted: Mapping[str, Any], criteria: Criteria
+) -> list[str]:
     """A note if the model fails against itself when its inputs move by one rounding step."""
     moved = {
         name: np.asarray(np.nextafter(value, 0))
@@ -277,7 +288,7 @@ def _sensitivity(whole: WholeModel, feed: Mapping[str, Any], wanted: Mapping[str
     }
     with suppress(PartitaError):
         for name, value in whole.run({**feed, **moved}).items():
-            if not (difference := compare(value, wanted[name], bounds)).passed:
+            if not (difference := criteria.judge(name, value, wanted[name])).passed:
                 return [
                     f"The whole model differs from itself when its inputs move by one rounding step ({quoted(name)}: "
                     f"{difference}). So its outputs can't show whether pieces that round differently are right."

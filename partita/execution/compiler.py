@@ -1,0 +1,78 @@
+"""Compiles a bundle's pieces into EPContext models, which a provider loads without compiling them again."""
+
+import shutil
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import partial
+from pathlib import Path
+
+from partita.basics.errors import InputError
+from partita.basics.progress import Progress
+from partita.bundles.bundle import Bundle
+from partita.bundles.problem_file import PROBLEM_FILE
+from partita.execution.context_nodes import check_contained, context_files
+from partita.execution.declined_nodes import Declined, check_strict
+from partita.execution.loaded_piece import LoadedPiece
+from partita.execution.run_settings import compiled_for
+from partita.planning.plan import Plan, PlannedSubgraph
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import write_compiled
+
+
+def compile_pieces(
+    bundle: Bundle, runtimes: Mapping[str, Runtime], custom_ops: Sequence[Path], folder: Path, progress: Progress
+) -> tuple[Plan, list[int], list[Declined]]:
+    """Writes all but `plan.json` into `folder`. Gives the plan, the subgraphs that were compiled, and what wasn't."""
+    plan = bundle.plan
+    if any(instance.compiled for instance in plan.instances):
+        message = "This bundle is compiled already. Give the one that `partita partition` wrote."
+        raise InputError("already-compiled", message, "bundle")
+    subgraphs, compiled, declined = list(plan.subgraphs), [], []
+    for number, subgraph in enumerate(plan.subgraphs):
+        progress("compiling", number / len(subgraphs))
+        runtime, piece = runtimes[subgraph.device], bundle.folder / str(subgraph.file)
+        if runtime.is_cpu:
+            continue
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            target = Path(scratch, piece.name)
+            loaded = LoadedPiece(number, subgraph, piece, runtime, custom_ops, partial(write_compiled, target))
+            declined += loaded.declined
+            del loaded
+            if target.exists() and context_files(target) is not None:
+                compiled.append(number)
+                subgraphs[number] = subgraph.model_copy(update={"data_files": _moved(target, folder)})
+    check_strict(declined)
+    devices = {subgraphs[number].device for number in compiled}
+    if not devices:
+        message = "No provider compiled any piece. Only some do, such as qnn, tensorrt and openvino: run it as it is."
+        raise InputError("nothing-to-compile", message, "bundle")
+    return _completed(bundle, subgraphs, {name: runtimes[name] for name in devices}, folder), compiled, declined
+
+
+def _moved(piece: Path, folder: Path) -> list[str]:
+    """Moves a compiled piece with the files beside it, and gives their names."""
+    data_files = sorted(path.name for path in piece.parent.iterdir() if path != piece and path.stat().st_size)
+    check_contained(piece, data_files)
+    for name in (piece.name, *data_files):
+        piece.with_name(name).rename(folder / name)
+    return data_files
+
+
+def _completed(bundle: Bundle, subgraphs: list[PlannedSubgraph], compiled: Mapping[str, Runtime], folder: Path) -> Plan:
+    """Copies the files that are still needed as they were."""
+    data_files = sorted({name for subgraph in subgraphs for name in subgraph.data_files})
+    names = [*(str(each.file) for each in subgraphs), *data_files, *{PROBLEM_FILE} & bundle.plan.sha256.keys()]
+    for name in names:
+        if not (folder / name).exists():
+            shutil.copyfile(bundle.folder / name, folder / name)
+    instances = []
+    for instance in bundle.plan.instances:
+        if instance.name in compiled:
+            target = compiled_for(compiled[instance.name])
+            # --provider-option may have chosen the chip, and need not be given again.
+            runtime = instance.runtime.model_copy(update={"options": instance.runtime.options | target.chip})
+            instance = instance.model_copy(update={"compiled": target, "runtime": runtime})
+        instances.append(instance)
+    digests = {name: Bundle(folder, bundle.plan).digest(name) for name in sorted(names)}
+    changes = {"subgraphs": subgraphs, "instances": instances, "data_files": data_files, "sha256": digests}
+    return bundle.plan.model_copy(update=changes)

@@ -1,0 +1,50 @@
+"""Loads a bundle's pieces into this process."""
+
+from functools import partial
+from typing import Any
+
+from partita.bundles.bundle import Bundle
+from partita.execution.engine import Engine, EngineOptions
+from partita.execution.loaded_piece import LoadedPiece
+from partita.execution.residence import wirings_of
+from partita.execution.run_settings import (
+    check_compiled,
+    crowded_subgraphs,
+    default_threads,
+    instances_that_keep_memory,
+    with_threads,
+)
+from partita.execution.scheduler import Scheduler
+from partita.execution.tasks import tasks_of
+from partita.runtime.providers import device_memory
+from partita.runtime.sessions import keep_memory, never_spin, usable_cores
+
+
+def local_engine(bundle: Bundle, options: EngineOptions) -> Engine:
+    plan = bundle.plan
+    check_compiled(plan.instances, options.runtimes)
+    threads = default_threads(plan, usable_cores(), options.in_flight, options.overlapped)
+    runtimes, libraries = with_threads(options.runtimes, threads), options.custom_ops
+    keeping = instances_that_keep_memory(plan)
+    crowded = crowded_subgraphs(plan, runtimes, usable_cores(), options.in_flight) if options.overlapped else set()
+    wirings = wirings_of(plan, {name for name, runtime in runtimes.items() if device_memory(runtime.provider)})
+
+    def adjust(number: int, session_options: Any) -> None:
+        if plan.subgraphs[number].device in keeping:
+            keep_memory(session_options)
+        if number in crowded:
+            never_spin(session_options)
+
+    pieces = [
+        LoadedPiece(
+            number,
+            each,
+            bundle.folder / str(each.file),
+            runtimes[each.device],
+            libraries,
+            partial(adjust, number),
+            wirings[number],
+        )
+        for number, each in enumerate(plan.subgraphs)
+    ]
+    return Scheduler(tasks_of(plan, pieces, wirings, options.overlapped), len(plan.outputs), options.record)

@@ -1,0 +1,89 @@
+"""QNN for real, where its extra is installed. On x86 it compiles for the NPU, and simulates it."""
+
+import shutil
+
+import numpy as np
+import pytest
+
+import partita
+from tests.support.bundles import bundle_of, contents, edit_plan
+from tests.support.command import partita_process
+from tests.support.onnx_models import floats, npu, saved
+from tests.support.providers import AROUND_DET, QNN, require, with_a_determinant
+
+pytestmark = pytest.mark.slow
+FEED = {"x": floats(8, 8)}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def folder(tmp_path_factory):
+    """With model.onnx, its bundle, and that compiled."""
+    require("qnn")
+    folder = tmp_path_factory.mktemp("qnn")
+    bundle = bundle_of(folder, with_a_determinant(), npu(*AROUND_DET, runtime={**QNN, "strict": True}))
+    result = partita_process("compile", bundle, "--out", folder / "compiled", "--json").json()
+    assert result["subgraphs"] == [0, 2]
+    return folder
+
+
+@pytest.mark.parametrize("name", ["bundle", "compiled"])
+def test_a_model_with_an_operator_that_it_lacks_verifies(name, folder):
+    result = partita_process("verify", folder / name, "--model", folder / "model.onnx", "--json").json()
+    assert (result["passed"], result["declined"]) == (True, [])
+    # It computes in float16.
+    assert 40 < result["outputs"]["y"]["sqnr_db"] < 90
+
+
+def test_a_gate_can_refuse_its_rounding(folder):
+    result = partita.verify(folder / "bundle", folder / "model.onnx", min_sqnr_db=100)
+    assert (result.ok, result.outputs["y"].failed_gates, result.culprit.subgraph) == (False, ("min_sqnr_db",), 0)
+
+
+def test_a_compiled_bundle_stands_alone(folder, tmp_path):
+    plan, before = partita.load_plan(folder / "compiled"), partita.load_plan(folder / "bundle")
+    assert plan.instances[0].compiled.chip == {"soc_model": "57"}
+    assert plan.instances[0].compiled.sdk
+    assert plan.id != before.id
+    assert contents(folder / "compiled").keys() == {"plan.json", *plan.sha256}
+    assert partita.explain(folder / "compiled", advice=False)
+    partita.compile(folder / "bundle", tmp_path / "c.zip")
+    # As Bazel and the Hugging Face cache lay files out.
+    (tmp_path / "linked").mkdir()
+    for file in (folder / "compiled").iterdir():
+        (tmp_path / "linked" / file.name).symlink_to(file)
+    wanted = partita.run(folder / "bundle", FEED)["y"]
+    for bundle in (tmp_path / "c.zip", tmp_path / "linked"):
+        np.testing.assert_array_equal(partita.run(bundle, FEED)["y"], wanted)
+
+
+def test_another_chip_or_sdk_is_a_clear_error(folder, tmp_path):
+    with pytest.raises(partita.PartitaError, match=r"compiled for soc_model=57 .* loaded for soc_model=69"):
+        partita.Executor.open(folder / "compiled", provider_option={"npu.soc_model": 69})
+    older = shutil.copytree(folder / "compiled", tmp_path / "older")
+    edit_plan(older, lambda plan: plan["instances"][0]["compiled"].update(sdk="2.0.0"))
+    with pytest.raises(partita.PartitaError, match=r"SDK 2\.0\.0") as caught:
+        partita.verify(older, folder / "model.onnx")
+    assert caught.value.code == "compiled-mismatch"
+
+
+def test_compiling_keeps_its_input(folder, tmp_path):
+    with pytest.raises(partita.PartitaError, match="compiled already"):
+        partita.compile(folder / "compiled", tmp_path / "again")
+    before = contents(folder / "bundle")
+    with pytest.raises(partita.PartitaError):
+        partita.compile(folder / "bundle", folder / "bundle")
+    assert contents(folder / "bundle") == before
+
+
+def test_a_declined_node_stays_in_a_compiled_piece(tmp_path):
+    bundle = bundle_of(tmp_path, with_a_determinant(), npu(*AROUND_DET, "Det", "Cos", runtime=QNN))
+    result = partita.compile(bundle, tmp_path / "compiled", provider_option="npu.soc_model=69")
+    assert [each.node for each in result.declined] == ["det"]
+    checked = partita.verify(tmp_path / "compiled", tmp_path / "model.onnx")
+    assert (checked.ok, checked.declined) == (True, result.declined)
+
+
+def test_a_profile_on_the_simulator_says_so(tmp_path):
+    result = partita.profile(saved(with_a_determinant(), tmp_path), npu(*AROUND_DET, runtime=QNN), seconds=0.01)
+    assert [kind.stand_in for kind in result.table.kinds] == ["simulator", None]
+    assert result.warnings[0].startswith('"npu" ran on a simulator')
