@@ -8,7 +8,7 @@ from pathlib import Path
 
 from partita.basics.errors import InputError
 from partita.basics.progress import Progress
-from partita.bundles.bundle import Bundle
+from partita.bundles.bundle import Bundle, sha256_of
 from partita.bundles.problem_file import PROBLEM_FILE
 from partita.execution.context_nodes import check_contained, context_files
 from partita.execution.declined_nodes import Declined, check_strict
@@ -73,6 +73,6 @@ def _completed(bundle: Bundle, subgraphs: list[PlannedSubgraph], compiled: Mappi
             runtime = instance.runtime.model_copy(update={"options": instance.runtime.options | target.chip})
             instance = instance.model_copy(update={"compiled": target, "runtime": runtime})
         instances.append(instance)
-    digests = {name: Bundle(folder, bundle.plan).digest(name) for name in sorted(names)}
+    digests = {name: sha256_of(folder / name) for name in sorted(names)}
     changes = {"subgraphs": subgraphs, "instances": instances, "data_files": data_files, "sha256": digests}
     return bundle.plan.model_copy(update=changes)

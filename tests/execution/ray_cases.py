@@ -72,6 +72,13 @@ class TestTwoNodes:
             shutil.rmtree(bundle)
             yield local, remote
 
+    def test_a_provider_gets_its_options_and_its_declined_nodes_are_named(self, address, tmp_path):
+        runtime = {"provider": "azure", "threads": 1, "options": {"cache": "theirs"}}
+        bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"], runtime=runtime))
+        with Executor.open(bundle, engine="ray", ray_address=address, provider_option="a.cache=ours") as remote:
+            assert [(each.subgraph, each.op) for each in remote.declined] == [(n, "MatMul") for n in (0, 2, 4)]
+        wait_for(lambda: not stages())
+
     def test_each_instance_has_an_actor_on_the_node_with_its_resource(self, engines):
         homes = [" ".join(stage.parent().cmdline()) for stage in stages()]
         assert sorted(("left," in home, "right," in home) for home in homes) == [(False, True), (True, False)]

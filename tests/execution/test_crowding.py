@@ -1,7 +1,7 @@
 import pytest
 
 from partita import Executor
-from partita.execution import executor, loaded_piece
+from partita.execution import loaded_piece, local_engine
 from tests.support.command import partition
 from tests.support.onnx_models import model_from, saved
 
@@ -13,7 +13,7 @@ def test_only_pieces_that_share_their_cores_never_spin(tmp_path, monkeypatch, th
     devices = [{"name": op, "ops": [op], "runtime": runtime} for op in ("Sin", "Cos", "Add")]
     partition(saved(model, tmp_path), devices, tmp_path / "bundle")
     sessions, open_session = [], loaded_piece.open_session
-    monkeypatch.setattr(executor, "usable_cores", lambda: 2)
+    monkeypatch.setattr(local_engine, "usable_cores", lambda: 2)
     monkeypatch.setattr(
         loaded_piece, "open_session", lambda *given: sessions.append(open_session(*given)) or sessions[-1]
     )
