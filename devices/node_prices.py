@@ -92,7 +92,7 @@ def _price(
             "Give the --shape or --dim that was profiled, or profile again."
         )
     assumed = unstated if "roofline" in priced_by else {}
-    from_tables = tuple(index for index, key in enumerate(keys) if key in measured)
+    from_tables = tuple(index for index, key in enumerate(keys) if not measured.keys().isdisjoint(key))
     return DeviceCosts(tuple(times), launch_ms, link, priced_by, assumed, tuple(warnings), from_tables)
 
 
