@@ -257,6 +257,7 @@ def test_a_weight_that_the_disk_cant_hold_is_not_computed(tmp_path):
     assert "Free some space" in refusal(tmp_path, model, devices=npu("Add"))
 
 
+@pytest.mark.slow
 def test_explain_diff_report_and_gates_know_copies(tmp_path):
     (tmp_path / "other").mkdir()
     copied = split(tmp_path, dequantized(), npu("MatMul", "DequantizeLinear"), X)
