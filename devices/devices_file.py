@@ -6,12 +6,14 @@ from pathlib import Path
 from typing import Any
 
 from partita.basics.errors import InputError, quoted
+from partita.basics.field_types import is_visible
 from partita.basics.text_files import decode, parse_json, read_bytes
 from partita.basics.validation import validated
-from partita.devices.op_lists import parse_op_list
+from partita.devices.op_files.op_lists import OpList, parse_op_list
 from partita.devices.plain_yaml import parse_yaml
-from partita.devices.presets import preset_ops
-from partita.devices.spec import PRESET_NAMES, Device, DeviceList, OpRule, preset_hint
+from partita.devices.presets import preset_ops, read_preset
+from partita.devices.rules import OpEntry
+from partita.devices.spec import MAX_CAVEATS, PRESET_NAMES, Device, DeviceList, preset_hint
 
 MAX_FILE_BYTES = 16 * 2**20
 
@@ -82,14 +84,24 @@ def _whole_file(data: Any) -> Any:
 
 
 def _expanded(device: Device, folder: Path | None) -> Device:
-    more: list[str | OpRule] = list(preset_ops(device.preset)) if device.preset else []
+    more: list[OpEntry] = []
+    update: dict[str, Any] = {"preset": None, "ops_file": None}
+    if device.preset:
+        more += preset_ops(device.preset)
+        if "static_shapes_only" not in device.model_fields_set:
+            update["static_shapes_only"] = read_preset(device.preset).static_shapes_only
     if device.ops_file is not None:
-        if folder is None:
-            message = f"Device {quoted(device.name)} has an ops_file, which works only on the command line."
-            raise InputError("ops-file-refused", f"{message} List its operators under ops.", _FIELD)
-        if not device.ops_file.isprintable():
-            raise InputError("bad-devices", f"The ops_file {quoted(device.ops_file)} is not a path.", _FIELD)
-        path = folder / device.ops_file
-        more += parse_op_list(decode(read_bytes(path, "ops_file", MAX_FILE_BYTES), "ops_file"), str(path))
-    ops = "*" if device.ops == "*" else [*more, *device.ops]
-    return device.model_copy(update={"ops": ops, "preset": None, "ops_file": None})
+        listed = _ops_file(device.name, device.ops_file, folder)
+        more += listed.entries
+        update["caveats"] = [*listed.caveats(device.ops_file), *device.caveats][:MAX_CAVEATS]
+    return device.model_copy(update={**update, "ops": "*" if device.ops == "*" else [*more, *device.ops]})
+
+
+def _ops_file(device: str, name: str, folder: Path | None) -> OpList:
+    if folder is None:
+        message = f"Device {quoted(device)} has an ops_file, which works only on the command line."
+        raise InputError("ops-file-refused", f"{message} List its operators under ops.", _FIELD)
+    if not is_visible(name):
+        raise InputError("bad-devices", f"The ops_file {quoted(name)} is not a path.", _FIELD)
+    path = folder / name
+    return parse_op_list(decode(read_bytes(path, "ops_file", MAX_FILE_BYTES), "ops_file"), str(path))

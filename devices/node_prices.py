@@ -14,7 +14,11 @@ FALLBACK_SPEEDS = {"gflops": 50.0, "memory_gb_per_s": 10.0}
 ACCELERATOR_SPEEDS = {"gflops": 1000.0, "memory_gb_per_s": 50.0}
 UNSTATED_COST_MS = 1.0
 
-_TRAITS = [name for name in Device.model_fields if name not in ("name", "count", "kind", "resources")]
+_TRAITS = [name for name in Device.model_fields if name not in ("name", "count", "kind", "resources", "caveats")]
+# The share of `tops` that each type of activation gets: 16 bits take two passes through an 8-bit multiplier.
+_INTEGER_RATES = {f"{sign}int{bits}": min(8 / bits, 1.0) for sign in ("", "u") for bits in (2, 4, 8, 16)}
+# These take floats, and quantize them to 8 bits before they multiply.
+_DYNAMICALLY_QUANTIZED = ("com.microsoft:DynamicQuantizeMatMul", "com.microsoft:DynamicQuantizeLSTM")
 _Layer = tuple[str, KindCosts]
 
 
@@ -43,6 +47,15 @@ def _keys(graph: Graph) -> list[list[NodeKey]]:
         [node] if computed.isdisjoint(node.weights) else [node, node.with_variables(computed)] for node in graph.nodes
     )
     return [list(map(node_key, nodes)) for nodes in forms]
+
+
+def _integer_speed(node: Node, device: Device) -> float:
+    """What `tops` gives the node, in 10^9 operations a second. 0 unless it computes on small integers."""
+    if device.tops is None:
+        return 0.0
+    data = node.operands[node.data_operands[0]] if node.data_operands else None
+    dtype = "int8" if node.op in _DYNAMICALLY_QUANTIZED else data and data.dtype
+    return 1000 * device.tops * _INTEGER_RATES.get(dtype or "", 0.0)
 
 
 def _is_twin(device: Device, fallback: Device) -> bool:
@@ -77,7 +90,7 @@ def _price(
         elif measured and (found := next(filter(None, map(measured.get, keys[index])), None)):
             ms, source = found
         else:
-            ms, source = roofline_ms(node, gflops, memory_gb_per_s), "roofline"
+            ms, source = roofline_ms(node, _integer_speed(node, device) or gflops, memory_gb_per_s), "roofline"
         times.append(ms)
         sources.append(source)
     priced_by = dict(Counter(sources))

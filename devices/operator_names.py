@@ -4,7 +4,8 @@ from functools import cache
 
 from partita.basics.errors import InputError, did_you_mean, quoted
 from partita.devices.presets import preset_ops
-from partita.devices.spec import PRESET_NAMES, DeviceList, OpRule
+from partita.devices.rules import operator_of
+from partita.devices.spec import PRESET_NAMES, DeviceList
 from partita.runtime.operator_schemas import runtime_schemas
 
 _ONNX_DOMAINS = frozenset({"", "ai.onnx.ml"})
@@ -15,7 +16,7 @@ def check_operators(devices: DeviceList, known: frozenset[str]) -> None:
     """Refuse an operator that neither `known` nor onnxruntime has. In a vendor's domain, only a wrong letter case."""
     folded = {name.casefold() for name in known}
     for device in devices.devices:
-        for op in dict.fromkeys([*map(_name_of, [] if device.ops == "*" else device.ops), *device.except_ops]):
+        for op in device.named_operators:
             if op not in known and _is_misspelt(op, folded):
                 choices = known | _runtime_operators()
                 with_domain = [name for name in sorted(choices) if name.rpartition(":")[2] == op]
@@ -23,10 +24,6 @@ def check_operators(devices: DeviceList, known: frozenset[str]) -> None:
                 fix = hint or " Use ONNX's operator names, and DOMAIN:Name for others."
                 message = f"Device {quoted(device.name)} lists the unknown operator {quoted(op)}.{fix}"
                 raise InputError("unknown-operator", message, "devices")
-
-
-def _name_of(entry: str | OpRule) -> str:
-    return entry if isinstance(entry, str) else entry.op
 
 
 def _is_misspelt(op: str, folded: set[str]) -> bool:
@@ -41,7 +38,7 @@ def _is_misspelt(op: str, folded: set[str]) -> bool:
 @cache
 def _preset_operators() -> frozenset[str]:
     try:
-        return frozenset(_name_of(entry) for name in PRESET_NAMES for entry in preset_ops(name))
+        return frozenset(operator_of(entry) for name in PRESET_NAMES for entry in preset_ops(name))
     except InputError:
         return frozenset()
 

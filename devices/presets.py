@@ -1,31 +1,31 @@
-"""Presets: the operator lists that the installed onnxruntime package ships."""
+"""Presets: what known devices support. Each is one file in `preset_files`, which docs/presets.md describes."""
 
 import importlib.util
+import textwrap
 from functools import cache
 from pathlib import Path
-
-import yaml
+from typing import Any
 
 from partita.basics.errors import InputError, quoted
-from partita.devices.op_lists import parse_op_list
-from partita.devices.spec import OpRule, preset_hint
+from partita.basics.field_types import Spec
+from partita.devices.op_files.op_lists import parse_op_list
+from partita.devices.plain_yaml import parse_yaml
+from partita.devices.rules import OpEntry, OpRule, as_yaml
+from partita.devices.spec import PRESET_FOLDER, PRESET_NAMES, Device, preset_hint
 
-_LISTS = {
-    "nnapi": "nnapi_supported_ops.md",
-    "coreml-mlprogram": "coreml_supported_mlprogram_ops.md",
-    "coreml-neuralnetwork": "coreml_supported_neuralnetwork_ops.md",
-}
+
 _FILE = """\
-# The {name} preset, written out from onnxruntime's {source}.
+{about}
 # Devices are in priority order, and the last is the fallback.
 devices:
   - name: {name}
     # These depend on your hardware, so the preset leaves them out. The figures only show the form.
-    # static_shapes_only: true
     # gflops: 2000
+    # tops: 8
     # memory_gb_per_s: 50
     # launch_ms: 0.05
     # link: {{gb_per_s: 8, latency_ms: 0.01}}
+    {unless_static}static_shapes_only: true
     ops:
 {ops}
   - name: cpu
@@ -33,28 +33,78 @@ devices:
 """
 
 
+class Preset(Spec):
+    summary: str
+    source: str
+    version: str
+    not_modelled: list[str]
+    static_shapes_only: bool = False
+    onnxruntime_list: str | None = None
+    """A list that the installed onnxruntime ships, in place of `ops`."""
+    every: dict[str, Any] = {}
+    """Conditions for each rule that doesn't state its own."""
+    ops: list[dict[str, Any]] = []
+    """Rules, each for a list of operators."""
+
+
 @cache
-def preset_ops(name: str) -> tuple[str | OpRule, ...]:
-    if name not in _LISTS:
+def read_preset(name: str) -> Preset:
+    if name not in PRESET_NAMES:
         raise InputError("unknown-preset", f"There is no preset {quoted(name)}.{preset_hint(name)}", "devices")
-    # Finding a top-level package doesn't import it.
-    package = importlib.util.find_spec("onnxruntime")
-    for folder in (package and package.submodule_search_locations) or []:
-        path = Path(folder, "tools", "mobile_helpers", _LISTS[name])
-        if path.is_file():
-            return tuple(parse_op_list(path.read_text(encoding="utf-8"), path.name))
-    message = f"The {name} preset needs tools/mobile_helpers/{_LISTS[name]}, which the installed onnxruntime lacks."
-    raise InputError("missing-preset", f"{message} Install onnxruntime from PyPI, or list the ops.", "devices")
+    fields = parse_yaml((PRESET_FOLDER / f"{name}.yaml").read_text(encoding="utf-8"), "preset")
+    return Preset.model_validate({key: value for key, value in fields.items() if not key.startswith("x-")})
+
+
+@cache
+def preset_ops(name: str) -> tuple[OpEntry, ...]:
+    preset = read_preset(name)
+    if preset.onnxruntime_list:
+        return _onnxruntime_list(name, preset.onnxruntime_list)
+    rules = [OpRule.model_validate(preset.every | group | {"op": op}) for group in preset.ops for op in group["op"]]
+    return tuple(rule.op if rule == OpRule(op=rule.op) else rule for rule in sorted(rules, key=lambda rule: rule.op))
 
 
 def preset_file(name: str) -> str:
     """A YAML devices file to start from. Unedited, it means the same as the preset's name."""
-    ops = "\n".join(f"      - {_written(entry)}" for entry in preset_ops(name))
-    return _FILE.format(name=name, source=_LISTS[name], ops=ops)
+    preset = read_preset(name)
+    about = [f"The {name} preset: {preset.summary}", f"Source: {preset.source}", f"Version: {preset.version}"]
+    about += ["Not modelled:", *(f"- {gap}" for gap in preset.not_modelled)]
+    return _FILE.format(
+        name=name,
+        about="\n".join(textwrap.fill(line, 100, initial_indent="# ", subsequent_indent="#   ") for line in about),
+        unless_static="" if preset.static_shapes_only else "# ",
+        ops="\n".join(f"      - {as_yaml(entry)}" for entry in preset_ops(name)),
+    )
 
 
-def _written(entry: str | OpRule) -> str:
-    if isinstance(entry, str):
-        return entry
-    fields = entry.model_dump(exclude_defaults=True)
-    return yaml.safe_dump(fields, default_flow_style=True, sort_keys=False, width=1000).strip()
+def with_strict_preset(device: Device) -> tuple[str, Device] | None:
+    """If a resolved device starts from a lenient preset: the strict one's name, and the device with that instead.
+
+    It goes by the operators, so it also knows a preset that was written out as a file, or sent to a server.
+    """
+    for lenient, name in _lenient_lists() if device.ops != "*" else ():
+        if tuple(device.ops[: len(lenient)]) == lenient:
+            static = device.static_shapes_only or read_preset(name).static_shapes_only
+            ops = [*preset_ops(name), *device.ops[len(lenient) :]]
+            return name, device.model_copy(update={"ops": ops, "static_shapes_only": static})
+    return None
+
+
+@cache
+def _lenient_lists() -> list[tuple[tuple[OpEntry, ...], str]]:
+    try:
+        return [(preset_ops(name), f"{name}-strict") for name in PRESET_NAMES if f"{name}-strict" in PRESET_NAMES]
+    except InputError:
+        # This onnxruntime ships no lists, so no device was made from one.
+        return []
+
+
+def _onnxruntime_list(name: str, file: str) -> tuple[OpEntry, ...]:
+    # Finding a top-level package doesn't import it.
+    package = importlib.util.find_spec("onnxruntime")
+    for folder in (package and package.submodule_search_locations) or []:
+        path = Path(folder, "tools", "mobile_helpers", file)
+        if path.is_file():
+            return tuple(parse_op_list(path.read_text(encoding="utf-8"), file).entries)
+    message = f"The {name} preset needs tools/mobile_helpers/{file}, which the installed onnxruntime lacks."
+    raise InputError("missing-preset", f"{message} Install onnxruntime from PyPI, or list the ops.", "devices")

@@ -1,13 +1,13 @@
 """The devices file, as data. The fields' docstrings are the published schema's descriptions."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, field_validator, model_validator
+from pydantic import Field, PlainValidator, TypeAdapter, field_validator, model_validator
 
 from partita.basics.errors import did_you_mean, quoted
 from partita.basics.field_types import (
     Count,
-    Dtype,
     Milliseconds,
     Name,
     NodeName,
@@ -18,39 +18,14 @@ from partita.basics.field_types import (
     Spec,
     Speed,
 )
+from partita.devices.rules import OpRule, operator_of
 from partita.modelgraph.model import Target
 from partita.runtime.runtime_settings import Runtime
 
 MAX_INSTANCES = 1024
-PRESET_NAMES = ("nnapi", "coreml-mlprogram", "coreml-neuralnetwork")
-
-
-def _choices(value: Any) -> list[Any]:
-    choices = value if isinstance(value, list) else [value]
-    leaves = (leaf for choice in choices for leaf in (choice if isinstance(choice, list) else [choice]))
-    if not choices or not all(isinstance(leaf, int | float | str | None) for leaf in leaves):
-        raise ValueError("should list the allowed values: numbers, strings, lists of them, or null for absent.")
-    return choices
-
-
-class OpRule(Spec):
-    """An operator that is supported only in some forms. A node must meet every condition."""
-
-    op: Operator
-    """The operator, after its domain unless that is ONNX's own: Conv, com.microsoft:Gelu."""
-    dtypes: Annotated[list[Dtype], Field(min_length=1)] | None = None
-    """The types that its data inputs may have. Indices, shapes, conditions and a quantized bias aren't tested."""
-    max_rank: Count | None = None
-    """The most dimensions that its data inputs and its outputs may have."""
-    attributes: dict[Name, Annotated[list[Any], BeforeValidator(_choices, json_schema_input_type=Any)]] = Field({})
-    """The values that each attribute may have. null allows it to be absent."""
-    constant_inputs: list[Count] = Field([])
-    """The inputs, counted from 0, that must be weights or constants where they are given."""
-    input_dtypes: dict[Count, Annotated[list[Dtype], Field(min_length=1)]] = Field({})
-    """The types that single inputs may have, by position."""
-    input_ranks: dict[Count, Annotated[list[Count], Field(min_length=1)]] = Field({})
-    """The numbers of dimensions that single inputs may have, by position."""
-
+MAX_CAVEATS = 16
+PRESET_FOLDER = Path(__file__).with_name("preset_files")
+PRESET_NAMES = tuple(sorted(path.stem for path in PRESET_FOLDER.glob("*.yaml")))
 
 _OPERATOR = TypeAdapter[str](Operator)
 
@@ -85,13 +60,15 @@ class Device(Spec):
     ops: Literal["*"] | list[str | OpRule] = Field([])
     """The operators that it supports, or "*" for all. One of an operator's entries must match."""
     ops_file: str | None = None
-    """A file of more operators, relative to this one: one a line, or a Markdown table. Command line only."""
+    """A file of more operators, relative to this one: one a line, or a table in Markdown or CSV. Command line only."""
     nodes: list[NodeName] = Field([])
     """Nodes that it supports by name, whatever their operator."""
     except_ops: list[Operator] = Field([])
     """Operators to take out of ops, ops_file and the preset."""
+    require: list[OpRule] = Field([])
+    """Conditions on top of whatever grants support. A node must meet every rule for its operator, and for "*"."""
     static_shapes_only: bool = False
-    """Whether it needs every size of a node's inputs and outputs to be fixed."""
+    """Whether it needs every size of a node's inputs and outputs to be fixed. A preset may make true the default."""
     opset: Positive | None = None
     """The ONNX opset that its pieces are converted to."""
     max_ir_version: Annotated[int, Field(ge=3, le=2**31), NotBoolean] | None = None
@@ -100,6 +77,8 @@ class Device(Spec):
     """Whether it takes only the nodes that no other device supports."""
     gflops: Speed | None = None
     """Its arithmetic speed, in 10^9 operations a second."""
+    tops: Speed | None = None
+    """Its speed on 8-bit integers, in 10^12 operations a second. Without it, gflops prices quantized nodes too."""
     memory_gb_per_s: Speed | None = None
     """Its memory's speed, in 10^9 bytes a second."""
     launch_ms: Milliseconds | None = None
@@ -118,6 +97,8 @@ class Device(Spec):
     """How onnxruntime runs its pieces."""
     resources: dict[Name, Annotated[float, Field(ge=0), NotBoolean]] = Field({})
     """The Ray resources that each instance needs."""
+    caveats: list[Annotated[str, Field(max_length=2000)]] = Field([], max_length=MAX_CAVEATS)
+    """Warnings for every plan with this device. Partita adds what it ignored in the ops_file."""
 
     @field_validator("ops", mode="before")
     @classmethod
@@ -129,8 +110,16 @@ class Device(Spec):
             raise ValueError('should be a list of operators, such as [Conv, Relu], or "*" in plain quotes for all.')
         entries = _OP_ENTRIES.validate_python(value)
         if any(isinstance(entry, OpRule) and entry.op == "*" for entry in entries):
-            raise ValueError('a rule is for one operator, so its op can\'t be "*". Write a rule for each.')
+            raise ValueError('a rule is for one operator, so its op can\'t be "*". Put it under require.')
         return "*" if "*" in entries else entries
+
+    @field_validator("require")
+    @classmethod
+    def _narrowing(cls, rules: list[OpRule]) -> list[OpRule]:
+        for rule in rules:
+            if rule == OpRule(op=rule.op):
+                raise ValueError(f"the rule for {quoted(rule.op)} has no condition. Add one, or list it under ops.")
+        return rules
 
     @field_validator("preset")
     @classmethod
@@ -150,6 +139,12 @@ class Device(Spec):
     @property
     def instance_names(self) -> list[str]:
         return [self.name] if self.count == 1 else [f"{self.name}:{index}" for index in range(self.count)]
+
+    @property
+    def named_operators(self) -> list[str]:
+        """Each operator that ops, except_ops or require names, once."""
+        entries = [*([] if self.ops == "*" else self.ops), *self.except_ops]
+        return list(dict.fromkeys([*map(operator_of, entries), *(rule.op for rule in self.require if rule.op != "*")]))
 
     @property
     def target(self) -> Target:

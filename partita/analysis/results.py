@@ -3,7 +3,8 @@
 from typing import Literal
 
 from partita.basics.records import Record
-from partita.devices.support import RefusalKind
+from partita.devices.conditions import RefusalKind
+from partita.devices.rules import OpRule
 from partita.planning.inputs.plan_options import Objective
 
 Cause = Literal[
@@ -86,6 +87,7 @@ class DeviceChange(Record):
     device: str
     add_ops: list[str] = []
     remove_except_ops: list[str] = []
+    remove_require: list[OpRule] = []
     remove_fields: list[str] = []
     set_fields: dict[str, int | float] = {}
 

@@ -4,7 +4,7 @@ import re
 from decimal import Decimal
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, field_validator
 
 from partita.basics.errors import did_you_mean, quoted
 
@@ -18,11 +18,21 @@ MAX_MS = 1e12
 
 # "float" is 32 bits to ONNX and 64 to NumPy, so other spellings are offered a correction, and never taken.
 _OTHER_SPELLINGS = {"float": "float32", "fp32": "float32", "fp16": "float16", "half": "float16", "double": "float64"}
+# Zero-width joiners, as in Persian and in emoji, and the tags in the emoji of flags.
+_JOINERS = re.compile("[\u200c\u200d\U000e0020-\U000e007f]")
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?))?b?", re.IGNORECASE)
 
 
 class Spec(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @field_validator("*")
+    @classmethod
+    def _in_key_order(cls, value: Any) -> Any:
+        """A plan's id ignores the order of a mapping's keys, so nothing that is written may depend on it."""
+        if not isinstance(value, dict):
+            return value
+        return {key: cls._in_key_order(value[key]) for key in sorted(value)}
 
 
 def parse_size(value: Any) -> Any:
@@ -41,6 +51,12 @@ def operator_name(text: str) -> str:
     return text.removeprefix("ai.onnx:") or text
 
 
+def is_visible(text: str) -> bool:
+    """Whether there is text, and all of it prints or joins what does."""
+    shown = _JOINERS.sub("", text)
+    return bool(shown) and shown.isprintable()
+
+
 def _no_boolean(value: Any) -> Any:
     if isinstance(value, bool):
         raise ValueError(f"should be a number, not {str(value).lower()}.")
@@ -54,7 +70,7 @@ def _digits_as_text(value: Any) -> Any:
 
 def _name(text: str) -> str:
     name = text.strip()
-    if not name or len(name) > 256 or not name.isprintable():
+    if len(name) > 256 or not is_visible(name):
         raise ValueError(f"should be 1 to 256 printable characters, not {quoted(text, 40)}.")
     return name
 

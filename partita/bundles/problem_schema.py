@@ -44,6 +44,7 @@ class StoredNode(BaseModel):
     members: tuple[tuple[str, str], ...] = ()
     origins: tuple[str, ...] = ()
     obstacles: dict[str, str] = Field(default_factory=dict)
+    opset: int | None = None
 
 
 class StoredGraph(BaseModel):

@@ -67,6 +67,8 @@ class Node:
     """The user's nodes that it stands for, where that is not just itself: a quantized unit, or a rewrite."""
     obstacles: Mapping[str, str] = field(default_factory=dict)
     """Why it can't be written for a `Target`, by the target's `key`."""
+    opset: int | None = None
+    """The model's opset for its operator's domain. None in a JSON graph."""
 
     @property
     def user_names(self) -> tuple[str, ...]:

@@ -51,8 +51,7 @@ def _node_names(problem: Problem) -> Iterator[str]:
 
 
 def _letter_case(device: Device, operators: dict[str, None]) -> Iterator[str]:
-    entries = [] if device.ops == "*" else device.ops
-    named = dict.fromkeys([*(entry if isinstance(entry, str) else entry.op for entry in entries), *device.except_ops])
+    named = dict.fromkeys(device.named_operators)
     unmet = {name.casefold(): name for name in named if name not in operators}
     if near := [op for op in operators if op not in named and op.casefold() in unmet]:
         yield (

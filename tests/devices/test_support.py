@@ -4,7 +4,7 @@ from dataclasses import replace
 import pytest
 
 from partita.devices.devices_file import devices_from
-from partita.devices.footnotes import _FOOTNOTES, entries_for
+from partita.devices.op_files.footnotes import _FOOTNOTES, entries_for
 from partita.devices.support import Refusal, Support
 from partita.modelgraph.graph import Member, Node, Tensor
 from partita.modelgraph.model import Target

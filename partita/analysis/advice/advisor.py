@@ -182,7 +182,8 @@ def _warnings(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str
 
 
 def _adds_ops(suggestion: Suggestion) -> bool:
-    return suggestion.kind == "support" and bool(suggestion.change and not suggestion.change.remove_fields)
+    change = suggestion.change
+    return suggestion.kind == "support" and bool(change and not change.remove_fields and not change.remove_require)
 
 
 def _notes(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str]:

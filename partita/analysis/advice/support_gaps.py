@@ -13,6 +13,7 @@ from partita.basics.field_types import operator_name
 from partita.bundles.opened_plan import OpenedPlan
 from partita.devices.cost_tables import CostLayers
 from partita.devices.node_prices import price_graph
+from partita.devices.rules import as_yaml
 from partita.devices.spec import Device, DeviceList
 from partita.devices.support import Support
 from partita.modelgraph.graph import Node
@@ -25,8 +26,10 @@ _LARGEST_SET = 8
 class Lift(NamedTuple):
     """One thing for a device to learn."""
 
-    kind: Literal["op", "dynamic-shape", "opset"]
+    kind: Literal["op", "dynamic-shape", "opset", "require"]
     op: str = ""
+    rule: int = 0
+    """Its position under `require`."""
 
 
 class Gaps:
@@ -37,11 +40,10 @@ class Gaps:
         problem = opened.problem
         self.device = problem.devices.devices[device_index]
         self._support = Support(self.device)
-        self._any_op = Support(
-            self.device.model_copy(update={"ops": "*", "except_ops": [], "static_shapes_only": False})
-        )
+        unconditional = self.device.model_copy(update={"static_shapes_only": False, "require": []})
+        self._any_op = Support(unconditional.model_copy(update={"ops": "*", "except_ops": []}))
         self._by_shape = Support(Device(name="any", ops="*", static_shapes_only=self.device.static_shapes_only))
-        self._by_op = Support(self.device.model_copy(update={"static_shapes_only": False}))
+        self._by_op = Support(unconditional)
         self._where = [problem.instances[instance] for instance in assignment_of(opened.layout)]
         self._outside = [node for node, at in enumerate(self._where) if at.device_index != device_index]
         self._needs = {node: needs for node in self._outside if (needs := frozenset(self._of(problem.nodes[node])))}
@@ -52,6 +54,8 @@ class Gaps:
         for inner in (node, *(inner for inner in node.body if inner.op != "Constant")):
             if self._by_op.refusal(replace(inner, body=(), obstacles={})):
                 yield Lift("op", operator_name(inner.op))
+            for rule, _ in self._support.unmet(inner):
+                yield Lift("require", rule.op, self.device.require.index(rule))
         if self._any_op.refusal(node):
             yield Lift("opset")
         if self._by_shape.refusal(node):
@@ -96,16 +100,24 @@ class Gaps:
             device=device.name,
             add_ops=[] if device.ops == "*" else [op for op in ops if op not in device.ops],
             remove_except_ops=[op for op in ops if op in device.except_ops],
+            remove_require=[device.require[lift.rule] for lift in sorted(lifts) if lift.kind == "require"],
             remove_fields=fields,
         )
 
     def title(self, lifts: Collection[Lift]) -> str:
         ruled = {entry.op for entry in self.device.ops if not isinstance(entry, str)}
-        others = {"dynamic-shape": "dynamic shapes", "opset": "the model's own opset"}
-        parts = [others.get(kind) or (f"all forms of {op}" if op in ruled else op) for kind, op in sorted(lifts)]
+        parts = [self._named(lift, lift.op in ruled) for lift in sorted(lifts)]
         count = Counter(needs.issubset(lifts) for needs in self._needs.values())[True]
         nodes = f"{count:,} more {'node' if count == 1 else 'nodes'}"
         return printable(f"Support {some(parts, _LARGEST_SET)} on {self.device.name} ({nodes})")
+
+    def _named(self, lift: Lift, is_ruled: bool) -> str:
+        if lift.kind == "op":
+            return f"all forms of {lift.op}" if is_ruled else lift.op
+        if lift.kind == "require":
+            conditions = self.device.require[lift.rule].model_dump(exclude_defaults=True, exclude={"op"})
+            return f"{'nodes' if lift.op == '*' else lift.op} beyond the required {' and '.join(conditions)}"
+        return "dynamic shapes" if lift.kind == "dynamic-shape" else "the model's own opset"
 
 
 def changed_devices(devices: DeviceList, change: DeviceChange) -> DeviceList:
@@ -114,6 +126,7 @@ def changed_devices(devices: DeviceList, change: DeviceChange) -> DeviceList:
             update={
                 "ops": "*" if device.ops == "*" else [*device.ops, *change.add_ops],
                 "except_ops": [op for op in device.except_ops if op not in change.remove_except_ops],
+                "require": [rule for rule in device.require if rule not in change.remove_require],
                 **{name: Device.model_fields[name].default for name in change.remove_fields},
                 **change.set_fields,
             }
@@ -137,6 +150,10 @@ def keeping_speeds(problem: Problem, change: DeviceChange) -> DeviceChange:
 def instruction(change: DeviceChange) -> str:
     steps = [f"add {', '.join(change.add_ops)} to ops"] if change.add_ops else []
     steps += [f"take {', '.join(change.remove_except_ops)} out of except_ops"] if change.remove_except_ops else []
-    steps += [f"remove {name}" for name in change.remove_fields]
+    steps += [f"take {as_yaml(rule)} out of require" for rule in change.remove_require]
+    # A preset may be what set static_shapes_only, and then there is no line to remove.
+    steps += [
+        f"set {name}: false" if name == "static_shapes_only" else f"remove {name}" for name in change.remove_fields
+    ]
     steps += [f"set {name}: {value}" for name, value in change.set_fields.items()]
     return printable(f"In the devices file, under {change.device}: {'; '.join(steps)}.")

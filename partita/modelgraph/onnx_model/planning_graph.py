@@ -92,6 +92,7 @@ class Describer:
             flops=work,
             accessed_bytes=accessed,
             origins=step.origins,
+            opset=self._truth.opsets.get(step.op.rpartition(":")[0]),
         )
 
     def _inner(self, step: Step) -> Iterator["Describer"]:

@@ -36,7 +36,7 @@ export async function loadChoices() {
   summaries = new Map(strategies.map(({ name, summary, error }) => [name, error ?? summary]));
   byId("partitioner").append(...strategies.map(({ name }) => new Option(name)));
   byId("preset").prepend(...presets.map(({ name }) => new Option(`Preset: ${name}`, name)));
-  byId("preset").selectedIndex = 0;
+  byId("preset").value = "nnapi";
   describeStrategy();
   await loadPreset();
 }

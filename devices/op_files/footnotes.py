@@ -6,7 +6,7 @@ They are found by their words, so a note that a later onnxruntime drops or rewor
 from itertools import product
 from typing import Any
 
-from partita.devices.spec import OpRule
+from partita.devices.rules import OpEntry, OpRule
 
 _Conditions = dict[str, Any]
 _POOLS = "AveragePool MaxPool GlobalAveragePool GlobalMaxPool com.microsoft:QLinearAveragePool"
@@ -77,12 +77,16 @@ _FOOTNOTES: tuple[tuple[str, str, list[_Conditions]], ...] = (
 )
 
 
-def entries_for(op: str, note: str) -> list[str | OpRule]:
+def entries_for(op: str, note: str) -> list[OpEntry]:
     """The `ops` entries for one row of a list: the bare name, if its note holds nothing that can be checked."""
     demands = [choices for ops, words, choices in _FOOTNOTES if words in note and op in ops.split()]
     if not demands:
         return [op]
     return [OpRule(op=op, **_together(conditions)) for conditions in product(*demands)]
+
+
+def is_applied(op: str, sentence: str) -> bool:
+    return any(words in sentence and op in ops.split() for ops, words, _ in _FOOTNOTES)
 
 
 def _together(conditions: tuple[_Conditions, ...]) -> _Conditions:

@@ -1,0 +1,1 @@
+"""Files that list operators: plain lists, and the tables that vendors publish."""

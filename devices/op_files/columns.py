@@ -1,0 +1,102 @@
+"""What each column of a table of operators is for, and what a row answers."""
+
+import re
+
+from partita.basics.errors import quoted
+from partita.devices.op_files import vocabulary as words
+from partita.devices.op_files.tables import Row, Table
+
+# As onnxruntime lists its kernels: "ai.onnx(20+); com.microsoft(1+)".
+_DOMAIN_AND_OPSETS = re.compile(r"(?:^|[;\s])((?:ai|com)\.[\w.]{1,100})\(\d")
+# Kernels that onnxruntime's layout pass puts in, and no model has.
+_INTERNAL_DOMAIN = "com.ms.internal.nhwc"
+_DOMAIN = re.compile(r"\w+(?:\.\w+)+")
+
+
+def operator_column(header: list[str]) -> int | None:
+    """The column that names operators, by its header. Of several, the one for ONNX."""
+    found = [at for at, cell in enumerate(header) if words.mentions_operators(cell)]
+    return min(
+        found,
+        key=lambda at: ("onnx" not in words.frameworks_in(header[at]), not words.is_operator_header(header[at])),
+        default=None,
+    )
+
+
+class Columns:
+    def __init__(self, table: Table) -> None:
+        self.operator = operator_column(table.header) or 0
+        self._header = Row(0, table.header)
+        cells: dict[int, list[str]] = {}
+        for row in table.rows:
+            for at, cell in enumerate(row.cells):
+                if at != self.operator and (words.sentences(cell) or words.is_status_header(self._header.cell(at))):
+                    cells.setdefault(at, []).extend([cell] if cell else [])
+        stated = [at for at in cells if words.is_status_header(self._header.cell(at))]
+        # A column with a chip's name above it is known by its cells.
+        statuses = stated or [
+            at
+            for at, filled in cells.items()
+            if not words.is_notes_header(self._header.cell(at)) and 2 * sum(map(words.is_mark, filled)) >= len(filled)
+        ]
+        self._statuses = {at: self._blank_is_yes(at, cells[at]) for at in statuses if cells[at]}
+        self._notes = {
+            at
+            for at in cells.keys() - statuses
+            if words.is_notes_header(self._header.cell(at))
+            or (at > self.operator and not words.is_label_header(self._header.cell(at)))
+        }
+        self._domain = next((at for at, cell in enumerate(table.header) if "domain" in cell.casefold()), None)
+        titles = [self._header.cell(self.operator), *table.titles]
+        # The nearest title that speaks of support decides.
+        self._lists_refusals = words.announces_refusals(next(filter(words.speaks_of_support, titles), ""))
+
+    def answer(self, row: Row) -> bool | str:
+        """Whether the row is marked as supported, or else what is unclear about it."""
+        answers = {at: self._status(row, at) for at in self._statuses}
+        for at, answer in answers.items():
+            if answer is None:
+                return f"{quoted(row.cell(at), 30)} under {self._name(at)} is neither yes nor no"
+        if len(set(answers.values())) > 1:
+            return f"{' and '.join(map(self._name, list(answers)[:3]))} disagree, so keep only your device's column"
+        if self._lists_refusals and not any(words.yes_or_no(row.cell(at)) is not None for at in answers):
+            return False
+        marks = [at for at, cell in enumerate(row.cells) if at in self._notes and words.is_mark(cell)]
+        # Beside a column for the status, a mark is about something else. "No" under "Limits" means none.
+        for at in () if answers else marks:
+            if not words.is_limits_header(self._header.cell(at)) and not words.yes_or_no(row.cell(at)):
+                return f"{quoted(row.cell(at), 30)} under {self._name(at)} may be a refusal"
+        return all(answers.values())
+
+    def notes(self, row: Row) -> list[str]:
+        """The cells that may hold conditions: "Yes (2D only)" is one."""
+        return [
+            cell
+            for at, cell in enumerate(row.cells)
+            if at in self._notes
+            or (at in self._statuses and not words.asks_for_refusals(self._header.cell(at)) and not words.is_mark(cell))
+        ]
+
+    def domains(self, row: Row) -> list[str]:
+        """The domains that the row gives its operator. "" if it gives none."""
+        if self._domain is not None and _DOMAIN.fullmatch(named := words.plain(row.cell(self._domain))):
+            return [named]
+        found = [domain for cell in row.cells for domain in _DOMAIN_AND_OPSETS.findall(cell)]
+        return [domain for domain in found if domain != _INTERNAL_DOMAIN] if found else [""]
+
+    def _blank_is_yes(self, column: int, filled: list[str]) -> bool:
+        """Where a column marks only refusals."""
+        answers = set(map(words.yes_or_no, filled))
+        return words.asks_for_refusals(self._header.cell(column)) or (False in answers and True not in answers)
+
+    def _status(self, row: Row, column: int) -> bool | None:
+        cell = row.cell(column)
+        if not cell:
+            return self._statuses[column] or None
+        answer = words.yes_or_no(cell)
+        if answer is None or not words.asks_for_refusals(self._header.cell(column)):
+            return answer
+        return not answer and words.is_mark(cell)
+
+    def _name(self, column: int) -> str:
+        return quoted(words.plain(self._header.cell(column)) or f"column {column + 1}", 30)

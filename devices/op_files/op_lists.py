@@ -1,0 +1,173 @@
+"""Lists of operators: one a line, or in tables as vendors publish them. A row in doubt is never taken as support."""
+
+import csv
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+from partita.basics.errors import InputError, listed, quoted
+from partita.basics.field_types import is_visible, operator_name
+from partita.basics.quantities import counted
+from partita.devices.op_files import vocabulary as words
+from partita.devices.op_files.columns import Columns, operator_column
+from partita.devices.op_files.footnotes import entries_for, is_applied
+from partita.devices.op_files.tables import Row, Table, find_tables
+from partita.devices.rules import OpEntry, operator_of
+
+# Slips in published lists, which users copy.
+_ERRATA = {"ai.onnx:Argmax": "ArgMax", "ai.onnx:Inverse": "com.microsoft:Inverse"}
+_DOT_FOR_COLON = re.compile(r"^(ai\.onnx|com\.microsoft)\.(?=[A-Z]\w*$)")
+_QUALIFIED = re.compile(r"[\w.]+:\w+")
+_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
+_NAME = re.compile(r"[^\s,;|\"'*\[\]{}]{1,256}")
+_NAMES_AND_ASIDE = re.compile(r"([^()]*)(\(.*\))?")
+_BETWEEN_NAMES = re.compile(r"[/,]")
+
+
+@dataclass
+class OpList:
+    entries: list[OpEntry] = field(default_factory=list)
+    """For `ops`."""
+    unread_notes: list[str] = field(default_factory=list)
+    """An operator of each row that was taken without all of its notes."""
+    doubts: list[tuple[int, str]] = field(default_factory=list)
+    """The line of each row that was not taken for want of a clear answer, and what is unclear."""
+    other_tables: int = 0
+
+    def caveats(self, file: str) -> Iterator[str]:
+        if self.unread_notes:
+            yield (
+                f"{counted(len(self.unread_notes), 'note')} in {quoted(file)} "
+                f"{'was' if len(self.unread_notes) == 1 else 'were'} ignored, so every form of "
+                f"{listed(self.unread_notes, 3)} may count as supported. State the conditions under require."
+            )
+        if self.doubts:
+            shown = "; ".join(f"line {line}: {doubt}" for line, doubt in sorted(self.doubts)[:3])
+            yield f"No support was taken from {counted(len(self.doubts), 'unclear row')} of {quoted(file)} ({shown})."
+        if self.other_tables:
+            yield f"Skipped {counted(self.other_tables, 'table')} in {quoted(file)} about other frameworks or subjects."
+
+
+def parse_op_list(text: str, source: str) -> OpList:
+    lines = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text).split("\n")
+    names = {number: name for number, line in enumerate(lines, 1) if (name := line.partition("#")[0].strip())}
+    stray = next((number for number, name in names.items() if not _is_name(name)), None)
+    if stray is None:
+        # A spreadsheet of one column starts with its header.
+        start = int(next(iter(names.values()), "").casefold() in ("operator", "operators"))
+        found = OpList([_corrected(name) for name in list(names.values())[start:]])
+    elif tables := _tables(lines, source):
+        found = _from_tables(tables)
+    else:
+        message = f"Line {stray} of {quoted(source)} should name one operator, not {quoted(names[stray], 60)}."
+        fix = 'Write one a line, with # before comments, or a table whose header has an "Operator" column.'
+        raise InputError("bad-devices", f"{message} {fix}", "devices")
+    if not found.entries:
+        why = " ".join(found.caveats(source)) or "Write one a line, or a table with rows that are supported."
+        raise InputError("bad-devices", f"{quoted(source)} lists no operators. {why}", "devices")
+    return found
+
+
+def _tables(lines: list[str], source: str) -> list[Table]:
+    try:
+        return find_tables(lines)
+    except csv.Error as error:
+        raise InputError("bad-devices", f"{quoted(source)} is not valid CSV: {error}.", "devices") from None
+
+
+def _from_tables(tables: list[Table]) -> OpList:
+    wanted = _about_onnx(tables)
+    found = OpList(other_tables=len(tables) - len(wanted))
+    granted: list[tuple[int, OpEntry]] = []
+    refused: set[str] = set()
+    for table in wanted:
+        columns = Columns(table)
+        for row in table.rows:
+            operators, aside = _operators_in(row, columns, found)
+            notes = [aside, *columns.notes(row)]
+            for op in operators:
+                answer = columns.answer(row)
+                if "~~" in row.cell(columns.operator) or any(words.refuses(op, note) for note in notes):
+                    answer = False
+                if isinstance(answer, str):
+                    found.doubts.append((row.line, answer))
+                    break
+                if answer:
+                    granted += [(row.line, entry) for entry in entries_for(op, "|".join(row.cells))]
+                elif not aside or words.refuses(op, aside):
+                    # "Conv (3D) | No" is about one form.
+                    refused.add(op)
+            if granted and granted[-1][0] == row.line and _has_unread(operators[0], notes):
+                found.unread_notes.append(operators[0])
+    found.entries = [entry for _, entry in granted if operator_of(entry) not in refused]
+    disputed = {line: op for line, entry in granted if (op := operator_of(entry)) in refused}
+    found.doubts += [(line, f"another row refuses {quoted(op, 40)}") for line, op in disputed.items()]
+    return found
+
+
+def _about_onnx(tables: list[Table]) -> list[Table]:
+    """The tables of ONNX operators. Where there are none, the names are taken to be those of a JSON graph."""
+    headed = [table for table in tables if operator_column(table.header) is not None]
+    if not headed:
+        return [table for table in tables if not _is_for_another_framework(table)] or tables
+    ours = [table for table in tables if not _is_for_another_framework(table) and _lists_operators(table)]
+    return ours or headed
+
+
+def _is_for_another_framework(table: Table) -> bool:
+    column = operator_column(table.header)
+    nearest = [*([] if column is None else [table.header[column]]), *table.headings[:1], *table.lead, *table.headings]
+    return "onnx" not in next(filter(None, map(words.frameworks_in, nearest)), {"onnx"})
+
+
+def _lists_operators(table: Table) -> bool:
+    """By its header. A table without one, or what follows a row of text, may be about anything: so by its names."""
+    column = operator_column(table.header)
+    if column is not None and not table.is_section:
+        return True
+    cells = (words.plain(row.cell(column or 0)) for row in table.rows)
+    return any(_is_name(name) and (_QUALIFIED.fullmatch(name) or _is_onnx(name)) for name in cells)
+
+
+def _operators_in(row: Row, columns: Columns, found: OpList) -> tuple[list[str], str]:
+    """The operators of a cell such as "Max/Min (2 inputs)", and what stands in brackets."""
+    cell = words.plain(row.cell(columns.operator)).replace("~~", "")
+    if _is_name(cell) and "/" not in cell:
+        names, aside = [cell], ""
+    else:
+        parts = _NAMES_AND_ASIDE.fullmatch(cell)
+        names = [name.strip() for name in _BETWEEN_NAMES.split(parts[1])] if parts else [""]
+        aside = (parts[2] or "") if parts else ""
+    if not all(map(_is_name, names)):
+        if cell:
+            found.doubts.append((row.line, f"{quoted(cell, 40)} is not an operator"))
+        return [], ""
+    if len(names) > 1 and any(map(_is_onnx, names)):
+        # Other frameworks' names for the same thing: "Sigmoid/Logistic".
+        if aliases := [name for name in names if ":" not in name and not _is_onnx(name)]:
+            found.doubts.append((row.line, f"ONNX has no {quoted(aliases[0], 40)}"))
+        names = [name for name in names if name not in aliases]
+    qualified = [
+        name if ":" in name else f"{domain}:{name}".lstrip(":") for name in names for domain in columns.domains(row)
+    ]
+    return list(dict.fromkeys(map(_corrected, qualified))), aside
+
+
+def _has_unread(op: str, notes: list[str]) -> bool:
+    return not all(is_applied(op, sentence) for note in notes for sentence in words.sentences(note))
+
+
+def _corrected(name: str) -> str:
+    name = _DOT_FOR_COLON.sub(r"\1:", name)
+    return _ERRATA.get(name) or operator_name(name)
+
+
+def _is_name(text: str) -> bool:
+    return bool(_NAME.fullmatch(text)) and is_visible(text)
+
+
+def _is_onnx(name: str) -> bool:
+    # Imported here, since presets and JSON graphs are read without onnx.
+    from onnx.defs import has
+
+    return bool(has(name))

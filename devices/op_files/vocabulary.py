@@ -1,0 +1,136 @@
+"""The words and signs with which vendors' tables name their columns, and say yes or no."""
+
+import html
+import re
+
+_LINK = re.compile(r"\[([^\[\]]{0,500})\]\([^()]{0,2000}\)")
+_TAG = re.compile(r"</?(?:br|li|ul|ol|p|b|i|a|em|strong|code|span|div|font|center)\b[^<>]{0,500}>", re.IGNORECASE)
+_FOOTNOTE_MARK = re.compile(r"<sup>[^<>]{0,20}</sup>|\[\^?\d{1,3}\]|[*`†‡¹²³\ufe0f]")
+_SENTENCE_END = re.compile(r"<(?:br|/?li)\s*/?>|[.;](?:\s|$)|\n", re.IGNORECASE)
+
+_FRAMEWORK = (
+    "onnx|(?:py)?torch|aten|tensor ?flow(?: lite)?|tf ?lite|tf|litert|keras|caffe2?|darknet|mxnet|paddle(?:paddle)?"
+)
+_OPERATOR = "op|op_?type|op_?name|operator|operation|layer|kernel|node|算子"
+_FRAMEWORKS = re.compile(rf"\b(?:{_FRAMEWORK})\b")
+_OPERATORS = re.compile(rf"\b(?:{_OPERATOR})s?\b|^name$|算子")
+_OPERATOR_HEADER = re.compile(
+    rf"(?:(?:{_FRAMEWORK}|not|(?:un)?supported) )*(?:{_OPERATOR})s?(?: names?| types?| supported)?(?: \(.*\))?"
+)
+_STATUS_HEADER = re.compile(
+    r"(?:\S+ ){0,2}(?:support(?:ed)?|status|implemented|available|是否支持)(?: (?:on|by|in) .*| status|\?| ?\(.*\))?"
+)
+_REFUSAL_HEADER = re.compile(r"\b(?:fallback|falls? back|cpu[ -]only|deprecated)\b")
+_NOTES_HEADER = re.compile(r"note|remark|comment|description|detail|备注")
+_LIMITS_HEADER = re.compile(r"restriction|constraint|limit|condition|caveat")
+_LABEL_HEADER = re.compile(r"layer|name|link|category|domain")
+
+_NEGATION = (
+    r"(?:not|n't) (?:\w+ly |yet |be )?(?:support(?:ed)?|implemented|available|accelerated)"
+    r"|un(?:supported|implemented|available)|no support|暂?不支持"
+)
+_NEGATIONS = re.compile(_NEGATION)
+_YES = re.compile(r"(?:y|yes|true|ok|full|(?:fully )?supported|implemented|available|是|支持)\b|[✓✔✅☑√●]|1$")
+_NO = re.compile(r"(?:n|no|false|none|否)\b|[✗✘❌❎\u00d7✖⛔🚫]|0$")
+_EMOJI_CODES = {":white_check_mark:": "✓", ":heavy_check_mark:": "✓", ":x:": "✗"}
+_DOUBT = re.compile(r"x|\?+|maybe|unknown|untested|partial(?:ly)?|limited")
+_BLANK = re.compile(r"[-\u2013\u2014/]*|n/?a|none")
+_ON_THE_CPU = (
+    r"(?:runs? )?(?:only )?on (?:the )?cpu|cpu[ -](?:only|fallback)|(?:will )?falls? ?back(?: to (?:the )?cpu)?"
+)
+# What follows a negation that rules out only one form: "not supported for int64", "unsupported types: int64".
+_ONE_FORM = (
+    r"\s*:| (?:for (?!now|this|the (?:moment|npu|chip|device))|with|when|where|if\b|unless|except|along|across|above"
+    r"|beyond|(?:on|in) .*\b(?:ax[ie]s|dim|input|mode\b|training))"
+    rf"|(?:(?<=unsupported)|(?<=support)) (?!(?:{_OPERATOR}|this|it|yet|now|currently|at|any ?more"
+    r"|because|by|in|on|as)\b)\w"
+    r"|(?<=支持)\w"
+)
+_REFUSAL = re.compile(
+    rf"\W*(?:(?:this|the) (?:{_OPERATOR}) |it )?(?:is ?|are ?|does ?|\w+ly |still )*"
+    rf"(?:(?>{_NEGATION}|{_ON_THE_CPU})(?!{_ONE_FORM})|planned|coming soon|(?:not yet|todo|tbd|wip|removed)\W*$)"
+)
+
+
+def plain(cell: str) -> str:
+    """A cell without its Markdown and HTML."""
+    text = _FOOTNOTE_MARK.sub("", _TAG.sub(" ", _LINK.sub(r"\1", cell)))
+    return " ".join(html.unescape(text).replace("\\_", "_").split())
+
+
+def sentences(cell: str) -> list[str]:
+    """What a cell says, a statement at a time. None, if it holds only a placeholder."""
+    return [part for part in _SENTENCE_END.split(cell) if not _BLANK.fullmatch(_folded(part))]
+
+
+def frameworks_in(text: str) -> set[str]:
+    return set(_FRAMEWORKS.findall(_folded(text)))
+
+
+def is_operator_header(cell: str) -> bool:
+    return bool(_OPERATOR_HEADER.fullmatch(_folded(cell)))
+
+
+def mentions_operators(cell: str) -> bool:
+    """Looser than `is_operator_header`, for a row that is known or expected to be a header."""
+    return len(words := _folded(cell)) <= 40 and bool(_OPERATORS.search(words))
+
+
+def is_status_header(cell: str) -> bool:
+    return bool(_STATUS_HEADER.fullmatch(_folded(cell))) or asks_for_refusals(cell)
+
+
+def asks_for_refusals(header: str) -> bool:
+    """Whether a yes in this column is a refusal."""
+    words = _folded(header)
+    return len(words) <= 30 and (announces_refusals(header) or bool(_REFUSAL_HEADER.search(words)))
+
+
+def announces_refusals(text: str) -> bool:
+    """Whether a heading is about what isn't supported, and about nothing that is."""
+    rest, count = _NEGATIONS.subn("", _folded(text))
+    return count > 0 and not re.search(r"\b(?:support|other|else|not listed|not in\b|unless|except|marked)", rest)
+
+
+def speaks_of_support(text: str) -> bool:
+    return "support" in _folded(text) or announces_refusals(text)
+
+
+def is_notes_header(cell: str) -> bool:
+    return bool(_NOTES_HEADER.search(_folded(cell))) or is_limits_header(cell)
+
+
+def is_limits_header(cell: str) -> bool:
+    return bool(_LIMITS_HEADER.search(_folded(cell)))
+
+
+def is_label_header(cell: str) -> bool:
+    """Whether the column only names the operator in another way, and so holds no conditions."""
+    return bool(_LABEL_HEADER.search(_folded(cell)))
+
+
+def yes_or_no(cell: str) -> bool | None:
+    """What a cell in a column of such answers starts with. None if it is neither."""
+    words = _folded(cell)
+    if _NO.match(words) or _NEGATIONS.match(words) or _REFUSAL.match(words):
+        return False
+    # "Yes (CPU only)" is a no.
+    return not _REFUSAL.match(words, yes.end()) if (yes := _YES.match(words)) else None
+
+
+def is_mark(cell: str) -> bool:
+    """Whether the cell is only a yes, a no or a doubt: a sign of what its column is for."""
+    words = _folded(cell)
+    return not words.isdigit() and words != "none" and any(each.fullmatch(words) for each in (_YES, _NO, _DOUBT))
+
+
+def refuses(operator: str, note: str) -> bool:
+    """Whether a note rules out the operator itself, and not just one form of it."""
+    subject = f"{operator.rpartition(':')[2].casefold()} "
+    said = (_folded(sentence)[:300] for sentence in sentences(note))
+    return any(_REFUSAL.match(each) or _REFUSAL.match(each.removeprefix(subject)) for each in said)
+
+
+def _folded(cell: str) -> str:
+    text = cell.strip()
+    return plain(_EMOJI_CODES.get(text, text)).casefold()

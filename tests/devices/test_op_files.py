@@ -1,0 +1,250 @@
+"""Operator files, in the shapes that vendors publish. Every table here is made up."""
+
+import csv
+import io
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from partita.basics.errors import InputError
+from partita.devices.op_files.op_lists import parse_op_list
+from partita.devices.rules import OpRule
+from tests.support.command import partita, partition
+from tests.support.onnx_models import model_from, saved
+
+AMONG_OTHER_TABLES = """\
+# Acme provider
+
+| Release | SDK |
+|---|---|
+| v3.1 | Winter |
+
+|`"speed"`|Description|
+|---|---|
+|'low'|Saves power.|
+
+```python
+# PyTorch users: flags = a | b
+```
+
+## Supported operators
+
+|Operator|Notes|
+|---|---|
+|ai.onnx:Relu||
+|ai.onnx:Gather|Indices can't be negative|
+|com.microsoft.Gelu||
+"""
+ONLY_REFUSALS = """\
+## What the ONNX importer takes
+
+| **Operators** | **Remarks** |
+| --- | --- |
+| Abs | Not Supported |
+| Not | Not Supported |
+| Relu | |
+| Tile | one batch<br />not support broadcast |
+
+## What the Pytorch importer takes
+
+| **Operators** | **Remarks** |
+| --- | --- |
+| aten::abs | like the ONNX one |
+
+## What the Caffe importer takes
+
+| **Operators** | **Remarks** |
+| --- | --- |
+| Sigmoid | |
+| bn (two layers) | |
+"""
+NUMBERED = """\
+## ONNX
+
+### Operators
+
+| No. | Onnx Operator | Acme Layer | Constraints | Notes |
+|:-:|:--|:--|:--|:--|
+| 1 | Max/Min | ACME_Pair | <ul> <li> Two inputs </li></ul> | |
+| 2 | Concat | ACME_Join | <ul><li> Not supported along the first axis </li></ul> | |
+| 3 | Erf/Identity | ACME_None | <ul> <li> Not supported as a lone operator </li></ul> | Fused only |
+| 4 | Sigmoid/Logistic | ACME_Curve | <ul> </ul> | |
+
+## TFLite
+
+## Operators
+| No. | TFLite Operator | Acme Layer | Constraints | Notes |
+|:-:|:--|:--|:--|:--|
+| 1 | Mean | ACME_Pool | | |
+"""
+YES_OR_NO = """\
+Acme 2 reads these.
+
+| Operator | Supported | Supported Types | Restrictions |
+|---|---|---|---|
+| Abs | Y | FP32 |
+| Det | N |
+| MaxPool | Y | FP32 | A second output is unsupported. `dilations` is not supported
+| Xor | Y | BOOL
+"""
+WITH_DOMAINS = """\
+| Operator | Opset | Comments |
+|:-:|:-:|---|
+| Attention | com.microsoft(1+) | no mask yet |
+| Conv | ai.onnx(1-10,11+); com.ms.internal.nhwc(11+) | slow; conv3d is not supported |
+| Gelu | ai.onnx(20+); com.microsoft(1+) | |
+"""
+SHAPES = [
+    (AMONG_OTHER_TABLES, ["Relu", "Gather", "com.microsoft:Gelu"], 1),
+    (ONLY_REFUSALS, ["Relu", "Tile"], 1),
+    (NUMBERED, ["Max", "Min", "Concat", "Sigmoid"], 2),
+    (YES_OR_NO, ["Abs", "MaxPool", "Xor"], 3),
+    (WITH_DOMAINS, ["com.microsoft:Attention", "Conv", "Gelu", "com.microsoft:Gelu"], 3),
+]
+
+
+def read(text):
+    return parse_op_list(text, "ops")
+
+
+def table(header, *rows):
+    return "\n".join(f"| {row} |" for row in (header, "---", *rows))
+
+
+def as_csv(markdown, separator):
+    lines = [line for line in markdown.splitlines() if not line or line.strip("|-: ")]
+    rows = [line.strip("|").split("|") if line.startswith("|") else [line.lstrip("# ")] for line in lines]
+    out = io.StringIO()
+    csv.writer(out, delimiter=separator, lineterminator="\n").writerows([*row, *[""] * (5 - len(row))] for row in rows)
+    return out.getvalue()
+
+
+@pytest.mark.parametrize(("text", "ops", "notes"), SHAPES)
+@pytest.mark.parametrize("separator", [None, ",", ";", "\t"])
+def test_each_vendors_shape_reads_the_same_in_markdown_and_csv(text, ops, notes, separator):
+    found = read(as_csv(text, separator) if separator else text)
+    assert (found.entries, len(found.unread_notes)) == (ops, notes)
+
+
+@pytest.mark.parametrize("header", ["Supported", "Status", "NPU support", "RK9000", "**Supported?**"])
+@pytest.mark.parametrize(
+    ("yes", "no"),
+    [("Y", "N"), ("yes", "NO"), ("✅", "❌"), ("✔️", "✗"), ("TRUE", "FALSE"), ("Supported", "Unsupported")],
+)
+def test_a_column_that_says_yes_or_no(header, yes, no):
+    assert read(table(f"Operator | {header}", f"Abs | {yes}", f"Det | {no}", "Erf | ")).entries == ["Abs"]
+    assert read(table(f"Operator | {header}", f"Det | {no}", "Erf | ")).entries == ["Erf"]
+
+
+@pytest.mark.parametrize("mark", ["?", "partial", "x", "-", "see below", "n/a", "planned", "", "Yes (CPU only)"])
+def test_an_answer_that_is_not_a_yes_is_no_support(mark):
+    assert read(table("Operator | Supported", "Abs | Yes (2D only)", f"Det | {mark}")).entries == ["Abs"]
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        *("Not supported.", "**unsupported**", "not yet implemented", "Det is not supported", "Currently unsupported"),
+        *("This operator isn't supported", "Not supported, use MatMul", "Slow. Not supported on the NPU", "不支持"),
+        *("Falls back to CPU", "CPU only", "Planned", "❌", "No", "Not supported in v2.1", "❌ Not supported"),
+        *("Planned for v3", "Runs on the CPU", "Not supported in the NPU", "Unsupported operator"),
+    ],
+)
+def test_a_note_that_refuses_the_operator(note):
+    assert read(table("Operator | Notes", "Abs |", f"Det | {note}")).entries == ["Abs"]
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        *("Not supported for int64", "3D is not supported", "not support broadcast", "No bias", "N/A"),
+        *("Not supported on the batch axis", "Unsupported when training", "Not supported in training mode"),
+    ],
+)
+def test_a_note_that_rules_out_one_form(note):
+    assert read(table("Operator | Notes", f"Det | {note}")).entries == ["Det"]
+
+
+@pytest.mark.parametrize(
+    "refusals",
+    [
+        "## Unsupported operators\n\n### Algebra\n\n" + table("Operator | Why", "Det | rare"),
+        "These are not supported:\n\n" + table("Operator", "Det"),
+        table("Unsupported operators | Since", "Det | 2.0"),
+        table("Operator | CPU fallback", "Det | yes"),
+        table("Operator | Not supported", "Det | x"),
+        table("Operator | Notes", "~~Det~~ |"),
+        "| Not supported | |\n| Det | |",
+        table("Operator | Notes", "Det |") + "\n\n" + table("Operator | Supported", "Det | no"),
+    ],
+)
+def test_other_ways_to_refuse(refusals):
+    assert read(table("Operator | Notes", "Abs |") + "\n\n" + refusals).entries == ["Abs"]
+
+
+def test_columns_for_several_chips_must_agree():
+    found = read(table("Operator | A1 | B2", "Abs | Y | Y", "Det | Y | N", "Erf | N | N"))
+    assert found.entries == ["Abs"]
+    assert 'line 4: "A1" and "B2" disagree' in next(found.caveats("ops"))
+
+
+def test_one_form_in_brackets_is_refused_alone():
+    assert read(table("Op | Supported", "Conv (2D) | Y", "Conv (3D) | N", "[Abs](abs.md)* | Y")).entries == [
+        "Conv",
+        "Abs",
+    ]
+
+
+def test_tables_that_were_always_read_keep_their_meaning():
+    assert read("|Conv|Only 2D Conv is supported.|\n\n|Abs|").entries == [
+        OpRule(op="Conv", input_ranks={1: [4]}),
+        "Abs",
+    ]
+    assert read("# Our PyTorch NPU\n" + table("Op | Note", "aten::relu |")).entries == ["aten::relu"]
+    assert read(table("What | Note", "conv2d |") + "\n\n" + table("More | Note", "relu |")).entries == [
+        "conv2d",
+        "relu",
+    ]
+    assert read(table("Operator", "Abs") + "\n\n" + table("Extras", "com.acme:Warp")).entries == [
+        "Abs",
+        "com.acme:Warp",
+    ]
+    assert read("Abs # fast, fused op\nRelu").entries == ["Abs", "Relu"]
+    assert not list(read(table("Operator | Note", "Conv | Only 2D Conv is supported.")).caveats("ops"))
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("Abs,Y\nDet,N", 'an "Operator" column'),
+        (table("Operator | Supported", "Det | N"), "lists no operators"),
+        ('Operator,Note\nAbs,"' + "x" * 200_000, "not valid CSV"),
+        ('Operator,Note,Supported\nDet,"rare,N\nAbs,,Y\n', "not valid CSV"),
+    ],
+    ids=range(4),
+)
+def test_a_file_that_cannot_be_read(text, words):
+    with pytest.raises(InputError, match=words):
+        read(text)
+
+
+@settings(max_examples=200)
+@given(st.lists(st.sampled_from([*'|,;\t\n\n"#()/<>`-: ', "Operator", "Abs", "N", "not supported", "---"])))
+def test_any_text_loads_or_is_an_input_error(parts):
+    try:
+        assert read("".join(parts)).entries
+    except InputError as error:
+        assert error.code == "bad-devices"  # noqa: PT017
+
+
+def test_a_refused_row_fails_the_gate_and_the_plan_counts_ignored_notes(tmp_path):
+    model = saved(model_from("g (float[2, 2] x) => (float y) { a = Abs(x) y = Det(a) }"), tmp_path)
+    (tmp_path / "ops.csv").write_text("Acme operators;;\n\nOp;Supported;Note\nAbs;Y;even sizes\nDet;N;\nErf;?;\n")
+    devices = [{"name": "npu", "ops_file": "ops.csv"}, {"name": "cpu", "ops": "*"}]
+    plan = partition(model, devices, tmp_path / "bundle")
+    assert [(each["device"], each["ops"]) for each in plan["subgraphs"]] == [("npu", ["Abs"]), ("cpu", ["Det"])]
+    assert plan["warnings"][0].startswith('npu: 1 note in "ops.csv" was ignored')
+    assert 'line 6: "?" under "Supported" is neither yes nor no' in plan["warnings"][1]
+    gate = ["--out", tmp_path / "gated", "--require-device", "npu"]
+    assert partita("partition", model, "--devices", tmp_path / "bundle.devices.json", *gate).status == 1
