@@ -1,6 +1,7 @@
 """What each column of a table of operators is for, and what a row answers."""
 
 import re
+from collections.abc import Iterable
 
 from partita.basics.errors import quoted
 from partita.devices.op_files import vocabulary as words
@@ -23,12 +24,20 @@ def operator_column(header: list[str]) -> int | None:
     )
 
 
+def lists_refusals(table: Table) -> bool:
+    """Whether the nearest title that speaks of support says that these operators lack it."""
+    titles = [Row(0, table.header).cell(operator_column(table.header) or 0), *table.titles]
+    return words.announces_refusals(next(filter(words.speaks_of_support, titles), ""))
+
+
 class Columns:
-    def __init__(self, table: Table) -> None:
-        self.operator = operator_column(table.header) or 0
-        self._header = Row(0, table.header)
+    """Judged from all the tables that have one header, since any one may happen to hold no yes."""
+
+    def __init__(self, header: list[str], rows: Iterable[Row]) -> None:
+        self.operator = operator_column(header) or 0
+        self._header = Row(0, header)
         cells: dict[int, list[str]] = {}
-        for row in table.rows:
+        for row in rows:
             for at, cell in enumerate(row.cells):
                 if at != self.operator and (words.sentences(cell) or words.is_status_header(self._header.cell(at))):
                     cells.setdefault(at, []).extend([cell] if cell else [])
@@ -46,12 +55,9 @@ class Columns:
             if words.is_notes_header(self._header.cell(at))
             or (at > self.operator and not words.is_label_header(self._header.cell(at)))
         }
-        self._domain = next((at for at, cell in enumerate(table.header) if "domain" in cell.casefold()), None)
-        titles = [self._header.cell(self.operator), *table.titles]
-        # The nearest title that speaks of support decides.
-        self._lists_refusals = words.announces_refusals(next(filter(words.speaks_of_support, titles), ""))
+        self._domain = next((at for at, cell in enumerate(header) if "domain" in cell.casefold()), None)
 
-    def answer(self, row: Row) -> bool | str:
+    def answer(self, row: Row, among_refusals: bool) -> bool | str:
         """Whether the row is marked as supported, or else what is unclear about it."""
         answers = {at: self._status(row, at) for at in self._statuses}
         for at, answer in answers.items():
@@ -59,7 +65,7 @@ class Columns:
                 return f"{quoted(row.cell(at), 30)} under {self._name(at)} is neither yes nor no"
         if len(set(answers.values())) > 1:
             return f"{' and '.join(map(self._name, list(answers)[:3]))} disagree, so keep only your device's column"
-        if self._lists_refusals and not any(words.yes_or_no(row.cell(at)) is not None for at in answers):
+        if among_refusals and not any(words.yes_or_no(row.cell(at)) is not None for at in answers):
             return False
         marks = [at for at, cell in enumerate(row.cells) if at in self._notes and words.is_mark(cell)]
         # Beside a column for the status, a mark is about something else. "No" under "Limits" means none.
@@ -70,11 +76,11 @@ class Columns:
 
     def notes(self, row: Row) -> list[str]:
         """The cells that may hold conditions: "Yes (2D only)" is one."""
+        remarks = {at for at in self._statuses if not words.asks_for_refusals(self._header.cell(at))}
         return [
             cell
             for at, cell in enumerate(row.cells)
-            if at in self._notes
-            or (at in self._statuses and not words.asks_for_refusals(self._header.cell(at)) and not words.is_mark(cell))
+            if not cell.isdigit() and (at in self._notes or (at in remarks and not words.is_mark(cell)))
         ]
 
     def domains(self, row: Row) -> list[str]:

@@ -9,10 +9,10 @@ from partita.basics.errors import InputError, listed, quoted
 from partita.basics.field_types import is_visible, operator_name
 from partita.basics.quantities import counted
 from partita.devices.op_files import vocabulary as words
-from partita.devices.op_files.columns import Columns, operator_column
+from partita.devices.op_files.columns import Columns, lists_refusals, operator_column
 from partita.devices.op_files.footnotes import entries_for, is_applied
 from partita.devices.op_files.tables import Row, Table, find_tables
-from partita.devices.rules import OpEntry, operator_of
+from partita.devices.rules import OpEntry
 
 # Slips in published lists, which users copy.
 _ERRATA = {"ai.onnx:Argmax": "ArgMax", "ai.onnx:Inverse": "com.microsoft:Inverse"}
@@ -78,31 +78,39 @@ def _tables(lines: list[str], source: str) -> list[Table]:
 def _from_tables(tables: list[Table]) -> OpList:
     wanted = _about_onnx(tables)
     found = OpList(other_tables=len(tables) - len(wanted))
-    granted: list[tuple[int, OpEntry]] = []
+    granted: list[tuple[int, list[str], list[str]]] = []
     refused: set[str] = set()
-    for table in wanted:
-        columns = Columns(table)
-        for row in table.rows:
-            operators, aside = _operators_in(row, columns, found)
-            notes = [aside, *columns.notes(row)]
-            for op in operators:
-                answer = columns.answer(row)
-                if "~~" in row.cell(columns.operator) or any(words.refuses(op, note) for note in notes):
-                    answer = False
-                if isinstance(answer, str):
-                    found.doubts.append((row.line, answer))
-                    break
-                if answer:
-                    granted += [(row.line, entry) for entry in entries_for(op, "|".join(row.cells))]
-                elif not aside or words.refuses(op, aside):
-                    # "Conv (3D) | No" is about one form.
-                    refused.add(op)
-            if granted and granted[-1][0] == row.line and _has_unread(operators[0], notes):
-                found.unread_notes.append(operators[0])
-    found.entries = [entry for _, entry in granted if operator_of(entry) not in refused]
-    disputed = {line: op for line, entry in granted if (op := operator_of(entry)) in refused}
-    found.doubts += [(line, f"another row refuses {quoted(op, 40)}") for line, op in disputed.items()]
+    for row, columns, answer in _answers(wanted):
+        operators, aside = _operators_in(row, columns, found)
+        if not operators:
+            continue
+        notes = [aside, *columns.notes(row)]
+        if answer is False or any(words.refuses(operators[0], note) for note in notes):
+            # "Conv (3D) | No" is about one form.
+            refused.update(operators if not aside or words.refuses("", aside) else ())
+        elif isinstance(answer, str):
+            found.doubts.append((row.line, answer))
+        else:
+            granted.append((row.line, operators, notes))
+    for line, operators, notes in granted:
+        if disputed := refused.intersection(operators):
+            found.doubts.append((line, f"another row refuses {quoted(min(disputed), 40)}"))
+        taken = [op for op in operators if op not in disputed]
+        found.entries += [entry for op in taken for entry in entries_for(op, "|".join(notes))]
+        found.unread_notes += [op for op in taken if _has_unread(op, notes)][:1]
     return found
+
+
+def _answers(tables: list[Table]) -> Iterator[tuple[Row, Columns, bool | str]]:
+    rows: dict[tuple[str, ...], list[Row]] = {}
+    for table in tables:
+        rows.setdefault(tuple(table.header), []).extend(table.rows)
+    by_header = {header: Columns(list(header), its_rows) for header, its_rows in rows.items()}
+    for table in tables:
+        columns, among_refusals = by_header[tuple(table.header)], lists_refusals(table)
+        for row in table.rows:
+            is_struck_out = "~~" in row.cell(columns.operator)
+            yield row, columns, not is_struck_out and columns.answer(row, among_refusals)
 
 
 def _about_onnx(tables: list[Table]) -> list[Table]:

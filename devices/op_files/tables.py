@@ -55,7 +55,7 @@ def find_tables(lines: list[str]) -> list[Table]:
         tables = _markdown_tables([line.strip() for line in lines])
     else:
         tables = _csv_tables(lines, max(_SEPARATORS, key=lambda each: _fit(_csv_tables(lines, each, False))), True)
-    return [section for table in tables for section in _sections(table)]
+    return [section for table in tables for section in _sections(table)] or tables
 
 
 def _fit(tables: list[Table]) -> tuple[bool, int]:

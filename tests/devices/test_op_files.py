@@ -183,6 +183,11 @@ def test_other_ways_to_refuse(refusals):
     assert read(table("Operator | Notes", "Abs |") + "\n\n" + refusals).entries == ["Abs"]
 
 
+def test_a_blank_is_no_yes_in_a_part_of_the_table_that_happens_to_have_none():
+    rows = ["Abs | Y", "Linear algebra |", "Det | N", "Einsum |"]
+    assert read(table("Operator | Supported", *rows)).entries == ["Abs"]
+
+
 def test_columns_for_several_chips_must_agree():
     found = read(table("Operator | A1 | B2", "Abs | Y | Y", "Det | Y | N", "Erf | N | N"))
     assert found.entries == ["Abs"]
