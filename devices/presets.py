@@ -13,7 +13,6 @@ from partita.devices.plain_yaml import parse_yaml
 from partita.devices.rules import OpEntry, OpRule, as_yaml
 from partita.devices.spec import PRESET_FOLDER, PRESET_NAMES, Device, preset_hint
 
-
 _FILE = """\
 {about}
 # Devices are in priority order, and the last is the fallback.

@@ -4,8 +4,9 @@ from onnx import defs
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from partita.devices.devices_file import devices_from
-from partita.devices.presets import PRESET_NAMES, preset_file, preset_ops, read_preset
+from partita.devices.presets import preset_file, preset_ops, read_preset
 from partita.devices.rules import OpRule, operator_of
+from partita.devices.spec import PRESET_NAMES
 from tests.support.command import partita, partition
 from tests.support.onnx_models import floats, model_from, saved
 
