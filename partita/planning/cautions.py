@@ -165,7 +165,8 @@ def _lenient_presets(problem: Problem, layout: Layout) -> Iterator[str]:
         support = Support(strict)
         nodes_there = (problem.nodes[position] for position in positions)
         if refused := [(node, refusal) for node in nodes_there if (refusal := support.refusal(node))]:
-            node, refusal = refused[0]
+            kinds = Counter(refusal.kind for _, refusal in refused)
+            node, refusal = max(refused, key=lambda each: kinds[each[1].kind])
             yield printable(
                 f"The real provider would refuse {len(refused):,} of the {counted(len(positions), 'node')} on "
                 f"{device.name}, such as {quoted(node.name)} ({node.op}): {refusal.message.rstrip('.')}. "
