@@ -89,7 +89,7 @@ def feed_of(inputs: AnyInputs | None, names: Sequence[str]) -> Mapping[str, Any]
 
 def executor_keywords(options: ExecutorKeywords, bundle: Path, *files: object) -> dict[str, Any]:
     """The executor keeps its trace off the bundle's files. `files` are the job's others."""
-    keywords = {"on_trace": lambda table: None} | known_keywords(options, ExecutorKeywords)
+    keywords = dict.fromkeys(["on_trace", "on_warning"], lambda text: None) | known_keywords(options, ExecutorKeywords)
     if "trace" in keywords:
         trace = as_path(keywords["trace"], "trace")
         if any(other.resolve() == trace.resolve() for other in paths_among(*files)):

@@ -10,6 +10,7 @@ from contextlib import ExitStack
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self
+from warnings import warn
 
 from partita.basics.errors import InputError, RunError, check_choice
 from partita.basics.output_files import check_out
@@ -63,6 +64,7 @@ class Executor:
         ray_address: str | None = None,
         on_trace: Callable[[str], object] | None = None,
         provider_option: ProviderOption = (),
+        on_warning: Callable[[str], object] | None = None,
     ) -> Self:
         """Loads a bundle: a folder or a zip.
 
@@ -74,6 +76,7 @@ class Executor:
         engine: `ray` gives each device instance an actor, on the cluster at `ray_address` or on a local one.
         on_trace: takes the profiling executor's table of times, in place of standard error.
         provider_option: `DEVICE.KEY=VALUE` texts, or a dict, for the options that a bundle is not trusted with.
+        on_warning: takes each of `warnings`, in place of a `RuntimeWarning`.
         """
         _check_options(fuser, executor, engine, trace, ray_address)
         libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else list(custom_ops)
@@ -94,6 +97,8 @@ class Executor:
             running = _ray_engine(opened, options, ray_address) if engine == "ray" else local_engine(opened, options)
             stack.callback(running.close)
             check_strict(running.declined)
+            for message in fallback_messages(running.declined):
+                (on_warning or partial(warn, category=RuntimeWarning, stacklevel=2))(message)
             return cls(plan, running, in_flight, stack.pop_all())
 
     @property

@@ -25,7 +25,9 @@ def executor_for(bundle: Path, size: int, most_plans: int, most_bytes: int, prov
         _check_not_compiled(bundle, plan)
         while _loaded and (len(_loaded) >= most_plans or size + sum(each for _, each in _loaded.values()) > most_bytes):
             _loaded.pop(next(iter(_loaded)))[0].close()
-        _loaded[bundle] = Executor.open(bundle, provider_option=options_for(device_names(plan), provider_option)), size
+        options = options_for(device_names(plan), provider_option)
+        # Each reply has the warnings.
+        _loaded[bundle] = Executor.open(bundle, provider_option=options, on_warning=lambda text: None), size
     _loaded[bundle] = _loaded.pop(bundle)
     return _loaded[bundle][0]
 

@@ -29,7 +29,8 @@ SIGNATURES = {
     "run": "bundle inputs * out options",
     "verify": "bundle model inputs * fuser rtol atol max_error min_cosine min_sqnr_db min_top_k top_k save_repro "
     "custom_ops provider_option progress",
-    "Executor.open": "bundle * fuser executor in_flight custom_ops trace engine ray_address on_trace provider_option",
+    "Executor.open": "bundle * fuser executor in_flight custom_ops trace engine ray_address on_trace "
+    "provider_option on_warning",
     "Executor.run": "self feed *",
     "Executor.stream": "self feeds * in_flight",
     "ModelPartitioner.place": "self problem *",

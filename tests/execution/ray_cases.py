@@ -75,7 +75,8 @@ class TestTwoNodes:
     def test_a_provider_gets_its_options_and_its_declined_nodes_are_named(self, address, tmp_path):
         runtime = {"provider": "azure", "threads": 1, "options": {"cache": "theirs"}}
         bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"], runtime=runtime))
-        with Executor.open(bundle, engine="ray", ray_address=address, provider_option="a.cache=ours") as remote:
+        keywords = {"provider_option": "a.cache=ours", "on_warning": print}
+        with Executor.open(bundle, engine="ray", ray_address=address, **keywords) as remote:
             assert [(each.subgraph, each.op) for each in remote.declined] == [(n, "MatMul") for n in (0, 2, 4)]
         wait_for(lambda: not stages())
 

@@ -45,6 +45,12 @@ def test_a_gate_stands_in_place_of_the_default_tolerance(gate, loose, tight, tmp
     assert f"y: fails {gate}" in failed.text()
 
 
+def test_an_output_that_no_gate_measures_is_still_checked(tmp_path):
+    result = verified(tmp_path, 0 * X + 1, min_top_k=1, top_k=100)
+    assert not result.ok
+    assert "--min-top-k was not checked" in result.text()
+
+
 def test_no_gate_passes_a_nan(tmp_path):
     error = 0 * X
     error[0, 0] = np.nan

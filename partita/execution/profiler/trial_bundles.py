@@ -40,7 +40,9 @@ class TrialBundle:
         trusted = {f"{_DEVICE}.{key}": value for key, value in checked_options(runtime).items()}
         instances = [instance.model_copy(update={"runtime": lenient}) for instance in self.plan.instances]
         (self.folder / PLAN_FILE).write_bytes(self.plan.model_copy(update={"instances": instances}).to_json())
-        return Executor.open(self.folder, executor="simple", custom_ops=custom_ops, provider_option=trusted)
+        return Executor.open(
+            self.folder, executor="simple", custom_ops=custom_ops, provider_option=trusted, on_warning=lambda text: None
+        )
 
     @property
     def launches(self) -> int:

@@ -23,7 +23,8 @@ _BY_PRECISION = {
 }
 # These compute float32 as float32. Others may not: CUDA multiplies in TF32, which is as precise as float16.
 _FULL_PRECISION = ("cpu", "azure", "webgpu", "xnnpack")
-_QUANTIZED = ("QuantizeLinear", "DequantizeLinear", "QLinear", "Integer", "QGemm", "NBits")
+# Quantized weights alone round nothing that the whole model doesn't.
+_QUANTIZED = ("QuantizeLinear", "QLinear", "QGemm", "Integer")
 
 
 @dataclass(frozen=True)
@@ -43,7 +44,7 @@ class Criteria:
         difference = compare(got, wanted, self.tolerance, self.top_k)
         # Integers that stand for no real numbers, such as indexes, have no rounding to allow for.
         is_gated = self.needs_gates or (difference.wrong and difference.peak and not self.needs_tolerance)
-        if not is_gated or difference.similarity is None:
+        if not is_gated or not self.gates.apply_to(difference):
             return difference
         return replace(difference, failed_gates=self.gates.failed_by(difference), by_gates=not self.needs_tolerance)
 
@@ -81,7 +82,9 @@ def _lowest_precision(plan: Plan, runtimes: Mapping[str, Runtime]) -> str | None
     ends = {name for subgraph in pieces for name in (*subgraph.input_names, *subgraph.output_names)}
     has_halves = any(each.dtype in _BY_DTYPE and each.name in ends for each in plan.tensors)
     rounds = any(short_name(runtimes[name].provider) not in _FULL_PRECISION for name in real)
-    return "float16" if has_halves or rounds else None
+    # The CPU may quantize this one's activations too.
+    has_blocks = any(op.endswith("MatMulNBits") for subgraph in pieces for op in subgraph.ops)
+    return "float16" if has_halves or rounds or has_blocks else None
 
 
 def _default_tolerance(

@@ -111,6 +111,11 @@ class AccuracyGates:
     max_error_share: float | None = None
     """The largest error, as a share of the output's largest magnitude."""
 
+    def apply_to(self, difference: ValueDifference) -> bool:
+        """Text has no measures, and a short row has no top k."""
+        unranked = {"min_top_k"} if difference.top_k is None else set()
+        return difference.similarity is not None and bool(self._limits().keys() - unranked)
+
     def failed_by(self, difference: ValueDifference) -> tuple[str, ...]:
         similarity = difference.similarity or Similarity()
         measured = {

@@ -45,7 +45,8 @@ def test_each_job_fails_under_strict(job, tmp_path):
 
 
 def test_an_executor_lists_them_or_refuses(tmp_path):
-    with partita.Executor.open(words_of("run", tmp_path, strict=False)[0]) as executor:
+    bundle = words_of("run", tmp_path, strict=False)[0]
+    with pytest.warns(RuntimeWarning, match="declined 4 nodes"), partita.Executor.open(bundle) as executor:
         assert [(each.subgraph, each.node) for each in executor.declined][:2] == [(0, "first"), (0, "tanh")]
     with pytest.raises(partita.PartitaError) as caught:
         partita.Executor.open(words_of("run", tmp_path, strict=True)[0])

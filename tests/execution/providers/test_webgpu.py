@@ -121,7 +121,7 @@ def test_shapes_strings_scalars_and_empty_tensors_cross(tmp_path):
         words = Cast<to = 8>(i) w = Where(b, r, x) y = Add(w, k)
     }"""
     node_by_node(tmp_path, model := model_from(text), ["gpu"] * 8)
-    with partita.Executor.open(tmp_path / "bundle") as executor:
+    with partita.Executor.open(tmp_path / "bundle", on_warning=print) as executor:
         for x in (floats(3, 4), floats(0, 4), floats(4, 5).T):
             feed = {"x": x, "k": np.array(3, np.float32)}
             got, wanted = executor.run(feed), run_whole(model, feed)
