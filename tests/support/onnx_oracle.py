@@ -17,19 +17,25 @@ def session(model):
 
 
 def run_whole(model, feed):
-    whole = session(model)
+    return _results(session(model), feed)
+
+
+def _results(whole, feed):
     names = [output.name for output in whole.get_outputs()]
     return dict(zip(names, whole.run(names, feed), strict=True))
 
 
-def run_bundle(bundle, feed):
-    """Follows the plan's indexes, as a user's own runtime would."""
+def run_bundle(bundle, feed, sessions=None):
+    """Follows the plan's indexes, as a user's own runtime would. `sessions` keeps the pieces loaded between calls."""
+    sessions = {} if sessions is None else sessions
     plan = json.loads((bundle / "plan.json").read_text())
     passed, results = {}, {}
     for subgraph in plan["subgraphs"]:
         inputs = zip(subgraph["input_names"], subgraph["input_indexes"], strict=True)
         values = {name: feed[plan["inputs"][-index - 1]] if index < 0 else passed[index] for name, index in inputs}
-        made = run_whole(bundle / subgraph["file"], values)
+        if subgraph["file"] not in sessions:
+            sessions[subgraph["file"]] = session(bundle / subgraph["file"])
+        made = _results(sessions[subgraph["file"]], values)
         for name, index in zip(subgraph["output_names"], subgraph["output_indexes"], strict=True):
             if index < 0:
                 results[plan["outputs"][-index - 1]] = made[name]

@@ -1,0 +1,108 @@
+"""One trial: a random model, cut under random devices and flags, against onnxruntime on the whole model."""
+
+import json
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from partita.api.options import Options
+from partita.api.request import PartitionRequest, partition_into
+from partita.devices.devices_file import devices_from
+from tests.support.differential.random_models import OPSETS, RefusedError, draw_model, nested, run
+from tests.support.differential.recipes import Dice
+from tests.support.onnx_models import CPU, saved
+from tests.support.onnx_oracle import assert_same, run_bundle
+
+# What most rewrites lead to.
+_BASIC = "Add Cast Clip Concat Conv Div Exp Gemm MatMul Max Min Mul Neg ReduceMean Relu Reshape Sigmoid Slice Sub Tanh"
+
+
+@dataclass
+class Trial:
+    model: object
+    devices: list
+    options: dict
+    runs: list
+    """Each feed that the whole model runs, with its results."""
+
+    @property
+    def ops(self):
+        return sorted({node.op_type for node in nested(self.model.graph.node)})
+
+
+def draw_trial(seed):
+    """None if onnxruntime doesn't run the whole model, though it ran each node."""
+    dice = Dice(seed)
+    model, feeds = draw_model(dice)
+    options, fixed = _options(dice, model, feeds[0])
+    runs = []
+    for feed in feeds:
+        try:
+            if feed is feeds[0] or (runs and _keeps(feed, feeds[0], fixed) and len(runs) < 3):
+                runs.append((feed, run(model, feed)))
+        except RefusedError:
+            continue
+    trial = Trial(model, [], options, runs)
+    trial.devices = [*(_device(dice, n, trial) for n in range(dice.choice((1, 1, 2)))), CPU]
+    return trial if runs and model.graph.output else None
+
+
+def _options(dice, model, feed):
+    """The options, and the axes that they fix."""
+    places = {}
+    for value in model.graph.input:
+        for axis, dim in enumerate(value.type.tensor_type.shape.dim):
+            places.setdefault(dim.dim_param, []).append((value.name, axis))
+    sizes = {label: {feed[name].shape[axis] for name, axis in found} for label, found in places.items() if label}
+    options, fixed, mode = {}, [], dice.choice(("none", "dim", "dim", "shape", "shape"))
+    dims = [label for label, found in sizes.items() if len(found) == 1 and dice.chance(0.6)]
+    if mode == "dim" and dims:
+        options["dim"] = [f"{label}={min(sizes[label])}" for label in dims]
+        fixed = [place for label in dims for place in places[label]]
+    elif mode != "none":
+        options["shape"] = [f"{name}={'x'.join(map(str, value.shape))}" for name, value in feed.items()]
+        fixed = [place for found in places.values() for place in found]
+    options["rewrite"] = dice.chance(0.3)
+    options["partitioner"] = dice.choices(("greedy-first-support", "branch-parallel", "cost-based"), (20, 3, 1))[0]
+    if options["partitioner"] == "cost-based":
+        options |= {"objective": dice.choice(("latency", "throughput")), "effort": 0.01}
+    return options, fixed
+
+
+def _keeps(feed, first, fixed):
+    is_new = any(feed[name].shape != first[name].shape for name in feed)
+    return is_new and all(feed[name].shape[axis] == first[name].shape[axis] for name, axis in fixed)
+
+
+def _device(dice, number, trial):
+    share = dice.choice((0.5, 0.8, 1))
+    ops = {op for op in trial.ops if dice.chance(share)} | {"Identity"}
+    if trial.options["rewrite"]:
+        ops = {op for op in ops if dice.chance(0.5)} | {op for op in _BASIC.split() if dice.chance(0.9)}
+        ops |= {"Abs", "Erf", "Greater", "Less", "Log", "Pow", "Shape", "Sqrt", "Transpose", "Where"}
+    device = {"name": f"npu{number}", "ops": sorted(ops), "static_shapes_only": dice.chance(0.3)}
+    return device | ({"opset": dice.choice(OPSETS)} if dice.chance(0.5) else {})
+
+
+def check(trial):
+    """Raises an error if Partita refuses the model, a piece fails, or a result or a size in the plan is wrong."""
+    with tempfile.TemporaryDirectory() as scratch:
+        bundle = Path(scratch, "bundle")
+        bundle.mkdir()
+        devices = devices_from({"devices": trial.devices})
+        partition_into(PartitionRequest(saved(trial.model, Path(scratch)), devices, Options(**trial.options)), bundle)
+        planned = json.loads((bundle / "plan.json").read_text())["tensors"]
+        sessions = {}
+        for feed, want in trial.runs:
+            assert_same(run_bundle(bundle, feed, sessions), want)
+            for tensor in planned:
+                _check_sizes(tensor, want.get(tensor["name"]), want.get(f"{tensor['name']}_Shape"))
+
+
+def _check_sizes(tensor, value, shape):
+    shape = value.shape if isinstance(value, np.ndarray) else shape
+    if shape is not None and tensor.get("shape") is not None:
+        sizes = zip(tensor["shape"], shape, strict=True)
+        assert all(size == real or not isinstance(size, int) for size, real in sizes), (tensor, shape)
