@@ -9,11 +9,11 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from partita.modelgraph.graph import Tensor
+from partita.modelgraph.onnx_model.agreement import agree
 from partita.modelgraph.onnx_model.dtypes import CODES, FLOATS
+from partita.modelgraph.onnx_model.node_runner import loaded
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.rule_types import NotCoveredError
-from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import open_session
 
 MAX_BYTES = 256 << 20
 MAX_FLOPS = 10e9
@@ -21,10 +21,6 @@ MAX_FLOPS = 10e9
 
 _Runner: TypeAlias = Callable[[dict[str, Array]], Sequence[Any]]
 _FREE_SIZE = 7
-_TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2}
-_TOLERANCE = 1e-4
-# An approximation's error may grow in the nodes after it.
-_APPROXIMATION_MARGIN = 2
 _EXTREMES = (100.0, -100.0, math.nan, math.inf, -math.inf, 0.0, 1e4, -1e4, 3e9, -3e9)
 # Elsewhere one NaN spreads, and just how far is no part of the operator's meaning.
 _ELEMENTWISE = frozenset(
@@ -44,7 +40,7 @@ def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[Tensor
     large = {t.name: _weight(excerpt, t, random) for t in inputs if t.constant and t.name not in excerpt.small_values}
     original, rewritten = excerpt.model(excerpt.nodes, [], large), excerpt.model(nodes, weights, large)
     feeds = list(_feeds(excerpt, [value.name for value in original.graph.input], random))
-    for start in (_on_onnxruntime, _on_reference):
+    for start in (loaded, _on_reference):
         wanted = _results(start, original, [feed for feed, _ in feeds])
         runnable = [(*feed, want) for feed, want in zip(feeds, wanted, strict=True) if want is not None]
         if not runnable:
@@ -57,7 +53,7 @@ def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[Tensor
                 raise NotCoveredError("onnxruntime runs the node, but not what it would become")
             if is_extreme:
                 want = [_without_overflow(feed["in0"], got[0], want[0])]
-            if not all(_agree(*pair, is_extreme, max_error) for pair in zip(got, want, strict=True)):
+            if not all(agree(*pair, is_extreme, max_error) for pair in zip(got, want, strict=True)):
                 where = " on huge, infinite or NaN inputs" if is_extreme else ""
                 raise NotCoveredError(f"its result would differ{where}")
         return True
@@ -130,11 +126,6 @@ def _results(start: Callable[[ModelProto], _Runner], model: ModelProto, feeds: l
     return results
 
 
-def _on_onnxruntime(model: ModelProto) -> _Runner:
-    session = open_session(model.SerializeToString(), Runtime(threads=1, fuser="none"))
-    return lambda feed: session.run(None, feed)
-
-
 def _on_reference(model: ModelProto) -> _Runner:
     from onnx.reference import ReferenceEvaluator
 
@@ -164,22 +155,3 @@ def _without_overflow(x: Array, got: Array, want: Array) -> Array:
         if x.shape == got.shape == want.shape
         else want
     )
-
-
-def _agree(got: Any, want: Any, is_extreme: bool, max_error: float) -> bool:
-    if isinstance(want, list):
-        return len(got) == len(want) and all(_agree(*p, is_extreme, max_error) for p in zip(got, want, strict=True))
-    got, want = np.asarray(got), np.asarray(want)
-    if (got.shape, got.dtype) != (want.shape, want.dtype):
-        return False
-    if CODES.get(want.dtype.name) not in FLOATS:
-        return bool(np.array_equal(got, want))
-    tolerance = _TOLERANCES.get(want.dtype.name, _TOLERANCE)
-    # A Clip with one bound turns infinity into the largest number, which is as good.
-    largest = float(np.finfo(want.dtype if want.dtype.kind == "f" else np.float32).max)
-    got, want = (np.clip(each.astype(np.float64), -largest, largest) for each in (got, want))
-    # Rounding in a sum is in proportion to its terms, not to its result.
-    scale = 0.1 if is_extreme else float(np.abs(want[np.abs(want) < largest]).max(initial=0.01))
-    slack = tolerance * scale + _APPROXIMATION_MARGIN * max_error
-    with np.errstate(all="ignore"):
-        return bool(np.allclose(got, want, tolerance, slack, equal_nan=True))

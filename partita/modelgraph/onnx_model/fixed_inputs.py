@@ -1,6 +1,7 @@
 """Applies the user's shapes, dimensions, values and types to a model's inputs and tensors."""
 
 import re
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -20,10 +21,6 @@ _TYPE = re.compile(r"(\w+)\s*(?:\[(.*)\])?")
 _TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16"}
 
 
-def _named(name: str) -> Size:
-    return None if _ANONYMOUS.fullmatch(name) else symbol(name, True)
-
-
 def shape_text(shape: Iterable[object]) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "a scalar"
 
@@ -31,7 +28,13 @@ def shape_text(shape: Iterable[object]) -> str:
 def input_facts(program: Program, options: ReadOptions) -> tuple[dict[str, Fact], dict[str, TensorProto]]:
     """What is known of each input, and the values that were fixed. A named size that one input fixes holds for all."""
     main = program.main
-    facts = {name: from_type(main.declared[name], _named) if name in main.declared else UNKNOWN for name in main.inputs}
+    uses = Counter[str]()
+
+    def named(name: str) -> Size:
+        uses[name] += 1
+        return None if _ANONYMOUS.fullmatch(name) else symbol(name, True, 1 << uses[name])
+
+    facts = {name: from_type(main.declared[name], named) if name in main.declared else UNKNOWN for name in main.inputs}
     for name, fact in facts.items():
         if not fact.is_typed or (not fact.container and fact.dtype not in NAMES):
             message = f"Model input {quoted(name)} has no element type that ONNX knows. Export the model again."

@@ -15,7 +15,7 @@ OPSETS = (7, 8, 9, 9, 10, 10, 11, 11, 12, 13, 13, 14, 15, 16, 17, 18, 18, 19, 20
 # float16 is left out: onnxruntime computes it in float32, so a cut adds a rounding that the whole model lacks.
 _DTYPES = {"float": 14, "int64": 4, "double": 1, "int32": 2, "bool": 1, "uint8": 1, "int8": 0.5, "string": 0.1}
 _NUMPY = {name: np.dtype({"float": "float32", "string": "object"}.get(name, name)) for name in _DTYPES}
-_UNREPEATABLE = ("Bernoulli", "Multinomial", "Random")
+_RANDOM = ("Bernoulli", "Multinomial", "Random")
 # Shape arithmetic is made of these, and so is most of a real model.
 _COMMON = "Add Cast Concat Conv Div Equal Expand Gather MatMul Mul Range Reshape Shape Slice Sub Unsqueeze Where"
 _MOST_ELEMENTS = 6000
@@ -65,7 +65,7 @@ def _declared(name, value, shape=None):
 def _schemas(opset):
     found = {}
     for schema in sorted(defs.get_all_schemas_with_history(), key=lambda schema: (schema.name, schema.since_version)):
-        if not schema.domain and schema.since_version <= opset and not schema.name.startswith(_UNREPEATABLE):
+        if not schema.domain and schema.since_version <= opset:
             found[schema.name] = schema
     return {name: schema for name, schema in found.items() if not schema.deprecated}
 
@@ -113,7 +113,8 @@ class Graph:
                 graph.input.remove(next(value for value in graph.input if value.name == made))
         self.values |= run(_model(graph, self.opset), feed)
         self.nodes.append(node)
-        self.visible += names
+        # Of a random result, only the shape is read.
+        self.visible += [] if op.startswith(_RANDOM) else names
         return names[0]
 
     def named(self, value, among=None):
@@ -134,7 +135,11 @@ class Graph:
     def pick(self, fits, probability=1.0):
         """An earlier tensor, most often a recent one."""
         found = [name for name in self.visible if isinstance(value := self.values[name], np.ndarray) and fits(value)]
-        return self.dice.choice(found[-self.dice.choice((1, 3, 99)) :]) if found and self.dice.chance(probability) else None
+        return (
+            self.dice.choice(found[-self.dice.choice((1, 3, 99)) :])
+            if found and self.dice.chance(probability)
+            else None
+        )
 
     def operand(self, shape, dtype):
         return self.pick(lambda value: (value.shape, value.dtype) == (shape, dtype), 0.6) or self.fresh(shape, dtype)
@@ -185,7 +190,12 @@ class Graph:
         drawn = {name: self._attribute(schema, name, given, len(shape)) for name in sorted(schema.attributes)}
         attributes = {name: value for name, value in drawn.items() if value is not None and value != []}
         most = 1 if schema.name == "BatchNormalization" else len(schema.outputs)
-        self.add(schema.name, inputs, given.get("outputs", dice.randint(min(schema.min_output or 1, most), most)), **attributes)
+        self.add(
+            schema.name,
+            inputs,
+            given.get("outputs", dice.randint(min(schema.min_output or 1, most), most)),
+            **attributes,
+        )
 
     def _dtype(self, allowed):
         names = [name for name in _DTYPES if f"tensor({name})" in allowed]
@@ -304,7 +314,9 @@ def _reads(nodes):
 
 def _made(nodes):
     inner = bodies(nested(nodes))
-    return [name for body in inner for name in (*(v.name for v in body.input), *(o for n in body.node for o in n.output))]
+    return [
+        name for body in inner for name in (*(v.name for v in body.input), *(o for n in body.node for o in n.output))
+    ]
 
 
 def _model(graph, opset):
@@ -319,7 +331,11 @@ def draw_model(dice):
     values, nodes = graph.values, graph.nodes
     made = [name for node in nodes for name in node.output if _arrays(values[name])]
     read = _reads(nodes)
-    outputs = [_declared(name, values[name]) for name in made if name not in read or dice.chance(0.3)]
+    outputs = [
+        _declared(name, values[name])
+        for name in made
+        if name in graph.visible and (name not in read or dice.chance(0.3))
+    ]
     for name in made:
         if isinstance(values[name], np.ndarray) and dice.chance(0.85 if name not in read else 0.5):
             op = "Shape" if dice.chance(0.85) else "Size"
@@ -350,5 +366,7 @@ def _resized(dice, feed, shapes):
     for name, value in feed.items():
         pairs = zip(shapes[name], value.shape, strict=True)
         shape = [s if isinstance(d, int) else dice.size() if dice.chance(0.1) else changes.get(s, s) for d, s in pairs]
-        resized[name] = np.resize(value, shape) if value.size or not math.prod(shape) else numbers(dice, shape, value.dtype)
+        resized[name] = (
+            np.resize(value, shape) if value.size or not math.prod(shape) else numbers(dice, shape, value.dtype)
+        )
     return resized

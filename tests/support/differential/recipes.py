@@ -269,6 +269,8 @@ RECIPES = {
     "QLinearConv": (IMAGES, lambda r, x: _conv(r, x, 3) | _scales(1, 4, 6)),
     "QLinearMatMul": (SOME, lambda r, x: {3: _right_matrix(r, x)} | _scales(1, 4, 6)),
     "RNN": ((3,), _recurrent(1)),
+    **_each("RandomNormal RandomUniform", None, lambda r, x: {"shape": list(r.shape(r.randint(1, 3)))}),
+    "Multinomial": ((2,), lambda r, x: {"sample_size": r.randint(1, 3)}),
     "Range": (None, lambda r, x: {"start": r.randint(-1, 2), "limit": r.size(), "delta": r.choice((1, 1, 2, -1, 0.3))}),
     "RegexFullMatch": (ANY, lambda r, x: {"pattern!": "a.*"}),
     "Reshape": (ANY, _reshape),

@@ -1,6 +1,8 @@
 """One trial: a random model, cut under random devices and flags, against onnxruntime on the whole model."""
 
+import ctypes
 import json
+import platform
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,8 +15,9 @@ from partita.devices.devices_file import devices_from
 from tests.support.differential.random_models import OPSETS, RefusedError, draw_model, nested, run
 from tests.support.differential.recipes import Dice
 from tests.support.onnx_models import CPU, saved
-from tests.support.onnx_oracle import assert_same, run_bundle
+from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
 
+_M_PERTURB = -6
 # What most rewrites lead to.
 _BASIC = "Add Cast Clip Concat Conv Div Exp Gemm MatMul Max Min Mul Neg ReduceMean Relu Reshape Sigmoid Slice Sub Tanh"
 
@@ -96,9 +99,29 @@ def check(trial):
         planned = json.loads((bundle / "plan.json").read_text())["tensors"]
         sessions = {}
         for feed, want in trial.runs:
-            assert_same(run_bundle(bundle, feed, sessions), want)
+            got = run_bundle(bundle, feed, sessions)
+            try:
+                assert_same(got, want)
+            except AssertionError:
+                if _is_defined(trial.model, feed, want):
+                    raise
             for tensor in planned:
                 _check_sizes(tensor, want.get(tensor["name"]), want.get(f"{tensor['name']}_Shape"))
+
+
+def _is_defined(model, feed, want):
+    """Some kernels leave their result unwritten, as a Conv of no channels does. glibc can fill new memory to show it."""
+    if platform.libc_ver()[0] != "glibc":
+        return True
+    try:
+        for filling in (0x3F, 0xC1):
+            ctypes.CDLL(None).mallopt(_M_PERTURB, filling)
+            assert_same(run_whole(model, feed), want)
+    except AssertionError:
+        return False
+    finally:
+        ctypes.CDLL(None).mallopt(_M_PERTURB, 0)
+    return True
 
 
 def _check_sizes(tensor, value, shape):

@@ -6,6 +6,7 @@ from onnx import NodeProto, SparseTensorProto, TensorProto
 
 from partita.modelgraph.model import Target
 from partita.modelgraph.onnx_model.dtypes import NAMES, ir_version_for
+from partita.modelgraph.onnx_model.opsets.conversion_check import ConversionCheck
 from partita.modelgraph.onnx_model.opsets.draft_node import DraftNode, ObstacleError, require
 from partita.modelgraph.onnx_model.opsets.versions import convert, versions_between
 from partita.modelgraph.onnx_model.piece_builder import called_functions, nested_nodes
@@ -31,6 +32,7 @@ class Converter:
         self._truth = truth
         self._target = target
         self._source = program.opsets.get("", target.opset or 0)
+        self._check = ConversionCheck(program.opsets, target.opset or self._source)
         self._names = Names(tensor_names(program.main))
         self._outcomes: dict[str, tuple[Step, dict[str, TensorProto]] | str] = {}
 
@@ -84,10 +86,14 @@ class Converter:
                     require(not changes, f"{op}, in the function that it calls, is different there")
             is_changed = ":" not in step.op and len(versions_between(step.op, self._source, target)) > 1
             if not is_changed and not step.bodies:
+                self._check.require_same(step.proto, scope.facts, None)
                 return step.proto
             draft = DraftNode(step.proto, scope.facts, self._names)
             if is_changed:
                 convert(draft, self._source, target, bool(step.bodies))
+            # Control flow has kernels in every opset, and its bodies are judged node by node.
+            if not step.bodies:
+                self._check.require_same(step.proto, scope.facts, draft)
         except ObstacleError as error:
             raise ObstacleError(f"{step.op} can't be written for opset {target}: {error}") from None
         except (LookupError, ValueError, TypeError, ArithmeticError):

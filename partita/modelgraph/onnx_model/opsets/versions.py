@@ -10,8 +10,7 @@ from partita.modelgraph.onnx_model.dtypes import NAMES, SCHEMA_NAMES
 from partita.modelgraph.onnx_model.op_schemas import plain_value, schema_of
 from partita.modelgraph.onnx_model.opsets.adapters import ADAPTERS_COMPLETE_UP_TO, DOWN, OLDEST_OPSET, UP
 from partita.modelgraph.onnx_model.opsets.draft_node import DraftNode, ObstacleError, require
-from partita.modelgraph.onnx_model.shapes.facts import Fact, to_type
-from partita.modelgraph.onnx_model.shapes.runtime_inference import has_kernel
+from partita.modelgraph.onnx_model.shapes.facts import rank_only, to_type
 from partita.modelgraph.onnx_model.shapes.schema_inference import ONNX_ERRORS, infer_types
 from partita.modelgraph.onnx_model.signatures import runtime_schema_of
 
@@ -40,8 +39,6 @@ def versions_between(op: str, source: int, target: int) -> tuple[defs.OpSchema, 
 
 def convert(draft: DraftNode, source: int, target: int, has_bodies: bool) -> None:
     schemas = versions_between(draft.node.op_type, source, target)
-    # Control flow has kernels in every opset that onnxruntime knows, and its bodies are judged node by node.
-    must_load = target > source and not has_bodies and has_kernel(draft.node, draft.facts, source)
     for current, following in pairwise(schemas):
         is_down = following.since_version < current.since_version
         version = max(current.since_version, following.since_version)
@@ -58,8 +55,6 @@ def convert(draft: DraftNode, source: int, target: int, has_bodies: bool) -> Non
         if not adapter and not has_bodies and not _only_extends(draft.node.op_type, version):
             _convert_by_onnx(draft, version - (not is_down), version - is_down)
     _check(draft, schemas[-1], target, has_bodies)
-    if must_load:
-        require(has_kernel(draft.node, draft.facts, target), "onnxruntime doesn't run that version of it yet")
 
 
 def _is_idle(draft: DraftNode, name: str, default: object) -> bool:
@@ -101,9 +96,7 @@ def _convert_by_onnx(draft: DraftNode, source: int, target: int) -> None:
     graph = helper.make_graph([lone], "node", [], [])
     for names, values in ((node.input, graph.input), (node.output, graph.output)):
         for name in dict.fromkeys(filter(None, names)):
-            fact = draft.facts[name]
-            rank_only = Fact(fact.dtype, fact.shape and (None,) * len(fact.shape), container=fact.container)
-            values.add(name=stand_ins[name], type=to_type(rank_only))
+            values.add(name=stand_ins[name], type=to_type(rank_only(draft.facts[name])))
     model = ModelProto(ir_version=10, graph=graph, opset_import=[helper.make_opsetid("", source)])
     converted = _converted(model.SerializeToString(), target).graph
     nodes = [made for made in converted.node if made.op_type != "Constant"]

@@ -11,7 +11,7 @@ from partita.modelgraph.onnx_model.shapes.inference import Inference
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.size_estimates import estimated_size
-from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbol, Symbolic, symbol
+from partita.modelgraph.onnx_model.shapes.symbolic import Label, Size, Symbolic, symbol
 
 BATCH, LENGTH, IMAGE_SIDE, CHANNELS = 1, 128, 224, 3
 
@@ -30,12 +30,14 @@ def assume(program: Program, truth: Scope, max_nodes: int, schemas: SchemaInfere
 
 
 class _Assuming(Inference):
+    guesses = True
+
     def __init__(self, program: Program, max_nodes: int, truth: Scope, schemas: SchemaInference) -> None:
         super().__init__(program, max_nodes, {}, schemas)
         self.assumed: dict[str, int] = {}
         self.functions = truth.functions
         self._truth = truth
-        self._sizes: dict[Symbol, int] = {}
+        self._sizes: dict[Label, int] = {}
 
     def assume_inputs(self, names: list[str]) -> dict[str, Fact]:
         facts = {name: self._truth.facts[name] for name in names}
@@ -108,7 +110,7 @@ class _Assuming(Inference):
 
     def _bind(self, size: Size, value: int) -> None:
         if isinstance(size, Symbolic) and size.is_plain:
-            self._sizes.setdefault(size.terms[0][0][0], value)
+            self._sizes.setdefault(size.labels.pop(), value)
 
 
 def _input_size(name: str, axis: int, shape: tuple[Size, ...], earlier: Mapping[str, int]) -> int:

@@ -4,7 +4,7 @@ from onnx import TensorProto
 
 from partita.basics.errors import InputError, quoted
 from partita.modelgraph.onnx_model.program import Step
-from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, common
+from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, common, rank_only
 from partita.modelgraph.onnx_model.shapes.scope import BodyRunner, Scope, declared_fact
 from partita.modelgraph.onnx_model.shapes.symbolic import Size
 
@@ -73,7 +73,21 @@ def _loop(inference: BodyRunner, step: Step, scope: Scope, initial: list[Fact]) 
             break
         carried = weakened
     scope.inner[step] = [inner]
-    return [*carried, *(_stacked(fact, 0, None, scope, step) for fact in inner.outputs[1 + len(carried) :])]
+    rows = inner.outputs[1 + len(carried) :]
+    if rows and not _runs_once(*scope.operands(step)[:2]):
+        # With no round, onnxruntime makes an empty tensor of the shape that its own inference found for the body.
+        scope.irregular.add(step.name)
+        declared = (declared_fact(body, name).shape for name in body.outputs[1 + len(carried) :])
+        rows = [
+            rank_only(row) if row.shape is not None and len(row.shape) == len(shape or ()) else Fact(row.dtype)
+            for row, shape in zip(rows, declared, strict=True)
+        ]
+    return [*carried, *(_stacked(row, 0, None) for row in rows)]
+
+
+def _runs_once(*limits: Fact | None) -> bool:
+    """Of a Loop with this trip count and condition."""
+    return all(fact.numbers is not None and (fact.numbers > 0).all() for fact in limits if fact)
 
 
 def _scan(inference: BodyRunner, step: Step, scope: Scope, operands: list[Fact]) -> list[Fact]:
@@ -91,18 +105,11 @@ def _scan(inference: BodyRunner, step: Step, scope: Scope, operands: list[Fact])
     inner = inference.run_inner(step.bodies["body"], inputs, scope)
     scope.inner[step] = [inner]
     stacked = enumerate(inner.outputs[states:])
-    return [*inputs[:states], *(_stacked(f, output_axes.get(index, 0), length, scope, step) for index, f in stacked)]
+    return [*inputs[:states], *(_stacked(f, output_axes.get(index, 0), length) for index, f in stacked)]
 
 
-def _stacked(fact: Fact, axis: int, length: Size, scope: Scope, step: Step) -> Fact:
+def _stacked(fact: Fact, axis: int, length: Size) -> Fact:
     if fact.shape is None:
         return Fact(fact.dtype)
-    # A loop that runs no round makes an empty tensor, whose other sizes onnxruntime takes from its own inference.
-    trips = scope.operands(step)[0] if step.op == "Loop" else None
     axis %= len(fact.shape) + 1
-    sizes = (
-        fact.shape
-        if step.op == "Scan" or (trips and trips.numbers is not None and trips.numbers.all())
-        else (None,) * len(fact.shape)
-    )
-    return Fact(fact.dtype, (*sizes[:axis], length, *sizes[axis:]))
+    return Fact(fact.dtype, (*fact.shape[:axis], length, *fact.shape[axis:]))

@@ -1,7 +1,7 @@
 """What is known of one tensor, and how ONNX writes that down."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from numpy.typing import NDArray
@@ -18,7 +18,7 @@ Array: TypeAlias = NDArray[Any]
 MAX_VALUE_SIZE = 4096
 """The values of larger tensors are not followed."""
 _MAX_FLOAT_WEIGHT_SIZE = 64
-# NumPy computes these types as onnxruntime does, which runs float16 operators in float32.
+# Not float16: onnxruntime keeps float32 between such nodes, so one that runs alone would round once more.
 VALUE_TYPES = INTEGERS | {TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE}
 
 
@@ -49,6 +49,7 @@ class Fact(NamedTuple):
 
 
 UNKNOWN = Fact()
+Operands: TypeAlias = Sequence[Fact | None]
 
 
 def constant_fact(constant: Constant, store: WeightStore) -> Fact:
@@ -78,6 +79,11 @@ def from_type(proto: TypeProto, named: Callable[[str], Size] = lambda name: None
         if _size(dim, lambda name: None) is None:
             dim.Clear()
     return Fact(inner.elem_type, container=copy.SerializeToString())
+
+
+def rank_only(fact: Fact) -> Fact:
+    shape, container = fact.shape and (None,) * len(fact.shape), fact.container and without_inner_shape(fact.container)
+    return Fact(fact.dtype, shape, container=container)
 
 
 def without_inner_shape(container: bytes) -> bytes:

@@ -1,22 +1,33 @@
 """Walks a graph in running order, and records a `Fact` for every tensor.
 
-ONNX's inference gives up where a shape is computed. So each node gets ONNX's answer, sharpened by rules that use
-the values of shape tensors, which are followed as polynomials in the input sizes. Linear in the nodes visited.
+A size may be folded into a piece, so it is never a guess: it comes from a rule that is tested against onnxruntime,
+ours or ONNX's, or from onnxruntime itself. The values of shape tensors are followed as polynomials in the input sizes,
+and onnxruntime computes those that are numbers. Linear in the nodes visited.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from partita.basics.errors import InputError, quoted
 from partita.modelgraph.onnx_model.dtypes import NAMES
 from partita.modelgraph.onnx_model.op_schemas import schema_of
 from partita.modelgraph.onnx_model.program import Body, Program, Step, check_node_count
 from partita.modelgraph.onnx_model.shapes import body_inference
-from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, Shape, constant_fact, from_type
-from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads
+from partita.modelgraph.onnx_model.shapes.facts import (
+    UNKNOWN,
+    Fact,
+    Operands,
+    Shape,
+    constant_fact,
+    from_type,
+    rank_only,
+)
+from partita.modelgraph.onnx_model.shapes.runtime_inference import computed, measured
+from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads, signature
 from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies, Scope, declared_fact
-from partita.modelgraph.onnx_model.shapes.shape_rules import OVERRULING, sharpen, squeezes_every_one
+from partita.modelgraph.onnx_model.shapes.shape_rules import sharpen, squeezes_every_one
 from partita.modelgraph.onnx_model.shapes.symbolic import symbol
-from partita.modelgraph.onnx_model.shapes.value_rules import with_values
+from partita.modelgraph.onnx_model.shapes.tested_operators import TESTED
+from partita.modelgraph.onnx_model.shapes.value_rules import with_symbolic_values
 
 _VISITS_PER_NODE = 4
 _LARGEST_SIZE = 2**62
@@ -24,6 +35,9 @@ _LARGEST_SIZE = 2**62
 
 class Inference:
     """Finds what holds for every input."""
+
+    guesses = False
+    """Whether ONNX's inference is believed on every operator."""
 
     def __init__(self, program: Program, max_nodes: int, given: Mapping[str, Fact], schemas: SchemaInference) -> None:
         """`given` are the user's own types for tensors of the main graph."""
@@ -34,6 +48,7 @@ class Inference:
         self._max_nodes = max_nodes
         self._visits = 0
         self._symbols = 0
+        self._measured: dict[Hashable, list[Fact] | None] = {}
 
     def enter(self, body: Body, opsets: Mapping[str, int], known: Mapping[str, Fact], depth: int = 0) -> Scope:
         """A scope in which no step has run. `known` has the body's inputs and captures."""
@@ -56,23 +71,7 @@ class Inference:
         operands = scope.operands(step)
         results = body_inference.infer(self, step, scope) if step.bodies or self.program.functions else None
         if results is None:
-            captured = {name: scope.facts[name] for name in step.reads} if step.bodies else {}
-            results, failure = self._schemas.infer(step, operands, scope.opsets, captured)
-            if failure and (relaxed := as_runtime_reads(step, operands)):
-                scope.irregular.add(step.name)
-                operands = relaxed
-                results, failure = self._schemas.infer(step, operands, scope.opsets, captured)
-            if failure is None:
-                claimed = results
-                results, failure = sharpen(step, operands, claimed)
-                if step.op in OVERRULING and results and _contradict(claimed[0].shape, results[0].shape):
-                    scope.disputed.add(step.name)
-                    scope.irregular.add(step.name)
-            if failure is None:
-                results = with_values(step, operands, results)
-            else:
-                scope.failures[step.name] = failure
-                scope.irregular.add(step.name)
+            results = self._plain(step, operands, scope)
         for inner in scope.inner.get(step, ()):
             if inner.irregular:
                 scope.irregular.add(step.name)
@@ -83,6 +82,45 @@ class Inference:
                 if fact.shape is None and _rank_varies(step, position, operands, scope):
                     scope.any_rank.add(name)
                 scope.facts[name] = self.settle(name, fact, step, scope)
+
+    def _plain(self, step: Step, operands: Operands, scope: Scope) -> list[Fact]:
+        """The results of a node, where no body is followed."""
+        captured = {name: scope.facts[name] for name in step.reads} if step.bodies else {}
+        claimed, failure = self._schemas.infer(step, operands, scope.opsets, captured)
+        if failure and (relaxed := as_runtime_reads(step, operands)):
+            scope.irregular.add(step.name)
+            operands = relaxed
+            claimed, failure = self._schemas.infer(step, operands, scope.opsets, captured)
+        results = claimed
+        if failure is None:
+            results, failure = self._sized(step, operands, claimed, scope)
+        if failure is not None:
+            scope.failures[step.name] = failure
+            scope.irregular.add(step.name)
+            return results
+        results = computed(step, operands, results, scope.opsets) or with_symbolic_values(step, operands, results)
+        if any(_contradict(claim.shape, fact.shape) for claim, fact in zip(claimed, results, strict=True)):
+            scope.disputed.add(step.name)
+            scope.irregular.add(step.name)
+        return results
+
+    def _sized(
+        self, step: Step, operands: Operands, claimed: list[Fact], scope: Scope
+    ) -> tuple[list[Fact], str | None]:
+        if self.guesses or step.op in TESTED:
+            return sharpen(step, operands, claimed)
+        # Where ONNX has no schema, the claim is onnxruntime's own. A run still overrules it.
+        is_runtimes = schema_of(step.op, scope.opsets) is None
+        results, failure = sharpen(step, operands, claimed if is_runtimes else list(map(rank_only, claimed)))
+        is_open = results == claimed if is_runtimes else any(fact.static_shape is None for fact in results)
+        if failure or not is_open or all(size is None for claim in claimed for size in claim.shape or ()):
+            return results, failure
+        if any(fact.static_shape is None for fact in operands if fact):
+            return results, None
+        key = signature(step, operands, scope.opsets)
+        if key not in self._measured:
+            self._measured[key] = measured(step, operands, claimed, scope.opsets)
+        return self._measured[key] or results, None
 
     def settle(self, name: str, fact: Fact, step: Step, scope: Scope) -> Fact:
         """Fill the gaps in what was inferred."""
@@ -120,7 +158,7 @@ def _contradict(left: Shape | None, right: Shape | None) -> bool:
     if left is None or right is None:
         return left is not None
     pairs = zip(left, right, strict=False)
-    return len(left) != len(right) or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in pairs)
+    return len(left) != len(right) or any(isinstance(a, int) and b not in (a, None) for a, b in pairs)
 
 
 def _rank_varies(step: Step, position: int, operands: Sequence[Fact | None], scope: Scope) -> bool:

@@ -1,18 +1,24 @@
-"""Asks onnxruntime about one node: whether it has a kernel, and its types where ONNX has no schema."""
+"""Asks onnxruntime about one node: its values, its sizes, and its types where ONNX has no schema."""
 
-from collections.abc import Mapping
-from functools import cache, lru_cache
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
 
 from partita.modelgraph.onnx_model.dtypes import SCHEMA_CODES
 from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_in
-from partita.modelgraph.onnx_model.program import qualified
-from partita.modelgraph.onnx_model.shapes.facts import Fact, to_type
+from partita.modelgraph.onnx_model.node_runner import RunError
+from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
+from partita.modelgraph.onnx_model.program import Step, domain_of, qualified
+from partita.modelgraph.onnx_model.shapes.facts import MAX_VALUE_SIZE, VALUE_TYPES, Fact, Operands, rank_only
+from partita.modelgraph.onnx_model.shapes.lone_node import MAX_TRIED_ELEMENTS, LoneNode, is_random, made_up
 from partita.modelgraph.onnx_model.shapes.runtime_operators import with_fixed_shapes
 from partita.runtime.operator_schemas import runtime_schemas
 from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import open_session
 
 _RUNTIME_DOMAINS = ("", "ai.onnx", "com.microsoft", "com.microsoft.nchwc")
 
@@ -22,38 +28,64 @@ def _schemas() -> dict[str, Any]:
     return {qualified(schema.domain, schema.name): schema for schema in runtime_schemas()}
 
 
-def _session(model: bytes) -> Any:
-    """On the CPU, or None if the model doesn't load. Most plans never get here, and so never import onnxruntime."""
-    from partita.runtime.sessions import open_session
-
-    try:
-        return open_session(model, Runtime(threads=1, fuser="none"))
-    except Exception:  # onnxruntime's errors share no narrower class.
-        return None
-
-
 def has_kernel(node: NodeProto, facts: Mapping[str, Fact], opset: int) -> bool:
-    """Whether onnxruntime loads this node, which has no bodies, with its inputs' types. `opset` is its domain's.
+    """Whether onnxruntime loads this node, which has no bodies, with its inputs' types. `opset` is its domain's."""
+    try:
+        LoneNode(node, [facts[name] if name else None for name in node.input], {domain_of(node.domain): opset})
+    except RunError:
+        return False
+    return True
 
-    The node is tried under stand-in names and without sizes, so that equal nodes share one session.
+
+def computed(step: Step, operands: Operands, results: list[Fact], opsets: Mapping[str, int]) -> list[Fact] | None:
+    """The results with their values, if they are small and every operand's is known. Quantized values stay so."""
+    if step.op == "CastLike" and len(operands) == 2 and operands[1] and operands[1].dtype in VALUE_TYPES:
+        operands = [operands[0], Fact(operands[1].dtype, (), made_up(operands[1].dtype, (), (0,), 0))]
+    if any(fact.numbers is None for fact in operands if fact) or step.op in QUANTIZE + DEQUANTIZE:
+        return None
+    wanted = [fact for name, fact in zip(step.outputs, results, strict=True) if name]
+    is_followed = all(fact.dtype in VALUE_TYPES for fact in wanted) and _elements(wanted) <= MAX_VALUE_SIZE
+    if not is_followed or step.bodies or is_random(step.proto, operands):
+        return None
+    try:
+        values = LoneNode(step.proto, operands, opsets).run([fact and fact.value for fact in operands])
+    except RunError:
+        return None  # The fault is onnxruntime's to report, when the piece runs.
+    return [f if value is None else Fact(f.dtype, value.shape, value) for f, value in zip(results, values, strict=True)]
+
+
+def measured(step: Step, operands: Operands, claimed: list[Fact], opsets: Mapping[str, int]) -> list[Fact] | None:
+    """The results' shapes in a run on made-up values, if the operands' are fixed and not too large.
+
+    Only the sizes that inference claimed to know are taken, since the others depend on the values.
     """
-    lone = NodeProto(op_type=node.op_type, domain=node.domain, attribute=node.attribute)
-    lone.input.extend(name and f"in{position}" for position, name in enumerate(node.input))
-    lone.output.extend(name and f"out{position}" for position, name in enumerate(node.output))
-    inputs = [
-        helper.make_value_info(stand_in, to_type(Fact(facts[name].dtype, container=facts[name].container)))
-        for stand_in, name in zip(lone.input, node.input, strict=True)
-        if name
-    ]
-    outputs = [helper.make_empty_tensor_value_info(name) for name in lone.output if name]
-    graph = helper.make_graph([lone], "node", inputs, outputs)
-    model = ModelProto(ir_version=10, graph=graph, opset_import=[helper.make_opsetid(node.domain, opset)])
-    return _loads(model.SerializeToString())
+    sized = [fact._replace(shape=tuple(s for s in fact.shape or () if isinstance(s, int))) for fact in claimed]
+    if step.bodies or _elements([*filter(None, operands), *sized]) > MAX_TRIED_ELEMENTS:
+        return None
+    try:
+        node = LoneNode(step.proto, operands, opsets)
+        values = node.run([fact and _tried_value(fact, seed) for seed, fact in enumerate(operands)])
+    except RunError:
+        return None
+    return [_as_measured(fact, value) for fact, value in zip(claimed, values, strict=True)]
 
 
-@lru_cache(maxsize=4096)
-def _loads(model: bytes) -> bool:
-    return _session(model) is not None
+def _elements(facts: Sequence[Fact]) -> float:
+    return sum(math.inf if (shape := fact.static_shape) is None else math.prod(shape) for fact in facts)
+
+
+def _tried_value(fact: Fact, seed: int) -> Any:
+    return made_up(fact.dtype, fact.static_shape or (), (0,), seed) if fact.numbers is None else fact.numbers
+
+
+def _as_measured(claim: Fact, value: Any) -> Fact:
+    if claim.shape is None or not isinstance(value, np.ndarray):
+        return rank_only(claim)
+    if claim.static_shape is not None:
+        return Fact(claim.dtype, value.shape)
+    if len(claim.shape) != value.ndim:
+        return Fact(claim.dtype)
+    return Fact(claim.dtype, tuple(s if s is None else real for s, real in zip(claim.shape, value.shape, strict=True)))
 
 
 def infer_by_runtime(model: ModelProto) -> dict[str, TypeProto]:
@@ -72,8 +104,9 @@ def infer_by_runtime(model: ModelProto) -> dict[str, TypeProto]:
 def _by_loading(model: ModelProto) -> dict[str, TypeProto]:
     for name in filter(None, model.graph.node[0].output):
         model.graph.output.add(name=name)
-    session = _session(model.SerializeToString())
-    if session is None:
+    try:
+        session = open_session(model.SerializeToString(), Runtime(threads=1, fuser="none"))
+    except Exception:  # onnxruntime's errors share no narrower class.
         return {}
     # It shows an unknown rank and a scalar alike.
     return {

@@ -1,6 +1,6 @@
 """One node's results, by ONNX's own inference, or onnxruntime's for the operators that only it has."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping
 
 import onnx
 from onnx import TypeProto, defs, helper, numpy_helper, shape_inference
@@ -8,11 +8,10 @@ from onnx import TypeProto, defs, helper, numpy_helper, shape_inference
 from partita.modelgraph.onnx_model.dtypes import SCHEMA_CODES
 from partita.modelgraph.onnx_model.op_schemas import schema_of
 from partita.modelgraph.onnx_model.program import Step
-from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Array, Fact, from_type, to_type
+from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Array, Fact, Operands, from_type, to_type
 from partita.modelgraph.onnx_model.shapes.runtime_inference import infer_by_runtime
 from partita.modelgraph.onnx_model.shapes.symbolic import Symbolic, symbol
 
-Operands = Sequence[Fact | None]
 ONNX_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError)
 
 # No result's shape depends on these operators' values, so nodes that differ only in values share an answer.
@@ -39,13 +38,7 @@ class SchemaInference:
         if step.bodies:
             results, failure = _infer(step, plain, opsets, captured)
         else:
-            key = (
-                step.op,
-                opsets.get(step.op.rpartition(":")[0]),
-                tuple([attribute.SerializeToString() for attribute in step.proto.attribute]),
-                tuple(map(bool, step.outputs)),
-                *[f and (f.dtype, f.shape, f.container, None if f.value is None else f.value.tobytes()) for f in plain],
-            )
+            key = signature(step, plain, opsets)
             if (answer := self._answers.get(key)) is None:
                 answer = self._answers[key] = _infer_warily(step, plain, opsets)
             results, failure = answer
@@ -56,6 +49,17 @@ class SchemaInference:
             Fact(f.dtype, tuple([back[s] if isinstance(s, Symbolic) else s for s in f.shape])) if f.shape else f
             for f in results
         ], failure
+
+
+def signature(step: Step, operands: Operands, opsets: Mapping[str, int]) -> Hashable:
+    """Equal for nodes that differ only in their names."""
+    return (
+        step.op,
+        opsets.get(step.op.rpartition(":")[0]),
+        tuple([attribute.SerializeToString() for attribute in step.proto.attribute]),
+        tuple(map(bool, step.outputs)),
+        *[f and (f.dtype, f.shape, f.container, None if f.numbers is None else f.numbers.tobytes()) for f in operands],
+    )
 
 
 def as_runtime_reads(step: Step, operands: Operands) -> list[Fact | None] | None:

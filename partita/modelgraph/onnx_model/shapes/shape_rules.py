@@ -1,4 +1,4 @@
-"""Result shapes that ONNX's inference misses, because they depend on values that are only partly numbers."""
+"""Result shapes as onnxruntime computes them, from sizes and values that may be only partly numbers."""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 
 from partita.modelgraph.onnx_model.program import Step
-from partita.modelgraph.onnx_model.shapes.facts import Fact
+from partita.modelgraph.onnx_model.shapes.facts import Fact, Shape
 from partita.modelgraph.onnx_model.shapes.symbolic import (
     Size,
     Symbolic,
@@ -17,6 +17,7 @@ from partita.modelgraph.onnx_model.shapes.symbolic import (
     divide,
     is_capped,
     multiply,
+    namesakes_broadcast,
     product,
     subtract,
 )
@@ -24,7 +25,10 @@ from partita.modelgraph.onnx_model.shapes.value_rules import Call, slice_range
 from partita.modelgraph.onnx_model.shapes.window_rules import POOLS, convolved, pooled, transposed
 
 _ENDLESS = 2**31 - 1
-_ELEMENTWISE = ("Add", "Sub", "Mul", "Div", "Where", "Equal", "Less", "Greater", "And", "Or")
+_ELEMENTWISE = (
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "PRelu", "Max", "Min", "Mean", "Sum", "Where", "And", "Or", "Xor"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
+)
 
 
 class _MismatchError(Exception):
@@ -38,7 +42,8 @@ def _reshape(call: Call) -> list[Size]:
         if size == 0 and not call.step.attribute("allowzero"):
             sizes.append(None if source is None else source[axis])
         else:
-            sizes.append(size if at_least(size, 0) else None)
+            is_meant = at_least(size, 1) or call.step.attribute("allowzero") or _zero_stays(source, wanted, axis)
+            sizes.append(size if at_least(size, 0) and is_meant else None)
     if source is None:
         return sizes
     total = product(source)
@@ -53,13 +58,22 @@ def _reshape(call: Call) -> list[Size]:
     return sizes
 
 
+def _zero_stays(source: Shape | None, wanted: Sequence[Size], axis: int) -> bool:
+    """Whether a computed size of a Reshape holds even when it is 0, which asks for the operand's own size."""
+    return source is not None and (axis >= len(source) or divide(source[axis], wanted[axis]) is not None)
+
+
 def _broadcast(left: Size, right: Size) -> Size:
     if left == 1 or right == 1:
         return right if left == 1 else left
     if isinstance(left, int) or isinstance(right, int):
         return left if isinstance(left, int) else right
+    if left is None or right is None:
+        return None
     # Position tables are sliced to min(length, limit). Past the limit, that no longer broadcasts with the length.
-    return left if left == right or is_capped(right, left) else right if is_capped(left, right) else None
+    if left == right or is_capped(right, left):
+        return left
+    return right if is_capped(left, right) else namesakes_broadcast(left, right)
 
 
 def _broadcast_shapes(*shapes: Sequence[Size]) -> list[Size]:
@@ -68,14 +82,35 @@ def _broadcast_shapes(*shapes: Sequence[Size]) -> list[Size]:
 
 def _elementwise(call: Call) -> list[Size]:
     if call.step.attribute("broadcast"):
-        raise LookupError
+        return list(call.shape(0))  # Before opset 7, only the second operand was stretched.
     return _broadcast_shapes(*map(call.shape, range(len(call.operands))))
+
+
+def _matrix_product(call: Call, other: int = 1) -> list[Size]:
+    left, right = call.shape(0), call.shape(other)
+    return [*_broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ())]
+
+
+def _einsum(call: Call) -> list[Size]:
+    """onnxruntime broadcasts a letter's sizes, where ONNX's inference takes the first."""
+    written, arrow, result = call.step.attribute("equation", "").replace(" ", "").replace("...", ".").partition("->")
+    by_letter: dict[str, list[Sequence[Size]]] = {}
+    for position, term in enumerate(written.split(",")):
+        sizes = list(call.shape(position))
+        extra = len(sizes) - len(term)
+        for letter in term:
+            by_letter.setdefault(letter, []).append([sizes.pop(0) for _ in range(extra + 1 if letter == "." else 1)])
+    if not arrow:
+        result = "".join(sorted(letter for letter in by_letter if letter == "." or written.count(letter) == 1))
+    return [size for letter in result for size in _broadcast_shapes(*by_letter[letter])]
 
 
 def _range(call: Call) -> list[Size]:
     (start,), (limit,), (step,) = call.sizes(0), call.sizes(1), call.numbers(2)
     if isinstance(step, float):
         raise LookupError
+    if isinstance(start, int) and isinstance(limit, int):
+        return [len(range(start, limit, step))]
     length = divide(subtract(limit, start), step)
     return [length if at_least(length, 0) else None]
 
@@ -171,6 +206,9 @@ _RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
     "Reshape": _reshape,
     "Expand": lambda call: _broadcast_shapes(call.shape(0), call.sizes(1)),
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    **dict.fromkeys(("MatMul", "MatMulInteger"), _matrix_product),
+    "QLinearMatMul": lambda call: _matrix_product(call, 3),
+    "Einsum": _einsum,
     "ConstantOfShape": lambda call: call.sizes(0),
     "Range": _range,
     "Slice": _slice,
@@ -195,14 +233,12 @@ _RANK_RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
     **dict.fromkeys(("Gemm", "Flatten", "NonZero"), lambda call: [None, None]),
     **dict.fromkeys(("Range", "Shape"), lambda call: [None]),
 }
-# Here ONNX's numbers can differ from what onnxruntime computes.
-OVERRULING = ("Resize", "Upsample", "Slice", "ConvTranspose", "Squeeze", *POOLS)
-_ALWAYS = (*OVERRULING, "Reshape", "Concat")
+RULED = frozenset(_RULES)
 
 
 def sharpen(step: Step, operands: Sequence[Fact | None], results: list[Fact]) -> tuple[list[Fact], str | None]:
     """The results with more of their shapes known, and what is wrong with the node, if anything."""
-    if not results or (results[0].shape is not None and None not in results[0].shape and step.op not in _ALWAYS):
+    if not results or (step.op not in RULED and results[0].shape is not None and step.op != "Squeeze"):
         return results, None
     call = Call(step, operands)
     if squeezes_every_one(step, operands):
@@ -212,14 +248,10 @@ def sharpen(step: Step, operands: Sequence[Fact | None], results: list[Fact]) ->
         sizes = _apply(_RULES, call)
     except _MismatchError as error:
         return [Fact(fact.dtype) for fact in results], str(error)
-    shape, overrule = results[0].shape, step.op in OVERRULING
-    if sizes is not None and overrule and len(sizes) != len(shape or ()):
-        shape = None
-    if sizes is not None and (shape is None or len(shape) == len(sizes)):
-        pairs = zip_longest(sizes, shape or ())
-        merged = tuple(
-            b if a is None or (isinstance(b, int) and not (overrule and isinstance(a, int))) else a for a, b in pairs
-        )
+    shape = results[0].shape
+    if sizes is not None:
+        pairs = zip_longest(sizes, shape if shape and len(shape) == len(sizes) else ())
+        merged = tuple(b if a is None or (isinstance(b, int) and not isinstance(a, int)) else a for a, b in pairs)
         return [Fact(fact.dtype, merged) for fact in results], None
     if shape is None and (sizes := _apply(_RANK_RULES, call)) is not None:
         return [Fact(fact.dtype, tuple(sizes)) for fact in results], None

@@ -5,8 +5,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
-Symbol: TypeAlias = tuple[bool, str]
+Label: TypeAlias = tuple[bool, str]
 """Whether the model's inputs name it, and the name."""
+Symbol: TypeAlias = tuple[Label, int]
+"""A label, and a bit for each axis of an input that the size is the broadcast of.
+
+A name that two axes share doesn't make them equal: exporters give ids and mask one, though their lengths differ.
+"""
 _Terms: TypeAlias = dict[tuple[Symbol, ...], int]
 
 _MAX_TERMS = 8
@@ -21,7 +26,13 @@ class Symbolic:
 
     @property
     def is_named(self) -> bool:
-        return all(named for symbols, _ in self.terms for named, _ in symbols)
+        """Whether its text can be read: it has only the inputs' names, and none stands for two sizes."""
+        symbols = {one for symbols, _ in self.terms for one in symbols}
+        return all(named for (named, _), _ in symbols) and len(symbols) == len(self.labels)
+
+    @property
+    def labels(self) -> set[Label]:
+        return {label for symbols, _ in self.terms for label, _ in symbols}
 
     @property
     def is_plain(self) -> bool:
@@ -30,14 +41,14 @@ class Symbolic:
 
     def __str__(self) -> str:
         parts = (
-            "*".join([*([str(factor)] if factor != 1 or not symbols else []), *(name for _, name in symbols)])
+            "*".join([*([str(factor)] if factor != 1 or not symbols else []), *(name for (_, name), _ in symbols)])
             for symbols, factor in reversed(self.terms)
         )
         return " + ".join(parts).replace("+ -", "- ")
 
-    def evaluate(self, sizes: Mapping[Symbol, int]) -> int | None:
+    def evaluate(self, sizes: Mapping[Label, int]) -> int | None:
         try:
-            return sum(factor * math.prod(sizes[symbol] for symbol in symbols) for symbols, factor in self.terms)
+            return sum(factor * math.prod(sizes[label] for label, _ in symbols) for symbols, factor in self.terms)
         except KeyError:
             return None
 
@@ -46,8 +57,17 @@ Size: TypeAlias = int | Symbolic | None
 """None is unknown, and so is any arithmetic on it."""
 
 
-def symbol(name: str, named: bool) -> Symbolic:
-    return Symbolic(((((named, name),), 1),))
+def symbol(name: str, named: bool, axes: int = 0) -> Symbolic:
+    one: Symbol = ((named, name), axes)
+    return Symbolic((((one,), 1),))
+
+
+def namesakes_broadcast(left: Symbolic, right: Symbolic) -> Size:
+    """Two sizes of one name broadcast to a third of that name."""
+    if not left.is_plain or not right.is_plain or left.labels != right.labels:
+        return None
+    ((named, name), left_axes), (_, right_axes) = left.terms[0][0][0], right.terms[0][0][0]
+    return symbol(name, named, left_axes | right_axes)
 
 
 def capped(size: Symbolic, limit: int) -> Symbolic:

@@ -1,7 +1,6 @@
-"""Follows the values of small tensors through the operators that shape arithmetic uses.
+"""Follows shape arithmetic whose operands are only partly numbers: the rest are `Size` objects.
 
-Numbers are computed as onnxruntime would, since they may be folded into a piece. Integers that depend on the input
-sizes are `Size` objects.
+These rules only move elements about, and do exact arithmetic on sizes. Numbers alone are computed by onnxruntime.
 """
 
 import math
@@ -10,7 +9,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper
 
 from partita.modelgraph.onnx_model.program import Step
 from partita.modelgraph.onnx_model.shapes import symbolic
@@ -88,70 +87,16 @@ def _shape(call: Call, shape: tuple[int, ...]) -> Array:
     return np.array(call.shape(0)[call.step.attribute("start", 0) : call.step.attribute("end")], object)
 
 
-def _constant_of_shape(call: Call, shape: tuple[int, ...]) -> Array:
-    value = call.step.attribute("value")
-    if value is not None and value.data_location == TensorProto.EXTERNAL:
-        raise LookupError
-    return np.full(shape, 0 if value is None else numpy_helper.to_array(value).item())
-
-
 def _cast(call: Call, shape: tuple[int, ...]) -> Array:
-    value = call.value(0)
-    is_integer = call.fact(0).dtype != TensorProto.BOOL and call.step.attribute("to") in _SIZE_TYPES[:2]
-    if value.dtype == object and not is_integer:
+    if call.fact(0).dtype == TensorProto.BOOL or call.step.attribute("to") not in _SIZE_TYPES[:2]:
         raise LookupError
-    return value
-
-
-def _range(call: Call, shape: tuple[int, ...]) -> Array:
-    (start,), (step,) = call.numbers(0), call.numbers(2)
-    # Summed step by step, as onnxruntime does: floats round differently when multiplied.
-    steps = np.array([start, *[step] * shape[0]], call.value(0).dtype)
-    return np.cumsum(steps, dtype=steps.dtype)[:-1]
+    return call.value(0)
 
 
 def _reduce_product(call: Call, shape: tuple[int, ...]) -> Array:
     if call.fact(0).dtype != TensorProto.INT64 or math.prod(shape) != 1:
         raise LookupError
     return np.array(symbolic.product(call.sizes(0)), object).reshape(shape)
-
-
-def _divide(left: Array, right: Array) -> Array:
-    if left.dtype.kind == "f":
-        return left / right
-    return np.asarray((left - np.fmod(left, right)) // right)
-
-
-def _modulo(call: Call, shape: tuple[int, ...]) -> Array:
-    return _elementwise(np.fmod if call.step.attribute("fmod") else np.mod)(call, shape)
-
-
-def _power(base: Array, exponent: Array) -> Array:
-    # In double precision, so that the result is the nearest float32 on every machine.
-    result = np.power(base, exponent, dtype=np.float64)
-    if base.dtype.kind != "f" and (abs(result) >= min(2**53, np.iinfo(base.dtype).max)).any():
-        raise OverflowError
-    return np.asarray(result)
-
-
-def _reduced(function: Callable[..., Any]) -> Callable[[Call, tuple[int, ...]], Array]:
-    def rule(call: Call, shape: tuple[int, ...]) -> Array:
-        value, axes = call.value(0), tuple(call.numbers(1, "axes"))
-        if value.dtype.kind != "i" or (not axes and call.step.attribute("noop_with_empty_axes")):
-            raise LookupError
-        return np.reshape(function(value, axes or None), shape)
-
-    return rule
-
-
-def _clip(call: Call, shape: tuple[int, ...]) -> Array:
-    value = call.value(0)
-    if value.dtype == object or call.step.proto.attribute or not np.isfinite(value).all():
-        raise LookupError
-    for position, function in ((1, np.maximum), (2, np.minimum)):
-        if call.has(position):
-            value = function(value, *call.numbers(position))
-    return np.asarray(value)
 
 
 def _equal(left: Size, right: Size) -> bool | None:
@@ -179,24 +124,16 @@ def _choose(condition: Size, left: Size, right: Size) -> Size:
 Rule = Callable[[Call, tuple[int, ...]], Array]
 
 
-def _elementwise(on_numbers: Callable[..., Any], on_sizes: Callable[..., Any] | None = None) -> Rule:
+def _elementwise(function: Callable[..., Size], is_variadic: bool = False) -> Rule:
     def rule(call: Call, shape: tuple[int, ...]) -> Array:
         values = [call.value(position) for position in range(len(call.operands))]
-        if all(value.dtype != object for value in values):
-            function = on_numbers
-        elif on_sizes is not None and all(value.dtype.kind != "f" for value in values):
-            function = np.frompyfunc(on_sizes, 2 if is_variadic else len(values), 1)
-            values = [value.astype(object) for value in values]
-        else:
+        if any(value.dtype.kind == "f" for value in values):
             raise LookupError
-        return np.asarray(reduce(function, values) if is_variadic else function(*values))
+        on_arrays = np.frompyfunc(function, 2 if is_variadic else len(values), 1)
+        values = [value.astype(object) for value in values]
+        return np.asarray(reduce(on_arrays, values) if is_variadic else on_arrays(*values), object)
 
-    is_variadic = on_numbers in (np.maximum, np.minimum)
     return rule
-
-
-def _unary(function: Callable[[Array], Any], on_sizes: Callable[[Size], Size] | None = None) -> Rule:
-    return _elementwise(lambda value: function(value), on_sizes)
 
 
 def _reshaped(call: Call, shape: tuple[int, ...]) -> Array:
@@ -222,47 +159,25 @@ _RULES: dict[str, Rule] = {
     "Transpose": lambda call, shape: call.value(0).transpose(call.step.attribute("perm")),
     "Expand": lambda call, shape: np.broadcast_to(call.value(0), shape),
     "Tile": lambda call, shape: np.tile(call.value(0), call.numbers(1)),
-    "Trilu": lambda call, shape: (np.triu if call.step.attribute("upper", 1) else np.tril)(
-        call.value(0), *call.numbers(1)
-    ),
-    "ConstantOfShape": _constant_of_shape,
-    "Range": _range,
-    **dict.fromkeys(("Cast", "CastLike"), _cast),
+    "Cast": _cast,
     "ReduceProd": _reduce_product,
-    "ReduceSum": _reduced(np.sum),
-    "ReduceMax": _reduced(np.max),
-    "ReduceMin": _reduced(np.min),
-    "Add": _elementwise(np.add, symbolic.add),
-    "Sub": _elementwise(np.subtract, subtract),
-    "Mul": _elementwise(np.multiply, symbolic.multiply),
-    "Div": _elementwise(_divide, symbolic.divide),
-    "Mod": _modulo,
-    "Pow": _elementwise(_power),
-    "Clip": _clip,
-    "Max": _elementwise(np.maximum, _larger),
-    "Min": _elementwise(np.minimum, _smaller),
-    "Equal": _elementwise(np.equal, _equal),
-    "Less": _elementwise(np.less, _less),
-    "Greater": _elementwise(np.greater, lambda left, right: _less(right, left)),
-    "LessOrEqual": _elementwise(np.less_equal, lambda left, right: _less(left, symbolic.add(right, 1))),
-    "GreaterOrEqual": _elementwise(np.greater_equal, lambda left, right: _less(right, symbolic.add(left, 1))),
-    "And": _elementwise(np.logical_and),
-    "Or": _elementwise(np.logical_or),
-    "Xor": _elementwise(np.logical_xor),
-    "Where": _elementwise(np.where, _choose),
-    "Neg": _unary(np.negative, lambda size: symbolic.multiply(size, -1)),
-    "Not": _unary(np.logical_not),
-    "Abs": _unary(np.abs),
-    "Sign": _unary(np.sign),
-    "Floor": _unary(np.floor),
-    "Ceil": _unary(np.ceil),
-    "Round": _unary(np.rint),
-    "Sqrt": _unary(np.sqrt),
-    "Reciprocal": _unary(np.reciprocal),
+    "Add": _elementwise(symbolic.add),
+    "Sub": _elementwise(subtract),
+    "Mul": _elementwise(symbolic.multiply),
+    "Div": _elementwise(symbolic.divide),
+    "Neg": _elementwise(lambda size: symbolic.multiply(size, -1)),
+    "Max": _elementwise(_larger, is_variadic=True),
+    "Min": _elementwise(_smaller, is_variadic=True),
+    "Equal": _elementwise(_equal),
+    "Less": _elementwise(_less),
+    "Greater": _elementwise(lambda left, right: _less(right, left)),
+    "LessOrEqual": _elementwise(lambda left, right: _less(left, symbolic.add(right, 1))),
+    "GreaterOrEqual": _elementwise(lambda left, right: _less(right, symbolic.add(left, 1))),
+    "Where": _elementwise(_choose),
 }
 
 
-def with_values(step: Step, operands: Sequence[Fact | None], results: list[Fact]) -> list[Fact]:
+def with_symbolic_values(step: Step, operands: Sequence[Fact | None], results: list[Fact]) -> list[Fact]:
     if (step.op not in _RULES and step.op != "Split") or not results or results[0].dtype not in VALUE_TYPES:
         return results
     if step.op not in ("Shape", "Size") and not any(fact and fact.value is not None for fact in operands):
@@ -273,13 +188,12 @@ def with_values(step: Step, operands: Sequence[Fact | None], results: list[Fact]
         return results
     call = Call(step, operands)
     try:
-        with np.errstate(all="raise", under="ignore"):
-            if step.op == "Split":
-                axis = step.attribute("axis", 0)
-                values = np.split(call.value(0), np.cumsum([shape[axis] for shape in shapes[:-1]], dtype=int), axis)
-            else:
-                values = [_RULES[step.op](call, shapes[0])]
-            return [_holding(fact, value) for fact, value in zip(results, values, strict=True)]
+        if step.op == "Split":
+            axis = step.attribute("axis", 0)
+            values = np.split(call.value(0), np.cumsum([shape[axis] for shape in shapes[:-1]], dtype=int), axis)
+        else:
+            values = [_RULES[step.op](call, shapes[0])]
+        return [_holding(fact, value) for fact, value in zip(results, values, strict=True)]
     except (LookupError, ArithmeticError, ValueError, TypeError):
         return results  # Unknown, or a fault that is onnxruntime's to report.
 

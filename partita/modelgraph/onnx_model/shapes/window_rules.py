@@ -57,7 +57,8 @@ def transposed(call: Call) -> list[Size]:
 
 
 def pooled(call: Call) -> list[Size]:
-    return [None, None, *(_pooled(call, window) for window in _windows(call, call.step.attribute("kernel_shape", [])))]
+    windows = _windows(call, call.step.attribute("kernel_shape", []))
+    return [*call.shape(0)[:2], *(_pooled(call, window) for window in windows)]
 
 
 def _pooled(call: Call, window: _Window) -> Size:

@@ -1,0 +1,113 @@
+"""Runs a converted node beside the original on onnxruntime, on seeded inputs."""
+
+import math
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from partita.modelgraph.onnx_model.agreement import agree
+from partita.modelgraph.onnx_model.dtypes import FLOATS
+from partita.modelgraph.onnx_model.node_runner import RunError
+from partita.modelgraph.onnx_model.opsets.draft_node import DraftNode, ObstacleError, require
+from partita.modelgraph.onnx_model.shapes.facts import Array, Fact, Operands
+from partita.modelgraph.onnx_model.shapes.lone_node import MAX_TRIED_ELEMENTS, LoneNode, is_random, made_up
+from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
+
+
+class _Trial(NamedTuple):
+    size: int
+    """Of every dimension that isn't fixed."""
+    integers: tuple[int, ...]
+
+
+# The original may refuse some of these: it alone knows what its integers mean.
+_TRIALS = (_Trial(7, (1, 2)), _Trial(6, (-2, -1, 1, 2)), _Trial(2, (0, 1)), _Trial(1, (-1, 0)))
+
+
+class ConversionCheck:
+    """A node that onnxruntime doesn't load as it is can't be judged. One that is too large to run need only load."""
+
+    def __init__(self, opsets: Mapping[str, int], target: int) -> None:
+        self._source, self._target = opsets, {**opsets, "": target}
+        self._passed: set[Hashable] = set()
+
+    def require_same(self, node: NodeProto, facts: Mapping[str, Fact], draft: DraftNode | None) -> None:
+        """Without a draft, the operator is the same in both opsets, and the node need only load."""
+        operands = _operands(node, facts)
+        try:
+            original = LoneNode(node, operands, self._source)
+        except RunError:
+            return
+        new_operands = _operands(draft.node, draft.facts) if draft else operands
+        try:
+            converted = LoneNode(draft.node if draft else node, new_operands, self._target)
+        except RunError:
+            raise ObstacleError("onnxruntime has no kernel for it there") from None
+        if draft is None or is_random(node, operands) or any(fact.container for fact in operands if fact):
+            return
+        key = _key(node, operands)
+        if key in self._passed:
+            return
+        for feed in _feeds(node, facts):
+            try:
+                wanted = original.run([feed.get(name) for name in node.input])
+            except RunError:
+                continue
+            try:
+                got = converted.run([feed.get(name, fact and fact.value) for name, fact in _named(draft, new_operands)])
+            except RunError:
+                raise ObstacleError("onnxruntime runs the node, but not what it would become") from None
+            require(all(map(agree, got, wanted)), "its result would differ")
+        self._passed.add(key)
+
+
+def _named(draft: DraftNode, operands: Operands) -> Iterator[tuple[str, Fact | None]]:
+    return zip(draft.node.input, operands, strict=True)
+
+
+def _operands(node: NodeProto, facts: Mapping[str, Fact]) -> Operands:
+    return [facts[name] if name else None for name in node.input]
+
+
+def _key(node: NodeProto, operands: Operands) -> Hashable:
+    def value(fact: Fact) -> Hashable:
+        return None if fact.value is None else tuple(_at(size, 7) for size in fact.value.flat)
+
+    attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
+    shapes = ((f.dtype, f.shape and tuple(_at(s, -7) for s in f.shape), value(f)) if f else None for f in operands)
+    return node.op_type, attributes, tuple(map(bool, node.output)), *shapes
+
+
+def _at(size: Size, free: int) -> int | None:
+    """Its value when every dimension that isn't fixed is `free`."""
+    return size.evaluate(dict.fromkeys(size.labels, free)) if isinstance(size, Symbolic) else size
+
+
+def _shape(fact: Fact, free: int) -> Sequence[int]:
+    sizes = (_at(size, free) for size in ((None, None) if fact.shape is None else fact.shape))
+    return [free if size is None else max(size, 0) for size in sizes]
+
+
+def _feeds(node: NodeProto, facts: Mapping[str, Fact]) -> Iterator[dict[str, Array]]:
+    inputs = {name: facts[name] for name in node.input if name}
+    tensors = [*inputs.values(), *(facts[name] for name in node.output if name)]
+    varies = any(f.numbers is None and (f.dtype not in FLOATS or f.static_shape is None) for f in inputs.values())
+    for trial in _TRIALS if varies else _TRIALS[:1]:
+        if sum(math.prod(_shape(fact, trial.size)) for fact in tensors) <= MAX_TRIED_ELEMENTS:
+            yield {name: _value(fact, trial, seed) for seed, (name, fact) in enumerate(inputs.items())}
+
+
+def _value(fact: Fact, trial: _Trial, seed: int) -> Array:
+    if fact.numbers is not None:
+        return fact.numbers
+    if fact.value is None:
+        return made_up(fact.dtype, _shape(fact, trial.size), trial.integers, seed)
+    sizes = [trial.size if size is None else _at(size, trial.size) for size in fact.value.flat]
+    return (
+        np.array(sizes, object)
+        .astype(np.int64)
+        .astype(helper.tensor_dtype_to_np_dtype(fact.dtype))
+        .reshape(fact.value.shape)
+    )

@@ -1,0 +1,95 @@
+"""One node by itself on onnxruntime, and values to try it on."""
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnx import ModelProto, NodeProto, TensorProto, helper
+
+from partita.modelgraph.onnx_model.dtypes import INTEGERS, NAMES
+from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_in
+from partita.modelgraph.onnx_model.node_runner import IR_VERSION, RANDOM, RunError, Runner, loaded
+from partita.modelgraph.onnx_model.program import domain_of
+from partita.modelgraph.onnx_model.shapes.facts import Array, Fact, Operands, to_type
+
+MAX_TRIED_ELEMENTS = 1 << 22
+"""A node whose operands and results have more is not run on made-up values."""
+_PERIOD = 1009
+_Type: TypeAlias = tuple[int, bytes | None]
+
+
+class LoneNode:
+    """It is loaded under stand-in names and without sizes, so that equal nodes share one session."""
+
+    def __init__(self, node: NodeProto, operands: Operands, opsets: Mapping[str, int]) -> None:
+        """Raises RunError if onnxruntime doesn't load it. It must have no bodies."""
+        self._node = node
+        domain = domain_of(node.domain)
+        self._runner = _runner(
+            NodeProto(op_type=node.op_type, domain=domain, attribute=node.attribute).SerializeToString(),
+            tuple([(fact.dtype, fact.container) if fact else None for fact in operands]),
+            tuple(map(bool, node.output)),
+            ((domain, opsets.get(domain, 1)), *([("", opsets[""])] if domain and "" in opsets else [])),
+        )
+        if isinstance(self._runner, str):
+            raise RunError(self._runner)
+
+    def run(self, values: Sequence[Array | None]) -> list[Any]:
+        """Its results by position, with None for those left out. Raises RunError."""
+        assert not isinstance(self._runner, str)
+        if self._node.op_type in ("Div", "Mod") and _traps(*values):
+            raise RunError("It divides by zero.")
+        results = iter(self._runner({f"in{n}": value for n, value in enumerate(values) if value is not None}))
+        return [next(results) if name else None for name in self._node.output]
+
+
+@lru_cache(maxsize=512)
+def _runner(
+    head: bytes, operands: tuple[_Type | None, ...], outputs: tuple[bool, ...], opsets: tuple[tuple[str, int], ...]
+) -> Runner | str:
+    model = ModelProto(ir_version=IR_VERSION, opset_import=[helper.make_opsetid(*opset) for opset in opsets])
+    node = model.graph.node.add()
+    node.MergeFromString(head)
+    node.input.extend(f"in{position}" if fact else "" for position, fact in enumerate(operands))
+    node.output.extend(f"out{position}" if is_wanted else "" for position, is_wanted in enumerate(outputs))
+    model.graph.input.extend(
+        helper.make_value_info(n, to_type(Fact(f[0], container=f[1])))
+        for n, f in zip(node.input, operands, strict=True)
+        if f
+    )
+    model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in node.output if name)
+    if any(isinstance(tensor, TensorProto) and is_stored(tensor) for tensor in tensors_in(model)):
+        return "Its attributes are in another file."
+    try:
+        return loaded(model)
+    except RunError as error:
+        return str(error)
+
+
+def _traps(*values: Array | None) -> bool:
+    """On some processors these integer divisions end the process."""
+    left, right = values
+    if left is None or right is None or right.dtype.kind not in "iu":
+        return False
+    return not right.all() or bool((right == -1).any() and (left == np.iinfo(right.dtype).min).any())
+
+
+def is_random(node: NodeProto, operands: Operands) -> bool:
+    mode = operands[2] if node.op_type == "Dropout" and len(operands) > 2 else None
+    return node.op_type in RANDOM or (mode is not None and (mode.numbers is None or bool(mode.numbers.any())))
+
+
+def made_up(dtype: int, shape: Sequence[int], integers: Sequence[int], seed: int) -> Array:
+    """The same values on every call. Integers and booleans are drawn from `integers`."""
+    if dtype not in NAMES:
+        raise RunError("An operand's type is unknown.")
+    random, count = np.random.default_rng(seed), min(math.prod(shape), _PERIOD)
+    if dtype == TensorProto.STRING:
+        numbers = random.choice(["a", "b c"], count)
+    elif dtype == TensorProto.BOOL:
+        numbers = random.choice(integers, count) % 2
+    else:
+        numbers = random.choice(integers, count) if dtype in INTEGERS else random.standard_normal(count)
+    return np.resize(numbers.astype(helper.tensor_dtype_to_np_dtype(dtype)), shape)
