@@ -17,6 +17,7 @@ from collections import Counter
 from pathlib import Path
 
 import onnx
+import onnxruntime
 
 from tests.support.differential.trials import check, draw_trial
 
@@ -25,6 +26,7 @@ _MOST_SECONDS = 60
 
 def work(seeds: list[int], log: Path) -> None:
     """Each seed's last line holds. The earlier ones say where it was, should onnxruntime end the process."""
+    onnxruntime.set_default_logger_severity(4)
     with log.open("a", buffering=1) as file:
 
         def note(**fields: object) -> None:

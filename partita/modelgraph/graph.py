@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 Dimension: TypeAlias = int | str | None
-"""A size; a name, which equal sizes share; or None, which is not known to equal any other."""
+"""A size; a name from the model's inputs, though two sizes of one name may differ; or None."""
 
 Attribute: TypeAlias = int | float | str | tuple[int | float | str, ...]
 

@@ -1,7 +1,7 @@
 """Applies the user's shapes, dimensions, values and types to a model's inputs and tensors."""
 
+import itertools
 import re
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -28,11 +28,10 @@ def shape_text(shape: Iterable[object]) -> str:
 def input_facts(program: Program, options: ReadOptions) -> tuple[dict[str, Fact], dict[str, TensorProto]]:
     """What is known of each input, and the values that were fixed. A named size that one input fixes holds for all."""
     main = program.main
-    uses = Counter[str]()
+    numbers = itertools.count(-1, -1)
 
     def named(name: str) -> Size:
-        uses[name] += 1
-        return None if _ANONYMOUS.fullmatch(name) else symbol(name, True, 1 << uses[name])
+        return None if _ANONYMOUS.fullmatch(name) else symbol(name, True, next(numbers))
 
     facts = {name: from_type(main.declared[name], named) if name in main.declared else UNKNOWN for name in main.inputs}
     for name, fact in facts.items():

@@ -235,7 +235,7 @@ class Graph:
             return helper.np_dtype_to_tensor_dtype(self._dtype(schema.outputs[0].types))
         if name == "axis":
             return dice.axis(rank)
-        is_number = spec.type == AttributeProto.FLOAT and name not in ("value_float", "seed")
+        is_number = spec.type == AttributeProto.FLOAT and name not in ("value_float", "seed", "low")
         return dice.choice((0.25, 0.5, 1.5)) if is_number else None
 
     def _body(self, values):

@@ -198,8 +198,17 @@ def _attention(r, x):
     return inputs | (cache if r.chance(0.5) else {3: (x[2], length), "outputs": 1})
 
 
+def _stft(r, x):
+    signal, length = (r.size(), r.randint(5, 9), *r.choice(((), (1,), (2,)))), r.randint(2, 5)
+    return {0: signal, "frame_step": r.randint(1, 3), 2: (length,), "frame_length": length}
+
+
 def _loss(r, x):
-    return {1: abs(r.indexes((x[0], *x[2:]), x[1] - 1)), 2: (x[1],), "reduction": r.choice(("none", "sum", "mean"))}
+    return {
+        1: abs(r.indexes((x[0], *x[2:]), max(x[1] - 1, 0))),
+        2: (x[1],),
+        "reduction": r.choice(("none", "sum", "mean")),
+    }
 
 
 def _i(*values):
@@ -277,7 +286,7 @@ RECIPES = {
     "ReverseSequence": (MATRICES, lambda r, x: {1: _i(*r.ints(x[1], 1, max(x[0], 1)))}),
     "RoiAlign": ((4,), lambda r, x: {1: np.array([[0, 0, 1, 2]] * 2), 2: _i(0, 0), "output_height": r.randint(1, 3)}),
     "RotaryEmbedding": (None, lambda r, x: {0: (2, r.size(), 3, 4), 1: (2, 3, 2), 2: (2, 3, 2), 3: None}),
-    "STFT": (None, lambda r, x: {0: (r.size(), 8, 1), "frame_step": r.randint(1, 3), 2: (4,), "frame_length": 4}),
+    "STFT": (None, _stft),
     "ScatterND": (SOME, lambda r, x: {1: r.indexes((1, 1), x[0]), 2: (1, *x[1:])}),
     "SequenceInsert": (ANY, lambda r, x: {"position": r.randint(-1, 1)}),
     "Shape": (ANY, lambda r, x: {"start": r.randint(-5, 3), "end": r.randint(-3, 5)}),

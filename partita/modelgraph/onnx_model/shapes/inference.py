@@ -25,7 +25,7 @@ from partita.modelgraph.onnx_model.shapes.runtime_inference import computed, mea
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads, signature
 from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies, Scope, declared_fact
 from partita.modelgraph.onnx_model.shapes.shape_rules import sharpen, squeezes_every_one
-from partita.modelgraph.onnx_model.shapes.symbolic import symbol
+from partita.modelgraph.onnx_model.shapes.symbolic import Size, numbered, symbol
 from partita.modelgraph.onnx_model.shapes.tested_operators import TESTED
 from partita.modelgraph.onnx_model.shapes.value_rules import with_symbolic_values
 
@@ -137,14 +137,15 @@ class Inference:
         return self._with_symbols(fact)
 
     def _with_symbols(self, fact: Fact) -> Fact:
-        if not fact.shape:
+        if not fact.shape or all(type(size) is int and 0 <= size < _LARGEST_SIZE for size in fact.shape):
             return fact
-        shape = [None if type(size) is int and not 0 <= size < _LARGEST_SIZE else size for size in fact.shape]
-        if None not in shape:
-            return fact
+        return fact._replace(shape=tuple(map(self._with_symbol, fact.shape)))
+
+    def _with_symbol(self, size: Size) -> Size:
         self._symbols += 1
-        sizes = (symbol(f"{self._symbols}.{axis}", False) if size is None else size for axis, size in enumerate(shape))
-        return fact._replace(shape=tuple(sizes))
+        if size is None or (isinstance(size, int) and not 0 <= size < _LARGEST_SIZE):
+            return symbol(str(self._symbols), False)
+        return numbered(size, self._symbols)
 
     def run_inner(self, body: Body, inputs: Sequence[Fact], outer: Scope) -> Scope:
         known = {name: outer.facts[name] for name in body.captures}

@@ -17,7 +17,7 @@ from partita.modelgraph.onnx_model.shapes.symbolic import (
     divide,
     is_capped,
     multiply,
-    namesakes_broadcast,
+    namesake,
     product,
     subtract,
 )
@@ -41,9 +41,10 @@ def _reshape(call: Call) -> list[Size]:
     for axis, size in enumerate(wanted):
         if size == 0 and not call.step.attribute("allowzero"):
             sizes.append(None if source is None else source[axis])
+        elif at_least(size, 1) or call.step.attribute("allowzero"):
+            sizes.append(size if at_least(size, 0) else None)
         else:
-            is_meant = at_least(size, 1) or call.step.attribute("allowzero") or _zero_stays(source, wanted, axis)
-            sizes.append(size if at_least(size, 0) and is_meant else None)
+            sizes.append(_unless_zero(size, source, axis))
     if source is None:
         return sizes
     total = product(source)
@@ -58,9 +59,11 @@ def _reshape(call: Call) -> list[Size]:
     return sizes
 
 
-def _zero_stays(source: Shape | None, wanted: Sequence[Size], axis: int) -> bool:
-    """Whether a computed size of a Reshape holds even when it is 0, which asks for the operand's own size."""
-    return source is not None and (axis >= len(source) or divide(source[axis], wanted[axis]) is not None)
+def _unless_zero(size: Size, source: Shape | None, axis: int) -> Size:
+    """A computed size of a Reshape may turn out to be 0, which asks for the operand's own."""
+    if source is None or not at_least(size, 0):
+        return None
+    return size if axis >= len(source) or divide(source[axis], size) is not None else namesake(size, source[axis])
 
 
 def _broadcast(left: Size, right: Size) -> Size:
@@ -73,7 +76,7 @@ def _broadcast(left: Size, right: Size) -> Size:
     # Position tables are sliced to min(length, limit). Past the limit, that no longer broadcasts with the length.
     if left == right or is_capped(right, left):
         return left
-    return right if is_capped(left, right) else namesakes_broadcast(left, right)
+    return right if is_capped(left, right) else namesake(left, right)
 
 
 def _broadcast_shapes(*shapes: Sequence[Size]) -> list[Size]:
@@ -194,6 +197,19 @@ def _flatten(call: Call) -> list[Size]:
     return [product(shape[:axis]), product(shape[axis:])]
 
 
+def _squeeze(call: Call) -> list[Size]:
+    shape, axes = call.shape(0), call.numbers(1, "axes")
+    dropped = {range(len(shape))[axis] for axis in axes}
+    return [size for axis, size in enumerate(shape) if (axis not in dropped if axes else size != 1)]
+
+
+def _unsqueeze(call: Call) -> list[Size]:
+    sizes, axes = list(call.shape(0)), call.numbers(1, "axes")
+    for axis in sorted(range(len(sizes) + len(axes))[axis] for axis in axes):
+        sizes.insert(axis, 1)
+    return sizes
+
+
 def _same_rank(call: Call) -> list[Size]:
     return [None] * len(call.shape(0))
 
@@ -222,6 +238,9 @@ _RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
     "ConvTranspose": transposed,
     **dict.fromkeys(POOLS, pooled),
     "Flatten": _flatten,
+    "Squeeze": _squeeze,
+    "Unsqueeze": _unsqueeze,
+    "NonZero": lambda call: [len(call.shape(0)) or 1, None],
     "GroupNormalization": lambda call: call.shape(0),
 }
 # Where nothing else gives a rank: these hold whatever the values of the operands are.
@@ -238,12 +257,11 @@ RULED = frozenset(_RULES)
 
 def sharpen(step: Step, operands: Sequence[Fact | None], results: list[Fact]) -> tuple[list[Fact], str | None]:
     """The results with more of their shapes known, and what is wrong with the node, if anything."""
-    if not results or (step.op not in RULED and results[0].shape is not None and step.op != "Squeeze"):
+    if not results or (step.op not in RULED and results[0].shape is not None):
         return results, None
     call = Call(step, operands)
-    if squeezes_every_one(step, operands):
-        source = call.fact(0).static_shape
-        return [Fact(results[0].dtype, source and tuple(size for size in source if size != 1))], None
+    if squeezes_every_one(step, operands) and call.fact(0).static_shape is None:
+        return [Fact(results[0].dtype)], None
     try:
         sizes = _apply(_RULES, call)
     except _MismatchError as error:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 Label: TypeAlias = tuple[bool, str]
 """Whether the model's inputs name it, and the name."""
 Symbol: TypeAlias = tuple[Label, int]
-"""A label, and a bit for each axis of an input that the size is the broadcast of.
+"""A label, and a number that tells apart the sizes that have it: 0 until inference gives it one.
 
 A name that two axes share doesn't make them equal: exporters give ids and mask one, though their lengths differ.
 """
@@ -57,17 +57,22 @@ Size: TypeAlias = int | Symbolic | None
 """None is unknown, and so is any arithmetic on it."""
 
 
-def symbol(name: str, named: bool, axes: int = 0) -> Symbolic:
-    one: Symbol = ((named, name), axes)
+def symbol(name: str, named: bool, number: int = 0) -> Symbolic:
+    one: Symbol = ((named, name), number)
     return Symbolic((((one,), 1),))
 
 
-def namesakes_broadcast(left: Symbolic, right: Symbolic) -> Size:
-    """Two sizes of one name broadcast to a third of that name."""
-    if not left.is_plain or not right.is_plain or left.labels != right.labels:
+def namesake(left: Size, right: Size) -> Size:
+    """A size that is one of the two. If they have one name, so has it."""
+    if not isinstance(left, Symbolic) or not isinstance(right, Symbolic) or left.labels != right.labels:
         return None
-    ((named, name), left_axes), (_, right_axes) = left.terms[0][0][0], right.terms[0][0][0]
-    return symbol(name, named, left_axes | right_axes)
+    return symbol(str(left), True) if left.is_plain and right.is_plain and left.is_named else None
+
+
+def numbered(size: Size, number: int) -> Size:
+    """Sets a size that `namesake` gave apart from all others."""
+    is_new = isinstance(size, Symbolic) and size.is_plain and size == symbol(str(size), True)
+    return symbol(str(size), True, number) if is_new else size
 
 
 def capped(size: Symbolic, limit: int) -> Symbolic:

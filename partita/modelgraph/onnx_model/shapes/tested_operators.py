@@ -13,16 +13,15 @@ _BY_KIND = {
         "Sqrt Swish Tan Tanh TensorScatter ThresholdedRelu Trilu"
     ),
     "normalizations": "BatchNormalization InstanceNormalization LayerNormalization RMSNormalization",
-    "products": "Attention Conv ConvInteger GRU Gemm LSTM MatMul MatMulInteger QLinearConv QLinearMatMul RNN",
+    "products": "Attention Conv ConvInteger GRU Gemm LSTM MatMul MatMulInteger QLinearConv QLinearMatMul RNN STFT",
     "reductions": (
         "ArgMax ArgMin GlobalAveragePool GlobalMaxPool ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax "
         "ReduceMean ReduceMin ReduceProd ReduceSum ReduceSumSquare TopK"
     ),
     "layout": (
-        "DepthToSpace Gather GatherElements GatherND GridSample OneHot RoiAlign Shape Size SpaceToDepth Split Squeeze "
-        "Transpose Unsqueeze"
+        "DepthToSpace Gather GatherElements GatherND GridSample OneHot RoiAlign Shape Size SpaceToDepth Split Transpose"
     ),
-    "selections": "NonMaxSuppression NonZero",
+    "selections": "NonMaxSuppression",
     "sequences": "SequenceAt SequenceConstruct SequenceLength SplitToSequence",
     "random": "Bernoulli Multinomial RandomNormal RandomNormalLike RandomUniform RandomUniformLike",
 }
