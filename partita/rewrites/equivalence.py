@@ -3,6 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,6 +13,7 @@ from partita.modelgraph.graph import Tensor
 from partita.modelgraph.onnx_model.agreement import agree
 from partita.modelgraph.onnx_model.dtypes import CODES, FLOATS
 from partita.modelgraph.onnx_model.node_runner import loaded
+from partita.modelgraph.onnx_model.shapes.lone_node import CRASH_ON_EMPTY
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.rule_types import NotCoveredError
 
@@ -60,8 +62,9 @@ def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[Tensor
     return False
 
 
-def _free_shape(tensor: Tensor) -> Sequence[int]:
-    return [size if isinstance(size, int) else _FREE_SIZE for size in tensor.shape or ()]
+def _free_shape(tensor: Tensor, empty_axis: int | None = None) -> Sequence[int]:
+    sizes = enumerate(tensor.shape or ())
+    return [size if isinstance(size, int) else 0 if axis == empty_axis else _FREE_SIZE for axis, size in sizes]
 
 
 def _growth(tensor: Tensor) -> float:
@@ -97,6 +100,10 @@ def _feeds(excerpt: Excerpt, names: list[str], random: np.random.Generator) -> I
     yield first, False
     is_modest = sum(t.bytes for t in tensors) <= MAX_BYTES // 64
     yield feed((lambda t: t.assumed_shape or ()) if is_modest else _free_shape, 0.5, 1), False
+    # Reshape reads a size of 0 in a way of its own. A function might hold any operator.
+    open_axes = {axis for t in tensors for axis, size in enumerate(t.shape or ()) if not isinstance(size, int)}
+    for axis in sorted(open_axes) if op not in CRASH_ON_EMPTY and ":" not in op else ():
+        yield feed(partial(_free_shape, empty_axis=axis), 3.0, 2), False
     data = first.get("in0")
     if op in _ELEMENTWISE and data is not None and data.dtype.kind == "f" and data.size > 0:
         # The square root of minus infinity is NaN by Sqrt, and infinity by Pow.

@@ -8,10 +8,11 @@ from functools import cache
 import numpy as np
 from onnx import AttributeProto, ModelProto, TensorProto, defs, helper, numpy_helper
 
+from partita.modelgraph.onnx_model.shapes.lone_node import CRASH_ON_EMPTY
 from tests.support.differential.recipes import ANY, RECIPES, SWITCHES, WORDS, Dice
 from tests.support.onnx_oracle import run_whole
 
-OPSETS = (7, 8, 9, 9, 10, 10, 11, 11, 12, 13, 13, 14, 15, 16, 17, 18, 18, 19, 20, 21, 21, 22, 23, 23, 24, 25)
+OPSETS = (7, 8, 9, 9, 10, 10, 11, 11, 12, 13, 13, 14, 15, 16, 17, 18, 18, 19, 20, 21, 21, 22, 23, 23, 24, 25, 26)
 # float16 is left out: onnxruntime computes it in float32, so a cut adds a rounding that the whole model lacks.
 _DTYPES = {"float": 14, "int64": 4, "double": 1, "int32": 2, "bool": 1, "uint8": 1, "int8": 0.5, "string": 0.1}
 _NUMPY = {name: np.dtype({"float": "float32", "string": "object"}.get(name, name)) for name in _DTYPES}
@@ -85,11 +86,11 @@ class Graph:
     nodes: list = field(default_factory=list)
     depth: int = 0
 
-    def grow(self, count):
+    def grow(self, count, wanted=None):
         schemas = _schemas(self.opset)
         for _ in range(count):
             kind = self.dice.choices((list(schemas), _COMMON.split(), ("If", "Loop", "Scan"), ("",)), (28, 10, 2, 1))[0]
-            op = self.dice.choice(kind)
+            op = wanted or self.dice.choice(kind)
             for _ in range(4 if op in schemas or not op else 0):
                 nodes, visible = len(self.nodes), len(self.visible)
                 try:
@@ -104,6 +105,8 @@ class Graph:
         feed = {name: self.values[name] for name in _reads([node]) if name in self.values}
         if any(not _arrays(value) for value in feed.values()):
             raise RefusedError("no type")
+        if op in CRASH_ON_EMPTY and not all(value.size for value in feed.values()):
+            raise RefusedError("empty")
         ends = [helper.make_empty_tensor_value_info(name) for name in names]
         graph = helper.make_graph([node], "node", [_declared(*item) for item in feed.items()], ends)
         # A body's own tensors are not fed.
@@ -324,10 +327,10 @@ def _model(graph, opset):
     return ModelProto(ir_version=max(4, helper.find_min_ir_version_for(imports)), graph=graph, opset_import=imports)
 
 
-def draw_model(dice):
+def draw_model(dice, op=None):
     """A model, and feeds for it. The first is the one it was drawn on; the others have other sizes, and may not run."""
-    graph = Graph(dice, dice.choice(OPSETS))
-    graph.grow(dice.randint(2, 6))
+    graph = Graph(dice, dice.choice([opset for opset in OPSETS if not op or op in _schemas(opset)]))
+    graph.grow(1 if op else dice.randint(2, 5), op)
     values, nodes = graph.values, graph.nodes
     made = [name for node in nodes for name in node.output if _arrays(values[name])]
     read = _reads(nodes)
@@ -351,7 +354,10 @@ def draw_model(dice):
     weights = [numpy_helper.from_array(values[name], name) for name in graph.weights if name in read]
     model = _model(helper.make_graph(nodes, "drawn", inputs, outputs, weights), graph.opset)
     feed = {name: values[name] for name in shapes}
-    return model, [feed, *(_resized(dice, feed, shapes) for _ in range(3 if openness else 0))]
+    others = [_resized(dice, feed, shapes) for _ in range(3 if openness else 0)]
+    if any(node.op_type in CRASH_ON_EMPTY for node in nested(nodes)):
+        others = [other for other in others if all(value.size for value in other.values())]
+    return model, [feed, *others]
 
 
 def _dimension(dice, size, openness):

@@ -72,7 +72,7 @@ def _conv_transpose(r, x):
 
 
 def _deform_conv(r, x):
-    out = (x[2] - 1, x[3] - 1)
+    out = (abs(x[2] - 1), abs(x[3] - 1))
     return {1: (2, x[1], 2, 2), 2: (x[0], 8, *out), 3: (2,), 4: (x[0], 4, *out)}
 
 

@@ -1,5 +1,6 @@
 """One trial: a random model, cut under random devices and flags, against onnxruntime on the whole model."""
 
+import contextlib
 import ctypes
 import json
 import platform
@@ -12,10 +13,12 @@ import numpy as np
 from partita.api.options import Options
 from partita.api.request import PartitionRequest, partition_into
 from partita.devices.devices_file import devices_from
+from partita.modelgraph.model import ReadOptions
+from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.differential.random_models import OPSETS, RefusedError, draw_model, nested, run
 from tests.support.differential.recipes import Dice
 from tests.support.onnx_models import CPU, saved
-from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
+from tests.support.onnx_oracle import assert_same, run_bundle, run_whole, with_every_tensor_as_output
 
 _M_PERTURB = -6
 # What most rewrites lead to.
@@ -109,6 +112,24 @@ def check(trial):
                 _check_sizes(tensor, want.get(tensor["name"]), want.get(f"{tensor['name']}_Shape"))
 
 
+def check_sizes_of(op, count, first_seed=0):
+    """Holds inference to onnxruntime on `count` models around one operator. False if not enough could be drawn."""
+    for seed in range(first_seed, first_seed + 20 * count):
+        model, feeds = draw_model(Dice(f"{op} {seed}"), op)
+        whole, runs = with_every_tensor_as_output(model), []
+        for feed in feeds if model.graph.node else ():
+            with contextlib.suppress(RefusedError):
+                runs.append(run(whole, feed))
+        if runs:
+            with tempfile.TemporaryDirectory() as scratch:
+                graph = read_onnx(saved(whole, Path(scratch)), ReadOptions()).graph
+            for name, value in (item for values in runs for item in values.items()):
+                _check_sizes({"op": op, "seed": seed, "shape": graph.tensors[name].shape}, value, None)
+            if not (count := count - 1):
+                return True
+    return False
+
+
 def _is_defined(model, feed, want):
     """Some kernels leave their result unwritten, as a Conv of no channels does. glibc can fill new memory to show it."""
     if platform.libc_ver()[0] != "glibc":
@@ -127,5 +148,6 @@ def _is_defined(model, feed, want):
 def _check_sizes(tensor, value, shape):
     shape = value.shape if isinstance(value, np.ndarray) else shape
     if shape is not None and tensor.get("shape") is not None:
+        assert len(tensor["shape"]) == len(shape), (tensor, shape)
         sizes = zip(tensor["shape"], shape, strict=True)
         assert all(size == real or not isinstance(size, int) for size, real in sizes), (tensor, shape)

@@ -52,7 +52,7 @@ def _to_input(name: str) -> Adapter:
 
 
 def _positive_axes(draft: DraftNode) -> None:
-    if (axis := draft.get("axis", 0)) < 0 and draft.node.op_type != "OneHot":
+    if (axis := draft.get("axis", 0)) < 0:
         draft.set("axis", axis + len(draft.shape()))
     axes = draft.get("axes", [])
     if min(axes, default=0) < 0:
@@ -68,6 +68,11 @@ def _gather_down(draft: DraftNode) -> None:
         if not isinstance(size, int):
             raise ObstacleError("it has no negative indices")
         draft.put(1, indexes % size, draft.fact(1).dtype)
+
+
+def _no_negative_indices(draft: DraftNode) -> None:
+    indices = draft.fact(0).numbers
+    require(indices is not None and (indices >= 0).all(), "opset 11 changed what a negative index means")
 
 
 def _softmax(default_axis: int) -> Adapter:
@@ -288,6 +293,7 @@ _BOTH_WAYS: dict[tuple[str, int], Adapter] = {
     ("AveragePool", 19): _gapless_windows,
     ("BatchNormalization", 14): _inference_only,
     ("ConvTranspose", 11): _explicit_padding,
+    ("OneHot", 11): _no_negative_indices,
     ("Scan", 9): _refused("opset 9 took its batch axis away"),
     ("GroupNormalization", 21): _refused("opset 21 changed the meaning of its scale"),
 }

@@ -23,7 +23,7 @@ class _Trial(NamedTuple):
 
 
 # The original may refuse some of these: it alone knows what its integers mean.
-_TRIALS = (_Trial(7, (1, 2)), _Trial(6, (-2, -1, 1, 2)), _Trial(2, (0, 1)), _Trial(1, (-1, 0)))
+_TRIALS = (_Trial(7, (1, 2)), _Trial(6, (-2, -1, 1, 2)), _Trial(2, (0, 1)), _Trial(1, (-1, 0)), _Trial(0, (0,)))
 
 
 class ConversionCheck:

@@ -16,6 +16,7 @@ from partita.modelgraph.onnx_model.shapes.facts import Array, Fact, Operands, to
 
 MAX_TRIED_ELEMENTS = 1 << 22
 """A node whose operands and results have more is not run on made-up values."""
+CRASH_ON_EMPTY = ("GRU", "LSTM")
 _PERIOD = 1009
 _Type: TypeAlias = tuple[int, bytes | None]
 
@@ -39,8 +40,8 @@ class LoneNode:
     def run(self, values: Sequence[Array | None]) -> list[Any]:
         """Its results by position, with None for those left out. Raises RunError."""
         assert not isinstance(self._runner, str)
-        if self._node.op_type in ("Div", "Mod") and _traps(*values):
-            raise RunError("It divides by zero.")
+        if _ends_the_process(self._node.op_type, values):
+            raise RunError("onnxruntime would crash on these operands.")
         results = iter(self._runner({f"in{n}": value for n, value in enumerate(values) if value is not None}))
         return [next(results) if name else None for name in self._node.output]
 
@@ -68,12 +69,12 @@ def _runner(
         return str(error)
 
 
-def _traps(*values: Array | None) -> bool:
-    """On some processors these integer divisions end the process."""
-    left, right = values
-    if left is None or right is None or right.dtype.kind not in "iu":
-        return False
-    return not right.all() or bool((right == -1).any() and (left == np.iinfo(right.dtype).min).any())
+def _ends_the_process(op: str, values: Sequence[Array | None]) -> bool:
+    given = [value for value in values if value is not None]
+    if op in ("Div", "Mod") and given[-1].dtype.kind in "iu":
+        left, right = given
+        return not right.all() or bool((right == -1).any() and (left == np.iinfo(right.dtype).min).any())
+    return op in CRASH_ON_EMPTY and not all(value.size for value in given)
 
 
 def is_random(node: NodeProto, operands: Operands) -> bool:

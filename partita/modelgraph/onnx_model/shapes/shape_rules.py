@@ -153,10 +153,15 @@ def _slice(call: Call) -> list[Size]:
 
 
 def _concat(call: Call) -> list[Size]:
+    """onnxruntime ignores the other sizes of an empty operand, such as a cache before the first token."""
     shapes = [fact.shape for fact in call.operands if fact and fact.shape is not None]
-    sizes = [
-        next((size for size in column if isinstance(size, int)), column[0]) for column in zip(*shapes, strict=True)
-    ]
+    filled = [shape for shape in shapes if all(at_least(size, 1) for size in shape)]
+    if filled:
+        sizes = list(filled[0])
+    elif len(shapes) == len(call.operands):
+        sizes = [reduce(lambda a, b: a if a == b else namesake(a, b), column) for column in zip(*shapes, strict=True)]
+    else:
+        sizes = [None] * len(shapes[0])
     axis = call.step.attribute("axis", 1)
     length: Size = 0 if len(shapes) == len(call.operands) else None
     for shape in shapes:

@@ -1,0 +1,21 @@
+"""Random models from the operators' schemas. `python -m benchmarks.differential --show SEED` prints one."""
+
+import pytest
+
+from partita.modelgraph.onnx_model.shapes.shape_rules import RULED
+from partita.modelgraph.onnx_model.shapes.tested_operators import TESTED
+from tests.support.differential.trials import check, check_sizes_of, draw_trial
+
+pytestmark = pytest.mark.slow
+
+
+def test_random_models_devices_and_flags():
+    trials = {seed: trial for seed in range(150) if (trial := draw_trial(seed))}
+    assert len(trials) > 130
+    for seed, trial in trials.items():
+        print("seed", seed)
+        check(trial)
+
+
+def test_each_operator_whose_sizes_are_believed_has_onnxruntimes():
+    assert [op for op in sorted(TESTED | RULED) if not check_sizes_of(op, 2)] == []

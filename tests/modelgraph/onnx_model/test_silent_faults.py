@@ -1,0 +1,127 @@
+"""Small models on which a bundle once gave another result than the whole model, with no error."""
+
+import numpy as np
+import pytest
+
+from tests.support.onnx_models import CPU, cut, floats, model_from, npu, refusal
+from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
+
+
+def old_npu(opset):
+    return {"name": "npu", "ops": "*", "opset": opset}
+
+
+@pytest.mark.parametrize(
+    ("node", "size"),
+    [
+        ('Einsum <equation = "bj,bj->b"> (a, b)', 3),
+        ('Einsum <equation = "...j,...j"> (a, b)', 3),
+        ("PRelu(a, b)", 12),
+    ],
+)
+@pytest.mark.parametrize("flags", [("--shape", "b=3x4"), ("--dim", "n=1")])
+def test_a_size_that_onnx_infers_wrongly_is_not_folded(tmp_path, node, size, flags):
+    model = model_from(f"g (float[n,4] a, float[m,4] b) => (int64 y) {{ t = {node}  s = Size(t)  y = Abs(s) }}")
+    feed = {"a": floats(1, 4), "b": floats(3, 4)}
+    cut(tmp_path, model, npu("Einsum", "PRelu"), feed, "--dim", "n=1", *flags, want={"y": np.array(size)})
+
+
+def test_an_operator_without_a_tested_rule_is_run_for_its_sizes(tmp_path):
+    text = "g (float[n,1,2,2] x) => (int64[4] y) { t = MaxUnpool <kernel_shape = [2, 2]> (x, i)  y = Shape(t) }"
+    model, feed = model_from(text, i=np.zeros((1, 1, 2, 2), np.int64)), {"x": floats(1, 1, 2, 2)}
+    assert cut(tmp_path, model, [CPU], feed, "--dim", "n=1").ops_on("cpu") == []
+
+
+@pytest.mark.parametrize("op", ["Squeeze", "Unsqueeze"])
+def test_a_negative_axis_that_onnx_skips_in_an_old_opset(tmp_path, op):
+    model = model_from(f"g (float[n,1] x) => (y) {{ t = {op} <axes = [-1]> (x)  y = Shape(t) }}", opset=10)
+    cut(tmp_path, model, npu(op), {"x": floats(3, 1)}, "--dim", "n=3")
+
+
+def test_a_computed_zero_in_a_reshape_copies_the_operands_size(tmp_path):
+    text = """g (float[2,3] x, float[n,3] like, float[k] unused) => (int64[2] y) {
+        s = Shape(like)  r = Reshape(x, s)  t = Shape(r)  y = Sub(t, s) }"""
+    feed = {"x": floats(2, 3), "like": floats(0, 3), "unused": floats(1)}
+    cut(tmp_path, model_from(text), npu("Reshape"), feed, "--dim", "k=1", want={"y": np.array([2, 0])})
+
+
+def test_an_empty_operand_does_not_size_a_concat(tmp_path):
+    text = """g (float[2,p] past, float[b,s] new, float[k] unused) => (int64 y) {
+        t = Concat <axis = 1> (past, new)  shape = Shape(t)  y = Gather(shape, zero) }"""
+    feed = {"past": floats(2, 0), "new": floats(3, 4), "unused": floats(1)}
+    cut(tmp_path, model_from(text, zero=0), npu("Concat"), feed, "--dim", "k=1", want={"y": np.array(3)})
+
+
+IDS_AND_MASK = "g (int64[batch,seq] ids, int64[batch,seq] mask)"
+TWO_AND_SEVEN = {"ids": np.ones((1, 2), np.int64), "mask": np.ones((1, 7), np.int64)}
+
+
+def test_two_inputs_that_share_a_name_need_not_share_its_size(tmp_path):
+    text = f"""{IDS_AND_MASK} => (int64[1] y) {{
+        a = Shape <start = 1> (mask)  b = Shape <start = 1> (ids)  past = Sub(a, b)  y = Abs(past) }}"""
+    cut(tmp_path, model_from(text), npu("Abs"), TWO_AND_SEVEN, "--dim", "batch=1", want={"y": np.array([5])})
+
+
+def test_a_piece_gives_one_name_to_one_size(tmp_path):
+    text = f"""{IDS_AND_MASK} => (y, z) {{
+        a = Neg(ids)  b = Neg(mask)  c = Abs(a)  d = Abs(b)  y = ReduceSum(c)  z = ReduceSum(d) }}"""
+    result = cut(tmp_path, model_from(text), npu("Abs"), TWO_AND_SEVEN)
+    inputs = result.piece(result.on("npu")[0]).graph.input
+    assert [[dim.dim_param for dim in value.type.tensor_type.shape.dim] for value in inputs] == [
+        ["batch", "seq"],
+        ["", ""],
+    ]
+
+
+def test_sizes_of_one_name_broadcast_to_a_size_of_that_name(tmp_path):
+    model = model_from(f"{IDS_AND_MASK} => (y) {{ a = Add(ids, mask)  y = Abs(a) }}")
+    result = cut(tmp_path, model, npu("Abs"), TWO_AND_SEVEN | {"ids": np.ones((1, 1), np.int64)})
+    assert result.tensors("output")["y"]["shape"] == ["batch", "seq"]
+
+
+def test_a_constant_is_computed_as_onnxruntime_computes_it(tmp_path):
+    model = model_from("g (int32[n] x) => (int32[n] y) { s = ReduceSum(w)  y = Add(x, s) }", w=np.full(3, 2**30, "i4"))
+    result = cut(tmp_path, model, npu("Add"), {"x": np.zeros(1, np.int32)}, "--shape", "x=1")
+    assert result.layout == [("npu", ["Add"])]
+
+
+def test_a_constant_division_that_would_end_the_process_is_left_alone(tmp_path):
+    model = model_from("g (int64[n] x) => (y) { q = Div(a, b)  y = Add(x, q) }", a=[-(2**63)], b=[-1])
+    assert "Div" in cut(tmp_path, model, [CPU], None, "--shape", "x=1").ops_on("cpu")
+
+
+@pytest.mark.parametrize(
+    ("text", "opsets", "feed", "reason"),
+    [
+        ("g (float[n] x) => (y, mask) { y, mask = Dropout(x) }", (13, 11), floats(4), "result would differ"),
+        ("g (double[n] x) => (y) { y = Clip(x) }", (13, 11), floats(4).astype(float), "no kernel"),
+        ("g (int64[n] x) => (y) { y = OneHot(x, depth, values) }", (11, 9), np.array([1, -1]), "negative index"),
+        ("g (int64[n] x) => (y) { y = OneHot(x, depth, values) }", (9, 11), np.array([1, -1]), "negative index"),
+    ],
+)
+def test_a_conversion_that_changes_a_node_falls_back(tmp_path, text, opsets, feed, reason):
+    model = model_from(text, opset=opsets[0], depth=3, values=np.array([0, 1], np.float32))
+    cut(tmp_path, model, [old_npu(opsets[1]), CPU], {"x": feed})
+    (tmp_path / "alone").mkdir()
+    assert reason in refusal(tmp_path / "alone", model, devices=[old_npu(opsets[1])], status=3)
+
+
+@pytest.mark.parametrize("row", ["float[?,?]", "float[]"])
+@pytest.mark.parametrize(("trips", "going"), [(0, True), (2, False)])
+def test_a_loop_of_no_trips(tmp_path, row, trips, going):
+    text = f"""g (float[n,3] x) => (int64[?] y) {{
+        a = Neg(x)
+        rows = Loop <body = b (int64 i, bool c) => (bool d, {row} r) {{ d = Identity(c)  r = Abs(a) }}> (trips, going)
+        y = Shape(rows) }}"""
+    model = model_from(text, trips=trips, going=going)
+    cut(tmp_path, model, npu("Neg"), {"x": floats(2, 3)}, "--shape", "x=2x3")
+
+
+@pytest.mark.parametrize("declared", ["n,2,3", "n,m,3", "n,m,k"])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_the_flatten_rewrite_with_no_rows(tmp_path, declared, axis):
+    text = f"g (float[{declared}] x) => (float[?,?] y) {{ a = Relu(x)  f = Flatten <axis = {axis}> (a)  y = Relu(f) }}"
+    result = cut(tmp_path, model_from(text), npu("Relu", "Reshape"), {"x": floats(2, 2, 3)}, "--rewrite")
+    feed = {"x": floats(0, 2, 3)}
+    assert_same(run_bundle(result.bundle, feed), run_whole(result.model, feed))
+    assert declared != "n,2,3" or not result.on("cpu")
