@@ -14,6 +14,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
 import onnx
@@ -24,28 +25,42 @@ from tests.support.differential.trials import check, draw_trial
 _MOST_SECONDS = 60
 
 
-def work(seeds: list[int], log: Path) -> None:
-    """Each seed's last line holds. The earlier ones say where it was, should onnxruntime end the process."""
+def work(seeds: list[int], log: Path, seed_now: Synchronized, is_checking: Synchronized) -> None:
+    """In a process of its own, since onnxruntime aborts on some of what is drawn."""
     onnxruntime.set_default_logger_severity(4)
-    with log.open("a", buffering=1) as file:
+    for seed in seeds:
+        signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+        seed_now.value, is_checking.value = seed, False
+        trial = draw_trial(seed)
+        is_checking.value = True
+        try:
+            if trial and check(trial):
+                note(log, seed, "same", ops=trial.ops, feeds=len(trial.runs))
+            else:
+                note(log, seed, "not valid")
+        except Exception as error:
+            note(log, seed, "failed", error=" ".join(f"{type(error).__name__}: {error}".split())[:300])
 
-        def note(**fields: object) -> None:
-            print(json.dumps({"seed": seed, **fields}), file=file)
 
-        for seed in seeds:
-            signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
-            note(outcome="not valid")
-            if trial := draw_trial(seed):
-                note(outcome="failed", error="The process ended.")
-                try:
-                    check(trial)
-                    note(outcome="same", ops=trial.ops, feeds=len(trial.runs))
-                except Exception as error:
-                    note(outcome="failed", error=" ".join(f"{type(error).__name__}: {error}".split())[:300])
+def note(log: Path, seed: int, outcome: str, **fields: object) -> None:
+    with log.open("a") as file:
+        print(json.dumps({"seed": seed, "outcome": outcome, **fields}), file=file)
 
 
 def read(log: Path) -> dict[int, dict]:
     return {entry["seed"]: entry for entry in map(json.loads, log.read_text().splitlines())} if log.exists() else {}
+
+
+def run_all(seeds: range, log: Path) -> list[dict]:
+    seed_now, is_checking = multiprocessing.Value("q"), multiprocessing.Value("b")
+    while left := sorted(set(seeds) - read(log).keys()):
+        worker = multiprocessing.Process(target=work, args=(left, log, seed_now, is_checking))
+        worker.start()
+        worker.join()
+        if worker.exitcode:
+            is_fault = is_checking.value or worker.exitcode > 0
+            note(log, seed_now.value, "failed" if is_fault else "not valid", error=f"exit status {worker.exitcode}")
+    return [entry for seed, entry in sorted(read(log).items()) if seed in seeds]
 
 
 def show(seed: int) -> None:
@@ -69,20 +84,13 @@ def main() -> int:
         return 0
     seeds = range(*map(int, arguments.seeds.split(":")))
     with tempfile.TemporaryDirectory() as scratch:
-        log = arguments.log or Path(scratch, "log")
-        while (done := read(log)) is not None and (left := [seed for seed in seeds if seed not in done]):
-            worker = multiprocessing.Process(target=work, args=(left, log))
-            worker.start()
-            worker.join()
-            if worker.exitcode > 0:
-                return worker.exitcode
-    entries = [done[seed] for seed in seeds]
+        entries = run_all(seeds, arguments.log or Path(scratch, "log"))
     for entry in entries:
         if entry["outcome"] == "failed":
             print(f"seed {entry['seed']}: {entry['error']}")
     outcomes, ops = Counter(e["outcome"] for e in entries), Counter(op for e in entries for op in e.get("ops", ()))
     print(f"{outcomes['same']:,} models gave the same results, on {sum(e.get('feeds', 0) for e in entries):,} feeds.")
-    print(f"{outcomes['failed']:,} failed. onnxruntime itself didn't run {outcomes['not valid']:,} more.")
+    print(f"{outcomes['failed']:,} failed. {outcomes['not valid']:,} more were not valid.")
     print(f"{len(ops)} operator types. The rarest: {ops.most_common()[:-9:-1]}")
     return 1 if outcomes["failed"] else 0
 

@@ -117,6 +117,15 @@ def test_a_loop_of_no_trips(tmp_path, row, trips, going):
     cut(tmp_path, model, npu("Neg"), {"x": floats(2, 3)}, "--shape", "x=2x3")
 
 
+@pytest.mark.parametrize(("opset", "devices"), [(10, npu("If", "Neg")), (13, [old_npu(10), CPU])])
+def test_branches_of_two_shapes_before_opset_11(tmp_path, opset, devices):
+    text = """g (float[n] a, float[m] b, bool c) => (float[?] y) {
+        y = If <then_branch = t () => (float[?] r) { r = Neg(a) },
+                else_branch = e () => (float[?] r) { r = Neg(b) }> (c) }"""
+    feed = {"a": floats(2), "b": floats(3), "c": np.array(True)}
+    cut(tmp_path, model_from(text, opset=opset), devices, feed, "--dim", "n=2", "--dim", "m=3")
+
+
 @pytest.mark.parametrize("declared", ["n,2,3", "n,m,3", "n,m,k"])
 @pytest.mark.parametrize("axis", [1, 2])
 def test_the_flatten_rewrite_with_no_rows(tmp_path, declared, axis):

@@ -105,7 +105,9 @@ class Graph:
         feed = {name: self.values[name] for name in _reads([node]) if name in self.values}
         if any(not _arrays(value) for value in feed.values()):
             raise RefusedError("no type")
-        if op in CRASH_ON_EMPTY and not all(value.size for value in feed.values()):
+        # onnxruntime aborts on these.
+        filled = inputs if op in CRASH_ON_EMPTY else inputs[-1:] if op == "Resize" else []
+        if not all(feed[name].size for name in filled if name):
             raise RefusedError("empty")
         ends = [helper.make_empty_tensor_value_info(name) for name in names]
         graph = helper.make_graph([node], "node", [_declared(*item) for item in feed.items()], ends)
@@ -287,6 +289,8 @@ class Graph:
             raise RefusedError("no row")
         body, names = self._body([value, np.array(self.values[rows].take(0, axis), self.values[rows].dtype)])
         ends = [body._result(value.dtype, value.shape), body._result()]
+        if not all(self.values[name].size for name in (rows, *ends)):
+            raise RefusedError("onnxruntime would divide by zero")
         axes = {"scan_input_axes": [axis], "scan_output_axes": [self.dice.choice((0, 0, 1, -1))]}
         self.add("Scan", [state, rows], 2, body=body._proto(names, ends), num_scan_inputs=1, **axes)
 

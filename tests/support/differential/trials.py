@@ -1,6 +1,7 @@
 """One trial: a random model, cut under random devices and flags, against onnxruntime on the whole model."""
 
 import contextlib
+import copy
 import ctypes
 import json
 import platform
@@ -9,9 +10,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from onnx import shape_inference
 
 from partita.api.options import Options
 from partita.api.request import PartitionRequest, partition_into
+from partita.basics.errors import InputError
 from partita.devices.devices_file import devices_from
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
@@ -38,10 +41,10 @@ class Trial:
         return sorted({node.op_type for node in nested(self.model.graph.node)})
 
 
-def draw_trial(seed):
+def draw_trial(seed, op=None):
     """None if onnxruntime doesn't run the whole model, though it ran each node."""
     dice = Dice(seed)
-    model, feeds = draw_model(dice)
+    model, feeds = draw_model(dice, op)
     options, fixed = _options(dice, model, feeds[0])
     runs = []
     for feed in feeds:
@@ -93,12 +96,18 @@ def _device(dice, number, trial):
 
 
 def check(trial):
-    """Raises an error if Partita refuses the model, a piece fails, or a result or a size in the plan is wrong."""
+    """Whether the model is valid. Raises an error if Partita refuses it, a piece fails, or a result or size is wrong."""
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch, "bundle")
         bundle.mkdir()
         devices = devices_from({"devices": trial.devices})
-        partition_into(PartitionRequest(saved(trial.model, Path(scratch)), devices, Options(**trial.options)), bundle)
+        request = PartitionRequest(saved(trial.model, Path(scratch)), devices, Options(**trial.options))
+        try:
+            partition_into(request, bundle)
+        except InputError:
+            if _breaks_the_standard(trial):
+                return False
+            raise
         planned = json.loads((bundle / "plan.json").read_text())["tensors"]
         sessions = {}
         for feed, want in trial.runs:
@@ -110,6 +119,20 @@ def check(trial):
                     raise
             for tensor in planned:
                 _check_sizes(tensor, want.get(tensor["name"]), want.get(f"{tensor['name']}_Shape"))
+    return True
+
+
+def _breaks_the_standard(trial):
+    """At the sizes of its first feed, by ONNX's own checker. Then Partita is right to refuse those sizes."""
+    model = copy.deepcopy(trial.model)
+    for value in model.graph.input:
+        for dim, size in zip(value.type.tensor_type.shape.dim, trial.runs[0][0][value.name].shape, strict=True):
+            dim.dim_value = size
+    try:
+        shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
+    except shape_inference.InferenceError:
+        return True
+    return False
 
 
 def check_sizes_of(op, count, first_seed=0):

@@ -20,6 +20,7 @@ from partita.modelgraph.onnx_model.program import (
     read_step,
     tensor_names,
 )
+from partita.modelgraph.onnx_model.shapes.body_inference import BRANCHES_MAY_DIFFER, branches_differ
 from partita.modelgraph.onnx_model.shapes.facts import to_type
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 
@@ -88,6 +89,8 @@ class Converter:
             if not is_changed and not step.bodies:
                 self._check.require_same(step.proto, scope.facts, None)
                 return step.proto
+            if step.op == "If" and target < BRANCHES_MAY_DIFFER <= self._source:
+                require(not branches_differ(scope.inner[step]), "its branches would have to give one shape")
             draft = DraftNode(step.proto, scope.facts, self._names)
             if is_changed:
                 convert(draft, self._source, target, bool(step.bodies))

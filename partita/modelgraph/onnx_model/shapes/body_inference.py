@@ -1,5 +1,7 @@
 """Inference through control-flow bodies and model-local functions."""
 
+from collections.abc import Sequence
+
 from onnx import TensorProto
 
 from partita.basics.errors import InputError, quoted
@@ -10,6 +12,8 @@ from partita.modelgraph.onnx_model.shapes.symbolic import Size
 
 _MAX_DEPTH = 100
 _LOOP_ROUNDS = 3
+BRANCHES_MAY_DIFFER = 11
+"""The first opset in which the branches of an If may give different shapes."""
 
 
 def infer(inference: BodyRunner, step: Step, scope: Scope) -> list[Fact] | None:
@@ -44,9 +48,15 @@ def chosen_branch(condition: Fact) -> str | None:
     return "then_branch" if condition.numbers.item() else "else_branch"
 
 
+def branches_differ(branches: Sequence[Scope]) -> bool:
+    return len({tuple(fact.shape for fact in branch.outputs) for branch in branches}) > 1
+
+
 def _if(inference: BodyRunner, step: Step, scope: Scope, condition: Fact) -> list[Fact]:
     branches = {name: inference.run_inner(body, (), scope) for name, body in step.bodies.items()}
     scope.inner[step] = list(branches.values())
+    if scope.opsets.get("", 0) < BRANCHES_MAY_DIFFER and branches_differ(scope.inner[step]):
+        scope.irregular.add(step.name)
     merged = [common(*pair) for pair in zip(*(branch.outputs for branch in branches.values()), strict=False)]
     chosen = branches.get(chosen_branch(condition) or "")
     if chosen is None:

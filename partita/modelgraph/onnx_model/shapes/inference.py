@@ -167,7 +167,7 @@ def _rank_varies(step: Step, position: int, operands: Sequence[Fact | None], sco
     if squeezes_every_one(step, operands) or not scope.any_rank.isdisjoint(step.reads):
         return True
     if step.op != "If":
-        return False
+        return step.op == "Loop" and step.name in scope.irregular
     ends = [(inner, name) for inner in scope.inner.get(step, ()) for name in inner.body.outputs[position:][:1]]
     ranks = {len(shape) for inner, name in ends if (shape := inner.facts[name].shape) is not None}
     return len(ranks) > 1 or any(name in inner.any_rank for inner, name in ends)

@@ -16,7 +16,7 @@ from partita.modelgraph.onnx_model.shapes.facts import Array, Fact, Operands, to
 
 MAX_TRIED_ELEMENTS = 1 << 22
 """A node whose operands and results have more is not run on made-up values."""
-CRASH_ON_EMPTY = ("GRU", "LSTM")
+CRASH_ON_EMPTY = ("Einsum", "GRU", "LSTM", "STFT")
 _PERIOD = 1009
 _Type: TypeAlias = tuple[int, bytes | None]
 
@@ -74,7 +74,8 @@ def _ends_the_process(op: str, values: Sequence[Array | None]) -> bool:
     if op in ("Div", "Mod") and given[-1].dtype.kind in "iu":
         left, right = given
         return not right.all() or bool((right == -1).any() and (left == np.iinfo(right.dtype).min).any())
-    return op in CRASH_ON_EMPTY and not all(value.size for value in given)
+    must_be_filled = given if op in CRASH_ON_EMPTY else given[1:][-1:] if op in ("Resize", "Upsample") else []
+    return not all(value.size for value in must_be_filled)
 
 
 def is_random(node: NodeProto, operands: Operands) -> bool:
