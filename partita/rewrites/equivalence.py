@@ -13,7 +13,7 @@ from partita.modelgraph.graph import Tensor
 from partita.modelgraph.onnx_model.agreement import agree
 from partita.modelgraph.onnx_model.dtypes import CODES, FLOATS
 from partita.modelgraph.onnx_model.node_runner import loaded
-from partita.modelgraph.onnx_model.shapes.lone_node import CRASH_ON_EMPTY
+from partita.modelgraph.onnx_model.shapes.lone_node import TRIED_EMPTY
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.rule_types import NotCoveredError
 
@@ -100,9 +100,8 @@ def _feeds(excerpt: Excerpt, names: list[str], random: np.random.Generator) -> I
     yield first, False
     is_modest = sum(t.bytes for t in tensors) <= MAX_BYTES // 64
     yield feed((lambda t: t.assumed_shape or ()) if is_modest else _free_shape, 0.5, 1), False
-    # Reshape reads a size of 0 in a way of its own. A function might hold any operator.
     open_axes = {axis for t in tensors for axis, size in enumerate(t.shape or ()) if not isinstance(size, int)}
-    for axis in sorted(open_axes) if op not in CRASH_ON_EMPTY and ":" not in op else ():
+    for axis in sorted(open_axes) if op in TRIED_EMPTY else ():
         yield feed(partial(_free_shape, empty_axis=axis), 3.0, 2), False
     data = first.get("in0")
     if op in _ELEMENTWISE and data is not None and data.dtype.kind == "f" and data.size > 0:

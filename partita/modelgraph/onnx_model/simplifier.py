@@ -40,6 +40,20 @@ def simplify(inference: Inference, inputs: Mapping[str, Fact], fold: bool) -> tu
 
     Without `fold`, only what rewrites made is folded, and what hides a weight or a quantized unit from the devices.
     """
+    program, scope = _simplified(inference, inputs, fold, set())
+    if not fold or not scope.failures:
+        return program, scope
+    # onnxruntime loads a node that ONNX's inference refuses only while that can't see its operands.
+    hidden: set[str] = set()
+    for step in reversed(inference.program.main.steps):
+        if step.name in scope.failures or not hidden.isdisjoint(step.outputs):
+            hidden.update(step.reads)
+    return _simplified(inference, inputs, fold, hidden)
+
+
+def _simplified(
+    inference: Inference, inputs: Mapping[str, Fact], fold: bool, hidden: set[str]
+) -> tuple[Program, Scope]:
     program = inference.program
     main = program.main
     constants, removed, kept = dict(main.constants), dict[str, str](), []
@@ -59,7 +73,7 @@ def simplify(inference: Inference, inputs: Mapping[str, Fact], fold: bool) -> tu
             continue
         if step.op in QUANTIZE:
             quantized.update(step.outputs)
-        foldable = fold or bool(step.origins)
+        foldable = (fold and hidden.isdisjoint(step.outputs)) or bool(step.origins)
         if foldable and (branch := _decided_branch(step, scope)):
             inliner = inliner or _Inliner(program)
             steps, own_constants = inliner.inline(step, branch)

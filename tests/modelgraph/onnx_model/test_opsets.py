@@ -72,8 +72,8 @@ def test_an_older_model_is_converted_up(tmp_path, opset, nodes):
         ),
         (
             {"opset": 18},
-            "y = AveragePool <kernel_shape = [5, 5], strides = [2, 2], count_include_pad = 1> (x)",
-            "window larger",
+            "y = AveragePool <kernel_shape = [6, 6], strides = [2, 2], pads = [0, 0, 1, 1], count_include_pad = 1> (x)",
+            "result would differ",
         ),
         ({"opset": 999}, "y = Relu(x)", "doesn't know that opset"),
         ({"max_ir_version": 8}, "y = Cast <to = 17> (x)", "float8_e4m3fn needs IR version 9"),
@@ -88,6 +88,12 @@ def test_no_node_is_converted_to_a_version_that_onnxruntime_cannot_run(tmp_path)
     text = "g (float[1,5,4,4] x) => (float[1,5,1,1] y) { a = Relu(x)  y = RoiAlign(a, boxes, batch) }"
     model = model_from(text, boxes=np.array([[0, 0, 2, 2]], np.float32), batch=[0])
     assert "Relu" in cut(tmp_path, model, [device(opset=22), CPU], X).ops_on("npu")
+
+
+def test_an_unpadded_average_pool_is_converted_down_for_any_size(tmp_path):
+    pool = "AveragePool <kernel_shape = [2, 2], strides = [2, 2], count_include_pad = 1>"
+    model = model_from(f"g (float[1,5,h,w] x) => (float[1,5,?,?] y) {{ y = {pool} (x) }}", opset=19)
+    assert not cut(tmp_path, model, [device(opset=13), CPU], {"x": floats(1, 5, 1, 4)}).on("cpu")
 
 
 def test_bodies_are_converted_too(tmp_path):

@@ -52,6 +52,15 @@ def test_an_empty_operand_does_not_size_a_concat(tmp_path):
     cut(tmp_path, model_from(text, zero=0), npu("Concat"), feed, "--dim", "k=1", want={"y": np.array(3)})
 
 
+def test_folding_does_not_show_onnx_a_node_that_it_would_refuse(tmp_path):
+    text = """g (float[n,2,1] x, float k) => (y) {
+        either = If <then_branch = t () => (float[?,?] r) { r = Neg(w) },
+                     else_branch = e () => (float[?,?,?] r) { r = Neg(x) }> (yes)
+        y = Einsum <equation = "...,...->..."> (either, k) }"""
+    feed = {"x": floats(3, 2, 1), "k": np.array(2, np.float32)}
+    cut(tmp_path, model_from(text, w=floats(3, 2), yes=True), npu("Einsum"), feed, "--dim", "n=3")
+
+
 IDS_AND_MASK = "g (int64[batch,seq] ids, int64[batch,seq] mask)"
 TWO_AND_SEVEN = {"ids": np.ones((1, 2), np.int64), "mask": np.ones((1, 7), np.int64)}
 

@@ -96,7 +96,7 @@ def _device(dice, number, trial):
 
 
 def check(trial):
-    """Whether the model is valid. Raises an error if Partita refuses it, a piece fails, or a result or size is wrong."""
+    """Whether the model is valid. Raises if Partita refuses it, a piece fails, or a result or a size is wrong."""
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch, "bundle")
         bundle.mkdir()
@@ -154,7 +154,7 @@ def check_sizes_of(op, count, first_seed=0):
 
 
 def _is_defined(model, feed, want):
-    """Some kernels leave their result unwritten, as a Conv of no channels does. glibc can fill new memory to show it."""
+    """Some kernels leave their result unwritten, as a Conv of no channels does. glibc fills new memory to show it."""
     if platform.libc_ver()[0] != "glibc":
         return True
     try:

@@ -258,12 +258,13 @@ def _gapless_windows(draft: DraftNode) -> None:
     windows = zip(draft.get("kernel_shape", []), draft.get("strides", []), strict=False)
     is_same = "SAME" not in draft.get("auto_pad", "") or all(size >= stride for size, stride in windows)
     require(is_same, "opset 19 changed how it pads")
-    kernel, pads = draft.get("kernel_shape", []), draft.get("pads", [])
-    counts_pads = draft.get("count_include_pad") and "SAME" not in draft.get("auto_pad", "")
-    sizes = (draft.fact(0).shape or ())[2:] if counts_pads else ()
-    for axis, (size, window) in enumerate(zip(sizes, kernel, strict=False)):
-        fits = not isinstance(size, int) or size + sum(pads[axis :: len(kernel)]) >= window
-        require(fits, "opset 19 changed what a window larger than the input divides by")
+
+
+def _average_pool_down(draft: DraftNode) -> None:
+    """With no padding to count, `count_include_pad` would only change a window that is larger than the input."""
+    _gapless_windows(draft)
+    if not any(draft.get("pads", [])) and "SAME" not in draft.get("auto_pad", ""):
+        draft.pop("count_include_pad")
 
 
 def _inference_only(draft: DraftNode) -> None:
@@ -290,7 +291,6 @@ def _each(ops: tuple[str, ...], version: int, adapter: Adapter) -> dict[tuple[st
 
 _BOTH_WAYS: dict[tuple[str, int], Adapter] = {
     **_each(("Cast", "CastLike"), 24, _no_float8),
-    ("AveragePool", 19): _gapless_windows,
     ("BatchNormalization", 14): _inference_only,
     ("ConvTranspose", 11): _explicit_padding,
     ("OneHot", 11): _no_negative_indices,
@@ -307,6 +307,7 @@ DOWN: dict[tuple[str, int], Adapter] = {
     **_each(("QuantizeLinear", "DequantizeLinear"), 13, _per_tensor),
     **_each(_REDUCTIONS, 18, _to_attribute("axes")),
     **_each(("ScatterElements", "ScatterND"), 18, _without("reduction", "max", "min")),
+    ("AveragePool", 19): _average_pool_down,
     ("Clip", 11): _clip_down,
     ("DFT", 20): _dft_down,
     ("Dropout", 12): _dropout_down,
@@ -334,6 +335,7 @@ UP: dict[tuple[str, int], Adapter] = {
     **_each(_SOFTMAXES, 13, _softmax(1)),
     **_each(("ReduceSum", "Squeeze", "Unsqueeze"), 13, _to_input("axes")),
     **_each(_REDUCTIONS, 18, _to_input("axes")),
+    ("AveragePool", 19): _gapless_windows,
     ("Clip", 11): _clip_up,
     ("Pad", 11): _pad_up,
     ("Resize", 11): _resize_modes_up,

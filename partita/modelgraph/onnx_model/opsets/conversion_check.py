@@ -12,7 +12,7 @@ from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.node_runner import RunError
 from partita.modelgraph.onnx_model.opsets.draft_node import DraftNode, ObstacleError, require
 from partita.modelgraph.onnx_model.shapes.facts import Array, Fact, Operands
-from partita.modelgraph.onnx_model.shapes.lone_node import MAX_TRIED_ELEMENTS, LoneNode, is_random, made_up
+from partita.modelgraph.onnx_model.shapes.lone_node import MAX_TRIED_ELEMENTS, TRIED_EMPTY, LoneNode, is_random, made_up
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
 
 
@@ -23,7 +23,8 @@ class _Trial(NamedTuple):
 
 
 # The original may refuse some of these: it alone knows what its integers mean.
-_TRIALS = (_Trial(7, (1, 2)), _Trial(6, (-2, -1, 1, 2)), _Trial(2, (0, 1)), _Trial(1, (-1, 0)), _Trial(0, (0,)))
+_TRIALS = (_Trial(7, (1, 2)), _Trial(6, (-2, -1, 1, 2)), _Trial(2, (0, 1)), _Trial(1, (-1, 0)))
+_EMPTY = _Trial(0, (0,))
 
 
 class ConversionCheck:
@@ -94,7 +95,8 @@ def _feeds(node: NodeProto, facts: Mapping[str, Fact]) -> Iterator[dict[str, Arr
     inputs = {name: facts[name] for name in node.input if name}
     tensors = [*inputs.values(), *(facts[name] for name in node.output if name)]
     varies = any(f.numbers is None and (f.dtype not in FLOATS or f.static_shape is None) for f in inputs.values())
-    for trial in _TRIALS if varies else _TRIALS[:1]:
+    trials = (*_TRIALS, _EMPTY) if node.op_type in TRIED_EMPTY else _TRIALS
+    for trial in trials if varies else trials[:1]:
         if sum(math.prod(_shape(fact, trial.size)) for fact in tensors) <= MAX_TRIED_ELEMENTS:
             yield {name: _value(fact, trial, seed) for seed, (name, fact) in enumerate(inputs.items())}
 

@@ -16,7 +16,9 @@ from partita.modelgraph.onnx_model.shapes.facts import Array, Fact, Operands, to
 
 MAX_TRIED_ELEMENTS = 1 << 22
 """A node whose operands and results have more is not run on made-up values."""
-CRASH_ON_EMPTY = ("Einsum", "GRU", "LSTM", "STFT")
+CRASH_ON_EMPTY = ("Einsum", "GRU", "InstanceNormalization", "LSTM", "STFT")
+TRIED_EMPTY = ("Flatten", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
+"""Their forms can differ on a size of 0. No other is given an empty tensor that the model may never give it."""
 _PERIOD = 1009
 _Type: TypeAlias = tuple[int, bytes | None]
 
