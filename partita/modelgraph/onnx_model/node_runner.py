@@ -9,10 +9,6 @@ from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import cause_of, open_session, run_options
 from partita.runtime.values import Array, Caller, for_python, for_session
 
-RANDOM = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-)
-"""These give other numbers on every run. So does a Dropout in training mode."""
 IR_VERSION = 10
 
 Runner: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]

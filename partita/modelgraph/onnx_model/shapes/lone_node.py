@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from partita.modelgraph.onnx_model.dtypes import INTEGERS, NAMES
 from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_in
-from partita.modelgraph.onnx_model.node_runner import IR_VERSION, RANDOM, RunError, Runner, loaded
+from partita.modelgraph.onnx_model.node_runner import IR_VERSION, RunError, Runner, loaded
 from partita.modelgraph.onnx_model.program import domain_of
 from partita.modelgraph.onnx_model.shapes.facts import Array, Fact, Operands, to_type
 
@@ -19,6 +19,12 @@ MAX_TRIED_ELEMENTS = 1 << 22
 CRASH_ON_EMPTY = ("Einsum", "GRU", "InstanceNormalization", "LSTM", "STFT")
 TRIED_EMPTY = ("Flatten", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
 """Their forms can differ on a size of 0. No other is given an empty tensor that the model may never give it."""
+_RANDOM = frozenset(
+    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
+    | {"BiasDropout", "BitmaskBiasDropout", "BitmaskDropout", "Sampling"}
+)
+# These hold a vendor's program, which loading would look for.
+_COMPILED = ("EPContext", "Snpe")
 _PERIOD = 1009
 _Type: TypeAlias = tuple[int, bytes | None]
 
@@ -63,8 +69,8 @@ def _runner(
         if f
     )
     model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in node.output if name)
-    if any(isinstance(tensor, TensorProto) and is_stored(tensor) for tensor in tensors_in(model)):
-        return "Its attributes are in another file."
+    if node.op_type in _COMPILED or any(isinstance(t, TensorProto) and is_stored(t) for t in tensors_in(model)):
+        return "Part of it is in another file."
     try:
         return loaded(model)
     except RunError as error:
@@ -82,7 +88,7 @@ def _ends_the_process(op: str, values: Sequence[Array | None]) -> bool:
 
 def is_random(node: NodeProto, operands: Operands) -> bool:
     mode = operands[2] if node.op_type == "Dropout" and len(operands) > 2 else None
-    return node.op_type in RANDOM or (mode is not None and (mode.numbers is None or bool(mode.numbers.any())))
+    return node.op_type in _RANDOM or (mode is not None and (mode.numbers is None or bool(mode.numbers.any())))
 
 
 def made_up(dtype: int, shape: Sequence[int], integers: Sequence[int], seed: int) -> Array:

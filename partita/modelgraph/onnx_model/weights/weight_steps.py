@@ -2,15 +2,10 @@
 
 from collections.abc import Collection
 
-from partita.modelgraph.onnx_model.files.weight_store import is_stored
-from partita.modelgraph.onnx_model.node_runner import RANDOM
 from partita.modelgraph.onnx_model.program import Step
+from partita.modelgraph.onnx_model.shapes.lone_node import is_random
 from partita.modelgraph.onnx_model.shapes.runtime_inference import has_kernel
 from partita.modelgraph.onnx_model.shapes.scope import Scope
-
-_RANDOM = RANDOM | {f"com.microsoft:{op}" for op in ("BiasDropout", "BitmaskDropout", "BitmaskBiasDropout", "Sampling")}
-# These hold a vendor's program, which loading would look for.
-_COMPILED = frozenset({"com.microsoft:EPContext", "com.microsoft:Snpe"})
 
 
 def mark_weights(scope: Scope) -> set[Step]:
@@ -49,21 +44,14 @@ def _leaking(found: Collection[Step], scope: Scope) -> set[Step]:
 def _can_be_computed(step: Step, scope: Scope) -> bool:
     """Whether onnxruntime runs it on the CPU, with the same result each time."""
     results = [fact for fact in scope.results(step) if fact]
-    if step.op in _RANDOM or step.op in _COMPILED or step.name in scope.failures or _drops_at_random(step, scope):
+    if step.name in scope.failures or is_random(step.proto, scope.operands(step)):
         return False
     if not all(fact.is_typed for fact in results):
         return False
     if step in scope.inner:
         return all(_can_be_computed(each, inner) for inner in scope.inner[step] for each in inner.body.steps)
-    if step.bodies or any(is_stored(attribute.t) for attribute in step.proto.attribute):
+    if step.bodies:
         return False
     if all(fact.numbers is not None for fact in results):
         return True
     return has_kernel(step.proto, scope.facts, scope.opsets.get(step.op.rpartition(":")[0], 1))
-
-
-def _drops_at_random(step: Step, scope: Scope) -> bool:
-    if step.op != "Dropout" or not any(step.inputs[2:3]):
-        return False
-    is_training = scope.facts[step.inputs[2]].numbers
-    return is_training is None or bool(is_training.any())
