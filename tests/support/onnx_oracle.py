@@ -7,8 +7,9 @@ import onnx
 import onnxruntime as ort
 
 
-def session(model):
+def session(model, reuses_memory=True):
     options = ort.SessionOptions()
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = options.enable_mem_reuse = reuses_memory
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
@@ -16,8 +17,8 @@ def session(model):
     return ort.InferenceSession(source, options, providers=["CPUExecutionProvider"], enable_fallback=0)
 
 
-def run_whole(model, feed):
-    return _results(session(model), feed)
+def run_whole(model, feed, reuses_memory=True):
+    return _results(session(model, reuses_memory), feed)
 
 
 def _results(whole, feed):

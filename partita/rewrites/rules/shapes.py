@@ -29,7 +29,8 @@ def _flatten(s: Site) -> Value:
     shape, axis = s.shape(s.x), s.attributes["axis"]
     halves = (shape[:axis], shape[axis:])
     sizes = [int(np.prod(half)) if all(isinstance(size, int) for size in half) else None for half in halves]  # type: ignore[arg-type]
-    target = [-1, sizes[1]] if sizes[0] is None and sizes[1] else _target(sizes, int(len(halves[0]) == 1))
+    # Copying the first size won't do: beside a 0, Reshape can't work out a -1.
+    target = _target(sizes, 0)
     s.require(target, "neither size of its result is fixed")
     return s.op("Reshape", s.x, shape=target)
 

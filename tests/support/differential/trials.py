@@ -160,7 +160,7 @@ def _is_defined(model, feed, want):
     try:
         for filling in (0x3F, 0xC1):
             ctypes.CDLL(None).mallopt(_M_PERTURB, filling)
-            assert_same(run_whole(model, feed), want)
+            assert_same(run_whole(model, feed, reuses_memory=False), want)
     except AssertionError:
         return False
     finally:
