@@ -4,7 +4,7 @@ import os
 import shutil
 import stat
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from partita.bundles.bundle import ZIP_FAULTS, read_plan
 from partita.bundles.plan_file import PLAN_FILE, files_of
 
 _LOCK = ".partita.lock"
+_NEW, _OLD = "new", "old"
 # The root of an ext4 volume has a lost+found, and is empty to its user.
 _NOT_CONTENTS = (_LOCK, "lost+found")
 
@@ -27,13 +28,14 @@ def staged_bundle(out: Path) -> Iterator[Path]:
     `out` is a folder or a `.zip`, or a symlink to one. It may be absent, empty or an earlier bundle.
     """
     target, zipped = _destination(out)
-    check_replaceable(out)
     # A folder that is there stays: it may be a mount point, or a shell's current folder.
     home = target if target.is_dir() else target.parent
+    _clear_killed_runs(home)
+    check_replaceable(out)
     with ExitStack() as stack:
         with writing(out):
             stack.enter_context(made_folder(home))
-            staged = stack.enter_context(_scratch_folder(home)) / "new"
+            staged = stack.enter_context(_scratch_folder(home)) / _NEW
             staged.mkdir()
         yield staged
         if zipped:
@@ -119,12 +121,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _scratch_folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder, locked while in use. So one that is filled and not locked is a killed run's, and goes."""
-    for other in {path.parent for path in parent.glob(".partita-*.tmp/*/") if SCRATCH.fullmatch(path.parent.name)}:
-        with suppress(OSError):
-            with FileLock(other / _LOCK, timeout=0):
-                pass
-            shutil.rmtree(other)
+    """A hidden folder, locked while in use."""
     scratch = scratch_in(parent)
     scratch.mkdir()
     try:
@@ -134,19 +131,43 @@ def _scratch_folder(parent: Path) -> Iterator[Path]:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
+def _clear_killed_runs(parent: Path) -> None:
+    """A scratch folder that is filled and not locked is a killed run's."""
+    for scratch in {path.parent for path in parent.glob(".partita-*.tmp/*/") if SCRATCH.fullmatch(path.parent.name)}:
+        with suppress(OSError, InputError):
+            with FileLock(scratch / _LOCK, timeout=0):
+                if (scratch / _OLD).is_dir():
+                    with _locked(parent):
+                        _put_back(scratch / _NEW, parent)
+            shutil.rmtree(scratch)
+
+
 def _replace_files(staged: Path, target: Path) -> None:
     """The plan leaves first and arrives last. If a file can't move, as on Windows while it is open, all go back."""
-    old = staged.with_name("old")
+    old = staged.with_name(_OLD)
     old.mkdir()
-    moves = [(target / name, old / name) for name in sorted(_contents(target), key=lambda name: name != PLAN_FILE)]
-    moves += [(staged / name, target / name) for name in sorted(_contents(staged), key=lambda name: name == PLAN_FILE)]
-    begun = 0
     try:
-        for source, destination in moves:
-            begun += 1
-            source.rename(destination)
+        _move(reversed(_plan_last(target)), target, old)
+        _move(_plan_last(staged), staged, target)
     except BaseException:
-        for source, destination in reversed(moves[:begun]):
-            with suppress(OSError):
-                destination.rename(source)
+        with suppress(OSError):
+            _put_back(staged, target)
         raise
+
+
+def _put_back(staged: Path, target: Path) -> None:
+    """Undoes a replacement that stopped half way. It goes by the files alone, so a later run can do it too."""
+    if (staged / PLAN_FILE).exists() and not (target / PLAN_FILE).exists():
+        old = staged.with_name(_OLD)
+        arrived = set(files_of(read_plan(staged))).intersection(_contents(target)).difference(_contents(staged))
+        _move(arrived, target, staged)
+        _move(_plan_last(old), old, target)
+
+
+def _plan_last(folder: Path) -> list[str]:
+    return sorted(_contents(folder), key=lambda name: name == PLAN_FILE)
+
+
+def _move(names: Iterable[str], source: Path, target: Path) -> None:
+    for name in names:
+        (source / name).rename(target / name)

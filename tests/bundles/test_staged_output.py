@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -113,6 +114,28 @@ def test_a_killed_run_leaves_the_bundle_whole_and_the_next_clears_up(tmp_path, v
     write(tmp_path / "out", versions[1])
     assert {path.name for path in (tmp_path / "out").iterdir()} == versions[1].keys()
     assert {path.name for path in tmp_path.iterdir()} == {"out", "source"}
+
+
+def test_a_run_that_is_killed_among_the_moves_is_undone_by_the_next(tmp_path, versions, monkeypatch):
+    write(tmp_path / "out", versions[0])
+    rename, left = Path.rename, []
+
+    def copied_after(source, target):
+        rename(source, target)
+        left.append(shutil.copytree(tmp_path / "out", tmp_path / str(len(left))))
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "rename", copied_after)
+        write(tmp_path / "out", versions[1])
+    assert len(left) == len(versions[0]) + len(versions[1])
+    for out in left:
+        (out / "notes.txt").write_bytes(b"mine")
+        with pytest.raises(PartitaError, match=r'holds "notes\.txt", which'):
+            write(out, versions[1])
+        (out / "notes.txt").unlink()
+        assert {path.name: path.read_bytes() for path in out.glob("[!.]*")} == versions[out == left[-1]]
+        write(out, versions[1])
+        assert contents(out) == versions[1]
 
 
 def test_a_run_leaves_the_scratch_folder_of_a_live_one(tmp_path, versions):
