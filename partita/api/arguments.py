@@ -4,9 +4,10 @@ import json
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from functools import wraps
+from numbers import Number
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
@@ -24,6 +25,10 @@ def job(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
+        for name, value in keywords.items():
+            # NumPy's, such as a tolerance that was computed from an array.
+            if isinstance(value, Number) and hasattr(value, "item"):
+                keywords[name] = value.item()
         try:
             return function(*arguments, **keywords)
         except BrokenPipeError:
@@ -65,12 +70,20 @@ def check_number(value: object, field: str, least: float = 0, most: float = math
 
 
 def as_json(value: Any, field: str) -> str:
-    """NumPy's arrays and numbers count as lists and numbers."""
     try:
-        return json.dumps(value, default=lambda item: dict(item) if isinstance(item, Mapping) else item.tolist())
+        return json.dumps(value, default=_plain)
     except (AttributeError, TypeError, ValueError, RecursionError):
         message = f"{field} should hold only numbers, strings, and lists and dicts of them."
         raise InputError("bad-option", message, field) from None
+
+
+def _plain(item: Any) -> Any:
+    """Other mappings, sets, paths, and NumPy's arrays and numbers, as the types that JSON has."""
+    if isinstance(item, Mapping):
+        return dict(item)
+    if isinstance(item, os.PathLike):
+        return os.fspath(item)
+    return sorted(item) if isinstance(item, Set) else item.tolist()
 
 
 def as_table(given: AnyTable, field: str) -> CostTable:

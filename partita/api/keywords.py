@@ -1,5 +1,6 @@
 """The options as Python's keywords, and the request that they make."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -10,7 +11,7 @@ from partita.api.argument_types import AnyDevices, AnyModel, AnyPath, AnyTable
 from partita.api.arguments import as_json, as_list, as_table, model_file
 from partita.api.options import Options
 from partita.api.request import PartitionRequest
-from partita.basics.text_files import decode, read_bytes
+from partita.basics.text_files import FILE_NAME, decode, read_bytes
 from partita.basics.validation import validated
 from partita.devices.cost_tables import CostLayers
 from partita.devices.devices_file import devices_from, load_devices
@@ -55,7 +56,10 @@ def request_of(
     if partitioner is not None:
         values["partitioner"] = own.kind.name if own else partitioner
     options = validated(Options, values, None, "The options")
-    listed = load_devices(os.fspath(devices)) if isinstance(devices, str | os.PathLike) else devices_from(devices)
+    if isinstance(devices, str | os.PathLike):
+        listed = load_devices(os.fspath(devices))
+    else:
+        listed = devices_from(json.loads(as_json(devices, "devices")))
     first, last = (
         as_table(keywords[name], name) if name in keywords else None for name in ("preferred_costs", "fallback_costs")
     )
@@ -67,7 +71,7 @@ def request_of(
 def _option(name: str, value: Any) -> Any:
     """As a flag or a form would give it, so that one request has one id."""
     if name == "partition_config" and isinstance(value, str | os.PathLike):
-        is_file = not isinstance(value, str) or os.path.isfile(value)  # noqa: PTH113
+        is_file = not isinstance(value, str) or FILE_NAME.fullmatch(value) or os.path.isfile(value)  # noqa: PTH113
         return decode(read_bytes(Path(value), name, _MOST_CONFIG_BYTES), name) if is_file else value
     if not isinstance(Options.model_fields[name].default, list):
         return value

@@ -35,7 +35,15 @@ class PartitionKeywords(PlanningKeywords, total=False):
     baseline_tolerance: float | str
 
 
-class GatedPlan(Plan, Result):
+class PlanResult(Plan, Result):
+    def text(self, with_warnings: bool = True) -> str:
+        return summary(self, with_warnings)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Plan) and self.model_dump() == other.model_dump()
+
+
+class GatedPlan(PlanResult):
     """A plan with its gates' results. They are no part of `plan.json`, so it equals the stored plan."""
 
     gates: list[GateResult] = Field([], exclude=True)
@@ -43,12 +51,6 @@ class GatedPlan(Plan, Result):
     @property
     def ok(self) -> bool:
         return all(gate.passed for gate in self.gates)
-
-    def text(self, with_warnings: bool = True) -> str:
-        return summary(self, with_warnings)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Plan) and self.model_dump() == other.model_dump()
 
 
 @job
@@ -87,9 +89,9 @@ def partition(
 
 
 @job
-def load_plan(bundle: AnyPath) -> Plan:
+def load_plan(bundle: AnyPath) -> PlanResult:
     """The plan in a bundle's folder or .zip, or in a `plan.json`."""
-    return read_plan(as_path(bundle, "bundle"))
+    return PlanResult(**dict(read_plan(as_path(bundle, "bundle"))))
 
 
 def _gates(request: PartitionRequest, keywords: dict[str, Any]) -> tuple[Gates, Plan | None]:

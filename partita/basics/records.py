@@ -2,6 +2,7 @@
 
 import json
 from abc import abstractmethod
+from typing import Any
 
 from pydantic import BaseModel, ConfigDict
 
@@ -22,3 +23,7 @@ class Result(Record):
 
     def __str__(self) -> str:
         return self.text().rstrip("\n")
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        """What a notebook shows. The `repr` of a real model's plan fills hundreds of lines."""
+        printer.text(str(self))

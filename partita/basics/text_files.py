@@ -10,6 +10,8 @@ from typing import Any
 from partita.basics.errors import InputError, quoted
 
 MAX_NESTING = 64
+FILE_NAME = re.compile(r"@?([A-Z]:)?[\w ./\\~-]{1,250}\.(ya?ml|json|txt|cfg|conf|config)", re.IGNORECASE)
+"""Tells a file's name from its content, where either may be given as text."""
 _PART_BYTES = 2**16
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 

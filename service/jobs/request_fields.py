@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 import typing
 from pathlib import Path
 from typing import Any, TypeVar
@@ -14,7 +13,7 @@ from partita.analysis.gates.gate_checks import Gates
 from partita.api.client.upload_names import bare_digest, upload_digest
 from partita.api.options import Options
 from partita.basics.errors import InputError, did_you_mean, quoted
-from partita.basics.text_files import decode, parse_json
+from partita.basics.text_files import FILE_NAME, decode, parse_json
 from partita.basics.validation import validated
 from partita.bundles.plan_file import parse_plan
 from partita.devices.cost_tables import CostLayers, CostTable, cost_table_from, parse_cost_table
@@ -27,7 +26,6 @@ _Model = TypeVar("_Model", bound=BaseModel)
 _SETTINGS = {**Options.model_fields, **Gates.model_fields}
 _FILES = ("devices", "costs", "preferred_costs", "fallback_costs", "baseline")
 FIELD_NAMES = ("model", *_FILES, *_SETTINGS)
-_FILE_NAME = re.compile(r"@?([A-Z]:)?[\w ./\\~-]{1,250}\.(ya?ml|json|txt|cfg|conf|config)", re.IGNORECASE)
 _HINTS = {
     "graph": " In a form, send a JSON graph as the model: -F model=@graph.json.",
     **dict.fromkeys(("inputs", "outputs", "nodes"), ' A graph goes inside the body: {"graph": ..., "devices": ...}.'),
@@ -116,7 +114,7 @@ class Fields:
 def _refuse_file_names(given: Any, field: str) -> None:
     for value in given if isinstance(given, list) and field == "costs" else [given]:
         text = value[:300].decode(errors="replace") if isinstance(value, bytes) else value
-        if isinstance(text, str) and _FILE_NAME.fullmatch(text):
+        if isinstance(text, str) and FILE_NAME.fullmatch(text):
             message = f"{field} holds the name {quoted(text)}, and the server reads no path. Send the file's content."
             raise InputError("file-expected", f"{message} With curl: -F {field}=@FILE.", field)
 

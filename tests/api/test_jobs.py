@@ -2,9 +2,11 @@
 
 import json
 import logging
+import pickle
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -63,6 +65,21 @@ def test_without_out_nothing_is_written_or_hashed(model, bundle, tmp_path, monke
     assert (plan.sha256, list(Path.cwd().iterdir())) == ({}, [])
     assert (plan.id, plan.predicted) == (stored.id, stored.predicted)
     assert plan != stored
+
+
+def test_tuples_sets_and_numpy_numbers_count_as_lists_and_numbers(model, bundle):
+    devices = ({"name": "npu", "ops": {"Mul", "MatMul"}, "count": np.int64(1)}, CPU)
+    assert partita.partition(model, devices).id == partita.partition(model, DEVICES).id
+    assert json.loads(partita.verify(bundle, model, atol=np.float32(0.5)).json_text())["tolerance"]["atol"] == 0.5
+    assert partita.explain(bundle, replan=np.int64(0)).advice
+
+
+def test_a_stored_plan_is_shown_as_its_table_and_can_be_pickled(bundle):
+    plan, shown = partita.load_plan(bundle), []
+    plan._repr_pretty_(SimpleNamespace(text=shown.append), False)
+    assert shown == [str(plan)]
+    assert str(plan).startswith(f"Plan {plan.id}")
+    assert pickle.loads(pickle.dumps(plan)) == plan
 
 
 def test_a_plan_as_a_graph(bundle):
@@ -165,6 +182,7 @@ def test_external_data_that_is_not_loaded_is_named(model, tmp_path):
         (lambda model, bundle: partita.partition(model.graph, DEVICES), "not a GraphProto"),
         (lambda model, bundle: partita.partition(model, None), "devices"),
         (lambda model, bundle: partita.partition(model, DEVICES, partitioner=len), "not a subclass"),
+        (lambda model, bundle: partita.partition(model, DEVICES, partition_config="absent.txt"), "Can't read"),
         (lambda model, bundle: partita.partition(model, DEVICES, out=3), "should be a path"),
         (lambda model, bundle: partita.partition(model, DEVICES, out=bundle / "plan.json" / "x"), "Can't write"),
         (lambda model, bundle: partita.partition(model, DEVICES, partitioner=Last, server="http://x"), "Give a name"),
