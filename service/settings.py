@@ -28,7 +28,7 @@ class Settings(BaseModel):
     data_dir: Path = Path("partita-data")
     """The folder for models, plans and jobs."""
     allow_anonymous: bool = False
-    """Serves other machines, and any host name, without a token."""
+    """Accept requests from other machines, and for any host name, without a token."""
     max_store: Bytes = 50 << 30
     """The size above which the least recently used plans and models are evicted."""
     max_upload: Bytes = 16 << 30
@@ -42,24 +42,24 @@ class Settings(BaseModel):
     max_effort: float = Field(10, gt=0)
     """The highest effort that a request may ask for."""
     workers: int = Field(2, ge=1, le=256)
-    """The processes that plan, and the most that do short work beside them."""
+    """How many processes plan; as many again may do short tasks, such as parsing requests."""
     infer_workers: int = Field(2, ge=1, le=256)
-    """The most processes that run plans."""
+    """How many processes may run inference."""
     loaded_plans: int = Field(4, ge=1)
-    """The plans that each of those keeps loaded."""
+    """How many plans each inference process keeps loaded."""
     queue: int = Field(64, ge=0)
-    """The requests that may wait for a worker."""
+    """How many requests may wait for a worker."""
     plan_timeout: float = Field(900, gt=0)
     """The seconds that planning one request may take."""
     infer_timeout: float = Field(300, gt=0)
-    """The seconds that one inference may take, with loading the plan."""
+    """The seconds that one inference may take, including the time to load the plan."""
     worker_memory: Bytes | None = None
     """The memory that a worker may take (default: half of the machine's, or of the container's limit)."""
     provider_option: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
     """A provider's option that no request is trusted with, for the devices of that name; may be repeated."""
     drain_timeout: int = Field(25, ge=0)
-    """The seconds that work under way gets after SIGTERM."""
+    """The seconds that running requests and jobs get to finish after SIGTERM."""
     log_level: Literal["debug", "info", "warning", "error"] = "info"
-    """The least that is logged: debug, info, warning or error."""
+    """The lowest severity to log: debug, info, warning or error."""
     token: SecretStr | None = None
     """The bearer token. It has no flag, since other users can read a command line."""

@@ -20,8 +20,8 @@ _HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _MEANINGS = {
     400: "The request can't be used.",
     401: "The bearer token is missing or wrong.",
-    403: "The request came from another site's page.",
-    404: "There is no such thing, or no longer.",
+    403: "A browser sent the request from another site's page.",
+    404: "It doesn't exist, or it was deleted or evicted.",
     408: "The upload stalled.",
     409: "The job has not ended, or was cancelled.",
     413: "The request is over a limit.",

@@ -49,7 +49,7 @@ def _reply(request: Request, body: str) -> Response:
 
 @router.get("/partitions/{plan_id}/explanation", **_replies(Explanation, 404))
 async def get_explanation(request: Request, plan_id: str, node: _Node = None) -> Response:
-    """For each node and each device that didn't get it: why not. Also grouped by cause."""
+    """Says why each node is not on each of the other devices, and groups the nodes by cause."""
     folder, readers = held_plan(request, plan_id)[1].folder, service_of(request).backend.readers
     return _reply(request, await readers.run(_explained, folder, node, _wants_text(request)))
 

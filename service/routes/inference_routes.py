@@ -45,13 +45,13 @@ class ServerMetadata(BaseModel):
 
 @public.get("/health/live")
 async def server_live() -> dict[str, bool]:
-    """200 while the server runs."""
+    """Answers 200 while the server is running."""
     return {"live": True}
 
 
 @public.get("/health/ready")
 async def server_ready() -> dict[str, bool]:
-    """200 when the server can serve."""
+    """Answers 200 when the server accepts requests."""
     return {"ready": True}
 
 
@@ -72,7 +72,7 @@ async def describe_model(request: Request, plan_id: str) -> ModelMetadata:
 @router.get("/models/{plan_id}/ready", responses=problems(400, 404))
 @router.get("/models/{plan_id}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(request: Request, plan_id: str) -> dict[str, str | bool]:
-    """200 if the plan is stored and can be run. Its first inference loads it."""
+    """Answers 200 if the plan is stored and can be run. It is loaded by its first inference."""
     return {"name": _runnable(request, plan_id)[0].id, "ready": True}
 
 

@@ -25,7 +25,7 @@ async def get_job(request: Request, job_id: str) -> Job:
 
 @router.delete("/{job_id}", responses=problems(404))
 async def cancel_job(request: Request, job_id: str) -> Job:
-    """Stops its work, unless another request waits for the same plan. A job that has ended stays as it is."""
+    """Cancels a job that has not ended. Planning stops, unless another request waits for the same plan."""
     return await service_of(request).jobs.cancel(job_id)
 
 

@@ -42,7 +42,7 @@ class ModelPage(BaseModel):
     "",
     status_code=201,
     openapi_extra=MODEL_BODY,
-    responses={200: {"description": "It was there.", "model": StoredModel}, **problems(400, 408, 413, 415, 507)},
+    responses={200: {"description": "Already stored.", "model": StoredModel}, **problems(400, 408, 413, 415, 507)},
 )
 async def upload_model(request: Request, response: Response) -> StoredModel:
     """Stores a model and its external data. It is first read when a request names it."""
@@ -71,7 +71,7 @@ async def list_models(request: Request, limit: Limit = 50, before: Before = None
 
 @router.get("/{digest}", responses=problems(404))
 async def get_model(request: Request, digest: str) -> StoredModel:
-    """Whether the server has a model. Asking counts as a use, which puts its eviction off."""
+    """Describes a stored model. This counts as a use: a full store removes what was least recently used."""
     entry, lease = service_of(request).backend.open_model(bare_digest(digest) or digest)
     hold(request, lease)
     return _described(entry)
@@ -79,7 +79,7 @@ async def get_model(request: Request, digest: str) -> StoredModel:
 
 @router.delete("/{digest}", status_code=204, responses=problems(404, 507))
 async def delete_model(request: Request, digest: str) -> None:
-    """Plans that were made from it stay."""
+    """Deletes a stored model. The plans that were made from it are kept."""
     if not await asyncio.to_thread(service_of(request).backend.store.delete, "models", bare_digest(digest) or digest):
         raise missing("model", digest, "There is nothing to delete.")
 

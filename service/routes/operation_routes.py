@@ -24,13 +24,13 @@ class Health(BaseModel):
 
 @public.get("/healthz")
 async def health() -> Health:
-    """200 when the server can serve."""
+    """Answers 200 when the server accepts requests."""
     return Health()
 
 
 @router.get("/metrics", response_class=Response, responses={200: {"content": {"text/plain": {}}}})
 async def metrics() -> Response:
-    """For Prometheus."""
+    """The server's metrics, such as request times and queue lengths, in Prometheus's text format."""
     return Response(generate_latest(), media_type=CONTENT_TYPE_LATEST)
 
 

@@ -49,7 +49,7 @@ def _file(media_type: str) -> dict[int | str, dict[str, Any]]:
     return {
         200: {"description": "The file.", "content": content},
         206: {"description": "The part that `Range` asked for.", "content": content},
-        304: {"description": "`If-None-Match` has its ETag."},
+        304: {"description": "Not modified: its ETag matches `If-None-Match`."},
         **problems(404, 416),
     }
 
@@ -61,7 +61,7 @@ def _file(media_type: str) -> dict[int | str, dict[str, Any]]:
     openapi_extra={**PARTITION_BODY, "parameters": [_PREFER]},
     responses={
         **problems(*WORK_FAULTS),
-        200: {"description": "The plan, which existed.", "content": PLAN_CONTENT},
+        200: {"description": "The plan, which was already stored.", "content": PLAN_CONTENT},
         201: {"description": "The plan, now stored.", "content": PLAN_CONTENT},
         202: {"description": "A job, at `Location`.", "model": Job},
     },
@@ -99,7 +99,7 @@ async def get_plan(request: Request, plan_id: str) -> Response:
 
 @router.delete("/{plan_id}", status_code=204, responses=problems(404, 507))
 async def delete_plan(request: Request, plan_id: str) -> None:
-    """Downloads and inferences that are under way still finish."""
+    """Deletes a plan and its bundle. Downloads and inferences that have started still finish."""
     if not await asyncio.to_thread(service_of(request).backend.store.delete, "plans", plan_id):
         raise missing("plan", plan_id, "There is nothing to delete.")
 
