@@ -11,7 +11,8 @@ if TYPE_CHECKING:
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 AnyModel: TypeAlias = "AnyPath | ModelProto | Mapping[str, Any]"
-AnyDevices: TypeAlias = AnyPath | Sequence[Mapping[str, Any]] | Mapping[str, Any]
+# mypy takes a list of devices for a list of objects once their fields' types differ.
+AnyDevices: TypeAlias = AnyPath | Sequence[object] | Mapping[str, Any]
 AnyInputs: TypeAlias = AnyPath | Mapping[str, Any]
 AnyTable: TypeAlias = AnyPath | CostTable | Mapping[str, Any]
 LONGEST_SECONDS = 3600

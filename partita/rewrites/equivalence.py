@@ -1,6 +1,7 @@
 """Runs a rewrite beside the nodes that it replaces, on seeded inputs."""
 
 import math
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -20,6 +21,9 @@ from partita.rewrites.rule_types import NotCoveredError
 MAX_BYTES = 256 << 20
 MAX_FLOPS = 10e9
 """Larger nodes are not run."""
+
+# Two threads that each restore the filters that they found would leave the caller's warnings off for good.
+_WARNING_FILTERS = threading.Lock()
 
 _Runner: TypeAlias = Callable[[dict[str, Array]], Sequence[Any]]
 _FREE_SIZE = 7
@@ -141,7 +145,7 @@ def _on_reference(model: ModelProto) -> _Runner:
     evaluator = ReferenceEvaluator(model)
 
     def run(feed: dict[str, Array]) -> Any:
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
+        with _WARNING_FILTERS, warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
             return evaluator.run(None, feed)
 
