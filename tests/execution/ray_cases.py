@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import socket
 from pathlib import Path
 
@@ -163,10 +164,11 @@ class TestLocalStart:
             shutdown(*arguments, **keywords)
 
         monkeypatch.setattr(ray, "shutdown", look_then_shut_down)
-        environment = dict(os.environ)
+        environment, handler = dict(os.environ), signal.getsignal(signal.SIGTERM)
         flags = ("--engine", "ray", "--trace", tmp_path / "trace.json")
         outcome = partita("run", bundle, "--inputs", inputs, "--out", tmp_path / "out.npz", *flags)
         assert outcome.status == 0, outcome.err
+        assert signal.getsignal(signal.SIGTERM) == handler
         assert np.load(tmp_path / "out.npz")["y"].tolist() == [-1, -2]
         assert sum(event["ph"] == "X" for event in json.loads(flags[-1].read_text())["traceEvents"]) == 2
         assert {address.removeprefix("::ffff:") for address in listening} == {"127.0.0.1"}

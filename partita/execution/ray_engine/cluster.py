@@ -1,6 +1,7 @@
 """Joins a Ray cluster or starts one, and reserves room on it."""
 
 import logging
+import signal
 import socket
 import threading
 import time
@@ -41,7 +42,8 @@ def connected(address: str | None, needs: Needs) -> Iterator[None]:
     with _Connection.lock:
         ours = _Connection.users > 0 or not ray.is_initialized()
         if not ray.is_initialized():
-            _connect(address, needs)
+            with _sigterm_kept():
+                _connect(address, needs)
             _Connection.address = address
         elif ours and address != _Connection.address:
             message = "Another executor of this process is on a different Ray cluster. Close it first."
@@ -101,6 +103,17 @@ def _lack(needs: Needs) -> str | None:
         if (present := sum(each.get(name, 0) for each in nodes)) < amount:
             return f"The plan needs {amount:g} of {quoted(name)}, and the Ray cluster has {present:g}. {fix}"
     return None
+
+
+@contextmanager
+def _sigterm_kept() -> Iterator[None]:
+    """On the main thread, `ray.init` replaces the program's handler for good. Ray's processes end with the program."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
 
 
 def _connect(address: str | None, needs: Needs) -> None:
