@@ -1,4 +1,4 @@
-"""Generated models whose operators accelerators often lack: a MobileNetV3-style network, and an LSTM tagger."""
+"""Generated models with random weights: a MobileNetV3-style network, a ResNet and an LSTM tagger."""
 
 from typing import Any
 
@@ -69,6 +69,19 @@ def mobilenet_v3(side: int = 224) -> ModelProto:
     pooled = b.op("GlobalAveragePool", b.op("HardSwish", b.conv(x, channels, 576)))
     hidden = b.op("HardSwish", b.dense(b.op("Flatten", pooled), 576, 1024))
     return b.model([1, 3, side, side], b.dense(hidden, 1024, 1000), [1, 1000])
+
+
+def resnet_18(side: int = 224) -> ModelProto:
+    """He et al., CVPR 2016, with its BatchNormalizations already folded."""
+    b = _Builder()
+    x = b.op("MaxPool", b.op("Relu", b.conv("x", 3, 64, 7, 2)), kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    channels = 64
+    for width in (64, 64, 128, 128, 256, 256, 512, 512):
+        stride = width // channels
+        y = b.conv(b.op("Relu", b.conv(x, channels, width, 3, stride)), width, width, 3)
+        x, channels = b.op("Relu", b.op("Add", y, b.conv(x, channels, width, 1, 2) if stride > 1 else x)), width
+    scores = b.dense(b.op("Flatten", b.op("GlobalAveragePool", x)), channels, 1000)
+    return b.model([1, 3, side, side], scores, [1, 1000])
 
 
 def lstm_tagger(steps: int = 32, size: int = 128) -> ModelProto:

@@ -19,6 +19,7 @@ RefusalKind = Literal[
     "dynamic-shape",
     "control-flow-body",
     "opset",
+    "provider",
 ]
 Fault = tuple[RefusalKind, str]
 

@@ -94,6 +94,8 @@ def _expanded(device: Device, folder: Path | None) -> Device:
         listed = _ops_file(device.name, device.ops_file, folder)
         more += listed.entries
         update["caveats"] = [*listed.caveats(device.ops_file), *device.caveats][:MAX_CAVEATS]
+    if device.is_answered and device.runtime.strict is None:
+        update["runtime"] = device.runtime.model_copy(update={"strict": True})
     return device.model_copy(update={**update, "ops": "*" if device.ops == "*" else [*more, *device.ops]})
 
 

@@ -18,6 +18,7 @@ from partita.basics.field_types import (
     Spec,
     Speed,
 )
+from partita.devices.answers import Answers
 from partita.devices.rules import OpRule, operator_of
 from partita.modelgraph.model import Target
 from partita.runtime.runtime_settings import Runtime
@@ -63,6 +64,12 @@ class Device(Spec):
     """A file of more operators, relative to this one: one a line, or a table in Markdown or CSV. Command line only."""
     nodes: list[NodeName] = Field([])
     """Nodes that it supports by name, whatever their operator."""
+    ask_provider: bool = False
+    """Whether it supports what its runtime's provider takes of the model, in place of ops."""
+    ask_timeout_s: Annotated[float, Field(gt=0, le=86400), NotBoolean] = 600.0
+    """How long the provider may take to load the model, or a piece, when it is asked."""
+    answers: Answers | None = None
+    """What the provider said, in place of ops. `partita probe` writes it."""
     except_ops: list[Operator] = Field([])
     """Operators to take out of ops, ops_file and the preset."""
     require: list[OpRule] = Field([])
@@ -136,6 +143,19 @@ class Device(Spec):
             raise ValueError(f"count is {self.count}, but runtime.instance_options lists {given}. Give one for each.")
         return self
 
+    @model_validator(mode="after")
+    def _one_source_of_support(self) -> Self:
+        given = [name for name in ("preset", "ops", "ops_file", "nodes") if getattr(self, name)]
+        if given and self.is_answered:
+            source = "ask_provider" if self.ask_provider else "answers"
+            raise ValueError(f"{source} stands in place of {given[0]}. Remove one: except_ops and require narrow it.")
+        return self
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether its support is what a provider says, or has said."""
+        return self.ask_provider or self.answers is not None
+
     @property
     def instance_names(self) -> list[str]:
         return [self.name] if self.count == 1 else [f"{self.name}:{index}" for index in range(self.count)]
@@ -148,7 +168,7 @@ class Device(Spec):
 
     @property
     def target(self) -> Target:
-        return Target(self.opset, self.max_ir_version, self.static_shapes_only)
+        return Target(self.opset, self.max_ir_version, self.static_shapes_only or self.is_answered)
 
     @property
     def cost_kind(self) -> str:

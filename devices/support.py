@@ -1,5 +1,6 @@
 """Whether a device can run a node, and if not, why."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,6 +10,9 @@ from partita.devices.conditions import Fault, RefusalKind, faults, shape_of
 from partita.devices.rules import OpRule
 from partita.devices.spec import Device
 from partita.modelgraph.graph import Node
+
+NOT_ASKED = "its provider was not asked about such a node: run partita probe again"
+_ABOUT_SIZES = re.compile("get shape|dynamic shape|must be static", re.IGNORECASE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,6 +44,8 @@ class Support:
         self._required: dict[str, list[OpRule]] = {}
         for rule in device.require:
             self._required.setdefault(rule.op, []).append(rule)
+        self._is_answered, self._answers = device.is_answered, device.answers
+        self._accepted = frozenset(device.answers.accepted if device.answers else ())
         self._verdicts: dict[str, Refusal | list[OpRule] | None] = {}
 
     def refusal(self, node: Node) -> Refusal | None:
@@ -52,13 +58,15 @@ class Support:
                 return Refusal("control-flow-body", message, inner.op)
         if node.obstacles and self._target in node.obstacles:
             return Refusal("opset", node.obstacles[self._target], node.op)
-        return _dynamic_shape(node) if self._static_only else None
+        if self._static_only and (refusal := _dynamic_shape(node)):
+            return refusal
+        return self._by_provider(node) if self._is_answered else None
 
     def judges_by_name(self, op: str) -> bool:
         """Whether all nodes of this operator get one answer, but for those with a body, members or obstacles."""
         name = operator_name(op)
         is_ruled = name in self._rules or name in self._required or "*" in self._required
-        return not (self._nodes or self._static_only or is_ruled)
+        return not (self._nodes or self._static_only or self._is_answered or is_ruled)
 
     def unmet(self, node: Node) -> Iterator[tuple[OpRule, Fault]]:
         """The rules under `require` that the node itself breaks, each with its first fault."""
@@ -70,6 +78,17 @@ class Support:
         for _, (kind, message) in self.unmet(node) if self._required else ():
             return Refusal(kind, f"{message} (under require)", node.op)
         return None
+
+    def _by_provider(self, node: Node) -> Refusal | None:
+        # Only advice gives such a device ops or nodes, to see what they would gain.
+        if self._all_ops or operator_name(node.op) in self._plain or node.name in self._nodes:
+            return None
+        reason = self._answers.reason_against(node.signature, node.name) if self._answers else None
+        if reason is None:
+            return None if node.signature in self._accepted else Refusal("provider", NOT_ASKED, node.op)
+        is_about_sizes = _ABOUT_SIZES.search(reason) and _dynamic_shape(node)
+        message = f"its provider declines it{reason and ': '}{printable(reason)}"
+        return Refusal("dynamic-shape" if is_about_sizes else "provider", message, node.op)
 
     def _by_operator(self, node: Node) -> Refusal | None:
         if self._nodes and (node.name in self._nodes or self._nodes.issuperset(node.user_names)):
@@ -97,7 +116,7 @@ class Support:
         name = operator_name(op)
         if name in self._excepted:
             return Refusal("operator", "in its except_ops", op)
-        if self._all_ops or name in self._plain:
+        if self._all_ops or self._is_answered or name in self._plain:
             return None
         return self._rules.get(name) or Refusal("operator", "not in its ops", op)
 

@@ -6,6 +6,7 @@ from .api.diff import diff as diff
 from .api.explain import explain as explain
 from .api.partition import load_plan as load_plan
 from .api.partition import partition as partition
+from .api.probe import probe as probe
 from .api.profile import profile as profile
 from .api.report import report as report
 from .api.run import run as run

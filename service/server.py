@@ -65,7 +65,7 @@ def _backend(settings: Settings, store: Store) -> Backend:
     inference = Caps(settings.infer_timeout, "--infer-timeout", memory)
     return Backend(
         store,
-        Limits(settings.max_nodes, settings.max_instances, settings.max_effort),
+        Limits(settings.max_nodes, settings.max_instances, settings.max_effort, settings.provider_option),
         planners=Pool("planning", settings.workers, settings.queue, planning, prepare_to_plan),
         runners=Pool("inference", settings.infer_workers, settings.queue, inference),
         readers=Pool("reading", settings.workers, max(settings.queue, _READING_QUEUE), planning, prepare_to_screen),

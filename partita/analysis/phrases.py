@@ -13,6 +13,7 @@ CAUSE_LABELS: Mapping[Cause, str] = {
     "pinned": "pinned",
     "group": "grouped",
     "last-resort": "last resort",
+    "shape-arithmetic": "shape arithmetic",
     "out-of-memory": "out of memory",
     "below-minimum-size": "below the minimum size",
     "too-many-subgraphs": "too many subgraphs",

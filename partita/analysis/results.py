@@ -13,6 +13,7 @@ Cause = Literal[
     "pinned",
     "group",
     "last-resort",
+    "shape-arithmetic",
     "out-of-memory",
     "below-minimum-size",
     "too-many-subgraphs",

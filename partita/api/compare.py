@@ -10,14 +10,13 @@ from partita.analysis.plain_text import comparison_text
 from partita.api.argument_types import AnyDevices, AnyModel
 from partita.api.arguments import as_list, job, known_keywords
 from partita.api.keywords import AnyPartitioner, PlanningKeywords, request_of
-from partita.api.request import PartitionRequest, plan_model
+from partita.api.request import PartitionRequest, Planner, planner_for
 from partita.basics.errors import NoPlanError, PartitaError
 from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result
-from partita.modelgraph.model import Model
 from partita.partitioners.registry import describe_partitioners, strategy_of
 from partita.planning.cautions import fallback_alone
-from partita.planning.plan import Plan
+from partita.planning.planner import Planned
 
 
 class ComparisonResult(Comparison, Result):
@@ -50,19 +49,23 @@ def compare_strategies(
     for each in asked:
         each.partitioner()
     model = request.read(progress)
-    problem = request.problem(model.graph)
-    runs = [_run(each, model, progress) for each in requests.values()]
-    plans = {result.partitioner: plan for result, plan in runs if isinstance(plan, Plan)}
+    with planner_for(request, model) as plan_with:
+        runs = [_run(each, plan_with, progress) for each in requests.values()]
+    planned = {result.partitioner: each for result, each in runs if isinstance(each, Planned)}
+    plans = {name: each.plan for name, each in planned.items()}
     if not plans:
         errors = [error for _, error in runs if isinstance(error, PartitaError)]
         raise next((error for error in errors[::-1] if isinstance(error, NoPlanError)), errors[0])
 
     def rank(name: str) -> tuple[float, int]:
         predicted = plans[name].predicted
-        ms = predicted.latency_ms if problem.objective == "latency" else predicted.period_ms
+        ms = predicted.latency_ms if request.options.objective == "latency" else predicted.period_ms
         return float(f"{ms:.9g}"), len(plans[name].subgraphs)
 
-    best, alone = min(plans, key=rank), fallback_alone(problem)
+    best = min(plans, key=rank)
+    # The plan's devices hold what the providers answered.
+    problem = replace(request, devices=planned[best].problem.devices).problem(model.graph)
+    alone = fallback_alone(problem)
     # Under --rewrite each strategy may plan another graph, and a bound holds for one graph.
     bounded = [plan for plan in plans.values() if plan.rewrites == plans[best].rewrites]
     uncut = {"subgraphs": 1, "fallback_nodes": len(problem.nodes), "moved_bytes": 0}
@@ -82,10 +85,13 @@ def _using(request: PartitionRequest, partitioner: AnyPartitioner) -> PartitionR
     return replace(request, options=request.options.model_copy(update=named), own_strategy=own)
 
 
-def _run(request: PartitionRequest, model: Model, progress: Progress) -> tuple[StrategyResult, Plan | PartitaError]:
+def _run(
+    request: PartitionRequest, plan_with: Planner, progress: Progress
+) -> tuple[StrategyResult, Planned | PartitaError]:
     name, started = request.options.partitioner, time.perf_counter()
     try:
-        plan = plan_model(request, model, request.partitioner(), lambda at, done: progress(f"{name}: {at}", done)).plan
+        planned = plan_with(request, request.partitioner(), lambda stage, done: progress(f"{name}: {stage}", done))
     except PartitaError as error:
         return StrategyResult(partitioner=name, error=error.message, planning_s=time.perf_counter() - started), error
-    return StrategyResult(partitioner=name, figures=figures_of(plan), planning_s=time.perf_counter() - started), plan
+    figures = figures_of(planned.plan)
+    return StrategyResult(partitioner=name, figures=figures, planning_s=time.perf_counter() - started), planned

@@ -18,6 +18,7 @@ from partita.devices.devices_file import devices_from, load_devices
 from partita.partitioners.registry import strategy_of
 from partita.planning.contract import ModelPartitioner
 from partita.planning.inputs.plan_options import Objective
+from partita.runtime.provider_options import ProviderOption, TrustedOptions
 
 AnyPartitioner: TypeAlias = str | ModelPartitioner | type[ModelPartitioner]
 _Settings: TypeAlias = Mapping[str, Any] | Sequence[str]
@@ -45,6 +46,7 @@ class PlanningKeywords(InputKeywords, total=False):
     costs: AnyTable | Sequence[AnyTable]
     preferred_costs: AnyTable | None
     fallback_costs: AnyTable | None
+    provider_option: ProviderOption
 
 
 @contextmanager
@@ -64,8 +66,10 @@ def request_of(
         as_table(keywords[name], name) if name in keywords else None for name in ("preferred_costs", "fallback_costs")
     )
     costs = CostLayers(first, tuple(as_table(table, "costs") for table in as_list(keywords.get("costs", []))), last)
+    names = {name for device in listed.devices for name in (device.name, *device.instance_names)}
+    given = TrustedOptions.parse(keywords.get("provider_option"), names)
     with model_file(model) as path:
-        yield PartitionRequest(path, listed, options, costs, trusted=True, own_strategy=own)
+        yield PartitionRequest(path, listed, options, costs, trusted=True, own_strategy=own, provider_options=given)
 
 
 def _option(name: str, value: Any) -> Any:

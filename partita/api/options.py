@@ -35,6 +35,7 @@ class Options(PlanOptions):
             targets=tuple(dict.fromkeys(targets)),
             max_nodes=max_nodes,
             follow_links=follow_links,
+            with_signatures=any(device.is_answered for device in devices.devices),
         )
 
 

@@ -112,6 +112,9 @@ def _plan(request: PartitionRequest, out: Path | None, server: str | None, progr
             return partition_into(request, folder, progress)
     if request.own_strategy:
         raise InputError("bad-option", "A server runs only the strategies installed on it. Give a name.", "partitioner")
+    if request.provider_options.by_device:
+        message = "A server takes provider options only from its own command line. Give them to `partita serve`."
+        raise InputError("bad-option", message, "provider_option")
     # httpx takes as long to import as a small graph takes to plan.
     from partita.api.client.remote_job import partition_on_server
 

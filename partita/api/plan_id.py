@@ -15,6 +15,7 @@ from partita.devices.cost_tables import CostLayers
 from partita.devices.spec import DeviceList
 from partita.partitioners.registry import Strategy, find_strategy
 from partita.planning.plan import Plan
+from partita.runtime.provider_options import TrustedOptions
 
 _ID_DIGITS = 32
 _LIBRARIES = ("highspy", "networkx", "numba", "numpy", "onnx", "protobuf", "pydantic")
@@ -33,6 +34,15 @@ def request_id(
 
         settings["rewrite"] = installed_rules_version()
     return _hashed(model_digest, devices.model_dump(mode="json"), settings, costs.digest, _software())
+
+
+def request_key(request: str, devices: DeviceList, given: TrustedOptions) -> str:
+    """What a server finds a stored plan by. It asks no provider, so it covers what decides their answers."""
+    if not any(device.ask_provider for device in devices.devices):
+        return request
+    # These folders' names hold the versions. They are read anew, since each plan starts its provider anew.
+    installed = sorted(path.name for entry in sys.path for path in Path(entry).glob("onnxruntime*.dist-info"))
+    return _hashed(request, installed, given.by_device)
 
 
 def result_id(request: str, plan: Plan) -> str:

@@ -1,13 +1,15 @@
 """A partition request, and the way from it to a bundle: read, plan, write."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from partita.api.options import Options
 from partita.api.plan_id import request_id, result_id
-from partita.basics.errors import InputError
+from partita.basics.errors import InputError, listed
 from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle_files import write_files
 from partita.bundles.plan_file import PLAN_FILE
@@ -23,6 +25,7 @@ from partita.planning.contract import ModelPartitioner
 from partita.planning.plan import Plan
 from partita.planning.planner import Planned, plan_of, solve
 from partita.planning.problem import Problem
+from partita.runtime.provider_options import TrustedOptions
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,7 @@ class PartitionRequest:
     max_nodes: int = MAX_NODES
     own_strategy: Strategy | None = None
     """A caller's class or instance, in place of the one that the options name."""
+    provider_options: TrustedOptions = field(default_factory=TrustedOptions)
 
     @cached_property
     def strategy(self) -> Strategy:
@@ -55,13 +59,18 @@ class PartitionRequest:
         return self.strategy.create(self.options.partitioner_option)
 
 
+Planner: TypeAlias = Callable[[PartitionRequest, ModelPartitioner, Progress], Planned]
+
+
 def partition_into(request: PartitionRequest, folder: Path | None, progress: Progress = no_progress) -> Plan:
     """Fill the empty `folder` with the request's bundle. Without one, only plan."""
     partitioner = request.partitioner()
     model = request.read(progress)
-    planned = plan_model(request, model, partitioner, progress)
+    with planner_for(request, model, folder) as plan_with:
+        planned = plan_with(request, partitioner, progress)
     plan = write_files(planned, folder, progress) if folder else planned.plan
-    identity = request_id(model.digest, request.devices, request.options, request.costs, request.strategy)
+    # The plan's devices hold what the providers answered.
+    identity = request_id(model.digest, planned.problem.devices, request.options, request.costs, request.strategy)
     if request.options.deadline_s or request.own_strategy:
         identity = result_id(identity, plan)
     plan = plan.model_copy(update={"id": identity})
@@ -70,12 +79,35 @@ def partition_into(request: PartitionRequest, folder: Path | None, progress: Pro
     return plan
 
 
-def plan_model(
-    request: PartitionRequest, model: Model, partitioner: ModelPartitioner, progress: Progress = no_progress
-) -> Planned:
-    options = request.options
-    if options.approximate and not options.rewrite:
+@contextmanager
+def planner_for(
+    request: PartitionRequest, model: Model, scratch: Path | None = None, by_signature: bool = False
+) -> Iterator[Planner]:
+    """A function that plans the model for this request, or for others with its devices, which share the providers."""
+    if request.options.approximate and not request.options.rewrite:
         raise InputError("bad-option", "--approximate only widens --rewrite. Add that, or remove it.", "approximate")
+    if not (answered := [device.name for device in request.devices.devices if device.is_answered]):
+        yield lambda each, partitioner, progress: _planned(each, model, partitioner, progress)
+        return
+    if not model.graph.runnable:
+        message = f"A provider answers only for ONNX models. For a JSON graph, list the ops of {listed(answered)}."
+        raise InputError("not-runnable", message, "model")
+    # Imported here, since a JSON graph is planned without onnx.
+    from partita.asking.inquiry import inquiry_into
+    from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+
+    assert isinstance(model, OnnxModel)
+    with inquiry_into(model, request.devices, request.provider_options, scratch, by_signature) as inquiry:
+        yield lambda each, partitioner, progress: inquiry.planned(
+            lambda devices: _planned(replace(each, devices=devices), model, partitioner, progress),
+            each.costs,
+            each.options,
+            progress,
+        )
+
+
+def _planned(request: PartitionRequest, model: Model, partitioner: ModelPartitioner, progress: Progress) -> Planned:
+    options = request.options
     if options.rewrite and model.graph.runnable:
         # Imported here, since a JSON graph is planned without onnx.
         from partita.modelgraph.onnx_model.loaded_model import OnnxModel

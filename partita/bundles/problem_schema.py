@@ -45,6 +45,7 @@ class StoredNode(BaseModel):
     origins: tuple[str, ...] = ()
     obstacles: dict[str, str] = Field(default_factory=dict)
     opset: int | None = None
+    signature: str = ""
 
 
 class StoredGraph(BaseModel):

@@ -114,6 +114,19 @@ def diff(parser: ArgumentParser) -> None:
     flag(parser, "--all", "print every list in full")
 
 
+def probe(parser: ArgumentParser) -> None:
+    """Ask the devices' providers about a model, and write a devices file that needs no provider to plan.
+
+    Give it the shapes and the planning options that `partita partition` will get, so that the same pieces are tested.
+    """
+    shared_flags.add_model_flags(parser)
+    flag(parser, "--out FILE", "the devices file to write, as YAML", required=True)
+    flag(parser, "--json", "print JSON in place of the table")
+    flag(parser, "--partitioner NAME", _STRATEGIES)
+    flag(parser, "--partitioner-option NAME=VALUE...", "one of a plug-in's own options")
+    shared_flags.add_planning_flags(parser)
+
+
 def profile(parser: ArgumentParser) -> None:
     """Measure what an ONNX model's nodes and cuts cost on this machine, and write a cost table.
 
@@ -146,4 +159,4 @@ def costs(parser: ArgumentParser) -> None:
         flag(action, "--json", "print what it holds as JSON")
 
 
-JOBS = (partition, verify, run, bench, compile, explain, report, compare, diff, profile, costs)
+JOBS = (partition, verify, run, bench, compile, explain, report, compare, diff, probe, profile, costs)

@@ -37,6 +37,7 @@ def add_planning_flags(parser: ArgumentParser) -> None:
     flag(group, "--deadline-s S", "stop a search after this many seconds")
     flag(group, "--rewrite", "replace operators that a device lacks with ones that it has, where that helps")
     flag(group, "--approximate", "let --rewrite use approximations too")
+    add_provider_option_flag(parser)
     group = parser.add_argument_group("constraints")
     flag(group, "--pin PATTERN=DEVICE...", "put a node, an operator or a glob of node names on a device")
     flag(group, "--partition-config FILE", "Paddle Lite rules that force nodes to the fallback", type=Path)

@@ -69,6 +69,8 @@ class Node:
     """Why it can't be written for a `Target`, by the target's `key`."""
     opset: int | None = None
     """The model's opset for its operator's domain. None in a JSON graph."""
+    signature: str = ""
+    """What a provider's answer is kept under. Only if the model was read `with_signatures`."""
 
     @property
     def user_names(self) -> tuple[str, ...]:

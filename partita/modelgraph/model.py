@@ -38,6 +38,7 @@ class ReadOptions:
     max_nodes: int = MAX_NODES
     follow_links: bool = True
     """Whether external data may be a symbolic link. Never for uploads."""
+    with_signatures: bool = False
 
 
 @dataclass(frozen=True, slots=True)

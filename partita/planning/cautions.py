@@ -29,6 +29,7 @@ _BARRED_BY = {
     "pinned": "all that it supports is pinned elsewhere",
     "group": "all that it supports is grouped with nodes that it doesn't",
     "last-resort": "it is a last resort, and other devices support all that it does",
+    "shape-arithmetic": "all that it supports is arithmetic on shapes",
     "out-of-memory": "nothing that it supports fits in its memory",
     "below-minimum-size": "all its subgraphs would be below the minimum size",
     "too-many-subgraphs": "its max_subgraphs allows none",

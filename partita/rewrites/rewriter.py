@@ -22,6 +22,7 @@ from partita.rewrites.equivalence import check
 from partita.rewrites.excerpt import Array, Excerpt, Values
 from partita.rewrites.expansion import Expansion, flattened, sharing_weights
 from partita.rewrites.folds import fold, fold_names
+from partita.rewrites.masks.masked_regions import UNMASK, unmasked
 from partita.rewrites.rule import RewriteRule
 from partita.rewrites.rule_types import NotCoveredError
 from partita.rewrites.site import Site
@@ -44,13 +45,17 @@ class _Way(NamedTuple):
 class Rewriter:
     """For one model and one device."""
 
-    def __init__(self, rules: Sequence[RewriteRule], approximate: bool, judge: Judge, target: Target) -> None:
+    def __init__(
+        self, rules: Sequence[RewriteRule], approximate: bool, judge: Judge, target: Target, signed: bool = False
+    ) -> None:
+        """`signed` gives new nodes their signatures, for a judge that goes by a provider's answers."""
         self._rules: dict[str, list[RewriteRule]] = {}
         for rule in rules:
             self._rules.setdefault(rule.op, []).append(rule)
         self._approximate = approximate
         self._judge = judge
-        self._options = ReadOptions(targets=(target,) if target.opset or target.max_ir_version else ())
+        targets = (target,) if target.opset or target.max_ir_version else ()
+        self._options = ReadOptions(targets=targets, with_signatures=signed)
         self._schemas = SchemaInference()
         self._known: dict[Hashable, Expansion | str] = {}
 
@@ -68,6 +73,8 @@ class Rewriter:
         return outcome
 
     def _ways(self, model: OnnxModel, nodes: Sequence[Node]) -> list[_Way]:
+        if len(nodes) > 1 and any(node.op == "NonZero" for node in nodes):
+            return [_Way((UNMASK,), unmasked)]
         if len(nodes) > 1:
             return [_Way(fold_names(nodes), fold)]
         node = nodes[0]

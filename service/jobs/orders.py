@@ -6,13 +6,14 @@ from pathlib import Path
 from partita.analysis.gates.gate_checks import GateResult, Gates, check_gates
 from partita.api.client.upload_names import MODEL_FILE
 from partita.api.options import Options
-from partita.api.plan_id import request_id
+from partita.api.plan_id import request_id, request_key
 from partita.api.request import PartitionRequest
 from partita.basics.errors import InputError
 from partita.bundles.bundle import read_plan
 from partita.devices.cost_tables import CostLayers
 from partita.devices.devices_file import devices_from
 from partita.devices.spec import DeviceList
+from partita.runtime.provider_options import TrustedOptions, options_for
 from partita.service.jobs.request_fields import Fields
 from partita.service.jobs.upload import MODEL_FOLDER, Upload
 
@@ -22,6 +23,7 @@ class Limits:
     max_nodes: int
     max_instances: int
     max_effort: float
+    provider_option: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,13 +43,15 @@ class Order:
     def request(self) -> PartitionRequest:
         """Call it in a worker."""
         fields = Fields(self.upload, self.folder)
+        devices = fields.devices()
         return PartitionRequest(
             model=self.model_folder / MODEL_FILE if fields.graph is None else fields.graph,
-            devices=fields.devices(),
+            devices=devices,
             options=fields.options(),
             costs=fields.costs(),
             trusted=False,
             max_nodes=self.limits.max_nodes,
+            provider_options=_trusted(devices, self.limits),
         )
 
 
@@ -64,13 +68,19 @@ def screen(upload: Upload, folder: Path, limits: Limits) -> Order:
     devices = fields.devices()
     _check_limits(devices, options, limits)
     has_gates = (fields.gates(), fields.baseline()) != (Gates(), None)
-    key = request_id(stored or fields.sent_model(), devices, options, fields.costs())
+    request = request_id(stored or fields.sent_model(), devices, options, fields.costs())
+    key = request_key(request, devices, _trusted(devices, limits))
     return Order(upload, folder, key, stored, folder / MODEL_FOLDER, upload.model_name, has_gates, limits)
 
 
 def judge(order: Order, bundle: Path) -> list[GateResult]:
     fields = Fields(order.upload, order.folder)
     return check_gates(read_plan(bundle), fields.gates(), fields.baseline())
+
+
+def _trusted(devices: DeviceList, limits: Limits) -> TrustedOptions:
+    names = {name for device in devices.devices for name in (device.name, *device.instance_names)}
+    return TrustedOptions.parse(options_for(names, limits.provider_option), names)
 
 
 def _check_limits(devices: DeviceList, options: Options, limits: Limits) -> None:

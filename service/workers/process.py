@@ -1,6 +1,7 @@
 """The server's handle on one worker process, which it stops at a time or memory limit."""
 
 import asyncio
+import itertools
 import os
 import pickle
 import signal
@@ -21,6 +22,7 @@ from partita.basics.progress import Progress
 from partita.service.workers.worker import FRAME_HEADER, frame, main
 
 _WATCH_INTERVAL_S = 0.05
+_CHECKS_A_SEARCH = 20
 _START_LIMIT_S = 300
 
 
@@ -62,6 +64,8 @@ class WorkerProcess:
                 start_new_session=True,
             )
         self._status = psutil.Process(self._process.pid)
+        self._children: list[psutil.Process] = []
+        """Those that it asks providers in."""
         self.affinity: str | None = ""
         self.usable = True
         """False from the start of a call until its answer has been read."""
@@ -72,11 +76,12 @@ class WorkerProcess:
 
     def memory_bytes(self) -> int:
         """Resident memory that no file backs. A limit on address space would count mapped weights and idle stacks."""
-        try:
-            memory = self._status.memory_info()
-        except psutil.Error:
-            return 0
-        return int(memory.rss - getattr(memory, "shared", 0))
+        total = 0
+        for process in (self._status, *self._children):
+            with suppress(psutil.Error):
+                memory = process.memory_info()
+                total += memory.rss - getattr(memory, "shared", 0)
+        return total
 
     async def call(self, function: Callable[..., Any], arguments: Sequence[Any], progress: Progress) -> Any:
         request = frame((function, arguments))
@@ -101,9 +106,13 @@ class WorkerProcess:
         return message[1]
 
     async def _watch(self, deadline: float) -> None:
-        caps = self._caps
+        caps, checks = self._caps, itertools.count(1)
         while self.alive and not self._verdict:
             await asyncio.sleep(_WATCH_INTERVAL_S)
+            # Finding them means reading every process's status.
+            if next(checks) % _CHECKS_A_SEARCH == 0:
+                with suppress(psutil.Error):
+                    self._children = self._status.children()
             if time.monotonic() > deadline:
                 self._verdict = _stopped("time-limit", f"{caps.seconds:g} s", caps.seconds_flag)
             elif self.memory_bytes() > caps.memory_bytes:

@@ -13,7 +13,7 @@ from partita.api.options import Options
 from partita.api.partition import PartitionKeywords
 
 CLASSES = "Executor ModelPartitioner PartitaError Placement Plan Problem RewriteRule"
-FUNCTIONS = "bench compare compile costs diff explain load_plan partition profile report run verify"
+FUNCTIONS = "bench compare compile costs diff explain load_plan partition probe profile report run verify"
 # What stands before a * may be passed by position.
 SIGNATURES = {
     "bench": "bundle model inputs * seconds in_flight progress options",
@@ -24,6 +24,7 @@ SIGNATURES = {
     "explain": "bundle node * advice replan progress",
     "load_plan": "bundle *",
     "partition": "model devices * partitioner out junit markdown server progress options",
+    "probe": "model devices * out partitioner progress options",
     "profile": "model devices inputs * out seconds custom_ops provider_option progress options",
     "report": "bundle out * format nodes title progress",
     "run": "bundle inputs * out options",

@@ -36,7 +36,8 @@ class Proposal:
 def device_proposal(problem: Problem, kind: Kind, title: str, change: DeviceChange) -> Proposal:
     change = keeping_speeds(problem, change)
     changed = partial(problem.with_devices, changed_devices(problem.devices, change))
-    return Proposal(kind, title, instruction(change), changed, change)
+    is_answered = any(each.is_answered for each in problem.devices.devices if each.name == change.device)
+    return Proposal(kind, title, instruction(change, is_answered), changed, change)
 
 
 def raised_limits(problem: Problem) -> Iterator[Proposal]:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+from partita.devices.spec import Device
+from partita.devices.support import Support
 from partita.modelgraph.graph import Graph, Node, Tensor
 from partita.planning.problem import Problem
 
@@ -43,7 +45,18 @@ def with_fixed_inputs(problem: Problem) -> Problem:
         tensors={name: fixed(tensor) for name, tensor in graph.tensors.items()},
     )
     costs = [replace(cost, node_ms=tuple(cost.node_ms[position] for position in kept)) for cost in problem.costs]
-    return Problem(smaller, problem.devices, costs, problem.options)
+    devices = [_given_fixed_sizes(device, graph, smaller) for device in problem.devices.devices]
+    return Problem(smaller, problem.devices.model_copy(update={"devices": devices}), costs, problem.options)
+
+
+def _given_fixed_sizes(device: Device, before: Graph, after: Graph) -> Device:
+    """A provider is taken to accept the nodes that it declined for sizes which are now fixed."""
+    if not device.is_answered:
+        return device
+    support = Support(device)
+    declined = {node.name for node in before.nodes if (why := support.refusal(node)) and why.kind == "dynamic-shape"}
+    fixed = [node for node in after.nodes if all(each.is_static for each in (*node.operands, *node.results) if each)]
+    return device.model_copy(update={"nodes": [node.name for node in fixed if node.name in declined]})
 
 
 def _sized_by_data(graph: Graph) -> set[str]:

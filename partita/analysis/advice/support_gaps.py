@@ -49,7 +49,10 @@ class Gaps:
         self._needs = {node: needs for node in self._outside if (needs := frozenset(self._of(problem.nodes[node])))}
 
     def _of(self, node: Node) -> Iterator[Lift]:
-        if self._support.refusal(node) is None:
+        if (refusal := self._support.refusal(node)) is None:
+            return
+        # What a provider declines for its open sizes is left to the advice to fix those.
+        if self.device.is_answered and refusal.kind == "dynamic-shape" and not self.device.static_shapes_only:
             return
         for inner in (node, *(inner for inner in node.body if inner.op != "Constant")):
             if self._by_op.refusal(replace(inner, body=(), obstacles={})):
@@ -147,7 +150,14 @@ def keeping_speeds(problem: Problem, change: DeviceChange) -> DeviceChange:
     return change.model_copy(update={"set_fields": {**change.set_fields, **assumed}})
 
 
-def instruction(change: DeviceChange) -> str:
+def instruction(change: DeviceChange, is_answered: bool = False) -> str:
+    """No edit to the devices file makes a provider take an operator."""
+    if is_answered and change.add_ops:
+        declined = [op for op in change.add_ops if op not in change.remove_except_ops]
+        rest = change.model_copy(update={"add_ops": []})
+        edit = instruction(rest) if rest.remove_except_ops or rest.remove_require or rest.remove_fields else ""
+        other = f"Export the model without {some(declined)}, or try a later provider." if declined else ""
+        return printable(f"{other} {edit}".strip())
     steps = [f"add {', '.join(change.add_ops)} to ops"] if change.add_ops else []
     steps += [f"take {', '.join(change.remove_except_ops)} out of except_ops"] if change.remove_except_ops else []
     steps += [f"take {as_yaml(rule)} out of require" for rule in change.remove_require]

@@ -211,5 +211,6 @@ def _restricted(device: Device, restriction: Restriction) -> Reason:
         "pinned": f"the pin {quoted(restriction.detail)} puts the node elsewhere",
         "group": f"it may not run all of group {quoted(restriction.detail)}",
         "last-resort": "it takes only what no other device supports",
+        "shape-arithmetic": "the node only computes on a shape that another device reads",
     }
     return Reason(device=device.name, cause=restriction.kind, message=messages[restriction.kind])

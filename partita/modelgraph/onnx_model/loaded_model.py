@@ -16,6 +16,7 @@ from partita.modelgraph.model import Piece, ReadOptions, Written
 from partita.modelgraph.onnx_model.diagnoses import reading_warnings
 from partita.modelgraph.onnx_model.files.piece_files import check_space, write_models
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore
+from partita.modelgraph.onnx_model.node_signatures import operators_in, signature_of
 from partita.modelgraph.onnx_model.op_schemas import standard_operators
 from partita.modelgraph.onnx_model.opsets.converter import Converter
 from partita.modelgraph.onnx_model.piece_builder import build_piece, declare_bodies
@@ -114,6 +115,10 @@ class OnnxModel:
         """A planning node, or a member of a quantized unit. Not to be changed."""
         return self._steps[name].proto
 
+    def operators_in(self, name: str) -> set[str]:
+        """A planning node's own, and those in its bodies and its functions."""
+        return set(operators_in([self.node_proto(name)], self._program))
+
     def type_of(self, tensor: str) -> TypeProto:
         """What holds for every input."""
         return to_type(self._truth.facts[tensor])
@@ -197,6 +202,8 @@ class OnnxModel:
     def _node(self, step: Step, describer: Describer) -> Node:
         unit = self._quantization.units.get(step.name)
         node = unit_node(unit, describer) if unit else describer.node(step)
+        if self._context.options.with_signatures:
+            node = replace(node, signature=signature_of(node, step.proto, self._program, self._truth.facts))
         if not self._converters:
             return node
         found = {key: converter.obstacle(self._members(step.name)) for key, converter in self._converters.items()}

@@ -1,6 +1,6 @@
 """Which instances may run each node: support first, then rules, pins, groups and last resorts."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
@@ -13,7 +13,8 @@ from partita.planning.inputs.pins import apply_pins
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.inputs.topology import Topology
 
-RestrictionKind = Literal["rule", "pinned", "group", "last-resort"]
+RestrictionKind = Literal["rule", "pinned", "group", "last-resort", "shape-arithmetic"]
+_LARGEST_SHAPE_BYTES = 256
 
 
 class Restriction(NamedTuple):
@@ -68,12 +69,37 @@ def find_candidates(
             raise _split_group([graph.nodes[node] for node in members])
         for node in members:
             restrict(node, shared, "group", graph.nodes[node].group or "")
+    for node, keep, kind in _preferences(graph, instances, found.allowed):
+        restrict(node, keep, kind, "")
+    return found
+
+
+def _preferences(
+    graph: Graph, instances: Sequence[Instance], allowed: Sequence[tuple[int, ...]]
+) -> Iterator[tuple[int, frozenset[int], RestrictionKind]]:
+    """Restrictions that never take a node's last instance. Each is applied to `allowed` before the next is sought."""
     willing = frozenset(index for index, instance in enumerate(instances) if not instance.device.last_resort)
     if len(willing) < len(instances):
-        for node, allowed in enumerate(found.allowed):
-            if not willing.isdisjoint(allowed):
-                restrict(node, willing, "last-resort", "")
-    return found
+        yield from ((node, willing, "last-resort") for node, left in enumerate(allowed) if not willing.isdisjoint(left))
+    for device in dict.fromkeys(each.device_index for each in instances if each.device.is_answered):
+        others = frozenset(index for index, each in enumerate(instances) if each.device_index != device)
+        yield from ((node, others, "shape-arithmetic") for node in _shape_arithmetic(graph, allowed, others))
+
+
+def _shape_arithmetic(graph: Graph, allowed: Sequence[tuple[int, ...]], others: frozenset[int]) -> Iterator[int]:
+    """The nodes that only compute on what a Shape gives, where that runs on the `others` and they can too.
+
+    A provider takes them, since their own shapes are fixed, and each run of them would be a partition without work.
+    """
+    sizes: set[str] = set()
+    for position, node in enumerate(graph.nodes):
+        if node.op in ("Shape", "Size") and others.issuperset(allowed[position]):
+            sizes.update(node.outputs)
+        elif node.inputs and sizes.issuperset(node.inputs) and not others.isdisjoint(allowed[position]):
+            results = map(graph.tensors.__getitem__, node.outputs)
+            if all(each.is_static and each.bytes <= _LARGEST_SHAPE_BYTES for each in results):
+                sizes.update(node.outputs)
+                yield position
 
 
 def _supporting(graph: Graph, instances: Sequence[Instance]) -> list[tuple[int, ...]]:

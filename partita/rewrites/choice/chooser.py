@@ -1,6 +1,6 @@
 """Planning with rewrites. The plan without them always competes, so the result is never worse."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from partita.basics.errors import InputError, NoPlanError, listed, printable
 from partita.basics.progress import Progress
@@ -23,6 +23,7 @@ from partita.rewrites.choice.offers import Offer, Offers
 from partita.rewrites.choice.screen import Screen
 from partita.rewrites.choice.trials import Choice, Trial, Trials, compatible, score_of
 from partita.rewrites.choice.user_constraints import UserConstraints
+from partita.rewrites.expansion import sharing_weights
 from partita.rewrites.requantizer import ESTIMATED
 
 
@@ -42,7 +43,7 @@ def plan_with_rewrites(
     found = Offers(model, devices, constraints, options.approximate, progress)
     reasons = dict(found.reasons)
     trials = Trials(model, found.all, constraints, problem_of)
-    offers, rewritten = _holding_in_place(devices.devices, trials, found.all, reasons)
+    offers, rewritten = _holding_in_place(devices.devices, model, found.all, reasons)
     progress("planning", None)
     screening = Screen(trials, offers, options.effort, progress)
     best = _best(trials, offers, rewritten, partitioner, screening, Clock(options.deadline_s))
@@ -67,22 +68,38 @@ def plan_with_rewrites(
     return Planned(best.model, best.problem, best.solution, plan)
 
 
-def _holding_in_place(
-    devices: Sequence[Device], trials: Trials, offers: Sequence[Offer], reasons: dict[str, str]
-) -> tuple[list[Offer], OnnxModel | None]:
-    """The offers that the device still accepts inside the whole model, and the model with all that go together."""
-    supports = [Support(device) for device in devices]
-    kept, unseen = list(offers), list(offers)
-    models: dict[Choice, OnnxModel] = {}
+def models_to_ask_about(
+    model: OnnxModel, devices: DeviceList, tables: CostLayers, options: PlanOptions, progress: Progress
+) -> Iterator[OnnxModel]:
+    """Rewritten models that have, among them, the new nodes of every rewrite that `plan_with_rewrites` would weigh."""
+    instances = instances_of(devices, price_graph(model.graph, devices, tables), options)
+    constraints = UserConstraints(model.graph, devices, instances, options)
+    offers = Offers(model, devices, constraints, options.approximate, progress).all
+    return (rewritten for _, rewritten in _batches(model, offers))
+
+
+def _batches(model: OnnxModel, offers: Sequence[Offer]) -> Iterator[tuple[Choice, OnnxModel]]:
+    """Each offer once, with others that go together, and the model that they make."""
+    unseen = list(offers)
     while unseen:
         batch = compatible(unseen)
+        replacements = list(sharing_weights(offer.replacement for offer in unseen if offer in batch))
         unseen = [offer for offer in unseen if offer not in batch]
         try:
-            rewritten = trials.model(batch)
+            yield batch, model.replaced(replacements)
         except InputError as error:
             if error.code != "too-many-nodes":
                 raise
-            continue
+
+
+def _holding_in_place(
+    devices: Sequence[Device], model: OnnxModel, offers: Sequence[Offer], reasons: dict[str, str]
+) -> tuple[list[Offer], OnnxModel | None]:
+    """The offers that the device still accepts inside the whole model, and the model with all that go together."""
+    supports = [Support(device) for device in devices]
+    kept = list(offers)
+    models: dict[Choice, OnnxModel] = {}
+    for batch, rewritten in _batches(model, offers):
         models = models or {batch: rewritten}
         owners = {node.name: offer for offer in batch for node in offer.nodes}
         failures, faulty = rewritten.failures, set()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from partita.basics.errors import printable
 from partita.basics.progress import Progress
 from partita.devices.spec import Device, DeviceList
-from partita.devices.support import Support
+from partita.devices.support import NOT_ASKED, Support
 from partita.modelgraph.graph import Node
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.modelgraph.onnx_model.replacements import Replacement
@@ -16,6 +16,7 @@ from partita.rewrites.excerpt import Excerpt
 from partita.rewrites.expansion import Expansion
 from partita.rewrites.folds import foldable_chains
 from partita.rewrites.installed_rules import installed_rules
+from partita.rewrites.masks.masked_regions import masked_regions
 from partita.rewrites.rewriter import Judge, Rewriter
 from partita.rewrites.rule_types import NotCoveredError
 from partita.rewrites.unit_rewriter import UnitRewriter
@@ -50,14 +51,15 @@ class Offers:
         rules = (*BUILT_IN_RULES, *installed_rules())
         for index, device in enumerate(self._devices):
             settings = rules, approximate, _judge(device, constraints.barred_operators(index)), device.target
-            rewriter, self._units = Rewriter(*settings), UnitRewriter(*settings)
+            rewriter, self._units = Rewriter(*settings, signed=device.is_answered), UnitRewriter(*settings)
             self.all += self._for_device(index, rewriter, progress)
 
     def _for_device(self, device: int, rewriter: Rewriter, progress: Progress) -> Iterator[Offer]:
         graph = self._model.graph
         refused = {node.name: node for node in graph.nodes if device in self._refusing[node.name]}
         folded: set[str] = set()
-        for chains in foldable_chains(graph, {name: node for name, node in refused.items() if not node.members}):
+        plain = {name: node for name, node in refused.items() if not node.members}
+        for chains in (*foldable_chains(graph, plain), *([region] for region in masked_regions(graph, plain))):
             if offer := next(filter(None, (self._offer(device, rewriter, chain) for chain in chains)), None):
                 folded.update(node.name for node in offer.nodes)
                 yield offer
@@ -106,6 +108,7 @@ def _judge(device: Device, barred: set[str]) -> Judge:
         if node.op in barred:
             return "a pin or a rule keeps that off the device"
         refusal = support.refusal(node)
-        return refusal.message if refusal else None
+        # What a provider has yet to see gets its chance. It is judged again inside the whole model.
+        return refusal.message if refusal and refusal.message != NOT_ASKED else None
 
     return judge

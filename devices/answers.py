@@ -1,0 +1,39 @@
+"""What an execution provider said of a model's nodes, as a devices file and a bundle keep it."""
+
+from typing import Annotated
+
+from pydantic import Field
+
+from partita.basics.field_types import Name, NodeName, Spec
+from partita.runtime.runtime_settings import OptionValue
+
+MAX_REASON = 600
+
+Signature = Annotated[str, Field(pattern=r"^\S*-[0-9a-f]{16}$")]
+"""As in `Node.signature`."""
+Reason = Annotated[str, Field(max_length=MAX_REASON)]
+
+
+class Answers(Spec):
+    """What `partita probe` saves. A signature is an operator, and a hash of the form in which a node uses it."""
+
+    provider: Name
+    """The provider that answered."""
+    version: Name
+    """Its version."""
+    options: dict[Name, OptionValue] = Field({})
+    """The options that it was given."""
+    model_sha256: NodeName
+    """The model that it was asked about."""
+    accepted: list[Signature] = Field([])
+    """The signatures of the nodes that it took."""
+    refused: dict[Signature, Reason] = Field({})
+    """The signatures of those that it declined, each with its reason, or with "" if it gave none."""
+    refused_nodes: dict[Signature, dict[NodeName, Reason]] = Field({})
+    """Only in a bundle: the nodes that it declined, by name, though it took others with their signature."""
+    pieces: list[Signature] = Field([])
+    """The subgraphs that loaded with the CPU forbidden."""
+
+    def reason_against(self, signature: str, name: str) -> str | None:
+        """None unless the node was declined."""
+        return self.refused.get(signature, self.refused_nodes.get(signature, {}).get(name))

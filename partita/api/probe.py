@@ -1,0 +1,94 @@
+"""Asks the devices' providers about a model, and saves their answers as a devices file."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any, Unpack
+
+from pydantic import Field
+
+from partita.api.argument_types import AnyDevices, AnyModel, AnyPath
+from partita.api.arguments import as_path, job, known_keywords, paths_among
+from partita.api.keywords import AnyPartitioner, PlanningKeywords, request_of
+from partita.api.request import planner_for
+from partita.asking.saved_answers import devices_yaml, saved
+from partita.basics.errors import InputError, printable
+from partita.basics.output_files import atomic_file, check_out
+from partita.basics.progress import Progress, no_progress
+from partita.basics.records import Record, Result
+from partita.basics.text_tables import text_table
+from partita.devices.answers import Answers
+from partita.devices.spec import Device, DeviceList
+from partita.planning.planner import Planned
+
+
+class Probed(Record):
+    provider: str
+    version: str
+    accepted_nodes: int
+    refused_nodes: int
+    pieces: int
+    """The plan's subgraphs on the device, each of which loaded with the CPU forbidden."""
+
+
+class ProbeResult(Result):
+    devices: list[dict[str, Any]] = Field(exclude=True)
+    """What the file holds, for the `devices` of `partition`."""
+    out: str | None
+    answers: dict[str, Probed]
+    """By device."""
+
+    def text(self) -> str:
+        rows = [["device", "provider", "accepted nodes", "refused nodes", "pieces loaded"]]
+        for name, each in self.answers.items():
+            counts = (each.accepted_nodes, each.refused_nodes, each.pieces)
+            rows.append([name, f"{each.provider} {each.version}", *(f"{count:,}" for count in counts)])
+        wrote = f"Wrote {printable(self.out)}. Plan with it by --devices.\n" if self.out else ""
+        return f"{text_table(rows)}\n{wrote}"
+
+
+@job
+def probe(
+    model: AnyModel,
+    devices: AnyDevices,
+    *,
+    out: AnyPath | None = None,
+    partitioner: AnyPartitioner | None = None,
+    progress: Progress = no_progress,
+    **options: Unpack[PlanningKeywords],
+) -> ProbeResult:
+    """Plans as `partition` does, and keeps what the providers answered. The devices file goes to `out`, if given.
+
+    A device is asked if it has `ask_provider`, or the answers of an earlier probe.
+    """
+    if target := None if out is None else as_path(out, "out"):
+        check_out(target, paths_among(model, devices))
+    with (
+        request_of(model, devices, known_keywords(options, PlanningKeywords), partitioner) as given,
+        atomic_file(target) if target else nullcontext() as file,
+    ):
+        asked = [each.model_copy(update={"ask_provider": each.is_answered}) for each in given.devices.devices]
+        if not any(device.ask_provider for device in asked):
+            message = "No device has a provider to ask. Give one ask_provider: true in place of its ops."
+            raise InputError("bad-devices", message, "devices")
+        request = replace(given, devices=DeviceList(devices=asked))
+        strategy, read = request.partitioner(), request.read(progress)
+        with planner_for(request, read, by_signature=True) as plan:
+            planned = plan(request, strategy, progress)
+        listed = saved(planned.problem.devices)
+        if file:
+            file.write(devices_yaml(listed))
+    probed = {
+        each.name: _probed(planned, each, each.answers) for each in planned.problem.devices.devices if each.answers
+    }
+    return ProbeResult(devices=listed, out=str(target) if target else None, answers=probed)
+
+
+def _probed(planned: Planned, device: Device, answers: Answers) -> Probed:
+    accepted, nodes = set(answers.accepted), planned.problem.nodes
+    return Probed(
+        provider=answers.provider,
+        version=answers.version,
+        accepted_nodes=sum(node.signature in accepted for node in nodes),
+        refused_nodes=sum(node.signature in answers.refused for node in nodes),
+        pieces=sum(each.subgraphs for each in planned.plan.instances if each.device == device.name),
+    )

@@ -1,0 +1,141 @@
+"""Finds which of some nodes a device's provider declines, by writing them as a model and loading that."""
+
+import re
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from onnx import TensorProto, helper
+
+from partita.asking.fingerprints import fingerprint
+from partita.basics.errors import printable
+from partita.basics.progress import no_progress
+from partita.devices.answers import MAX_REASON
+from partita.devices.spec import Device
+from partita.modelgraph.graph import Graph, Node
+from partita.modelgraph.model import Piece, Target
+from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.runtime.load_reports import Declined, LoadReport
+from partita.runtime.provider_options import TrustedOptions
+from partita.runtime.provider_process import ProviderProcess
+from partita.runtime.runtime_settings import Runtime
+
+_FILE = "subgraph.onnx"
+_COMPILED = "com.microsoft:EPContext"
+_RENAMED = re.compile(r"(_token_\d+|/duplicated)+$")
+
+
+class Examiner:
+    """For one device and one model, with what is rewritten from it. It loads no set of nodes twice."""
+
+    def __init__(self, device: Device, trusted: TrustedOptions, process: ProviderProcess, folder: Path) -> None:
+        self.device = device
+        self._process, self._folder = process, folder
+        self._runtimes = [
+            trusted.onto(device.runtime.of_instance(index), device.name, name)
+            for index, name in enumerate(device.instance_names)
+        ]
+        self._reports: dict[tuple[str, str, bool], LoadReport] = {}
+        self._unloadable: dict[str, str] = {}
+        """By signature: why such a node doesn't load even alone."""
+        self.facts = process.facts(self._runtimes[0], _sample(folder))
+
+    def survey(self, model: OnnxModel, nodes: Sequence[Node]) -> dict[str, str]:
+        """The reason for each node that is declined. Optimization is off, so that nodes keep their names."""
+        declined = {node.name: why for node in nodes if (why := _unaskable(model, node))}
+        runtime = self._runtimes[0].model_copy(update={"fuser": "none"})
+        return declined | self._declined(model, [node for node in nodes if node.name not in declined], runtime, False)
+
+    def confirm(self, model: OnnxModel, nodes: Sequence[Node], piece: Piece, instance: int) -> dict[str, str]:
+        """Empty if the piece loads as it will be run, with the CPU forbidden. Otherwise, the nodes to blame."""
+        return self._declined(model, nodes, self._runtimes[instance], True, piece)
+
+    def _declined(
+        self, model: OnnxModel, nodes: Sequence[Node], runtime: Runtime, must_take_all: bool, piece: Piece | None = None
+    ) -> dict[str, str]:
+        """A fault that names none of the nodes is found by halving them: O(log N) loads for each kind of node."""
+        if known := {
+            node.name: self._unloadable[node.signature] for node in nodes if node.signature in self._unloadable
+        }:
+            return known | self._declined(model, [n for n in nodes if n.name not in known], runtime, must_take_all)
+        if not nodes:
+            return {}
+        piece = piece or _piece_of(model.graph, nodes, self.device.target)
+        key = (fingerprint(piece, nodes), runtime.model_dump_json(), must_take_all)
+        if key not in self._reports:
+            self._reports[key] = self._load(model, piece, runtime, must_take_all)
+        report = self._reports[key]
+        if named := _blamed(nodes, report):
+            return named
+        if report.failure:
+            fault = f"loading fails: {report.failure}"
+        elif report.declined and (must_take_all or not report.took_any):
+            made = report.declined[0]
+            fault = f"onnxruntime turns it into other nodes, and {made.op} stays on the CPU. {_reason(made)}"
+        else:
+            return {}
+        fault = _plain(fault)
+        if len(nodes) == 1:
+            self._unloadable[nodes[0].signature] = fault
+            return {nodes[0].name: fault}
+        middle = len(nodes) // 2
+        found = self._declined(model, nodes[:middle], runtime, must_take_all)
+        found |= self._declined(model, nodes[middle:], runtime, must_take_all)
+        # Where each half loads, it is the two together that don't, and a cut between them helps.
+        return found or {nodes[middle].name: _plain(f"with the nodes before it, {fault}")}
+
+    def _load(self, model: OnnxModel, piece: Piece, runtime: Runtime, must_take_all: bool) -> LoadReport:
+        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
+            model.write_pieces([piece], Path(folder), no_progress)
+            return self._process.load(runtime, Path(folder, piece.file), must_take_all)
+
+
+def _sample(folder: Path) -> Path:
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "xy")
+    graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "sample", [x], [y])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
+    (path := folder / "sample.onnx").write_bytes(model.SerializeToString())
+    return path
+
+
+def _unaskable(model: OnnxModel, node: Node) -> str | None:
+    if _COMPILED in model.operators_in(node.name):
+        return "it was not asked, since an EPContext node makes a provider load a file or a binary"
+    if any(
+        tensor.kind == "tensor" and not tensor.dtype for tensor in map(model.graph.tensors.__getitem__, node.inputs)
+    ):
+        return "it was not asked, since the type of an input is unknown: give it with --tensor-type"
+    return None
+
+
+def _piece_of(graph: Graph, nodes: Sequence[Node], target: Target) -> Piece:
+    names = dict.fromkeys(node.name for node in nodes)
+    made = dict.fromkeys(name for node in nodes for name in node.outputs)
+    read = dict.fromkeys(name for node in nodes for name in node.inputs)
+    wanted = {*graph.outputs, *(name for node in graph.nodes if node.name not in names for name in node.inputs)}
+    inputs, outputs = (name for name in read if name not in made), filter(wanted.__contains__, made)
+    return Piece(_FILE, tuple(names), tuple(inputs), tuple(outputs), target)
+
+
+def _blamed(nodes: Sequence[Node], report: LoadReport) -> dict[str, str]:
+    """The nodes that the report names. A DequantizeLinear that units share is declined if any one of them is."""
+    uses = Counter(member.name for node in nodes for member in node.members)
+    owners = {(each.name, each.op): node for node in nodes for each in node.members if uses[each.name] == 1}
+    owners |= {(node.name, node.op): node for node in nodes}
+    blamed: dict[str, str] = {}
+    for declined in report.declined:
+        node = owners.get((declined.name, declined.op)) or owners.get((_RENAMED.sub("", declined.name), declined.op))
+        # A unit's own operator has the best reason.
+        if node and (declined.op == node.op or not blamed.get(node.name)):
+            blamed[node.name] = _reason(declined)
+    return blamed if report.took_any or len(nodes) == 1 else {node.name: "" for node in nodes} | blamed
+
+
+def _reason(declined: Declined) -> str:
+    """Without the node's name, so that equal reasons are grouped."""
+    return _plain(declined.reason.replace(f" `{declined.name}`", ""))
+
+
+def _plain(text: str) -> str:
+    return printable(" ".join(text.split()))[:MAX_REASON].rstrip(".")

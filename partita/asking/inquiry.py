@@ -1,0 +1,105 @@
+"""The loop around planning: ask, plan, load each piece, and plan again without what was declined."""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from partita.asking.answer_sheet import AnswerSheet
+from partita.asking.examiner import Examiner
+from partita.asking.fingerprints import fingerprint
+from partita.asking.saved_answers import doubts
+from partita.basics.progress import Progress
+from partita.devices.cost_tables import CostLayers
+from partita.devices.spec import DeviceList
+from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.planning.inputs.plan_options import PlanOptions
+from partita.planning.planner import Planned
+from partita.planning.ports import pieces_of
+from partita.rewrites.choice.chooser import models_to_ask_about
+from partita.runtime.provider_options import TrustedOptions
+from partita.runtime.provider_process import ProviderProcess
+
+
+class Inquiry:
+    """The providers of the devices that have `ask_provider`, held for any number of plans of one model."""
+
+    def __init__(
+        self, model: OnnxModel, devices: DeviceList, examiners: dict[str, Examiner], by_signature: bool
+    ) -> None:
+        self._model, self._devices, self._examiners, self._by_signature = model, devices, examiners, by_signature
+
+    def planned(
+        self, plan: Callable[[DeviceList], Planned], tables: CostLayers, options: PlanOptions, progress: Progress
+    ) -> Planned:
+        """The plan's devices hold the answers. `tables` and `options` are those that `plan` uses."""
+        planned = self._repaired(plan, tables, options, progress) if self._examiners else plan(self._devices)
+        warnings = [*planned.plan.warnings, *doubts(planned)]
+        return replace(planned, plan=planned.plan.model_copy(update={"warnings": warnings}))
+
+    def _repaired(
+        self, plan: Callable[[DeviceList], Planned], tables: CostLayers, options: PlanOptions, progress: Progress
+    ) -> Planned:
+        """A plan whose pieces all load. It ends, since each round learns of a new kind of node or refuses one more."""
+        model = self._model
+        sheets = {name: AnswerSheet(examiner, self._by_signature) for name, examiner in self._examiners.items()}
+
+        def answered(pieces: dict[str, list[str]]) -> DeviceList:
+            filled = {name: sheet.answered(model.digest, pieces.get(name, ())) for name, sheet in sheets.items()}
+            return DeviceList(devices=[filled.get(device.name, device) for device in self._devices.devices])
+
+        def learned(models: Iterable[OnnxModel]) -> bool:
+            progress("asking the provider", None)
+            return sum(sheet.learn(each) for each in models for sheet in sheets.values()) > 0
+
+        learned([model])
+        while True:
+            # A rule's new nodes may be declined in turn, and then another rule gets its chance.
+            while options.rewrite and learned(models_to_ask_about(model, answered({}), tables, options, progress)):
+                pass
+            planned = plan(answered({}))
+            assert isinstance(planned.model, OnnxModel)
+            if (
+                not learned([planned.model])
+                and (pieces := _loaded(planned, planned.model, sheets, progress)) is not None
+            ):
+                return replace(planned, problem=planned.problem.with_devices(answered(pieces)))
+
+
+@contextmanager
+def inquiry_into(
+    model: OnnxModel, devices: DeviceList, trusted: TrustedOptions, scratch: Path | None, by_signature: bool
+) -> Iterator[Inquiry]:
+    """Starts a process for each device to ask. Their files go into a temporary folder, in `scratch` if given."""
+    with ExitStack() as stack:
+        made = tempfile.TemporaryDirectory(prefix="partita-", dir=scratch, ignore_cleanup_errors=True)
+        folder = Path(stack.enter_context(made)).absolute()
+        examiners = {}
+        for index, device in enumerate(devices.devices):
+            if device.ask_provider:
+                log = folder / f"{index}.log"
+                process = ProviderProcess(device.name, device.runtime.provider, device.ask_timeout_s, log)
+                examiners[device.name] = Examiner(device, trusted, stack.enter_context(closing(process)), folder)
+        yield Inquiry(model, devices, examiners, by_signature)
+
+
+def _loaded(
+    planned: Planned, model: OnnxModel, sheets: dict[str, AnswerSheet], progress: Progress
+) -> dict[str, list[str]] | None:
+    """The fingerprints of each device's pieces. None if one didn't load, in which case its sheet has the refusals."""
+    problem, layout = planned.problem, planned.solution.layout
+    fingerprints: dict[str, list[str]] = {}
+    all_load = True
+    for position, (piece, (index, members)) in enumerate(
+        zip(pieces_of(problem, layout, planned.plan), layout, strict=True)
+    ):
+        instance = problem.instances[index]
+        if sheet := sheets.get(instance.device.name):
+            progress("loading the pieces", position / len(layout))
+            nodes = [problem.nodes[node] for node in members]
+            declined = sheet.examiner.confirm(model, nodes, piece, instance.device.instance_names.index(instance.name))
+            sheet.note([node for node in nodes if node.name in declined], declined)
+            all_load &= not declined
+            fingerprints.setdefault(instance.device.name, []).append(fingerprint(piece, nodes))
+    return fingerprints if all_load else None

@@ -1,0 +1,72 @@
+"""Answers in a devices file: writing one, and the warnings of a plan that rests on one."""
+
+from collections.abc import Iterator
+
+import yaml
+
+from partita.asking.fingerprints import fingerprint
+from partita.basics.errors import listed, printable
+from partita.basics.quantities import counted
+from partita.devices.answers import Answers
+from partita.devices.spec import Device, DeviceList
+from partita.devices.support import NOT_ASKED, Support
+from partita.planning.planner import Planned
+from partita.planning.ports import pieces_of
+from partita.runtime.runtime_settings import short_name
+
+_HEADER = "# The answers were written by `partita probe`. Planning with this file loads no provider.\n"
+
+
+class _Dumper(yaml.SafeDumper):
+    """PyYAML leaves 1e3 bare, which is text in its YAML 1.1 and a number in our 1.2."""
+
+
+_Dumper.add_representer(
+    str,
+    lambda dumper, text: dumper.represent_scalar("tag:yaml.org,2002:str", text, None if text[:1].isalpha() else '"'),
+)
+
+
+def saved(devices: DeviceList) -> list[dict[str, object]]:
+    """The devices as a file lists them, with their answers in place of `ask_provider`."""
+    return [
+        device.model_dump(mode="json", exclude_defaults=True, exclude={"ask_provider"}) for device in devices.devices
+    ]
+
+
+def devices_yaml(devices: list[dict[str, object]]) -> bytes:
+    return (_HEADER + yaml.dump({"devices": devices}, Dumper=_Dumper, sort_keys=False, width=2**16)).encode()
+
+
+def doubts(planned: Planned) -> Iterator[str]:
+    for device in planned.problem.devices.devices:
+        if device.answers and not device.ask_provider:
+            yield from _doubts(planned, device, device.answers)
+
+
+def _doubts(planned: Planned, device: Device, answers: Answers) -> Iterator[str]:
+    problem, layout, name = planned.problem, planned.solution.layout, printable(device.name)
+    support = Support(device)
+    if new := [n.op for n in problem.nodes if (refusal := support.refusal(n)) and refusal.message == NOT_ASKED]:
+        yield (
+            f"The provider of {name} was not asked about {counted(len(new), 'node')} ({listed(sorted(set(new)))}), "
+            "which count as unsupported. Run partita probe again, with this model and these options."
+        )
+    pieces = {
+        fingerprint(piece, (problem.nodes[node] for node in nodes))
+        for piece, (instance, nodes) in zip(pieces_of(problem, layout, planned.plan), layout, strict=True)
+        if problem.instances[instance].device.name == device.name
+    }
+    runtime = device.runtime.of_instance(0)
+    if short_name(runtime.provider) != answers.provider or not runtime.options.items() <= answers.options.items():
+        difference = "another provider or other provider options"
+    elif answers.model_sha256 != planned.model.digest:
+        difference = "another model"
+    elif not pieces.issubset(answers.pieces):
+        difference = "a plan with other cuts"
+    else:
+        return
+    yield (
+        f"The pieces on {name} were not confirmed to load: its answers are for {difference}. "
+        "Run partita probe again, with this model and these options."
+    )

@@ -1,0 +1,26 @@
+"""What the process that holds a provider tells the one that plans."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class ProviderFacts:
+    version: str
+    options: dict[str, str]
+
+
+@dataclass(frozen=True)
+class Declined:
+    name: str
+    """As it is in the session: onnxruntime may have made the node, or renamed it."""
+    op: str
+    reason: str
+    """The provider's own, or empty."""
+
+
+@dataclass(frozen=True)
+class LoadReport:
+    declined: tuple[Declined, ...] = ()
+    took_any: bool = True
+    failure: str | None = None
+    """Why the model didn't load."""

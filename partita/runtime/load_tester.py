@@ -1,0 +1,85 @@
+"""The child process of `ProviderProcess`: it loads models on a provider, and says what became of their nodes."""
+
+import json
+import os
+import pickle
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from partita.basics.errors import InputError, PartitaError
+from partita.runtime.assignments import assignment_of
+from partita.runtime.load_reports import Declined, LoadReport, ProviderFacts
+from partita.runtime.provider_options import checked_options
+from partita.runtime.providers import find_provider
+from partita.runtime.runtime_settings import Runtime, TrustedRuntime, short_name
+from partita.runtime.sessions import cause_of, forbid_cpu, open_session
+
+
+def main() -> None:
+    # A vendor's library prints to standard output, so the replies take a copy of it, and the rest goes to the log.
+    replies = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)
+    while True:
+        try:
+            name, arguments = pickle.load(sys.stdin.buffer)
+        except EOFError:
+            # A library's own shutdown may hang or crash, and nothing is left to save.
+            os._exit(0)
+        try:
+            reply = _QUESTIONS[name](*arguments)
+        except PartitaError as error:
+            reply = error
+        pickle.dump(reply, replies)
+        replies.flush()
+
+
+def _facts(runtime: Runtime, sample: Path) -> ProviderFacts:
+    """A provider that can't even load `sample` has bad settings, and must not pass for one that declines all."""
+    options, provider = checked_options(runtime), find_provider(runtime.provider)
+    if failure := _load(runtime, sample, False).failure:
+        message = f"{provider.name} doesn't start: {failure} Check the device's runtime.options."
+        raise InputError("missing-provider", message, "devices")
+    return ProviderFacts(provider.version + (f" (SDK {provider.sdk})" if provider.sdk else ""), options)
+
+
+def _load(runtime: Runtime, model: Path, must_take_all: bool) -> LoadReport:
+    with tempfile.TemporaryDirectory(dir=model.parent, ignore_cleanup_errors=True) as traces:
+        try:
+            if runtime.is_cpu:
+                open_session(model, runtime)
+                return LoadReport()
+            assignment = assignment_of(open_session(model, _tracing(runtime, traces)))
+            if must_take_all and not assignment.declined:
+                open_session(model, runtime, adjust=forbid_cpu)
+        except (PartitaError, MemoryError):
+            raise
+        except Exception as error:
+            # Where the file lay is of no use to anyone, and would make the plan's id differ from run to run.
+            text = str(error).replace(str(model), "the subgraph").replace(str(model.parent), "")
+            return LoadReport(failure=cause_of(RuntimeError(text)))
+        reasons = _reasons(Path(traces))
+    declined = tuple(Declined(node.name, node.op, reasons.get(node.name, "")) for node in assignment.declined)
+    return LoadReport(declined, took_any=bool(assignment.partitions))
+
+
+def _tracing(runtime: Runtime, folder: str) -> Runtime:
+    """Only QNN gives its reasons."""
+    if short_name(runtime.provider) != "qnn":
+        return runtime
+    options = {"enable_framework_op_trace": "1", "framework_op_trace_dir": folder}
+    return TrustedRuntime(**{**dict(runtime), "trusted_options": checked_options(runtime) | options})
+
+
+def _reasons(folder: Path) -> dict[str, str]:
+    reasons: dict[str, str] = {}
+    for trace in sorted(folder.glob("*.json")):
+        with suppress(ValueError, LookupError, TypeError):
+            for node in json.loads(trace.read_bytes())["unsupported_nodes"]:
+                reasons[node["node_name"]] = str(node["reason"])
+    return reasons
+
+
+_QUESTIONS: dict[str, Callable[..., object]] = {"facts": _facts, "load": _load}

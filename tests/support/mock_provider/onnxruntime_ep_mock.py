@@ -1,0 +1,55 @@
+"""A plug-in provider that only says which nodes it takes. Importing it replaces onnxruntime's sessions.
+
+So only the process that Partita starts for asking imports it. The variable MOCK_PROVIDER holds its habits, as JSON:
+lists of operators under `lacks`, `lacks_at_a_cut`, `renames`, `fails_on`, `crashes_on` and `hangs_on`,
+and under `fails_on_both` two operators that don't compile together.
+"""
+
+import json
+import os
+import time
+from types import SimpleNamespace
+
+import onnx
+import onnxruntime as ort
+
+HABITS = json.loads(os.environ.get("MOCK_PROVIDER", "{}"))
+__version__ = HABITS.get("version", "1.0")
+NAME = "MockExecutionProvider"
+
+
+def get_ep_name():
+    return NAME
+
+
+class Session:
+    def __init__(self, path, options, **_):
+        print("The mock provider writes to standard output, as vendors' libraries do.", flush=True)
+        graph = onnx.load(path).graph
+        ops = {node.op_type for node in graph.node}
+        if ops & {*HABITS.get("crashes_on", ())}:
+            os._exit(139)
+        if ops & {*HABITS.get("hangs_on", ())}:
+            time.sleep(600)
+        if ops & {*HABITS.get("fails_on", ())} or ops >= {*HABITS.get("fails_on_both", ["nothing"])}:
+            raise RuntimeError(f"Can't compile {path}")
+        cuts = {each.name for each in graph.input} - {"x"}
+        self.entries = []
+        for node in graph.node:
+            lacking = [*HABITS.get("lacks", ()), *HABITS.get("renames", ())]
+            lacking += HABITS.get("lacks_at_a_cut", ()) if cuts & {*node.input} else ()
+            name = "made_up" if node.op_type in HABITS.get("renames", ()) else f"{node.name}_token_7"
+            seen = SimpleNamespace(name=name, op_type=node.op_type, domain=node.domain)
+            provider = "CPUExecutionProvider" if node.op_type in lacking else NAME
+            self.entries.append(SimpleNamespace(ep_name=provider, get_nodes=lambda seen=seen: [seen]))
+
+    def get_providers(self):
+        return [NAME, "CPUExecutionProvider"]
+
+    def get_provider_graph_assignment_info(self):
+        return self.entries
+
+
+ort.InferenceSession = Session
+ort.get_ep_devices = lambda: [SimpleNamespace(ep_name=NAME, ep_metadata={})]
+ort.SessionOptions.add_provider_for_devices = lambda *_: None
