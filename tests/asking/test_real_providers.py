@@ -40,7 +40,8 @@ def test_where_qnn_needs_fixed_shapes_the_advice_is_to_fix_them(tmp_path):
     plan = partita.partition(network("n"), QNN, out=tmp_path / "b")
     assert not ops_on(plan, "npu")
     assert "Add --shape x=1x4x8x8" in plan.warnings[0]
-    assert partita.explain(tmp_path / "b").advice.suggestions[0].kind == "static-shapes"
+    [warning] = partita.explain(tmp_path / "b").advice.warnings
+    assert warning.startswith("Fix the inputs' shapes")
 
 
 def test_a_chip_that_qnn_cannot_compile_for_is_an_error():

@@ -41,7 +41,8 @@ def masked_regions(graph: Graph, refused: Mapping[str, Node]) -> Iterator[list[N
         sources = [inner[name] for name in node.inputs if name in inner]
         if sources or node.op == "NonZero":
             joined.union(node.name, *sources)
-            if not (node.op == "ScatterND" and all(each and each.is_static for each in node.results)):
+            data = node.operands[0] if node.op == "ScatterND" else None
+            if data is None or data.name in inner:
                 inner |= dict.fromkeys(node.outputs, node.name)
     # PyTorch expands the mask to the shape that it has.
     readers = _readers(graph)
