@@ -1,4 +1,4 @@
-"""Answers in a devices file: writing one, and the warnings of a plan that rests on one."""
+"""Answers in a devices file: writing one, and the warnings of a plan that rests on answers."""
 
 from collections.abc import Iterator
 
@@ -40,8 +40,15 @@ def devices_yaml(devices: list[dict[str, object]]) -> bytes:
 
 def doubts(planned: Planned) -> Iterator[str]:
     for device in planned.problem.devices.devices:
-        if device.answers and not device.ask_provider:
-            yield from _doubts(planned, device, device.answers)
+        if (answers := device.answers) is None:
+            continue
+        if answers.refused and not answers.accepted and not any(answers.refused.values()):
+            yield (
+                f"The provider of {printable(device.name)} took no node and gave no reason, as one does that can't "
+                "reach its hardware. Check its driver and its runtime.options."
+            )
+        if not device.ask_provider:
+            yield from _doubts(planned, device, answers)
 
 
 def _doubts(planned: Planned, device: Device, answers: Answers) -> Iterator[str]:

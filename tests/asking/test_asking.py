@@ -45,7 +45,8 @@ def test_a_provider_that_takes_nothing_gets_nothing_and_fails_the_gate():
     plan = partita.partition(chain("Relu", "HardSwish"), asking("azure"), require_device="npu")
     assert not ops_on(plan, "npu")
     assert not plan.ok
-    assert any("its provider declines it" in warning for warning in plan.warnings)
+    assert "its provider declines it" in plan.warnings[0]
+    assert "took no node and gave no reason" in plan.warnings[-1]
 
 
 def test_an_operator_that_onnxruntime_lacks_is_found_among_the_others(tmp_path):

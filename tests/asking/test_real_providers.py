@@ -44,10 +44,9 @@ def test_where_qnn_needs_fixed_shapes_the_advice_is_to_fix_them(tmp_path):
     assert warning.startswith("Fix the inputs' shapes")
 
 
-def test_a_chip_that_qnn_cannot_compile_for_is_an_error():
+def test_a_chip_that_qnn_does_not_know_gets_a_warning():
     require("qnn")
-    with pytest.raises(partita.PartitaError, match=r"runtime\.options"):
-        partita.partition(network(), asking("qnn", {"soc_model": 30}))
+    assert "runtime.options" in partita.partition(network(), asking("qnn", {"soc_model": 9999})).warnings[-1]
 
 
 @pytest.mark.parametrize("devices", [QNN, asking("webgpu")], ids=["qnn", "webgpu"])
