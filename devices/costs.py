@@ -20,3 +20,5 @@ class DeviceCosts:
     """Why cost tables that were given price nothing."""
     measured: tuple[int, ...] = ()
     """The positions of the nodes that cost tables priced."""
+    simulated: bool = False
+    """Whether one of those tables was measured on a simulator, whose times say nothing of the device."""

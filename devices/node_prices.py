@@ -106,7 +106,15 @@ def _price(
         )
     assumed = unstated if "roofline" in priced_by else {}
     from_tables = tuple(index for index, key in enumerate(keys) if not measured.keys().isdisjoint(key))
-    return DeviceCosts(tuple(times), launch_ms, link, priced_by, assumed, tuple(warnings), from_tables)
+    stand_ins = {kind.stand_in for name, kind in stack if name in priced_by} - {None}
+    is_simulated = "simulator" in stand_ins
+    if stand_ins:
+        place = "a simulator" if is_simulated else "the CPU"
+        warnings.append(
+            f"The cost tables for {quoted(device.name)} were measured on {place} in its place. "
+            "For a real device's times, profile there, or import its profile with `partita costs import`."
+        )
+    return DeviceCosts(tuple(times), launch_ms, link, priced_by, assumed, tuple(warnings), from_tables, is_simulated)
 
 
 def _unused_tables(graph: Graph, devices: DeviceList, layers: CostLayers) -> list[str]:

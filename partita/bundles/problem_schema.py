@@ -75,6 +75,7 @@ class StoredCosts(BaseModel):
     assumed: dict[str, float]
     warnings: tuple[str, ...] = ()
     measured: tuple[int, ...] = ()
+    simulated: bool = False
 
 
 class StoredProblem(BaseModel):

@@ -12,7 +12,7 @@ from partita.modelgraph.onnx_model.files.weight_store import WeightStore, extent
 from partita.modelgraph.onnx_model.files.wire import refer
 from partita.modelgraph.onnx_model.piece_builder import nested_nodes
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import open_session
+from partita.runtime.sessions import open_session, path_text
 
 _RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
@@ -27,9 +27,10 @@ class EditableModel:
     def point_to_data(self, options: Any) -> None:
         """Tells a session that is made from bytes where the external data and compiled binaries are."""
         if any(node.op_type == "EPContext" for node in self.nodes()):
-            options.add_session_config_entry("ep.context_file_path", str(self._path.absolute()))
+            options.add_session_config_entry("ep.context_file_path", path_text(self._path.absolute()))
         if self._data_folder:
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", self._data_folder)
+            folder = path_text(self._data_folder)
+            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
 
     def open(
         self,

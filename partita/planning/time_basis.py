@@ -25,7 +25,7 @@ def _bases(problem: IndexedProblem, index: int, nodes: set[int]) -> Iterator[Bas
     if device.launch_ms or device.link:
         yield "stated"
     if not nodes.isdisjoint(costs.measured):
-        yield "measured"
+        yield "assumed" if costs.simulated else "measured"
     for node in nodes.difference(costs.measured):
         stated = problem.nodes[node].cost_ms
         yield "stated" if (not costs.assumed if stated is None else device.name in stated) else "assumed"

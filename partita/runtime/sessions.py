@@ -122,18 +122,28 @@ def open_session(
     The CPU gets the nodes that the provider declines, and `assignment_of` tells which.
     """
     provider_options = checked_options(runtime)
+    source = model if isinstance(model, bytes) else path_text(model)
     with turn_of(runtime.provider), nullcontext() if runtime.is_cpu else printing_to_stderr():
         provider = find_provider(runtime.provider)
         options = session_options(runtime, custom_ops, alone)
         if adjust:
             adjust(options)
         providers = provider.add_to(options, provider_options)
-        session = ort.InferenceSession(model, options, providers=providers, enable_fallback=0)
+        session = ort.InferenceSession(source, options, providers=providers, enable_fallback=0)
     # A provider whose own libraries are absent is listed as available, and then dropped with a mere warning.
     if provider.name not in session.get_providers():
         message = f"onnxruntime could not start {provider.name}. Install its libraries, or change runtime.provider."
         raise InputError("missing-provider", message, "devices")
     return session
+
+
+def path_text(path: str | os.PathLike[str]) -> str:
+    """A path as onnxruntime takes it."""
+    try:
+        return os.fspath(path).encode().decode()
+    except UnicodeEncodeError:
+        message = f"onnxruntime can't open {quoted(os.fspath(path))}, since the path is not UTF-8. Rename or move it."
+        raise InputError("unusable-file", message) from None
 
 
 def run_options() -> Any:

@@ -52,6 +52,15 @@ def test_the_basis_is_the_weakest_source(on_npu, on_cpu, costs, basis):
     assert bool(A_TIME.search(str(plan))) == (basis != "assumed")
 
 
+@pytest.mark.parametrize(("stand_in", "basis"), [("cpu", "measured"), ("simulator", "assumed")])
+def test_a_table_from_a_stand_in_warns(stand_in, basis):
+    costs = table(npu="MatMul", cpu="MatMul Sin")
+    costs["kinds"][0]["stand_in"] = stand_in
+    plan = partita.partition(MODEL, devices({}, {}), costs=costs)
+    assert plan.predicted.basis == basis
+    assert sum("in its place" in warning for warning in plan.warnings) == 1
+
+
 @pytest.mark.parametrize(("cost_ms", "basis"), [({"npu": 1, "cpu": 2}, "stated"), ({"npu": 1}, "assumed")])
 def test_a_json_graphs_basis_is_its_cost_ms(cost_ms, basis):
     assert partita.partition(chain("a", "b", cost_ms=cost_ms), npu("a")).predicted.basis == basis

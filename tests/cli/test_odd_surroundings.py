@@ -2,10 +2,12 @@
 
 import copy
 import json
+import os
 import subprocess
 import sys
 
 import highspy
+import onnx
 import pytest
 from google.protobuf import text_format
 
@@ -84,6 +86,18 @@ def test_a_closed_stream_changes_nothing_else(tmp_path, closed, model, status):
     done = subprocess.run(["sh", "-c", line, sys.executable], cwd=tmp_path, capture_output=True, check=False)
     assert (done.returncode, b"Traceback" in done.stderr) == (status, False)
     assert done.stdout == (b"" if status or closed == ">&-" else (tmp_path / "bundle/plan.json").read_bytes())
+
+
+def test_a_path_that_is_not_utf_8_gives_a_result_or_names_the_cause(tmp_path):
+    (odd := tmp_path / os.fsdecode(b"\xff")).mkdir()
+    onnx.save(copy.copy(MODEL), model := odd / "model.onnx")
+    partita.partition(model, DEVICES, out=tmp_path / "bundle")
+    partita.partition(model, DEVICES, out=odd / "bundle")
+    assert partita.verify(tmp_path / "bundle", model).ok
+    assert partita.report(odd / "bundle", odd / "report.html", title=odd.name).content
+    for job in (lambda: partita.verify(odd / "bundle", model), lambda: partita.Executor.open(odd / "bundle")):
+        with pytest.raises(partita.PartitaError, match="the path is not UTF-8"):
+            job()
 
 
 def damages(plan):
