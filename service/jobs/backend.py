@@ -32,13 +32,17 @@ class HeldOrder:
 class Backend:
     """All work on a request's content happens in a worker. Short work has a pool of its own, and waits for no plan."""
 
-    def __init__(self, store: Store, limits: Limits, planners: Pool, runners: Pool, readers: Pool) -> None:
+    def __init__(
+        self, store: Store, limits: Limits, planners: Pool, runners: Pool, readers: Pool, analysts: Pool
+    ) -> None:
         self.store = store
         self.limits = limits
         self.planners = planners
         self.runners = runners
         self.readers = readers
-        self.pools = (planners, runners, readers)
+        self.analysts = analysts
+        """For explanations, diffs and DOT, which may take seconds, and would hold up the requests behind them."""
+        self.pools = (planners, runners, readers, analysts)
         self._planning = SharedWork()
         self._zipping = SharedWork()
 

@@ -50,8 +50,8 @@ def _reply(request: Request, body: str) -> Response:
 @router.get("/partitions/{plan_id}/explanation", **_replies(Explanation, 404))
 async def get_explanation(request: Request, plan_id: str, node: _Node = None) -> Response:
     """Says why each node is not on each of the other devices, and groups the nodes by cause."""
-    folder, readers = held_plan(request, plan_id)[1].folder, service_of(request).backend.readers
-    return _reply(request, await readers.run(_explained, folder, node, _wants_text(request)))
+    folder, analysts = held_plan(request, plan_id)[1].folder, service_of(request).backend.analysts
+    return _reply(request, await analysts.run(_explained, folder, node, _wants_text(request)))
 
 
 @router.get("/partitions/{plan_id}/advice", **_replies(Advice, 404))
@@ -65,7 +65,7 @@ async def get_advice(request: Request, plan_id: str, replan: _Replan = None) -> 
 async def get_difference(request: Request, plan_id: str, other_id: str) -> Response:
     """Which nodes moved from the first plan to the other, and what that cost."""
     before, after = (held_plan(request, each)[1].folder for each in (plan_id, other_id))
-    return _reply(request, await service_of(request).backend.readers.run(_diffed, before, after, _wants_text(request)))
+    return _reply(request, await service_of(request).backend.analysts.run(_diffed, before, after, _wants_text(request)))
 
 
 @router.post("/comparisons", openapi_extra=PARTITION_BODY, **_replies(Comparison))

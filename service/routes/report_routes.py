@@ -50,7 +50,7 @@ async def get_dot(
 ) -> Response:
     """The graph of subgraphs, for Graphviz."""
     bundle = held_plan(request, plan_id)[1]
-    return Response(await service_of(request).backend.readers.run(_dot, bundle.folder, nodes), media_type=_DOT)
+    return Response(await service_of(request).backend.analysts.run(_dot, bundle.folder, nodes), media_type=_DOT)
 
 
 def _html(bundle: Path, title: str) -> bytes:

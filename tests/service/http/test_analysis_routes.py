@@ -1,9 +1,11 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from tests.support.command import partita
 from tests.support.http_requests import problem
 from tests.support.json_graphs import CPU, chain, npu
-from tests.support.server import shared_server
+from tests.support.server import Server, eventually, shared_server
 
 GRAPH = chain("a", "b", "a", cost_ms={"npu": 0.25, "cpu": 1})
 TEXT = {"Accept": "text/plain"}
@@ -42,3 +44,18 @@ def test_a_comparison_takes_a_partition_request(http):
     assert "(the fallback alone)" in http.post("/v1/comparisons", json=body, headers=TEXT).text
     problem(http.post("/v1/comparisons", json={**body, "max_subgraphs": 1}), 400, "bad-option")
     problem(http.post("/v1/comparisons", json={**body, "partitioner": "mine.py:Mine"}), 400, "unknown-partitioner")
+
+
+@pytest.mark.slow
+def test_a_slow_explanation_holds_up_no_partition(tmp_path):
+    with Server(tmp_path) as server, ThreadPoolExecutor(1) as pool:
+        url, others = f"/v1/partitions/{stored(server.http, tmp_path, 'a')[0]}/explanation", server.workers()
+        assert server.http.get(url).is_success
+        (analyst,) = set(server.workers()) - set(others)
+        analyst.suspend()
+        explained = pool.submit(server.http.get, url)
+        eventually(lambda: server.metric('partita_busy_workers{pool="analysis"}'))
+        stored(server.http, tmp_path, "b")
+        assert not explained.done()
+        analyst.resume()
+        assert explained.result().is_success

@@ -18,6 +18,6 @@ def test_a_plan_that_is_deleted_while_it_is_zipped_downloads_and_leaves_no_zip(t
             write_zip(folder, target)
 
         monkeypatch.setattr("partita.service.jobs.backend.write_zip", delete_and_zip)
-        with bundle, asyncio.run(Backend(store, None, None, None, None).zip_of(plan, bundle)) as zipped:
+        with bundle, asyncio.run(Backend(store, None, None, None, None, None).zip_of(plan, bundle)) as zipped:
             assert zipfile.Path(zipped.folder / ZIP_FILE, "plan.json").read_text() == "{}"
         assert (store.total_bytes, list(tmp_path.glob("zips/*"))) == (0, [])
