@@ -60,6 +60,8 @@ def _notes(plan: Plan) -> Iterator[str]:
         yield f"Approximate: {_some([f'{rule}, by up to {error:.2g}' for rule, error in errors.items()])}."
     if plan.assumptions.dimensions:
         yield f"Assumed sizes: {_some([f'{name}={value}' for name, value in plan.assumptions.dimensions.items()])}."
+    if plan.up_to:
+        yield f"Largest sizes: {_some([f'{name}={value}' for name, value in plan.up_to.items()])}."
     sources = sum((Counter(counts) for counts in plan.priced_by.values()), Counter[str]())
     if sources.keys() - {"cost_ms", "roofline"}:
         yield f"Node times by source: {_some([f'{name} {count:,}' for name, count in sources.items()])}."

@@ -29,6 +29,8 @@ _MOST_CONFIG_BYTES = 2**24
 class InputKeywords(TypedDict, total=False):
     shape: _Settings
     dim: _Settings
+    assume: _Settings
+    up_to: _Settings
     value: _Settings
     tensor_type: _Settings
 

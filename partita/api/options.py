@@ -20,6 +20,10 @@ class Options(PlanOptions):
     """NAME=1x3x48x320 fixes an input's shape."""
     dim: list[str] = []
     """NAME=1 fixes a named dimension."""
+    assume: list[str] = []
+    """NAME=128 prices the plan at this size of a dimension, which stays open."""
+    up_to: list[str] = []
+    """NAME=2048 is an open dimension's largest size. Memory limits hold up to it, and a larger input is refused."""
     value: list[str] = []
     """NAME=16000 fixes an input's value, written as JSON."""
     tensor_type: list[str] = []
@@ -30,6 +34,8 @@ class Options(PlanOptions):
         return ReadOptions(
             shapes=_settings(self.shape, "shape", "x=1x3x224x224", _shape),
             dims=_settings(self.dim, "dim", "batch_size=1", _size),
+            assume=_settings(self.assume, "assume", "sequence_length=128", _size),
+            up_to=_settings(self.up_to, "up_to", "sequence_length=2048", _size),
             values=_settings(self.value, "value", "sr=16000", _value),
             types=_settings(self.tensor_type, "tensor_type", "y=float32[1x3]", str),
             targets=tuple(dict.fromkeys(targets)),

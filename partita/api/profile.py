@@ -24,6 +24,7 @@ from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.profiler.measurement import DEFAULT_SECONDS, Measured, measure_costs
 from partita.execution.profiler.profile_inputs import open_shapes
 from partita.modelgraph.graph import Graph
+from partita.modelgraph.open_sizes import open_sizes
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
@@ -91,7 +92,8 @@ def profile(
         feed = feed_of(inputs, read.graph.inputs)
         shapes = [f"{name}={'x'.join(map(str, shape))}" for name, shape in open_shapes(read.graph, feed or {}).items()]
         if shapes:
-            fixed = request.options.model_copy(update={"shape": [*request.options.shape, *shapes]})
+            sizes = {"shape": [*request.options.shape, *shapes], "assume": [], "up_to": []}
+            fixed = request.options.model_copy(update=sizes)
             read = replace(request, options=fixed).read(progress)
         table, by_device = measure_costs(
             read, request.devices, feed, as_list(custom_ops), seconds, progress, provider_option
@@ -115,10 +117,10 @@ def _warnings(graph: Graph, devices: DeviceList, by_device: dict[str, Measured],
     if shapes:
         flags = " ".join(f"--shape {shape}" for shape in shapes)
         warnings.append(f"The times are for the shapes of --inputs. Partition with {flags}.")
-    elif not all(graph.tensors[name].is_static for name in graph.inputs) and graph.assumed_dimensions:
+    elif (graph.assumed_dimensions.keys() - graph.stated_dimensions) & set(open_sizes(graph)):
         sizes = listed([f"{name}={size}" for name, size in graph.assumed_dimensions.items()])
         warnings.append(
-            f"The times are for assumed sizes: {sizes}. Give the real ones with --shape, --dim or --inputs."
+            f"The times are for assumed sizes: {sizes}. Give the real ones with --assume, --shape, --dim or --inputs."
         )
     threads = sum(device.count * (by_device[device.name].runtime.threads or 1) for device in devices.devices[:-1])
     if threads > usable_cores():

@@ -21,6 +21,7 @@ class StoredTensor(BaseModel):
     scale: float | tuple[float, ...] | None = None
     zero_point: int | tuple[int, ...] | None = None
     quantized_axis: int | None = None
+    largest_bytes: int = 0
 
 
 class StoredNode(BaseModel):
@@ -61,6 +62,8 @@ class StoredGraph(BaseModel):
     frozen_inputs: tuple[str, ...] = ()
     fixed_values: dict[str, Any] = {}
     assumed_dimensions: dict[str, int] = {}
+    stated_dimensions: tuple[str, ...] = ()
+    size_limits: dict[str, int] = {}
     removed_nodes: dict[str, str] = {}
     metadata: dict[str, str] = {}
     warnings: tuple[str, ...] = ()

@@ -26,6 +26,8 @@ def add_input_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("inputs")
     flag(group, "--shape NAME=1x3x48x320...", "fix an input's shape")
     flag(group, "--dim NAME=N...", "fix a named dimension")
+    flag(group, "--assume NAME=N...", "price an open dimension at this size")
+    flag(group, "--up-to NAME=N...", "an open dimension's largest size, up to which memory limits hold")
     flag(group, "--value NAME=JSON...", "fix an input's value")
     flag(group, "--tensor-type NAME=float32[1x3]...", "give the type of a custom operator's output")
 

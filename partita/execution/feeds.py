@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
+from partita.modelgraph.open_sizes import open_axes
 from partita.planning.plan import Plan, PlannedTensor
 from partita.runtime.sessions import ort
 from partita.runtime.values import Array, for_python, is_float, is_narrow, numpy_dtype
@@ -115,9 +116,19 @@ class FeedChecker:
                 f"The input {quoted(spec.name)} has shape {shape_text(array.shape)}, and the bundle takes "
                 f"{shape_text(spec.shape)}. Reshape it, or partition the model for that shape."
             )
+        check_up_to(self._plan, spec, array.shape)
         if dtype is not None and dtype.kind != "O":
             self._accepted[spec.name] = (dtype, array.shape)
         return array
+
+
+def check_up_to(plan: Plan, spec: PlannedTensor, shape: Sequence[int]) -> None:
+    for axis, name in open_axes(spec.name, spec.shape) if plan.up_to else ():
+        if shape[axis] > plan.up_to.get(name, shape[axis]):
+            raise _wrong(
+                f"The input {quoted(spec.name)} has shape {shape_text(shape)}, and the bundle takes {quoted(name)} up "
+                f"to {plan.up_to[name]:,}. Give a smaller input, or partition again with a larger --up-to."
+            )
 
 
 def fixed_array(value: Any, dtype: np.dtype[Any] | None, shape: Sequence[int | str | None] | None) -> Array:

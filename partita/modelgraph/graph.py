@@ -26,6 +26,13 @@ class Tensor:
     scale: float | tuple[float, ...] | None = None
     zero_point: int | tuple[int, ...] | None = None
     quantized_axis: int | None = None
+    largest_bytes: int = 0
+    """Its size at the graph's `size_limits`, where that is more than `bytes`."""
+
+    @property
+    def memory_bytes(self) -> int:
+        """What it counts against a memory limit."""
+        return self.largest_bytes or self.bytes
 
     @property
     def is_static(self) -> bool:
@@ -112,6 +119,10 @@ class Graph:
     """Inputs whose value was fixed, as JSON. They keep their index, and no node reads them."""
     assumed_dimensions: Mapping[str, int] = field(default_factory=dict)
     """Sizes that had to be assumed: by dimension name, or as "tensor[axis]" where it has none."""
+    stated_dimensions: tuple[str, ...] = ()
+    """Those of `assumed_dimensions` that the user gave."""
+    size_limits: Mapping[str, int] = field(default_factory=dict)
+    """The largest size of open input dimensions, named as in `assumed_dimensions`."""
     removed_nodes: Mapping[str, str] = field(default_factory=dict)
     """The user's nodes that no planning node stands for, and why: "constant", "folded", "unused", "inlined"..."""
     metadata: Mapping[str, str] = field(default_factory=dict)

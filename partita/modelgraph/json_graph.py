@@ -87,7 +87,8 @@ def read_json_graph(source: Path | dict[str, Any], options: ReadOptions) -> Json
         if isinstance(source, Path)
         else source
     )
-    for name, given in (("shape", options.shapes), ("dim", options.dims), ("value", options.values)):
+    sizes = {"shape": options.shapes, "dim": options.dims, "assume": options.assume, "up_to": options.up_to}
+    for name, given in (*sizes.items(), ("value", options.values)):
         if given:
             raise InputError(
                 "bad-option", f"The {name} option is for ONNX models, not JSON graphs. Leave it out.", name

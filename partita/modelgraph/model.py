@@ -30,6 +30,10 @@ class ReadOptions:
     """Input name to its fixed shape."""
     dims: Mapping[str, int] = field(default_factory=dict)
     """Dimension name to its fixed size."""
+    assume: Mapping[str, int] = field(default_factory=dict)
+    """An open dimension's name to the size that it is priced at."""
+    up_to: Mapping[str, int] = field(default_factory=dict)
+    """An open dimension's name to its largest size."""
     values: Mapping[str, Any] = field(default_factory=dict)
     """Input name to its fixed value, as JSON."""
     types: Mapping[str, str] = field(default_factory=dict)

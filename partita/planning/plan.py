@@ -117,6 +117,8 @@ class Predicted(Record):
 
 class Assumptions(Record):
     dimensions: dict[str, int] = {}
+    stated: list[str] = []
+    """Those of `dimensions` that `assume` or `up_to` gave. Partita chose the others."""
     speeds: dict[str, dict[str, float]] = {}
     """By device."""
 
@@ -157,6 +159,8 @@ class Plan(Record):
     """ONNX inputs that have an initializer. They are weights, and can't be fed."""
     fixed_values: dict[str, Any] = {}
     """Inputs whose value the pieces have built in."""
+    up_to: dict[str, int] = {}
+    """The largest size of open dimensions, by name or as "input[axis]". Memory is counted at these sizes."""
     subgraphs: list[PlannedSubgraph]
     tensors: list[PlannedTensor] = []
     instances: list[PlannedInstance] = []

@@ -61,6 +61,7 @@ def describe(
         output_tree=graph.output_tree,
         frozen_inputs=list(graph.frozen_inputs),
         fixed_values=dict(graph.fixed_values),
+        up_to=dict(graph.size_limits),
         subgraphs=[
             _subgraph(problem, position, *parts)
             for position, parts in enumerate(zip(layout, ports, timing.steps, strict=True))
@@ -78,6 +79,7 @@ def describe(
         in_flight=in_flight,
         assumptions=Assumptions(
             dimensions=dict(graph.assumed_dimensions),
+            stated=list(graph.stated_dimensions),
             speeds={name: dict(cost.assumed) for name, cost in costs.items() if cost.assumed},
         ),
         priced_by={name: dict(cost.priced_by) for name, cost in costs.items()},

@@ -62,7 +62,7 @@ class NodeSets:
     def _leanest(self, nodes: int) -> tuple[int, tuple[int, ...]]:
         """The least peak and its order, by a dynamic program over the sets of nodes that have run."""
         topology = self._problem.topology
-        sizes = topology.tensor_bytes
+        sizes = topology.memory_bytes
         made = {
             tensor: sum(1 << each for each in topology.readers[tensor])
             for node in members(nodes)

@@ -20,7 +20,9 @@ def with_fixed_inputs(problem: Problem) -> Problem:
     def fixed(tensor: Tensor) -> Tensor:
         if tensor.name in folded:
             return replace(tensor, shape=tensor.assumed_shape, constant=True)
-        return tensor if tensor.is_static or tensor.name in unfixable else replace(tensor, shape=tensor.assumed_shape)
+        if tensor.is_static or tensor.name in unfixable:
+            return tensor
+        return replace(tensor, shape=tensor.assumed_shape, largest_bytes=0)
 
     def rebuilt(node: Node) -> Node:
         return replace(

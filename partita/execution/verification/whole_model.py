@@ -40,17 +40,23 @@ class WholeModel:
     def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False) -> dict[str, Any]:
         """Every input: those given, checked and completed, or else made-up ones that the model runs on.
 
-        With `as_priced`, they have the sizes that the plan assumed, if the model runs on those.
+        With `as_priced`, or if the user stated any, they have the sizes that the plan assumed, if the model runs so.
         """
-        plan = self._plan
+        plan, checker = self._plan, FeedChecker(self._plan)
         if inputs is not None:
-            return dict(zip(plan.inputs, FeedChecker(plan).checked(inputs), strict=True))
+            return dict(zip(plan.inputs, checker.checked(inputs), strict=True))
         shapes = {name: spec.shape for name, spec in input_specs(plan).items()}
-        if as_priced:
+
+        def attempt(feed: Mapping[str, Any]) -> None:
+            if plan.up_to:
+                checker.checked(feed)
+            self._run(feed)
+
+        if as_priced or plan.assumptions.stated:
             priced = {name: _assumed(name, shape, plan) for name, shape in shapes.items()}
             with suppress(InputError):
-                return working_inputs(inputs_of(self.call.session, priced), self._run, plan.fixed_values)
-        return working_inputs(inputs_of(self.call.session, shapes), self._run, plan.fixed_values)
+                return working_inputs(inputs_of(self.call.session, priced), attempt, plan.fixed_values)
+        return working_inputs(inputs_of(self.call.session, shapes), attempt, plan.fixed_values)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         try:

@@ -171,8 +171,8 @@ class OnnxModel:
 
     def _planning_graph(self) -> Graph:
         program, context, main = self._program, self._context, self._program.main
-        assumed, dimensions = assume(program, self._truth, context.options.max_nodes, context.schemas)
-        describer = Describer(self._truth, assumed)
+        assumed = assume(program, self._truth, context.options, context.schemas)
+        describer = Describer(self._truth, assumed.priced, largest=assumed.largest)
         annotate_scales(program, self._truth.facts, self.value_of, describer)
         planned = {step: self._node(step, describer) for step in self._quantization.planned}
         nodes = tuple(node for step, node in planned.items() if step not in self._weight_steps)
@@ -192,7 +192,9 @@ class OnnxModel:
             runnable=True,
             frozen_inputs=program.frozen_inputs,
             fixed_values=dict(context.options.values),
-            assumed_dimensions=dimensions,
+            assumed_dimensions=assumed.dimensions,
+            stated_dimensions=tuple({**context.options.assume, **context.options.up_to}),
+            size_limits=assumed.limits,
             removed_nodes=removed | dict.fromkeys(unplaced, "computed from weights"),
             metadata={as_text(entry.key): as_text(entry.value) for entry in program.source.metadata_props},
             warnings=reading_warnings(nodes, self.failures),

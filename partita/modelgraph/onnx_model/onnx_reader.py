@@ -15,6 +15,7 @@ from partita.modelgraph.onnx_model.fixed_inputs import given_types, input_facts
 from partita.modelgraph.onnx_model.loaded_model import Context, OnnxModel
 from partita.modelgraph.onnx_model.program import read_program
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
+from partita.modelgraph.open_sizes import check_stated_sizes
 
 
 def read_onnx(path: Path, options: ReadOptions, progress: Progress = no_progress) -> OnnxModel:
@@ -32,6 +33,7 @@ def read_onnx(path: Path, options: ReadOptions, progress: Progress = no_progress
         for name, failure in model.failures.items():
             if name not in failing_anyway:
                 raise misfit(model.graph, name, failure, options)
+    check_stated_sizes(model.graph, options)
     return model
 
 

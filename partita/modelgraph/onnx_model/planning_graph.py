@@ -1,7 +1,7 @@
 """Builds planning nodes and tensors from a program and its facts."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
@@ -30,18 +30,25 @@ _NOT_DATA = ("int64", "int32", "bool")
 class Describer:
     """Describes one scope, from what is true in it and from what is assumed."""
 
-    def __init__(self, truth: Scope, assumed: Scope, outer: "Describer | None" = None) -> None:
+    def __init__(
+        self, truth: Scope, assumed: Scope, outer: "Describer | None" = None, largest: Scope | None = None
+    ) -> None:
         self._truth = truth
         self._assumed = assumed
+        self._at_limits = None if largest is None or largest is assumed else Describer(truth, largest)
         self.tensors = {name: outer.tensor(name) for name in truth.body.captures} if outer else {}
 
-    def tensor(self, name: str, fallback_bytes: int = 0) -> Tensor:
-        """`fallback_bytes` is the size of a tensor that has no assumed shape."""
+    def tensor(self, name: str, operands: Sequence[str] = ()) -> Tensor:
+        """With no shape to go by, a result is taken to be as large as the largest of its `operands`."""
         if name not in self.tensors:
             fact, assumed = self._truth.facts[name], self._assumed.facts.get(name, UNKNOWN).static_shape
-            if assumed and math.prod(size or 1 for size in assumed) > _MOST_ELEMENTS:
-                assumed, fallback_bytes = None, _MOST_ELEMENTS
-            size = fallback_bytes if assumed is None else byte_size(fact.dtype, assumed)
+            if assumed is None:
+                size = max([each.bytes for each in map(self.tensor, operands) if not each.constant], default=0)
+            elif math.prod(size or 1 for size in assumed) > _MOST_ELEMENTS:
+                assumed, size = None, _MOST_ELEMENTS
+            else:
+                size = byte_size(fact.dtype, assumed)
+            largest = self._at_limits.tensor(name, operands).bytes if self._at_limits and not fact.constant else 0
             self.tensors[name] = Tensor(
                 name=name,
                 dtype=NAMES.get(fact.dtype),
@@ -50,15 +57,14 @@ class Describer:
                 bytes=_stored_bytes(self._truth.body.constants.get(name), size),
                 constant=fact.constant,
                 kind=_kind(fact),
+                largest_bytes=largest if largest > size else 0,
             )
         return self.tensors[name]
 
     def node(self, step: Step) -> Node:
         reads = [self.tensor(name) for name in step.reads]
         operands = tuple([self.tensors[name] if name else None for name in step.inputs])
-        # With no shape to go by, a result is taken to be as large as the largest operand.
-        largest = max([tensor.bytes for tensor in reads if not tensor.constant], default=0)
-        results = tuple([self.tensor(name, largest) if name else None for name in step.outputs])
+        results = tuple([self.tensor(name, step.reads) if name else None for name in step.outputs])
         attributes = attributes_of(step, self._truth.opsets)
         positions = data_positions(step, self._truth.opsets)
         signature = signature_of(step, self._truth.opsets)

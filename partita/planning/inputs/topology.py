@@ -17,6 +17,8 @@ class Topology:
 
     tensor_names: list[str]
     tensor_bytes: list[int]
+    memory_bytes: list[int]
+    """By tensor: at the largest sizes allowed, where `tensor_bytes` is at those that it is priced at."""
     writer: list[int]
     """By tensor. `NO_WRITER` for a model input."""
     readers: list[list[int]]
@@ -68,6 +70,7 @@ class Topology:
         return cls(
             tensor_names=names,
             tensor_bytes=[graph.tensors[name].bytes for name in names],
+            memory_bytes=[graph.tensors[name].memory_bytes for name in names],
             writer=writer,
             readers=readers,
             is_output=[name in outputs for name in names],

@@ -65,7 +65,7 @@ def _too_large(problem: IndexedProblem, confined: list[tuple[int, Sequence[int]]
     memory = [math.inf if (limit := each.device.max_memory_bytes) is None else limit for each in problem.instances]
     offers = {allowed: {(room[each], memory[each]) for each in allowed} for allowed in set(problem.allowed)}
     for weights, unit in confined:
-        tensors = max(sum(topology.tensor_bytes[t] for t in topology.reads[n] + topology.writes[n]) for n in unit)
+        tensors = max(sum(topology.memory_bytes[t] for t in topology.reads[n] + topology.writes[n]) for n in unit)
         enough = [in_all for for_weights, in_all in offers[problem.allowed[unit[0]]] if weights <= for_weights]
         if all(weights + tensors > in_all for in_all in enough):
             needs = f"{size(weights)} of weights{f' and {size(tensors)} of tensors' if enough else ''}"

@@ -82,7 +82,7 @@ class _Repair:
             if (limit := instance.device.max_memory_bytes) is not None
         }
         sizes = [
-            sum([topology.tensor_bytes[tensor] for tensor in topology.reads[node] + topology.writes[node]])
+            sum([topology.memory_bytes[tensor] for tensor in topology.reads[node] + topology.writes[node]])
             + sum([topology.weight_bytes[weight] for weight in topology.weights[node]])
             for node in range(len(problem.nodes) if limits else 0)
         ]

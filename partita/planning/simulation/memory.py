@@ -40,7 +40,7 @@ def plan_memory(problem: IndexedProblem, layout: Layout, timing: Timing, in_flig
     topology = problem.topology
     slots = _Slots(problem, layout, timing)
     changes = [[0] * (count + 2) for count in slots.last]
-    for tensor, size in enumerate(topology.tensor_bytes):
+    for tensor, size in enumerate(topology.memory_bytes):
         if size:
             for instance, (first, last) in slots.lifetimes(tensor).items():
                 changes[instance][first] += size

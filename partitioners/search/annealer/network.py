@@ -121,7 +121,7 @@ def lasting_bytes(problem: Problem) -> dict[int, int]:
     topology = problem.topology
     return {
         tensor: size
-        for tensor, size in enumerate(topology.tensor_bytes)
+        for tensor, size in enumerate(topology.memory_bytes)
         if topology.is_output[tensor] or topology.writer[tensor] == NO_WRITER
     }
 
@@ -130,7 +130,7 @@ def working_bytes(problem: Problem, node: int, but: Container[int] = ()) -> int:
     """The tensors that are live while `node` runs, in any plan."""
     topology = problem.topology
     return sum(
-        [topology.tensor_bytes[each] for each in topology.reads[node] + topology.writes[node] if each not in but]
+        [topology.memory_bytes[each] for each in topology.reads[node] + topology.writes[node] if each not in but]
     )
 
 

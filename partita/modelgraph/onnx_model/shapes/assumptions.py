@@ -4,7 +4,9 @@ import math
 import re
 from collections import ChainMap
 from collections.abc import Mapping
+from typing import NamedTuple
 
+from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.program import Program, Step
 from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, from_type
 from partita.modelgraph.onnx_model.shapes.inference import Inference
@@ -19,14 +21,30 @@ _SELECTIONS = ("NonZero", "Compress", "Unique")
 _GROWERS = ("Range", "ConstantOfShape", "Loop", "NonMaxSuppression")
 
 
-def assume(program: Program, truth: Scope, max_nodes: int, schemas: SchemaInference) -> tuple[Scope, dict[str, int]]:
-    """Facts under assumed sizes, and the assumptions: the inputs' sizes, and those that the data decides."""
+class Assumed(NamedTuple):
+    priced: Scope
+    largest: Scope
+    """With the open sizes at their `limits`."""
+    dimensions: dict[str, int]
+    """The inputs' sizes in `priced`, and those that the data decides."""
+    limits: dict[str, int]
+
+
+def assume(program: Program, truth: Scope, options: ReadOptions, schemas: SchemaInference) -> Assumed:
     if all(fact.static_shape is not None for fact in truth.facts.values()):
-        return truth, {}
-    inference = _Assuming(program, max_nodes, truth, schemas)
-    known = {name: truth.facts[name] for name in program.main.constants}
-    known |= inference.assume_inputs([name for name in program.main.inputs if name not in known])
-    return inference.run(program.main, program.opsets, known), inference.assumed
+        return Assumed(truth, truth, {}, {})
+
+    def under(stated: Mapping[str, int]) -> tuple[Scope, _Assuming]:
+        inference = _Assuming(program, options.max_nodes, truth, schemas)
+        known = {name: truth.facts[name] for name in program.main.constants}
+        inputs = [name for name in program.main.inputs if name not in known]
+        known |= inference.assume_inputs(inputs, stated, options.up_to)
+        return inference.run(program.main, program.opsets, known), inference
+
+    usual, most = {**options.up_to, **options.assume}, {**options.assume, **options.up_to}
+    priced, at_usual = under(usual)
+    largest, at_most = (priced, at_usual) if usual == most else under(most)
+    return Assumed(priced, largest, at_usual.assumed, at_most.limits)
 
 
 class _Assuming(Inference):
@@ -35,14 +53,16 @@ class _Assuming(Inference):
     def __init__(self, program: Program, max_nodes: int, truth: Scope, schemas: SchemaInference) -> None:
         super().__init__(program, max_nodes, {}, schemas)
         self.assumed: dict[str, int] = {}
+        self.limits: dict[str, int] = {}
         self.functions = truth.functions
         self._truth = truth
         self._sizes: dict[Label, int] = {}
 
-    def assume_inputs(self, names: list[str]) -> dict[str, Fact]:
+    def assume_inputs(self, names: list[str], stated: Mapping[str, int], up_to: Mapping[str, int]) -> dict[str, Fact]:
         facts = {name: self._truth.facts[name] for name in names}
         places = [(name, axis, f.shape) for name, f in facts.items() if f.shape for axis in range(len(f.shape))]
-        earlier = ChainMap(self.assumed, self._fixed_sizes(names))
+        fixed = self._fixed_sizes(names)
+        earlier = ChainMap(self.assumed, fixed)
         # Sums such as "past + new" come after their terms.
         for name, axis, shape in sorted(
             places, key=lambda place: bool(re.search(r"\+|total", str(place[2][place[1]])))
@@ -50,7 +70,15 @@ class _Assuming(Inference):
             size = shape[axis]
             if isinstance(size, Symbolic) and size.evaluate(self._sizes) is None:
                 label = str(size) if size.is_named else f"{name}[{axis}]"
-                self.assumed[label] = _input_size(str(size) if size.is_named else "", axis, shape, earlier)
+                terms = _terms(label, earlier) if size.is_named else []
+                guess = sum(int(t) if t.isdecimal() else earlier.get(t, LENGTH) for t in terms)
+                if not terms:
+                    guess = _input_size(str(size) if size.is_named else "", axis, shape)
+                self.assumed[label] = stated.get(label, guess)
+                # A sum of sizes that can't grow further can't either.
+                is_bounded = terms and all(t.isdecimal() or t in fixed or t in self.limits for t in terms)
+                if label in up_to or (is_bounded and any(t in self.limits for t in terms)):
+                    self.limits[label] = up_to.get(label, guess)
                 self._bind(size, self.assumed[label])
         return {n: f._replace(shape=tuple(map(self._evaluate, f.shape))) if f.shape else f for n, f in facts.items()}
 
@@ -113,17 +141,19 @@ class _Assuming(Inference):
             self._sizes.setdefault(size.labels.pop(), value)
 
 
-def _input_size(name: str, axis: int, shape: tuple[Size, ...], earlier: Mapping[str, int]) -> int:
+def _terms(name: str, earlier: Mapping[str, int]) -> list[str]:
+    """The names and numbers that a size so named is the sum of. None, if it is a size of its own."""
     if "+" in name:
-        terms = [term.strip() for term in name.split("+")]
         # Exporters call the mask's length "past + 1", however many tokens are new.
-        new = earlier.get("sequence_length", 1) if name.startswith("past") else 1
-        return sum(
-            new if t == "1" else int(t) if re.fullmatch("[0-9]{1,9}", t) else earlier.get(t, LENGTH) for t in terms
-        )
+        new = "sequence_length" if name.startswith("past") and "sequence_length" in earlier else "1"
+        terms = [new if term.strip() == "1" else term.strip() for term in name.split("+")]
+        return [term if len(term) < 10 or not term.isdecimal() else "" for term in terms]
+    past = next((key for key in earlier if "past" in key), None)
+    return [past, "sequence_length"] if past and "total" in name.lower() else []
+
+
+def _input_size(name: str, axis: int, shape: tuple[Size, ...]) -> int:
     name = name.lower()
-    if "total" in name and (past := next((size for key, size in earlier.items() if "past" in key), None)):
-        return past + earlier.get("sequence_length", LENGTH)
     if "batch" in name or (axis == 0 and len(shape) > 1 and not re.search("seq|len|time", name)):
         return BATCH
     is_image = len(shape) == 4 and not re.search("seq|len|time|past", name)
