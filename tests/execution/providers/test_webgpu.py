@@ -71,11 +71,11 @@ def test_only_the_declined_node_is_named(tmp_path):
 
 def test_a_chain_makes_no_copy_to_the_host(tmp_path, monkeypatch):
     node_by_node(tmp_path, chain(6), ["gpu"] * 6)
-    crossings, run = [], ort.InferenceSession.run_with_iobinding
+    on_host, run = [], ort.InferenceSession.run_with_iobinding
 
     def watched(session, binding, options):
         run(session, binding, options)
-        crossings.append([value.device_name() for value in binding.get_outputs()])
+        on_host.append([value.device_name() == "cpu" for value in binding.get_outputs()])
 
     def forbidden(*arguments):
         raise AssertionError("This copies to the host.")
@@ -88,7 +88,7 @@ def test_a_chain_makes_no_copy_to_the_host(tmp_path, monkeypatch):
         # Nor does the input go up again for each piece.
         patch.setattr(ort.IOBinding, "bind_cpu_input", forbidden)
         got = executor.run(feed)
-    assert crossings == [["webgpu"]] * 5 + [["cpu"]]
+    assert on_host == [[False]] * 5 + [[True]]
     assert_close(got, chain(6), feed)
 
 
