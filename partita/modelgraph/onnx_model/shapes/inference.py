@@ -5,7 +5,7 @@ ours or ONNX's, or from onnxruntime itself. The values of shape tensors are foll
 and onnxruntime computes those that are numbers. Linear in the nodes visited.
 """
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from partita.basics.errors import InputError, quoted
 from partita.modelgraph.onnx_model.dtypes import NAMES
@@ -21,8 +21,8 @@ from partita.modelgraph.onnx_model.shapes.facts import (
     from_type,
     rank_only,
 )
-from partita.modelgraph.onnx_model.shapes.runtime_inference import computed, measured
-from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads, signature
+from partita.modelgraph.onnx_model.shapes.runtime_inference import computed, has_known_operands, measured
+from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads
 from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies, Scope, declared_fact
 from partita.modelgraph.onnx_model.shapes.shape_rules import sharpen, squeezes_every_one
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, numbered, symbol
@@ -48,7 +48,6 @@ class Inference:
         self._max_nodes = max_nodes
         self._visits = 0
         self._symbols = 0
-        self._measured: dict[Hashable, list[Fact] | None] = {}
 
     def enter(self, body: Body, opsets: Mapping[str, int], known: Mapping[str, Fact], depth: int = 0) -> Scope:
         """A scope in which no step has run. `known` has the body's inputs and captures."""
@@ -98,7 +97,9 @@ class Inference:
             scope.failures[step.name] = failure
             scope.irregular.add(step.name)
             return results
-        results = computed(step, operands, results, scope.opsets) or with_symbolic_values(step, operands, results)
+        is_known = has_known_operands(step, operands)
+        known = self._schemas.by_running(computed, step, operands, results, scope.opsets) if is_known else None
+        results = known or with_symbolic_values(step, operands, results)
         if any(_contradict(claim.shape, fact.shape) for claim, fact in zip(claimed, results, strict=True)):
             scope.disputed.add(step.name)
             scope.irregular.add(step.name)
@@ -117,10 +118,7 @@ class Inference:
             return results, failure
         if any(fact.static_shape is None for fact in operands if fact):
             return results, None
-        key = signature(step, operands, scope.opsets)
-        if key not in self._measured:
-            self._measured[key] = measured(step, operands, claimed, scope.opsets)
-        return self._measured[key] or results, None
+        return self._schemas.by_running(measured, step, operands, claimed, scope.opsets) or results, None
 
     def settle(self, name: str, fact: Fact, step: Step, scope: Scope) -> Fact:
         """Fill the gaps in what was inferred."""

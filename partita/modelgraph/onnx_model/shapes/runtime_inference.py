@@ -37,18 +37,19 @@ def has_kernel(node: NodeProto, facts: Mapping[str, Fact], opset: int) -> bool:
     return True
 
 
+def has_known_operands(step: Step, operands: Operands) -> bool:
+    """Of its second, CastLike needs only the type."""
+    return all(fact.numbers is not None for fact in (operands[:1] if step.op == "CastLike" else operands) if fact)
+
+
 def computed(step: Step, operands: Operands, results: list[Fact], opsets: Mapping[str, int]) -> list[Fact] | None:
-    """The results with their values, if they are small and every operand's is known. Quantized values stay so."""
-    if step.op == "CastLike" and len(operands) == 2 and operands[1] and operands[1].dtype in VALUE_TYPES:
-        operands = [operands[0], Fact(operands[1].dtype, (), made_up(operands[1].dtype, (), (0,), 0))]
-    if any(fact.numbers is None for fact in operands if fact) or step.op in QUANTIZE + DEQUANTIZE:
-        return None
+    """The results of a node with known operands, if they are small. Quantized values stay so."""
     wanted = [fact for name, fact in zip(step.outputs, results, strict=True) if name]
     is_followed = all(fact.dtype in VALUE_TYPES for fact in wanted) and _elements(wanted) <= MAX_VALUE_SIZE
-    if not is_followed or step.bodies or is_random(step.proto, operands):
+    if not is_followed or step.op in QUANTIZE + DEQUANTIZE or step.bodies or is_random(step.proto, operands):
         return None
     try:
-        values = LoneNode(step.proto, operands, opsets).run([fact and fact.value for fact in operands])
+        values = LoneNode(step.proto, operands, opsets).run([fact and _known_value(fact) for fact in operands])
     except RunError:
         return None  # The fault is onnxruntime's to report, when the piece runs.
     return [f if value is None else Fact(f.dtype, value.shape, value) for f, value in zip(results, values, strict=True)]
@@ -72,6 +73,10 @@ def measured(step: Step, operands: Operands, claimed: list[Fact], opsets: Mappin
 
 def _elements(facts: Sequence[Fact]) -> float:
     return sum(math.inf if (shape := fact.static_shape) is None else math.prod(shape) for fact in facts)
+
+
+def _known_value(fact: Fact) -> Any:
+    return made_up(fact.dtype, (), (0,), 0) if fact.numbers is None else fact.numbers
 
 
 def _tried_value(fact: Fact, seed: int) -> Any:

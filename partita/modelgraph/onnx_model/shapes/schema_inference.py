@@ -1,6 +1,7 @@
 """One node's results, by ONNX's own inference, or onnxruntime's for the operators that only it has."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
+from typing import TypeAlias
 
 import onnx
 from onnx import TypeProto, defs, helper, numpy_helper, shape_inference
@@ -12,6 +13,7 @@ from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Array, Fact, Ope
 from partita.modelgraph.onnx_model.shapes.runtime_inference import infer_by_runtime
 from partita.modelgraph.onnx_model.shapes.symbolic import Symbolic, symbol
 
+_Run: TypeAlias = Callable[[Step, Operands, list[Fact], Mapping[str, int]], list[Fact] | None]
 ONNX_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError)
 
 # No result's shape depends on these operators' values, so nodes that differ only in values share an answer.
@@ -27,6 +29,16 @@ class SchemaInference:
 
     def __init__(self) -> None:
         self._answers: dict[Hashable, tuple[list[Fact], str | None]] = {}
+        self._runs: dict[Hashable, list[Fact] | None] = {}
+
+    def by_running(
+        self, run: _Run, step: Step, operands: Operands, claimed: list[Fact], opsets: Mapping[str, int]
+    ) -> list[Fact] | None:
+        """What `run` finds out on onnxruntime."""
+        key = (run, _key(step, operands, opsets))
+        if key not in self._runs:
+            self._runs[key] = run(step, operands, claimed, opsets)
+        return self._runs[key]
 
     def infer(
         self, step: Step, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, Fact]
@@ -38,7 +50,7 @@ class SchemaInference:
         if step.bodies:
             results, failure = _infer(step, plain, opsets, captured)
         else:
-            key = signature(step, plain, opsets)
+            key = _key(step, plain, opsets)
             if (answer := self._answers.get(key)) is None:
                 answer = self._answers[key] = _infer_warily(step, plain, opsets)
             results, failure = answer
@@ -51,7 +63,7 @@ class SchemaInference:
         ], failure
 
 
-def signature(step: Step, operands: Operands, opsets: Mapping[str, int]) -> Hashable:
+def _key(step: Step, operands: Operands, opsets: Mapping[str, int]) -> Hashable:
     """Equal for nodes that differ only in their names."""
     return (
         step.op,
