@@ -12,6 +12,7 @@ CAUSE_LABELS: Mapping[Cause, str] = {
     "rule": "partition config",
     "pinned": "pinned",
     "group": "grouped",
+    "state": "kept with its state",
     "last-resort": "last resort",
     "shape-arithmetic": "shape arithmetic",
     "out-of-memory": "out of memory",

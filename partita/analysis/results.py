@@ -12,6 +12,7 @@ Cause = Literal[
     "rule",
     "pinned",
     "group",
+    "state",
     "last-resort",
     "shape-arithmetic",
     "out-of-memory",

@@ -58,6 +58,9 @@ def _notes(plan: Plan) -> Iterator[str]:
     errors = {rewrite.rule: rewrite.max_error for rewrite in plan.rewrites if rewrite.max_error}
     if errors:
         yield f"Approximate: {_some([f'{rule}, by up to {error:.2g}' for rule, error in errors.items()])}."
+    if plan.state:
+        places = Counter(each.device or "the host" for each in plan.state)
+        yield "State: " + _some([f"{counted(count, 'tensor')} on {name}" for name, count in places.items()]) + "."
     if plan.assumptions.dimensions:
         yield f"Assumed sizes: {_some([f'{name}={value}' for name, value in plan.assumptions.dimensions.items()])}."
     if plan.up_to:

@@ -43,6 +43,7 @@ class PlanningKeywords(InputKeywords, total=False):
     rewrite: bool
     approximate: bool
     pin: _Settings
+    state: _Settings
     partition_config: AnyPath
     min_subgraph_size: int
     costs: AnyTable | Sequence[AnyTable]

@@ -104,6 +104,10 @@ def _table_fault(plan: Plan) -> str | None:
     for tensor in plan.tensors:
         if any(at is not None and not 0 <= at < len(plan.subgraphs) for at in (tensor.writer, *tensor.readers)):
             return f"the tensor {quoted(tensor.name)} belongs to a subgraph that it doesn't have"
+    inputs, outputs = set(plan.inputs), {None, *plan.outputs}
+    for state in plan.state:
+        if state.input not in inputs or state.output not in outputs or state.device not in {None, *names}:
+            return f"the state {quoted(state.input)} names an input, output or instance that it doesn't have"
     return None
 
 

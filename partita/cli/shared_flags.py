@@ -40,6 +40,7 @@ def add_planning_flags(parser: ArgumentParser) -> None:
     flag(group, "--rewrite", "replace operators that a device lacks with ones that it has, where that helps")
     flag(group, "--approximate", "let --rewrite use approximations too")
     add_provider_option_flag(parser)
+    flag(group, "--state OUTPUT=INPUT...", "keep this output on its device as that input of the next call; or auto")
     group = parser.add_argument_group("constraints")
     flag(group, "--pin PATTERN=DEVICE...", "put a node, an operator or a glob of node names on a device")
     flag(group, "--partition-config FILE", "Paddle Lite rules that force nodes to the fallback", type=Path)

@@ -29,6 +29,7 @@ _BARRED_BY = {
     "rule": "the partition config sends all that it supports to the fallback",
     "pinned": "all that it supports is pinned elsewhere",
     "group": "all that it supports is grouped with nodes that it doesn't",
+    "state": "all that it supports shares state with nodes that it doesn't",
     "last-resort": "it is a last resort, and other devices support all that it does",
     "shape-arithmetic": "all that it supports is arithmetic on shapes",
     "out-of-memory": "nothing that it supports fits in its memory",
@@ -56,6 +57,10 @@ def cautions(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:
         yield f"The subgraphs of {listed(small)} are below the minimum size, since no other device may run them."
     yield from _free_cuts(problem, layout)
     yield from _unlimited_sizes(problem, layout)
+    if moving := [pair for pair in problem.split_state if problem.state[pair]]:
+        more = f" So does {listed([pair.input for pair in moving[1:]], 3)}." if moving[1:] else ""
+        first = moving[0]
+        yield f"The state {quoted(first.input)} moves at every step, since {problem.split_state[first]}.{more}"
 
 
 def slower_than_fallback(ms: float, alone_ms: float | None, is_assumed: bool) -> Iterator[str]:

@@ -61,6 +61,20 @@ class PlannedTensor(Record):
     readers: list[int] = []
 
 
+class PlannedState(Record):
+    """An input that a sequence carries from one step to the next."""
+
+    output: str | None
+    """The output that is its next value. Null if it is given when a sequence starts, and stays."""
+    input: str
+    device: str | None
+    """The instance that keeps it. Null if it passes through the host's memory at each step."""
+    reason: str | None = None
+    """Why no instance keeps it."""
+    growing_axes: list[int] = []
+    """It starts with size 0 along these."""
+
+
 class CompiledFor(Record):
     """What `partita compile` made an instance's pieces with. They load only with the same."""
 
@@ -97,6 +111,8 @@ class PlannedInstance(Record):
     """Each weight once. `max_weight_bytes` limits it."""
     peak_bytes: int = 0
     """Weights once a subgraph, and live tensors for `in_flight` requests. `max_memory_bytes` limits it."""
+    state_bytes: int = 0
+    """The old and new state of one sequence. `peak_bytes` has it for each request in flight."""
     max_weight_bytes: int | None = None
     max_memory_bytes: int | None = None
 
@@ -161,6 +177,7 @@ class Plan(Record):
     """Inputs whose value the pieces have built in."""
     up_to: dict[str, int] = {}
     """The largest size of open dimensions, by name or as "input[axis]". Memory is counted at these sizes."""
+    state: list[PlannedState] = []
     subgraphs: list[PlannedSubgraph]
     tensors: list[PlannedTensor] = []
     instances: list[PlannedInstance] = []

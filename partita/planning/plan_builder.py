@@ -6,7 +6,8 @@ from collections.abc import Mapping
 
 from partita.modelgraph.graph import Member
 from partita.planning.cautions import cautions, grown_weights, slower_than_fallback
-from partita.planning.layout import Layout, Subgraph
+from partita.planning.inputs.state_pairs import growing_axes
+from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.plan import (
     PRICING_VERSION,
     Assumptions,
@@ -14,6 +15,7 @@ from partita.planning.plan import (
     MoveReason,
     Plan,
     PlannedInstance,
+    PlannedState,
     PlannedSubgraph,
     Predicted,
 )
@@ -62,6 +64,7 @@ def describe(
         frozen_inputs=list(graph.frozen_inputs),
         fixed_values=dict(graph.fixed_values),
         up_to=dict(graph.size_limits),
+        state=_state(problem, layout),
         subgraphs=[
             _subgraph(problem, position, *parts)
             for position, parts in enumerate(zip(layout, ports, timing.steps, strict=True))
@@ -163,10 +166,25 @@ def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int)
             moved_bytes=sum(problem.topology.tensor_bytes[tensor] for tensor in moved[index]),
             weight_bytes=weights[index],
             peak_bytes=memory.peak_bytes(index),
+            state_bytes=problem.topology.state_bytes(nodes[index]),
             max_weight_bytes=instance.device.max_weight_bytes,
             max_memory_bytes=instance.device.max_memory_bytes,
         )
         for index, instance in enumerate(problem.instances)
+    ]
+
+
+def _state(problem: Problem, layout: Layout) -> list[PlannedState]:
+    assignment, axes = assignment_of(layout), growing_axes(problem.graph, list(problem.state))
+    return [
+        PlannedState(
+            output=pair.output,
+            input=pair.input,
+            device=None if pair in problem.split_state else problem.instances[assignment[nodes[-1]]].name,
+            reason=problem.split_state.get(pair),
+            growing_axes=axes.get(pair.input, []),
+        )
+        for pair, nodes in problem.state.items()
     ]
 
 

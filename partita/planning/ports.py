@@ -27,7 +27,7 @@ def wire(problem: Problem, layout: Layout) -> tuple[list[Ports], list[PlannedTen
     carrier = _carrier(problem, layout)
     readers: dict[int, list[int]] = {}
     for position, (_, nodes) in enumerate(layout):
-        read = [tensor for node in nodes for tensor in topology.reads[node]]
+        read = [tensor for node in nodes for tensor in topology.reads[node] + topology.state_readers.get(node, [])]
         for tensor in dict.fromkeys(read + (topology.passed_inputs if position == carrier else [])):
             if writer[tensor] == NO_WRITER or home[writer[tensor]] != position:
                 readers.setdefault(tensor, []).append(position)

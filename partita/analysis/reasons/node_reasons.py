@@ -210,6 +210,7 @@ def _restricted(device: Device, restriction: Restriction) -> Reason:
         "rule": f"the rule {quoted(restriction.detail)} sends the node to the fallback",
         "pinned": f"the pin {quoted(restriction.detail)} puts the node elsewhere",
         "group": f"it may not run all of group {quoted(restriction.detail)}",
+        "state": f"it may not run all the nodes that read and write the state {quoted(restriction.detail)}",
         "last-resort": "it takes only what no other device supports",
         "shape-arithmetic": "the node only computes on a shape that another device reads",
     }

@@ -9,7 +9,11 @@ from partita.bundles.opened_plan import OpenedPlan
 from partita.planning.layout import assignment_of
 
 # These messages name one tensor or one group, and there may be thousands of them.
-_GENERAL = {"dynamic-shape": "it needs static shapes", "group": "another node of the group is kept off it"}
+_GENERAL = {
+    "dynamic-shape": "it needs static shapes",
+    "group": "another node of the group is kept off it",
+    "state": "another node that reads or writes the state is kept off it",
+}
 
 
 def grouped(opened: OpenedPlan, reasons: Mapping[int, Sequence[Reason]]) -> list[ReasonGroup]:

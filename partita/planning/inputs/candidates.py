@@ -1,7 +1,7 @@
-"""Which instances may run each node: support first, then rules, pins, groups and last resorts."""
+"""Which instances may run each node: support first, then rules, pins, groups, state and last resorts."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from partita.basics.errors import NoPlanError, listed, printable, quoted
@@ -11,9 +11,10 @@ from partita.planning.inputs.fallback_rules import apply_rules
 from partita.planning.inputs.instances import Instance
 from partita.planning.inputs.pins import apply_pins
 from partita.planning.inputs.plan_options import PlanOptions
+from partita.planning.inputs.state_pairs import StatePair, state_pairs
 from partita.planning.inputs.topology import Topology
 
-RestrictionKind = Literal["rule", "pinned", "group", "last-resort", "shape-arithmetic"]
+RestrictionKind = Literal["rule", "pinned", "group", "state", "last-resort", "shape-arithmetic"]
 _LARGEST_SHAPE_BYTES = 256
 
 
@@ -22,7 +23,7 @@ class Restriction(NamedTuple):
 
     kind: RestrictionKind
     detail: str
-    """The rule, the pin or the group."""
+    """The rule, the pin, the group or the state's input."""
     removed: tuple[int, ...]
 
 
@@ -33,6 +34,12 @@ class Candidates:
     warnings: list[str]
     barred_copies: dict[str, frozenset[int]]
     """By weight node: the instances that a rule or a pin keeps its copies off."""
+    state: dict[StatePair, list[int]] = field(default_factory=dict)
+    """Each state's readers and writer."""
+    split_state: dict[StatePair, str] = field(default_factory=dict)
+    """The states that no instance can keep, and why."""
+    groups: list[list[int]] = field(default_factory=list)
+    """The graph's groups, joined with the nodes of each state that is kept."""
 
 
 def find_candidates(
@@ -69,8 +76,13 @@ def find_candidates(
             raise _split_group([graph.nodes[node] for node in members])
         for node in members:
             restrict(node, shared, "group", graph.nodes[node].group or "")
+    if options.state:
+        found.state.update(topology.nodes_of(state_pairs(graph, options.state)))
+        _join_state(graph, topology, instances, found, restrict)
+    grouped = {node for members in found.groups for node in members}
     for node, keep, kind in _preferences(graph, instances, found.allowed):
-        restrict(node, keep, kind, "")
+        if kind == "last-resort" or node not in grouped:
+            restrict(node, keep, kind, "")
     return found
 
 
@@ -100,6 +112,33 @@ def _shape_arithmetic(graph: Graph, allowed: Sequence[tuple[int, ...]], others: 
             if all(each.is_static and each.bytes <= _LARGEST_SHAPE_BYTES for each in results):
                 sizes.update(node.outputs)
                 yield position
+
+
+def _join_state(
+    graph: Graph,
+    topology: Topology,
+    instances: Sequence[Instance],
+    found: Candidates,
+    restrict: Callable[[int, frozenset[int], RestrictionKind, str], None],
+) -> None:
+    """Makes a group of each state's nodes, where some instance may run them all."""
+    made = {name for node in graph.nodes for name in node.outputs}
+    mates = {node: members for members in topology.groups for node in members}
+    for pair, nodes in found.state.items():
+        members = sorted({mate for node in nodes for mate in mates.get(node, (node,))})
+        choices = {found.allowed[node]: node for node in members}
+        if not nodes or (pair.output is not None and pair.output not in made):
+            found.split_state[pair] = "no node computes its new value" if pair.output else "no node reads it"
+        elif shared := frozenset.intersection(*map(frozenset, choices)):
+            for node in members:
+                mates[node] = members
+                restrict(node, shared, "state", pair.input)
+        else:
+            found.split_state[pair] = ", and ".join(
+                f"{_named(graph.nodes[node])} may run only on {listed([instances[each].name for each in allowed])}"
+                for allowed, node in choices.items()
+            )
+    found.groups.extend(members for node, members in sorted(mates.items()) if members[1:] and node == members[0])
 
 
 def _supporting(graph: Graph, instances: Sequence[Instance]) -> list[tuple[int, ...]]:

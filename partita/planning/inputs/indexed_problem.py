@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Self
 
+from partita.basics.errors import quoted
 from partita.basics.progress import Progress, no_progress
 from partita.devices.costs import DeviceCosts
 from partita.devices.spec import DeviceList
@@ -32,12 +33,17 @@ class IndexedProblem:
         self.costs = costs
         self.options = options
         self.progress = progress
-        self.topology = topology or Topology.of(graph)
+        # Which state is kept depends on the devices.
+        self.topology = topology if topology and not topology.state else Topology.of(graph)
         self.instances = instances_of(devices, costs, options)
         found = find_candidates(graph, self.topology, self.instances, options)
         self.allowed = found.allowed
         self.restrictions = found.restrictions
         self.warnings = found.warnings
+        self.state = found.state
+        self.split_state = found.split_state
+        if kept := {pair: nodes for pair, nodes in found.state.items() if pair not in found.split_state}:
+            self.topology = self.topology.keeping(kept, found.groups)
         self._barred_copies = found.barred_copies
         self._copies: dict[int, WeightCopies] = {}
         if graph.weight_nodes:
@@ -60,6 +66,13 @@ class IndexedProblem:
     @cached_property
     def node_index(self) -> dict[str, int]:
         return {node.name: position for position, node in enumerate(self.nodes)}
+
+    def group_title(self, members: Sequence[int]) -> str:
+        topology = self.topology
+        state = [topology.tensor_names[topology.state[node][0]] for node in members if node in topology.state]
+        return (
+            f"group of the state {quoted(state[0])}" if state else f"group {quoted(self.nodes[members[0]].group or '')}"
+        )
 
     def copies(self, instance: int) -> WeightCopies:
         """How the instance's pieces get the weights that the model computes."""

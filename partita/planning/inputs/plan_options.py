@@ -27,6 +27,8 @@ class PlanOptions(BaseModel):
     """Rules in Paddle Lite's format, one a line, that force nodes to the fallback."""
     min_subgraph_size: int = Field(1, ge=1)
     """The fewest nodes in an accelerator's subgraph, for devices that set none themselves."""
+    state: list[str] = []
+    """OUTPUT=INPUT: that output is this input of the next call. INPUT alone stays as it is. `auto` finds pairs."""
     partitioner_option: list[str] = []
     """NAME=VALUE, for a plug-in's own options."""
     rewrite: bool = False

@@ -1,9 +1,10 @@
 """A planning graph's connections as integer indexes, for the hot loops."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from partita.modelgraph.graph import Graph
+from partita.planning.inputs.state_pairs import StatePair
 
 NO_WRITER = -1
 
@@ -36,6 +37,10 @@ class Topology:
     passed_inputs: list[int]
     """Model inputs that are model outputs too."""
     constant_outputs: list[str]
+    state: dict[int, list[int]] = field(default_factory=dict)
+    """By node: the old and new values of the state that its instance keeps. They are in memory, and never move."""
+    state_readers: dict[int, list[int]] = field(default_factory=dict)
+    """By node: the old values that it reads. They are not among its `reads`."""
 
     @classmethod
     def of(cls, graph: Graph) -> "Topology":
@@ -84,6 +89,38 @@ class Topology:
             passed_inputs=[index[name] for name in outputs if name in index and writer[index[name]] == NO_WRITER],
             constant_outputs=[name for name in outputs if name not in index],
         )
+
+    def nodes_of(self, pairs: Iterable[StatePair]) -> dict[StatePair, list[int]]:
+        """Each state's readers, and then its writer."""
+        number = {name: tensor for tensor, name in enumerate(self.tensor_names)}
+        found = {}
+        for pair in pairs:
+            writer = self.writer[number[pair.output]] if pair.output in number else NO_WRITER
+            found[pair] = self.readers[number[pair.input]] + [writer] * (writer != NO_WRITER)
+        return found
+
+    def keeping(self, kept: dict[StatePair, list[int]], groups: list[list[int]]) -> "Topology":
+        """With these states out of the flow, so that nothing which prices a move has to know of them."""
+        number = {name: tensor for tensor, name in enumerate(self.tensor_names)}
+        readers, is_output = list(self.readers), list(self.is_output)
+        state: dict[int, list[int]] = {}
+        state_readers: dict[int, list[int]] = {}
+        for (output, name), nodes in kept.items():
+            old, held = number[name], state.setdefault(nodes[-1], [])
+            for reader in readers[old]:
+                state_readers.setdefault(reader, []).append(old)
+            readers[old] = []
+            held.append(old)
+            if output is not None and is_output[number[output]]:
+                is_output[number[output]] = False
+                held.append(number[output])
+        reads = [[tensor for tensor in own if readers[tensor]] for own in self.reads]
+        changed = replace(self, readers=readers, reads=reads, is_output=is_output, groups=groups)
+        return replace(changed, state=state, state_readers=state_readers)
+
+    def state_bytes(self, nodes: Iterable[int]) -> int:
+        """What one sequence holds during a step, on the instance of these nodes."""
+        return sum([self.memory_bytes[tensor] for node in nodes for tensor in self.state.get(node, ())])
 
     def holding(self, graph: Graph, names: Sequence[Iterable[str]]) -> "Topology":
         """The same connections, with these weights for each node."""

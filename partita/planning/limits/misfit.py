@@ -56,7 +56,7 @@ def _weight(problem: IndexedProblem, nodes: Sequence[int]) -> int:
 
 def _named(problem: IndexedProblem, unit: Sequence[int]) -> str:
     node = problem.nodes[unit[0]]
-    return f"group {quoted(node.group or '')}" if len(unit) > 1 else f"node {quoted(node.name)} ({printable(node.op)})"
+    return problem.group_title(unit) if len(unit) > 1 else f"node {quoted(node.name)} ({printable(node.op)})"
 
 
 def _too_large(problem: IndexedProblem, confined: list[tuple[int, Sequence[int]]]) -> str | None:
@@ -66,6 +66,7 @@ def _too_large(problem: IndexedProblem, confined: list[tuple[int, Sequence[int]]
     offers = {allowed: {(room[each], memory[each]) for each in allowed} for allowed in set(problem.allowed)}
     for weights, unit in confined:
         tensors = max(sum(topology.memory_bytes[t] for t in topology.reads[n] + topology.writes[n]) for n in unit)
+        tensors = max(tensors, topology.state_bytes(unit))
         enough = [in_all for for_weights, in_all in offers[problem.allowed[unit[0]]] if weights <= for_weights]
         if all(weights + tensors > in_all for in_all in enough):
             needs = f"{size(weights)} of weights{f' and {size(tensors)} of tensors' if enough else ''}"

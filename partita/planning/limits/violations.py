@@ -26,7 +26,7 @@ class Violation:
 
     def describe(self, problem: IndexedProblem) -> str:
         if self.limit == "group":
-            return f"group {quoted(problem.nodes[self.nodes[0]].group or '')} is on several instances"
+            return f"{problem.group_title(self.nodes)} is on several instances"
         name = printable(problem.instances[self.instance].name)
         if self.limit == "min_subgraph_size":
             return f"the subgraph of {quoted(problem.nodes[self.nodes[0]].name)} is below {name}'s min_subgraph_size"

@@ -36,15 +36,22 @@ def plan_memory(problem: IndexedProblem, layout: Layout, timing: Timing, in_flig
     That sequence is fixed, so the only freedom is when other instances finish reading. An instance with a link has
     moved its results to the host by then. One without keeps each until it starts a subgraph that depends on all the
     readers. It runs one subgraph at a time, so the other requests in flight hold only what rests between two.
+    Each request in flight is a step of its own sequence, and holds the old and the new state throughout.
     """
     topology = problem.topology
     slots = _Slots(problem, layout, timing)
     changes = [[0] * (count + 2) for count in slots.last]
+    keepers: dict[int, int] = {}
+    for node, tensors in topology.state.items():
+        keeper = layout[slots.home[node]].instance
+        keepers |= dict.fromkeys(tensors, keeper)
+        changes[keeper][0] += topology.state_bytes([node])
     for tensor, size in enumerate(topology.memory_bytes):
         if size:
             for instance, (first, last) in slots.lifetimes(tensor).items():
-                changes[instance][first] += size
-                changes[instance][last + 1] -= size
+                if instance != keepers.get(tensor):
+                    changes[instance][first] += size
+                    changes[instance][last + 1] -= size
     live = [list(accumulate(change)) for change in changes]
     resting = [live[instance][last] for instance, last in enumerate(slots.last)]
     loaded = [0] * len(problem.instances)

@@ -174,7 +174,7 @@ def _allowed(problem: Problem, home: Sequence[int], mate: Integers) -> NDArray[n
 
 
 def _demands(problem: Problem, clusters: Sequence[Sequence[int]]) -> tuple[Floats, list[list[int]], Floats]:
-    """Weights; and for memory, also the model's inputs and outputs, and the most that any one node works on.
+    """Weights; and for memory, also the state, the model's inputs and outputs, and the most that any one node works on.
 
     That maximum becomes a sum of shares, one for each step up to it. Other live tensors depend on the subgraphs.
     """
@@ -199,7 +199,9 @@ def _demands(problem: Problem, clusters: Sequence[Sequence[int]]) -> tuple[Float
                 shares[cluster].append(len(share_demand))
             share_demand.append(size)
     if limits_memory:
-        working = [max([working_bytes(problem, node, lasting) for node in nodes]) for nodes in clusters]
+        demand[:, MEMORY] += [topology.state_bytes(nodes) for nodes in clusters]
+        counted = {*lasting, *chain.from_iterable(topology.state.values())}
+        working = [max([working_bytes(problem, node, counted) for node in nodes]) for nodes in clusters]
         steps: list[int] = []
         for amount in sorted(set(working) - {0}, reverse=True):
             if len(steps) < _WORKING_SIZES and (not steps or amount < 0.75 * steps[0]):
