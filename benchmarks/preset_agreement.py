@@ -7,7 +7,6 @@ forbidden.
 """
 
 import argparse
-import importlib
 import tempfile
 import warnings
 from collections import Counter
@@ -15,7 +14,6 @@ from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import suppress
-from functools import cache
 from itertools import compress
 from multiprocessing import get_context
 from pathlib import Path
@@ -32,9 +30,15 @@ from partita.devices.support import Support
 from partita.modelgraph.graph import Node
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.model_reader import read_model
+from partita.runtime.providers import find_provider
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.sessions import forbid_cpu, open_session
 from tests.support.command import partition
 
-PACKAGES = {"qnn-htp": "onnxruntime_qnn", "webgpu": "onnxruntime_ep_webgpu"}
+RUNTIMES = {
+    "qnn-htp": Runtime(provider="qnn", options={"soc_model": "57"}, fuser="none", threads=1),
+    "webgpu": Runtime(provider="webgpu", fuser="none", threads=1),
+}
 # The tests use each operator's newest opset, which exporters don't write yet and onnxruntime may not load.
 COMMON_OPSET = 21
 MINILM = ["--dim", "batch_size=1", "--dim", "sequence_length=16"]
@@ -81,34 +85,12 @@ def at_common_opset(original: onnx.ModelProto) -> onnx.ModelProto | None:
     return model
 
 
-@cache
-def provider(preset: str) -> tuple[list, dict[str, str]]:
-    import onnxruntime
-
-    onnxruntime.set_default_logger_severity(4)
-    package = importlib.import_module(PACKAGES[preset])
-    onnxruntime.register_execution_provider_library(package.get_ep_name(), package.get_library_path())
-    devices = [device for device in onnxruntime.get_ep_devices() if device.ep_name == package.get_ep_name()]
-    if preset == "webgpu":
-        return devices[:1], {}
-    return devices[:1], {
-        "backend_path": package.get_qnn_htp_path(),
-        "soc_model": "57",
-        "offload_graph_io_quantization": "0",
-    }
-
-
 def loads(path: Path, preset: str | None) -> bool:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    options.intra_op_num_threads, options.log_severity_level = 1, 4
-    if preset:
-        options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
-        options.add_provider_for_devices(*provider(preset))
+    runtime = RUNTIMES[preset] if preset else Runtime(fuser="none", threads=1)
+    # A provider that is missing must not pass for one that refuses.
+    find_provider(runtime.provider)
     try:
-        onnxruntime.InferenceSession(path, options, enable_fallback=False)
+        open_session(path, runtime, adjust=forbid_cpu if preset else None)
     except Exception:
         return False
     return True
@@ -175,7 +157,7 @@ def load_pieces(preset: str, model: str, folder: Path) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("presets", nargs="*", default=list(PACKAGES))
+    parser.add_argument("presets", nargs="*", default=list(RUNTIMES))
     parser.add_argument("--only", choices=["node-tests", "models"])
     parser.add_argument("--list", action="store_true", help="name each disagreement on a node test")
     arguments = parser.parse_args()

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 
@@ -69,6 +70,20 @@ def id_from_curl(tab, folder, **variables):
 
 def open_id(tab):
     return tab.url.partition("#")[2]
+
+
+def test_a_presets_file_shows_its_source_and_can_be_narrowed(browser, tmp_path):
+    (tmp_path / "model.onnx").write_bytes(example_bytes("two-branches.onnx"))
+    with page_of(browser) as tab:
+        wait_until_ready(tab)
+        expect(tab.locator("#preset")).to_have_value("nnapi")
+        tab.set_input_files("#model", tmp_path / "model.onnx")
+        tab.select_option("#preset", "qnn-htp")
+        expect(tab.locator("#devices")).to_have_value(re.compile("Source: .*QNN"))
+        require = "    require: [{op: Relu, max_dim: 1}]\n    ops:\n"
+        tab.fill("#devices", tab.input_value("#devices").replace("    ops:\n", require))
+        tab.click("#submit")
+        expect(report_in(tab).locator("body")).to_contain_text("it takes dimensions up to 1, not")
 
 
 def test_from_upload_to_report_to_download(browser, tmp_path):
