@@ -49,7 +49,7 @@ def compare_strategies(
     for each in asked:
         each.partitioner()
     model = request.read(progress)
-    with planner_for(request, model) as plan_with:
+    with planner_for(request, model, progress) as plan_with:
         runs = [_run(each, plan_with, progress) for each in requests.values()]
     planned = {result.partitioner: each for result, each in runs if isinstance(each, Planned)}
     plans = {name: each.plan for name, each in planned.items()}

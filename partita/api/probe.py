@@ -36,6 +36,8 @@ class ProbeResult(Result):
     out: str | None
     answers: dict[str, Probed]
     """By device."""
+    warnings: list[str]
+    """The plan's."""
 
     def text(self) -> str:
         rows = [["device", "provider", "accepted nodes", "refused nodes", "pieces loaded"]]
@@ -72,7 +74,7 @@ def probe(
             raise InputError("bad-devices", message, "devices")
         request = replace(given, devices=DeviceList(devices=asked))
         strategy, read = request.partitioner(), request.read(progress)
-        with planner_for(request, read, by_signature=True) as plan:
+        with planner_for(request, read, progress, by_signature=True) as plan:
             planned = plan(request, strategy, progress)
         listed = saved(planned.problem.devices)
         if file:
@@ -80,7 +82,9 @@ def probe(
     probed = {
         each.name: _probed(planned, each, each.answers) for each in planned.problem.devices.devices if each.answers
     }
-    return ProbeResult(devices=listed, out=str(target) if target else None, answers=probed)
+    return ProbeResult(
+        devices=listed, out=str(target) if target else None, answers=probed, warnings=planned.plan.warnings
+    )
 
 
 def _probed(planned: Planned, device: Device, answers: Answers) -> Probed:

@@ -66,7 +66,7 @@ def partition_into(request: PartitionRequest, folder: Path | None, progress: Pro
     """Fill the empty `folder` with the request's bundle. Without one, only plan."""
     partitioner = request.partitioner()
     model = request.read(progress)
-    with planner_for(request, model, folder) as plan_with:
+    with planner_for(request, model, progress, folder) as plan_with:
         planned = plan_with(request, partitioner, progress)
     plan = write_files(planned, folder, progress) if folder else planned.plan
     # The plan's devices hold what the providers answered.
@@ -81,7 +81,7 @@ def partition_into(request: PartitionRequest, folder: Path | None, progress: Pro
 
 @contextmanager
 def planner_for(
-    request: PartitionRequest, model: Model, scratch: Path | None = None, by_signature: bool = False
+    request: PartitionRequest, model: Model, progress: Progress, scratch: Path | None = None, by_signature: bool = False
 ) -> Iterator[Planner]:
     """A function that plans the model for this request, or for others with its devices, which share the providers."""
     if request.options.approximate and not request.options.rewrite:
@@ -97,6 +97,8 @@ def planner_for(
     from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 
     assert isinstance(model, OnnxModel)
+    if any(device.ask_provider for device in request.devices.devices):
+        progress("asking the provider", None)
     with inquiry_into(model, request.devices, request.provider_options, scratch, by_signature) as inquiry:
         yield lambda each, partitioner, progress: inquiry.planned(
             lambda devices: _planned(replace(each, devices=devices), model, partitioner, progress),

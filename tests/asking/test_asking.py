@@ -7,6 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import onnx
 import psutil
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 import partita
 from tests.support import command
@@ -89,6 +91,23 @@ def test_arithmetic_on_a_shape_stays_with_it_unless_it_is_pinned(tmp_path, monke
     assert [subgraph.ops for subgraph in plan.subgraphs] == [["Relu"], ["Shape", "Abs", "Max", "Expand"]]
     assert "only computes on a shape" in reasons(partita.explain(tmp_path / "b", advice=False))["Max"]
     assert ops_on(partita.partition(model_from(text), asking(), pin={"Abs": "npu"}), "npu") == ["Relu", "Abs", "Max"]
+
+
+@settings(max_examples=8)
+@given(st.lists(st.tuples(st.sampled_from(["Add", "Sub", "Mul", "Max"]), st.integers(0, 20)), min_size=4))
+def test_no_piece_of_a_random_graph_keeps_a_node_that_would_be_declined(tmp_path_factory, steps):
+    names = ["x", *(f"t{index}" for index in range(len(steps) - 1)), "y"]
+    body = [f"{names[at]} = {op}({names[at - 1]}, {names[other % at]})" for at, (op, other) in enumerate(steps, 1)]
+    model, bundle = model_from(f"net (float[4] x) => (float[4] y) {{ {' '.join(body)} }}"), tmp_path_factory.mktemp("b")
+    with pytest.MonkeyPatch.context() as patch:
+        use_mock(patch, lacks=["Max"], lacks_at_a_cut=["Sub"])
+        plan = partita.partition(model, asking(), out=bundle)
+    assert not {"Add", "Mul"} & {*ops_on(plan, "cpu")}
+    for subgraph in plan.subgraphs:
+        for node in onnx.load(bundle / subgraph.file).graph.node if subgraph.device == "npu" else ():
+            assert node.op_type != "Max"
+            assert node.op_type != "Sub" or not {*node.input} & {*subgraph.input_names} - {"x"}
+    assert_same(run_bundle(bundle, {"x": floats(4)}), run_whole(model, {"x": floats(4)}))
 
 
 def test_the_id_covers_the_version_and_the_answers(monkeypatch):

@@ -10,6 +10,15 @@ from tests.support.asked_devices import asking, ops_on, reasons, use_mock
 from tests.support.onnx_models import floats, model_from, saved
 
 pytestmark = pytest.mark.slow
+SAVED = [
+    "Cast-0e8fcd0998d90eea",
+    "DequantizeLinear-aefa480962684828",
+    "MatMul-097ec39f208e797d",
+    "Pow-f3bc04651df8f389",
+    "QuantizeLinear-868e730c0db49e4b",
+    "Reshape-d91ba566db06781e",
+    "Softmax-4ec0184a8dafbd92",
+]
 
 
 def network(prefix="t", batch="n", seed=0, axis=1, power=2.0, shape=(-1, 2, 4), dtype="float", width=4, scale=0.1):
@@ -74,6 +83,12 @@ def test_a_node_in_another_form_is_unsupported(tmp_path, probed, change, unasked
     found = reasons(partita.explain(tmp_path / "b", advice=False))
     assert {op for op, reason in found.items() if "run partita probe again" in reason} == unasked
     assert any(f"was not asked about {len(unasked)} node" in warning for warning in plan.warnings)
+
+
+def test_signatures_that_users_saved_still_match():
+    answers = {"provider": "mock", "version": "1", "model_sha256": "0", "accepted": SAVED}
+    devices = [{"name": "npu", "answers": answers, "runtime": {"provider": "mock"}}, {"name": "cpu", "ops": "*"}]
+    assert ops_on(partita.partition(network(), devices), "cpu") == ["Erf"]
 
 
 def test_an_open_size_is_not_its_assumed_one(probed):
