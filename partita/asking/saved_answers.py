@@ -65,7 +65,10 @@ def _doubts(planned: Planned, device: Device, answers: Answers) -> Iterator[str]
         if problem.instances[instance].device.name == device.name
     }
     runtime = device.runtime.of_instance(0)
-    if short_name(runtime.provider) != answers.provider or not runtime.options.items() <= answers.options.items():
+    if (
+        short_name(runtime.provider) != short_name(answers.provider)
+        or not runtime.options.items() <= answers.options.items()
+    ):
         difference = "another provider or other provider options"
     elif answers.model_sha256 != planned.model.digest:
         difference = "another model"
