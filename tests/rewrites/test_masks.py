@@ -80,6 +80,19 @@ def test_work_that_mixes_rows_stays_without_a_trial_run(tmp_path, name):
     assert "masked rows" in plan.skipped_rewrites[0].reason
 
 
+def test_the_form_that_pytorch_exports(tmp_path):
+    text = """net (bool[2,3] mask, float[2,3,4] x, float[2,3,4] old) => (float[2,3] y) {
+        p = ReduceMax <keepdims = 0> (x, last) q = ReduceMin <keepdims = 0> (old, last)
+        n0 = NonZero(mask) i0 = Transpose <perm = [1, 0]> (n0) a = GatherND(p, i0)
+        n1 = NonZero(mask) i1 = Transpose <perm = [1, 0]> (n1) b = GatherND(q, i1) c = Mul(a, b)
+        shape = Constant <value = int64[2] {2, 3}> () wide = Expand(mask, shape)
+        n2 = NonZero(wide) i2 = Transpose <perm = [1, 0]> (n2) flat = Reshape(c, last)
+        s = Shape(i2) count = Gather(s, zero) end = Unsqueeze(count, first) u = Slice(flat, first, end, first)
+        y = ScatterND(q, i2, u) }"""
+    plan = planned(model_from(text, **CONSTANTS), tmp_path, [[0, 1, 1, 0, 0, 1], [0] * 6])
+    assert [subgraph.device for subgraph in plan.subgraphs] == ["npu"]
+
+
 def test_rows_that_are_left_out_may_hold_anything(tmp_path):
     x = np.ones((2, 3, 4), np.float32)
     x[0, 0], x[1, 1] = 1000, np.nan

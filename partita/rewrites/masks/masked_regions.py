@@ -112,9 +112,12 @@ class _Region:
         excerpt, updates = self._excerpt, [proto.input[2] for proto in self._scatters]
         proto = excerpt.model(self._between, [])
         given = {each.output[0]: self._row_shape(each.input[0]) for each in self._gathers}
+        # Inference doesn't take two inputs' sizes as equal for having one name, so all get theirs from this one.
+        proto.graph.input.append(helper.make_tensor_value_info(ROWS, TensorProto.INT64, [ROWS]))
         for name, sizes in (given | dict.fromkeys(self._indices, (len(self._mask_shape),))).items():
             dtype = CODES[excerpt.tensors[name].dtype or ""]
-            proto.graph.input.append(helper.make_tensor_value_info(name, dtype, [ROWS, *sizes]))
+            proto.graph.input.append(helper.make_tensor_value_info(f"{name} row", dtype, [1, *sizes]))
+            proto.graph.node.append(helper.make_node("Gather", [f"{name} row", ROWS], [name]))
         del proto.graph.output[:]
         proto.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(updates))
         program, options = read_program(proto, excerpt.source.store, MAX_NODES), ReadOptions()

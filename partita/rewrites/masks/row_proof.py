@@ -45,9 +45,9 @@ _SIZED_BY = {"ConstantOfShape": 0, "Expand": 1, "Range": 1, "Reshape": 1, "Slice
 
 
 def prove_row_wise(model: OnnxModel, data: Iterable[str], indices: Iterable[str], results: Iterable[str]) -> None:
-    """Raises NotCoveredError where it can't. Of the inputs, `data` and `indices` have `ROWS` as their first size."""
+    """Raises NotCoveredError where it can't. The tensors `data` and `indices` have `ROWS` as their first size."""
     roles = dict.fromkeys(data, _Role.DATA) | dict.fromkeys(indices, _Role.SHAPE_ONLY)
-    for node in model.graph.nodes:
+    for node in [each for each in model.graph.nodes if roles.keys().isdisjoint(each.outputs)]:
         role = None if node.body or node.members else _role_of(node, roles, model)
         if role is None:
             raise NotCoveredError(f"the {printable(node.op)} between NonZero and ScatterND may mix the masked rows")
