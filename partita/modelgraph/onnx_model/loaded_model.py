@@ -33,8 +33,12 @@ from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.simplifier import simplify, without_unused
 from partita.modelgraph.onnx_model.tensor_scales import annotate_scales
 from partita.modelgraph.onnx_model.weights.quantized_layouts import dequantized_last
+from partita.modelgraph.onnx_model.weights.weight_sizes import measured_weights
 from partita.modelgraph.onnx_model.weights.weight_steps import mark_weights
 from partita.modelgraph.onnx_model.weights.weight_values import WeightValues
+
+_MEASURING_ROUNDS = 4
+"""Inference is repeated after weights were measured. Another round is for those whose size depends on theirs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,9 +58,14 @@ class Context:
 
 class OnnxModel:
     def __init__(self, program: Program, context: Context) -> None:
+        for rounds_left in range(_MEASURING_ROUNDS, -1, -1):
+            simplified, self._truth = context.simplify(program)
+            self._weight_steps = mark_weights(self._truth)
+            sizes = measured_weights(simplified, self._truth, self._weight_steps) if rounds_left else {}
+            if sizes.keys() <= context.given.keys():
+                break
+            context = replace(context, given={**sizes, **context.given})
         self._context = context
-        simplified, self._truth = context.simplify(program)
-        self._weight_steps = mark_weights(self._truth)
         self._program = dequantized_last(simplified, self._truth, self._weight_steps)
         self._values = self._weight_values()
         self._steps = {step.name: step for step in self._program.main.steps}

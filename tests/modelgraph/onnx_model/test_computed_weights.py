@@ -143,6 +143,26 @@ def test_memory_counts_a_weight_as_it_is_stored(tmp_path, ops, limit, kept):
     assert any("npu stores 1 computed weight" in warning for warning in result.plan["warnings"]) == (kept == "float32")
 
 
+@pytest.mark.parametrize(
+    ("nodes", "columns"),
+    [
+        ("i = NonZero(row)  j = Squeeze(i)  w = Gather <axis = 1> (v, j)", 50),
+        ("i = NonZero(row)  k = Size(i)  n = Mod(k, twenty)  r = Range(two, n, two)  w = Gather <axis = 1> (v, r)", 4),
+        ("parts = SplitToSequence <axis = 1> (v)  w = ConcatFromSequence <axis = 1> (parts)", 100),
+        (
+            """w = Loop(two, , v) <body = b (int64 i, bool c, float[?,?] a) => (bool d, float[?,?] e) {
+            d = Identity(c)  e = Concat <axis = 1> (a, v) }>""",
+            300,
+        ),
+    ],
+)
+@pytest.mark.parametrize("spare", [0, -1])
+def test_a_weight_whose_size_depends_on_values_counts_at_its_real_size(tmp_path, nodes, columns, spare):
+    model = product(nodes, v=floats(64, 100), row=np.arange(100, dtype=np.float32) % 2, two=2, twenty=20)
+    result = split(tmp_path, model, npu(LITERAL, static_shapes_only=True, max_weight_bytes=256 * columns + spare), X)
+    assert stored(result, "npu") == ([] if spare else [("float32", 64, columns)])
+
+
 def test_what_a_copy_makes_counts_against_all_memory(tmp_path):
     assert not split(tmp_path, dequantized(), npu("MatMul", "DequantizeLinear", max_memory_bytes=15000), X).on("npu")
 

@@ -32,6 +32,15 @@ def test_an_operator_without_a_tested_rule_is_run_for_its_sizes(tmp_path):
     assert cut(tmp_path, model, [CPU], feed, "--dim", "n=1").ops_on("cpu") == []
 
 
+def test_a_traced_size_after_an_operator_of_onnxruntimes_is_not_folded(tmp_path):
+    text = """g (float[n] x, int32 axis) => (int64[2] y) <float[1,3] t> {
+        t = com.microsoft.ExpandDims(x, axis)  y = Shape(t) }"""
+    feed = {"x": floats(5), "axis": np.array(0, np.int32)}
+    cut(
+        tmp_path, model_from(text, domains=["com.microsoft"]), [CPU], feed, "--dim", "n=5", want={"y": np.array([1, 5])}
+    )
+
+
 @pytest.mark.parametrize("op", ["Squeeze", "Unsqueeze"])
 def test_a_negative_axis_that_onnx_skips_in_an_old_opset(tmp_path, op):
     model = model_from(f"g (float[n,1] x) => (y) {{ t = {op} <axes = [-1]> (x)  y = Shape(t) }}", opset=10)

@@ -21,6 +21,7 @@ from partita.modelgraph.onnx_model.shapes.facts import (
     from_type,
     rank_only,
 )
+from partita.modelgraph.onnx_model.shapes.lone_node import COMPILED
 from partita.modelgraph.onnx_model.shapes.runtime_inference import computed, has_known_operands, measured
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads
 from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies, Scope, declared_fact
@@ -28,6 +29,7 @@ from partita.modelgraph.onnx_model.shapes.shape_rules import sharpen, squeezes_e
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, numbered, symbol
 from partita.modelgraph.onnx_model.shapes.tested_operators import TESTED
 from partita.modelgraph.onnx_model.shapes.value_rules import with_symbolic_values
+from partita.modelgraph.onnx_model.signatures import signature_of
 
 _VISITS_PER_NODE = 4
 _LARGEST_SIZE = 2**62
@@ -128,7 +130,7 @@ class Inference:
                 raise InputError("bad-tensor-type", message, "tensor_type")
             fact = _filled(fact, self._given[name], True)
         if name in scope.body.declared and (fact.shape is None or None in fact.shape):
-            is_custom = schema_of(step.op, scope.opsets) is None and step not in scope.inner
+            is_custom = step not in scope.inner and _is_opaque(step, scope.opsets)
             declared = from_type(scope.body.declared[name])
             declared = declared._replace(shape=None) if name in scope.any_rank else declared
             fact = _filled(fact, declared, is_custom and fact.shape is None)
@@ -151,6 +153,11 @@ class Inference:
             fact = inputs[position] if position < len(inputs) else UNKNOWN
             known[name] = _filled(fact, declared_fact(body, name), False)
         return self.run(body, outer.opsets, known, outer.depth + 1)
+
+
+def _is_opaque(step: Step, opsets: Mapping[str, int]) -> bool:
+    """Whether only the model can say what the node gives: it has no schema, or holds a vendor's program."""
+    return signature_of(step, opsets) is None or step.proto.op_type in COMPILED
 
 
 def _contradict(left: Shape | None, right: Shape | None) -> bool:

@@ -24,7 +24,7 @@ _RANDOM = frozenset(
     | {"BiasDropout", "BitmaskBiasDropout", "BitmaskDropout", "Sampling"}
 )
 # These hold a vendor's program, which loading would look for.
-_COMPILED = ("EPContext", "Snpe")
+COMPILED = ("EPContext", "Snpe")
 _PERIOD = 1009
 _Type: TypeAlias = tuple[int, bytes | None]
 
@@ -69,7 +69,7 @@ def _runner(
         if f
     )
     model.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in node.output if name)
-    if node.op_type in _COMPILED or any(isinstance(t, TensorProto) and is_stored(t) for t in tensors_in(model)):
+    if node.op_type in COMPILED or any(isinstance(t, TensorProto) and is_stored(t) for t in tensors_in(model)):
         return "Part of it is in another file."
     try:
         return loaded(model)
