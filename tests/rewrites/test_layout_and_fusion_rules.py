@@ -110,7 +110,9 @@ def test_pools(node, axes, rank, ops):
         "Expand(a, one)",
         "Transpose <perm = [0,1,2,3]> (a)",
         "Concat <axis = 0> (a)",
+        "Slice(a, zero, end, one)",
     ],
 )
 def test_a_node_that_changes_nothing_goes(node):
-    assert same_on("Tanh", graph(f"a = Tanh(x)  c = {node}  y = Tanh(c)", sizes="N,4,5,6", one=[1])).ops == ["Tanh"] * 2
+    model = graph(f"a = Tanh(x)  c = {node}  y = Tanh(c)", sizes="N,4,5,6", zero=[0], one=[1], end=[9])
+    assert same_on("Tanh", model).ops == ["Tanh"] * 2

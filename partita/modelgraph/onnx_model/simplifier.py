@@ -61,12 +61,15 @@ def _simplified(
     inliner = None
     computed = {name for name in main.inputs if name in constants}
     parameters, outputs = _quantization_parameters(main.steps), frozenset(main.outputs)
-    aliases, quantized, inlined = dict[str, str](), set[str](), set[str]()
+    aliases, quantized, inlined, from_weights = dict[str, str](), set[str](), set[str](), set[str]()
     pending = main.steps[::-1]
     while pending:
         step = pending.pop()
         if aliases and not aliases.keys().isdisjoint(step.reads):
             step = read_step(renamed(step.proto, aliases), step.name, step.origins)
+        step = _as_cast(step, scope, from_weights)
+        if all(scope.facts[name].constant or name in from_weights for name in step.reads):
+            from_weights.update(step.outputs)
         if _is_idle_copy(step, scope, quantized, step.name in inlined) and step.outputs[0] not in outputs:
             aliases[step.outputs[0]] = step.inputs[0]
             removed |= dict.fromkeys(step.origins or (step.name,), "folded")
@@ -98,6 +101,18 @@ def _simplified(
     simplified = without_unused(program.with_steps(kept, constants, removed))
     scope.body = simplified.main
     return simplified, scope
+
+
+def _as_cast(step: Step, scope: Scope, from_weights: set[str]) -> Step:
+    """A CastLike reads only the type of its second operand, so that of a weight is a weight too."""
+    if step.op != "CastLike" or len(step.inputs) != 2 or not all(step.inputs):
+        return step
+    source, like = (scope.facts[name] for name in step.inputs)
+    if not (source.constant or step.inputs[0] in from_weights) or like.constant or like.container or not like.dtype:
+        return step
+    node = helper.make_node("Cast", step.inputs[:1], step.outputs, to=like.dtype)
+    node.attribute.extend(step.proto.attribute)
+    return read_step(node, step.name, step.origins)
 
 
 def _decided_branch(step: Step, scope: Scope) -> Body | None:

@@ -109,7 +109,17 @@ def _keeps_type(node: Node) -> bool:
 
 def _keeps_shape(node: Node) -> bool:
     shapes = [tensor.shape if tensor else None for tensor in (*node.operands[:1], *node.results)]
-    return len(shapes) == 2 and shapes[0] == shapes[1] and shapes[0] is not None and None not in shapes[0]
+    if len(shapes) != 2 or shapes[0] != shapes[1] or shapes[0] is None or None in shapes[0]:
+        return False
+    # Two sizes of one name may differ, unless constant settings can only have passed the operand's own on.
+    open_sizes = sum(isinstance(size, str) for size in shapes[0])
+    is_forced = open_sizes == 0 or (open_sizes == 1 and node.op == "Reshape" and 0 not in shapes[0])
+    return is_forced or all(tensor.constant for tensor in node.operands[1:] if tensor)
+
+
+def _whole_slice(s: Site) -> Value:
+    s.require(all(step > 0 for step in s.setting("steps", 4) or ()), "it reverses an axis")
+    return s.x
 
 
 def _keeps_order(node: Node) -> bool:
@@ -120,13 +130,14 @@ def _keeps_order(node: Node) -> bool:
 # When each of these changes nothing.
 _IDLE: dict[str, Callable[[Node], bool]] = {
     **dict.fromkeys(("Cast", "CastLike"), _keeps_type),
-    **dict.fromkeys(("Reshape", "Expand", "Tile"), _keeps_shape),
+    **dict.fromkeys(("Reshape", "Flatten", "Expand", "Tile"), _keeps_shape),
     "Transpose": _keeps_order,
     **dict.fromkeys(("Concat", "Max", "Min"), lambda node: len(node.operands) == 1),
 }
 
 RULES = (
     *(built_in(f"drop-idle-{op.lower()}", op, "", lambda s: s.x, is_idle) for op, is_idle in _IDLE.items()),
+    built_in("drop-idle-slice", "Slice", "", _whole_slice, _keeps_shape),
     built_in("drop-identity", "Identity", "", lambda s: s.x),
     built_in("drop-dropout", "Dropout", "", _dropout),
     built_in("flatten-by-reshape", "Flatten", "Reshape", _flatten),

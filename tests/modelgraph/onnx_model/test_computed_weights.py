@@ -206,6 +206,8 @@ def test_a_random_tensor_is_made_once_on_each_run(tmp_path, nodes):
         "parts = SplitToSequence <axis = 1> (v, four)  w = SequenceAt(parts, one)",
         "h = Cast <to = 16> (v)  t = Identity(h)  w = Cast <to = 1> (t)",
         "w = com.microsoft.Gelu(v)",
+        "w = CastLike(v, x)",
+        "d = Cast <to = 11> (v)  w = CastLike(d, x)",
         "i = NonZero(row)  j = Squeeze(i)  w = Gather <axis = 1> (v, j)",
         'w = Resize <mode = "cubic"> (v, , scales)',
         """w = Loop(four, , v) <body = b (int64 i, bool c, float[64,32] a) => (bool d, float[64,32] e) {

@@ -97,6 +97,20 @@ def test_sizes_of_one_name_broadcast_to_a_size_of_that_name(tmp_path):
     assert result.tensors("output")["y"]["shape"] == ["batch", "seq"]
 
 
+@pytest.mark.parametrize(
+    ("node", "sizes", "given", "wanted"),
+    [
+        ("Expand(r, s)", "batch,seq", (1, 1), (1, 7)),
+        ("Reshape(r, s)", "n,n", (2, 3), (3, 2)),
+        ("Slice(r, last, far, last, last)", "2,3", (2, 3), (2, 3)),
+    ],
+)
+def test_a_node_whose_result_is_declared_like_its_operand_may_not_be_idle(tmp_path, node, sizes, given, wanted):
+    text = f"g (float[{sizes}] a, float[{sizes}] m) => (y) {{ r = Neg(a)  s = Shape(m)  e = {node}  y = Neg(e) }}"
+    model = model_from(text, last=[-1], far=[-9])
+    cut(tmp_path, model, npu("Neg"), {"a": floats(*given), "m": floats(*wanted)}, "--rewrite")
+
+
 def test_a_constant_is_computed_as_onnxruntime_computes_it(tmp_path):
     model = model_from("g (int32[n] x) => (int32[n] y) { s = ReduceSum(w)  y = Add(x, s) }", w=np.full(3, 2**30, "i4"))
     result = cut(tmp_path, model, npu("Add"), {"x": np.zeros(1, np.int32)}, "--shape", "x=1")
