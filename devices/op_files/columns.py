@@ -27,7 +27,7 @@ def operator_column(header: list[str]) -> int | None:
 def lists_refusals(table: Table) -> bool:
     """Whether the nearest title that speaks of support says that these operators lack it."""
     titles = [Row(0, table.header).cell(operator_column(table.header) or 0), *table.titles]
-    return words.announces_refusals(next(filter(words.speaks_of_support, titles), ""))
+    return words.is_title_of_refusals(next(filter(words.speaks_of_support, titles), ""))
 
 
 class Columns:
@@ -42,12 +42,9 @@ class Columns:
                 if at != self.operator and (words.sentences(cell) or words.is_status_header(self._header.cell(at))):
                     cells.setdefault(at, []).extend([cell] if cell else [])
         stated = [at for at in cells if words.is_status_header(self._header.cell(at))]
-        # A column with a chip's name above it is known by its cells.
-        statuses = stated or [
-            at
-            for at, filled in cells.items()
-            if not words.is_notes_header(self._header.cell(at)) and 2 * sum(map(words.is_mark, filled)) >= len(filled)
-        ]
+        # A column with a chip's name above it is known by its cells. So is one under a header that spans several.
+        unnamed = [at for at in cells if at < len(header) and not header[at]]
+        statuses = stated + [at for at in (unnamed if stated else cells) if self._holds_answers(at, cells[at])]
         self._statuses = {at: self._blank_is_yes(at, cells[at]) for at in statuses if cells[at]}
         self._notes = {
             at
@@ -55,6 +52,10 @@ class Columns:
             if words.is_notes_header(self._header.cell(at))
             or (at > self.operator and not words.is_label_header(self._header.cell(at)))
         }
+        self._others = cells.keys() - statuses
+        self._extents = [at for at in self._others if words.is_extent_header(self._header.cell(at))]
+        # As "Runs on" does. A column that says CPU in every row is that of a CPU's own list.
+        self._places = [at for at in self._others if not all(map(words.names_the_cpu, cells[at]))]
         self._domain = next((at for at, cell in enumerate(header) if "domain" in cell.casefold()), None)
 
     def answer(self, row: Row, among_refusals: bool) -> bool | str:
@@ -67,17 +68,18 @@ class Columns:
             return f"{' and '.join(map(self._name, list(answers)[:3]))} disagree, so keep only your device's column"
         if among_refusals and not any(words.yes_or_no(row.cell(at)) is not None for at in answers):
             return False
-        marks = [at for at, cell in enumerate(row.cells) if at in self._notes and words.is_mark(cell)]
-        # Beside a column for the status, a mark is about something else. "No" under "Limits" means none.
-        for at in () if answers else marks:
-            if not words.is_limits_header(self._header.cell(at)) and not words.yes_or_no(row.cell(at)):
+        if any(words.refuses("", row.cell(at)) for at in self._others - self._notes):
+            return False
+        # Beside a column for the status, a mark is about something else.
+        for at in () if answers else sorted(self._others):
+            if self._may_refuse(row.cell(at), at):
                 return f"{quoted(row.cell(at), 30)} under {self._name(at)} may be a refusal"
         return all(answers.values())
 
     def notes(self, row: Row) -> list[str]:
         """The cells that may hold conditions: "Yes (2D only)" is one."""
         remarks = {at for at in self._statuses if not words.asks_for_refusals(self._header.cell(at))}
-        return [
+        return words.footnote_of(row.cell(self.operator)) + [
             cell
             for at, cell in enumerate(row.cells)
             if not cell.isdigit() and (at in self._notes or (at in remarks and not words.is_mark(cell)))
@@ -89,6 +91,20 @@ class Columns:
             return [named]
         found = [domain for cell in row.cells for domain in _DOMAIN_AND_OPSETS.findall(cell)]
         return [domain for domain in found if domain != _INTERNAL_DOMAIN] if found else [""]
+
+    def _holds_answers(self, column: int, filled: list[str]) -> bool:
+        is_binary = column > self.operator and {*filled} == {"0", "1"}
+        is_marked = is_binary or 2 * sum(map(words.is_mark, filled)) >= len(filled)
+        return is_marked and not words.is_notes_header(self._header.cell(column))
+
+    def _may_refuse(self, cell: str, column: int) -> bool:
+        if not words.sentences(cell):
+            return column in self._extents
+        if words.names_the_cpu(cell):
+            return column in self._places
+        # "No" under "Limits" means none.
+        is_mark = column in self._notes and words.is_mark(cell)
+        return is_mark and not words.is_limits_header(self._header.cell(column)) and not words.yes_or_no(cell)
 
     def _blank_is_yes(self, column: int, filled: list[str]) -> bool:
         """Where a column marks only refusals."""

@@ -51,7 +51,7 @@ class OpList:
 def parse_op_list(text: str, source: str) -> OpList:
     lines = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text).split("\n")
     names = {number: name for number, line in enumerate(lines, 1) if (name := line.partition("#")[0].strip())}
-    stray = next((number for number, name in names.items() if not _is_name(name)), None)
+    stray = next((number for number, name in names.items() if not _is_name(name) or _is_title(name)), None)
     if stray is None:
         # A spreadsheet of one column starts with its header.
         start = int(next(iter(names.values()), "").casefold() in ("operator", "operators"))
@@ -109,7 +109,7 @@ def _answers(tables: list[Table]) -> Iterator[tuple[Row, Columns, bool | str]]:
     for table in tables:
         columns, among_refusals = by_header[tuple(table.header)], lists_refusals(table)
         for row in table.rows:
-            is_struck_out = "~~" in row.cell(columns.operator)
+            is_struck_out = words.STRIKE.search(row.cell(columns.operator))
             yield row, columns, not is_struck_out and columns.answer(row, among_refusals)
 
 
@@ -139,7 +139,7 @@ def _lists_operators(table: Table) -> bool:
 
 def _operators_in(row: Row, columns: Columns, found: OpList) -> tuple[list[str], str]:
     """The operators of a cell such as "Max/Min (2 inputs)", and what stands in brackets."""
-    cell = words.plain(row.cell(columns.operator)).replace("~~", "")
+    cell = words.STRIKE.sub("", words.plain(row.cell(columns.operator)))
     if _is_name(cell) and "/" not in cell:
         names, aside = [cell], ""
     else:
@@ -172,6 +172,11 @@ def _corrected(name: str) -> str:
 
 def _is_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text)) and is_visible(text)
+
+
+def _is_title(word: str) -> bool:
+    """Such as "Unsupported:", after which a plain list would go on as if nothing had been said."""
+    return word.casefold().rstrip(":") == "unsupported"
 
 
 def _is_onnx(name: str) -> bool:

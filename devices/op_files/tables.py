@@ -16,9 +16,13 @@ from partita.devices.op_files.vocabulary import (
 
 _RULER = re.compile(r"[-:|\s]+")
 _HEADING = re.compile(r"(#{1,6})\s+(.*)")
+_UNDERLINE = re.compile(r"={3,}|-{3,}")
+_BOLD_TITLE = re.compile(r"\*\*([^*.]{1,40})\*\*:?")
+_POINTS_AHEAD = re.compile(r"\b(?:operators|ops|layers) (?:\w+ ){0,3}(?:following|below)\b|\bfollowing op|:$", re.I)
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
 _ASIDE = re.compile(r"\([^()]*\)")
 _PLAIN_WORD = re.compile(r"\w:?\s+[a-z]{2}|[:.]$")
+_BOLD_LEVEL = 7
 _SEPARATORS = ",;\t|"
 
 
@@ -45,8 +49,9 @@ class Table:
     @property
     def titles(self) -> list[str]:
         """What may say which operators it lists, the nearest first."""
-        lines = (line.rstrip("*") for line in self.lead[:1])
-        return [*(line for line in lines if line.endswith(":") or len(line.split()) <= 10), *self.headings]
+        lines = [line.rstrip("*") for line in self.lead]
+        short = [line for line in lines[:1] if len(line.split()) <= 10]
+        return [*short, *filter(_POINTS_AHEAD.search, lines), *self.headings]
 
 
 def find_tables(lines: list[str]) -> list[Table]:
@@ -82,6 +87,15 @@ def _is_ruler(line: str) -> bool:
     return "|" in line and "-" in line and bool(_RULER.fullmatch(line))
 
 
+def _heading(line: str, below: str) -> tuple[int, str] | None:
+    """Its level and text. A short line in bold serves as one too."""
+    if marked := _HEADING.fullmatch(line):
+        return len(marked[1]), marked[2]
+    if "|" not in line and _UNDERLINE.fullmatch(below):
+        return 1 if "=" in below else 2, line
+    return (_BOLD_LEVEL, bold[1]) if (bold := _BOLD_TITLE.fullmatch(line)) else None
+
+
 def _markdown_tables(lines: list[str]) -> list[Table]:
     tables: list[Table] = []
     headings: dict[int, str] = {}
@@ -90,9 +104,13 @@ def _markdown_tables(lines: list[str]) -> list[Table]:
     filled = [(number, line) for number, line in enumerate(lines, 1) if line]
     for (number, line), (_, following) in zip(filled, [*filled[1:], (0, "")], strict=True):
         is_code ^= line.startswith(("```", "~~~"))
-        if not is_code and (heading := _HEADING.fullmatch(line)):
-            headings = {level: text for level, text in headings.items() if level < len(heading[1])}
-            headings[len(heading[1])], lead, is_open = heading[2], [], False
+        # `number` counts from 1, so this is the line right below.
+        if not is_code and (heading := _heading(line, "".join(lines[number : number + 1]))):
+            headings = {level: text for level, text in headings.items() if level < heading[0]}
+            headings[heading[0]], is_open = heading[1], False
+            lead = lead if heading[0] == _BOLD_LEVEL else []
+        elif _UNDERLINE.fullmatch(line):
+            is_open = False
         elif "|" not in line or not (is_open or line.startswith("|") or _is_ruler(following)):
             lead.append(line)
             is_open = False

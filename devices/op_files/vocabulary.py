@@ -3,9 +3,11 @@
 import html
 import re
 
-_LINK = re.compile(r"\[([^\[\]]{0,500})\]\([^()]{0,2000}\)")
+_LINK = re.compile(r"!?\[([^\[\]]{0,500})\]\([^()]{0,2000}\)")
 _TAG = re.compile(r"</?(?:br|li|ul|ol|p|b|i|a|em|strong|code|span|div|font|center)\b[^<>]{0,500}>", re.IGNORECASE)
+STRIKE = re.compile(r"~~|</?(?:del|s|strike)>", re.IGNORECASE)
 _FOOTNOTE_MARK = re.compile(r"<sup>[^<>]{0,20}</sup>|\[\^?\d{1,3}\]|[*`†‡¹²³\ufe0f]")
+_ENDS_IN_FOOTNOTE = re.compile(r"(?:</sup>|\[\^?\d{1,3}\]|[†‡¹²³]|^[^*]*\*+)$")
 _SENTENCE_END = re.compile(r"<(?:br|/?li)\s*/?>|[.;](?:\s|$)|\n", re.IGNORECASE)
 
 _FRAMEWORK = (
@@ -18,37 +20,46 @@ _OPERATOR_HEADER = re.compile(
     rf"(?:(?:{_FRAMEWORK}|not|(?:un)?supported) )*(?:{_OPERATOR})s?(?: names?| types?| supported)?(?: \(.*\))?"
 )
 _STATUS_HEADER = re.compile(
-    r"(?:\S+ ){0,2}(?:support(?:ed)?|status|implemented|available|是否支持)(?: (?:on|by|in) .*| status|\?| ?\(.*\))?"
+    r"(?:\S+ ){0,2}(?:support(?:ed)?|status|implemented|available|accelerated|是否支持)"
+    r"(?: (?:on|by|in) .*| status|\?| ?\(.*\))?"
 )
 _REFUSAL_HEADER = re.compile(r"\b(?:fallback|falls? back|cpu[ -]only|deprecated)\b")
+_EXTENT_HEADER = re.compile(r"(?:supported )?(?:opsets?|(?:data |d)types?)|supported (?:types|versions)|.*\bbackend")
+_REFUSAL_TITLE = re.compile(
+    rf"\W*(?:planned|roadmap|missing|to ?do|coming soon|removed|cpu[ -](?:only|fallback))(?: (?:{_OPERATOR})s)?\W*"
+)
 _NOTES_HEADER = re.compile(r"note|remark|comment|description|detail|备注")
 _LIMITS_HEADER = re.compile(r"restriction|constraint|limit|condition|caveat")
 _LABEL_HEADER = re.compile(r"layer|name|link|category|domain")
 
 _NEGATION = (
-    r"(?:not|n't) (?:\w+ly |yet |be )?(?:support(?:ed)?|implemented|available|accelerated)"
+    r"(?:not|n't|no longer)[ _-](?:\w+ly |yet |be )?(?:support(?:ed)?|implemented|available|accelerated)"
     r"|un(?:supported|implemented|available)|no support|暂?不支持"
 )
 _NEGATIONS = re.compile(_NEGATION)
-_YES = re.compile(r"(?:y|yes|true|ok|full|(?:fully )?supported|implemented|available|是|支持)\b|[✓✔✅☑√●]|1$")
-_NO = re.compile(r"(?:n|no|false|none|否)\b|[✗✘❌❎\u00d7✖⛔🚫]|0$")
+_YES = re.compile(
+    r"(?:y|yes|true|ok|full|(?:fully )?supported|implemented|available|pass(?:ed)?|是|支持)\b|[✓✔✅☑√●🟢]|1$"
+)
+_NO = re.compile(r"(?:n|no|false|none|fail(?:ed|s)?$|否)\b|[✗✘❌❎\u00d7✖⛔🚫🔴]|0$")
 _EMOJI_CODES = {":white_check_mark:": "✓", ":heavy_check_mark:": "✓", ":x:": "✗"}
-_DOUBT = re.compile(r"x|\?+|maybe|unknown|untested|partial(?:ly)?|limited")
+_DOUBT = re.compile(r"x|\[[x ]\]|:\w+:|<img\b.*|[^\w\s]{1,3}|maybe|unknown|untested|partial(?:ly)?|limited")
 _BLANK = re.compile(r"[-\u2013\u2014/]*|n/?a|none")
 _ON_THE_CPU = (
-    r"(?:runs? )?(?:only )?on (?:the )?cpu|cpu[ -](?:only|fallback)|(?:will )?falls? ?back(?: to (?:the )?cpu)?"
+    r"(?:runs? |executed )?(?:only )?on (?:the )?cpu|cpu[ -](?:only|fallback)|(?<=\()cpu(?=\)$)"
+    r"|(?:will )?falls? ?back(?: to (?:the )?cpu)?"
 )
 # What follows a negation that rules out only one form: "not supported for int64", "unsupported types: int64".
 _ONE_FORM = (
-    r"\s*:| (?:for (?!now|this|the (?:moment|npu|chip|device))|with|when|where|if\b|unless|except|along|across|above"
-    r"|beyond|(?:on|in) .*\b(?:ax[ie]s|dim|input|mode\b|training))"
+    r"\s*:(?! use\b)| (?:for (?!now|this|the (?:moment|npu|chip|device))|with|when|where|if\b|unless"
+    r"|except|along|across|above|beyond|(?:on|in) .*\b(?:ax[ie]s|dim|input|mode\b|training))"
     rf"|(?:(?<=unsupported)|(?<=support)) (?!(?:{_OPERATOR}|this|it|yet|now|currently|at|any ?more"
     r"|because|by|in|on|as)\b)\w"
     r"|(?<=支持)\w"
 )
 _REFUSAL = re.compile(
-    rf"\W*(?:(?:this|the) (?:{_OPERATOR}) |it )?(?:is ?|are ?|does ?|\w+ly |still )*"
-    rf"(?:(?>{_NEGATION}|{_ON_THE_CPU})(?!{_ONE_FORM})|planned|coming soon|(?:not yet|todo|tbd|wip|removed)\W*$)"
+    rf"\W*(?:(?:this|the) (?:{_OPERATOR}) |it |we )?(?:is ?|are ?|does ?|do ?|\w+ly |still )*"
+    rf"(?:(?>{_NEGATION}|{_ON_THE_CPU})(?!{_ONE_FORM})|planned|coming soon|will be supported"
+    r"|(?:not yet|todo|tbd|wip|removed|disabled)\W*$)"
 )
 
 
@@ -61,6 +72,11 @@ def plain(cell: str) -> str:
 def sentences(cell: str) -> list[str]:
     """What a cell says, a statement at a time. None, if it holds only a placeholder."""
     return [part for part in _SENTENCE_END.split(cell) if not _BLANK.fullmatch(_folded(part))]
+
+
+def footnote_of(cell: str) -> list[str]:
+    """A stand-in for the note that the cell points to, if it does, so that it counts as one that was ignored."""
+    return ["footnote"] if _ENDS_IN_FOOTNOTE.search(cell) else []
 
 
 def frameworks_in(text: str) -> set[str]:
@@ -89,11 +105,26 @@ def asks_for_refusals(header: str) -> bool:
 def announces_refusals(text: str) -> bool:
     """Whether a heading is about what isn't supported, and about nothing that is."""
     rest, count = _NEGATIONS.subn("", _folded(text))
-    return count > 0 and not re.search(r"\b(?:support|other|else|not listed|not in\b|unless|except|marked)", rest)
+    return count > 0 and not re.search(
+        r"\b(?:support|other(?! +(?:op|layer)\w*\W*$)|else|not listed|not in\b|unless|except|marked)", rest
+    )
+
+
+def is_title_of_refusals(title: str) -> bool:
+    return announces_refusals(title) or bool(_REFUSAL_TITLE.fullmatch(_folded(title)))
 
 
 def speaks_of_support(text: str) -> bool:
-    return "support" in _folded(text) or announces_refusals(text)
+    return "support" in _folded(text) or is_title_of_refusals(text)
+
+
+def is_extent_header(cell: str) -> bool:
+    """Whether the column lists the opsets or types that are supported, so that an empty cell may mean none."""
+    return bool(_EXTENT_HEADER.fullmatch(_folded(cell)))
+
+
+def names_the_cpu(cell: str) -> bool:
+    return _folded(cell) in ("cpu", "host")
 
 
 def is_notes_header(cell: str) -> bool:
@@ -121,7 +152,9 @@ def yes_or_no(cell: str) -> bool | None:
 def is_mark(cell: str) -> bool:
     """Whether the cell is only a yes, a no or a doubt: a sign of what its column is for."""
     words = _folded(cell)
-    return not words.isdigit() and words != "none" and any(each.fullmatch(words) for each in (_YES, _NO, _DOUBT))
+    if words.isdigit() or _BLANK.fullmatch(words):
+        return False
+    return any(each.fullmatch(words) for each in (_YES, _NO, _DOUBT))
 
 
 def refuses(operator: str, note: str) -> bool:

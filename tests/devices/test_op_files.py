@@ -149,6 +149,8 @@ def test_an_answer_that_is_not_a_yes_is_no_support(mark):
         *("This operator isn't supported", "Not supported, use MatMul", "Slow. Not supported on the NPU", "不支持"),
         *("Falls back to CPU", "CPU only", "Planned", "❌", "No", "Not supported in v2.1", "❌ Not supported"),
         *("Planned for v3", "Runs on the CPU", "Not supported in the NPU", "Unsupported operator"),
+        *("Not supported: use MatMul", "We do not support this operator", "Will be supported in v3", "Disabled"),
+        *("Executed on the CPU", "not-supported", "No longer supported"),
     ],
 )
 def test_a_note_that_refuses_the_operator(note):
@@ -175,12 +177,53 @@ def test_a_note_that_rules_out_one_form(note):
         table("Operator | CPU fallback", "Det | yes"),
         table("Operator | Not supported", "Det | x"),
         table("Operator | Notes", "~~Det~~ |"),
+        table("Operator | Notes", "<del>Det</del> |"),
+        *(f"## {title}\n" + table("Operator", "Det") for title in ("CPU fallback operators", "Roadmap", "Missing")),
+        "## Other unsupported operators\n" + table("Operator", "Det"),
+        "Unsupported\n---\nThey are rare, and we have no plans at all to add any of them.\n" + table("Operator", "Det"),
+        "**Unsupported**\n" + table("Operator", "Det") + "\nSigns\n" + table("Operator", "Neg"),
+        "These are not supported:\n\nSee the FAQ.\n" + table("Operator", "Det"),
+        "The operators in the following table are not supported by this release.\n" + table("Operator", "Det"),
+        table("Group | Operator", "Unsupported | Det"),
         "| Not supported | |\n| Det | |",
         table("Operator | Notes", "Det |") + "\n\n" + table("Operator | Supported", "Det | no"),
     ],
 )
 def test_other_ways_to_refuse(refusals):
     assert read(table("Operator | Notes", "Abs |") + "\n\n" + refusals).entries == ["Abs"]
+
+
+@pytest.mark.parametrize(
+    ("header", "yes", "no"),
+    [
+        *(("Runs on", "NPU", "CPU"), ("Opsets", "1-10, 11+", ""), ("Data types", "fp16", "None")),
+        *(("A1", "🟢", "🔴"), ("A1", "1", "0"), ("Test", "Pass", "Fail"), ("A1", "![yes](y.png)", "![no](n.png)")),
+        ("Supported", "Yes", "Yes (CPU)"),
+        ("Supported | Accelerated", "Y | Y", "Y | N"),
+        ("Support | ", "Y | Y", "Y | N"),
+    ],
+)
+def test_other_columns_that_answer(header, yes, no):
+    assert read(table(f"Operator | {header}", f"Abs | {yes}", f"Det | {no}")).entries == ["Abs"]
+
+
+@pytest.mark.parametrize(("one", "other"), [(":green_heart:", ":broken_heart:"), ("[x]", "[ ]"), ("◆", "◇")])
+def test_signs_of_unknown_meaning_give_no_support(one, other):
+    with pytest.raises(InputError, match="neither yes nor no"):
+        read(table("Operator | A1", f"Abs | {one}", f"Det | {other}"))
+
+
+def test_a_footnote_counts_as_an_ignored_note():
+    rows = ["Abs*", "**Det**", "Erf<sup>2</sup>", "Neg"]
+    assert read(table("Operator", *rows)).unread_notes == ["Abs", "Erf"]
+
+
+def test_a_stray_bar_in_a_note_makes_no_column_of_answers():
+    assert read(table("Operator | Supported | Notes", "Abs | Y | It is |x|", "Neg | Y |")).entries == ["Abs", "Neg"]
+
+
+def test_a_cpus_own_list_may_say_cpu_in_every_row():
+    assert read(table("Operator | Runs on", "Abs | CPU", "Det | CPU")).entries == ["Abs", "Det"]
 
 
 def test_a_blank_is_no_yes_in_a_part_of_the_table_that_happens_to_have_none():
@@ -222,12 +265,13 @@ def test_tables_that_were_always_read_keep_their_meaning():
 @pytest.mark.parametrize(
     ("text", "words"),
     [
+        ("Abs\nUnsupported:\nDet", "Line 2 .* should name one operator"),
         ("Abs,Y\nDet,N", 'an "Operator" column'),
         (table("Operator | Supported", "Det | N"), "lists no operators"),
         ('Operator,Note\nAbs,"' + "x" * 200_000, "not valid CSV"),
         ('Operator,Note,Supported\nDet,"rare,N\nAbs,,Y\n', "not valid CSV"),
     ],
-    ids=range(4),
+    ids=range(5),
 )
 def test_a_file_that_cannot_be_read(text, words):
     with pytest.raises(InputError, match=words):
