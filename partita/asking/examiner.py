@@ -22,7 +22,6 @@ from partita.runtime.provider_process import ProviderProcess
 from partita.runtime.runtime_settings import Runtime
 
 _FILE = "subgraph.onnx"
-_COMPILED = "com.microsoft:EPContext"
 _RENAMED = re.compile(r"(_token_\d+|/duplicated)+$")
 
 
@@ -100,7 +99,8 @@ def _sample(folder: Path) -> Path:
 
 
 def _unaskable(model: OnnxModel, node: Node) -> str | None:
-    if _COMPILED in model.operators_in(node.name):
+    # Providers know such a node by its name alone, so a function of that name in any domain passes for one.
+    if any(op.rpartition(":")[2] == "EPContext" for op in model.operators_in(node.name)):
         return "it was not asked, since an EPContext node makes a provider load a file or a binary"
     if any(
         tensor.kind == "tensor" and not tensor.dtype for tensor in map(model.graph.tensors.__getitem__, node.inputs)

@@ -176,6 +176,13 @@ def test_a_compiled_node_is_never_shown_to_the_provider(tmp_path, monkeypatch):
     assert ops_on(plan, "npu") == ["Relu"]
 
 
+def test_nor_is_a_function_that_has_its_name():
+    text = """net (float[4] x) => (float[4] y) { a = own.EPContext(x) y = Relu(a) }
+        <domain: "own", opset_import: ["": 17]> EPContext (p) => (q) { q = Neg(p) }"""
+    plan = partita.partition(model_from(text, domains=["own"]), asking("cpu"))
+    assert ops_on(plan, "npu") == ["Relu"]
+
+
 def test_an_option_that_may_name_a_file_needs_provider_option(tmp_path, monkeypatch):
     use_mock(monkeypatch)
     model, devices = chain("Relu"), asking(options={"library": "/opt/vendor.so"})
