@@ -39,6 +39,7 @@ def devices_yaml(devices: list[dict[str, object]]) -> bytes:
 
 
 def doubts(planned: Planned) -> Iterator[str]:
+    fallback = planned.problem.devices.devices[-1]
     for device in planned.problem.devices.devices:
         if (answers := device.answers) is None:
             continue
@@ -46,6 +47,11 @@ def doubts(planned: Planned) -> Iterator[str]:
             yield (
                 f"The provider of {printable(device.name)} took no node and gave no reason, as one does that can't "
                 "reach its hardware. Check its driver and its runtime.options."
+            )
+        if answers.provider == "cpu" and not device.cost_kind.lower().startswith("cpu") and device is not fallback:
+            yield (
+                f"The answers for {printable(device.name)} are those of the CPU, which takes nearly every node. "
+                "Name the device's own provider under runtime.provider."
             )
         if not device.ask_provider:
             yield from _doubts(planned, device, answers)

@@ -37,6 +37,7 @@ def test_the_cpu_takes_all_that_the_file_leaves_it_and_is_strict(tmp_path):
         plan = pool.submit(partita.partition, model, asking("cpu", except_ops=["Erf"]), out=tmp_path / "b").result()
     assert (ops_on(plan, "npu"), ops_on(plan, "cpu")) == (["Relu", "Neg"], ["Erf"])
     assert [instance.runtime.strict for instance in plan.instances] == [True, None]
+    assert plan.warnings[-1].startswith("The answers for npu are those of the CPU")
     assert partita.verify(tmp_path / "b", model).ok
     assert {path.name for path in (tmp_path / "b").iterdir()} == {"plan.json", *plan.sha256}
     assert not [child for child in psutil.Process().children() if "load_tester" in str(child.cmdline())]
