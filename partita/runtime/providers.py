@@ -131,7 +131,7 @@ def _found(name: str) -> Provider:
 def _installed_plug_ins() -> dict[str, str]:
     """Their packages, by provider. Nothing else is imported, since the name may come from a request."""
     return {
-        module.name.removeprefix(_PLUG_IN_PREFIX).removeprefix("onnxruntime_").replace("_", ""): module.name
+        short_name(module.name.removeprefix(_PLUG_IN_PREFIX).removeprefix("onnxruntime_")): module.name
         for module in pkgutil.iter_modules()
         if module.name.startswith(_PLUG_IN_PREFIX) or module.name == "onnxruntime_qnn"
     }

@@ -61,5 +61,5 @@ class TrustedRuntime(Runtime):
 
 
 def short_name(provider: str) -> str:
-    """`cuda` from `CUDAExecutionProvider`."""
-    return provider.strip().lower().removesuffix("executionprovider")
+    """`cuda` from `CUDAExecutionProvider`. A package's name may have underscores, which its provider's lacks."""
+    return provider.strip().lower().replace("_", "").removesuffix("executionprovider")

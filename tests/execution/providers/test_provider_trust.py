@@ -127,5 +127,6 @@ def test_a_provider_name_imports_only_a_plug_in(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(partita.PartitaError, match="has no execution provider"):
         providers.find_provider("other")
-    with pytest.raises(partita.PartitaError, match=r"onnxruntime_ep_new_chip.*no driver"):
-        providers.find_provider("NewChipExecutionProvider")
+    for name in ("NewChipExecutionProvider", "new_chip"):
+        with pytest.raises(partita.PartitaError, match=r"onnxruntime_ep_new_chip.*no driver"):
+            providers.find_provider(name)
