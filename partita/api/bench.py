@@ -31,6 +31,8 @@ class BenchResult(Result):
     inputs: dict[str, str]
     declined: list[Declined]
     warnings: list[str]
+    assumed_times: bool = False
+    """Whether the predicted times rest on assumed speeds."""
 
     def text(self) -> str:
         latency, period = self.latency, self.period
@@ -45,7 +47,8 @@ class BenchResult(Result):
             streamed = period.on_provider[name]
             rows.append([f"whole model on {printable(name)} ({alone.provider})", _latency(alone), _rate(streamed)])
             rows.append(["plan's speed-up", f"{alone.speedup:.2f}x", f"{streamed.speedup:.2f}x"])
-        rows.append(["plan, predicted", f"{latency.predicted_ms:.4g}", rate])
+        title = "plan, predicted" + " from assumed speeds" * self.assumed_times
+        rows.append([title, f"{latency.predicted_ms:.4g}", rate])
         return (
             f"{text_table(rows)}\n"
             f"Medians, with quartiles in brackets, on {self.cores} cores. The stream has {self.in_flight} in flight.\n"
@@ -93,6 +96,7 @@ def bench(
         inputs={name: form_of(value) for name, value in feed.items()},
         declined=executor.declined,
         warnings=[*executor.warnings, *warnings],
+        assumed_times=plan.has_assumed_times,
     )
 
 

@@ -42,5 +42,8 @@ def acceptance_of(
     ]
     if not piece.uses_provider:
         return Acceptance(declined, "cpu")
-    is_simulated = find_provider(runtime.provider).is_simulated(checked_options(runtime))
-    return Acceptance(declined, "simulator" if is_simulated else None)
+    return Acceptance(declined, "simulator" if is_simulated(runtime) else None)
+
+
+def is_simulated(runtime: Runtime) -> bool:
+    return find_provider(runtime.provider).is_simulated(checked_options(runtime))

@@ -11,6 +11,7 @@ from typing import Any
 from partita.basics.errors import quoted
 from partita.execution.editable_model import EditableModel
 from partita.execution.executor import Executor
+from partita.execution.profiler.acceptance import is_simulated
 from partita.execution.profiler.stopwatch import Job, MeasuredTime, one_by_one, timed
 from partita.execution.verification.whole_model import WholeModel
 from partita.planning.plan import Plan
@@ -145,6 +146,8 @@ def _on_providers(reference: Reference, providers: Mapping[str, Runtime]) -> tup
     """A model may be cut just because a provider can't run it whole."""
     served, warnings = {}, []
     for name, runtime in providers.items():
+        if is_simulated(runtime):
+            warnings.append(f"{quoted(name)} ran on a simulator, so these times say nothing of such a device.")
         try:
             serve = reference.served(runtime)
             serve(1)

@@ -59,7 +59,9 @@ def test_bench_times_the_whole_model_on_the_provider(tmp_path):
     latency = command("bench", *words, "--json").json()["latency"]
     alone = latency["on_provider"]["npu"]
     assert alone["speedup"] == alone["median_ms"] / latency["plan"]["median_ms"]
-    assert "whole model on npu (azure)" in command("bench", *words).out
+    text = command("bench", *words).out
+    assert "whole model on npu (azure)" in text
+    assert "plan, predicted from assumed speeds" in text
 
 
 @pytest.mark.slow

@@ -83,6 +83,11 @@ def test_a_declined_node_stays_in_a_compiled_piece(tmp_path):
     assert (checked.ok, checked.declined) == (True, result.declined)
 
 
+def test_a_bench_on_the_simulator_says_so(folder):
+    result = partita.bench(folder / "bundle", folder / "model.onnx", seconds=0.01)
+    assert result.warnings[0].startswith('"npu" ran on a simulator')
+
+
 def test_a_profile_on_the_simulator_says_so(tmp_path):
     result = partita.profile(saved(with_a_determinant(), tmp_path), npu(*AROUND_DET, runtime=QNN), seconds=0.01)
     assert [kind.stand_in for kind in result.table.kinds] == ["simulator", None]
