@@ -174,6 +174,10 @@ class Device(Spec):
     def cost_kind(self) -> str:
         return self.kind or self.name
 
+    @property
+    def is_called_cpu(self) -> bool:
+        return self.cost_kind.lower().startswith("cpu")
+
 
 class DeviceList(Spec):
     """The devices in priority order. The last is the fallback."""

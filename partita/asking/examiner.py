@@ -1,6 +1,5 @@
 """Finds which of some nodes a device's provider declines, by writing them as a model and loading that."""
 
-import re
 import tempfile
 from collections import Counter
 from collections.abc import Sequence
@@ -16,13 +15,13 @@ from partita.devices.spec import Device
 from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.runtime.assignments import name_in_model
 from partita.runtime.load_reports import Declined, LoadReport
 from partita.runtime.provider_options import TrustedOptions
 from partita.runtime.provider_process import ProviderProcess
 from partita.runtime.runtime_settings import Runtime
 
 _FILE = "subgraph.onnx"
-_RENAMED = re.compile(r"(_token_\d+|/duplicated)+$")
 
 
 class Examiner:
@@ -125,7 +124,7 @@ def _blamed(nodes: Sequence[Node], report: LoadReport) -> dict[str, str]:
     owners |= {(node.name, node.op): node for node in nodes}
     blamed: dict[str, str] = {}
     for declined in report.declined:
-        node = owners.get((declined.name, declined.op)) or owners.get((_RENAMED.sub("", declined.name), declined.op))
+        node = owners.get((declined.name, declined.op)) or owners.get((name_in_model(declined.name), declined.op))
         # A unit's own operator has the best reason.
         if node and (declined.op == node.op or not blamed.get(node.name)):
             blamed[node.name] = _reason(declined)

@@ -48,7 +48,7 @@ def doubts(planned: Planned) -> Iterator[str]:
                 f"The provider of {printable(device.name)} took no node and gave no reason, as one does that can't "
                 "reach its hardware. Check its driver and its runtime.options."
             )
-        if answers.provider == "cpu" and not device.cost_kind.lower().startswith("cpu") and device is not fallback:
+        if answers.provider == "cpu" and not device.is_called_cpu and device is not fallback:
             yield (
                 f"The answers for {printable(device.name)} are those of the CPU, which takes nearly every node. "
                 "Name the device's own provider under runtime.provider."

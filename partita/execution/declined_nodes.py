@@ -1,16 +1,14 @@
 """Nodes that the plan gave to a device, and that its provider left to the CPU."""
 
-import re
 from collections.abc import Collection, Iterable, Sequence
 
 from partita.basics.errors import RunError, printable, quoted
 from partita.basics.quantities import counted
 from partita.basics.records import Record
-from partita.runtime.assignments import AssignedNode
+from partita.runtime.assignments import AssignedNode, name_in_model
 from partita.runtime.runtime_settings import Runtime, short_name
 
 _MOST_NAMED = 8
-_SUFFIX = re.compile(r"(_token_\d+|/\w+(Fusion|Transformer)/?)+$")
 
 
 class Declined(Record):
@@ -25,12 +23,12 @@ class Declined(Record):
 def declined_on(
     device: str, runtime: Runtime, nodes: Iterable[AssignedNode], known: Collection[str], subgraph: int | None = None
 ) -> list[Declined]:
-    """Under their `known` names, where onnxruntime only added a suffix. A fused node has the name of one part."""
+    """Under their `known` names, where onnxruntime only added a suffix."""
     provider, strict = short_name(runtime.provider), bool(runtime.strict)
     return [
         Declined(device=device, provider=provider, strict=strict, node=name, op=node.op, subgraph=subgraph)
         for node in nodes
-        for name in [node.name if node.name in known else _SUFFIX.sub("", node.name)]
+        for name in [node.name if node.name in known else name_in_model(node.name)]
     ]
 
 

@@ -1,7 +1,10 @@
 """Which of a session's nodes its provider took, and which it left to the CPU."""
 
+import re
 from dataclasses import dataclass
 from typing import Any
+
+_SUFFIX = re.compile(r"(_token_\d+|/duplicated|/\w+(Fusion|Transformer)/?)+$")
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,11 @@ def assignment_of(session: Any) -> Assignment:
         else:
             declined += nodes
     return Assignment(tuple(partitions), tuple(declined))
+
+
+def name_in_model(name: str) -> str:
+    """Without what onnxruntime added. A fused node has the name of one part."""
+    return _SUFFIX.sub("", name)
 
 
 def _operator(node: Any) -> str:

@@ -25,7 +25,7 @@ def acceptance_of(
     device: Device, runtime: Runtime, graph: Graph, uncut: TrialBundle, custom_ops: CustomOps, is_fallback: bool
 ) -> Acceptance:
     if runtime.is_cpu:
-        is_said = "provider" in device.runtime.model_fields_set or device.cost_kind.lower().startswith("cpu")
+        is_said = "provider" in device.runtime.model_fields_set or device.is_called_cpu
         return Acceptance(stand_in=None if is_said or is_fallback else "cpu")
     subgraph = uncut.plan.subgraphs[0].model_copy(update={"device": device.name})
     piece = LoadedPiece(0, subgraph, uncut.folder / str(subgraph.file), runtime, custom_ops)
