@@ -34,9 +34,10 @@ def context_files(piece: Path) -> list[str] | None:
 
 
 def check_contained(piece: Path, data_files: Sequence[str]) -> None:
-    """`data_files` are known to be plain names inside the bundle."""
+    """`data_files` are known to be plain names. One may be a link only to where the piece itself really lies."""
+    folders = piece.parent.resolve(), piece.resolve().parent
     for name in context_files(piece) or ():
-        if name not in data_files:
+        if name not in data_files or piece.with_name(name).resolve().parent not in folders:
             message = (
                 f"An EPContext node names the file {quoted(name)}, which is not part of the bundle. "
                 "Partition the model as it was before it was compiled, and then run `partita compile`."

@@ -1,5 +1,6 @@
 """QNN for real, where its extra is installed. On x86 it compiles for the NPU, and simulates it."""
 
+import os
 import shutil
 
 import numpy as np
@@ -54,6 +55,16 @@ def test_a_compiled_bundle_stands_alone(folder, tmp_path):
     wanted = partita.run(folder / "bundle", FEED)["y"]
     for bundle in (tmp_path / "c.zip", tmp_path / "linked"):
         np.testing.assert_array_equal(partita.run(bundle, FEED)["y"], wanted)
+
+
+def test_a_binary_is_not_loaded_through_a_link_that_leaves_the_bundle(folder, tmp_path):
+    linked = shutil.copytree(folder / "compiled", tmp_path / "linked", copy_function=os.symlink)
+    partita.Executor.open(linked).close()
+    copied = shutil.copytree(folder / "compiled", tmp_path / "copied")
+    binary = next(copied.glob("*.bin"))
+    binary.symlink_to(binary.rename(tmp_path / "outside.bin"))
+    with pytest.raises(partita.PartitaError, match="not part of the bundle"):
+        partita.Executor.open(copied)
 
 
 def test_another_chip_or_sdk_is_a_clear_error(folder, tmp_path):
