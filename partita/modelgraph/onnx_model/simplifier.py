@@ -70,7 +70,10 @@ def _simplified(
         step = _as_cast(step, scope, from_weights)
         if all(scope.facts[name].constant or name in from_weights for name in step.reads):
             from_weights.update(step.outputs)
-        if _is_idle_copy(step, scope, quantized, step.name in inlined) and step.outputs[0] not in outputs:
+        if (
+            _is_idle_copy(step, scope, (quantized, from_weights), step.name in inlined)
+            and step.outputs[0] not in outputs
+        ):
             aliases[step.outputs[0]] = step.inputs[0]
             removed |= dict.fromkeys(step.origins or (step.name,), "folded")
             continue
@@ -133,7 +136,7 @@ def _is_known(step: Step, scope: Scope) -> bool:
     return is_plain and all(scope.facts[name].numbers is not None for name in step.outputs if name)
 
 
-def _is_idle_copy(step: Step, scope: Scope, quantized: set[str], is_inlined: bool) -> bool:
+def _is_idle_copy(step: Step, scope: Scope, habitual: Sequence[set[str]], is_inlined: bool) -> bool:
     """Copies that only an exporter's habits, or a branch's need for a result of its own, account for.
 
     PyTorch writes an Identity for each weight that equals another, and a Cast after each QuantizeLinear.
@@ -141,7 +144,7 @@ def _is_idle_copy(step: Step, scope: Scope, quantized: set[str], is_inlined: boo
     if step.op not in ("Identity", "Cast") or not len(step.reads) == len(step.inputs) == len(step.outputs) == 1:
         return False
     source = scope.facts[step.inputs[0]]
-    is_habit = source.constant or step.inputs[0] in quantized
+    is_habit = source.constant or any(step.inputs[0] in names for names in habitual)
     if step.op == "Identity":
         return is_habit or is_inlined
     return is_habit and step.attribute("to") == source.dtype

@@ -83,7 +83,8 @@ def _matmul(call: _Call) -> float:
     shape = call.shape(0)
     if not shape:
         return 2 * call.made * call.shape(1)[-2:][0]
-    return 2 * call.made * shape[-2 if call.attributes.get("transA") and len(shape) > 1 else -1]
+    rows_axis = 0 if call.attributes.get("transBatchA") else -2
+    return 2 * call.made * shape[rows_axis if call.attributes.get("transA") and len(shape) > 1 else -1]
 
 
 def _gemm(call: _Call) -> float:

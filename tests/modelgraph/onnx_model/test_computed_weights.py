@@ -88,6 +88,8 @@ def test_a_tied_table_is_a_weight_of_its_readers_piece(tmp_path, ops, want, shap
         ),
         ("d = DequantizeLinear(q, k)  w, rest = Split <axis = 1, num_outputs = 2> (d)", (64, 64), ()),
         ("p = QuantizeLinear(v, k, z)  d = DequantizeLinear(p, k, z)  w = Transpose(d)", (), ()),
+        ("d = DequantizeLinear(q, k)  w = Identity(d)", (64, 32), ()),
+        ("d = DequantizeLinear(q, k)  c = Cast <to = 1> (d)  w = Transpose(c)", (32, 64), ()),
         ("deep = DequantizeLinear(z, k)  w = DequantizeLinear(q, deep)", (64, 32), ()),
         ("deep = DequantizeLinear(many, k)  w = DequantizeLinear(q, deep)", (64, 32), ()),
     ],

@@ -158,6 +158,12 @@ PACKED = {"up": np.zeros((8, 64, 16), np.uint8), "down": np.zeros((8, 32, 32), n
         ("float[1,16,20,20] x", "com.microsoft.FusedConv(x, w)", {"w": floats(32, 16, 3, 3)}, CONV),
         ("float[5,32] x", "com.microsoft.GemmFastGelu(x, w)", {"w": floats(32, 64)}, 2 * 5 * 32 * 64),
         ("float[5,32] x", "com.microsoft.TransposeMatMul(x, w)", {"w": floats(32, 64)}, 2 * 5 * 32 * 64),
+        (
+            "float[32,3,5] x",
+            "com.microsoft.FusedMatMul <transA = 1, transBatchA = 1> (x, w)",
+            {"w": floats(3, 32, 64)},
+            2 * 3 * 5 * 32 * 64,
+        ),
         ("float[5,32] x, float[5,8] p", "com.microsoft.MoE <k = 2> (x, p, up, , down)", EXPERTS, 2 * 5 * 2 * 4096),
         (
             "float[5,32] x, float[5,8] p",
