@@ -12,6 +12,7 @@ from partita.devices.spec import Device, DeviceList
 from partita.devices.support import NOT_ASKED, Support
 from partita.planning.planner import Planned
 from partita.planning.ports import pieces_of
+from partita.runtime.provider_options import harmless_options
 from partita.runtime.runtime_settings import short_name
 
 _HEADER = "# The answers were written by `partita probe`. Planning with this file loads no provider.\n"
@@ -71,10 +72,10 @@ def _doubts(planned: Planned, device: Device, answers: Answers) -> Iterator[str]
         if problem.instances[instance].device.name == device.name
     }
     runtime = device.runtime.of_instance(0)
-    if (
-        short_name(runtime.provider) != short_name(answers.provider)
-        or not runtime.options.items() <= answers.options.items()
-    ):
+    # Any others came from --provider-option, which planning from a file needn't repeat.
+    keys = {*harmless_options(answers.provider), *runtime.options}
+    is_changed = any(runtime.options.get(key) != answers.options.get(key) for key in keys)
+    if is_changed or short_name(runtime.provider) != short_name(answers.provider):
         difference = "another provider or other provider options"
     elif answers.model_sha256 != planned.model.digest:
         difference = "another model"

@@ -81,11 +81,15 @@ def options_for(devices: Collection[str], given: Sequence[str]) -> list[str]:
     return [entry for entry in given if entry.startswith(tuple(f"{name}." for name in devices))]
 
 
+def harmless_options(provider: str) -> list[str]:
+    return _HARMLESS.get(short_name(provider), "device_id").split()
+
+
 def checked_options(runtime: Runtime) -> dict[str, str]:
     """The options to give the provider. Refuses one that is neither harmless nor replaced by a trusted one."""
     provider = short_name(runtime.provider)
     trusted = runtime.trusted_options if isinstance(runtime, TrustedRuntime) else {}
-    harmless = _HARMLESS.get(provider, "device_id").split()
+    harmless = harmless_options(provider)
     options = runtime.of_instance(0).options
     for key, value in options.items():
         choices = _CHOICES.get((provider, key))

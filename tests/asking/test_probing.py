@@ -97,8 +97,9 @@ def test_an_open_size_is_not_its_assumed_one(probed):
 
 def test_other_cuts_and_other_options_are_not_confirmed(probed):
     assert "other cuts" in partita.partition(network(), probed, pin={"Softmax": "cpu"}).warnings[0]
-    other = [{**probed[0], "runtime": {"provider": "mock", "options": {"device_id": 1}}}, probed[1]]
-    assert "other provider options" in partita.partition(network(), other).warnings[0]
+    for options in ({"device_id": 1}, {}):
+        other = [{**probed[0], "runtime": {"provider": "mock", "options": options}}, probed[1]]
+        assert "other provider options" in partita.partition(network(), other).warnings[0]
 
 
 def test_equal_nodes_with_different_answers_are_saved_as_refused(monkeypatch):
