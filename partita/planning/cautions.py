@@ -105,16 +105,21 @@ def grown_weights(problem: Problem, layout: Layout, ports: Sequence[Ports]) -> I
     for subgraph, own in zip(layout if writers else (), ports, strict=False):
         names = problem.copies(subgraph.instance).stored(weights_of_piece(problem, subgraph, own))
         stored.setdefault(problem.instances[subgraph.instance].device.name, {}).update(dict.fromkeys(names))
+    answered = {device.name for device in problem.devices.devices if device.is_answered}
     for device, held in stored.items():
         grown = {name: found for name in held if (found := _small_sources(graph, writers, name)) is not None}
         if grown:
             sources = set[str]().union(*grown.values())
             before, after = (sum(graph.tensors[name].bytes for name in names) for names in (sources, grown))
             ops = dict.fromkeys(writers[name].op for name in grown)
+            cause = (
+                f"its provider isn't asked about nodes that compute weights, such as {listed(list(ops), 3)}"
+                if device in answered
+                else f"it doesn't take their {listed(list(ops), 3)} nodes, or needs those inputs to be constant"
+            )
             yield (
                 f"{printable(device)} stores {counted(len(grown), 'computed weight')} ({listed(list(grown), 3)}) in "
-                f"{size(after)}, much larger than the {size(before)} of the sources. That is because it doesn't take "
-                f"their {listed(list(ops), 3)} nodes, or needs those inputs to be constant."
+                f"{size(after)}, much larger than the {size(before)} of the sources. That is because {cause}."
             )
 
 

@@ -184,6 +184,13 @@ def test_nor_is_a_function_that_has_its_name():
     assert ops_on(plan, "npu") == ["Relu"]
 
 
+def test_a_weight_that_grew_is_not_blamed_on_the_provider():
+    text = """net (float[2, 64] x) => (float[2, 64] y) <float one = {1}, int64[2] shape = {64, 64}> {
+        w = Expand(one, shape) y = MatMul(x, w) }"""
+    plan = partita.partition(model_from(text), asking("cpu"))
+    assert "isn't asked about nodes that compute weights" in " ".join(plan.warnings)
+
+
 def test_an_option_that_may_name_a_file_needs_provider_option(tmp_path, monkeypatch):
     use_mock(monkeypatch)
     model, devices = chain("Relu"), asking(options={"library": "/opt/vendor.so"})
