@@ -52,10 +52,11 @@ class Columns:
             if words.is_notes_header(self._header.cell(at))
             or (at > self.operator and not words.is_label_header(self._header.cell(at)))
         }
-        self._others = cells.keys() - statuses
-        self._extents = [at for at in self._others if words.is_extent_header(self._header.cell(at))]
+        others = cells.keys() - statuses
+        self._labels = others - self._notes
+        self._extents = {at for at in others if words.is_extent_header(self._header.cell(at))}
         # As "Runs on" does. A column that says CPU in every row is that of a CPU's own list.
-        self._places = [at for at in self._others if not all(map(words.names_the_cpu, cells[at]))]
+        self._places = {at for at in others if not all(map(words.names_the_cpu, cells[at]))}
         self._domain = next((at for at, cell in enumerate(header) if "domain" in cell.casefold()), None)
 
     def answer(self, row: Row, among_refusals: bool) -> bool | str:
@@ -68,10 +69,10 @@ class Columns:
             return f"{' and '.join(map(self._name, list(answers)[:3]))} disagree, so keep only your device's column"
         if among_refusals and not any(words.yes_or_no(row.cell(at)) is not None for at in answers):
             return False
-        if any(words.refuses("", row.cell(at)) for at in self._others - self._notes):
+        if any(words.refuses("", cell) for at, cell in enumerate(row.cells) if at in self._labels):
             return False
         # Beside a column for the status, a mark is about something else.
-        for at in () if answers else sorted(self._others):
+        for at in () if answers else sorted({*range(len(row.cells)), *self._extents}):
             if self._may_refuse(row.cell(at), at):
                 return f"{quoted(row.cell(at), 30)} under {self._name(at)} may be a refusal"
         return all(answers.values())

@@ -23,6 +23,7 @@ _CELL_BORDER = re.compile(r"(?<!\\)\|")
 _ASIDE = re.compile(r"\([^()]*\)")
 _PLAIN_WORD = re.compile(r"\w:?\s+[a-z]{2}|[:.]$")
 _BOLD_LEVEL = 7
+_NEAR_LINES = 5
 _SEPARATORS = ",;\t|"
 
 
@@ -49,7 +50,7 @@ class Table:
     @property
     def titles(self) -> list[str]:
         """What may say which operators it lists, the nearest first."""
-        lines = [line.rstrip("*") for line in self.lead]
+        lines = [line.rstrip("*") for line in self.lead[:_NEAR_LINES]]
         short = [line for line in lines[:1] if len(line.split()) <= 10]
         return [*short, *filter(_POINTS_AHEAD.search, lines), *self.headings]
 
