@@ -18,4 +18,4 @@ def test_random_models_devices_and_flags():
 
 
 def test_each_operator_whose_sizes_are_believed_has_onnxruntimes():
-    assert [op for op in sorted(TESTED | RULED) if not check_sizes_of(op, 2)] == []
+    assert [op for op in sorted(TESTED | RULED) if ":" not in op and not check_sizes_of(op, 2)] == []

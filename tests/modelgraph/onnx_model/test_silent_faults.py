@@ -41,6 +41,24 @@ def test_a_traced_size_after_an_operator_of_onnxruntimes_is_not_folded(tmp_path)
     )
 
 
+@pytest.mark.parametrize(
+    ("inputs", "node", "feed"),
+    [
+        ("float[n,3,8] a", "o, t = SimplifiedLayerNormalization <axis = 1> (a, gain)", {"a": floats(2, 3, 8)}),
+        (
+            "uint8[2,p] a, uint8[n,m] b",
+            "t = com.microsoft.QLinearConcat <axis = 1> (s, z, a, s, z, b, s, z)",
+            {"a": np.ones((2, 0), np.uint8), "b": np.ones((3, 4), np.uint8)},
+        ),
+    ],
+)
+def test_a_size_that_onnxruntime_infers_wrongly_is_not_folded(tmp_path, inputs, node, feed):
+    axis = "start = 2" if len(feed) == 1 else "end = 1"
+    text = f"g ({inputs}, float[k] unused) => (int64[1] y) {{ {node}  y = Shape <{axis}> (t) }}"
+    model = model_from(text, domains=["com.microsoft"], gain=floats(3, 8), s=np.float32(1), z=np.uint8(0))
+    cut(tmp_path, model, [CPU], feed | {"unused": floats(1)}, "--dim", "k=1")
+
+
 @pytest.mark.parametrize("op", ["Squeeze", "Unsqueeze"])
 def test_a_negative_axis_that_onnx_skips_in_an_old_opset(tmp_path, op):
     model = model_from(f"g (float[n,1] x) => (y) {{ t = {op} <axes = [-1]> (x)  y = Shape(t) }}", opset=10)

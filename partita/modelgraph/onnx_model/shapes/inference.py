@@ -25,14 +25,15 @@ from partita.modelgraph.onnx_model.shapes.lone_node import COMPILED
 from partita.modelgraph.onnx_model.shapes.runtime_inference import computed, has_known_operands, measured
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads
 from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies, Scope, declared_fact
-from partita.modelgraph.onnx_model.shapes.shape_rules import sharpen, squeezes_every_one
-from partita.modelgraph.onnx_model.shapes.symbolic import Size, numbered, symbol
+from partita.modelgraph.onnx_model.shapes.shape_rules import RULED, sharpen, squeezes_every_one
+from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic, numbered, symbol
 from partita.modelgraph.onnx_model.shapes.tested_operators import TESTED
 from partita.modelgraph.onnx_model.shapes.value_rules import with_symbolic_values
 from partita.modelgraph.onnx_model.signatures import signature_of
 
 _VISITS_PER_NODE = 4
 _LARGEST_SIZE = 2**62
+_TRIAL_SIZE = 2
 
 
 class Inference:
@@ -113,14 +114,23 @@ class Inference:
         if self.guesses or step.op in TESTED:
             return sharpen(step, operands, claimed)
         # Where ONNX has no schema, the claim is onnxruntime's own. A run still overrules it.
-        is_runtimes = schema_of(step.op, scope.opsets) is None
+        is_runtimes = schema_of(step.op, scope.opsets) is None and step.op not in RULED
         results, failure = sharpen(step, operands, claimed if is_runtimes else list(map(rank_only, claimed)))
         is_open = results == claimed if is_runtimes else any(fact.static_shape is None for fact in results)
         if failure or not is_open or all(size is None for claim in claimed for size in claim.shape or ()):
             return results, failure
         if any(fact.static_shape is None for fact in operands if fact):
-            return results, None
+            return self._confirmed(step, operands, results, scope) if is_runtimes else results, None
         return self._schemas.by_running(measured, step, operands, claimed, scope.opsets) or results, None
+
+    def _confirmed(self, step: Step, operands: Operands, claimed: list[Fact], scope: Scope) -> list[Fact]:
+        """Without the sizes that a run refutes, in which each open size of the operands is a small number."""
+        if any(fact.shape is None for fact in operands if fact):
+            return claimed
+        tried = [fact and _at_trial_size(fact) for fact in operands]
+        expected = list(map(_at_trial_size, claimed))
+        found = self._schemas.by_running(measured, step, tried, expected, scope.opsets)
+        return list(map(_unrefuted, claimed, expected, found or expected))
 
     def settle(self, name: str, fact: Fact, step: Step, scope: Scope) -> Fact:
         """Fill the gaps in what was inferred."""
@@ -153,6 +163,18 @@ class Inference:
             fact = inputs[position] if position < len(inputs) else UNKNOWN
             known[name] = _filled(fact, declared_fact(body, name), False)
         return self.run(body, outer.opsets, known, outer.depth + 1)
+
+
+def _at_trial_size(fact: Fact) -> Fact:
+    shape = fact.shape and tuple(_TRIAL_SIZE if isinstance(size, Symbolic) else size for size in fact.shape)
+    return fact._replace(shape=shape, value=fact.numbers)
+
+
+def _unrefuted(claim: Fact, expected: Fact, found: Fact) -> Fact:
+    if claim.shape is None or expected.shape is None or found.shape is None or len(found.shape) != len(claim.shape):
+        return claim._replace(shape=None)
+    sizes = zip(claim.shape, expected.shape, found.shape, strict=True)
+    return claim._replace(shape=tuple(size if wanted == real else None for size, wanted, real in sizes))
 
 
 def _is_opaque(step: Step, opsets: Mapping[str, int]) -> bool:

@@ -234,6 +234,7 @@ _RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
     "Range": _range,
     "Slice": _slice,
     "Concat": _concat,
+    "com.microsoft:QLinearConcat": lambda call: _concat(Call(call.step, call.operands[2::3])),
     "Pad": _pad,
     "Tile": lambda call: [multiply(*pair) for pair in zip(call.shape(0), call.sizes(1), strict=True)],
     "Resize": _resize,
