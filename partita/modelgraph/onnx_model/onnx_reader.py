@@ -29,7 +29,7 @@ def read_onnx(path: Path, options: ReadOptions, progress: Progress = no_progress
     if model.failures and (options.shapes or options.dims or options.values):
         # A node that fails without the settings too is not their fault.
         unfixed = replace(context, options=ReadOptions(), inputs=input_facts(program, ReadOptions())[0])
-        failing_anyway = unfixed.simplify(program)[1].failures
+        failing_anyway = unfixed.simplify(program)[1].failing_nodes()
         for name, failure in model.failures.items():
             if name not in failing_anyway:
                 raise misfit(model.graph, name, failure, options)

@@ -41,7 +41,7 @@ def simplify(inference: Inference, inputs: Mapping[str, Fact], fold: bool) -> tu
     Without `fold`, only what rewrites made is folded, and what hides a weight or a quantized unit from the devices.
     """
     program, scope = _simplified(inference, inputs, fold, set())
-    if not fold or not scope.failures:
+    if not scope.failures or not (fold or any(step.origins for step in inference.program.main.steps)):
         return program, scope
     # onnxruntime loads a node that ONNX's inference refuses only while that can't see its operands.
     hidden: set[str] = set()
@@ -79,7 +79,7 @@ def _simplified(
             continue
         if step.op in QUANTIZE:
             quantized.update(step.outputs)
-        foldable = (fold and hidden.isdisjoint(step.outputs)) or bool(step.origins)
+        foldable = (fold or bool(step.origins)) and hidden.isdisjoint(step.outputs)
         if foldable and (branch := _decided_branch(step, scope)):
             inliner = inliner or _Inliner(program)
             steps, own_constants = inliner.inline(step, branch)

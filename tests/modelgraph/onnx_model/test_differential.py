@@ -7,10 +7,11 @@ from partita.modelgraph.onnx_model.shapes.tested_operators import TESTED
 from tests.support.differential.trials import check, check_sizes_of, draw_trial
 
 pytestmark = pytest.mark.slow
+ONCE_FAILED = (957, 2052, 4342)
 
 
 def test_random_models_devices_and_flags():
-    trials = {seed: trial for seed in range(150) if (trial := draw_trial(seed))}
+    trials = {seed: trial for seed in (*range(150), *ONCE_FAILED) if (trial := draw_trial(seed))}
     assert len(trials) > 130
     for seed, trial in trials.items():
         print("seed", seed)

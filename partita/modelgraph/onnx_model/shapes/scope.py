@@ -67,6 +67,10 @@ class Scope:
     any_rank: set[str] = field(default_factory=set)
     """Tensors whose rank depends on the inputs, whatever the model declares."""
 
+    def failing_nodes(self) -> set[str]:
+        """Those of its bodies too."""
+        return set(self.failures).union(*(each.failing_nodes() for inner in self.inner.values() for each in inner))
+
     def operands(self, step: Step) -> list[Fact | None]:
         return [self.facts[name] if name else None for name in step.inputs]
 

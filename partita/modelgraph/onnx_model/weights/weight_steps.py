@@ -11,7 +11,8 @@ from partita.modelgraph.onnx_model.shapes.scope import Scope
 def mark_weights(scope: Scope) -> set[Step]:
     """The main graph's steps whose results are weights. Their facts become `constant`."""
     steps, facts = scope.body.steps, scope.facts
-    ordinary: set[Step] = set()
+    checked = _checked_on_loading(scope)
+    ordinary = {step for step in steps if not checked.isdisjoint(step.outputs)}
     while True:
         found, made = set[Step](), set[str]()
         for step in steps:
@@ -25,6 +26,14 @@ def mark_weights(scope: Scope) -> set[Step]:
     for name in made:
         facts[name] = facts[name]._replace(constant=True)
     return found
+
+
+def _checked_on_loading(scope: Scope) -> set[str]:
+    """Operands that onnxruntime's kernel takes, but that ONNX's inference may refuse once it sees them as constants."""
+    refused = {name for step in scope.body.steps if step.name in scope.failures for name in step.reads}
+    # Before opset 11 it refuses negative indices, and a weight's values aren't known here.
+    is_old = scope.opsets.get("", 0) < 11
+    return refused | {name for step in scope.body.steps if is_old and step.op == "OneHot" for name in step.inputs[:1]}
 
 
 def _leaking(found: Collection[Step], scope: Scope) -> set[Step]:
