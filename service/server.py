@@ -69,6 +69,7 @@ def _backend(settings: Settings, store: Store) -> Backend:
         planners=Pool("planning", settings.workers, settings.queue, planning, prepare_to_plan),
         runners=Pool("inference", settings.infer_workers, settings.queue, inference),
         readers=Pool("reading", settings.workers, max(settings.queue, _READING_QUEUE), planning, prepare_to_screen),
+        keepers=[Pool(f"sequences-{n}", 1, settings.queue, inference) for n in range(settings.infer_workers)],
         analysts=Pool("analysis", settings.workers, max(settings.queue, _READING_QUEUE), planning),
     )
 

@@ -47,6 +47,12 @@ class Settings(BaseModel):
     """How many processes may run inference."""
     loaded_plans: int = Field(4, ge=1)
     """How many plans each inference process keeps loaded."""
+    max_sequences: int = Field(64, ge=1)
+    """How many sequences each inference process may have open."""
+    max_state_memory: Bytes | None = None
+    """The state that each inference process's sequences may hold (default: a quarter of --worker-memory)."""
+    sequence_timeout: float = Field(300, gt=0)
+    """The seconds that a sequence may be idle before its state is dropped."""
     queue: int = Field(64, ge=0)
     """How many requests may wait for a worker."""
     plan_timeout: float = Field(900, gt=0)

@@ -22,7 +22,7 @@ Cause = Literal[
     "priority",
     "choice",
 ]
-Kind = Literal["support", "limit", "constraint", "static-shapes", "strategy", "rewrite"]
+Kind = Literal["support", "limit", "constraint", "static-shapes", "strategy", "rewrite", "state"]
 
 
 class Reason(Record):

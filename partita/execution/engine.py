@@ -1,7 +1,7 @@
 """What the executor asks of the thing that runs the pieces, in this process or on a cluster."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -44,6 +44,18 @@ class Engine(Protocol):
 
     def submit(self, inputs: Sequence[Any], in_flight: int) -> Ticket:
         """Queues a request, which starts once fewer than `in_flight` are running."""
+
+    def step(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
+        """`run`, but the state stays where it is made. What stands for it has a shape, and can be a later input.
+
+        It is at its place in `state_slots`. None there means that the input serves again.
+        """
+
+    def copied(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        """What `step` gave, as arrays of the caller's own."""
+
+    def release(self, state: Mapping[str, Any]) -> None:
+        """No later step reads what one `step` gave."""
 
     def close(self) -> None: ...
 

@@ -22,6 +22,7 @@ from partita.execution.engine import Engine, EngineOptions, Ticket
 from partita.execution.feeds import FeedChecker
 from partita.execution.loaded_piece import check_runnable
 from partita.execution.local_engine import local_engine
+from partita.execution.sequence import StateSequence
 from partita.execution.trace import Trace
 from partita.planning.plan import Plan
 from partita.runtime.provider_options import ProviderOption
@@ -40,11 +41,11 @@ class Executor:
     A tensor is a NumPy array, a sequence a list, and an empty optional None. Faults raise `PartitaError`.
     """
 
-    def __init__(self, plan: Plan, engine: Engine, in_flight: int, resources: ExitStack) -> None:
+    def __init__(self, plan: Plan, engine: Engine, in_flight: int, steps: int, resources: ExitStack) -> None:
         """Use `Executor.open`."""
         self._plan = plan
         self._engine = engine
-        self._in_flight = in_flight
+        self._in_flight, self._steps_in_flight = in_flight, steps
         self._feeds = FeedChecker(plan)
         self._process = _process_id()
         # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
@@ -84,7 +85,9 @@ class Executor:
             opened = stack.enter_context(open_bundle(bundle))
             plan = opened.plan
             check_runnable(plan)
-            in_flight = _checked_in_flight(in_flight, run_settings.default_in_flight(plan, engine))
+            default = run_settings.default_in_flight(plan, engine)
+            steps = _checked_in_flight(in_flight, run_settings.steps_in_flight(plan, default))
+            in_flight = in_flight or default
             recording = None
             if executor == "profiling" or trace is not None:
                 executor, recording = "profiling", Trace(plan)
@@ -99,7 +102,7 @@ class Executor:
             check_strict(running.declined)
             for message in fallback_messages(running.declined):
                 (on_warning or partial(warn, category=RuntimeWarning, stacklevel=2))(message)
-            return cls(plan, running, in_flight, stack.pop_all())
+            return cls(plan, running, in_flight, steps, stack.pop_all())
 
     @property
     def inputs(self) -> list[str]:
@@ -110,6 +113,11 @@ class Executor:
     def outputs(self) -> list[str]:
         """The model's output names, in declared order."""
         return list(self._plan.outputs)
+
+    @property
+    def has_state(self) -> bool:
+        """Whether it was partitioned with `state`, so that `sequence` can be used."""
+        return bool(self._plan.state)
 
     @property
     def declined(self) -> list[Declined]:
@@ -136,6 +144,13 @@ class Executor:
         if isinstance(feeds, Mapping):
             raise InputError("bad-input", "stream takes a list or iterator of feeds. For one, call run.", "inputs")
         return self._stream(iter(feeds), _checked_in_flight(in_flight, self._in_flight))
+
+    def sequence(self, state: Mapping[str, Any] | None = None) -> StateSequence:
+        """Steps that keep the plan's state between them. It starts as `state`, by input name, and else as zeros."""
+        if not self._plan.state:
+            raise InputError("no-state", "The bundle has no state to keep. Partition the model with --state.", "state")
+        given = {} if state is None else state
+        return StateSequence(self._plan, self._engine, self._steps_in_flight, self._check_process, given)
 
     def close(self) -> None:
         """Stops running requests, which raise, and frees the pieces."""
@@ -170,10 +185,13 @@ class Executor:
             for ticket in reversed(window):
                 ticket.cancel()
 
-    def _checked(self, feed: Mapping[str, Any], copy: bool = False) -> list[Any]:
+    def _check_process(self) -> None:
         # A fork copies none of the threads, so the request would wait for ever.
         if _process_id() != self._process:
             raise RunError("executor-forked", "This executor was opened before a fork. Open one in each process.")
+
+    def _checked(self, feed: Mapping[str, Any], copy: bool = False) -> list[Any]:
+        self._check_process()
         return self._feeds.checked(feed, copy)
 
     def _oldest(self, window: deque[Ticket]) -> dict[str, Any]:

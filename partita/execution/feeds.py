@@ -1,6 +1,6 @@
 """Checks a request's inputs against the plan, so that a mistake is named before any piece runs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -30,13 +30,21 @@ def input_specs(plan: Plan) -> dict[str, PlannedTensor]:
 
 
 class FeedChecker:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, optional: Collection[str] = ()) -> None:
+        """The inputs in `optional` are None if they are left out."""
         self._plan = plan
         self._specs = input_specs(plan)
         self._dtypes = {name: _dtype_of(spec) for name, spec in self._specs.items()}
+        self._optional = frozenset(optional)
+        read = {index for subgraph in plan.subgraphs for index in subgraph.input_indexes}
+        self._unread = {
+            name
+            for name, spec in self._specs.items()
+            if spec.index not in read and spec.kind == "tensor" and spec.dtype and name not in plan.fixed_values
+        }
         self._required = {
             name for name, spec in self._specs.items() if spec.kind != "optional" and name not in plan.fixed_values
-        }
+        } - {*self._unread, *optional}
         self._accepted: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
         """By input: the last type and shape that passed as they were."""
 
@@ -51,12 +59,22 @@ class FeedChecker:
         values = []
         for name, spec in self._specs.items():
             value = feed.get(name)
-            if type(value) is not np.ndarray or self._accepted.get(name) != (value.dtype, value.shape):
+            if value is None and name in self._optional:
+                pass
+            elif value is None and name in self._unread:
+                # The whole model, which `verify` runs, wants it all the same.
+                shape = [size if isinstance(size, int) and size >= 0 else 1 for size in spec.shape or ()]
+                value = np.zeros(shape, self._dtypes[name])
+            elif type(value) is not np.ndarray or self._accepted.get(name) != (value.dtype, value.shape):
                 value = self._value(spec, value, copy)
             elif copy:
                 value = value.copy()
             values.append(value)
         return values
+
+    def copy_of(self, name: str, value: Any) -> Any:
+        """One input, checked."""
+        return self._value(self._specs[name], value, copy=True)
 
     def _check_names(self, feed: Mapping[str, Any]) -> None:
         plan = self._plan
@@ -76,7 +94,9 @@ class FeedChecker:
         if missing:
             shown = "; ".join(f"{quoted(spec.name)}{_described(spec)}" for spec in missing[:5])
             more = f"; and {len(missing) - 5} more" if len(missing) > 5 else ""
-            raise _wrong(f"Missing input{'s' * (len(missing) > 1)}: {shown}{more}.")
+            is_state = {spec.name for spec in missing} <= {each.input for each in plan.state}
+            hint = " That is state, which only a sequence keeps: use executor.sequence(), or a sequence_id over HTTP."
+            raise _wrong(f"Missing input{'s' * (len(missing) > 1)}: {shown}{more}.{hint * is_state}")
 
     def _check_fixed(self, name: str, value: Any) -> None:
         fixed = self._plan.fixed_values[name]

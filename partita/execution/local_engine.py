@@ -6,7 +6,7 @@ from typing import Any
 from partita.bundles.bundle import Bundle
 from partita.execution.engine import Engine, EngineOptions
 from partita.execution.loaded_piece import LoadedPiece
-from partita.execution.residence import wirings_of
+from partita.execution.residence import keeping_state, wirings_of
 from partita.execution.run_settings import (
     check_compiled,
     crowded_subgraphs,
@@ -27,7 +27,8 @@ def local_engine(bundle: Bundle, options: EngineOptions) -> Engine:
     runtimes, libraries = with_threads(options.runtimes, threads), options.custom_ops
     keeping = instances_that_keep_memory(plan)
     crowded = crowded_subgraphs(plan, runtimes, usable_cores(), options.in_flight) if options.overlapped else set()
-    wirings = wirings_of(plan, {name for name, runtime in runtimes.items() if device_memory(runtime.provider)})
+    with_memory = {name for name, runtime in runtimes.items() if device_memory(runtime.provider)}
+    wirings = keeping_state(plan, wirings_of(plan, with_memory), with_memory)
 
     def adjust(number: int, session_options: Any) -> None:
         if plan.subgraphs[number].device in keeping:
@@ -47,4 +48,5 @@ def local_engine(bundle: Bundle, options: EngineOptions) -> Engine:
         )
         for number, each in enumerate(plan.subgraphs)
     ]
-    return Scheduler(tasks_of(plan, pieces, wirings, options.overlapped), len(plan.outputs), options.record)
+    tasks = tasks_of(plan, pieces, wirings, options.overlapped)
+    return Scheduler(tasks, len(plan.outputs), options.record, len(plan.state))

@@ -78,6 +78,13 @@ def default_in_flight(plan: Plan, engine: EngineKind) -> int:
     return min(MAX_IN_FLIGHT, plan.in_flight + (engine == "ray" and plan.in_flight > 1))
 
 
+def steps_in_flight(plan: Plan, in_flight: int) -> int:
+    """Sequences pipeline even in a plan for latency, unless a memory limit was checked for fewer."""
+    if any(instance.max_memory_bytes is not None for instance in plan.instances):
+        return in_flight
+    return max(in_flight, len({subgraph.device for subgraph in plan.subgraphs}))
+
+
 def default_threads(plan: Plan, cores: int, in_flight: int, overlapped: bool) -> int:
     """For a device that sets none: the cores, shared among the instances that the plan keeps busy at once."""
     work = sum(subgraph.end_ms - subgraph.start_ms for subgraph in plan.subgraphs)

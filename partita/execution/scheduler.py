@@ -8,15 +8,17 @@ a thread that ends a subgraph goes straight on to one that this made ready. And 
 runs its own request's brief subgraphs itself. Long ones stay with the workers, so that Ctrl-C is heard at once.
 """
 
+import copy
 import heapq
 import threading
 import time
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from partita.execution.engine import Recorder, closed_error
 from partita.execution.tasks import BRIEF_SECONDS, Task
+from partita.runtime.device_values import on_host
 from partita.runtime.sessions import run_options
 from partita.runtime.values import for_python, for_session
 
@@ -28,7 +30,7 @@ class _Request:
         self.in_flight = in_flight
         self.values = {-position - 1: for_session(value) for position, value in enumerate(inputs)}
         self.size = sum([getattr(value, "size", 1) for value in inputs])
-        self.outputs: list[Any] = [None] * scheduler.output_count
+        self.outputs: list[Any] = [None] * (scheduler.output_count + scheduler.state_count)
         self.waits = scheduler.waits.copy()
         self.readers = scheduler.readers.copy()
         self.steps_left = len(self.waits)
@@ -42,13 +44,16 @@ class _Request:
         return self.finished
 
     def result(self) -> Sequence[Any]:
+        return [for_python(on_host(value)) for value in self.as_made()[: self.scheduler.output_count]]
+
+    def as_made(self) -> list[Any]:
         # A signal that comes just before the wait, or to another thread, doesn't interrupt it.
         while not self.finished:
             self.gate.acquire(timeout=BRIEF_SECONDS)
         if self.error:
             raise self.error
         outputs, self.outputs = self.outputs, []
-        return [for_python(value) for value in outputs]
+        return outputs
 
     def cancel(self) -> None:
         if not self.finished:
@@ -63,10 +68,12 @@ _Task = tuple[_Request, Task]
 
 
 class Scheduler:
-    def __init__(self, steps: Sequence[Task], output_count: int, record: Recorder | None = None) -> None:
+    def __init__(
+        self, steps: Sequence[Task], output_count: int, record: Recorder | None = None, state_count: int = 0
+    ) -> None:
         self.waits = [step.waits for step in steps]
         self.readers = dict(Counter(index for step in steps for index in step.reads))
-        self.output_count = output_count
+        self.output_count, self.state_count = output_count, state_count
         self.declined = [each for step in steps for each in step.piece.declined]
         self._first_steps = [step for step in steps if not step.waits]
         self._record = record
@@ -89,6 +96,18 @@ class Scheduler:
             worker.start()
 
     def run(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
+        return self._run(inputs, in_flight, _Request.result)
+
+    def step(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
+        return self._run(inputs, in_flight, _Request.as_made)
+
+    def copied(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: copy.copy(for_python(on_host(value))) for name, value in state.items()}
+
+    def release(self, state: Mapping[str, Any]) -> None:
+        """A value is freed with its last reference."""
+
+    def _run(self, inputs: Sequence[Any], in_flight: int, end: Callable[[_Request], Sequence[Any]]) -> Sequence[Any]:
         request = _Request(self, inputs, in_flight)
         try:
             with self._lock:
@@ -100,7 +119,7 @@ class Scheduler:
                     self._finish(*task, made)
                     del made
                     task = self._take_own(request)
-            return request.result()
+            return end(request)
         except BaseException:
             self.cancel(request, interrupted=True)
             raise

@@ -57,10 +57,27 @@ def cautions(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:
         yield f"The subgraphs of {listed(small)} are below the minimum size, since no other device may run them."
     yield from _free_cuts(problem, layout)
     yield from _unlimited_sizes(problem, layout)
+    yield from _moving_state(problem)
+    yield from _open_switches(problem.graph)
+
+
+def _moving_state(problem: Problem) -> Iterator[str]:
     if moving := [pair for pair in problem.split_state if problem.state[pair]]:
-        more = f" So does {listed([pair.input for pair in moving[1:]], 3)}." if moving[1:] else ""
-        first = moving[0]
+        first, *others = moving
+        more = f" So does {listed([pair.input for pair in others], 3)}." if others else ""
         yield f"The state {quoted(first.input)} moves at every step, since {problem.split_state[first]}.{more}"
+
+
+def _open_switches(graph: Graph) -> Iterator[str]:
+    """A merged decoder is one If, with a whole model in each branch."""
+    for node in graph.nodes:
+        switch = node.operands[0] if node.op == "If" and node.operands else None
+        if switch and switch.name in graph.inputs and len(node.body) > len(graph.nodes):
+            flag = printable(f"--value {shlex.quote(switch.name)}=")
+            yield (
+                f"Most of the model is inside the If node {quoted(node.name)}, which can't be split. Choose a "
+                f"branch with {flag}true or {flag}false, and make a bundle for each that you need."
+            )
 
 
 def slower_than_fallback(ms: float, alone_ms: float | None, is_assumed: bool) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Tensors that stay in a device's own memory between sessions, by IO binding."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ class DeviceValue:
     """A tensor on a device. Any session on that device takes it, for as long as someone holds it."""
 
     def __init__(self, session: Any, tensor: Any) -> None:
+        self.shape = tuple(tensor.shape())
+        self.size = math.prod(self.shape)
         self._session = session
         self._turn = turn_of(session.get_providers()[0])
         # A run's outputs share one owner, so none would be freed until all are. A binding of its own frees it alone.
@@ -99,6 +102,11 @@ class BoundCaller:
             name: DeviceValue(self._session, tensor) if name in self._device_ids else tensor.numpy().copy()
             for name, tensor in zip(self._outputs, binding.get_outputs(), strict=True)
         }
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Of a tensor in any form, with no copy."""
+    return tuple(value.shape() if isinstance(value, ort.OrtValue) else value.shape)
 
 
 def on_host(value: Any) -> Any:

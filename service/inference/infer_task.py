@@ -1,6 +1,7 @@
 """One inference, from the request's bytes to the reply's. All of it happens in a worker."""
 
 import json
+from functools import partial
 from typing import Any
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
@@ -13,9 +14,11 @@ from partita.service.inference.messages import (
     Answer,
     InferenceCall,
     InferRequest,
+    SequenceParameters,
     TensorParameters,
     model_metadata,
 )
+from partita.service.inference.open_sequences import bundles_in_use, step
 from partita.service.inference.tensors import from_array, from_raw, to_array
 
 _IN_MEMORY_BYTES = 4 << 20
@@ -25,13 +28,31 @@ _OTHER_EXTENSIONS = ("shared_memory_region", "classification")
 
 def infer(call: InferenceCall) -> Answer:
     request, feed = _parsed(call)
-    executor = executor_for(call.bundle, call.bundle_bytes, call.most_plans, call.most_plan_bytes, call.provider_option)
-    wanted = _wanted(request, executor.outputs)
-    results = executor.run(feed)
+    executor = executor_for(
+        call.bundle,
+        call.bundle_bytes,
+        call.most_plans,
+        call.most_plan_bytes,
+        call.provider_option,
+        bundles_in_use(call),
+    )
+    reply = partial(_reply, call, request, executor.warnings)
+    if executor.has_state:
+        sequence = validated(SequenceParameters, request.parameters or {}, "request", "The request's parameters")
+        if sequence.sequence_id:
+            return step(call, executor, sequence, feed, reply)
+        if sequence.sequence_start or sequence.sequence_end:
+            raise InputError("bad-input", "sequence_start and sequence_end need a sequence_id other than 0. Give one.")
+    _wanted(request, executor.outputs)
+    return reply(executor.run(feed))
+
+
+def _reply(call: InferenceCall, request: InferRequest, warnings: list[str], results: dict[str, Any]) -> Answer:
+    wanted = _wanted(request, list(results))
     outputs = [from_array(name, results[name], binary) for name, binary in wanted]
     reply: dict[str, Any] = {"model_name": call.bundle.name, "model_version": VERSION}
     reply["outputs"] = [each[0] for each in outputs]
-    if warnings := executor.warnings:
+    if warnings:
         reply["parameters"] = {"warning": " ".join(warnings)}
     header = json.dumps(reply if request.id is None else {"id": request.id, **reply}, separators=(",", ":")).encode()
     has_binary = any(binary for _, binary in wanted)

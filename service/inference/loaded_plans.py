@@ -1,9 +1,9 @@
 """A worker's executors, of which it keeps the most recently used. Only workers import this."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
-from partita.basics.errors import InputError
+from partita.basics.errors import InputError, PartitaError
 from partita.bundles.bundle import read_plan
 from partita.execution.context_nodes import context_files
 from partita.execution.executor import Executor
@@ -17,14 +17,24 @@ MAX_THREADS = 4096
 _loaded: dict[Path, tuple[Executor, int]] = {}
 
 
-def executor_for(bundle: Path, size: int, most_plans: int, most_bytes: int, provider_option: Sequence[str]) -> Executor:
-    """Makes room before it loads. A bundle's size stands for its memory."""
+def executor_for(
+    bundle: Path,
+    size: int,
+    most_plans: int,
+    most_bytes: int,
+    provider_option: Sequence[str],
+    in_use: Collection[Path] = (),
+) -> Executor:
+    """Makes room before it loads. A bundle's size stands for its memory. Those `in_use` by sequences stay."""
     if bundle not in _loaded:
         plan = read_plan(bundle)
         _check_threads(plan)
         _check_not_compiled(bundle, plan)
         while _loaded and (len(_loaded) >= most_plans or size + sum(each for _, each in _loaded.values()) > most_bytes):
-            _loaded.pop(next(iter(_loaded)))[0].close()
+            if (unused := next((each for each in _loaded if each not in in_use), None)) is None:
+                message = "Other plans have open sequences, and leave no room to load this one. Try again later."
+                raise PartitaError("sequences-full", f"{message} --loaded-plans and --worker-memory set the room.")
+            _loaded.pop(unused)[0].close()
         options = options_for(device_names(plan), provider_option)
         # Each reply has the warnings.
         _loaded[bundle] = Executor.open(bundle, provider_option=options, on_warning=lambda text: None), size

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt
+from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
 from partita.bundles.bundle import read_plan
 from partita.planning.plan import Plan, PlannedTensor
@@ -42,6 +42,14 @@ class WantedOutput(BaseModel):
     parameters: TensorParameters | None = None
 
 
+class SequenceParameters(BaseModel):
+    """0 and "" are no sequence."""
+
+    sequence_id: Annotated[StrictInt, Field(ge=0, lt=2**64)] | Annotated[StrictStr, Field(max_length=256)] = 0
+    sequence_start: StrictBool = False
+    sequence_end: StrictBool = False
+
+
 class InferRequest(BaseModel):
     id: str | None = None
     parameters: dict[str, Any] | None = None
@@ -72,6 +80,13 @@ class ModelMetadata(BaseModel):
 
 
 @dataclass(frozen=True, slots=True)
+class SequenceLimits:
+    count: int
+    state_bytes: int
+    idle_s: float
+
+
+@dataclass(frozen=True, slots=True)
 class InferenceCall:
     bundle: Path
     bundle_bytes: int
@@ -87,6 +102,9 @@ class InferenceCall:
     most_plans: int
     most_plan_bytes: int
     provider_option: tuple[str, ...]
+    sequence_limits: SequenceLimits
+    received: float
+    """By `time.monotonic`, which all processes share."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,9 +116,11 @@ class Answer:
 
 def model_metadata(bundle: Path) -> ModelMetadata:
     plan = read_plan(bundle)
-    inputs = [name for name in plan.inputs if name not in plan.fixed_values]
+    renewed = {each.input: each.output for each in plan.state if each.output}
+    inputs = [name for name in plan.inputs if name not in plan.fixed_values and name not in renewed]
+    outputs = [name for name in plan.outputs if name not in renewed.values()]
     return ModelMetadata(
-        name=plan.id, inputs=_tensors(plan, "input", inputs), outputs=_tensors(plan, "output", plan.outputs)
+        name=plan.id, inputs=_tensors(plan, "input", inputs), outputs=_tensors(plan, "output", outputs)
     )
 
 

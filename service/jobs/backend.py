@@ -1,7 +1,7 @@
 """The store and the workers, as the routes and the jobs use them."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
 
@@ -33,7 +33,14 @@ class Backend:
     """All work on a request's content happens in a worker. Short work has a pool of its own, and waits for no plan."""
 
     def __init__(
-        self, store: Store, limits: Limits, planners: Pool, runners: Pool, readers: Pool, analysts: Pool
+        self,
+        store: Store,
+        limits: Limits,
+        planners: Pool,
+        runners: Pool,
+        readers: Pool,
+        analysts: Pool,
+        keepers: Sequence[Pool] = (),
     ) -> None:
         self.store = store
         self.limits = limits
@@ -42,7 +49,9 @@ class Backend:
         self.readers = readers
         self.analysts = analysts
         """For explanations, diffs and DOT, which may take seconds, and would hold up the requests behind them."""
-        self.pools = (planners, runners, readers, analysts)
+        self.keepers = keepers
+        """One worker each. A plan that has state always runs on the same one, which holds its sequences."""
+        self.pools = (planners, runners, readers, analysts, *keepers)
         self._planning = SharedWork()
         self._zipping = SharedWork()
 

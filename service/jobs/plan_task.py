@@ -32,6 +32,7 @@ class PlanFacts(BaseModel):
     outline: PlanOutline
     subgraph_files: list[str | None]
     files: list[str]
+    has_state: bool = False
 
 
 def prepare_to_plan() -> None:
@@ -53,4 +54,6 @@ def plan_order(order: Order, folder: Path) -> tuple[str, str]:
         runnable=all(subgraph.file for subgraph in plan.subgraphs),
     )
     pieces = [subgraph.file for subgraph in plan.subgraphs]
-    return plan.id, PlanFacts(outline=outline, subgraph_files=pieces, files=files_of(plan)).model_dump_json()
+    return plan.id, PlanFacts(
+        outline=outline, subgraph_files=pieces, files=files_of(plan), has_state=bool(plan.state)
+    ).model_dump_json()

@@ -24,6 +24,7 @@ _STATUS_BY_CODE = {
     "unsupported-media-type": 415,
     "internal-error": 500,
     "queue-full": 503,
+    "sequences-full": 503,
     "worker-killed": 503,
     "disk-full": 507,
 }

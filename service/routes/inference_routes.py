@@ -1,5 +1,8 @@
-"""The Open Inference Protocol over HTTP, with Triton's binary tensor extension. A model's name is a plan's id."""
+"""The Open Inference Protocol over HTTP, with Triton's binary tensors and sequences. A model's name is a plan's id."""
 
+import asyncio
+import time
+import zlib
 from contextlib import closing
 from importlib.metadata import version as installed_version
 from typing import Any
@@ -21,6 +24,7 @@ from partita.service.inference.messages import (
     InferenceCall,
     InferResponse,
     ModelMetadata,
+    SequenceLimits,
     model_metadata,
 )
 from partita.service.store.entries import Entry
@@ -40,7 +44,7 @@ _INFER_REPLIES: dict[int | str, dict[str, Any]] = {
 class ServerMetadata(BaseModel):
     name: str = "partita"
     version: str = installed_version("partita")
-    extensions: list[str] = ["binary_tensor_data"]
+    extensions: list[str] = ["binary_tensor_data", "sequence", "sequence(string_id)"]
 
 
 @public.get("/health/live")
@@ -106,8 +110,19 @@ async def run_model(request: Request, plan_id: str) -> Response:
         most_plans=settings.loaded_plans,
         most_plan_bytes=runners.caps.memory_bytes // 3,
         provider_option=settings.provider_option,
+        sequence_limits=SequenceLimits(
+            settings.max_sequences,
+            settings.max_state_memory or runners.caps.memory_bytes // 4,
+            settings.sequence_timeout,
+        ),
+        received=time.monotonic(),
     )
-    answer = await runners.run(_infer, call, affinity=plan.id)
+    if plan.facts().get("has_state"):
+        keepers = service.backend.keepers
+        # A cancelled call kills its worker, and one client's leaving must not cost the others their state.
+        answer = await asyncio.shield(keepers[zlib.crc32(plan.id.encode()) % len(keepers)].run(_infer, call))
+    else:
+        answer = await runners.run(_infer, call, affinity=plan.id)
     headers = {} if answer.coding == IDENTITY else {"Content-Encoding": answer.coding}
     if answer.json_bytes is not None:
         headers[_JSON_LENGTH] = str(answer.json_bytes)

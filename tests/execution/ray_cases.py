@@ -15,12 +15,13 @@ import ray
 from ray.cluster_utils import Cluster
 
 from benchmarks.loopback import is_isolated
-from partita import Executor, PartitaError
+from partita import Executor, PartitaError, partition
 from partita.execution.ray_engine import cluster as ray_cluster
 from partita.execution.ray_engine.local_node import on_loopback_alone
 from tests.support.bundles import bundle_of, dealt, layers, npz, wait_for
 from tests.support.command import partita
-from tests.support.onnx_models import floats, model_from
+from tests.support.decoders import BIAS, recurrent, recurrent_steps
+from tests.support.onnx_models import floats, model_from, npu
 
 if not is_isolated():
     pytest.exit("Ray starts only in a network namespace of its own.", 1)
@@ -79,6 +80,32 @@ class TestTwoNodes:
         keywords = {"provider_option": "a.cache=ours", "on_warning": print}
         with Executor.open(bundle, engine="ray", ray_address=address, **keywords) as remote:
             assert [(each.subgraph, each.op) for each in remote.declined] == [(n, "MatMul") for n in (0, 2, 4)]
+        wait_for(lambda: not stages())
+
+    def test_state_stays_in_its_actor_until_that_dies(self, address, tmp_path, monkeypatch):
+        devices = npu("MatMul", "Tanh", "Sub", runtime={"threads": 1})
+        partition(recurrent(), devices, state=["auto", "bias"], out=tmp_path / "bundle")
+        steps, fetched, get = recurrent_steps(4), [], ray.get
+        with Executor.open(tmp_path / "bundle", engine="ray", ray_address=address) as remote:
+            sequence = remote.sequence({"bias": BIAS})
+            with monkeypatch.context() as patch:
+                patch.setattr(ray, "get", lambda references: fetched.extend(values := get(references)) or values)
+                for feed, y, _ in steps[:3]:
+                    with pytest.raises(PartitaError, match="failed"):
+                        sequence.run({**feed, "pick": np.array(9)})
+                    np.testing.assert_allclose(sequence.run(feed)["y"], y, atol=1e-5)
+            parcels = [item for item in fetched if isinstance(item, dict)]
+            assert {index for item in parcels for index in item if isinstance(item[index], np.ndarray)} == {-1}
+            np.testing.assert_allclose(sequence.state["h"], steps[2][2], atol=1e-5)
+            np.testing.assert_equal(sequence.state["bias"], BIAS)
+            stateless = remote.run({**steps[3][0], **sequence.state})
+            np.testing.assert_allclose(stateless["h_out"], steps[3][2], atol=1e-5)
+            wait_for(lambda: get(remote._engine._actors["npu"].__ray_call__.remote(lambda it: len(it._state))) == 1)
+            for stage in stages():
+                stage.kill()
+            with pytest.raises(PartitaError, match='state on "npu" is lost'):
+                sequence.run(steps[3][0])
+            np.testing.assert_allclose(remote.sequence({"bias": BIAS}).run(steps[0][0])["y"], steps[0][1], atol=1e-5)
         wait_for(lambda: not stages())
 
     def test_each_instance_has_an_actor_on_the_node_with_its_resource(self, engines):

@@ -1,10 +1,12 @@
 """Tiny models that have state."""
 
 import numpy as np
+import onnxruntime
 
 from tests.support.onnx_models import floats, model_from
 
 LAYERS, WIDTH, WORDS = 6, 64, 50
+BIAS = floats(4)
 
 
 def decoder():
@@ -52,3 +54,14 @@ def stages(model, **fields):
     """Three instances, of which each holds under half of the saved `model`."""
     stage = {"name": "stage", "count": 3, "ops": "*", "link": {"gb_per_s": 1}, "max_subgraphs": 1}
     return [{**stage, "max_weight_bytes": int(0.45 * model.stat().st_size), **fields}]
+
+
+def recurrent_steps(count, batch=2, seed=0):
+    """Each step's feed, and the whole model's `y` and new state."""
+    session = onnxruntime.InferenceSession(recurrent().SerializeToString())
+    h, steps = np.zeros((batch, 4), np.float32), []
+    for step in range(count):
+        feed = {"x": floats(batch, 4, seed=100 * seed + step), "pick": np.array(step % 4)}
+        y, h = session.run(None, {**feed, "h": h, "bias": BIAS})
+        steps.append((feed, y, h))
+    return steps

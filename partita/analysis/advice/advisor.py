@@ -47,6 +47,7 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
     others = chain(
         proposals.raised_limits(problem),
         proposals.dropped_constraints(problem),
+        proposals.keeping_state(problem),
         proposals.fixed_shapes(problem),
         proposals.rewriting(problem),
     )
@@ -195,5 +196,8 @@ def _notes(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str]:
         name, ops = change.device, ", ".join(map(quoted, change.add_ops))
         file = f'devices: [{{name: {name}, preset: {name}, ops: [{ops}]}}, {{name: cpu, ops: "*"}}]'
         yield f"To extend the preset, write a devices file: {file}"
+    if all(each.kind != "state" for each in suggestions):
+        for each in proposals.keeping_state(opened.problem):
+            yield f"{each.title}: that gains no predicted time here, but a sequence would carry it. {each.how}"
     if opened.problem.options.rewrite and suggestions:
         yield "These figures keep the plan's rewrites. With the change, --rewrite may choose others."

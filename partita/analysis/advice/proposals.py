@@ -11,9 +11,10 @@ from partita.analysis.advice.static_shapes import with_fixed_inputs
 from partita.analysis.advice.support_gaps import changed_devices, instruction, keeping_speeds
 from partita.analysis.phrases import op_counts
 from partita.analysis.results import DeviceChange, Kind
-from partita.basics.errors import NoPlanError, printable, quoted
+from partita.basics.errors import NoPlanError, listed, printable, quoted
 from partita.basics.quantities import size
 from partita.planning.cautions import shape_flags
+from partita.planning.inputs.state_pairs import usual_pairs
 from partita.planning.limits.remedies import limits_of, taken
 from partita.planning.limits.repair import fit
 from partita.planning.problem import Problem
@@ -98,6 +99,14 @@ def rewriting(problem: Problem) -> Iterator[Proposal]:
         made = partial(problem.with_devices, problem.devices.model_copy(update={"devices": [*devices, fallback]}))
         title = printable(f"Rewrite {op_counts(dict(ops.most_common()))} into supported operators")
         yield Proposal("rewrite", title, "Add --rewrite.", made, flags=["--rewrite"])
+
+
+def keeping_state(problem: Problem) -> Iterator[Proposal]:
+    if not problem.options.state and (pairs := usual_pairs(problem.graph)):
+        changed = problem.options.model_copy(update={"state": ["auto"]})
+        made = partial(Problem, problem.graph, problem.devices, problem.costs, changed, topology=problem.topology)
+        title = f"Keep the state ({listed([pair.input for pair in pairs], 2)}) on its device"
+        yield Proposal("state", title, "Add --state auto.", made, flags=["--state auto"])
 
 
 def fixed_shapes(problem: Problem) -> Iterator[Proposal]:

@@ -2,8 +2,8 @@
 
 import threading
 from collections import defaultdict, deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,8 +18,10 @@ from partita.bundles.bundle import Bundle
 from partita.execution.engine import EngineOptions, closed_error
 from partita.execution.ray_engine.cluster import connected, cores_of_a_node, reserved
 from partita.execution.ray_engine.parcels import CALLER, parcels_of
-from partita.execution.ray_engine.stage import Shipment, Stage
+from partita.execution.ray_engine.stage import Held, Shipment, Stage
+from partita.execution.residence import keeping_state, state_slots, wirings_of
 from partita.execution.run_settings import default_threads, instance_named, instances_that_keep_memory, with_threads
+from partita.runtime.providers import device_memory
 from partita.runtime.sessions import cause_of
 
 # Finite, so that a piece which crashes its process every time ends in an error.
@@ -51,6 +53,9 @@ class RayEngine:
         plan = self._plan = bundle.plan
         self._options = options
         self._parcels = parcels_of(plan)
+        self._keepers = {each.device for each in plan.state if each.device}
+        slots = zip(state_slots(plan), plan.state, strict=True)
+        self._state_inputs = {slot: (each, plan.inputs.index(each.input)) for slot, each in slots if each.device}
         self._written: dict[int, list[int]] = defaultdict(list)
         self._read: dict[int, list[int]] = defaultdict(list)
         for position, parcel in enumerate(self._parcels):
@@ -87,12 +92,50 @@ class RayEngine:
     def run(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
         return self.submit(inputs, in_flight).result()
 
-    def submit(self, inputs: Sequence[Any], in_flight: int) -> _Ticket:
+    def step(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
+        ticket = self.submit(inputs, in_flight, keeps_state=True)
+        try:
+            made = [*ticket.result(), *[None] * len(self._plan.state)]
+        except BaseException:
+            # After Ctrl-C, the step is still running.
+            self._release(ticket.number, ticket.receipts)
+            raise
+        for slot, (state, position) in self._state_inputs.items():
+            if state.output is None:
+                made[-slot - 1] = Held(str(state.device), ticket.number, slot, inputs[position].shape)
+        return made
+
+    def copied(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        found = dict(state)
+        with self._calling_ray():
+            for instance in self._keepers:
+                own = {
+                    name: each for name, each in state.items() if isinstance(each, Held) and each.instance == instance
+                }
+                fetched = ray.get(self._actors[instance].copied.remote(own))
+                _raise_faults([fetched])
+                found |= fetched
+            return {name: _owned(value) for name, value in found.items()}
+
+    def release(self, state: Mapping[str, Any]) -> None:
+        for step in {each.step for each in state.values() if isinstance(each, Held)}:
+            self._release(step, ())
+
+    def _release(self, step: int, after: Sequence[Any]) -> None:
+        # Closing the engine has freed it all.
+        with suppress(RunError), self._calling_ray():
+            for instance in self._keepers:
+                self._actors[instance].release.remote(step, *after)
+
+    def submit(self, inputs: Sequence[Any], in_flight: int, keeps_state: bool = False) -> _Ticket:
         with self._admission, self._calling_ray():
             while len(self._under_way) >= in_flight:
                 if self.has_ended(self._under_way[0], _POLL_SECONDS):
                     self._under_way.popleft()
             objects: dict[int, Any] = {}
+            step = self._submitted if keeps_state else None
+            # Taken first: a step that is interrupted here must not share its number with the next.
+            self._submitted += 1
             for position in self._written[CALLER]:
                 parcel = self._parcels[position]
                 values = {index: inputs[-index - 1] for index in parcel.indexes}
@@ -102,13 +145,14 @@ class RayEngine:
             for number, (subgraph, call) in enumerate(zip(self._plan.subgraphs, self._calls, strict=True)):
                 lane = subgraph.device if self._options.overlapped else ""
                 given = [objects[position] for position in self._read[number]]
-                returned = call.remote(self._shipments[subgraph.device], number, *given, *last_in_lane.get(lane, ()))
+                returned = call.remote(
+                    self._shipments[subgraph.device], number, step, *given, *last_in_lane.get(lane, ())
+                )
                 receipt, *made = returned if self._written[number] else [returned]
                 objects.update(zip(self._written[number], made, strict=True))
                 receipts.append(receipt)
                 last_in_lane[lane] = [receipt]
             self._under_way.append(receipts)
-            self._submitted += 1
             return _Ticket(self, self._submitted - 1, receipts, [objects[position] for position in self._read[CALLER]])
 
     def has_ended(self, receipts: list[Any], seconds: float) -> bool:
@@ -168,6 +212,8 @@ class RayEngine:
         stored = cache(_stored)
         libraries = {f"library{n}/{Path(path).name}": stored(Path(path)) for n, path in enumerate(options.custom_ops)}
         keeping = instances_that_keep_memory(plan)
+        with_memory = {name for name, runtime in options.runtimes.items() if device_memory(runtime.provider)}
+        wirings = keeping_state(plan, wirings_of(plan, ()), with_memory)
         shipments = {}
         for name, runtime in with_threads(options.runtimes, threads).items():
             instance = instance_named(plan, name)
@@ -177,7 +223,12 @@ class RayEngine:
             }
             names = [file for subgraph in own.values() for file in (str(subgraph.file), *subgraph.data_files)]
             files = {file: stored(bundle.folder / file) for file in names} | libraries
-            shipments[name] = Shipment(instance, runtime, name in keeping, own, parcels, files, list(libraries))
+            state = {slot: -at - 1 for slot, (each, at) in self._state_inputs.items() if each.device == name}
+            staying = frozenset(slot for slot in state if self._state_inputs[slot][0].output is None)
+            own_wirings = {number: wirings[number] for number in own}
+            shipments[name] = Shipment(
+                instance, runtime, name in keeping, own, parcels, files, list(libraries), own_wirings, state, staying
+            )
         return shipments
 
 

@@ -7,13 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import ray
 
 from partita.basics.errors import PartitaError, RunError, quoted
 from partita.execution.declined_nodes import Declined
 from partita.execution.loaded_piece import LoadedPiece
+from partita.execution.residence import Wiring
 from partita.execution.run_settings import check_compiled
 from partita.planning.plan import PlannedInstance, PlannedSubgraph
+from partita.runtime.device_values import on_host, shape_of
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import keep_memory, run_options
 from partita.runtime.values import for_python, for_session
@@ -33,6 +36,21 @@ class Shipment:
     """By name: references to its chunks."""
     custom_ops: Sequence[str]
     """Names in `files`."""
+    wirings: Mapping[int, Wiring]
+    state: Mapping[int, int]
+    """For the state that it keeps: the input's index, by its slot."""
+    staying: frozenset[int]
+    """The slots that no output fills."""
+
+
+@dataclass(frozen=True)
+class Held:
+    """What travels in place of state that is in an actor's memory."""
+
+    instance: str
+    step: int
+    slot: int
+    shape: tuple[int, ...]
 
 
 class Stage:
@@ -46,6 +64,8 @@ class Stage:
         self._options = run_options()
         self._pieces: dict[int, LoadedPiece] = {}
         self._shipment: Shipment
+        self._state: dict[int, dict[int, Any]] = {}
+        """By the step that made it, and its slot. A restart loses it."""
 
     def actor_id(self) -> str:
         """What Ray's errors call it. A restart keeps it."""
@@ -68,8 +88,20 @@ class Stage:
     def declined(self) -> list[Declined]:
         return [each for piece in self._pieces.values() for each in piece.declined]
 
-    def run(self, shipped: list[Any], number: int, *received: Any) -> Any:
-        """Takes parcels, and receipts of subgraphs that must end first. Returns its receipt, then its parcels."""
+    def copied(self, state: Mapping[str, Held]) -> dict[str, Any] | PartitaError:
+        try:
+            return {name: for_python(on_host(self._value(held))) for name, held in state.items()}
+        except PartitaError as error:
+            return error
+
+    def release(self, step: int, *receipts: Any) -> None:
+        self._state.pop(step, None)
+
+    def run(self, shipped: list[Any], number: int, step: int | None, *received: Any) -> Any:
+        """Takes parcels, and receipts of subgraphs that must end first. Returns its receipt, then its parcels.
+
+        In a sequence's `step`, it keeps the state that it makes.
+        """
         fault = self.load(shipped)
         subgraph, parcels = self._shipment.subgraphs[number], self._shipment.parcels[number]
         returned: list[object]
@@ -79,12 +111,38 @@ class Stage:
                     raise item
             values = {index: value for item in received if isinstance(item, dict) for index, value in item.items()}
             start = time.time()
-            results = self._pieces[number].run([for_session(values[i]) for i in subgraph.input_indexes], self._options)
-            made = dict(zip(subgraph.output_indexes, results, strict=True))
-            returned = [(start, time.time()), *({i: for_python(made[i]) for i in indexes} for indexes in parcels)]
+            given = {index: self._value(values[index]) for index in subgraph.input_indexes}
+            results = self._pieces[number].run([given[index] for index in subgraph.input_indexes], self._options)
+            made = dict(zip(self._shipment.wirings[number].writes, results, strict=True))
+            if step is not None:
+                made |= self._kept(step, given, made)
+            sent = ({index: for_python(on_host(made[index])) for index in indexes} for indexes in parcels)
+            returned = [(start, time.time()), *sent]
         except PartitaError as error:
             returned = [error] * (1 + len(parcels))
         return returned if parcels else returned[0]
+
+    def _value(self, value: Any) -> Any:
+        if not isinstance(value, Held):
+            return for_session(value)
+        if value.step not in self._state:
+            message = (
+                f"The sequence's state on {quoted(value.instance)} is lost, since its Ray actor was restarted. "
+                "Start a new sequence."
+            )
+            raise RunError("sequence-lost", message)
+        return self._state[value.step][value.slot]
+
+    def _kept(self, step: int, given: Mapping[int, Any], made: Mapping[int, Any]) -> dict[int, Held]:
+        shipment, held = self._shipment, {}
+        for slot, index in shipment.state.items():
+            if slot in made or (slot in shipment.staying and index in given):
+                value = made[slot] if slot in made else given[index]
+                # An array that came in is a view of the object store.
+                value = value.copy() if isinstance(value, np.ndarray) and not value.flags.writeable else value
+                self._state.setdefault(step, {}).setdefault(slot, value)
+                held[slot] = Held(shipment.instance.name, step, slot, shape_of(value))
+        return held
 
 
 def _loaded(shipment: Shipment) -> dict[int, LoadedPiece]:
@@ -100,6 +158,14 @@ def _loaded(shipment: Shipment) -> dict[int, LoadedPiece]:
                     file.write(ray.get(chunk))
         libraries = [folder / library for library in shipment.custom_ops]
         return {
-            number: LoadedPiece(number, subgraph, folder / str(subgraph.file), shipment.runtime, libraries, adjust)
+            number: LoadedPiece(
+                number,
+                subgraph,
+                folder / str(subgraph.file),
+                shipment.runtime,
+                libraries,
+                adjust,
+                shipment.wirings[number],
+            )
             for number, subgraph in shipment.subgraphs.items()
         }

@@ -17,6 +17,7 @@ import numpy as np
 
 from partita.basics.errors import InputError, PartitaError, RunError, listed, quoted
 from partita.basics.progress import Progress, no_progress
+from partita.basics.quantities import counted
 from partita.bundles.bundle import Bundle
 from partita.execution.context_nodes import check_contained
 from partita.execution.declined_nodes import Declined, fallback_messages
@@ -28,6 +29,7 @@ from partita.execution.run_settings import check_compiled, planned_runtimes
 from partita.execution.verification.criteria import Criteria, criteria_for
 from partita.execution.verification.differences import DEFAULT_TOP_K, AccuracyGates, ValueDifference, form_of
 from partita.execution.verification.findings import Culprit, VerifyResult
+from partita.execution.verification.later_steps import STEPS, Step, outputs_of_sequence, steps_of_model, with_state
 from partita.execution.verification.reproduction import save_reproduction
 from partita.execution.verification.whole_model import WholeModel
 from partita.planning.plan import Plan
@@ -56,7 +58,7 @@ class VerifyOptions:
 def verify_bundle(
     bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress = no_progress
 ) -> VerifyResult:
-    """On the CPU it holds one session at a time, so it needs no more memory than the whole model does."""
+    """On the CPU it never holds both the model and the pieces, so it needs about the memory of the model."""
     plan = bundle.plan
     check_runnable(plan)
     runtimes = planned_runtimes(plan, options.fuser, options.provider_option)
@@ -69,13 +71,15 @@ def verify_bundle(
     file = EditableModel(model)
     random_operators = file.seed()
     whole = WholeModel(file, plan, Runtime(fuser=options.fuser or "none"), options.custom_ops)
-    feed = whole.feed(options.inputs)
+    feed = whole.feed(with_state(plan, options.inputs))
     if random_operators and options.inputs is None:
         # Trying inputs drew random numbers. The pieces will draw their first.
         del whole
         whole = WholeModel(file, plan, Runtime(fuser=options.fuser or "none"), options.custom_ops)
     del file
     wanted = whole.run(feed)
+    has_steps = plan.state and not random_operators
+    steps = steps_of_model(whole, plan, Step(feed, wanted), options.inputs is None) if has_steps else []
     del whole
     criteria, notes = criteria_for(plan, runtimes, wanted, options.rtol, options.atol, options.gates, options.top_k)
     if random_operators:
@@ -88,6 +92,16 @@ def verify_bundle(
     try:
         got = walk.outputs_as_run(feed) if real and not random_operators else walk.outputs(feed)
         outputs = {name: criteria.judge(name, got[name], wanted[name]) for name in plan.outputs}
+        if steps and all(difference.passed for difference in outputs.values()):
+            for number, (step, got) in enumerate(zip(steps, walk.outputs_of_steps(steps), strict=True), 1):
+                later = {name: criteria.judge(name, got[name], step.wanted[name]) for name in plan.outputs}
+                if not all(difference.passed for difference in later.values()):
+                    (feed, wanted), outputs = step, later
+                    notes.append(f"The difference is in step {number} of a sequence.")
+                    break
+            else:
+                short = " The model or --up-to allows no more on these inputs." * (len(steps) < STEPS)
+                notes.append(f"A sequence matches too, with its state, over {counted(len(steps), 'step')}.{short}")
     except _PieceFailedError as error:
         fault, outputs = error.culprit, {}
     notes += _blind_spots(outputs, criteria)
@@ -168,6 +182,18 @@ class _Walk:
         # This names the piece, with its inputs, unless the fault shows only with all pieces loaded.
         self.outputs(feed)
         raise fault
+
+    def outputs_of_steps(self, steps: list[Step]) -> list[dict[str, Any]]:
+        self.progress("running a sequence", None)
+        options = EngineOptions(self.runtimes, False, 1, self.options.custom_ops, None)
+        try:
+            with closing(local_engine(self.bundle, options)) as engine:
+                return outputs_of_sequence(engine, self.bundle.plan, steps)
+        except RunError:
+            # This names the piece, with its inputs.
+            for step in steps[1:]:
+                self.outputs(step.feed)
+            raise
 
     def outputs(self, feed: Mapping[str, Any], inspect: _Inspector | None = None) -> dict[str, Any]:
         """`inspect` sees each subgraph's number, inputs and outputs, and returns the outputs to go on with."""

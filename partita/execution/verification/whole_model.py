@@ -37,10 +37,11 @@ class WholeModel:
         self._plan = plan
         self.call = Caller(session)
 
-    def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False) -> dict[str, Any]:
+    def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False, small: bool = False) -> dict[str, Any]:
         """Every input: those given, checked and completed, or else made-up ones that the model runs on.
 
         With `as_priced`, or if the user stated any, they have the sizes that the plan assumed, if the model runs so.
+        `small` overrules both.
         """
         plan, checker = self._plan, FeedChecker(self._plan)
         if inputs is not None:
@@ -52,7 +53,7 @@ class WholeModel:
                 checker.checked(feed)
             self._run(feed)
 
-        if as_priced or plan.assumptions.stated:
+        if (as_priced or plan.assumptions.stated) and not small:
             priced = {name: _assumed(name, shape, plan) for name, shape in shapes.items()}
             with suppress(InputError):
                 return working_inputs(inputs_of(self.call.session, priced), attempt, plan.fixed_values)

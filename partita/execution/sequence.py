@@ -1,0 +1,153 @@
+"""Steps that hand their state on, wherever the engine keeps it."""
+
+import math
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any, Self, TypeVar
+
+import numpy as np
+
+from partita.basics.errors import InputError, RunError, did_you_mean, listed, quoted
+from partita.execution.engine import Engine
+from partita.execution.feeds import FeedChecker, check_up_to, input_specs, shape_text
+from partita.execution.residence import state_slots
+from partita.planning.plan import Plan, PlannedState
+from partita.runtime.device_values import on_host, shape_of
+from partita.runtime.values import for_python, numpy_dtype
+
+_Accepted = TypeVar("_Accepted")
+
+
+class StateSequence:
+    """One conversation or stream. Its steps take turns; those of different sequences overlap.
+
+    A step writes new values and never changes the old ones, so one that fails leaves the state as it was.
+    """
+
+    def __init__(
+        self, plan: Plan, engine: Engine, in_flight: int, check_process: Callable[[], None], state: Mapping[str, Any]
+    ) -> None:
+        """Use `Executor.sequence`."""
+        self._plan, self._engine, self._in_flight, self._check_process = plan, engine, in_flight, check_process
+        self._specs = input_specs(plan)
+        self._slots = dict(zip((each.input for each in plan.state), state_slots(plan), strict=True))
+        self._feeds = FeedChecker(plan, optional=self._slots)
+        renewed = {each.output for each in plan.state}
+        self._outputs = {name: position for position, name in enumerate(plan.outputs) if name not in renewed}
+        self._turn = threading.Lock()
+        self._is_started = self._is_closed = False
+        self._state = self._given(state)
+
+    @property
+    def state(self) -> dict[str, Any]:
+        """A copy, by input name, which `Executor.sequence` can start from. Before the first step: what was given."""
+        with self._turn:
+            self._check_open()
+            return self._engine.copied(self._state)
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """One step. It takes and gives all but the state. The first feed may also hold state to start from."""
+        return self.run_into(feed, lambda outputs, state_bytes: outputs)
+
+    def run_into(self, feed: Mapping[str, Any], accept: Callable[[dict[str, Any], int], _Accepted]) -> _Accepted:
+        """`accept` takes the outputs and the new state's size in bytes. If it raises, the step is undone."""
+        with self._turn:
+            self._check_open()
+            inputs = dict(zip(self._plan.inputs, self._feeds.checked(feed), strict=True))
+            old = self._before(feed, inputs)
+            made = self._engine.step(list((inputs | old).values()), self._in_flight)
+            new = {
+                name: old[name] if made[-slot - 1] is None else made[-slot - 1] for name, slot in self._slots.items()
+            }
+            spent = new
+            try:
+                outputs = {name: for_python(on_host(made[position])) for name, position in self._outputs.items()}
+                accepted = accept(outputs, self._bytes(new))
+                self._state, self._is_started, spent = new, True, old
+                return accepted
+            finally:
+                self._engine.release(spent)
+
+    def close(self) -> None:
+        """Frees the state."""
+        with self._turn:
+            state, self._state, self._is_closed = self._state, {}, True
+            self._engine.release(state)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _check_open(self) -> None:
+        self._check_process()
+        if self._is_closed:
+            raise RunError("sequence-closed", "The sequence was closed, and its state freed. Start another.")
+
+    def _given(self, state: Mapping[str, Any]) -> dict[str, Any]:
+        if not isinstance(state, Mapping):
+            raise _wrong(f"Give the state as a dict from input name to array, not a {type(state).__name__}.")
+        for name in state.keys() - self._slots.keys():
+            hint = did_you_mean(str(name), self._slots) or f" Its state is {listed(list(self._slots))}."
+            raise _wrong(f"The bundle has no state named {quoted(str(name))}.{hint}")
+        return {name: self._feeds.copy_of(name, value) for name, value in state.items()}
+
+    def _before(self, feed: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The state that this step reads."""
+        fed = {name: value for name, value in feed.items() if name in self._slots}
+        if not self._is_started:
+            return starting_state(self._plan, self._state | self._given(fed), inputs)
+        if fed:
+            raise _wrong(f"The sequence has started, and holds {listed(list(fed))} itself. Leave that out.")
+        for name, value in self._state.items() if self._plan.up_to else ():
+            check_up_to(self._plan, self._specs[name], shape_of(value))
+        return self._state
+
+    def _bytes(self, state: Mapping[str, Any]) -> int:
+        return sum(
+            math.prod(shape_of(value)) * numpy_dtype(self._specs[name].dtype or "float32").itemsize
+            for name, value in state.items()
+        )
+
+
+def starting_state(plan: Plan, given: Mapping[str, Any], feed: Mapping[str, Any]) -> dict[str, Any]:
+    """`given`, and zeros for the rest: none along an axis that grows, and as many as the feed has along the others."""
+    specs = input_specs(plan)
+    known = {name: value for name, value in {**feed, **given}.items() if name in specs and hasattr(value, "shape")}
+    axes = [
+        pair for name, value in known.items() for pair in zip(specs[name].shape or (), shape_of(value), strict=False)
+    ]
+    opened = [(label, size) for label, size in axes if not isinstance(label, int)]
+    named = {label: size for label, size in reversed(opened) if label}
+
+    def zeros(state: PlannedState) -> Any:
+        spec = specs[state.input]
+        if state.output is None and spec.readers:
+            raise _wrong(f"The state {quoted(spec.name)} stays as it is given. Give it when the sequence starts.")
+        sizes = [
+            0 if axis in state.growing_axes else size if isinstance(size, int) else named.get(size or "")
+            for axis, size in enumerate(spec.shape or ())
+        ]
+        others = [size for axis, size in enumerate(spec.shape or ()) if axis not in state.growing_axes]
+        # A state's only open axis is its batch, whatever it is called, and a feed has that first.
+        if sum(not isinstance(size, int) for size in others) == 1 and opened:
+            sizes = [opened[0][1] if size is None else size for size in sizes]
+        if spec.shape is None or spec.dtype is None or None in sizes:
+            shape = "an unknown rank" if spec.shape is None else f"the shape {shape_text(spec.shape)}"
+            raise _wrong(
+                f"The state {quoted(spec.name)} has {shape}, and the feed doesn't tell its size. "
+                "Give its first value when the sequence starts."
+            )
+        shape_given = [size or 0 for size in sizes]
+        return (
+            np.full(shape_given, "", object)
+            if spec.dtype == "string"
+            else np.zeros(shape_given, numpy_dtype(spec.dtype))
+        )
+
+    return {each.input: given[each.input] if each.input in given else zeros(each) for each in plan.state}
+
+
+def _wrong(message: str) -> InputError:
+    return InputError("bad-input", message, "state")

@@ -1,0 +1,84 @@
+"""Checks a bundle that has state over several steps, as a sequence runs them."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from partita.basics.errors import InputError
+from partita.execution.engine import Engine
+from partita.execution.feeds import FeedChecker, input_specs
+from partita.execution.sequence import StateSequence, starting_state
+from partita.execution.verification.whole_model import WholeModel
+from partita.planning.plan import Plan
+
+STEPS = 3
+
+
+class Step(NamedTuple):
+    feed: dict[str, Any]
+    """With the state."""
+    wanted: dict[str, Any]
+
+
+def with_state(plan: Plan, inputs: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """Given inputs may leave out the state, as a sequence's first feed does."""
+    if inputs is None or not plan.state:
+        return inputs
+    state = [each.input for each in plan.state]
+    feed = dict(zip(plan.inputs, FeedChecker(plan, optional=state).checked(inputs), strict=True))
+    return {**inputs, **starting_state(plan, {name: feed[name] for name in state if name in inputs}, feed)}
+
+
+def steps_of_model(whole: WholeModel, plan: Plan, first: Step, is_made_up: bool) -> list[Step]:
+    """Up to `STEPS`, for as long as the model and the bundle's limits take them."""
+    steps = _from(whole, plan, first)
+    if len(steps) < STEPS and is_made_up and plan.assumptions.stated:
+        # Inputs at the largest sizes leave a cache no room to grow.
+        feed = whole.feed(None, small=True)
+        return _from(whole, plan, Step(feed, whole.run(feed)))
+    return steps
+
+
+def outputs_of_sequence(engine: Engine, plan: Plan, steps: list[Step]) -> list[dict[str, Any]]:
+    """Each step's, with the new state under its outputs' names. Only the first step is given the state."""
+    names, found = {each.input for each in plan.state}, []
+    with StateSequence(plan, engine, 1, lambda: None, {name: steps[0].feed[name] for name in names}) as sequence:
+        for step in steps:
+            outputs = sequence.run({name: value for name, value in step.feed.items() if name not in names})
+            state = sequence.state
+            found.append(outputs | {each.output: state[each.input] for each in plan.state if each.output})
+    return found
+
+
+def _from(whole: WholeModel, plan: Plan, first: Step) -> list[Step]:
+    steps = [first]
+    with suppress(InputError):
+        while len(steps) < STEPS:
+            feed = whole.feed(_next_feed(plan, steps[-1]))
+            steps.append(Step(feed, whole.run(feed)))
+    return steps
+
+
+def _next_feed(plan: Plan, last: Step) -> dict[str, Any]:
+    """The same inputs and the new state. Where that grew, so does a decoder's mask, and its positions move on."""
+    state = {each.input: last.wanted[each.output] for each in plan.state if each.output}
+    growth = max(
+        [
+            state[each.input].shape[at] - last.feed[each.input].shape[at]
+            for each in plan.state
+            for at in each.growing_axes
+        ],
+        default=0,
+    )
+    feed = {**last.feed, **state}
+    for name, spec in input_specs(plan).items():
+        value = feed[name]
+        if growth <= 0 or name in state or name in plan.fixed_values or not isinstance(value, np.ndarray):
+            continue
+        if "mask" in name and "encoder" not in name and spec.shape and not isinstance(spec.shape[-1], int):
+            feed[name] = np.concatenate([np.repeat(value[..., -1:], growth, -1), value], -1)
+        elif "position" in name and value.dtype.kind == "i":
+            feed[name] = np.asarray(value + growth, value.dtype)
+    return feed
