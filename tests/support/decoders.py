@@ -65,3 +65,24 @@ def recurrent_steps(count, batch=2, seed=0):
         y, h = session.run(None, {**feed, "h": h, "bias": BIAS})
         steps.append((feed, y, h))
     return steps
+
+
+def carrying_state(session, plan, state):
+    """What a sequence's `run` should do, on the whole model's `session`. `state` has every first value."""
+    names, state = [each.name for each in session.get_outputs()], dict(state)
+
+    def run(feed):
+        outputs = dict(zip(names, session.run(names, feed | state), strict=True))
+        state.update({each.input: outputs[each.output] for each in plan.state if each.output})
+        return outputs
+
+    return run
+
+
+def cache_of(plan, past):
+    """Random keys and values for `past` tokens: [batch, heads, past, head size]."""
+    shapes = {each.name: each.shape for each in plan.tensors if each.role == "input"}
+    return {
+        each.input: floats(1, shapes[each.input][1], past, shapes[each.input][3], seed=seed)
+        for seed, each in enumerate(plan.state)
+    }

@@ -1,0 +1,122 @@
+"""A token's time through a sequence, against the whole model's; and what several sequences gain from two stages.
+
+python -m benchmarks.decoder EXPORT_DIR [--past 1024]
+
+The folder has SmolLM2-135M's model.onnx. docs/decoders.md says how to export it.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+import tritonclient.http as triton
+from tritonclient.utils import np_to_triton_dtype
+
+import partita
+from examples.text_generation.generate import Tensors, generate
+from partita.runtime.sessions import ort
+from tests.support.decoders import cache_of, carrying_state
+from tests.support.server import Server
+
+_DEVICES = Path(__file__).parents[1] / "examples" / "text_generation" / "devices.yaml"
+_TWO_STAGES = [
+    {
+        "name": "stage",
+        "count": 2,
+        "ops": "*",
+        "gflops": 50,
+        "memory_gb_per_s": 10,
+        "launch_ms": 0.05,
+        "max_subgraphs": 1,
+        "runtime": {"threads": 1},
+    }
+]
+_ROUNDS, _TOKENS_A_ROUND = 4, 8
+_PROMPT = [504]
+# A session's threads spin for a while after it has run, and would slow the next one.
+_REST_SECONDS = 0.2
+
+
+def over_http(server: Server, plan_id: str, state: Tensors) -> Callable[[Tensors], Tensors]:
+    """A sequence's steps through tritonclient. The first starts it, from `state`."""
+    client, first = triton.InferenceServerClient(f"127.0.0.1:{server.port}", network_timeout=600), [state]
+
+    def run(feed: Tensors) -> Tensors:
+        is_start = bool(first)
+        inputs = [
+            triton.InferInput(name, list(array.shape), np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+            for name, array in (feed | (first.pop() if first else {})).items()
+        ]
+        return {"logits": client.infer(plan_id, inputs, sequence_id=1, sequence_start=is_start).as_numpy("logits")}
+
+    return run
+
+
+def _token_ms(*generators: Iterator[int]) -> list[float]:
+    """Each one's median. They take turns, and must give the same tokens."""
+    tokens: list[list[int]] = [[next(each)] for each in generators]
+    seconds: list[list[float]] = [[] for _ in generators]
+    for _ in range(_ROUNDS):
+        for generator, own, times in zip(generators, tokens, seconds, strict=True):
+            time.sleep(_REST_SECONDS)
+            for _ in range(_TOKENS_A_ROUND):
+                began = time.perf_counter()
+                own.append(next(generator))
+                times.append(time.perf_counter() - began)
+    assert all(own == tokens[0] for own in tokens), tokens
+    return [1000 * statistics.median(times) for times in seconds]
+
+
+def one_sequence(model: Path, sizes: dict[str, int], folder: Path) -> None:
+    past, bundle = sizes["past_sequence_length"], folder / "three"
+    with Server(folder) as server, model.open("rb") as file:
+        form = {"devices": _DEVICES.read_text(), "partitioner": "cost-based", "state": "auto"}
+        form |= {"assume": [f"{name}={size}" for name, size in sizes.items()]}
+        plan_id = server.http.post("/v1/partitions", files={"model": file}, data=form).raise_for_status().json()["id"]
+        plan = partita.partition(model, _DEVICES, partitioner="cost-based", state="auto", assume=sizes, out=bundle)
+        moved, kept = (sum(getattr(each, key) for each in plan.instances) for key in ("moved_bytes", "state_bytes"))
+        print(f"{len(plan.subgraphs)} stages move {moved:,} bytes a token, and keep {kept:,} of state", flush=True)
+        state, session = cache_of(plan, past), ort.InferenceSession(model, providers=["CPUExecutionProvider"])
+        with partita.Executor.open(bundle) as executor, executor.sequence(state) as sequence:
+            runs = carrying_state(session, plan, state), sequence.run, over_http(server, plan_id, state)
+            whole, local, remote = _token_ms(*(generate(run, plan.inputs, _PROMPT, past) for run in runs))
+    for what, ms, target in (("in process", local, 1.05), ("over HTTP", remote, 1.3)):
+        print(f"A token {what}: {ms:.1f} ms / {whole:.1f} ms = {ms / whole:.2f} (target: at most {target})", flush=True)
+
+
+def four_sequences(model: Path, sizes: dict[str, int], folder: Path) -> None:
+    past, options = sizes["past_sequence_length"], {"partitioner": "cost-based", "objective": "throughput"}
+    plan = partita.partition(model, _TWO_STAGES, state="auto", assume=sizes, out=folder / "two", **options)
+    state = cache_of(plan, past)
+    with partita.Executor.open(folder / "two") as executor, ThreadPoolExecutor(4) as threads:
+
+        def tokens_a_second(count: int) -> float:
+            generators = [generate(executor.sequence(state).run, plan.inputs, _PROMPT, past) for _ in range(count)]
+            began = time.perf_counter()
+            tokens = list(threads.map(lambda each: list(islice(each, _TOKENS_A_ROUND)), generators))
+            return np.size(tokens) / (time.perf_counter() - began)
+
+        rounds = [(tokens_a_second(1), tokens_a_second(4)) for _ in range(_ROUNDS)][1:]
+    one, four = map(statistics.median, zip(*rounds, strict=True))
+    print(f"Four sequences on two stages: {four:.1f} / {one:.1f} tokens/s = {four / one:.2f} (target: at least 1.6)")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("export", type=Path)
+    parser.add_argument("--past", type=int, default=1024)
+    arguments = parser.parse_args()
+    sizes = {"batch_size": 1, "sequence_length": 1, "past_sequence_length": arguments.past}
+    for part in (one_sequence, four_sequences):
+        with tempfile.TemporaryDirectory(prefix="partita-") as folder:
+            part(arguments.export / "model.onnx", sizes, Path(folder))
+
+
+if __name__ == "__main__":
+    main()
