@@ -125,7 +125,7 @@ class Stage:
     def _value(self, value: Any) -> Any:
         if not isinstance(value, Held):
             return for_session(value)
-        if value.step not in self._state:
+        if value.slot not in self._state.get(value.step, ()):
             message = (
                 f"The sequence's state on {quoted(value.instance)} is lost, since its Ray actor was restarted. "
                 "Start a new sequence."
