@@ -114,7 +114,8 @@ class StateSequence:
 def starting_state(plan: Plan, given: Mapping[str, Any], feed: Mapping[str, Any]) -> dict[str, Any]:
     """`given`, and zeros for the rest: none along an axis that grows, and as many as the feed has along the others."""
     specs = input_specs(plan)
-    known = {name: value for name, value in {**feed, **given}.items() if name in specs and hasattr(value, "shape")}
+    read = {name: value for name, value in feed.items() if specs[name].readers and hasattr(value, "shape")}
+    known = {**read, **given}
     axes = [
         pair for name, value in known.items() for pair in zip(specs[name].shape or (), shape_of(value), strict=False)
     ]

@@ -91,6 +91,26 @@ def test_state_that_no_instance_keeps_passes_through_the_host(tmp_path):
         check(executor.sequence({"bias": BIAS}), recurrent_steps(3))
 
 
+def test_a_state_whose_old_value_is_the_next_of_another(tmp_path):
+    model = model_from("""g (float[2] x, float[2] last, float[2] older) => (float[2] y, float[2] now, float[2] last) {
+        now = Neg(x) both = Add(last, older) y = Sub(both, now)
+    }""")
+    bundle = bundle_of(tmp_path, model, npu("Neg", "Add"), state=["now=last", "last=older"], rewrite=True)
+    assert [each.device for each in partita.load_plan(bundle).state] == [None, None]
+    with Executor.open(bundle) as executor, executor.sequence() as sequence:
+        assert [sequence.run({"x": [x, 0]})["y"][0] for x in (1, 10, 100, 1000)] == [1, 9, 89, 890]
+
+
+def test_state_is_kept_through_rewrites(tmp_path):
+    devices = [{"name": "npu", "ops": "*", "except_ops": ["Sub"], "gflops": 1000}, {**CPU, "gflops": 0.001}]
+    bundle = bundle_of(tmp_path, recurrent(), devices, state=["auto", "bias"], rewrite=True)
+    plan = partita.load_plan(bundle)
+    assert plan.rewrites
+    assert [each.device for each in plan.state] == ["npu", "npu"]
+    with Executor.open(bundle) as executor:
+        check(executor.sequence({"bias": BIAS}), recurrent_steps(3))
+
+
 def test_up_to_limits_the_cache_and_verify_still_runs_steps(tmp_path):
     model = saved(decoder(), tmp_path)
     bundle = bundle_of(tmp_path, model, stages(model, max_subgraphs=None), state="auto", up_to={"past_key_values": 24})

@@ -96,6 +96,7 @@ def test_every_strategy_keeps_the_limit_with_state_and_the_search_is_best(ops, l
         ("=h", "Can't read"),
         ("q*=r*", "matches no input"),
         (["h_out=h", "h"], "Two different"),
+        (["h_out=h", "h_out=x"], "renew only one"),
     ],
 )
 def test_bad_state_is_named(state, words):

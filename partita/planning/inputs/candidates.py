@@ -123,12 +123,15 @@ def _join_state(
 ) -> None:
     """Makes a group of each state's nodes, where some instance may run them all."""
     made = {name for node in graph.nodes for name in node.outputs}
+    outputs = set(graph.outputs)
     mates = {node: members for members in topology.groups for node in members}
     for pair, nodes in found.state.items():
         members = sorted({mate for node in nodes for mate in mates.get(node, (node,))})
         choices = {found.allowed[node]: node for node in members}
         if not nodes or (pair.output is not None and pair.output not in made):
             found.split_state[pair] = "no node computes its new value" if pair.output else "no node reads it"
+        elif pair.input in outputs:
+            found.split_state[pair] = "its old value is an output of the model too"
         elif shared := frozenset.intersection(*map(frozenset, choices)):
             for node in members:
                 mates[node] = members

@@ -1,6 +1,7 @@
 """The state that `--state` names: the inputs that last from one call to the next, and the outputs that renew them."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -55,6 +56,9 @@ def state_pairs(graph: Graph, texts: Sequence[str]) -> list[StatePair]:
             if fault := _fault(graph, pair):
                 raise _bad(f"--state auto found {quoted(str(pair))}, which can't be state: {fault}")
             found[pair.input] = pair
+    for output, count in Counter(pair.output for pair in found.values()).items():
+        if output and count > 1:
+            raise _bad(f"The output {quoted(output)} is the state of {count} inputs. It can renew only one.")
     return [found[name] for name in dict.fromkeys(graph.inputs) if name in found]
 
 
