@@ -20,6 +20,7 @@ RefusalKind = Literal[
     "control-flow-body",
     "opset",
     "provider",
+    "variant",
 ]
 Fault = tuple[RefusalKind, str]
 

@@ -33,6 +33,7 @@ class Support:
         self._excepted = frozenset(device.except_ops)
         self._static_only = device.static_shapes_only
         self._target = device.target.key
+        self._in_other_variants = variant_obstacle(device)
         self._plain: set[str] = set()
         self._rules: dict[str, list[OpRule]] = {}
         for entry in [] if device.ops == "*" else device.ops:
@@ -60,6 +61,8 @@ class Support:
             return Refusal("opset", node.obstacles[self._target], node.op)
         if self._static_only and (refusal := _dynamic_shape(node)):
             return refusal
+        if node.obstacles and self._in_other_variants in node.obstacles:
+            return Refusal("variant", node.obstacles[self._in_other_variants], node.op)
         return self._by_provider(node) if self._is_answered else None
 
     def judges_by_name(self, op: str) -> bool:
@@ -119,6 +122,11 @@ class Support:
         if self._all_ops or self._is_answered or name in self._plain:
             return None
         return self._rules.get(name) or Refusal("operator", "not in its ops", op)
+
+
+def variant_obstacle(device: Device) -> str:
+    """The key in `Node.obstacles` for why the device refuses the node at another variant's sizes."""
+    return f"device={device.name}"
 
 
 def _dynamic_shape(node: Node) -> Refusal | None:

@@ -37,10 +37,12 @@ class Comparison(Record):
 
 
 def figures_of(plan: Plan) -> Figures:
+    """For variants, the sums."""
+    plans = plan.by_variant().values()
     return Figures(
-        latency_ms=plan.predicted.latency_ms,
-        period_ms=plan.predicted.period_ms,
-        subgraphs=len(plan.subgraphs),
-        fallback_nodes=sum(instance.nodes for instance in plan.instances if instance.fallback),
-        moved_bytes=bytes_at_cuts(plan),
+        latency_ms=sum(each.predicted.latency_ms for each in plans),
+        period_ms=sum(each.predicted.period_ms for each in plans),
+        subgraphs=sum(len(each.subgraphs) for each in plans),
+        fallback_nodes=sum(instance.nodes for each in plans for instance in each.instances if instance.fallback),
+        moved_bytes=sum(map(bytes_at_cuts, plans)),
     )

@@ -6,6 +6,9 @@ from partita.analysis.results import Cause
 from partita.basics.quantities import duration
 from partita.modelgraph.graph import Node
 
+ONE_VARIANT = (
+    "The variants share one placement, chosen for their sum. Costs and advice here are for this variant alone."
+)
 ASSUMED_TIMES = "These times rest on assumed speeds. They rank the alternatives, and say nothing of a real device."
 CAUSE_LABELS: Mapping[Cause, str] = {
     "unsupported": "unsupported",

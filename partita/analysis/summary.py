@@ -20,9 +20,30 @@ def summary(plan: Plan, with_warnings: bool = True) -> str:
         known_facts(plan),
         times_of(plan),
         *_notes(plan),
+        *_variants(plan),
         *(f"warning: {printable(warning)}" for warning in plan.warnings if with_warnings),
     ]
     return "\n".join(lines) + "\n"
+
+
+def _variants(plan: Plan) -> Iterator[str]:
+    if plan.variants:
+        rows = [
+            (
+                "variant",
+                "subgraphs",
+                "fallback nodes",
+                "peak memory",
+                "latency" if plan.objective == "latency" else "period",
+            )
+        ]
+        for variant in plan.variants:
+            ms = variant.predicted.latency_ms if plan.objective == "latency" else variant.predicted.period_ms
+            fallback = sum(each.nodes for each in variant.instances if each.fallback)
+            peak = size(max((each.peak_bytes for each in variant.instances), default=0))
+            rows.append((printable(str(variant)), f"{len(variant.subgraphs):,}", f"{fallback:,}", peak, duration(ms)))
+        yield "The weights above are those of all variants, and the other figures are the first's."
+        yield text_table([row[:-1] if plan.has_assumed_times else row for row in rows])
 
 
 def _row(instance: PlannedInstance) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result
 from partita.basics.text_tables import text_table
 from partita.bundles.bundle import open_bundle
+from partita.bundles.plan_file import variant_named
 from partita.execution.declined_nodes import Declined
 from partita.execution.editable_model import EditableModel
 from partita.execution.executor import Executor
@@ -17,6 +18,7 @@ from partita.execution.loaded_piece import check_runnable
 from partita.execution.profiler.benchmark import Contest, Reference, contests
 from partita.execution.profiler.stopwatch import MeasuredTime
 from partita.execution.run_settings import default_in_flight, instance_named, planned_runtimes
+from partita.execution.variant_picker import VariantPicker
 from partita.execution.verification.differences import form_of, named_forms
 from partita.execution.verification.whole_model import WholeModel
 from partita.runtime.runtime_settings import Runtime
@@ -65,21 +67,28 @@ def bench(
     *,
     seconds: float = 6.0,
     in_flight: int | None = None,
+    variant: str | None = None,
     progress: Progress = no_progress,
     **options: Unpack[ExecutorKeywords],
 ) -> BenchResult:
-    """The latency and throughput of the bundle, and of the whole `model` on the CPU and on each device's provider."""
+    """The latency and throughput of the bundle, and of the whole `model` on the CPU and on each device's provider.
+
+    Of variants, it measures the one that is named, or that `inputs` fit, or else the first.
+    """
     check_number(seconds, "seconds", 1e-6, LONGEST_SECONDS)
     keywords = executor_keywords(options, as_path(bundle, "bundle"), inputs, model)
     libraries = as_list(keywords.get("custom_ops", ()))
     with open_bundle(bundle) as opened, model_file(model) as path:
-        plan = opened.plan
-        check_runnable(plan)
+        check_runnable(opened.plan)
+        given = feed_of(inputs, opened.plan.inputs)
+        if given and variant is None and opened.plan.variants:
+            variant = opened.plan.variants[VariantPicker(opened.plan).pick(given)].name
+        plan = variant_named(opened.plan, variant)
         in_flight = default_in_flight(plan, keywords.get("engine", "local")) if in_flight is None else in_flight
         with Executor.open(opened.folder, in_flight=in_flight, **keywords) as executor:
             progress("measuring", None)
             whole = EditableModel(path)
-            feed = WholeModel(whole, plan, Runtime(), libraries).feed(feed_of(inputs, plan.inputs), as_priced=True)
+            feed = WholeModel(whole, plan, Runtime(), libraries).feed(given, as_priced=True)
             # A fault in the inputs shows here, with its piece's name.
             executor.run(feed)
             reference = Reference(whole, plan, feed, keywords.get("fuser", "default"), libraries)

@@ -17,6 +17,7 @@ from partita.basics.records import Result
 from partita.partitioners.registry import describe_partitioners, strategy_of
 from partita.planning.cautions import fallback_alone
 from partita.planning.planner import Planned
+from partita.planning.problem import Problem
 
 
 class ComparisonResult(Comparison, Result):
@@ -58,24 +59,37 @@ def compare_strategies(
         raise next((error for error in errors[::-1] if isinstance(error, NoPlanError)), errors[0])
 
     def rank(name: str) -> tuple[float, int]:
-        predicted = plans[name].predicted
-        ms = predicted.latency_ms if request.options.objective == "latency" else predicted.period_ms
-        return float(f"{ms:.9g}"), len(plans[name].subgraphs)
+        figures = figures_of(plans[name])
+        ms = figures.latency_ms if request.options.objective == "latency" else figures.period_ms
+        return float(f"{ms:.9g}"), figures.subgraphs
 
     best = min(plans, key=rank)
     # The plan's devices hold what the providers answered.
-    problem = replace(request, devices=planned[best].problem.devices).problem(model.graph)
-    alone = fallback_alone(problem)
+    problems = [each.problem for each in planned[best].variants] or [
+        replace(request, devices=planned[best].problem.devices).problem(model.graph)
+    ]
     # Under --rewrite each strategy may plan another graph, and a bound holds for one graph.
     bounded = [plan for plan in plans.values() if plan.rewrites == plans[best].rewrites]
-    uncut = {"subgraphs": 1, "fallback_nodes": len(problem.nodes), "moved_bytes": 0}
     return ComparisonResult(
-        objective=problem.objective,
+        objective=request.options.objective,
         results=[result for result, _ in runs],
         best=best,
         basis=plans[best].predicted.basis,
-        lower_bound_ms=max(plan.predicted.lower_bound_ms for plan in bounded),
-        fallback_alone=alone and Figures(latency_ms=alone.latency_ms, period_ms=alone.period_ms, **uncut),
+        lower_bound_ms=max(sum(each.predicted.lower_bound_ms for each in p.by_variant().values()) for p in bounded),
+        fallback_alone=_uncut(problems),
+    )
+
+
+def _uncut(problems: Sequence[Problem]) -> Figures | None:
+    timings = list(filter(None, map(fallback_alone, problems)))
+    if len(timings) < len(problems):
+        return None
+    return Figures(
+        latency_ms=sum(timing.latency_ms for timing in timings),
+        period_ms=sum(timing.period_ms for timing in timings),
+        subgraphs=len(problems),
+        fallback_nodes=sum(len(problem.nodes) for problem in problems),
+        moved_bytes=0,
     )
 
 

@@ -36,6 +36,7 @@ class InputKeywords(TypedDict, total=False):
 
 
 class PlanningKeywords(InputKeywords, total=False):
+    variant: _Settings
     partitioner_option: _Settings
     objective: Objective
     effort: float
@@ -82,6 +83,11 @@ def _option(name: str, value: Any) -> Any:
         return decode(read_bytes(Path(value), name, _MOST_CONFIG_BYTES), name) if is_file else value
     if not isinstance(Options.model_fields[name].default, list):
         return value
+    if isinstance(value, Mapping) and name == "variant":
+        return [
+            f"{key}:{','.join(_option('dim', dims)) if isinstance(dims, Mapping) else dims}"
+            for key, dims in value.items()
+        ]
     if isinstance(value, Mapping):
         return [f"{key}={_written(name, item)}" for key, item in value.items()]
     return as_list(value)

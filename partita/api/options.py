@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from partita.basics.errors import InputError, quoted
+from partita.basics.errors import InputError, listed, quoted
 from partita.basics.text_files import parse_json
 from partita.devices.spec import DeviceList
 from partita.modelgraph.model import ReadOptions
@@ -13,6 +13,8 @@ from partita.planning.inputs.plan_options import PlanOptions
 
 _Value = TypeVar("_Value")
 _LARGEST_DIMENSION = 2**40
+MAX_VARIANTS = 64
+_VARIANT_NAME = re.compile(r"[\w.-]{1,64}")
 
 
 class Options(PlanOptions):
@@ -24,10 +26,36 @@ class Options(PlanOptions):
     """NAME=128 prices the plan at this size of a dimension, which stays open."""
     up_to: list[str] = []
     """NAME=2048 is an open dimension's largest size. Memory limits hold up to it, and a larger input is refused."""
+    variant: list[str] = []
+    """NAME:DIM=N,DIM=N adds fixed pieces for these sizes. All variants share one copy of the weights."""
     value: list[str] = []
     """NAME=16000 fixes an input's value, written as JSON."""
     tensor_type: list[str] = []
     """NAME=float32 or NAME=float32[1x3] gives the type of a tensor that a custom operator makes."""
+
+    def variant_dims(self) -> dict[str, dict[str, int]]:
+        """Each variant's sizes, by its name."""
+        if len(self.variant) > MAX_VARIANTS:
+            raise InputError("bad-option", f"A bundle has at most {MAX_VARIANTS} variants. Give fewer.", "variant")
+        example, found = "prompt:length=64,batch=1", dict[str, dict[str, int]]()
+        fixed = _settings(self.dim, "dim", "batch_size=1", _size)
+        for text in self.variant:
+            name, _, sizes = (part.strip() for part in text.partition(":"))
+            if not (_VARIANT_NAME.fullmatch(name) and sizes):
+                message = (
+                    f"Can't read the variant {quoted(text)}. Write it like {example}. "
+                    "Its name may have up to 64 letters, digits, dots, dashes and underscores."
+                )
+                raise InputError("bad-option", message, "variant")
+            dims = _settings(sizes.split(","), "variant", example, _size)
+            if found.setdefault(name, dims) != dims:
+                raise InputError("bad-option", f"Two variants are named {quoted(name)}. Rename one.", "variant")
+            if both := [each for each, size in dims.items() if fixed.get(each, size) != size]:
+                message = (
+                    f"--dim fixes {listed(both)} for all variants, and {quoted(name)} has another size. Remove one."
+                )
+                raise InputError("bad-option", message, "variant")
+        return found
 
     def for_reading(self, devices: DeviceList, max_nodes: int, follow_links: bool) -> ReadOptions:
         targets = (device.target for device in devices.devices if device.opset or device.max_ir_version)

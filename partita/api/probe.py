@@ -88,11 +88,13 @@ def probe(
 
 
 def _probed(planned: Planned, device: Device, answers: Answers) -> Probed:
-    accepted, nodes = set(answers.accepted), planned.problem.nodes
+    accepted, nodes = set(answers.accepted), [node for part in planned.parts for node in part.problem.nodes]
     return Probed(
         provider=answers.provider,
         version=answers.version,
         accepted_nodes=sum(node.signature in accepted for node in nodes),
         refused_nodes=sum(node.signature in answers.refused for node in nodes),
-        pieces=sum(each.subgraphs for each in planned.plan.instances if each.device == device.name),
+        pieces=sum(
+            each.subgraphs for part in planned.parts for each in part.plan.instances if each.device == device.name
+        ),
     )

@@ -33,6 +33,7 @@ def report(
     format: Literal["html", "dot"] | None = None,  # noqa: A002
     nodes: bool = False,
     title: str | None = None,
+    variant: str | None = None,
     progress: Progress = no_progress,
 ) -> Report:
     """The report, which is also written to `out` if that is given. It is DOT for a name that ends in .dot or .gv."""
@@ -50,7 +51,7 @@ def report(
         title = real.parent.name if real.name == "plan.json" else real.name
     # Opened first, so that a bad `out` fails before the work.
     with atomic_file(target) if target else nullcontext() as file:
-        content = plan_dot(path, nodes) if is_dot else report_html(path, title, progress)
+        content = plan_dot(path, nodes, variant) if is_dot else report_html(path, title, progress, variant)
         if file:
             file.write(content)
     return Report(content, [warning] if not is_dot and (warning := why_no_graph()) else [])

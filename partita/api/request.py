@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 from partita.api.options import Options
 from partita.api.plan_id import request_id, result_id
-from partita.basics.errors import InputError, listed
+from partita.basics.errors import InputError, listed, quoted
 from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle_files import write_files
 from partita.bundles.plan_file import PLAN_FILE
@@ -22,9 +22,12 @@ from partita.modelgraph.model import MAX_NODES, Model
 from partita.modelgraph.model_reader import read_model
 from partita.partitioners.registry import Strategy, find_strategy
 from partita.planning.contract import ModelPartitioner
+from partita.planning.inputs.state_pairs import state_pairs
 from partita.planning.plan import Plan
 from partita.planning.planner import Planned, plan_of, solve
 from partita.planning.problem import Problem
+from partita.planning.variants.joint_planner import plan_variants
+from partita.planning.variants.variant_checks import check_distinct, check_fixed_state
 from partita.runtime.provider_options import TrustedOptions
 
 
@@ -86,8 +89,17 @@ def planner_for(
     """A function that plans the model for this request, or for others with its devices, which share the providers."""
     if request.options.approximate and not request.options.rewrite:
         raise InputError("bad-option", "--approximate only widens --rewrite. Add that, or remove it.", "approximate")
+    dims = request.options.variant_dims()
+    variants = _variants(model, dims, request.options) if dims else {}
+
+    def planned(each: PartitionRequest, partitioner: ModelPartitioner, progress: Progress) -> Planned:
+        if not variants:
+            return _planned(each, model, partitioner, progress)
+        progress("planning", None)
+        return plan_variants(variants, dims, each.devices, lambda graph: each.problem(graph, progress), partitioner)
+
     if not (answered := [device.name for device in request.devices.devices if device.is_answered]):
-        yield lambda each, partitioner, progress: _planned(each, model, partitioner, progress)
+        yield planned
         return
     if not model.graph.runnable:
         message = f"A provider answers only for ONNX models. For a JSON graph, list the ops of {listed(answered)}."
@@ -96,16 +108,32 @@ def planner_for(
     from partita.asking.inquiry import inquiry_into
     from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 
-    assert isinstance(model, OnnxModel)
     if any(device.ask_provider for device in request.devices.devices):
         progress("asking the provider", None)
-    with inquiry_into(model, request.devices, request.provider_options, scratch, by_signature) as inquiry:
+    models = [each for each in variants.values() or [model] if isinstance(each, OnnxModel)]
+    with inquiry_into(models, request.devices, request.provider_options, scratch, by_signature) as inquiry:
         yield lambda each, partitioner, progress: inquiry.planned(
-            lambda devices: _planned(replace(each, devices=devices), model, partitioner, progress),
+            lambda devices: planned(replace(each, devices=devices), partitioner, progress),
             each.costs,
             each.options,
             progress,
         )
+
+
+def _variants(model: Model, dims: dict[str, dict[str, int]], options: Options) -> dict[str, Model]:
+    if options.rewrite:
+        message = "Variants can't be rewritten, since they would no longer share their nodes. Remove --rewrite."
+        raise InputError("bad-option", message, "variant")
+    variants = {}
+    for name, sizes in dims.items():
+        try:
+            variants[name] = model.with_dims(sizes)
+        except InputError as error:
+            raise InputError(error.code, f"Variant {quoted(name)}: {error.message}", "variant") from None
+    graphs = {name: each.graph for name, each in variants.items()}
+    check_distinct(graphs)
+    check_fixed_state(graphs, state_pairs(model.graph, options.state))
+    return variants
 
 
 def _planned(request: PartitionRequest, model: Model, partitioner: ModelPartitioner, progress: Progress) -> Planned:

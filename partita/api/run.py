@@ -13,10 +13,10 @@ from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle import bundle_paths, open_bundle
 from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.executor import Executor
-from partita.execution.feeds import FeedChecker
 from partita.execution.loaded_piece import check_runnable, check_unchanged
 from partita.execution.run_settings import EngineKind, ExecutorKind
 from partita.execution.tensor_files import read_tensors, write_tensors
+from partita.execution.variant_picker import VariantPicker
 from partita.execution.verification.differences import form_of
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
@@ -69,7 +69,7 @@ def run(
             check_out(target, [*paths_among(inputs, keywords.get("custom_ops")), *bundle_paths(path, plan)])
         feed = feed_of(inputs, plan.inputs) or {}
         # Before the pieces load, which can take a while.
-        FeedChecker(plan).checked(feed)
+        VariantPicker(plan).checked(feed)
         progress("running", None)
         check_unchanged(opened)
         with (

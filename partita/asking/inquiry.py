@@ -1,7 +1,7 @@
 """The loop around planning: ask, plan, load each piece, and plan again without what was declined."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -26,23 +26,24 @@ class Inquiry:
     """The providers of the devices that have `ask_provider`, held for any number of plans of one model."""
 
     def __init__(
-        self, model: OnnxModel, devices: DeviceList, examiners: dict[str, Examiner], by_signature: bool
+        self, models: Sequence[OnnxModel], devices: DeviceList, examiners: dict[str, Examiner], by_signature: bool
     ) -> None:
-        self._model, self._devices, self._examiners, self._by_signature = model, devices, examiners, by_signature
+        """`models` are the model's variants, or itself."""
+        self._models, self._devices, self._examiners, self._by_signature = models, devices, examiners, by_signature
 
     def planned(
         self, plan: Callable[[DeviceList], Planned], tables: CostLayers, options: PlanOptions, progress: Progress
     ) -> Planned:
         """The plan's devices hold the answers. `tables` and `options` are those that `plan` uses."""
         planned = self._repaired(plan, tables, options, progress) if self._examiners else plan(self._devices)
-        warnings = [*planned.plan.warnings, *doubts(planned)]
+        warnings = [*planned.plan.warnings, *dict.fromkeys(doubt for part in planned.parts for doubt in doubts(part))]
         return replace(planned, plan=planned.plan.model_copy(update={"warnings": warnings}))
 
     def _repaired(
         self, plan: Callable[[DeviceList], Planned], tables: CostLayers, options: PlanOptions, progress: Progress
     ) -> Planned:
         """A plan whose pieces all load. It ends, since each round learns of a new kind of node or refuses one more."""
-        model = self._model
+        model = self._models[0]
         sheets = {name: AnswerSheet(examiner, self._by_signature) for name, examiner in self._examiners.items()}
 
         def answered(pieces: dict[str, list[str]]) -> DeviceList:
@@ -53,23 +54,23 @@ class Inquiry:
             progress("asking the provider", None)
             return sum(sheet.learn(each) for each in models for sheet in sheets.values()) > 0
 
-        learned([model])
+        learned(self._models)
         while True:
             # A rule's new nodes may be declined in turn, and then another rule gets its chance.
             while options.rewrite and learned(models_to_ask_about(model, answered({}), tables, options, progress)):
                 pass
             planned = plan(answered({}))
             assert isinstance(planned.model, OnnxModel)
-            if (
-                not learned([planned.model])
-                and (pieces := _loaded(planned, planned.model, sheets, progress)) is not None
-            ):
-                return replace(planned, problem=planned.problem.with_devices(answered(pieces)))
+            pieces: dict[str, list[str]] = {}
+            if not learned([planned.model]) and all(_loads(part, sheets, pieces, progress) for part in planned.parts):
+                devices = answered(pieces)
+                variants = tuple(replace(each, problem=each.problem.with_devices(devices)) for each in planned.variants)
+                return replace(planned, problem=planned.problem.with_devices(devices), variants=variants)
 
 
 @contextmanager
 def inquiry_into(
-    model: OnnxModel, devices: DeviceList, trusted: TrustedOptions, scratch: Path | None, by_signature: bool
+    models: Sequence[OnnxModel], devices: DeviceList, trusted: TrustedOptions, scratch: Path | None, by_signature: bool
 ) -> Iterator[Inquiry]:
     """Starts a process for each device to ask. Their files go into a temporary folder, in `scratch` if given."""
     with ExitStack() as stack:
@@ -81,15 +82,15 @@ def inquiry_into(
                 log = folder / f"{index}.log"
                 process = ProviderProcess(device.name, device.runtime.provider, device.ask_timeout_s, log)
                 examiners[device.name] = Examiner(device, trusted, stack.enter_context(closing(process)), folder)
-        yield Inquiry(model, devices, examiners, by_signature)
+        yield Inquiry(models, devices, examiners, by_signature)
 
 
-def _loaded(
-    planned: Planned, model: OnnxModel, sheets: dict[str, AnswerSheet], progress: Progress
-) -> dict[str, list[str]] | None:
-    """The fingerprints of each device's pieces. None if one didn't load, in which case its sheet has the refusals."""
-    problem, layout = planned.problem, planned.solution.layout
-    fingerprints: dict[str, list[str]] = {}
+def _loads(
+    planned: Planned, sheets: dict[str, AnswerSheet], fingerprints: dict[str, list[str]], progress: Progress
+) -> bool:
+    """Adds the fingerprints of each device's pieces. If one doesn't load, its sheet has the refusals."""
+    model, problem, layout = planned.model, planned.problem, planned.solution.layout
+    assert isinstance(model, OnnxModel)
     all_load = True
     for position, (piece, (index, members)) in enumerate(
         zip(pieces_of(problem, layout, planned.plan), layout, strict=True)
@@ -102,4 +103,4 @@ def _loaded(
             sheet.note([node for node in nodes if node.name in declined], declined)
             all_load &= not declined
             fingerprints.setdefault(instance.device.name, []).append(fingerprint(piece, nodes))
-    return fingerprints if all_load else None
+    return all_load

@@ -28,6 +28,9 @@ class Bundle:
     folder: Path
     plan: Plan
 
+    def by_variant(self) -> dict[str, "Bundle"]:
+        return {name: Bundle(self.folder, plan) for name, plan in self.plan.by_variant().items()}
+
     def changed_files(self) -> list[str]:
         """The pieces and data files whose bytes are not those that the plan recorded."""
         recorded = (name for name in plan_file.files_to_run(self.plan) if name in self.plan.sha256)

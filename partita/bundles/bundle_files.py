@@ -4,8 +4,9 @@ import hashlib
 from pathlib import Path
 
 from partita.basics.progress import Progress
-from partita.bundles.problem_file import PROBLEM_FILE, dump_problem
-from partita.planning.plan import Plan
+from partita.bundles.problem_file import dump_problem, problem_file_of
+from partita.modelgraph.model import Written
+from partita.planning.plan import Plan, joined_variants
 from partita.planning.planner import Planned
 from partita.planning.ports import pieces_of
 
@@ -13,16 +14,22 @@ from partita.planning.ports import pieces_of
 def write_files(planned: Planned, folder: Path, progress: Progress) -> Plan:
     """Write all but `plan.json`, and give the plan with what it must say of them."""
     progress("writing", None)
-    problem, plan = planned.problem, planned.plan
-    pieces = pieces_of(problem, planned.solution.layout, plan)
-    written = planned.model.write_pieces(pieces, folder, progress)
-    record = dump_problem(problem)
-    (folder / PROBLEM_FILE).write_bytes(record)
+    parts = planned.parts
+    (model, pieces), *others = [
+        (each.model, pieces_of(each.problem, each.solution.layout, each.plan)) for each in parts
+    ]
+    written = model.write_pieces(pieces, folder, progress, others)
+    plan = joined_variants([_with_files(each, written, folder) for each in parts])
+    return plan.model_copy(update={"warnings": [*planned.plan.warnings, *written.warnings]})
+
+
+def _with_files(planned: Planned, written: Written, folder: Path) -> Plan:
+    plan, record = planned.plan, dump_problem(planned.problem)
+    (folder / problem_file_of(plan)).write_bytes(record)
     data = {file: list(names) for file, names in written.data_files.items()}
     update = {
         "subgraphs": [each.model_copy(update={"data_files": data.get(each.file or "", [])}) for each in plan.subgraphs],
-        "data_files": sorted({name for names in data.values() for name in names}),
-        "sha256": dict(sorted({**written.sha256, PROBLEM_FILE: hashlib.sha256(record).hexdigest()}.items())),
-        "warnings": [*plan.warnings, *written.warnings],
+        "data_files": [name for names in data.values() for name in names],
+        "sha256": {**written.sha256, problem_file_of(plan): hashlib.sha256(record).hexdigest()},
     }
     return plan.model_copy(update=update)

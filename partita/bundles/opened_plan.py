@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from partita.bundles.bundle import read_bundle_file, read_plan
-from partita.bundles.plan_file import damaged
-from partita.bundles.problem_file import PROBLEM_FILE, load_problem
+from partita.bundles.plan_file import damaged, variant_named
+from partita.bundles.problem_file import PROBLEM_FILE, load_problem, problem_file_of
 from partita.planning.layout import Layout, Subgraph
 from partita.planning.plan import Plan
 from partita.planning.problem import Problem
@@ -26,11 +26,21 @@ class OpenedPlan:
         return self.timing.of(self.problem.objective)
 
 
-def open_plan(path: Path, field: str = "bundle") -> OpenedPlan:
-    """`path` is a bundle's folder, its zip or its plan.json. No piece is read."""
+def open_plan(path: Path, field: str = "bundle", variant: str | None = None) -> OpenedPlan:
+    """`path` is a bundle's folder, its zip or its plan.json. No piece is read. The default variant is the first."""
+    return _opened(path, variant_named(read_plan(path, field), variant), field)
+
+
+def open_variants(path: Path, field: str = "bundle", only: str | None = None) -> dict[str, OpenedPlan]:
+    """By name, as in `Plan.by_variant`."""
     plan = read_plan(path, field)
-    record = read_bundle_file(path, PROBLEM_FILE, field)
-    if plan.sha256.get(PROBLEM_FILE) != hashlib.sha256(record).hexdigest():
+    chosen = plan if only is None else variant_named(plan, only)
+    return {name: _opened(path, each, field) for name, each in chosen.by_variant().items()}
+
+
+def _opened(path: Path, plan: Plan, field: str) -> OpenedPlan:
+    record = read_bundle_file(path, problem_file_of(plan), field)
+    if plan.sha256.get(problem_file_of(plan)) != hashlib.sha256(record).hexdigest():
         raise damaged(field, f"its {PROBLEM_FILE} is not the one that the plan was made from")
     problem = load_problem(record)
     planned = [(each.name, each.device.name, each.is_fallback) for each in problem.instances]

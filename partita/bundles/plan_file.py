@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from partita.basics.errors import InputError, quoted
+from partita.basics.errors import InputError, listed, quoted
 from partita.basics.text_files import decode
 from partita.basics.validation import validated
 from partita.planning.plan import FORMAT_VERSION, Plan
@@ -28,7 +28,7 @@ def parse_plan(data: bytes, field: str) -> Plan:
         )
         raise InputError("newer-format", message, field)
     plan = validated(Plan, document, field, f"The {field}'s {PLAN_FILE}")
-    fault = _wiring_fault(plan) or _table_fault(plan) or _file_name_fault(plan)
+    fault = _wiring_fault(plan) or _table_fault(plan) or _variant_fault(plan) or _file_name_fault(plan)
     if fault:
         raise damaged(field, fault)
     return plan
@@ -40,7 +40,7 @@ def damaged(field: str, fault: str) -> InputError:
 
 def files_to_run(plan: Plan) -> list[str]:
     """The pieces and their external data."""
-    names = [name for subgraph in plan.subgraphs for name in (subgraph.file, *subgraph.data_files) if name is not None]
+    names = [name for each in plan.all_subgraphs for name in (each.file, *each.data_files) if name is not None]
     return list(dict.fromkeys([*names, *plan.data_files]))
 
 
@@ -109,6 +109,31 @@ def _table_fault(plan: Plan) -> str | None:
         if state.input not in inputs or state.output not in outputs or state.device not in {None, *names}:
             return f"the state {quoted(state.input)} names an input, output or instance that it doesn't have"
     return None
+
+
+def _variant_fault(plan: Plan) -> str | None:
+    if not plan.variants:
+        return None
+    variants = plan.by_variant()
+    if len(variants) < len(plan.variants):
+        return "two of its variants have one name"
+    if plan.variants[0].subgraphs != plan.subgraphs:
+        return "its subgraphs are not those of its first variant"
+    for name, each in variants.items():
+        if fault := _wiring_fault(each) or _table_fault(each):
+            return f"in the variant {quoted(name)}, {fault}"
+    return None
+
+
+def variant_named(plan: Plan, name: str | None) -> Plan:
+    """As a plan of its own. Without a name, the first."""
+    variants = plan.by_variant()
+    if name is None:
+        return next(iter(variants.values()))
+    if not (plan.variants and isinstance(name, str) and name in variants):
+        hint = f"It has {listed(list(variants), 10)}." if plan.variants else "It has none: leave the option out."
+        raise InputError("bad-option", f"The plan has no variant {quoted(str(name))}. {hint}", "variant")
+    return variants[name]
 
 
 def _file_name_fault(plan: Plan) -> str | None:

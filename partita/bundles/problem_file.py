@@ -11,11 +11,17 @@ from partita.bundles.problem_schema import StoredCosts, StoredGraph, StoredNode,
 from partita.devices.costs import DeviceCosts
 from partita.modelgraph.graph import Graph, Member, Node, Tensor
 from partita.planning.inputs.plan_options import PlanOptions
+from partita.planning.plan import Plan
 from partita.planning.problem import Problem
 
 PROBLEM_FILE = "problem.json"
 FORMAT_VERSION = 1
 _NODE_LISTS = ("nodes", "weight_nodes")
+
+
+def problem_file_of(plan: Plan) -> str:
+    """That of the plan's first variant, if it has any."""
+    return (plan.variants[0].file_prefix if plan.variants else "") + PROBLEM_FILE
 
 
 def dump_problem(problem: Problem) -> bytes:

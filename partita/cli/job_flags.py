@@ -60,6 +60,7 @@ def bench(parser: ArgumentParser) -> None:
     """Measure a bundle's latency and throughput beside the whole model's."""
     shared_flags.add_reference_flags(parser)
     flag(parser, "--seconds S", "about how long to measure (default: 6)", type=float)
+    flag(parser, "--variant NAME", "the variant to measure (default: the one that --inputs fit, or the first)")
     flag(parser, "--in-flight N", "how many requests run at once in a stream (default: the plan's)", type=int)
     shared_flags.add_executor_flags(parser)
     shared_flags.add_bundle_flags(parser)
@@ -77,6 +78,7 @@ def explain(parser: ArgumentParser) -> None:
     flag(parser, "node NODE", "explain only this node, operator or glob, with no advice", nargs="?")
     flag(parser, "--json", "print JSON, with every node's reasons")
     flag(parser, "--all", "print every list in full")
+    flag(parser, "--variant NAME", "explain only this variant")
     advice = parser.add_mutually_exclusive_group()
     flag(advice, "--no-advice", "give only the reasons, which is quicker", dest="advice", action="store_false")
     flag(advice, "--replan N", "check the N most promising suggestions with a full search", type=int)
@@ -88,6 +90,7 @@ def report(parser: ArgumentParser) -> None:
     flag(parser, "--out REPORT.html", "the file to write, or - for standard output", type=Path, required=True)
     flag(parser, "--format html|dot", "default: dot for a name that ends in .dot or .gv, and otherwise html")
     flag(parser, "--nodes", "for DOT: draw every node, in a cluster for its subgraph")
+    flag(parser, "--variant NAME", "the variant to show in full (default: the first, and in DOT all)")
     flag(parser, "--title TITLE", "what the report calls the model (default: the bundle's name)")
 
 

@@ -34,6 +34,7 @@ def add_input_flags(parser: ArgumentParser) -> None:
 
 def add_planning_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("planning")
+    flag(group, "--variant NAME:DIM=N,DIM=N...", "add fixed pieces for these sizes, over the same weights")
     flag(group, "--objective latency|throughput", "what to optimize (default: latency)")
     flag(group, "--effort X", "multiply the work that a search may do (default: 1)")
     flag(group, "--deadline-s S", "stop a search after this many seconds")

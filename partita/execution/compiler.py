@@ -4,17 +4,18 @@ import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 from partita.basics.errors import InputError
 from partita.basics.progress import Progress
 from partita.bundles.bundle import Bundle, sha256_of
-from partita.bundles.problem_file import PROBLEM_FILE
+from partita.bundles.problem_file import problem_file_of
 from partita.execution.context_nodes import check_contained, context_files
 from partita.execution.declined_nodes import Declined, check_strict
 from partita.execution.loaded_piece import LoadedPiece
 from partita.execution.run_settings import compiled_for
-from partita.planning.plan import Plan, PlannedSubgraph
+from partita.planning.plan import Plan, PlannedSubgraph, joined_variants
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import write_compiled
 
@@ -27,8 +28,8 @@ def compile_pieces(
     if any(instance.compiled for instance in plan.instances):
         message = "This bundle is compiled already. Give the one that `partita partition` wrote."
         raise InputError("already-compiled", message, "bundle")
-    subgraphs, compiled, declined = list(plan.subgraphs), [], []
-    for number, subgraph in enumerate(plan.subgraphs):
+    subgraphs, compiled, declined = list(plan.all_subgraphs), [], []
+    for number, subgraph in enumerate(plan.all_subgraphs):
         progress("compiling", number / len(subgraphs))
         runtime, piece = runtimes[subgraph.device], bundle.folder / str(subgraph.file)
         if runtime.is_cpu:
@@ -46,7 +47,12 @@ def compile_pieces(
     if not devices:
         message = "No provider compiled any piece. Only some do, such as qnn, tensorrt and openvino: run it as it is."
         raise InputError("nothing-to-compile", message, "bundle")
-    return _completed(bundle, subgraphs, {name: runtimes[name] for name in devices}, folder), compiled, declined
+    left, targets = iter(subgraphs), {name: runtimes[name] for name in devices}
+    plans = [
+        _completed(each, list(islice(left, len(each.plan.subgraphs))), targets, folder)
+        for each in bundle.by_variant().values()
+    ]
+    return joined_variants(plans), compiled, declined
 
 
 def _moved(piece: Path, folder: Path) -> list[str]:
@@ -61,7 +67,11 @@ def _moved(piece: Path, folder: Path) -> list[str]:
 def _completed(bundle: Bundle, subgraphs: list[PlannedSubgraph], compiled: Mapping[str, Runtime], folder: Path) -> Plan:
     """Copies the files that are still needed as they were."""
     data_files = sorted({name for subgraph in subgraphs for name in subgraph.data_files})
-    names = [*(str(each.file) for each in subgraphs), *data_files, *{PROBLEM_FILE} & bundle.plan.sha256.keys()]
+    names = [
+        *(str(each.file) for each in subgraphs),
+        *data_files,
+        *{problem_file_of(bundle.plan)} & bundle.plan.sha256.keys(),
+    ]
     for name in names:
         if not (folder / name).exists():
             shutil.copyfile(bundle.folder / name, folder / name)

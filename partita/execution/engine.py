@@ -37,15 +37,17 @@ class Ticket(Protocol):
 
 
 class Engine(Protocol):
+    """`variant` is a position in `Plan.by_variant`. All share the instances, and the places of those in flight."""
+
     declined: list[Declined]
 
-    def run(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
+    def run(self, inputs: Sequence[Any], variant: int, in_flight: int) -> Sequence[Any]:
         """Submits a request and waits for its result."""
 
-    def submit(self, inputs: Sequence[Any], in_flight: int) -> Ticket:
+    def submit(self, inputs: Sequence[Any], variant: int, in_flight: int) -> Ticket:
         """Queues a request, which starts once fewer than `in_flight` are running."""
 
-    def step(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
+    def step(self, inputs: Sequence[Any], variant: int, in_flight: int) -> Sequence[Any]:
         """`run`, but the state stays where it is made. What stands for it has a shape, and can be a later input.
 
         It is at its place in `state_slots`. None there means that the input serves again.

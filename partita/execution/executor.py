@@ -19,11 +19,11 @@ from partita.bundles.plan_file import MAX_IN_FLIGHT
 from partita.execution import run_settings
 from partita.execution.declined_nodes import Declined, check_strict, fallback_messages
 from partita.execution.engine import Engine, EngineOptions, Ticket
-from partita.execution.feeds import FeedChecker
 from partita.execution.loaded_piece import check_runnable
 from partita.execution.local_engine import local_engine
 from partita.execution.sequence import StateSequence
 from partita.execution.trace import Trace
+from partita.execution.variant_picker import VariantPicker
 from partita.planning.plan import Plan
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
@@ -46,7 +46,7 @@ class Executor:
         self._plan = plan
         self._engine = engine
         self._in_flight, self._steps_in_flight = in_flight, steps
-        self._feeds = FeedChecker(plan)
+        self._feeds = VariantPicker(plan)
         self._process = _process_id()
         # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
         self._close = weakref.finalize(self, _release, resources, self._process)
@@ -131,7 +131,7 @@ class Executor:
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         """The outputs by name. Subgraphs that don't depend on each other overlap."""
-        return self._named(self._engine.run(self._checked(feed), self._in_flight))
+        return self._named(self._engine.run(*self._checked(feed), self._in_flight))
 
     def stream(
         self, feeds: Iterable[Mapping[str, Any]], *, in_flight: int | None = None
@@ -168,7 +168,7 @@ class Executor:
         try:
             while True:
                 try:
-                    window.append(self._engine.submit(self._checked(next(feeds), copy=True), in_flight))
+                    window.append(self._engine.submit(*self._checked(next(feeds), copy=True), in_flight))
                 except StopIteration:
                     break
                 except Exception as error:
@@ -190,7 +190,7 @@ class Executor:
         if _process_id() != self._process:
             raise RunError("executor-forked", "This executor was opened before a fork. Open one in each process.")
 
-    def _checked(self, feed: Mapping[str, Any], copy: bool = False) -> list[Any]:
+    def _checked(self, feed: Mapping[str, Any], copy: bool = False) -> tuple[list[Any], int]:
         self._check_process()
         return self._feeds.checked(feed, copy)
 

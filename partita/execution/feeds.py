@@ -131,7 +131,7 @@ class FeedChecker:
                 )
             return [item if isinstance(item, dict) else _array(spec.name, item, dtype, copy) for item in value]
         array = _array(spec.name, value, dtype, copy)
-        if spec.shape is not None and not _fits(array.shape, spec.shape):
+        if spec.shape is not None and not fits(array.shape, spec.shape):
             raise _wrong(
                 f"The input {quoted(spec.name)} has shape {shape_text(array.shape)}, and the bundle takes "
                 f"{shape_text(spec.shape)}. Reshape it, or partition the model for that shape."
@@ -154,7 +154,7 @@ def check_up_to(plan: Plan, spec: PlannedTensor, shape: Sequence[int]) -> None:
 def fixed_array(value: Any, dtype: np.dtype[Any] | None, shape: Sequence[int | str | None] | None) -> Array:
     """A value of `plan.fixed_values` as the tensor that it stands for."""
     array = np.asarray(value, dtype)
-    if shape is None or _fits(array.shape, shape):
+    if shape is None or fits(array.shape, shape):
         return array
     sizes = [size if isinstance(size, int) else 1 for size in shape]
     return np.full(sizes, array) if array.size == 1 else array.reshape(sizes)
@@ -180,7 +180,7 @@ def _is_list_of_arrays(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, np.ndarray) for item in value)
 
 
-def _fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
+def fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
     return len(shape) == len(declared) and all(
         size == wanted or not isinstance(wanted, int) or wanted < 0
         for size, wanted in zip(shape, declared, strict=True)

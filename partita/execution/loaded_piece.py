@@ -24,7 +24,7 @@ def piece_title(number: int, subgraph: PlannedSubgraph) -> str:
 
 
 def check_runnable(plan: Plan) -> None:
-    if any(subgraph.file is None for subgraph in plan.subgraphs):
+    if any(subgraph.file is None for subgraph in plan.all_subgraphs):
         message = "This plan is of a JSON graph, which has no pieces to run. Partition an ONNX model."
         raise InputError("not-runnable", message, "bundle")
 
@@ -32,7 +32,7 @@ def check_runnable(plan: Plan) -> None:
 def check_unchanged(bundle: Bundle) -> None:
     """Refuses a bundle with an altered piece, which could run and give a wrong result."""
     changed = bundle.changed_files()
-    for number, subgraph in enumerate(bundle.plan.subgraphs):
+    for number, subgraph in enumerate(bundle.plan.all_subgraphs):
         for name in (str(subgraph.file), *subgraph.data_files):
             if name in changed:
                 message = (

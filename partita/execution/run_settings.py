@@ -26,7 +26,7 @@ def planned_runtimes(plan: Plan, fuser: Fuser | None, provider_option: ProviderO
     """By instance, for those that have a subgraph."""
     trusted = TrustedOptions.parse(provider_option, device_names(plan))
     runtimes = {}
-    for name in dict.fromkeys(subgraph.device for subgraph in plan.subgraphs):
+    for name in dict.fromkeys(subgraph.device for subgraph in plan.all_subgraphs):
         instance = instance_named(plan, name)
         runtime = instance.runtime.model_copy(update={"fuser": fuser or instance.runtime.fuser})
         runtimes[name] = trusted.onto(runtime, instance.device, name)
@@ -90,13 +90,13 @@ def default_threads(plan: Plan, cores: int, in_flight: int, overlapped: bool) ->
     work = sum(subgraph.end_ms - subgraph.start_ms for subgraph in plan.subgraphs)
     interval = max(plan.predicted.period_ms, plan.predicted.latency_ms / in_flight)
     busy = max(1, round(work / interval)) if overlapped and interval > 0 else 1
-    return max(1, min(cores // busy, 1 + _MOST_DEFAULT_THREADS // max(1, len(plan.subgraphs))))
+    return max(1, min(cores // busy, 1 + _MOST_DEFAULT_THREADS // max(1, len(plan.all_subgraphs))))
 
 
 def instances_that_keep_memory(plan: Plan) -> set[str]:
     """Those with so few pieces that each may hold on to its buffers, and no memory limit to break by it."""
     limited = {instance.name for instance in plan.instances if instance.max_memory_bytes is not None}
-    pieces = Counter(subgraph.device for subgraph in plan.subgraphs)
+    pieces = Counter(subgraph.device for subgraph in plan.all_subgraphs)
     return {name for name, count in pieces.items() if count <= _FEW_PIECES} - limited
 
 

@@ -24,15 +24,15 @@ from partita.runtime.values import for_python, for_session
 
 
 class _Request:
-    def __init__(self, scheduler: "Scheduler", inputs: Sequence[Any], in_flight: int) -> None:
+    def __init__(self, scheduler: "Scheduler", inputs: Sequence[Any], variant: int, in_flight: int) -> None:
         self.scheduler = scheduler
         self.number = -1
-        self.in_flight = in_flight
+        self.variant, self.in_flight = variant, in_flight
         self.values = {-position - 1: for_session(value) for position, value in enumerate(inputs)}
         self.size = sum([getattr(value, "size", 1) for value in inputs])
         self.outputs: list[Any] = [None] * (scheduler.output_count + scheduler.state_count)
-        self.waits = scheduler.waits.copy()
-        self.readers = scheduler.readers.copy()
+        self.waits = scheduler.waits[variant].copy()
+        self.readers = scheduler.readers[variant].copy()
         self.steps_left = len(self.waits)
         self.options = run_options()
         self.error: BaseException | None = None
@@ -69,15 +69,19 @@ _Task = tuple[_Request, Task]
 
 class Scheduler:
     def __init__(
-        self, steps: Sequence[Task], output_count: int, record: Recorder | None = None, state_count: int = 0
+        self,
+        variants: Sequence[Sequence[Task]],
+        output_count: int,
+        record: Recorder | None = None,
+        state_count: int = 0,
     ) -> None:
-        self.waits = [step.waits for step in steps]
-        self.readers = dict(Counter(index for step in steps for index in step.reads))
+        self.waits = [[step.waits for step in steps] for steps in variants]
+        self.readers = [dict(Counter(index for step in steps for index in step.reads)) for steps in variants]
         self.output_count, self.state_count = output_count, state_count
-        self.declined = [each for step in steps for each in step.piece.declined]
-        self._first_steps = [step for step in steps if not step.waits]
+        self.declined = [each for steps in variants for step in steps for each in step.piece.declined]
+        self._first_steps = [[step for step in steps if not step.waits] for steps in variants]
         self._record = record
-        lanes = 1 + max((step.lane for step in steps), default=0)
+        lanes = 1 + max((step.lane for steps in variants for step in steps), default=0)
 
         self._lock = threading.Lock()
         self._ready: list[list[tuple[int, _Request, Task]]] = [[] for _ in range(lanes)]
@@ -95,11 +99,11 @@ class Scheduler:
         for worker in self._workers:
             worker.start()
 
-    def run(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
-        return self._run(inputs, in_flight, _Request.result)
+    def run(self, inputs: Sequence[Any], variant: int, in_flight: int) -> Sequence[Any]:
+        return self._run(inputs, variant, in_flight, _Request.result)
 
-    def step(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
-        return self._run(inputs, in_flight, _Request.as_made)
+    def step(self, inputs: Sequence[Any], variant: int, in_flight: int) -> Sequence[Any]:
+        return self._run(inputs, variant, in_flight, _Request.as_made)
 
     def copied(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return {name: copy.copy(for_python(on_host(value))) for name, value in state.items()}
@@ -107,8 +111,10 @@ class Scheduler:
     def release(self, state: Mapping[str, Any]) -> None:
         """A value is freed with its last reference."""
 
-    def _run(self, inputs: Sequence[Any], in_flight: int, end: Callable[[_Request], Sequence[Any]]) -> Sequence[Any]:
-        request = _Request(self, inputs, in_flight)
+    def _run(
+        self, inputs: Sequence[Any], variant: int, in_flight: int, end: Callable[[_Request], Sequence[Any]]
+    ) -> Sequence[Any]:
+        request = _Request(self, inputs, variant, in_flight)
         try:
             with self._lock:
                 self._enqueue(request)
@@ -124,8 +130,8 @@ class Scheduler:
             self.cancel(request, interrupted=True)
             raise
 
-    def submit(self, inputs: Sequence[Any], in_flight: int) -> _Request:
-        request = _Request(self, inputs, in_flight)
+    def submit(self, inputs: Sequence[Any], variant: int, in_flight: int) -> _Request:
+        request = _Request(self, inputs, variant, in_flight)
         try:
             with self._lock:
                 self._enqueue(request)
@@ -196,7 +202,7 @@ class Scheduler:
             return []
         step.last_seconds, step.last_size = end - start, request.size
         if self._record:
-            self._record(request.number, step.number, start, end)
+            self._record(request.number, step.piece.number, start, end)
         return made
 
     # The rest is called with the lock held.
@@ -216,7 +222,7 @@ class Scheduler:
                 self._settle(request)
             else:
                 self._active.add(request)
-                for step in self._first_steps:
+                for step in self._first_steps[request.variant]:
                     self._offer(request, step)
             self._queued.popleft()
 

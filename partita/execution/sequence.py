@@ -9,8 +9,9 @@ import numpy as np
 
 from partita.basics.errors import InputError, RunError, did_you_mean, listed, quoted
 from partita.execution.engine import Engine
-from partita.execution.feeds import FeedChecker, check_up_to, input_specs, shape_text
+from partita.execution.feeds import check_up_to, input_specs, shape_text
 from partita.execution.residence import state_slots
+from partita.execution.variant_picker import VariantPicker
 from partita.planning.plan import Plan, PlannedState
 from partita.runtime.device_values import on_host, shape_of
 from partita.runtime.values import for_python, numpy_dtype
@@ -31,7 +32,7 @@ class StateSequence:
         self._plan, self._engine, self._in_flight, self._check_process = plan, engine, in_flight, check_process
         self._specs = input_specs(plan)
         self._slots = dict(zip((each.input for each in plan.state), state_slots(plan), strict=True))
-        self._feeds = FeedChecker(plan, optional=self._slots)
+        self._feeds = VariantPicker(plan, optional=self._slots)
         renewed = {each.output for each in plan.state}
         self._outputs = {name: position for position, name in enumerate(plan.outputs) if name not in renewed}
         self._turn = threading.Lock()
@@ -53,9 +54,10 @@ class StateSequence:
         """`accept` takes the outputs and the new state's size in bytes. If it raises, the step is undone."""
         with self._turn:
             self._check_open()
-            inputs = dict(zip(self._plan.inputs, self._feeds.checked(feed), strict=True))
+            values, variant = self._feeds.checked(feed)
+            inputs = dict(zip(self._plan.inputs, values, strict=True))
             old = self._before(feed, inputs)
-            made = self._engine.step(list((inputs | old).values()), self._in_flight)
+            made = self._engine.step(list((inputs | old).values()), variant, self._in_flight)
             new = {
                 name: old[name] if made[-slot - 1] is None else made[-slot - 1] for name, slot in self._slots.items()
             }
@@ -91,7 +93,7 @@ class StateSequence:
         for name in state.keys() - self._slots.keys():
             hint = did_you_mean(str(name), self._slots) or f" Its state is {listed(list(self._slots))}."
             raise _wrong(f"The bundle has no state named {quoted(str(name))}.{hint}")
-        return {name: self._feeds.copy_of(name, value) for name, value in state.items()}
+        return {name: self._feeds.checkers[0].copy_of(name, value) for name, value in state.items()}
 
     def _before(self, feed: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The state that this step reads."""

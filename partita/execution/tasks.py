@@ -1,7 +1,7 @@
 """A plan's subgraphs as steps in lanes, with what each waits for."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 from partita.execution.loaded_piece import LoadedPiece
@@ -32,14 +32,15 @@ class Task:
         return self.steady and self.last_seconds < BRIEF_SECONDS and size <= 2 * self.last_size
 
 
-def tasks_of(plan: Plan, pieces: Sequence[LoadedPiece], wirings: Sequence[Wiring], overlapped: bool) -> list[Task]:
-    """With `overlapped`, each instance is a lane. Without, there is one."""
-    lanes: dict[str, int] = {}
+def tasks_of(
+    plan: Plan, pieces: Sequence[LoadedPiece], wirings: Sequence[Wiring], lanes: Mapping[str, int]
+) -> list[Task]:
+    """`lanes` are by instance."""
     last_in_lane: dict[int, int] = {}
     writers: dict[int, int] = {}
     steps: list[Task] = []
     for number, (subgraph, piece, wiring) in enumerate(zip(plan.subgraphs, pieces, wirings, strict=True)):
-        lane = lanes.setdefault(subgraph.device, len(lanes)) if overlapped else 0
+        lane = lanes[subgraph.device]
         before = {writers[index] for index in wiring.reads if index >= 0}
         if lane in last_in_lane:
             before.add(last_in_lane[lane])

@@ -17,7 +17,7 @@ class Trace:
     """Keeps the latest `MAX_EVENTS` runs of subgraphs."""
 
     def __init__(self, plan: Plan) -> None:
-        self._plan = plan
+        self._subgraphs = plan.all_subgraphs
         self._events: deque[tuple[int, int, float, float]] = deque(maxlen=MAX_EVENTS)
 
     def record(self, request: int, subgraph: int, start: float, end: float) -> None:
@@ -30,14 +30,14 @@ class Trace:
             spans.setdefault(number, []).append(1e3 * (end - start))
         rows = [["subgraph", "device", "nodes", "predicted ms", "measured ms", "runs"]]
         for number, ms in sorted(spans.items()):
-            each = self._plan.subgraphs[number]
+            each = self._subgraphs[number]
             times = f"{each.end_ms - each.start_ms:.3f}", f"{statistics.median(ms):.3f}"
             rows.append([str(number), each.device, str(len(each.nodes)), *times, str(len(ms))])
         return text_table(rows, text_columns=2) if spans else ""
 
     def write(self, path: Path) -> None:
         """In the Trace Event Format, which counts in microseconds. A thread there is an instance here."""
-        subgraphs, seen = self._plan.subgraphs, list(self._events)
+        subgraphs, seen = self._subgraphs, list(self._events)
         lanes = {name: lane for lane, name in enumerate(dict.fromkeys(each.device for each in subgraphs), 1)}
         events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "partita"}}]
         events += [

@@ -27,7 +27,7 @@ class Tensor:
     zero_point: int | tuple[int, ...] | None = None
     quantized_axis: int | None = None
     largest_bytes: int = 0
-    """Its size at the graph's `size_limits`, where that is more than `bytes`."""
+    """Its size at the graph's `size_limits`, where that is not `bytes`."""
 
     @property
     def memory_bytes(self) -> int:
@@ -73,7 +73,7 @@ class Node:
     origins: tuple[str, ...] = ()
     """The user's nodes that it stands for, where that is not just itself: a quantized unit, or a rewrite."""
     obstacles: Mapping[str, str] = field(default_factory=dict)
-    """Why it can't be written for a `Target`, by the target's `key`."""
+    """Why it can't be written for a `Target`, by the target's `key`; or why a device refuses it in another variant."""
     opset: int | None = None
     """The model's opset for its operator's domain. None in a JSON graph."""
     signature: str = ""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -15,7 +15,7 @@ from partita.basics.progress import Progress
 from partita.basics.text_files import decode, parse_json, read_bytes
 from partita.basics.validation import validated
 from partita.modelgraph.graph import Graph, Node, Tensor
-from partita.modelgraph.model import Piece, ReadOptions, Written
+from partita.modelgraph.model import Piece, ReadOptions, VariantPieces, Written
 from partita.modelgraph.running_order import running_order
 from partita.modelgraph.trees import flatten
 
@@ -77,7 +77,14 @@ class JsonModel:
     def known_operators(self) -> None:
         return None
 
-    def write_pieces(self, pieces: Sequence[Piece], folder: Path, progress: Progress) -> Written:
+    def with_dims(self, dims: Mapping[str, int]) -> "JsonModel":
+        raise InputError(
+            "bad-option", "The variant option is for ONNX models, not JSON graphs. Leave it out.", "variant"
+        )
+
+    def write_pieces(
+        self, pieces: Sequence[Piece], folder: Path, progress: Progress, variants: VariantPieces = ()
+    ) -> Written:
         return Written({}, {})
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 from partita.basics.progress import Progress
 from partita.modelgraph.graph import Graph
@@ -77,5 +77,14 @@ class Model(Protocol):
     def known_operators(self) -> frozenset[str] | None:
         """The operator names that a devices file may use, as in `Node.op`. None where names are free."""
 
-    def write_pieces(self, pieces: Sequence[Piece], folder: Path, progress: Progress) -> Written:
-        """Write the files into `folder`, with the same bytes on every call."""
+    def with_dims(self, dims: Mapping[str, int]) -> "Model":
+        """As it would have been read with these dimensions fixed too."""
+
+    def write_pieces(
+        self, pieces: Sequence[Piece], folder: Path, progress: Progress, variants: "VariantPieces" = ()
+    ) -> Written:
+        """Write the files into `folder`, with the same bytes on every call, and each large weight once."""
+
+
+VariantPieces: TypeAlias = Sequence[tuple[Model, Sequence[Piece]]]
+"""More pieces to write, each of a model that was read from the same file."""

@@ -1,5 +1,6 @@
 """The plan: `plan.json` in a bundle, and the body of the HTTP reply."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from partita.basics.records import Record
@@ -162,6 +163,27 @@ class SkippedRewrite(Record):
     reason: str
 
 
+class PlannedVariant(Record):
+    """The pieces for one set of sizes. Its other fields stand in for the plan's of the same name."""
+
+    name: str
+    dims: dict[str, int]
+    file_prefix: str = ""
+    """What the names of its pieces and its `problem.json` start with."""
+    up_to: dict[str, int] = {}
+    subgraphs: list[PlannedSubgraph]
+    tensors: list[PlannedTensor] = []
+    instances: list[PlannedInstance] = []
+    predicted: Predicted
+    assumptions: Assumptions = Assumptions()
+    priced_by: dict[str, dict[str, int]] = {}
+    moves: list[Move] = []
+    unknown_ranks: list[str] = []
+
+    def __str__(self) -> str:
+        return f"{self.name} ({', '.join(f'{name}={size}' for name, size in self.dims.items())})"
+
+
 class Plan(Record):
     format_version: int = FORMAT_VERSION
     id: str = ""
@@ -197,6 +219,22 @@ class Plan(Record):
     """Tensors at a cut whose rank can't be known. `onnx.checker` refuses the pieces that declare them."""
     metadata: dict[str, str] = {}
     warnings: list[str] = []
+    variants: list[PlannedVariant] = []
+    """Every variant, if the plan has any. The other fields then describe the first."""
+
+    def by_variant(self) -> dict[str, "Plan"]:
+        """Each variant as a plan of its own, by name. A plan without variants stands under the name ""."""
+        plans = {}
+        for variant in self.variants:
+            own = {name: getattr(variant, name) for name in _VARYING}
+            data_files = sorted({name for subgraph in variant.subgraphs for name in subgraph.data_files})
+            plans[variant.name] = self.model_copy(update={**own, "data_files": data_files, "variants": [variant]})
+        return plans or {"": self}
+
+    @property
+    def all_subgraphs(self) -> list[PlannedSubgraph]:
+        """Those of each variant in turn. The executor and `compile` number them so."""
+        return [subgraph for each in self.variants for subgraph in each.subgraphs] or self.subgraphs
 
     @property
     def has_assumed_times(self) -> bool:
@@ -217,3 +255,18 @@ class Plan(Record):
                 for reader in each.readers
             ),
         )
+
+
+_VARYING = [name for name in PlannedVariant.model_fields if name in Plan.model_fields]
+
+
+def joined_variants(plans: Sequence[Plan]) -> Plan:
+    """The reverse of `Plan.by_variant`, with what has changed in each since."""
+    variants = [
+        variant.model_copy(update={name: getattr(plan, name) for name in _VARYING})
+        for plan in plans
+        for variant in plan.variants
+    ]
+    data_files = sorted({name for plan in plans for name in plan.data_files})
+    sha256 = dict(sorted({name: digest for plan in plans for name, digest in plan.sha256.items()}.items()))
+    return plans[0].model_copy(update={"variants": variants, "data_files": data_files, "sha256": sha256})

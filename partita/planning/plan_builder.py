@@ -21,7 +21,6 @@ from partita.planning.plan import (
 )
 from partita.planning.ports import Ports, weights_of_piece, wire
 from partita.planning.problem import Problem
-from partita.planning.simulation.in_flight import requests_in_flight
 from partita.planning.simulation.memory import plan_memory, weight_bytes
 from partita.planning.simulation.simulator import TimedSubgraph, Timing
 from partita.planning.time_basis import weakest_basis
@@ -40,6 +39,7 @@ def describe(
     timing: Timing,
     bound_ms: float,
     alone_ms: float | None,
+    in_flight: int,
 ) -> Plan:
     graph = problem.graph
     reached = timing.of(problem.objective)
@@ -49,7 +49,6 @@ def describe(
         bound_ms = reached
     basis = weakest_basis(problem, layout, alone_ms is not None)
     ports, tensors = wire(problem, layout)
-    in_flight = requests_in_flight(timing, problem.objective)
     costs = {device.name: cost for device, cost in zip(problem.devices.devices, problem.costs, strict=True)}
     unranked = [
         each.name for each in tensors if each.role == "internal" and each.kind == "tensor" and each.shape is None

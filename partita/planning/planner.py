@@ -15,6 +15,7 @@ from partita.planning.placement_check import PlacementError, resolve
 from partita.planning.plan import Plan
 from partita.planning.plan_builder import describe
 from partita.planning.problem import Problem
+from partita.planning.simulation.in_flight import requests_in_flight
 from partita.planning.simulation.simulator import Timing, completed, simulate
 
 
@@ -37,6 +38,13 @@ class Planned:
     solution: Solution
     plan: Plan
     """It has no id or hashes yet."""
+    variants: tuple["Planned", ...] = ()
+    """Each variant by itself, if there are any. The other fields then describe the first, but `plan` has them all."""
+
+    @property
+    def parts(self) -> tuple["Planned", ...]:
+        """Each has one problem and one layout."""
+        return self.variants or (self,)
 
 
 def solve(problem: Problem, partitioner: ModelPartitioner, with_remedies: bool = True) -> Solution:
@@ -55,12 +63,16 @@ def solve(problem: Problem, partitioner: ModelPartitioner, with_remedies: bool =
     return Solution(fitted, layout, simulate(problem, layout), bound)
 
 
-def plan_of(problem: Problem, partitioner_name: str, solution: Solution, unrewritten: Problem | None = None) -> Plan:
+def plan_of(
+    problem: Problem, partitioner_name: str, solution: Solution, unrewritten: Problem | None = None, in_flight: int = 0
+) -> Plan:
     """The plan, without the id and the hashes that writing adds. It is compared with `unrewritten` on the fallback."""
     alone = fallback_alone(unrewritten or problem)
     alone_ms = alone.of(problem.objective) if alone else None
     bound = max(solution.proved_bound_ms, quick_bound(problem))
-    return describe(problem, partitioner_name, solution.layout, solution.fitted.moves, solution.timing, bound, alone_ms)
+    in_flight = in_flight or requests_in_flight(solution.timing, problem.objective)
+    moves = solution.fitted.moves
+    return describe(problem, partitioner_name, solution.layout, moves, solution.timing, bound, alone_ms, in_flight)
 
 
 def _place(problem: Problem, partitioner: ModelPartitioner) -> object:

@@ -45,7 +45,7 @@ def executor_for(
 def _check_not_compiled(bundle: Path, plan: Plan) -> None:
     """Every model here was uploaded, and a provider would run an EPContext node's binary as it is."""
     runtimes = planned_runtimes(plan, None)
-    for subgraph in plan.subgraphs:
+    for subgraph in plan.all_subgraphs:
         if not runtimes[subgraph.device].is_cpu and context_files(bundle / str(subgraph.file)) is not None:
             message = (
                 "The model has an EPContext node, and a server runs no uploaded binary on a provider. "
@@ -57,7 +57,7 @@ def _check_not_compiled(bundle: Path, plan: Plan) -> None:
 def _check_threads(plan: Plan) -> None:
     """Each piece has its own pool, so a devices file could use up the threads of the whole machine."""
     asked = {instance.name: instance.runtime.threads or 1 for instance in plan.instances}
-    threads = sum(asked[subgraph.device] - 1 for subgraph in plan.subgraphs)
+    threads = sum(asked[subgraph.device] - 1 for subgraph in plan.all_subgraphs)
     if threads > MAX_THREADS:
         message = f"The plan's pieces ask for {threads:,} threads in all, and the server allows {MAX_THREADS:,}."
         raise InputError("too-many-threads", f"{message} Lower runtime.threads.", "devices")

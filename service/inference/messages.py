@@ -125,12 +125,14 @@ def model_metadata(bundle: Path) -> ModelMetadata:
 
 
 def _tensors(plan: Plan, role: str, names: list[str]) -> list[TensorMetadata]:
-    known = {tensor.name: tensor for tensor in plan.tensors if tensor.role == role}
-    return [_described(known[name]) for name in dict.fromkeys(names)]
+    tables = [{t.name: t for t in each.tensors if t.role == role} for each in plan.by_variant().values()]
+    return [_described(*(known[name] for known in tables)) for name in dict.fromkeys(names)]
 
 
-def _described(tensor: PlannedTensor) -> TensorMetadata:
+def _described(tensor: PlannedTensor, *in_other_variants: PlannedTensor) -> TensorMetadata:
     datatype = DATATYPE_BY_DTYPE.get(tensor.dtype or "") if tensor.kind in ("tensor", "optional") else None
     # The protocol has no way to write an unknown rank.
     shape = [-1] if tensor.shape is None else [size if isinstance(size, int) else -1 for size in tensor.shape]
+    for other in in_other_variants:
+        shape = [size if (other.shape or [])[axis : axis + 1] == [size] else -1 for axis, size in enumerate(shape)]
     return TensorMetadata(name=tensor.name, datatype=datatype or "INVALID", shape=shape)

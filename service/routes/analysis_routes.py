@@ -28,6 +28,7 @@ router = APIRouter(prefix="/v1", tags=["analysis"])
 
 _JSON, _TEXT = "application/json", "text/plain"
 _Node = Annotated[str | None, Query(max_length=4096, description="Only this node, operator or glob over names.")]
+_Variant = Annotated[str | None, Query(max_length=64, description="Which variant. The default is the first.")]
 _Replan = Annotated[int | None, Query(ge=0, le=MAX_REPLANS, description="How many changes get a full search.")]
 
 
@@ -55,10 +56,10 @@ async def get_explanation(request: Request, plan_id: str, node: _Node = None) ->
 
 
 @router.get("/partitions/{plan_id}/advice", **_replies(Advice, 404))
-async def get_advice(request: Request, plan_id: str, replan: _Replan = None) -> Response:
+async def get_advice(request: Request, plan_id: str, replan: _Replan = None, variant: _Variant = None) -> Response:
     """What would make the plan better, and by how much."""
     folder, planners = held_plan(request, plan_id)[1].folder, service_of(request).backend.planners
-    return _reply(request, await planners.run(_advised, folder, replan, _wants_text(request)))
+    return _reply(request, await planners.run(_advised, folder, replan, variant, _wants_text(request)))
 
 
 @router.get("/partitions/{plan_id}/diff/{other_id}", **_replies(Difference, 404))
@@ -82,8 +83,8 @@ def _explained(bundle: Path, node: str | None, as_text: bool) -> str:
     return explanation.text(everything=True) if as_text else explanation.model_dump_json(exclude={"advice"})
 
 
-def _advised(bundle: Path, replan: int | None, as_text: bool) -> str:
-    advice = advise(open_plan(bundle), report_progress, replan)
+def _advised(bundle: Path, replan: int | None, variant: str | None, as_text: bool) -> str:
+    advice = advise(open_plan(bundle, variant=variant), report_progress, replan)
     return advice_text(advice, True) if as_text else advice.model_dump_json()
 
 

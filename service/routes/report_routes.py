@@ -15,8 +15,8 @@ router = APIRouter(prefix="/v1/partitions", tags=["plans"])
 
 _DOT = "text/vnd.graphviz"
 _KEPT_BYTES = 32 << 20
-# By plan and title, the least recently read first. Advice plans again, which is too slow for each look.
-_kept: dict[tuple[str, str], bytes] = {}
+# By plan, title and variant, the least recently read first. Advice plans again, which is too slow for each look.
+_kept: dict[tuple[str, str, str | None], bytes] = {}
 
 
 @router.get(
@@ -24,13 +24,17 @@ _kept: dict[tuple[str, str], bytes] = {}
     response_class=Response,
     responses={200: {"description": "The report.", "content": {"text/html": {}}}, **problems(400, 404, 422, 503)},
 )
-async def get_report(request: Request, plan_id: str) -> Response:
+async def get_report(
+    request: Request,
+    plan_id: str,
+    variant: Annotated[str | None, Query(max_length=64, description="The variant to show in full.")] = None,
+) -> Response:
     """One self-contained HTML file: the verdict, advice, timeline, subgraphs, memory, and each node's reasons."""
     plan, bundle = held_plan(request, plan_id)
     title = plan.facts()["outline"]["model_name"]
-    report = _kept.pop((plan.id, title), None)
-    report = report or await service_of(request).backend.planners.run(_html, bundle.folder, title)
-    _kept[plan.id, title] = report
+    report = _kept.pop((plan.id, title, variant), None)
+    report = report or await service_of(request).backend.planners.run(_html, bundle.folder, title, variant)
+    _kept[plan.id, title, variant] = report
     while sum(map(len, _kept.values())) > _KEPT_BYTES:
         del _kept[next(iter(_kept))]
     # The sandbox gives it an origin of its own, away from the page's token.
@@ -53,8 +57,8 @@ async def get_dot(
     return Response(await service_of(request).backend.analysts.run(_dot, bundle.folder, nodes), media_type=_DOT)
 
 
-def _html(bundle: Path, title: str) -> bytes:
-    return partita.report(bundle, title=title, progress=report_progress).content
+def _html(bundle: Path, title: str, variant: str | None) -> bytes:
+    return partita.report(bundle, title=title, variant=variant, progress=report_progress).content
 
 
 def _dot(bundle: Path, nodes: bool) -> bytes:

@@ -18,10 +18,12 @@ from benchmarks.loopback import is_isolated
 from partita import Executor, PartitaError, partition
 from partita.execution.ray_engine import cluster as ray_cluster
 from partita.execution.ray_engine.local_node import on_loopback_alone
+from tests.support import variants
 from tests.support.bundles import bundle_of, dealt, layers, npz, wait_for
 from tests.support.command import partita
 from tests.support.decoders import BIAS, recurrent, recurrent_steps
-from tests.support.onnx_models import floats, model_from, npu
+from tests.support.onnx_models import floats, model_from, npu, saved
+from tests.support.onnx_oracle import assert_same
 
 if not is_isolated():
     pytest.exit("Ray starts only in a network namespace of its own.", 1)
@@ -106,6 +108,15 @@ class TestTwoNodes:
             with pytest.raises(PartitaError, match='state on "npu" is lost'):
                 sequence.run(steps[3][0])
             np.testing.assert_allclose(remote.sequence({"bias": BIAS}).run(steps[0][0])["y"], steps[0][1], atol=1e-5)
+        wait_for(lambda: not stages())
+
+    def test_variants_share_the_actors_and_their_state(self, address, tmp_path):
+        model = saved(variants.static_decoder(), tmp_path)
+        devices = variants.static_npu(except_ops=["Gather", "Sin"], resources={"left": 1})
+        partition(model, devices, variant=variants.STEPS, state="auto", out=tmp_path / "b")
+        with Executor.open(tmp_path / "b", engine="ray", ray_address=address) as remote, remote.sequence() as sequence:
+            assert_same(variants.generated(sequence.run), variants.generated_whole(model))
+            assert len(stages()) == 2
         wait_for(lambda: not stages())
 
     def test_each_instance_has_an_actor_on_the_node_with_its_resource(self, engines):

@@ -49,7 +49,7 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
         proposals.dropped_constraints(problem),
         proposals.keeping_state(problem),
         proposals.fixed_shapes(problem),
-        proposals.rewriting(problem),
+        () if opened.plan.variants else proposals.rewriting(problem),
     )
     trials += filter(None, map(adviser.tried, others))
     suggestions = adviser.confirmed([trial for trial in trials if _helps(trial.suggestion)], replan)
@@ -91,7 +91,9 @@ class _Adviser:
     def suggestion(self, proposal: proposals.Proposal, outcome: Outcome) -> Suggestion:
         opened = self._opened
         gain = opened.ms - outcome.ms
-        is_guess = proposal.kind in ("static-shapes", "rewrite") or opened.problem.options.rewrite
+        is_guess = (
+            proposal.kind in ("static-shapes", "rewrite") or opened.problem.options.rewrite or opened.plan.variants
+        )
         return Suggestion(
             kind=proposal.kind,
             title=proposal.title,

@@ -65,7 +65,17 @@ def refuse_bad_gates(gates: Gates, device_names: Collection[str], baseline: Plan
 
 
 def check_gates(plan: Plan, gates: Gates, baseline: Plan | None = None) -> list[GateResult]:
+    """Every variant must pass. A gate's message is that of the first which doesn't."""
     refuse_bad_gates(gates, {name for each in plan.instances for name in (each.name, each.device)}, baseline)
+    found: dict[str, GateResult] = {}
+    for name, variant in plan.by_variant().items():
+        for each in _checked(variant, gates, baseline and baseline.by_variant().get(name, baseline)):
+            if each.gate not in found or (found[each.gate].passed and not each.passed):
+                found[each.gate] = each.model_copy(update={"message": f"Variant {name}: " * bool(name) + each.message})
+    return list(found.values())
+
+
+def _checked(plan: Plan, gates: Gates, baseline: Plan | None) -> list[GateResult]:
     results = [_required_device(plan, gates)] if gates.require_device else []
     if gates.max_subgraphs is not None:
         count = _accelerator_subgraphs(plan)

@@ -4,7 +4,7 @@ import fnmatch
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from partita.analysis.phrases import ASSUMED_TIMES
+from partita.analysis.phrases import ASSUMED_TIMES, ONE_VARIANT
 from partita.analysis.reasons.reason_groups import grouped
 from partita.analysis.reasons.what_if import MoveVerdict, WhatIf
 from partita.analysis.results import Explanation, NodeReasons, Reason
@@ -59,7 +59,11 @@ def explain_plan(opened: OpenedPlan, pattern: str | None = None) -> Explanation:
         objective=plan.objective,
         groups=grouped(opened, reasons),
         nodes=entries,
-        notes=[*[ASSUMED_TIMES] * plan.has_assumed_times, *_notes(problem.graph, removed, reasons)],
+        notes=[
+            *[ASSUMED_TIMES] * plan.has_assumed_times,
+            *[ONE_VARIANT] * bool(plan.variants),
+            *_notes(problem.graph, removed, reasons),
+        ],
     )
 
 

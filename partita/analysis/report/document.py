@@ -18,12 +18,13 @@ from partita.analysis.report.verdict import verdict_of, warnings_of
 from partita.basics.errors import printable
 from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import counted, percent, size
+from partita.bundles.bundle import read_plan
 from partita.bundles.opened_plan import open_plan
 
 
-def report_html(bundle: Path, title: str, progress: Progress = no_progress) -> bytes:
-    """The same bytes for the same bundle and title."""
-    opened = open_plan(bundle)
+def report_html(bundle: Path, title: str, progress: Progress = no_progress, variant: str | None = None) -> bytes:
+    """The same bytes for the same bundle and title. It lists all variants, and shows one in full."""
+    opened = open_plan(bundle, variant=variant)
     advice = advise(opened, progress)
     explanation = explain_plan(opened)
     subgraphs = subgraph_facts(opened)
@@ -32,6 +33,7 @@ def report_html(bundle: Path, title: str, progress: Progress = no_progress) -> b
     return page.render(
         title=title,
         plan=opened.plan,
+        variants=opened.plan.variants and read_plan(bundle).variants,
         verdict=verdict_of(opened.plan, opened.ms, advice.fallback_alone_ms),
         warnings=warnings_of(opened.plan, advice.warnings),
         advice=advice,

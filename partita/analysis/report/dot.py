@@ -7,7 +7,7 @@ from partita.analysis.report.edges import telling_edges
 from partita.analysis.report.subgraphs import SubgraphFacts, brief_duration, subgraph_facts
 from partita.basics.errors import printable
 from partita.basics.quantities import counted, size
-from partita.bundles.opened_plan import OpenedPlan, open_plan
+from partita.bundles.opened_plan import OpenedPlan, open_variants
 
 _LONGEST_LINE = 200
 _TINT = "30"
@@ -15,42 +15,46 @@ _TINT = "30"
 _ESCAPES = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
 
 
-def plan_dot(bundle: Path, nodes: bool = False) -> bytes:
+def plan_dot(bundle: Path, nodes: bool = False, variant: str | None = None) -> bytes:
     """The graph of subgraphs; or with `nodes`, every node, in a cluster for its subgraph."""
-    opened = open_plan(bundle)
-    facts = subgraph_facts(opened)
     statements = [
         'graph [fontname="Helvetica", labelloc=t]',
         'node [shape=box, style="rounded,filled", fillcolor=white, fontname="Helvetica"]',
         'edge [fontname="Helvetica", fontsize=10]',
-        *(_nodes(opened, facts) if nodes else _subgraphs(facts)),
     ]
+    for number, (name, opened) in enumerate(open_variants(bundle, only=variant).items()):
+        facts, prefix = subgraph_facts(opened), f"v{number}_" * bool(name)
+        own = list(_nodes(opened, facts, prefix) if nodes else _subgraphs(facts, prefix))
+        if name:
+            heading = _label(str(opened.plan.variants[0]))
+            own = [f"subgraph cluster_v{number} {{", *(f"  {statement}" for statement in (*own, heading)), "}"]
+        statements += own
     return "\n".join(["digraph plan {", *(f"  {statement}" for statement in statements), "}\n"]).encode()
 
 
-def _subgraphs(facts: Sequence[SubgraphFacts]) -> Iterator[str]:
+def _subgraphs(facts: Sequence[SubgraphFacts], prefix: str) -> Iterator[str]:
     edges = telling_edges([each.sources for each in facts])
     if implied := sum(len(each.sources) for each in facts) - sum(map(len, edges)):
         yield _label(f"Left out, since longer paths imply them: {counted(implied, 'edge')}")
     for each in facts:
         figures = f"{counted(each.nodes, 'node')}, {brief_duration(each.ms)}"
         label = _label(f"{each.number}: {each.device}", figures, each.ops)
-        yield f"s{each.number} [{label}, {_colours(each)}, penwidth={3 if each.critical else 1}]"
+        yield f"{prefix}s{each.number} [{label}, {_colours(each)}, penwidth={3 if each.critical else 1}]"
     for each, sources in zip(facts, edges, strict=True):
         for source in sorted(sources):
             label = f" [{_label(f' {size(each.sources[source])}')}]" if each.sources[source] else ""
-            yield f"s{source} -> s{each.number}{label}"
+            yield f"{prefix}s{source} -> {prefix}s{each.number}{label}"
 
 
-def _nodes(opened: OpenedPlan, facts: Sequence[SubgraphFacts]) -> Iterator[str]:
+def _nodes(opened: OpenedPlan, facts: Sequence[SubgraphFacts], prefix: str) -> Iterator[str]:
     nodes = opened.problem.nodes
     for each, subgraph in zip(facts, opened.layout, strict=True):
-        yield f"subgraph cluster_{each.number} {{"
+        yield f"subgraph cluster_{prefix}{each.number} {{"
         yield f'  graph [{_label(f"{each.number}: {each.device}")}, style="rounded,filled", {_colours(each)}]'
-        yield from (f"  n{node} [{_label(nodes[node].name, nodes[node].op)}]" for node in subgraph.nodes)
+        yield from (f"  {prefix}n{node} [{_label(nodes[node].name, nodes[node].op)}]" for node in subgraph.nodes)
         yield "}"
     for node, predecessors in enumerate(opened.problem.topology.predecessors):
-        yield from (f"n{before} -> n{node}" for before in predecessors)
+        yield from (f"{prefix}n{before} -> {prefix}n{node}" for before in predecessors)
 
 
 def _colours(subgraph: SubgraphFacts) -> str:

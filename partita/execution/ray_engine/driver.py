@@ -17,7 +17,7 @@ from partita.basics.errors import InputError, PartitaError, RunError, quoted
 from partita.bundles.bundle import Bundle
 from partita.execution.engine import EngineOptions, closed_error
 from partita.execution.ray_engine.cluster import connected, cores_of_a_node, reserved
-from partita.execution.ray_engine.parcels import CALLER, parcels_of
+from partita.execution.ray_engine.parcels import Parcel, caller, parcels_of
 from partita.execution.ray_engine.stage import Held, Shipment, Stage
 from partita.execution.residence import keeping_state, state_slots, wirings_of
 from partita.execution.run_settings import default_threads, instance_named, instances_that_keep_memory, with_threads
@@ -31,9 +31,9 @@ _POLL_SECONDS = 0.25
 
 
 class _Ticket:
-    def __init__(self, engine: "RayEngine", number: int, receipts: list[Any], outputs: list[Any]) -> None:
+    def __init__(self, engine: "RayEngine", number: int, variant: int, receipts: list[Any], outputs: list[Any]) -> None:
         self.engine = engine
-        self.number = number
+        self.number, self.variant = number, variant
         self.receipts = receipts
         self.outputs = outputs
 
@@ -52,7 +52,13 @@ class RayEngine:
     def __init__(self, bundle: Bundle, options: EngineOptions, address: str | None) -> None:
         plan = self._plan = bundle.plan
         self._options = options
-        self._parcels = parcels_of(plan)
+        self._subgraphs, self._parcels = plan.all_subgraphs, list[Parcel]()
+        self._numbers: list[range] = []
+        """By variant: its subgraphs."""
+        for variant, each in enumerate(plan.by_variant().values()):
+            first = sum(map(len, self._numbers))
+            self._numbers.append(range(first, first + len(each.subgraphs)))
+            self._parcels += parcels_of(each, first, caller(variant))
         self._keepers = {each.device for each in plan.state if each.device}
         slots = zip(state_slots(plan), plan.state, strict=True)
         self._state_inputs = {slot: (each, plan.inputs.index(each.input)) for slot, each in slots if each.device}
@@ -85,15 +91,15 @@ class RayEngine:
             self._actors = actors
             self._calls = [
                 self._actors[subgraph.device].run.options(num_returns=1 + len(self._written[number]))
-                for number, subgraph in enumerate(plan.subgraphs)
+                for number, subgraph in enumerate(self._subgraphs)
             ]
             self._resources = stack.pop_all()
 
-    def run(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
-        return self.submit(inputs, in_flight).result()
+    def run(self, inputs: Sequence[Any], variant: int, in_flight: int) -> Sequence[Any]:
+        return self.submit(inputs, variant, in_flight).result()
 
-    def step(self, inputs: Sequence[Any], in_flight: int) -> Sequence[Any]:
-        ticket = self.submit(inputs, in_flight, keeps_state=True)
+    def step(self, inputs: Sequence[Any], variant: int, in_flight: int) -> Sequence[Any]:
+        ticket = self.submit(inputs, variant, in_flight, keeps_state=True)
         try:
             made = [*ticket.result(), *[None] * len(self._plan.state)]
         except BaseException:
@@ -127,7 +133,7 @@ class RayEngine:
             for instance in self._keepers:
                 self._actors[instance].release.remote(step, *after)
 
-    def submit(self, inputs: Sequence[Any], in_flight: int, keeps_state: bool = False) -> _Ticket:
+    def submit(self, inputs: Sequence[Any], variant: int, in_flight: int, keeps_state: bool = False) -> _Ticket:
         with self._admission, self._calling_ray():
             while len(self._under_way) >= in_flight:
                 if self.has_ended(self._under_way[0], _POLL_SECONDS):
@@ -136,13 +142,14 @@ class RayEngine:
             step = self._submitted if keeps_state else None
             # Taken first: a step that is interrupted here must not share its number with the next.
             self._submitted += 1
-            for position in self._written[CALLER]:
+            for position in self._written[caller(variant)]:
                 parcel = self._parcels[position]
                 values = {index: inputs[-index - 1] for index in parcel.indexes}
                 objects[position] = values if len(parcel.readers) == 1 else ray.put(values)
             receipts: list[Any] = []
             last_in_lane: dict[str, list[Any]] = {}
-            for number, (subgraph, call) in enumerate(zip(self._plan.subgraphs, self._calls, strict=True)):
+            for number in self._numbers[variant]:
+                subgraph, call = self._subgraphs[number], self._calls[number]
                 lane = subgraph.device if self._options.overlapped else ""
                 given = [objects[position] for position in self._read[number]]
                 returned = call.remote(
@@ -153,7 +160,8 @@ class RayEngine:
                 receipts.append(receipt)
                 last_in_lane[lane] = [receipt]
             self._under_way.append(receipts)
-            return _Ticket(self, self._submitted - 1, receipts, [objects[position] for position in self._read[CALLER]])
+            outputs = [objects[position] for position in self._read[caller(variant)]]
+            return _Ticket(self, self._submitted - 1, variant, receipts, outputs)
 
     def has_ended(self, receipts: list[Any], seconds: float) -> bool:
         with self._calling_ray():
@@ -168,7 +176,7 @@ class RayEngine:
             spans, parcels = fetched[: len(ticket.receipts)], fetched[len(ticket.receipts) :]
             values = {index: _owned(value) for parcel in parcels for index, value in parcel.items()}
         if self._options.record:
-            for number, (start, end) in enumerate(spans):
+            for number, (start, end) in zip(self._numbers[ticket.variant], spans, strict=True):
                 self._options.record(ticket.number, number, start, end)
         return [values[-position - 1] for position in range(len(self._plan.outputs))]
 
@@ -213,11 +221,12 @@ class RayEngine:
         libraries = {f"library{n}/{Path(path).name}": stored(Path(path)) for n, path in enumerate(options.custom_ops)}
         keeping = instances_that_keep_memory(plan)
         with_memory = {name for name, runtime in options.runtimes.items() if device_memory(runtime.provider)}
-        wirings = keeping_state(plan, wirings_of(plan, ()), with_memory)
+        variants = plan.by_variant().values()
+        wirings = [wiring for each in variants for wiring in keeping_state(each, wirings_of(each, ()), with_memory)]
         shipments = {}
         for name, runtime in with_threads(options.runtimes, threads).items():
             instance = instance_named(plan, name)
-            own = {number: subgraph for number, subgraph in enumerate(plan.subgraphs) if subgraph.device == name}
+            own = {number: subgraph for number, subgraph in enumerate(self._subgraphs) if subgraph.device == name}
             parcels = {
                 number: [self._parcels[position].indexes for position in self._written[number]] for number in own
             }

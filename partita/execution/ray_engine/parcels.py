@@ -8,28 +8,32 @@ from dataclasses import dataclass
 
 from partita.planning.plan import Plan
 
-CALLER = -1
+
+def caller(variant: int) -> int:
+    """What stands for the caller among subgraphs' numbers."""
+    return -1 - variant
 
 
 @dataclass(frozen=True)
 class Parcel:
     writer: int
-    """A subgraph's number, or `CALLER`."""
+    """A subgraph's number, or a `caller`."""
     readers: frozenset[int]
     indexes: tuple[int, ...]
     """Negative ones are model inputs if the caller writes it, and model outputs if the caller reads it."""
 
 
-def parcels_of(plan: Plan) -> list[Parcel]:
+def parcels_of(plan: Plan, first: int, host: int) -> list[Parcel]:
+    """For one variant, whose subgraphs are numbered from `first`, and whose `caller` is `host`."""
     readers: dict[int, set[int]] = defaultdict(set)
-    for number, subgraph in enumerate(plan.subgraphs):
+    for number, subgraph in enumerate(plan.subgraphs, first):
         for index in subgraph.input_indexes:
             readers[index].add(number)
     routes: dict[tuple[int, frozenset[int]], list[int]] = defaultdict(list)
     for index in sorted(index for index in readers if index < 0):
-        routes[CALLER, frozenset(readers[index])].append(index)
-    for number, subgraph in enumerate(plan.subgraphs):
+        routes[host, frozenset(readers[index])].append(index)
+    for number, subgraph in enumerate(plan.subgraphs, first):
         for index in subgraph.output_indexes:
             if index < 0 or index in readers:
-                routes[number, frozenset([CALLER] if index < 0 else readers[index])].append(index)
+                routes[number, frozenset([host] if index < 0 else readers[index])].append(index)
     return [Parcel(writer, their_readers, tuple(indexes)) for (writer, their_readers), indexes in routes.items()]

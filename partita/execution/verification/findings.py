@@ -45,12 +45,16 @@ class VerifyResult(Result):
     changed_files: Sequence[str]
     notes: Sequence[str]
     culprit: Culprit | None
+    variants: dict[str, "VerifyResult"] = {}
+    """Each variant's result, by name. The other fields are those of the first that failed, or else of the first."""
 
     @property
     def ok(self) -> bool:
         return self.passed
 
     def text(self) -> str:
+        if self.variants:
+            return "\n".join(f"Variant {printable(name)}: {each.text()}" for name, each in self.variants.items())
         if self.passed:
             lines = ["OK: the pieces match the whole model."]
         elif self.outputs and all(each.passed for each in self.outputs.values()):

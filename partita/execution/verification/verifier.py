@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,6 +26,7 @@ from partita.execution.engine import EngineOptions
 from partita.execution.loaded_piece import LoadedPiece, check_runnable, piece_title
 from partita.execution.local_engine import local_engine
 from partita.execution.run_settings import check_compiled, planned_runtimes
+from partita.execution.variant_picker import VariantPicker
 from partita.execution.verification.criteria import Criteria, criteria_for
 from partita.execution.verification.differences import DEFAULT_TOP_K, AccuracyGates, ValueDifference, form_of
 from partita.execution.verification.findings import Culprit, VerifyResult
@@ -58,6 +59,28 @@ class VerifyOptions:
 def verify_bundle(
     bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress = no_progress
 ) -> VerifyResult:
+    """Given inputs check the variant that they fit, and made-up ones every other."""
+    if not bundle.plan.variants:
+        return _verified(bundle, model, options, progress)
+    fitting = None if options.inputs is None else VariantPicker(bundle.plan).pick(options.inputs)
+    results: dict[str, VerifyResult] = {}
+    for number, (name, variant) in enumerate(bundle.by_variant().items()):
+        is_saved = any(each.culprit for each in results.values())
+        inputs = options.inputs if number == fitting else None
+        own = replace(options, inputs=inputs, save_repro=None if is_saved else options.save_repro)
+        try:
+            results[name] = _verified(variant, model, own, progress)
+        except InputError as error:
+            if fitting is None or error.code != "inputs-needed":
+                raise
+    shown = min(results.values(), key=lambda each: each.passed)
+    warnings = list(dict.fromkeys(warning for each in results.values() for warning in each.warnings))
+    if skipped := [each.name for each in bundle.plan.variants if each.name not in results]:
+        warnings.append(f"Not checked, since the model fails on made-up inputs: {listed(skipped)}. Give each --inputs.")
+    return shown.model_copy(update={"variants": results, "warnings": warnings})
+
+
+def _verified(bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress) -> VerifyResult:
     """On the CPU it never holds both the model and the pieces, so it needs about the memory of the model."""
     plan = bundle.plan
     check_runnable(plan)
@@ -176,7 +199,7 @@ class _Walk:
         try:
             with closing(local_engine(self.bundle, options)) as engine:
                 self.declined.update(dict.fromkeys(engine.declined))
-                return dict(zip(plan.outputs, engine.run([feed[name] for name in plan.inputs], 1), strict=True))
+                return dict(zip(plan.outputs, engine.run([feed[name] for name in plan.inputs], 0, 1), strict=True))
         except RunError as error:
             fault = error
         # This names the piece, with its inputs, unless the fault shows only with all pieces loaded.

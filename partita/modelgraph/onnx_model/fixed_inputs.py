@@ -39,9 +39,7 @@ def input_facts(program: Program, options: ReadOptions) -> tuple[dict[str, Fact]
             message = f"Model input {quoted(name)} has no element type that ONNX knows. Export the model again."
             raise InputError("bad-model", message, "model")
     names = list(dict.fromkeys(str(s) for fact in facts.values() for s in fact.shape or () if isinstance(s, Symbolic)))
-    for name in options.dims:
-        if name not in names:
-            raise _unknown(name, "dimension", names, "dim")
+    _fix_unnamed(facts, options.dims, names)
     values = {name: _tensor(name, _input(program, facts, name, "value"), v) for name, v in options.values.items()}
     shapes = {name: (shape, "shape") for name, shape in options.shapes.items()}
     for name, tensor in values.items():
@@ -65,6 +63,23 @@ def input_facts(program: Program, options: ReadOptions) -> tuple[dict[str, Fact]
             fixed_shape = tuple(sizes.get(str(s), s) if isinstance(s, Symbolic) else s for s in fact.shape)
             facts[name] = fact._replace(shape=fixed_shape)
     return facts, values
+
+
+def _fix_unnamed(facts: dict[str, Fact], dims: Mapping[str, int], names: list[str]) -> None:
+    """Applies the `dims` that are written "input[axis]". Any other must be among `names`."""
+    unnamed = {
+        f"{name}[{axis}]": (name, axis)
+        for name, fact in facts.items()
+        for axis, size in enumerate(fact.shape or ())
+        if size is None
+    }
+    for label, fixed in dims.items():
+        if label in unnamed:
+            name, axis = unnamed[label]
+            before = facts[name].shape or ()
+            facts[name] = facts[name]._replace(shape=(*before[:axis], fixed, *before[axis + 1 :]))
+        elif label not in names:
+            raise _unknown(label, "dimension", [*names, *unnamed], "dim")
 
 
 def _sums(names: Iterable[str], sizes: Mapping[str, int]) -> dict[str, int]:

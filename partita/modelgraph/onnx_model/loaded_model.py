@@ -12,7 +12,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, TypeProto
 
 from partita.basics.progress import Progress
 from partita.modelgraph.graph import Graph, Node
-from partita.modelgraph.model import Piece, ReadOptions, Written
+from partita.modelgraph.model import Piece, ReadOptions, VariantPieces, Written
 from partita.modelgraph.onnx_model.diagnoses import reading_warnings
 from partita.modelgraph.onnx_model.files.piece_files import check_space, write_models
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore
@@ -35,7 +35,7 @@ from partita.modelgraph.onnx_model.tensor_scales import annotate_scales
 from partita.modelgraph.onnx_model.weights.quantized_layouts import dequantized_last
 from partita.modelgraph.onnx_model.weights.weight_sizes import measured_weights
 from partita.modelgraph.onnx_model.weights.weight_steps import mark_weights
-from partita.modelgraph.onnx_model.weights.weight_values import WeightValues
+from partita.modelgraph.onnx_model.weights.weight_values import Scratch, WeightValues
 
 _MEASURING_ROUNDS = 4
 """Inference is repeated after weights were measured. Another round is for those whose size depends on theirs."""
@@ -50,6 +50,8 @@ class Context:
     given: Mapping[str, Fact]
     schemas: SchemaInference
     digest: Callable[[], str]
+    read: Callable[[ReadOptions], "OnnxModel"] | None = None
+    """Reads the same file under other options, without parsing or hashing it again."""
 
     def simplify(self, program: Program) -> tuple[Program, Scope]:
         inference = Inference(without_unused(program), self.options.max_nodes, self.given, self.schemas)
@@ -87,20 +89,21 @@ class OnnxModel:
         own = {inner.op for step in self._steps.values() for inner in step.nested()}
         return standard_operators() | own | {op for op, _ in self._program.functions}
 
-    def write_pieces(self, pieces: Sequence[Piece], folder: Path, progress: Progress) -> Written:
-        names = Names(self._tensor_names) if self._quantization.units else Names(())
-        wanted = [self._to_compute(piece) for piece in pieces]
-        every = set[str]().union(*wanted)
-        check_space(folder, sum(self.graph.tensors[name].bytes for name in every))
-        values, computed = self._weight_values(), {}
-        with tempfile.TemporaryFile(dir=folder) as scratch:
-            for name, tensor in values.tensors(every, scratch):
-                progress("writing", None)
-                computed[name] = tensor
-            models = {
-                piece.file: self._build(piece, names, {name: computed[name] for name in own})
-                for piece, own in zip(pieces, wanted, strict=True)
-            }
+    def with_dims(self, dims: Mapping[str, int]) -> "OnnxModel":
+        options, read = self._context.options, self._context.read
+        assert read
+        return read(replace(options, dims={**options.dims, **dims}))
+
+    def write_pieces(
+        self, pieces: Sequence[Piece], folder: Path, progress: Progress, variants: VariantPieces = ()
+    ) -> Written:
+        models: dict[str, ModelProto] = {}
+        with tempfile.TemporaryFile(dir=folder) as file:
+            scratch = Scratch(file)
+            for model, own in ((self, pieces), *variants):
+                assert isinstance(model, OnnxModel)
+                values = model._weight_values()
+                models |= model._built(own, values, scratch, folder, progress)
             return write_models(models, self._program.store, values.chunks, folder, progress)
 
     @property
@@ -161,6 +164,22 @@ class OnnxModel:
         read = {*piece.outputs, *(name for node in nodes for name in node.reads)}
         made = {name for node in piece.nodes for name in self._steps[node].outputs}
         return {name for name in read - made if name in self._values}
+
+    def _built(
+        self, pieces: Sequence[Piece], values: WeightValues, scratch: Scratch, folder: Path, progress: Progress
+    ) -> dict[str, ModelProto]:
+        names = Names(self._tensor_names) if self._quantization.units else Names(())
+        wanted = [self._to_compute(piece) for piece in pieces]
+        every = set[str]().union(*wanted)
+        check_space(folder, sum(self.graph.tensors[name].bytes for name in every))
+        computed = {}
+        for name, tensor in values.tensors(every, scratch):
+            progress("writing", None)
+            computed[name] = tensor
+        return {
+            piece.file: self._build(piece, names, {name: computed[name] for name in own})
+            for piece, own in zip(pieces, wanted, strict=True)
+        }
 
     def _build(self, piece: Piece, names: Names, computed: Mapping[str, Constant]) -> ModelProto:
         steps = [step for name in piece.nodes for step in self._members(name)]

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from partita.basics.progress import Progress, no_progress
@@ -13,7 +14,7 @@ from partita.modelgraph.onnx_model.diagnoses import misfit
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.fixed_inputs import given_types, input_facts
 from partita.modelgraph.onnx_model.loaded_model import Context, OnnxModel
-from partita.modelgraph.onnx_model.program import read_program
+from partita.modelgraph.onnx_model.program import Program, read_program
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.modelgraph.open_sizes import check_stated_sizes
 
@@ -22,9 +23,13 @@ def read_onnx(path: Path, options: ReadOptions, progress: Progress = no_progress
     progress("reading", None)
     proto, store = load(path, options.follow_links)
     program = without_shadowing(read_program(proto, store, options.max_nodes))
+    return _read(program, _in_background(store.digest), options)
+
+
+def _read(program: Program, digest: Callable[[], str], options: ReadOptions) -> OnnxModel:
     inputs, values = input_facts(program, options)
     given = given_types(program, options.types)
-    context = Context(options, inputs, given, SchemaInference(), _in_background(store.digest))
+    context = Context(options, inputs, given, SchemaInference(), digest, partial(_read, program, digest))
     model = OnnxModel(program.with_steps(program.main.steps, program.main.constants | values, {}), context)
     if model.failures and (options.shapes or options.dims or options.values):
         # A node that fails without the settings too is not their fault.

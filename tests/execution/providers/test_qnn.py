@@ -11,6 +11,7 @@ from tests.support.bundles import bundle_of, contents, edit_plan
 from tests.support.command import partita_process
 from tests.support.onnx_models import floats, npu, saved
 from tests.support.providers import AROUND_DET, QNN, require, with_a_determinant
+from tests.support.variants import STEPS, encoder, static_npu
 
 pytestmark = pytest.mark.slow
 FEED = {"x": floats(8, 8)}
@@ -65,6 +66,17 @@ def test_a_binary_is_not_loaded_through_a_link_that_leaves_the_bundle(folder, tm
     binary.symlink_to(binary.rename(tmp_path / "outside.bin"))
     with pytest.raises(partita.PartitaError, match="not part of the bundle"):
         partita.Executor.open(copied)
+
+
+def test_every_variant_is_compiled(tmp_path):
+    model, devices = saved(encoder(), tmp_path), static_npu(runtime={**QNN, "strict": True})
+    partita.partition(model, devices, variant=STEPS, out=tmp_path / "bundle")
+    assert partita.compile(tmp_path / "bundle", tmp_path / "compiled").subgraphs == [0, 1]
+    plan = partita.load_plan(tmp_path / "compiled")
+    assert contents(tmp_path / "compiled").keys() == {"plan.json", *plan.sha256}
+    assert all(variant.instances[0].compiled for variant in plan.variants)
+    assert [each.ok for each in partita.verify(tmp_path / "compiled", model).variants.values()] == [True, True]
+    assert len(partita.explain(tmp_path / "compiled", advice=False).variants) == 2
 
 
 def test_another_chip_or_sdk_is_a_clear_error(folder, tmp_path):

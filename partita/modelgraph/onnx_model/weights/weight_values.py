@@ -1,5 +1,6 @@
 """Computes weights on onnxruntime, one at a time. Large results wait on disk until the pieces are written."""
 
+import hashlib
 import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import IO
@@ -21,6 +22,27 @@ _SCRATCH = "../computed"
 _CHUNK = 1 << 20
 
 
+class Scratch:
+    """A temporary file of computed weights. One that several variants compute is in it once."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self._file = file
+        self._lock = threading.Lock()
+        self._places: dict[tuple[str, bytes], tuple[int, int]] = {}
+
+    def add(self, name: str, data: bytes | memoryview) -> tuple[int, int]:
+        """The data's offset and length."""
+        key = (name, hashlib.sha256(data).digest())
+        if key not in self._places:
+            self._places[key] = self._file.seek(0, 2), self._file.write(data)
+        return self._places[key]
+
+    def read(self, offset: int, length: int) -> bytes:
+        with self._lock:
+            self._file.seek(offset)
+            return self._file.read(length)
+
+
 class WeightValues:
     def __init__(self, program: Program, facts: Mapping[str, Fact], steps: Iterable[Step]) -> None:
         """`steps` depend on weights alone, and are in running order."""
@@ -29,8 +51,7 @@ class WeightValues:
         self._steps = list(steps)
         self._writers = {name: position for position, step in enumerate(self._steps) for name in step.outputs if name}
         self._kept: dict[str, TensorProto] = {}
-        self._lock = threading.Lock()
-        self._scratch: IO[bytes]
+        self._scratch: Scratch
 
     def __contains__(self, name: str) -> bool:
         return name in self._writers
@@ -50,11 +71,11 @@ class WeightValues:
             raise InputError("bad-model", message, "model") from None
         return value
 
-    def tensors(self, names: Collection[str], scratch: IO[bytes]) -> Iterator[tuple[str, TensorProto]]:
+    def tensors(self, names: Collection[str], scratch: Scratch) -> Iterator[tuple[str, TensorProto]]:
         """Large ones point into `scratch`, which `chunks` reads. Later ones are computed from earlier ones."""
         self._scratch = scratch
         for name in sorted(names, key=lambda name: (self._writers[name], name)):
-            self._kept[name] = self._keep(self.array(name))
+            self._kept[name] = self._keep(name, self.array(name))
             yield name, self._kept[name]
 
     def chunks(self, extent: Extent) -> Iterator[bytes]:
@@ -63,17 +84,14 @@ class WeightValues:
             yield from self._program.store.chunks(extent)
             return
         for start in range(0, extent.length, _CHUNK):
-            with self._lock:
-                self._scratch.seek(extent.offset + start)
-                chunk = self._scratch.read(min(_CHUNK, extent.length - start))
-            yield chunk
+            yield self._scratch.read(extent.offset + start, min(_CHUNK, extent.length - start))
 
-    def _keep(self, value: Array) -> TensorProto:
+    def _keep(self, name: str, value: Array) -> TensorProto:
         if value.nbytes < LARGE or value.dtype == object:
             return numpy_helper.from_array(value)
         tensor = TensorProto(data_type=helper.np_dtype_to_tensor_dtype(value.dtype), dims=value.shape)
         data = np.ascontiguousarray(value).data if _is_native(tensor) else numpy_helper.from_array(value).raw_data
-        refer(tensor, _SCRATCH, self._scratch.seek(0, 2), self._scratch.write(data))
+        refer(tensor, _SCRATCH, *self._scratch.add(name, data))
         return tensor
 
     def _model(self, name: str) -> tuple[ModelProto, dict[str, Array]]:
