@@ -38,7 +38,7 @@ _TWO_STAGES = [
     }
 ]
 _ROUNDS, _TOKENS_A_ROUND = 4, 8
-_PROMPT = [504]
+_PROMPT = [42]
 # A session's threads spin for a while after it has run, and would slow the next one.
 _REST_SECONDS = 0.2
 
@@ -75,16 +75,14 @@ def _token_ms(*generators: Iterator[int]) -> list[float]:
 
 def one_sequence(model: Path, sizes: dict[str, int], folder: Path) -> None:
     past, bundle = sizes["past_sequence_length"], folder / "three"
-    with Server(folder) as server, model.open("rb") as file:
-        form = {"devices": _DEVICES.read_text(), "partitioner": "cost-based", "state": "auto"}
-        form |= {"assume": [f"{name}={size}" for name, size in sizes.items()]}
-        plan_id = server.http.post("/v1/partitions", files={"model": file}, data=form).raise_for_status().json()["id"]
-        plan = partita.partition(model, _DEVICES, partitioner="cost-based", state="auto", assume=sizes, out=bundle)
+    with Server(folder) as server:
+        options = {"partitioner": "cost-based", "state": "auto", "assume": sizes}
+        plan = partita.partition(model, _DEVICES, server=server.url, out=bundle, **options)
         moved, kept = (sum(getattr(each, key) for each in plan.instances) for key in ("moved_bytes", "state_bytes"))
         print(f"{len(plan.subgraphs)} stages move {moved:,} bytes a token, and keep {kept:,} of state", flush=True)
         state, session = cache_of(plan, past), ort.InferenceSession(model, providers=["CPUExecutionProvider"])
         with partita.Executor.open(bundle) as executor, executor.sequence(state) as sequence:
-            runs = carrying_state(session, plan, state), sequence.run, over_http(server, plan_id, state)
+            runs = carrying_state(session, plan, state), sequence.run, over_http(server, plan.id, state)
             whole, local, remote = _token_ms(*(generate(run, plan.inputs, _PROMPT, past) for run in runs))
     for what, ms, target in (("in process", local, 1.05), ("over HTTP", remote, 1.3)):
         print(f"A token {what}: {ms:.1f} ms / {whole:.1f} ms = {ms / whole:.2f} (target: at most {target})", flush=True)
