@@ -71,6 +71,13 @@ def test_a_sum_follows_its_terms():
     assert plan_for(MASKED, assume={"past_length": 0, "sequence_length": 3}).tensors[2].bytes == 12
 
 
+def test_memory_is_counted_at_the_limit_of_a_sum_that_is_assumed_smaller():
+    up_to = {"sequence_length": 1, "past_length": 1000}
+    plain, assumed = (plan_for(MASKED, up_to=up_to, assume=sizes) for sizes in ({}, {"total_length": 1}))
+    assert assumed.up_to == plain.up_to
+    assert assumed.instances[0].peak_bytes == plain.instances[0].peak_bytes
+
+
 def test_a_dimension_without_a_name_goes_by_its_axis(tmp_path):
     plan_for(model_from("g (float[2, ?] x) => (float[2, ?] y) { y = Relu(x) }"), up_to={"x[1]": 3}, out=tmp_path / "b")
     with pytest.raises(partita.PartitaError, match="up to 3"):

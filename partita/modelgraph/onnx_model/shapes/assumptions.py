@@ -41,10 +41,10 @@ def assume(program: Program, truth: Scope, options: ReadOptions, schemas: Schema
         known |= inference.assume_inputs(inputs, stated, options.up_to)
         return inference.run(program.main, program.opsets, known), inference
 
-    usual, most = {**options.up_to, **options.assume}, {**options.assume, **options.up_to}
-    priced, at_usual = under(usual)
-    largest, at_most = (priced, at_usual) if usual == most else under(most)
-    return Assumed(priced, largest, at_usual.assumed, at_most.limits)
+    priced, usual = under({**options.up_to, **options.assume})
+    is_largest = usual.limits.items() <= usual.assumed.items()
+    largest = priced if is_largest else under({**options.assume, **usual.limits})[0]
+    return Assumed(priced, largest, usual.assumed, usual.limits)
 
 
 class _Assuming(Inference):
@@ -78,7 +78,8 @@ class _Assuming(Inference):
                 # A sum of sizes that can't grow further can't either.
                 is_bounded = terms and all(t.isdecimal() or t in fixed or t in self.limits for t in terms)
                 if label in up_to or (is_bounded and any(t in self.limits for t in terms)):
-                    self.limits[label] = up_to.get(label, guess)
+                    most = sum(int(t) if t.isdecimal() else self.limits.get(t, fixed.get(t, 0)) for t in terms)
+                    self.limits[label] = up_to.get(label, most)
                 self._bind(size, self.assumed[label])
         return {n: f._replace(shape=tuple(map(self._evaluate, f.shape))) if f.shape else f for n, f in facts.items()}
 
