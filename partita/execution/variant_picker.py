@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from partita.basics.errors import InputError, printable, quoted
+from partita.basics.errors import InputError, listed, printable, quoted
 from partita.execution.feeds import FeedChecker, fits, input_specs, shape_text
 from partita.planning.plan import Plan
 from partita.runtime.sessions import ort
@@ -38,9 +38,17 @@ class VariantPicker:
         if not self._shapes or not isinstance(feed, Mapping):
             return 0
         given = {name: shape for name in self._shapes if (shape := _shape_of(feed.get(name))) is not None}
-        for number in range(len(self._variants)):
-            if all(fits(shape, self._shapes[name][number]) for name, shape in given.items()):
-                return number
+        fitting = [
+            number
+            for number in range(len(self._variants))
+            if all(fits(shape, self._shapes[name][number]) for name, shape in given.items())
+        ]
+        # No piece reads an input of which only the shape is used, so the checker wouldn't miss it.
+        if fitting[1:] and (missing := [name for name in self._shapes if feed.get(name) is None]):
+            message = f"Missing input: {listed(missing)}. Without that, the feed fits more than one variant."
+            raise InputError("bad-input", message, "inputs")
+        if fitting:
+            return fitting[0]
         names = list(given)[:_MOST_SHOWN]
         shown = ", ".join(f"{quoted(name)} {shape_text(given[name])}" for name in names)
         lines = [f"No variant takes {shown}. There are:"]

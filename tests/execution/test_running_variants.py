@@ -3,7 +3,7 @@
 import pytest
 
 import partita
-from tests.support.onnx_models import floats, saved
+from tests.support.onnx_models import CPU, floats, model_from, saved
 from tests.support.onnx_oracle import assert_same, run_whole
 from tests.support.variants import (
     LENGTHS,
@@ -53,6 +53,15 @@ def test_other_shapes_get_the_list_of_variants(encoding):
         assert all(f"t{length} (length={length}): [{length}, 128]" in caught.value.message for length in LENGTHS)
         with pytest.raises(partita.PartitaError, match="Missing input"):
             executor.run({})
+
+
+def test_an_input_that_only_chooses_the_variant_is_still_needed(tmp_path):
+    model = model_from("g (float[n] x, int64[1] k) => (int64[1] y) { size = Shape(x) y = Add(size, k) }")
+    partita.partition(model, [CPU], variant=["two:n=2", "three:n=3"], out=tmp_path / "bundle")
+    with partita.Executor.open(tmp_path / "bundle") as executor:
+        assert executor.run({"x": floats(3), "k": [0]})["y"] == [3]
+        with pytest.raises(partita.PartitaError, match='Missing input: "x"'):
+            executor.run({"k": [0]})
 
 
 def test_a_static_decoder_generates_through_a_prompt_variant_and_a_token_variant(decoding):
