@@ -1,6 +1,7 @@
 """Steps that hand their state on, wherever the engine keeps it."""
 
 import math
+import re
 import threading
 from collections.abc import Callable, Mapping
 from typing import Any, Self, TypeVar
@@ -123,6 +124,10 @@ def starting_state(plan: Plan, given: Mapping[str, Any], feed: Mapping[str, Any]
     ]
     opened = [(label, size) for label, size in axes if not isinstance(label, int)]
     named = {label: size for label, size in reversed(opened) if label}
+    # A feed has its batch first, unless the names say otherwise.
+    batches = [size for label, size in opened if "batch" in str(label).lower()] or [
+        size for label, size in opened if not re.search("seq|len|time", str(label).lower())
+    ]
 
     def zeros(state: PlannedState) -> Any:
         spec = specs[state.input]
@@ -133,9 +138,9 @@ def starting_state(plan: Plan, given: Mapping[str, Any], feed: Mapping[str, Any]
             for axis, size in enumerate(spec.shape or ())
         ]
         others = [size for axis, size in enumerate(spec.shape or ()) if axis not in state.growing_axes]
-        # A state's only open axis is its batch, whatever it is called, and a feed has that first.
-        if sum(not isinstance(size, int) for size in others) == 1 and opened:
-            sizes = [opened[0][1] if size is None else size for size in sizes]
+        # A state's only open axis is its batch, whatever it is called.
+        if sum(not isinstance(size, int) for size in others) == 1 and batches:
+            sizes = [batches[0] if size is None else size for size in sizes]
         if spec.shape is None or spec.dtype is None or None in sizes:
             shape = "an unknown rank" if spec.shape is None else f"the shape {shape_text(spec.shape)}"
             raise _wrong(

@@ -101,6 +101,17 @@ def test_a_state_whose_old_value_is_the_next_of_another(tmp_path):
         assert [sequence.run({"x": [x, 0]})["y"][0] for x in (1, 10, 100, 1000)] == [1, 9, 89, 890]
 
 
+@pytest.mark.parametrize(("size", "assume"), [("?", {}), ("rows", {}), ("h_batch", {"batch": 8})])
+def test_a_batch_of_another_name_starts_with_the_feeds_size(tmp_path, size, assume):
+    model = model_from(
+        f"""g (float[steps, batch, 4] x, float[{size}, 4] h) => (float[batch, 4] y, float[?, 4] h_out)
+        {{ sum = ReduceSum<keepdims=0>(x, first) h_out = Add(sum, h) y = Identity(h_out) }}""",
+        first=np.array([0]),
+    )
+    with Executor.open(bundle_of(tmp_path, model, [CPU], state="auto", assume=assume)) as executor:
+        assert executor.sequence().run({"x": np.ones((3, 1, 4), np.float32)})["y"].tolist() == [[3] * 4]
+
+
 def test_state_is_kept_through_rewrites(tmp_path):
     devices = [{"name": "npu", "ops": "*", "except_ops": ["Sub"], "gflops": 1000}, {**CPU, "gflops": 0.001}]
     bundle = bundle_of(tmp_path, recurrent(), devices, state=["auto", "bias"], rewrite=True)

@@ -74,10 +74,14 @@ def growing_axes(graph: Graph, pairs: Sequence[StatePair]) -> dict[str, list[int
     fed = {size for name in graph.inputs if name not in state for size in graph.tensors[name].shape or ()}
 
     def grows(old: Tensor, new: Tensor, axis: int, size: str | None) -> bool:
-        if old.assumed_shape and new.assumed_shape and new.assumed_shape[axis] > old.assumed_shape[axis]:
+        # An empty batch would broadcast, and give empty outputs with no error.
+        if size and re.fullmatch(r"(?!.*(seq|len|time)).*batch.*", size.lower()):
+            return False
+        before, after = (each.assumed_shape[axis] if each.assumed_shape else None for each in (old, new))
+        if before is not None and after is not None and after > before:
             return True
         # Inference may know nothing of the operator that appends, and then only the names tell.
-        renamed = new.shape is None or new.shape[axis] != size
+        renamed = (new.shape is None or new.shape[axis] != size) and not before == after == 1
         return size is not None and ("past" in size or (renamed and size not in fed))
 
     return {
