@@ -170,6 +170,15 @@ def test_a_merged_decoder_is_told_to_choose_a_branch_and_needs_no_unread_input(t
     assert partita.verify(bundle, model, feed).ok
 
 
+def test_a_cross_attention_cache_is_not_renewed_by_an_empty_output():
+    model = model_from("""g (float[2] x, float[n] past_encoder) => (float[m] y, float[k] present_encoder) {
+        y = Concat<axis=0>(past_encoder, x) present_encoder = Constant<value=float[0] {}>()
+    }""")
+    with pytest.raises(PartitaError, match="always empty"):
+        partita.partition(model, [CPU], state="present*=past*")
+    assert [each.output for each in partita.partition(model, [CPU], state="auto").state] == [None]
+
+
 @pytest.mark.slow
 def test_state_stays_in_a_gpus_memory(tmp_path):
     require("webgpu")

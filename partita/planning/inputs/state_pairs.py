@@ -141,6 +141,11 @@ def _fault(graph: Graph, pair: StatePair) -> str | None:
         return "only a tensor can, and no sequence, optional or map."
     if old.dtype and new.dtype and old.dtype != new.dtype:
         return printable(f"the output is {new.dtype}, and the input {old.dtype}.")
+    if new.constant and 0 in (new.shape or ()) and any(pair.input in node.inputs for node in graph.nodes):
+        return (
+            "the output is always empty, as a merged decoder's cross-attention cache is, so the state would be lost "
+            "after one step. Name the input alone, so that it stays, or use --state auto."
+        )
     if old.shape is None or new.shape is None:
         return None
     if len(old.shape) != len(new.shape):
