@@ -38,7 +38,9 @@ MODEL = """g (float[N, 8] x, int64 i) => (float[N, 8] y, string[8] row, seq(floa
 
 
 def stages():
-    return [child for child in psutil.Process().children(recursive=True) if child.name().startswith("ray::Stage")]
+    # This skips a process that ends while it is being looked at.
+    named = {each for each in psutil.process_iter(["name"]) if each.info["name"].startswith("ray::Stage")}
+    return [child for child in psutil.Process().children(recursive=True) if child in named]
 
 
 def feeds(count):

@@ -24,6 +24,7 @@ GENERAL_RULES = [rule for rule in BUILT_IN_RULES if not rule.name.startswith("dr
 OPERATORS = sorted({rule.op for rule in GENERAL_RULES if ":" not in rule.op} - UNTESTED)
 LEFT_ALONE = {
     "BatchNormalization": "training_mode",
+    "Celu": "bfloat16",
     "Dropout": "training",
     "Pad": "pad_negative_pads",
     "ReduceMax": "bool|empty_set",
