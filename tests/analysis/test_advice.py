@@ -90,6 +90,7 @@ def test_operators_that_pay_only_together_are_one_suggestion(tmp_path, strategy)
     assert_kept(tmp_path, advice, only, graph, devices, *flags)
 
 
+@pytest.mark.slow
 def test_a_search_is_screened_unless_asked_for(tmp_path):
     graph = chain(*["a"] * 200, *["b"] * 200, cost_ms=FASTER)
     devices, flags = [npu("a"), CPU], ("--partitioner", "cost-based")

@@ -53,6 +53,7 @@ def test_moves_come_with_their_cost_and_reason(tmp_path):
     assert "From npu to cpu: 1 node (b), +3 ms in nodes\n  n1  b  +3 ms  unsupported: not in its ops\n" in text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(15))
 def test_shuffled_names_are_seen_through(tmp_path, seed):
     graph = random_graph(seed, 40)
@@ -62,6 +63,7 @@ def test_shuffled_names_are_seen_through(tmp_path, seed):
     assert all(old_name[move["after"]["name"]] == move["before"]["name"] for move in found["moved"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_inserted_and_removed_nodes_among_repeated_layers(tmp_path, seed):
     other, old_name = renamed(attention_layers(40, inserted=(0, 7, 8, 30), dropped=(19, 39)), seed)
@@ -78,6 +80,7 @@ def test_a_renumbered_chain_has_one_new_node_and_no_moves(tmp_path):
     assert found["renamed"] == 15
 
 
+@pytest.mark.slow
 def test_names_decide_where_structure_cannot(tmp_path):
     longer = chain("a", "a", "a")
     longer["nodes"] += [node("new", "a", "n0")]

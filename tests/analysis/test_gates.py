@@ -64,10 +64,12 @@ def test_a_gate_that_could_never_fail_is_bad_input(tmp_path, flags, cause):
     assert cause in refused(tmp_path, chain("a"), DEVICES, *flags)
 
 
+@pytest.mark.slow
 def test_renaming_every_node_passes_the_baseline(tmp_path, baseline):
     assert verdict(tmp_path, renamed(chain(*BLOCKS)), *baseline) == {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("op", ["erf", "new"])
 @pytest.mark.parametrize("position", [0, 3, 4, 9, 12, 17, 24])
 def test_one_inserted_operator_is_the_only_one_blamed(tmp_path, baseline, op, position):

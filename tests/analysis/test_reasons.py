@@ -28,6 +28,7 @@ def grouped_chain():
     return graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("graph", "device", "flags", "name", "cause", "words"),
     [
@@ -85,6 +86,7 @@ def test_the_cost_is_that_of_the_plan_with_the_node_pinned_there(tmp_path, monke
     assert any("estimated" in note for note in explanation["notes"]) == estimated
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(12))
 def test_every_node_has_one_reason_for_each_other_device(tmp_path, seed):
     devices = [

@@ -9,6 +9,7 @@ from tests.support.command import partition
 from tests.support.json_graphs import CPU, npu, random_graph
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(10))
 def test_local_changes_add_up_to_the_simulators(tmp_path, seed):
     link = {"gb_per_s": 1e-5, "latency_ms": 0.1}

@@ -123,6 +123,7 @@ def test_a_failed_gate_or_check_is_a_result(model, bundle, tmp_path):
     assert (result.ok, result.culprit.subgraph, result.made_up_inputs) == (False, 1, False)
 
 
+@pytest.mark.slow
 def test_every_other_job_gives_a_result_and_prints_nothing(model, bundle, tmp_path, capfd):
     outputs = partita.run(bundle, {"x": X}, out=tmp_path / "y.npz", trace=tmp_path / "trace.json")
     np.testing.assert_allclose(outputs["y"], 2 * np.maximum(X @ W, 0) @ W, atol=1e-5)
@@ -184,6 +185,7 @@ def test_external_data_that_is_not_loaded_is_named(model, tmp_path):
         partita.partition(onnx.load(tmp_path / "m.onnx", load_external_data=False), DEVICES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "cause"),
     [

@@ -68,6 +68,7 @@ def test_every_option_and_gate_is_a_keyword():
     assert {*Options.model_fields, *Gates.model_fields} - PartitionKeywords.__annotations__.keys() == {"partitioner"}
 
 
+@pytest.mark.slow
 def test_a_json_graph_is_planned_without_onnx():
     script = (
         "import sys; from partita import ModelPartitioner, Problem, partition\n"

@@ -57,6 +57,7 @@ def test_a_bundle_opens_in_each_of_its_forms(bundle, form):
         assert_same(executor.run(FEED), run_whole(layers(), FEED))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "said"),
     [

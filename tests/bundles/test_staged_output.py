@@ -92,6 +92,7 @@ with staged_bundle(pathlib.Path(sys.argv[1])) as folder:
 """
 
 
+@pytest.mark.slow
 def test_a_bind_mount_is_filled_in_place(tmp_path, versions):
     volume, point, source = tmp_path / "volume", tmp_path / "point", tmp_path / "source"
     write(volume, versions[0])
@@ -105,6 +106,7 @@ def test_a_bind_mount_is_filled_in_place(tmp_path, versions):
     assert (status, contents(volume)) == (0, versions[1])
 
 
+@pytest.mark.slow
 def test_a_killed_run_leaves_the_bundle_whole_and_the_next_clears_up(tmp_path, versions):
     write(tmp_path / "out", versions[0])
     write(tmp_path / "source", versions[1])

@@ -136,6 +136,7 @@ def test_another_process_writes_the_same_bytes(tmp_path):
     assert (tmp_path / "1.zip").read_bytes() == (tmp_path / "2.zip").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_does_not_hide_a_failed_gate(tmp_path):
     reader, writer = os.pipe()
     os.close(reader)
@@ -145,6 +146,7 @@ def test_a_closed_pipe_does_not_hide_a_failed_gate(tmp_path):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_json_output_is_utf_8_in_any_locale(tmp_path):
     devices = write_json(tmp_path / "devices.json", [{"name": "处理器é", "ops": "*"}])
     words = ["partition", GRAPH, "--devices", devices, "--out", tmp_path / "out", "--json"]

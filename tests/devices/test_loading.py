@@ -164,6 +164,7 @@ def test_yaml_reads_back_what_pyyaml_writes(value):
     assert parse_yaml(yaml.safe_dump(value), "devices") == value
 
 
+@pytest.mark.slow
 @settings(max_examples=100)
 @given(st.sampled_from(sorted(Device.model_fields)), PLAIN)
 def test_any_value_in_any_field_loads_or_is_an_input_error(field, value):
@@ -174,6 +175,7 @@ def test_any_value_in_any_field_loads_or_is_an_input_error(field, value):
     assert devices_from(json.loads(devices.model_dump_json())) == devices
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRESET_NAMES)
 def test_a_preset_is_the_same_through_every_door(name):
     devices = load_devices(name)
@@ -189,6 +191,7 @@ def test_the_slips_in_onnxruntimes_lists_are_corrected():
     assert "ReduceSum" in preset_ops("coreml-neuralnetwork")
 
 
+@pytest.mark.slow
 def test_presets_load_without_importing_onnxruntime():
     script = "import sys, partita.devices.devices_file as d; d.load_devices('nnapi')\n"
     script += "print({'onnx', 'onnxruntime'} & {*sys.modules})"

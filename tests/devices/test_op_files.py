@@ -278,6 +278,7 @@ def test_a_file_that_cannot_be_read(text, words):
         read(text)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(st.lists(st.sampled_from([*'|,;\t\n\n"#()/<>`-: ', "Operator", "Abs", "N", "not supported", "---"])))
 def test_any_text_loads_or_is_an_input_error(parts):
@@ -287,6 +288,7 @@ def test_any_text_loads_or_is_an_input_error(parts):
         assert error.code == "bad-devices"  # noqa: PT017
 
 
+@pytest.mark.slow
 def test_a_refused_row_fails_the_gate_and_the_plan_counts_ignored_notes(tmp_path):
     model = saved(model_from("g (float[2, 2] x) => (float y) { a = Abs(x) y = Det(a) }"), tmp_path)
     (tmp_path / "ops.csv").write_text("Acme operators;;\n\nOp;Supported;Note\nAbs;Y;even sizes\nDet;N;\nErf;?;\n")

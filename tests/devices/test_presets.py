@@ -25,6 +25,7 @@ def is_offloaded(folder, model, devices):
     return all(each["device"] != "cpu" for each in partition(model, devices, folder / "bundle")["subgraphs"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", PRESET_NAMES)
 def test_a_preset_says_where_it_is_from_and_what_it_leaves_out(name):
     preset, comments = read_preset(name), preset_file(name).replace("\n#  ", "")
@@ -48,6 +49,7 @@ def test_presets_name_only_operators_and_attributes_that_exist():
                 assert needed <= attributes[entry.op], (name, entry)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("preset", "body", "taken", "refused"),
     [

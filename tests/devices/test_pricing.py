@@ -115,6 +115,7 @@ TABLES = st.builds(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(TABLES, min_size=1, max_size=4))
 def test_a_merged_table_prices_as_its_parts_do(tables):

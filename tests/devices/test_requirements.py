@@ -35,6 +35,7 @@ def explained(folder):
     return " ".join(partita("explain", folder / "bundle").out.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("grant", [{"ops": "*"}, {"ops": ["Relu", "Abs", "Neg"]}, {"preset": "nnapi"}])
 def test_require_narrows_whatever_grants_support(tmp_path, grant):
     require = [{"op": "*", "max_rank": 5}, {"op": "Abs", "max_dim": 16384}, {"op": "Relu", "max_dim": 20000}]
@@ -61,6 +62,7 @@ def test_an_open_dimension_meets_only_max_fixed_dim(tmp_path):
     assert offloaded(tmp_path, model, ops=[{"op": "Relu", "max_fixed_dim": 8}]) == ["Relu"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("met", "unmet", "reason"),
     [

@@ -33,6 +33,7 @@ def test_the_published_schema_is_current(name):
     assert json.loads(path_of(name).read_text()) == schema_of(name), __doc__
 
 
+@pytest.mark.slow
 def test_the_devices_schema_takes_good_files_and_refuses_bad_ones():
     validator = jsonschema.Draft202012Validator(schema_of("devices"))
     for name in PRESET_NAMES:

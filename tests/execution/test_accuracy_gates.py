@@ -32,6 +32,7 @@ def test_the_measures_are_the_textbooks(tmp_path):
     assert found.top_k == sum(shared) / 40 < 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("gate", "loose", "tight"),
     [("max_error", 2, 0.1), ("min_cosine", 0.9, 0.999), ("min_sqnr_db", 10, 20), ("min_top_k", 0.3, 1)],

@@ -74,6 +74,7 @@ def count_to(n):
     return {"x": np.float32(0), "n": np.array(n)}
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.data())
 def test_random_graphs_on_random_devices(tmp_path_factory, data):

@@ -35,6 +35,7 @@ def decoding(tmp_path_factory):
     return model, folder / "bundle"
 
 
+@pytest.mark.slow
 def test_a_stream_may_mix_the_variants(encoding, tmp_path):
     model, bundle = encoding
     feeds = [{"x": floats(length, 128)} for length in (*LENGTHS[::-1], *LENGTHS)]
@@ -46,6 +47,7 @@ def test_a_stream_may_mix_the_variants(encoding, tmp_path):
     assert_same(dict(partita.run(bundle, feeds[0])), run_whole(model, feeds[0]))
 
 
+@pytest.mark.slow
 def test_other_shapes_get_the_list_of_variants(encoding):
     with partita.Executor.open(encoding[1]) as executor:
         with pytest.raises(partita.PartitaError, match=r'No variant takes "x" \[3, 128\]') as caught:

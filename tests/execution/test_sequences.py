@@ -122,6 +122,7 @@ def test_state_is_kept_through_rewrites(tmp_path):
         check(executor.sequence({"bias": BIAS}), recurrent_steps(3))
 
 
+@pytest.mark.slow
 def test_up_to_limits_the_cache_and_verify_still_runs_steps(tmp_path):
     model = saved(decoder(), tmp_path)
     bundle = bundle_of(tmp_path, model, stages(model, max_subgraphs=None), state="auto", up_to={"past_key_values": 24})

@@ -25,6 +25,7 @@ def verified(bundle):
     return partita("verify", bundle, "--model", bundle.parent / "model.onnx", "--json").json()["passed"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [("bfloat16", "bfloat16"), ("float8e4m3fn", "float8_e4m3fn"), ("float8e5m2", "float8_e5m2"), ("int4", "int4")],
@@ -58,6 +59,7 @@ MIXED = """g (seq(float[3]) items, optional(float[3]) maybe, string[2] words, bo
 }"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("beside_bfloat16", [False, True])
 @pytest.mark.parametrize(("items", "maybe"), [([X, -X], X), ([], None)])
 def test_sequences_optionals_strings_and_scalars(tmp_path, items, maybe, beside_bfloat16):

@@ -36,6 +36,7 @@ def test_a_right_bundle_passes_and_the_terms_are_stated(tmp_path):
         assert said in outcome.out
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize("layer", [0, 1, 2])
 def test_an_altered_weight_is_traced_to_its_piece(tmp_path, layer, recorded):

@@ -58,6 +58,7 @@ def test_a_bundle_is_explained_as_it_was(sample, name):
     assert explanation["advice"]["plan_id"] == explanation["plan_id"]
 
 
+@pytest.mark.slow
 @each_release
 @each_bundle
 def test_a_bundle_is_diffed_and_reported(sample, name, tmp_path):

@@ -28,6 +28,7 @@ def test_the_published_schema_is_current(name):
     assert published(name) == schema_of(name), __doc__
 
 
+@pytest.mark.slow
 def test_the_examples_meet_them(tmp_path):
     assert partita("example", tmp_path).status == 0
     jsonschema.validate(json.loads((tmp_path / "bundle" / "plan.json").read_text()), published("plan"))

@@ -12,6 +12,7 @@ def saved(folder, data):
     return folder / "model"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
 def test_encoding_and_spacing_change_nothing(tmp_path, encoding):
     text = "\n " + json.dumps(GRAPH, indent=3, ensure_ascii=False) + "\n"

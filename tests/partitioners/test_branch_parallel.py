@@ -127,12 +127,14 @@ def test_never_worse_than_greedy(objective):
     assert gains >= 10
 
 
+@pytest.mark.slow
 def test_a_long_graph_needs_no_recursion():
     sketch = Sketch()
     sketch.add("join", sketch.chain("a", "x", 3000), sketch.chain("b", "x", 3000))
     assert planned(sketch, NPUS).predicted.latency_ms == 3001
 
 
+@pytest.mark.slow
 def test_importing_the_strategies_loads_no_compiler_or_solver():
     code = "import sys, partita.partitioners.cost_based; sys.exit('numba' in sys.modules or 'highspy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -78,6 +78,7 @@ def test_a_lone_relu_is_not_sent_across_a_slow_link():
     ]
 
 
+@pytest.mark.slow
 def test_an_instance_takes_several_stages_where_one_each_is_uneven():
     sketch, top = Sketch(), "x"
     for stage, ms in enumerate((1, 2, 1)):
@@ -138,6 +139,7 @@ def test_the_solver_proves_that_weights_cannot_be_packed():
     assert caught.value.code == "no-plan-exists"
 
 
+@pytest.mark.slow
 def test_a_shared_weight_counts_once_an_instance():
     sketch = Sketch()
     sketch.chain("a", "x", 20, ms=FAST, weights={"tied": 8 * MB}, weight_bytes=MB // 5)
@@ -145,6 +147,7 @@ def test_a_shared_weight_counts_once_an_instance():
     assert plan.predicted.latency_ms == 10 * 1 + 10 * 10
 
 
+@pytest.mark.slow
 def test_live_tensors_that_pile_up_are_kept_within_memory():
     sketch, top = Sketch(), "x"
     for index in range(24):
@@ -154,6 +157,7 @@ def test_live_tensors_that_pile_up_are_kept_within_memory():
     assert [each.nodes for each in plan.instances] == [16, 8, 0]
 
 
+@pytest.mark.slow
 def test_the_subgraphs_that_are_allowed_go_to_the_most_work():
     sketch, top = Sketch(), "x"
     for block, length in enumerate((2, 6, 3, 5, 1)):
@@ -238,6 +242,7 @@ def test_another_process_gives_the_same_bytes(tmp_path):
     assert (tmp_path / "there/plan.json").read_bytes() == (tmp_path / "here/plan.json").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_deadline_ends_a_long_search_with_a_valid_plan():
     problem = random_problem(1, 200, "latency", most_instances=5, effort=1000, deadline_s=0.3)
     assert solve(problem, CostBased()).timing.latency_ms <= solve(problem, BranchParallel()).timing.latency_ms

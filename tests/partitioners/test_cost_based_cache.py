@@ -32,6 +32,7 @@ def test_a_folder_that_others_can_write_is_not_used(folder_for_kernels, tmp_path
     assert folder_for_kernels() == ""
 
 
+@pytest.mark.slow
 def test_kernels_run_without_reference_counts():
     # The switch is private to numba. That a kernel can't allocate shows that it still works.
     with pytest.raises(Exception, match="NRT required but not enabled"):

@@ -43,6 +43,7 @@ def test_without_subgraphs_limits_move_nodes_to_later_candidates(tmp_path):
     assert layout(planned(tmp_path, GRAPH, DEVICES, *flags)) == [("npu:1", ["n0"]), ("cpu", ["n1", "n2"])]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("line", "mistake"),
     [
@@ -71,6 +72,7 @@ def test_a_broken_plug_in_is_named_with_its_mistake(tmp_path, line, mistake):
     assert mistake in message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("source", "name", "cause"),
     [

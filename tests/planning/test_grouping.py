@@ -48,6 +48,7 @@ def test_two_devices_get_the_fewest_accelerator_subgraphs(tmp_path, seed, size):
     assert planned(tmp_path, graph, [npu("a"), CPU])["instances"][0]["subgraphs"] == most_visits_on_a_path(graph)
 
 
+@pytest.mark.slow
 @settings(max_examples=30)
 @given(seed=st.integers(0, 10**6))
 def test_more_devices_get_a_plan_that_runs_and_has_no_needless_cut(tmp_path, seed):

@@ -171,6 +171,7 @@ def test_a_minimum_size_that_leaves_no_plan_is_the_remedy_named(tmp_path):
     assert "It fits with no minimum subgraph size." in message
 
 
+@pytest.mark.slow
 def test_remedies_for_a_big_graph_take_few_rounds_and_work(tmp_path, monkeypatch):
     rounds, group = [], repair.group
     monkeypatch.setattr(repair, "group", lambda *given: rounds.append(1) or group(*given))

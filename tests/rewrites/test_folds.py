@@ -35,6 +35,7 @@ def test_a_batch_normalization_folds_into_the_weights(call, x, w, b):
     assert folded(model, call.split("<")[0].split("(")[0], floats(*x)) == {"fold-batch-normalization"}
 
 
+@pytest.mark.slow
 @settings(max_examples=25)
 @given(
     own=st.sampled_from(

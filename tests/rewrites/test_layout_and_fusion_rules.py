@@ -25,6 +25,7 @@ def graph(nodes, rank=4, opset=19, sizes="2,4,5,6", **weights):
     return model_from(text, opset, domains=["com.microsoft"], **WEIGHTS, **weights)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nodes", "rank", "fused", "ops"),
     [

@@ -66,6 +66,7 @@ def planned(model, folder, masks, x=None):
     return plan
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ROW_WISE)
 def test_work_on_each_row_moves_to_the_npu(tmp_path, name):
     plan = planned(masked(ROW_WISE[name].format(a="a", b="b")), tmp_path, [[0, 1, 1, 0, 0, 1], [1] * 6])
@@ -73,6 +74,7 @@ def test_work_on_each_row_moves_to_the_npu(tmp_path, name):
     assert [subgraph.device for subgraph in plan.subgraphs] == ["npu"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MIXING)
 def test_work_that_mixes_rows_stays_without_a_trial_run(tmp_path, name):
     plan = planned(masked(MIXING[name]), tmp_path, [[0, 1, 1, 0, 0, 1]])

@@ -36,6 +36,7 @@ def in_integers(ops, *dtypes, **conditions):
 LAYER = "g = DequantizeLinear(gain, s)  r = LayerNormalization(d, g, shift)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nodes", "result", "devices"),
     [
@@ -57,6 +58,7 @@ def test_exactly(tmp_path, nodes, result, devices):
     assert [rewrite["max_error"] for rewrite in bundle.plan["rewrites"]] == [None]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("nodes", "devices", "opset", "feed", "steps"),
     [

@@ -96,6 +96,7 @@ def test_any_attributes_give_onnxruntimes_result(op, data):
         np.testing.assert_allclose(result.outputs[name], value, 1e-3, 1e-4, strict=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [1, 5, 32])
 def test_a_bidirectional_rnn_lands_whole_with_few_adds_and_each_weight_once(tmp_path, steps):
     values = {name: value for name, value in values_for("RNN", steps, 1, 64, 2, 48).items() if name in "xwrb"}

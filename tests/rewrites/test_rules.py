@@ -99,6 +99,7 @@ def test_a_node_that_is_too_large_to_check_says_so_whatever_its_batch():
     assert any("could not be run alone" in warning for warning in plan.warnings)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(
     ("call", "opset", "size"),

@@ -18,6 +18,8 @@ from tests.support.http_requests import DEVICES, chain, layers
 from tests.support.server import Server, eventually, shared_server
 from tests.support.worker_tasks import install_plug_in
 
+pytestmark = pytest.mark.slow
+
 UPLOADS = 'partita_http_requests_total{method="POST",route="/v1/models",status="%d"}'
 
 
@@ -66,7 +68,6 @@ def test_https_to_a_plain_server_fails_without_waiting():
         server.json("GET", "healthz")
 
 
-@pytest.mark.slow
 def test_a_wrong_address_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(connection, "PATIENCE_S", 0.2)
     command = [
@@ -90,7 +91,6 @@ def test_a_wrong_address_is_named(tmp_path, monkeypatch):
     assert not (tmp_path / "out").exists()
 
 
-@pytest.mark.slow
 def test_it_sends_the_token_and_waits_out_a_restart_and_a_killed_worker(tmp_path, monkeypatch):
     hold, runs = tmp_path / "hold", tmp_path / "hold.runs"
     hold.touch()

@@ -84,6 +84,7 @@ def test_the_pictures_agree_with_the_plan(tmp_path, seed):
         assert abs(x - other_x) >= BOX_WIDTH or abs(y - other_y) >= BOX_HEIGHT
 
 
+@pytest.mark.slow
 @settings(max_examples=20, derandomize=True, deadline=None)
 @given(st.randoms(use_true_random=False))
 def test_a_crowded_graph_loses_only_edges_that_paths_imply(dice):

@@ -22,6 +22,7 @@ def report_of(bundle, *flags):
     return bundle.with_name("report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ms", "device", "expected"),
     [

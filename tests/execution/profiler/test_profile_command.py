@@ -93,6 +93,7 @@ def test_inputs_fix_the_shapes_and_scratch_files_go(profiled, tmp_path, monkeypa
     assert not list(scratch.iterdir())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("graph", "flags", "ops"),
     [

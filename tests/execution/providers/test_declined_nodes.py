@@ -27,6 +27,7 @@ def words_of(job, folder, strict):
     }[job]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("job", ["run", "verify", "bench", pytest.param("profile", marks=pytest.mark.slow)])
 def test_each_job_names_them(job, tmp_path):
     outcome = command(job, *words_of(job, tmp_path, strict=None), "--json")
@@ -54,6 +55,7 @@ def test_an_executor_lists_them_or_refuses(tmp_path):
     assert not partita.verify(tmp_path / "bundle", tmp_path / "model.onnx").ok
 
 
+@pytest.mark.slow
 def test_bench_times_the_whole_model_on_the_provider(tmp_path):
     words = words_of("bench", tmp_path, strict=None)
     latency = command("bench", *words, "--json").json()["latency"]

@@ -47,6 +47,7 @@ def test_instance_options_are_one_for_each(tmp_path):
     assert "instance_options lists 1" in refusal(tmp_path, layers(), devices=devices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("provider", "key", "value"),
     [

@@ -202,6 +202,7 @@ def test_a_random_tensor_is_made_once_on_each_run(tmp_path, nodes):
     assert "w" in result.tensors("internal")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "nodes",
     [

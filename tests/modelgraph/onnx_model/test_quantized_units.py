@@ -43,6 +43,7 @@ def quantized(folder, activations=QuantType.QInt8, **options):
     return folder / "q.onnx"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("activations", "dtype", "options"),
     [

@@ -52,14 +52,17 @@ def test_scales_are_no_data_and_reach_the_plan(tmp_path, node):
         ("com.microsoft.QGemm(q, s, z, q, s, z, i, t, u)", (0, 3)),
         ("com.microsoft.MatMulIntegerToFloat(q, q, s, s, z, z, f)", (0, 1)),
         ("com.microsoft.SkipLayerNormalization(f, f, f, f)", (0, 1, 2, 3)),
-        ("com.microsoft.EmbedLayerNormalization(i, i, f, f, f, f, f)", (2, 3, 4, 5, 6)),
+        ("com.microsoft.EmbedLayerNormalization(ids, ids, table, table, table, f, f)", (2, 3, 4, 5, 6)),
         ("SimplifiedLayerNormalization(f, f)", (0, 1)),
         ("And(b, b)", (0, 1)),
         ("Where(b, f, f)", (1, 2)),
     ],
 )
 def test_data_inputs(tmp_path, node, data):
-    text = f"g (uint8[2,2] q, int32[2] i, float[2] f, bool[2] b) => (y) {{ y = {node} }}"
+    inputs = "uint8[2,2] q, int32[2] i, float[2] f, bool[2] b, int32[1,2] ids, float[2,2] table"
+    # Without its second output, onnxruntime 1.27 aborts on loading it.
+    outputs = "y, mask_index" if "Embed" in node else "y"
+    text = f"g ({inputs}) => (y) {{ {outputs} = {node} }}"
     assert graph_of(tmp_path, text, **SCALES).nodes[0].data_operands == data
 
 
@@ -132,6 +135,7 @@ def test_a_cache_is_as_long_as_onnxruntime_makes_it(tmp_path, node, total, lengt
     assert not contradictions(graph, real)
 
 
+@pytest.mark.slow
 def test_coefficients_are_weights(tmp_path):
     model = model_from(
         "g (float[1,500] x) => (float[1,100] y) { y = ai.onnx.ml.LinearRegressor <targets = 100> (x) }",

@@ -107,6 +107,7 @@ def test_planning_reads_no_weight_of_a_model_over_2_gb(tmp_path):
     assert graph.nodes[0].accessed_bytes == 16 + 2 * 2 * 4096
 
 
+@pytest.mark.slow
 def test_embedded_weights_are_streamed(tmp_path):
     path = saved(
         model_from("g (float[1] x) => (float[?] y) { y = Add(x, w) }", w=np.ones(8 << 20, np.float32)), tmp_path

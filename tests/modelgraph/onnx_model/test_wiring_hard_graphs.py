@@ -189,6 +189,7 @@ def test_a_chain_of_100_000_nodes(tmp_path):
     assert [len(subgraph["nodes"]) for subgraph in plan["subgraphs"]] == [7, *[1, 24_999] * 3, 1, 24_992]
 
 
+@pytest.mark.slow
 def test_a_long_residual_chain_with_scattered_unsupported_nodes(tmp_path):
     blocks = (f"b{i} = {'Sin' if i % 97 == 0 else 'Tanh'}(t{i})  t{i + 1} = Sub(t{i}, b{i})" for i in range(1000))
     model = model_from(f"g (float[2] t0) => (float[2] t1000) {{ {' '.join(blocks)} }}")

@@ -189,6 +189,7 @@ def test_approximate_needs_rewrite(tmp_path):
     assert "--rewrite" in refusal(tmp_path, chain("Erf"), "--approximate")
 
 
+@pytest.mark.slow
 def test_the_server_rewrites_too():
     files = {
         "model": chain("Tanh", "Erf", "Tanh").SerializeToString(),

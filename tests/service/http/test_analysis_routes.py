@@ -7,6 +7,8 @@ from tests.support.http_requests import problem
 from tests.support.json_graphs import CPU, chain, npu
 from tests.support.server import Server, eventually, shared_server
 
+pytestmark = pytest.mark.slow
+
 GRAPH = chain("a", "b", "a", cost_ms={"npu": 0.25, "cpu": 1})
 TEXT = {"Accept": "text/plain"}
 
@@ -46,7 +48,6 @@ def test_a_comparison_takes_a_partition_request(http):
     problem(http.post("/v1/comparisons", json={**body, "partitioner": "mine.py:Mine"}), 400, "unknown-partitioner")
 
 
-@pytest.mark.slow
 def test_a_slow_explanation_holds_up_no_partition(tmp_path):
     with Server(tmp_path) as server, ThreadPoolExecutor(1) as pool:
         url, others = f"/v1/partitions/{stored(server.http, tmp_path, 'a')[0]}/explanation", server.workers()

@@ -14,6 +14,8 @@ from tests.support.command import partita
 from tests.support.http_requests import DEVICES, DEVICES_FILE, chain, graph_request, layers, post_model, problem
 from tests.support.server import Server, eventually
 
+pytestmark = pytest.mark.slow
+
 FORM = {"Content-Type": "multipart/form-data; boundary=b"}
 JSON = {"Content-Type": "application/json"}
 CURL_DATA = {"Content-Type": "application/x-www-form-urlencoded"}
@@ -81,7 +83,6 @@ BAD_REQUESTS = {
 }
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("case", BAD_REQUESTS)
 def test_a_bad_request_names_its_cause(http, case):
     request, status, code, words = BAD_REQUESTS[case]
@@ -111,7 +112,6 @@ def test_external_data_cannot_name_a_file_of_the_server(server, absolute):
     assert (reply.status_code, reply.json()["field"]) == (400, "model")
 
 
-@pytest.mark.slow
 def test_yaml_aliases_are_expanded_outside_the_server(server):
     ops, devices = (", ".join([alias] * 150) for alias in ("*op", "*device"))
     text = f"x-a: &op {{op: Conv}}\nx-b: &device {{name: npu, ops: [{ops}]}}\ndevices: [{devices}]"
@@ -189,7 +189,6 @@ def test_a_port_or_a_folder_in_use_is_named(server, tmp_path):
     assert "Another server" in partita("serve", "--port", 0, "--data-dir", server.data_dir).err
 
 
-@pytest.mark.slow
 def test_a_start_with_a_lower_cap_frees_the_disk(tmp_path):
     digests = [digit * 64 for digit in "012"]
     with closing(Store(tmp_path / "data", 10**6)) as store:
@@ -220,7 +219,6 @@ class TestAGuardedServer:
         ) as server:
             yield server
 
-    @pytest.mark.slow
     def test_every_route_but_health_and_pages_needs_the_token(self, guarded):
         with httpx.Client(base_url=guarded.url, trust_env=False) as anonymous:
             paths = anonymous.get("/openapi.json").json()["paths"]
@@ -254,7 +252,6 @@ class TestAGuardedServer:
         request = graph_request("wide", devices=[{"name": "cpu", "ops": "*", "count": 5}])
         problem(guarded.http.post("/v1/partitions", json=request), 400, "too-many-instances")
 
-    @pytest.mark.slow
     def test_the_store_keeps_to_its_cap(self, guarded):
         paths = [post_model(guarded.http, layers(f"evicted{n}", 100)).headers["location"] for n in range(3)]
         assert [guarded.http.get(path).status_code for path in paths] == [404, 200, 200]

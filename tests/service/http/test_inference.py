@@ -12,6 +12,8 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 from benchmarks import real_models
 from tests.support.http_requests import graph_request, layers, onnx_text, post_model
 
+pytestmark = pytest.mark.slow
+
 X = {"name": "x", "datatype": "FP32", "shape": [1, 8], "data": [0.5] * 8}
 RAW = {"Inference-Header-Content-Length": "0"}
 
@@ -33,7 +35,6 @@ def whole(model, feed):
     return onnxruntime.InferenceSession(model).run(None, feed)
 
 
-@pytest.mark.slow
 @pytest.mark.downloads
 def test_tritonclient_gets_minilms_embeddings(http, client):
     path, feed = real_models.download("minilm"), real_models.inputs_for("minilm")
@@ -182,7 +183,6 @@ def test_a_bad_inference_names_its_cause(http, case):
     assert words in reply.json()["error"]
 
 
-@pytest.mark.slow
 def test_decompression_stops_at_the_limit(http):
     url = f"/v2/models/{post_model(http, layers('infer')).json()['id']}/infer"
     reply = http.post(url, content=zlib.compress(bytes(2**20), wbits=31) * 10_000, headers={"Content-Encoding": "gzip"})

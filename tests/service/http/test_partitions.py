@@ -52,6 +52,7 @@ def test_every_way_to_send_a_json_graph_gives_the_commands_plan(http, tmp_path):
     problem(http.get(f"{replies[0].headers['location']}/subgraphs/0"), 404, "file-not-found")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("headers", [{}, ASYNC])
 def test_graphs_of_any_size_follow_each_other_unmixed(server, headers):
     for length, padding in ((9, 0), (2, 0), (5, 2**21), (1, 0)):
@@ -140,6 +141,7 @@ def test_paging_skips_and_repeats_nothing_while_plans_come_and_go(http):
     assert http.post("/v1/partitions", json=graph_request("page3")).status_code == 201
 
 
+@pytest.mark.slow
 def test_plain_text_is_the_commands_table(http, tmp_path):
     onnx.save(layers("table"), tmp_path / "m.onnx")
     printed = partita("partition", tmp_path / "m.onnx", "--devices", "nnapi", "--out", tmp_path / "out").out
@@ -178,6 +180,7 @@ def test_a_baseline_blames_only_the_inserted_operator(http):
     assert {node for gate in failure["gates"] for node in gate["nodes"]} == {"new_2"}
 
 
+@pytest.mark.slow
 def test_the_examples_presets_and_schemas_fit_together(http):
     def offers(kind):
         return {offer["name"]: http.get(offer["url"]) for offer in http.get(f"/v1/{kind}").json()}
@@ -192,6 +195,7 @@ def test_the_examples_presets_and_schemas_fit_together(http):
     assert 'Did you mean "nnapi"' in problem(http.get("/v1/presets/nnap"), 404, "not-found")["detail"]
 
 
+@pytest.mark.slow
 def test_every_option_is_in_the_description_and_the_docs_page_needs_no_other_host(http):
     schemas = http.get("/openapi.json").json()["components"]["schemas"]
     for form in ("PartitionJson", "PartitionForm"):

@@ -42,6 +42,7 @@ def test_a_bad_call_fails_alone(call, seconds, code, words):
     assert after != before
 
 
+@pytest.mark.slow
 def test_mapped_files_do_not_count_as_memory(tmp_path):
     with (tmp_path / "weights").open("wb") as file:
         file.truncate(2 * MEMORY)

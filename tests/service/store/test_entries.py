@@ -156,6 +156,7 @@ def test_migrations_keep_the_data_and_an_older_release_refuses_the_result(tmp_pa
         Store(tmp_path, 10**6)
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.lists(st.tuples(st.sampled_from(["put", "open", "delete", "release"]), st.integers(0, 5)), max_size=30))
 def test_the_index_the_folders_and_the_leases_always_agree(tmp_path_factory, steps):
