@@ -60,7 +60,6 @@ def test_scales_are_no_data_and_reach_the_plan(tmp_path, node):
 )
 def test_data_inputs(tmp_path, node, data):
     inputs = "uint8[2,2] q, int32[2] i, float[2] f, bool[2] b, int32[1,2] ids, float[2,2] table"
-    # Without its second output, onnxruntime 1.27 aborts on loading it.
     outputs = "y, mask_index" if "Embed" in node else "y"
     text = f"g ({inputs}) => (y) {{ {outputs} = {node} }}"
     assert graph_of(tmp_path, text, **SCALES).nodes[0].data_operands == data
