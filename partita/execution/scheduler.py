@@ -6,6 +6,9 @@ that are ready, the oldest request's. Each subgraph costs O(its edges + log requ
 Waking a thread takes about 0.1 ms, so this wakes few. There is a worker for each lane, but none is tied to one:
 a thread that ends a subgraph goes straight on to one that this made ready. And a caller that would only wait
 runs its own request's brief subgraphs itself. Long ones stay with the workers, so that Ctrl-C is heard at once.
+
+Cores differ in speed, by design or because others use them, and a pipeline whose stages kept their cores would go at
+the slowest one's pace. So a lane where requests queue up moves to a worker that has run out of work.
 """
 
 import copy
@@ -22,6 +25,9 @@ from partita.execution.tasks import BRIEF_SECONDS, Task
 from partita.runtime.device_values import on_host
 from partita.runtime.sessions import run_options
 from partita.runtime.values import for_python, for_session
+
+# Moving a lane costs it a wake-up, which is about 1% of this.
+_MOVABLE_SECONDS = 0.01
 
 
 class _Request:
@@ -187,9 +193,9 @@ class Scheduler:
                 del made
                 if self._closed:
                     return
-                task = self._take(task[1].lane if task else -1)
+                task = self._take(task[1].lane, self._gives_way(*task)) if task else self._take()
+                self._wake()
                 if task:
-                    self._wake()
                     continue
                 self._sleepers.append(alarm)
             alarm.acquire()
@@ -234,10 +240,24 @@ class Scheduler:
         if step.lane not in self._running:
             self._startable[step.lane] = None
 
-    def _take(self, last_lane: int) -> _Task | None:
-        """The next step to run. The lane that this worker just ran has its weights in this core's cache."""
-        while self._startable:
-            lane = last_lane if last_lane in self._startable else next(iter(self._startable))
+    def _gives_way(self, request: _Request, step: Task) -> bool:
+        """Whether the worker that ended this step should leave its lane to one that is idle."""
+        if step.last_seconds < _MOVABLE_SECONDS or not self._sleepers:
+            return False
+        waiting = self._ready[step.lane]
+        return bool(waiting) and waiting[0][1] is not request
+
+    def _next_lane(self, last_lane: int, gives_way: bool) -> int | None:
+        """The lane that a worker just ran has its weights in that core's cache."""
+        if last_lane in self._startable and not gives_way:
+            return last_lane
+        for lane in self._startable:
+            if lane != last_lane:
+                return lane
+        return None
+
+    def _take(self, last_lane: int = -1, gives_way: bool = False) -> _Task | None:
+        while (lane := self._next_lane(last_lane, gives_way)) is not None:
             request = self._ready[lane][0][1]
             if not request.error:
                 return self._start(lane)

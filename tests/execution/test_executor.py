@@ -7,6 +7,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import onnxruntime as ort
@@ -89,13 +90,15 @@ def test_random_graphs_on_random_devices(tmp_path_factory, data):
     )
     bundle = bundle_of(tmp_path_factory.mktemp("random"), model, dealt(["Add"], ["Sub"], ["Max"]))
     kind = data.draw(st.sampled_from(["simple", "parallel"]))
-    with Executor.open(bundle, executor=kind, in_flight=data.draw(st.integers(1, 4))) as executor:
+    movable = patch.object(scheduler, "_MOVABLE_SECONDS", data.draw(st.sampled_from([0, 60])))
+    with movable, Executor.open(bundle, executor=kind, in_flight=data.draw(st.integers(1, 4))) as executor:
         assert_same(list(executor.stream(FEEDS[:5])), [run_whole(model, feed) for feed in FEEDS[:5]])
         assert_same(executor.run(FEEDS[0]), run_whole(model, FEEDS[0]))
 
 
-@pytest.mark.parametrize("in_flight", [1, 3])
-def test_several_threads_share_an_executor(chain, wanted, in_flight):
+@pytest.mark.parametrize(("in_flight", "movable_seconds"), [(1, 60), (3, 60), (3, 0)])
+def test_several_threads_share_an_executor(chain, wanted, monkeypatch, in_flight, movable_seconds):
+    monkeypatch.setattr(scheduler, "_MOVABLE_SECONDS", movable_seconds)
     with Executor.open(chain, in_flight=in_flight) as executor, ThreadPoolExecutor(6) as pool:
         streams = [pool.submit(lambda: list(executor.stream(FEEDS * 4))) for _ in range(2)]
         assert_same(list(pool.map(executor.run, FEEDS * 8)), wanted * 8)
@@ -275,6 +278,27 @@ def test_two_callers_fill_a_pipeline(tmp_path, before_piece):
     with Executor.open(bundle) as executor, ThreadPoolExecutor(2) as pool:
         assert executor.in_flight == plan_of(bundle)["in_flight"] > 1
         assert_same(list(pool.map(executor.run, FEEDS[:2])), [run_whole(layers(), feed) for feed in FEEDS[:2]])
+
+
+@pytest.mark.parametrize(("movable_seconds", "moves"), [(0, 3), (60, 0)])
+def test_only_a_long_stage_where_requests_queue_moves_to_an_idle_worker(
+    tmp_path, monkeypatch, before_piece, movable_seconds, moves
+):
+    monkeypatch.setattr(scheduler, "_MOVABLE_SECONDS", movable_seconds)
+    model = model_from("g (float[1] x) => (float[1] y) { a = Neg(x) y = Exp(a) }")
+    feeds, began, threads = [{"x": floats(1, seed=seed)} for seed in range(4)], [], []
+
+    def lag(number, inputs):
+        if number == 0:
+            began.append(number)
+        else:
+            wait_for(lambda: len(began) == len(feeds) and executor._engine._sleepers)
+            threads.append(threading.get_ident())
+
+    before_piece(lag)
+    with Executor.open(bundle_of(tmp_path, model, dealt(["Neg"])), in_flight=len(feeds)) as executor:
+        assert_same(list(executor.stream(feeds)), [run_whole(model, feed) for feed in feeds])
+    assert sum(a != b for a, b in itertools.pairwise(threads)) == moves
 
 
 def test_an_executor_and_stream_dropped_on_a_worker_end_cleanly(chain, before_piece):
