@@ -38,6 +38,7 @@ class EditableModel:
         custom_ops: Sequence[str | os.PathLike[str]] = (),
         adjust: Callable[[Any], None] | None = None,
         alone: bool = False,
+        slow_fusions: Sequence[str] = (),
     ) -> Any:
         """As `open_session` does."""
 
@@ -46,7 +47,7 @@ class EditableModel:
             if adjust:
                 adjust(options)
 
-        return open_session(self.proto.SerializeToString(), runtime, custom_ops, adjusted, alone)
+        return open_session(self.proto.SerializeToString(), runtime, custom_ops, adjusted, alone, slow_fusions)
 
     def nodes(self) -> Iterator[onnx.NodeProto]:
         """With those in bodies and functions."""

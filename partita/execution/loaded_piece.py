@@ -54,13 +54,14 @@ class LoadedPiece:
         custom_ops: Sequence[str | os.PathLike[str]] = (),
         adjust: Callable[[Any], None] | None = None,
         wiring: Wiring | None = None,
+        slow_fusions: Sequence[str] = (),
     ) -> None:
         self.number = number
         self._title = piece_title(number, subgraph)
         try:
             if isinstance(model, Path) and not runtime.is_cpu:
                 check_contained(model, subgraph.data_files)
-            session = _opened(model, subgraph.data_files, runtime, custom_ops, adjust)
+            session = _opened(model, subgraph.data_files, runtime, custom_ops, adjust, slow_fusions=slow_fusions)
         except InputError as error:
             raise InputError(error.code, f"Can't load {self._title}. {error}", error.field) from None
         except Exception as error:
@@ -92,19 +93,19 @@ class LoadedPiece:
         return [made[position] for position in self._positions]
 
 
-def _opened(model: Path | bytes, data_files: Sequence[str], *settings: Any) -> Any:
+def _opened(model: Path | bytes, data_files: Sequence[str], *settings: Any, **named: Any) -> Any:
     """Straight from the file, unless onnxruntime would refuse its linked data or the node names in its bodies."""
     if isinstance(model, bytes):
-        return open_session(model, *settings)
+        return open_session(model, *settings, **named)
     if not any((model.parent / name).is_symlink() for name in data_files):
         try:
-            return open_session(model, *settings)
+            return open_session(model, *settings, **named)
         except Exception as error:
             if "two nodes with same node name" not in str(error):
                 raise
     from partita.execution.editable_model import EditableModel
 
-    return EditableModel(model).open(*settings)
+    return EditableModel(model).open(*settings, **named)
 
 
 def load_fault(error: Exception) -> str:

@@ -44,6 +44,7 @@ def _tasks(bundle: Bundle, first: int, options: EngineOptions, settings: Sequenc
             options.custom_ops,
             settings[number].adjust,
             wiring,
+            settings[number].slow_fusions,
         )
         for number, (each, wiring) in enumerate(zip(plan.subgraphs, wirings, strict=True), first)
     ]

@@ -1,4 +1,4 @@
-"""How a plan's pieces share the machine's cores and memory. onnxruntime gives each session a pool and an arena."""
+"""The session settings of each piece, which by default would have a thread pool, an arena and every fusion."""
 
 from collections import Counter
 from collections.abc import Mapping
@@ -25,6 +25,7 @@ class PieceSettings:
     spins: bool
     keeps_memory: bool
     has_large_buffers: bool
+    slow_fusions: tuple[str, ...]
 
     def adjust(self, options: Any) -> None:
         if not self.has_pool:
@@ -46,9 +47,10 @@ def piece_settings(plan: Plan, crowded: Mapping[int, set[int]] | None = None) ->
             number not in (crowded or {}).get(position, ()),
             each.device in keeping,
             each.device in large,
+            ("MatMulAddFusion",) if reshaped.intersection(each.output_names) else (),
         )
         for position, variant in enumerate(plan.by_variant().values())
-        for short in [_short_subgraphs(variant)]
+        for short, reshaped in [(_short_subgraphs(variant), _fixed_beyond_matrices(variant))]
         for number, each in enumerate(variant.subgraphs)
     ]
 
@@ -98,6 +100,19 @@ def _short_subgraphs(plan: Plan) -> set[int]:
             break
         short.add(number)
     return short
+
+
+def _fixed_beyond_matrices(plan: Plan) -> set[str]:
+    """The tensors whose shape is fixed and has more than two axes.
+
+    To make one with a Gemm, onnxruntime puts a Reshape on each side of it. Those keep other nodes from fusing with the
+    MatMul, and where the tensor leaves its piece, the second is a copy.
+    """
+    return {
+        tensor.name
+        for tensor in plan.tensors
+        if tensor.shape and len(tensor.shape) > 2 and all(isinstance(size, int) for size in tensor.shape)
+    }
 
 
 def _instances_that_keep_memory(plan: Plan) -> set[str]:

@@ -45,7 +45,7 @@ def usable_cores() -> int:
     return cores
 
 
-def session_options(runtime: Runtime, custom_ops: Sequence[str | os.PathLike[str]] = (), alone: bool = False) -> Any:
+def _session_options(runtime: Runtime, alone: bool, slow_fusions: Sequence[str]) -> Any:
     """The settings of a piece, which shares cores and memory with many others; or, if `alone`, onnxruntime's own."""
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
@@ -54,12 +54,12 @@ def session_options(runtime: Runtime, custom_ops: Sequence[str | os.PathLike[str
         options.graph_optimization_level = _LEVELS[runtime.fuser]
     elif runtime.is_cpu:
         # The shapes that a piece declares allow this fusion, whose CPU kernel is slower than the two that it replaces.
-        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
+        omitted = ["SkipLayerNormFusion", *slow_fusions]
+        options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(omitted))
     if not runtime.is_cpu:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if not alone:
         _share_the_machine(options)
-    add_custom_ops(options, custom_ops)
     return options
 
 
@@ -120,16 +120,19 @@ def open_session(
     custom_ops: Sequence[str | os.PathLike[str]] = (),
     adjust: Callable[[Any], None] | None = None,
     alone: bool = False,
+    slow_fusions: Sequence[str] = (),
 ) -> Any:
     """An `InferenceSession` on the runtime's provider. `adjust` may change the `SessionOptions`.
 
+    `slow_fusions` names optimizers that the default fuser omits on the CPU.
     The CPU gets the nodes that the provider declines, and `assignment_of` tells which.
     """
     provider_options = checked_options(runtime)
     source = model if isinstance(model, bytes) else path_text(model)
     with turn_of(runtime.provider), nullcontext() if runtime.is_cpu else printing_to_stderr():
         provider = find_provider(runtime.provider)
-        options = session_options(runtime, custom_ops, alone)
+        options = _session_options(runtime, alone, slow_fusions)
+        add_custom_ops(options, custom_ops)
         if adjust:
             adjust(options)
         providers = provider.add_to(options, provider_options)

@@ -1,4 +1,5 @@
 import numpy as np
+import onnx
 import pytest
 
 from partita import Executor, PartitaError
@@ -14,7 +15,12 @@ def sessions(monkeypatch):
     """Those that are opened, on two cores."""
     opened, open_session = [], loaded_piece.open_session
     monkeypatch.setattr(local_engine, "usable_cores", lambda: 2)
-    monkeypatch.setattr(loaded_piece, "open_session", lambda *given: opened.append(open_session(*given)) or opened[-1])
+
+    def recorded(*given, **named):
+        opened.append(open_session(*given, **named))
+        return opened[-1]
+
+    monkeypatch.setattr(loaded_piece, "open_session", recorded)
     return opened
 
 
@@ -74,6 +80,26 @@ def test_many_pieces_keep_their_buffers_only_if_those_are_known_to_be_small(tmp_
     model = model_from(f"g (float[{rows}, 800] t0) => (float[{rows}, 800] t4) {{ {layers} }}", **weights)
     with Executor.open(bundle_of(tmp_path, model, dealt(["MatMul"], max_memory_bytes=limit))):
         assert [session.get_session_options().enable_cpu_mem_arena for session in sessions] == keeps
+
+
+@pytest.mark.parametrize(
+    ("shape", "fuser", "kernels"),
+    [
+        ("1, 4, 8", None, ["MatMul", "Add"]),
+        ("1, 4, 8", "all", ["Reshape", "Gemm", "Reshape"]),
+        ("4, 8", None, ["Gemm"]),
+    ],
+)
+def test_by_default_a_matmul_becomes_a_gemm_only_if_that_copies_nothing(tmp_path, monkeypatch, shape, fuser, kernels):
+    def keep_graph(self, options):
+        options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+
+    monkeypatch.setattr(piece_settings.PieceSettings, "adjust", keep_graph)
+    text = f"g (float[{shape}] x) => (float[{shape}] y) {{ m = MatMul(x, w) y = Add(m, b) }}"
+    model = model_from(text, w=np.eye(8, dtype="f"), b=np.ones(8, "f"))
+    partition(saved(model, tmp_path), [{"name": "cpu", "ops": "*"}], tmp_path / "bundle")
+    with Executor.open(tmp_path / "bundle", fuser=fuser):
+        assert [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node] == kernels
 
 
 def spins(session):

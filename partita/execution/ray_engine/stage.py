@@ -167,6 +167,7 @@ def _loaded(shipment: Shipment) -> dict[int, LoadedPiece]:
                 libraries,
                 shipment.settings[number].adjust,
                 shipment.wirings[number],
+                shipment.settings[number].slow_fusions,
             )
             for number, subgraph in shipment.subgraphs.items()
         }

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +25,7 @@ from partita.execution.editable_model import EditableModel
 from partita.execution.engine import EngineOptions
 from partita.execution.loaded_piece import LoadedPiece, check_runnable, piece_title
 from partita.execution.local_engine import local_engine
+from partita.execution.piece_settings import PieceSettings, piece_settings
 from partita.execution.run_settings import check_compiled, planned_runtimes
 from partita.execution.variant_picker import VariantPicker
 from partita.execution.verification.criteria import Criteria, criteria_for
@@ -258,6 +259,8 @@ class _Walk:
     def _piece(self, number: int, runtime: Runtime) -> LoadedPiece:
         subgraph = self.bundle.plan.subgraphs[number]
         path = self.bundle.folder / str(subgraph.file)
+        source: Path | bytes = path
+        adjust = None
         if self.seeded:
             try:
                 check_contained(path, subgraph.data_files)
@@ -265,9 +268,13 @@ class _Walk:
             except InputError as error:
                 raise RunError("piece-load-failed", f"Can't load {piece_title(number, subgraph)}: {error}") from None
             if file.seed():
-                data = file.proto.SerializeToString()
-                return LoadedPiece(number, subgraph, data, runtime, self.options.custom_ops, file.point_to_data)
-        return LoadedPiece(number, subgraph, path, runtime, self.options.custom_ops)
+                source, adjust = file.proto.SerializeToString(), file.point_to_data
+        slow_fusions = self._settings[number].slow_fusions
+        return LoadedPiece(number, subgraph, source, runtime, self.options.custom_ops, adjust, None, slow_fusions)
+
+    @cached_property
+    def _settings(self) -> list[PieceSettings]:
+        return piece_settings(self.bundle.plan)
 
 
 def _find_culprit(
