@@ -1,6 +1,6 @@
 """Running a plan, against the whole model under its best settings and against a split made by hand.
 
-python -m benchmarks.execution [towers] [pipeline] [steadiness] [opening] [cut] [memory] [--seconds 10]
+python -m benchmarks.execution [towers] [pipeline] [opening] [cut] [memory] [--seconds 10]
 """
 
 import argparse
@@ -8,6 +8,7 @@ import contextlib
 import io
 import itertools
 import json
+import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
@@ -26,7 +27,7 @@ from partita.devices.devices_file import load_devices
 from partita.execution import piece_settings
 from partita.execution.editable_model import EditableModel
 from partita.execution.profiler.benchmark import Baseline, Reference, latency_baselines, streamed
-from partita.execution.profiler.stopwatch import MeasuredTime, one_by_one, timed
+from partita.execution.profiler.stopwatch import MeasuredTime, one_by_one, timed, turn_means
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session
 
@@ -35,8 +36,8 @@ TOWERS = [(64, 0.5), (96, 0.35), (128, 0.35), (96, 1.0)]
 TOKENS = 128
 PHONEMES = (16, 128)
 RUNS = 10
-# Filling and draining a pipeline takes one period a turn.
-IN_A_TURN = {"one device": 6, "plan": 40, "none to spare": 40, "two copies": 12}
+# Each turn is about as long, so as likely to meet a stall. Filling and draining a pipeline takes one period of it.
+IN_A_TURN = {"none to spare": 48, "plan": 48, "one device": 24, "two copies": 48}
 STREAMED_REQUESTS = 10_000
 
 
@@ -69,6 +70,11 @@ def show(title: str, times: dict[str, MeasuredTime], **ratios: tuple[str, str]) 
         print(f"  {label.replace('_', ' ')}: {times[over].median_ms / times[under].median_ms:.2f}", flush=True)
 
 
+def paired_ratio(over: list[float], under: list[float]) -> float:
+    """Round by round, which a change in the machine's speed moves less than it does a ratio of medians."""
+    return statistics.median(a / b for a, b in zip(over, under, strict=True))
+
+
 def towers(folder: Path, seconds: float) -> None:
     for side, width in TOWERS:
         model, feed = save_towers(folder / "towers.onnx", (0, 1), side, width), tower_inputs(side=side)
@@ -90,34 +96,23 @@ def towers(folder: Path, seconds: float) -> None:
 
 
 def pipeline(folder: Path, seconds: float) -> None:
-    bundle, feed = minilm_pipeline(folder), inputs_for("minilm", TOKENS)
-    plan = read_plan(bundle)
-    reference = Reference(EditableModel(download("minilm")), plan, feed)
-    with Executor.open(bundle) as executor, Executor.open(bundle, in_flight=plan.in_flight - 1) as tight:
-        jobs = {"one device": reference.job(Baseline(1)), "plan": streamed(executor, feed)}
-        jobs["none to spare"] = streamed(tight, feed)
-        # What two cores can give at best, with every weight on both devices.
-        jobs["two copies"] = reference.job(Baseline(1, callers=2))
-        times = timed(jobs, seconds, IN_A_TURN)
-    title = f"MiniLM at {TOKENS} tokens, streamed through {len(plan.subgraphs)} subgraphs, {plan.in_flight} in flight"
-    show(
-        title,
-        times,
-        throughput_over_one_device=("one device", "plan"),
-        with_none_to_spare=("one device", "none to spare"),
-        two_copies=("one device", "two copies"),
-    )
-
-
-def steadiness(folder: Path, seconds: float) -> None:
-    bundle, feed = minilm_pipeline(folder), inputs_for("minilm", TOKENS)
-    one_device = Reference(EditableModel(download("minilm")), read_plan(bundle), feed).job(Baseline(1))
-    print(f"That pipeline's throughput over one device's, in each of {RUNS} runs")
+    feed, model = inputs_for("minilm", TOKENS), EditableModel(download("minilm"))
+    runs: dict[str, list[float]] = {"plan": [], "none to spare": [], "two copies": []}
     for _ in range(RUNS):
-        with Executor.open(bundle) as executor:
-            times = timed({"one device": one_device, "plan": streamed(executor, feed)}, seconds / RUNS, IN_A_TURN)
-        print(f"  {times['one device'].median_ms / times['plan'].median_ms:.2f}", end="", flush=True)
-    print()
+        bundle = minilm_pipeline(folder)
+        plan = read_plan(bundle)
+        reference = Reference(model, plan, feed)
+        with Executor.open(bundle) as executor, Executor.open(bundle, in_flight=plan.in_flight - 1) as tight:
+            jobs = {"none to spare": streamed(tight, feed), "plan": streamed(executor, feed)}
+            jobs["one device"] = reference.job(Baseline(1))
+            # What two cores can give at best, with every weight on both devices.
+            jobs["two copies"] = reference.job(Baseline(1, callers=2))
+            rounds = turn_means(jobs, IN_A_TURN, seconds)
+        for name, ratios in runs.items():
+            ratios.append(paired_ratio(rounds["one device"], rounds[name]))
+    print(f"MiniLM at {TOKENS} tokens, profiled, planned and streamed {RUNS} times: throughput over one device's")
+    for name, ratios in runs.items():
+        print(f"  {name:<14}", *(f"{each:.2f}" for each in ratios), f" median {statistics.median(ratios):.2f}")
 
 
 def opening(folder: Path, seconds: float) -> None:
@@ -153,11 +148,14 @@ def cut(folder: Path, seconds: float) -> None:
     plan = read_plan(bundle)
     reference = Reference(EditableModel(model), plan, feed)
     with Executor.open(bundle) as executor, Executor.open(fixed) as other:
-        jobs = {"plan": one_by_one(lambda: executor.run(feed)), "fixed shape": one_by_one(lambda: other.run(feed))}
-        baseline, times = reference.contest(jobs, latency_baselines(), seconds, fewest_in_a_turn=4)
-    pieces = f"{len(plan.subgraphs)} pieces, or {len(read_plan(fixed).subgraphs)} with --dim"
-    title = f"MiniLM at {TOKENS} tokens in {pieces}; the whole model on {baseline}"
-    show(title, times, time_over_whole=("plan", "whole model"), with_fixed_shape=("fixed shape", "whole model"))
+        baseline, _ = reference.contest({}, latency_baselines(), seconds / 4)
+        jobs = {"plan": one_by_one(lambda: executor.run(feed)), "whole model": reference.job(baseline)}
+        jobs["with --dim"] = one_by_one(lambda: other.run(feed))
+        rounds = turn_means(jobs, dict.fromkeys(jobs, 4), seconds)
+    print(f"MiniLM at {TOKENS} tokens: time over that of the whole model on {baseline}")
+    for name, each in (("plan", bundle), ("with --dim", fixed)):
+        ratio = paired_ratio(rounds[name], rounds["whole model"])
+        print(f"  {name:<14}{ratio:.3f} in {len(read_plan(each).subgraphs)} pieces", flush=True)
 
 
 def memory(folder: Path, seconds: float) -> None:
@@ -172,7 +170,7 @@ def memory(folder: Path, seconds: float) -> None:
 
 
 def main() -> None:
-    cases = {case.__name__: case for case in (towers, pipeline, steadiness, opening, cut, memory)}
+    cases = {case.__name__: case for case in (towers, pipeline, opening, cut, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"any of {', '.join(cases)} (default: all)")
     parser.add_argument("--seconds", type=float, default=10, help="for each comparison")

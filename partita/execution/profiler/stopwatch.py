@@ -27,22 +27,24 @@ class MeasuredTime:
     requests: int
 
 
-def timed(
-    jobs: Mapping[str, Job], seconds: float, fewest_in_a_turn: int | Mapping[str, int] = 1
-) -> dict[str, MeasuredTime]:
-    """Takes about `seconds`, or as long as five turns of each job need. The fewest requests may be given by job."""
+def timed(jobs: Mapping[str, Job], seconds: float, fewest_in_a_turn: int = 1) -> dict[str, MeasuredTime]:
+    """Takes about `seconds`, or as long as five turns of each job need."""
     counts = {}
     for name, job in jobs.items():
         job(1)
         turn = min(_TURN_SECONDS, seconds / len(jobs) / _FEWEST_ROUNDS)
-        fewest = fewest_in_a_turn if isinstance(fewest_in_a_turn, int) else fewest_in_a_turn[name]
-        counts[name] = max(fewest, min(_MOST_IN_A_TURN, round(turn / _seconds_each(job, 1))))
-    turns = [partial(_mean_ms, job, counts[name]) for name, job in jobs.items()]
+        counts[name] = max(fewest_in_a_turn, min(_MOST_IN_A_TURN, round(turn / _seconds_each(job, 1))))
     timings = {}
-    for name, times in zip(jobs, _rounds(turns, seconds, _FEWEST_ROUNDS), strict=True):
+    for name, times in turn_means(jobs, counts, seconds).items():
         low, median, high = statistics.quantiles(times, n=4, method="inclusive")
         timings[name] = MeasuredTime(median, low, high, len(times) * counts[name])
     return timings
+
+
+def turn_means(jobs: Mapping[str, Job], counts: Mapping[str, int], seconds: float) -> dict[str, list[float]]:
+    """Each job's milliseconds a request in each round, in which it serves its count of them."""
+    turns = [partial(_mean_ms, job, counts[name]) for name, job in jobs.items()]
+    return dict(zip(jobs, _rounds(turns, seconds, _FEWEST_ROUNDS), strict=True))
 
 
 def timed_in_turns(requests: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
