@@ -135,8 +135,8 @@ def _shared_cores(problem: Problem, layout: Layout) -> Iterator[str]:
         names = dict.fromkeys(each.device.name for at, _ in layout if (each := problem.instances[at]).core_share)
         yield (
             f"The instances of {listed(list(names))} run at once on too few cores, which makes the plan "
-            f"{shared / apart - 1:.0%} slower. Lower their runtime.threads and profile again or, if each instance "
-            "will have a machine of its own, set core_share: 0."
+            f"{shared / apart - 1:.0%} slower. Lower their runtime.threads, or stop other work, and profile "
+            "again. If each instance will have a machine of its own, set core_share: 0."
         )
 
 

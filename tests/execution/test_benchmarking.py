@@ -1,3 +1,6 @@
+import itertools
+import threading
+
 import pytest
 
 from partita.execution.profiler import stopwatch
@@ -33,3 +36,20 @@ def test_jobs_take_turns_and_a_stall_does_not_move_the_median(monkeypatch):
     times = stopwatch.timed({"a": job("a", 0.002), "b": job("b", 0.005)}, 1)
     assert [times[name].median_ms for name in "ab"] == pytest.approx([2, 5])
     assert turns[4:10] == ["a", "b"] * 3
+
+
+def test_the_slowdown_is_that_of_the_slowest_of_requests_that_run_at_once(monkeypatch):
+    clock, meeting, calls = threading.local(), threading.Barrier(2, timeout=30), itertools.count()
+
+    def first():
+        # It takes turns: beside the other, and alone.
+        is_alone = next(calls) % 2
+        clock.now += 2 if is_alone else 2.5
+        return is_alone or meeting.wait()
+
+    def second():
+        meeting.wait()
+        clock.now += 3
+
+    monkeypatch.setattr(stopwatch.time, "perf_counter", lambda: vars(clock).setdefault("now", 0))
+    assert stopwatch.slowdown_at_once([first, second], 1) == 1.5

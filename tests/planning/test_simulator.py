@@ -58,6 +58,13 @@ def test_subgraphs_slow_down_while_they_ask_for_more_cores_than_there_are(tmp_pa
     assert any("too few cores" in warning for warning in plan["warnings"]) == (sum(shares) > 1)
 
 
+@pytest.mark.parametrize(("first_ms", "second_ms", "period"), [(5, 5, 7.5), (6, 4, 8), (2, 8, 9)])
+def test_a_pipeline_on_shared_cores_is_still_best_when_balanced(tmp_path, first_ms, second_ms, period):
+    graph = graph_of(node("p", "a", "x", cost_ms={"a": first_ms}), node("q", "b", "p", cost_ms={"b": second_ms}))
+    devices = [{"name": op, "ops": [op], "core_share": 0.75} for op in "ab"]
+    assert planned(tmp_path, graph, devices, "--objective", "throughput")["predicted"]["period_ms"] == period
+
+
 def test_cost_based_makes_no_cut_for_an_overlap_that_the_cores_forbid(tmp_path):
     graph = graph_of(node("p", "a", "x"), node("q", "a", "x"))
     devices = [[{**CPU, "count": 2, "launch_ms": 0.1, "core_share": share}] for share in (0.5, 1)]

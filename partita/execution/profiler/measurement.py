@@ -17,6 +17,7 @@ from partita.execution.declined_nodes import Declined, check_strict
 from partita.execution.profiler import trial_bundles
 from partita.execution.profiler.acceptance import acceptance_of
 from partita.execution.profiler.attribution import attribute
+from partita.execution.profiler.core_share import could_crowd, least_share, measured_share
 from partita.execution.profiler.kernel_tracer import calibrated, trace_kernels
 from partita.execution.profiler.overheads import Overheads, Probe
 from partita.execution.profiler.profile_inputs import working_feed
@@ -50,6 +51,7 @@ class Measured:
     overheads: Overheads
     node_ms: list[float]
     wake_ms: float
+    core_share: float | None
     declined: Sequence[Declined] = ()
     """The nodes that the device is said to support, and that its provider left to the CPU."""
     stand_in: StandIn | None = None
@@ -82,7 +84,7 @@ def measure_costs(
         }
         check_strict([node for each in acceptance.values() for node in each.declined])
         cut = trial_bundles.write_trial(model, _trial_cut(model, devices), Path(scratch, "cut"))
-        bench = _Bench(graph, uncut, cut, Probe(Path(scratch)), feed, custom_ops)
+        bench = _Bench(graph, uncut, cut, Probe(Path(scratch)), feed, custom_ops, could_crowd(devices, runtimes))
         distinct = list(dict.fromkeys(runtimes.values()))
         for runtime in distinct:
             progress("measuring", len(measured) / len(distinct))
@@ -97,7 +99,7 @@ def measure_costs(
             stand_in=by_device[device.name].stand_in,
             launch_ms=by_device[device.name].overheads.launch_ms,
             link=by_device[device.name].overheads.link,
-            core_share=_core_share(runtimes[device.name]),
+            core_share=by_device[device.name].core_share,
             wake_ms=by_device[device.name].wake_ms,
             nodes=node_costs(zip(graph.nodes, by_device[device.name].node_ms, strict=True)),
         )
@@ -121,10 +123,6 @@ def _as_run(device: Device) -> Runtime:
     return runtime.of_instance(0).model_copy(update=settled)
 
 
-def _core_share(runtime: Runtime) -> float | None:
-    return min(1.0, (runtime.threads or 1) / usable_cores()) if runtime.is_cpu else None
-
-
 def _trial_cut(model: Model, devices: DeviceList) -> trial_bundles.Cut:
     """Where the devices' support forces many cuts, those are the cuts that plans will have."""
     forced = trial_bundles.by_support(model.graph, devices)
@@ -145,18 +143,27 @@ class _Bench:
     probe: Probe
     feed: Mapping[str, Any]
     custom_ops: trial_bundles.CustomOps
+    could_crowd: bool
 
     def measure(self, runtime: Runtime, seconds: float) -> Measured:
         with self.uncut.open(runtime, self.custom_ops) as first, self.cut.open(runtime, self.custom_ops) as second:
             wholes, cuts = timed_in_turns([lambda: first.run(self.feed), lambda: second.run(self.feed)], 0.6 * seconds)
             waking = rounded(wake_ms(lambda: first.run(self.feed), 0.1 * seconds))
+        share = self._core_share(runtime, 0.2 * seconds)
         whole_ms, excess_ms = statistics.median(wholes), median_gap(cuts, wholes)
         overheads = self.probe.measure(runtime, 0.1 * seconds).explaining(excess_ms, self.uncut, self.cut)
         kernels = trace_kernels(self.uncut, runtime, self.feed, self.custom_ops, 0.2 * seconds)
         nodes_ms = max(whole_ms - overheads.of(self.uncut), whole_ms / 2)
         node_ms = attribute(self.graph, calibrated(kernels, nodes_ms)).node_ms
         low, _, high = statistics.quantiles(wholes)
-        spread = (high - low) / whole_ms
+        spread, cut_ms = (high - low) / whole_ms, whole_ms + excess_ms
         return Measured(
-            runtime, whole_ms, spread, whole_ms + excess_ms, self.cut.launches, len(kernels), overheads, node_ms, waking
+            runtime, whole_ms, spread, cut_ms, self.cut.launches, len(kernels), overheads, node_ms, waking, share
         )
+
+    def _core_share(self, runtime: Runtime, seconds: float) -> float | None:
+        if not runtime.is_cpu:
+            return None
+        if not self.could_crowd:
+            return least_share(runtime)
+        return measured_share(runtime, self.uncut, self.feed, self.custom_ops, seconds)

@@ -68,6 +68,20 @@ def wake_ms(request: Callable[[], object], seconds: float) -> float:
         return statistics.median(_rounds([sample], seconds, _FEWEST_PAIRED_ROUNDS)[0])
 
 
+def slowdown_at_once(requests: Sequence[Callable[[], object]], seconds: float) -> float:
+    """The time of the slowest of equal requests that start together, over that of one alone. Waking is left out."""
+    turns = [partial(_seconds_each, one_by_one(request), 1) for request in requests]
+    with ThreadPoolExecutor(len(turns) - 1) as threads:
+
+        def slowest() -> float:
+            others = [threads.submit(turn) for turn in turns[1:]]
+            return max(turns[0](), *(other.result() for other in others))
+
+        slowest()
+        alone, together = _rounds([turns[0], slowest], seconds, _FEWEST_ROUNDS)
+    return statistics.median(together) / statistics.median(alone)
+
+
 def median_gap(longer: Sequence[float], shorter: Sequence[float]) -> float:
     """How much longer one job typically took than another in the same round; never below 0."""
     return max(0.0, statistics.median(a - b for a, b in zip(longer, shorter, strict=True)))

@@ -49,3 +49,14 @@ def overlapped_spans(
             if not waiting[follower]:
                 ready.insert(0 if demands[follower].instance == ended.instance else len(ready), follower)
     return list(zip(starts, ends, strict=True))
+
+
+def shared_period_ms(demands: Sequence[Demand], busy_ms: Sequence[float]) -> float:
+    """What the cores need for all the work, or the busiest instance for its own, if that is more.
+
+    In a stream, the busiest instance never rests, so every other subgraph runs beside it, and may slow it down.
+    """
+    busiest = max(demands, key=lambda each: busy_ms[each.instance])
+    others = [each for each in demands if each.instance != busiest.instance]
+    delay_ms = sum([max(0.0, busiest.core_share + each.core_share - 1) * each.duration_ms for each in others])
+    return max(busy_ms[busiest.instance] + delay_ms, sum([each.core_share * each.duration_ms for each in demands]))

@@ -11,7 +11,7 @@ from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.inputs.plan_options import Objective
 from partita.planning.inputs.topology import NO_WRITER
 from partita.planning.layout import Layout, Subgraph, assignment_of
-from partita.planning.simulation.overlap import Demand, overlapped_spans
+from partita.planning.simulation.overlap import Demand, overlapped_spans, shared_period_ms
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,8 +64,7 @@ def simulate(problem: IndexedProblem, layout: Layout, own_cores: bool = False) -
     ]
     spans = overlapped_spans(demands, *dependencies(apart.steps))
     steps = [replace(step, start_ms=start, end_ms=end) for step, (start, end) in zip(apart.steps, spans, strict=True)]
-    cores_ms = sum([each.core_share * each.duration_ms for each in demands])
-    return Timing(max([end for _, end in spans]), max(apart.period_ms, cores_ms), steps, apart.busy_ms)
+    return Timing(max([end for _, end in spans]), shared_period_ms(demands, apart.busy_ms), steps, apart.busy_ms)
 
 
 def _independent(problem: IndexedProblem, layout: Layout) -> Timing:

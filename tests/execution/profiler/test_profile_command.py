@@ -10,6 +10,7 @@ import pytest
 from partita.api.examples import example_bytes
 from partita.basics.progress import no_progress
 from partita.devices.spec import Link
+from partita.execution.profiler import core_share, stopwatch
 from partita.execution.profiler.overheads import Overheads
 from partita.execution.profiler.trial_bundles import slices
 from partita.modelgraph.model import ReadOptions
@@ -65,12 +66,45 @@ def test_plans_are_priced_by_the_measurements(profiled, tmp_path):
 
 def test_the_table_says_how_much_of_the_machine_a_device_takes_unless_the_devices_file_does(profiled, tmp_path):
     table = json.loads(profiled.costs.read_text())
-    assert [kind["core_share"] for kind in table["kinds"]] == [1 / usable_cores()] * 2
+    assert all(1 / usable_cores() <= kind["core_share"] <= 1 for kind in table["kinds"])
     table["kinds"] = [kind | {"core_share": 1} for kind in table["kinds"]]
     flags = "--dim", "batch=2", "--costs", write_json(tmp_path / "one-core.json", table)
     for stated, period_of in (({}, sum), ({"core_share": 0}, max)):
         plan = partition(profiled.model, [DEVICES[0] | stated, CPU], tmp_path / "out", *flags)
         assert plan["predicted"]["period_ms"] == pytest.approx(period_of(each["busy_ms"] for each in plan["instances"]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("count", "threads", "slowdown", "copies", "share"),
+    [
+        # Two threads of each physical core.
+        (4, 1, 1.6, [4], 0.4),
+        (2, 2, 1.6, [2], 0.8),
+        (2, 2, 3, [2], 1),
+        (4, 1, 1.1, [4], 0.25),
+        # Nothing to learn: half of the cores stay free, no two instances run, or one takes all the cores.
+        (2, 1, 1.6, [], 0.25),
+        (1, 3, 1.6, [], 0.75),
+        (2, 4, 1.6, [], 1),
+    ],
+)
+def test_cores_that_slow_each_other_down_count_as_fewer(
+    profiled, tmp_path, monkeypatch, count, threads, slowdown, copies, share
+):
+    measured = []
+
+    def slowdown_at_once(requests, seconds):
+        assert stopwatch.slowdown_at_once(requests, seconds) > 0
+        measured.append(len(requests))
+        return slowdown
+
+    monkeypatch.setattr(core_share, "usable_cores", lambda: 4)
+    monkeypatch.setattr(core_share, "slowdown_at_once", slowdown_at_once)
+    devices = [{**CPU, "count": count, "runtime": {"threads": threads}}]
+    profile(tmp_path, profiled.model, "--dim", "batch=2", "--json", devices=devices).json()
+    (kind,) = json.loads((tmp_path / "costs.json").read_text())["kinds"]
+    assert (measured, kind["core_share"]) == (copies, share)
 
 
 def test_a_subgraph_waits_for_a_thread_to_wake_only_if_another_starts_with_it(profiled, tmp_path):
