@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal, get_args
 
 from partita.basics.errors import InputError, quoted
+from partita.service.shortages import is_disk_full
 from partita.service.store.database import Database
 from partita.service.store.disk import sync
 
@@ -35,6 +36,11 @@ def claim(root: Path) -> tuple[BinaryIO, Database]:
         lock.close()
         if isinstance(error, BlockingIOError):
             message = f"Another server is using the data folder {shown}. Stop it, or choose another --data-dir."
+        elif is_disk_full(error):
+            message = (
+                f"The disk of the data folder {shown} is full, and nothing is lost. Free 1 MB there, and start again. "
+                "You may remove any folder in its scratch, models or plans."
+            )
         elif isinstance(error, sqlite3.Error):
             message = f"Can't open {_INDEX} in {shown}: {error}. Restore it, or choose another --data-dir."
         else:

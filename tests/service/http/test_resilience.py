@@ -2,6 +2,7 @@
 
 import shutil
 import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import psutil
 import pytest
 
 from benchmarks.service_resilience import crowd, is_whole, kills, memory_growth
+from partita.service.store.entries import Store
 from tests.support.http_requests import ASYNC, DEVICES, graph_request, layers, post_model, problem
 from tests.support.server import Server
 
@@ -42,12 +44,28 @@ def test_requests_that_fail_or_are_left_do_not_stay_in_memory(server):
     assert sizes[-1] - sizes[9] < 15 << 20
 
 
-def test_a_full_disk_gives_a_clear_error_and_downloads_and_deletions_still_work(tmp_path):
+@pytest.fixture
+def small_disk(tmp_path):
+    """The words that start a command with 8 MiB for its data folder."""
     (tmp_path / "data").mkdir()
     launcher = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs -o size=8m small "$0" && exec "$@"', tmp_path / "data"]
     if not shutil.which("unshare") or subprocess.run([*launcher, "true"], capture_output=True).returncode:
         pytest.skip("this system allows no private mount")
-    with Server(tmp_path, launcher=launcher) as server:
+    return launcher
+
+
+def test_a_start_on_a_full_disk_says_so_and_does_not_call_the_index_damaged(tmp_path, small_disk):
+    earlier, data = tmp_path / "earlier", tmp_path / "data"
+    Store(earlier, 1).close()
+    fill = ["sh", "-c", 'cp -r "$0"/. "$1" && ! head -c 9M /dev/zero >"$1/filler" && shift && exec "$@"', earlier, data]
+    serve = [sys.executable, "-m", "partita", "serve", "--port", "0", "--data-dir", data]
+    ended = subprocess.run([*small_disk, *fill, *serve], capture_output=True, text=True, timeout=60)
+    assert ended.returncode
+    assert "is full, and nothing is lost. Free 1 MB" in ended.stderr
+
+
+def test_a_full_disk_gives_a_clear_error_and_downloads_and_deletions_still_work(tmp_path, small_disk):
+    with Server(tmp_path, launcher=small_disk) as server:
         http = server.http
         kept = post_model(http, layers("kept"))
         declared = post_model(http, bytes(9 << 20))
