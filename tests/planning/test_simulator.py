@@ -65,6 +65,17 @@ def test_a_pipeline_on_shared_cores_is_still_best_when_balanced(tmp_path, first_
     assert planned(tmp_path, graph, devices, "--objective", "throughput")["predicted"]["period_ms"] == period
 
 
+@pytest.mark.parametrize(
+    "stages", [[(9.9, 0), (10, 0.5), (5, 1)], [(10.1, 0), (10, 0.5), (5, 1)], [(10, 0), (10, 0.75), (5, 0.75)]]
+)
+def test_a_busier_accelerator_does_not_hide_that_other_stages_share_cores(tmp_path, stages):
+    nodes, devices = [], []
+    for (op, source), (ms, share) in zip(["ax", "ba", "cb"], stages, strict=True):
+        nodes.append(node(op, op, source, cost_ms={op: ms}))
+        devices.append({"name": op, "ops": [op], "core_share": share})
+    assert planned(tmp_path, graph_of(*nodes), devices, "--objective", "throughput")["predicted"]["period_ms"] == 12.5
+
+
 def test_cost_based_makes_no_cut_for_an_overlap_that_the_cores_forbid(tmp_path):
     graph = graph_of(node("p", "a", "x"), node("q", "a", "x"))
     devices = [[{**CPU, "count": 2, "launch_ms": 0.1, "core_share": share}] for share in (0.5, 1)]

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -52,11 +53,17 @@ def overlapped_spans(
 
 
 def shared_period_ms(demands: Sequence[Demand], busy_ms: Sequence[float]) -> float:
-    """What the cores need for all the work, or the busiest instance for its own, if that is more.
+    """What the cores need for all the work, or any one instance for its own, if that is more.
 
-    In a stream, the busiest instance never rests, so every other subgraph runs beside it, and may slow it down.
+    An instance that sets the period never rests, so every other subgraph runs beside it, and may slow it down.
     """
-    busiest = max(demands, key=lambda each: busy_ms[each.instance])
-    others = [each for each in demands if each.instance != busiest.instance]
-    delay_ms = sum([max(0.0, busiest.core_share + each.core_share - 1) * each.duration_ms for each in others])
-    return max(busy_ms[busiest.instance] + delay_ms, sum([each.core_share * each.duration_ms for each in demands]))
+    work_by_share: defaultdict[float, float] = defaultdict(float)
+    busiest_by_share: defaultdict[float, float] = defaultdict(float)
+    for each in demands:
+        work_by_share[each.core_share] += each.duration_ms
+        busiest_by_share[each.core_share] = max(busiest_by_share[each.core_share], busy_ms[each.instance])
+    periods = [sum([share * work_ms for share, work_ms in work_by_share.items()])]
+    for own, own_ms in busiest_by_share.items():
+        others = {**work_by_share, own: work_by_share[own] - own_ms}
+        periods.append(own_ms + sum([max(0.0, own + share - 1) * work_ms for share, work_ms in others.items()]))
+    return max(periods)
