@@ -38,8 +38,8 @@ def claim(root: Path) -> tuple[BinaryIO, Database]:
             message = f"Another server is using the data folder {shown}. Stop it, or choose another --data-dir."
         elif is_disk_full(error):
             message = (
-                f"The disk of the data folder {shown} is full, and nothing is lost. Free 1 MB there, and start again. "
-                "You may remove any folder in its scratch, models or plans."
+                f"Can't write to the data folder {shown}: {error}. If its disk is full, free 1 MB and start again. "
+                "You may empty its scratch folder, or remove a folder in plans, which deletes that plan."
             )
         elif isinstance(error, sqlite3.Error):
             message = f"Can't open {_INDEX} in {shown}: {error}. Restore it, or choose another --data-dir."

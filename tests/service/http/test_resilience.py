@@ -61,7 +61,7 @@ def test_a_start_on_a_full_disk_says_so_and_does_not_call_the_index_damaged(tmp_
     serve = [sys.executable, "-m", "partita", "serve", "--port", "0", "--data-dir", data]
     ended = subprocess.run([*small_disk, *fill, *serve], capture_output=True, text=True, timeout=60)
     assert ended.returncode
-    assert "is full, and nothing is lost. Free 1 MB" in ended.stderr
+    assert "If its disk is full, free 1 MB" in ended.stderr
 
 
 def test_a_full_disk_gives_a_clear_error_and_downloads_and_deletions_still_work(tmp_path, small_disk):
