@@ -16,8 +16,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from partita import Executor, PartitaError
+from partita.basics.progress import no_progress
 from partita.execution import scheduler
 from partita.execution.loaded_piece import LoadedPiece
+from partita.execution.profiler.trial_bundles import Cut, write_trial
+from partita.modelgraph.model import ReadOptions
+from partita.modelgraph.model_reader import read_model
 from partita.runtime import sessions
 from tests.support.bundles import (
     FOREVER,
@@ -33,7 +37,7 @@ from tests.support.bundles import (
     workers,
 )
 from tests.support.command import partita
-from tests.support.onnx_models import floats, model_from
+from tests.support.onnx_models import floats, model_from, saved
 from tests.support.onnx_oracle import assert_same, run_whole, session
 
 FEEDS = [{"x": floats(1 + seed % 3, 8, seed=seed)} for seed in range(12)]
@@ -299,6 +303,27 @@ def test_only_a_long_stage_where_requests_queue_moves_to_an_idle_worker(
     with Executor.open(bundle_of(tmp_path, model, dealt(["Neg"])), in_flight=len(feeds)) as executor:
         assert_same(list(executor.stream(feeds)), [run_whole(model, feed) for feed in feeds])
     assert sum(a != b for a, b in itertools.pairwise(threads)) == moves
+
+
+def test_a_request_that_keeps_no_other_waiting_stays_on_its_thread(tmp_path, monkeypatch, before_piece):
+    monkeypatch.setattr(scheduler, "_MOVABLE_SECONDS", 0)
+    path = saved(
+        model_from("g (float[1] x) => (float[1] b, float[1] c) { a = Neg(x) b = Exp(x) c = Abs(a) }"), tmp_path
+    )
+    trial = write_trial(
+        read_model(path, ReadOptions(), no_progress), Cut([0, 1, 0], in_order=True), tmp_path / "bundle"
+    )
+    (trial.folder / "plan.json").write_bytes(trial.plan.to_json())
+    threads = {}
+
+    def lag(number, inputs):
+        threads[number] = threading.get_ident()
+        wait_for(lambda: number or (1 in threads and executor._engine._sleepers))
+
+    before_piece(lag)
+    with Executor.open(tmp_path / "bundle") as executor:
+        list(executor.stream([{"x": floats(1)}]))
+    assert threads[0] == threads[2] != threads[1]
 
 
 def test_an_executor_and_stream_dropped_on_a_worker_end_cleanly(chain, before_piece):
