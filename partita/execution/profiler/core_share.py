@@ -9,7 +9,6 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
-from partita.devices.spec import DeviceList
 from partita.devices.table_builder import rounded
 from partita.execution.profiler.stopwatch import slowdown_at_once
 from partita.execution.profiler.trial_bundles import CustomOps, TrialBundle
@@ -21,25 +20,18 @@ _MOST_BYTES_OF_COPIES = 2**30
 _NOTICEABLE = 1.2
 
 
-def could_crowd(devices: DeviceList, runtimes: Mapping[str, Runtime]) -> bool:
-    """Whether several instances on the CPU have threads for over half of the cores."""
-    on_cpu = [(device.count, runtime) for device in devices.devices if (runtime := runtimes[device.name]).is_cpu]
-    threads = sum(count * (runtime.threads or 1) for count, runtime in on_cpu)
-    return sum(count for count, _ in on_cpu) > 1 and 2 * threads > usable_cores()
-
-
-def least_share(runtime: Runtime) -> float:
-    return min(1.0, (runtime.threads or 1) / usable_cores())
-
-
-def measured_share(
-    runtime: Runtime, uncut: TrialBundle, feed: Mapping[str, Any], custom_ops: CustomOps, seconds: float
-) -> float:
-    """The share at which the simulator slows the copies down as much as the machine did."""
-    copies = usable_cores() // (runtime.threads or 1)
-    if copies < 2 or copies * uncut.plan.instances[0].peak_bytes > _MOST_BYTES_OF_COPIES:
-        return least_share(runtime)
+def core_share(
+    runtime: Runtime, instances: int, uncut: TrialBundle, feed: Mapping[str, Any], custom_ops: CustomOps, seconds: float
+) -> float | None:
+    """The share at which the simulator slows copies down as much as the machine does."""
+    if not runtime.is_cpu:
+        return None
+    threads, cores = runtime.threads or 1, usable_cores()
+    least, copies = min(1.0, threads / cores), cores // threads
+    could_crowd = min(instances, copies) > 1 and 2 * instances * threads > cores
+    if not could_crowd or copies * uncut.plan.instances[0].peak_bytes > _MOST_BYTES_OF_COPIES:
+        return least
     with ExitStack() as stack:
         executors = [stack.enter_context(uncut.open(runtime, custom_ops)) for _ in range(copies)]
         slowdown = slowdown_at_once([partial(each.run, feed) for each in executors], seconds)
-    return min(1.0, rounded(slowdown / copies)) if slowdown > _NOTICEABLE else least_share(runtime)
+    return min(1.0, rounded(slowdown / copies)) if slowdown > _NOTICEABLE else least

@@ -4,11 +4,13 @@ import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from partita.execution.piece_settings import piece_settings
 from partita.execution.profiler.kernels import Kernel, read_kernels
 from partita.execution.profiler.trial_bundles import CustomOps, TrialBundle
 from partita.runtime.runtime_settings import Runtime
@@ -25,7 +27,10 @@ def trace_kernels(
 ) -> list[Kernel]:
     """The kernels of a trial that has one piece."""
     (subgraph,) = trial.plan.subgraphs
-    piece = trial.folder / str(subgraph.file)
+    (settings,) = piece_settings(trial.plan)
+    opened = partial(
+        open_session, trial.folder / str(subgraph.file), runtime, custom_ops, slow_fusions=settings.slow_fusions
+    )
     with tempfile.TemporaryDirectory(dir=trial.folder) as scratch:
         optimized = Path(scratch, "optimized.onnx")
 
@@ -39,11 +44,11 @@ def trace_kernels(
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
 
         try:
-            session = open_session(piece, runtime, custom_ops, profile_and_save)
+            session = opened(profile_and_save)
             nodes = {node.name: node for node in onnx.load(optimized, load_external_data=False).graph.node}
         except Exception:
             # A graph with parts that a provider compiled can't be saved. Any other fault comes again here.
-            session, nodes = open_session(piece, runtime, custom_ops, profile), {}
+            session, nodes = opened(profile), {}
         call, inputs = Caller(session), {name: for_session(feed[name]) for name in subgraph.input_names}
         end = time.perf_counter() + seconds
         for run in range(1, 1 + max(_FEWEST_RUNS, _MOST_EVENTS // (2 + len(nodes or subgraph.nodes)))):

@@ -3,6 +3,7 @@
 import platform
 import statistics
 import tempfile
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,7 +18,7 @@ from partita.execution.declined_nodes import Declined, check_strict
 from partita.execution.profiler import trial_bundles
 from partita.execution.profiler.acceptance import acceptance_of
 from partita.execution.profiler.attribution import attribute
-from partita.execution.profiler.core_share import could_crowd, least_share, measured_share
+from partita.execution.profiler.core_share import core_share
 from partita.execution.profiler.kernel_tracer import calibrated, trace_kernels
 from partita.execution.profiler.overheads import Overheads, Probe
 from partita.execution.profiler.profile_inputs import working_feed
@@ -84,11 +85,11 @@ def measure_costs(
         }
         check_strict([node for each in acceptance.values() for node in each.declined])
         cut = trial_bundles.write_trial(model, _trial_cut(model, devices), Path(scratch, "cut"))
-        bench = _Bench(graph, uncut, cut, Probe(Path(scratch)), feed, custom_ops, could_crowd(devices, runtimes))
-        distinct = list(dict.fromkeys(runtimes.values()))
-        for runtime in distinct:
-            progress("measuring", len(measured) / len(distinct))
-            measured[runtime] = bench.measure(runtime, seconds)
+        bench = _Bench(graph, uncut, cut, Probe(Path(scratch)), feed, custom_ops)
+        instances = Counter(runtimes[device.name] for device in devices.devices for _ in device.instance_names)
+        for runtime, count in instances.items():
+            progress("measuring", len(measured) / len(instances))
+            measured[runtime] = bench.measure(runtime, count, seconds)
     by_device = {name: replace(measured[runtime], **vars(acceptance[name])) for name, runtime in runtimes.items()}
     source = f"onnxruntime {ort.__version__} on {platform.machine()} with {usable_cores()} cores"
     kinds = {
@@ -143,13 +144,12 @@ class _Bench:
     probe: Probe
     feed: Mapping[str, Any]
     custom_ops: trial_bundles.CustomOps
-    could_crowd: bool
 
-    def measure(self, runtime: Runtime, seconds: float) -> Measured:
+    def measure(self, runtime: Runtime, instances: int, seconds: float) -> Measured:
         with self.uncut.open(runtime, self.custom_ops) as first, self.cut.open(runtime, self.custom_ops) as second:
             wholes, cuts = timed_in_turns([lambda: first.run(self.feed), lambda: second.run(self.feed)], 0.6 * seconds)
             waking = rounded(wake_ms(lambda: first.run(self.feed), 0.1 * seconds))
-        share = self._core_share(runtime, 0.2 * seconds)
+        share = core_share(runtime, instances, self.uncut, self.feed, self.custom_ops, 0.2 * seconds)
         whole_ms, excess_ms = statistics.median(wholes), median_gap(cuts, wholes)
         overheads = self.probe.measure(runtime, 0.1 * seconds).explaining(excess_ms, self.uncut, self.cut)
         kernels = trace_kernels(self.uncut, runtime, self.feed, self.custom_ops, 0.2 * seconds)
@@ -160,10 +160,3 @@ class _Bench:
         return Measured(
             runtime, whole_ms, spread, cut_ms, self.cut.launches, len(kernels), overheads, node_ms, waking, share
         )
-
-    def _core_share(self, runtime: Runtime, seconds: float) -> float | None:
-        if not runtime.is_cpu:
-            return None
-        if not self.could_crowd:
-            return least_share(runtime)
-        return measured_share(runtime, self.uncut, self.feed, self.custom_ops, seconds)

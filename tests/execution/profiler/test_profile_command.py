@@ -11,12 +11,15 @@ from partita.api.examples import example_bytes
 from partita.basics.progress import no_progress
 from partita.devices.spec import Link
 from partita.execution.profiler import core_share, stopwatch
+from partita.execution.profiler.kernel_tracer import trace_kernels
 from partita.execution.profiler.overheads import Overheads
-from partita.execution.profiler.trial_bundles import slices
+from partita.execution.profiler.trial_bundles import slices, whole, write_trial
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.model_reader import read_model
+from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
 from tests.support.command import partita, partition, write_json
+from tests.support.onnx_models import model_from, saved
 from tests.support.profiled_models import convolutions, save_model
 
 ROOT = Path(__file__).parents[3]
@@ -105,6 +108,29 @@ def test_cores_that_slow_each_other_down_count_as_fewer(
     profile(tmp_path, profiled.model, "--dim", "batch=2", "--json", devices=devices).json()
     (kind,) = json.loads((tmp_path / "costs.json").read_text())["kinds"]
     assert (measured, kind["core_share"]) == (copies, share)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("devices", "most_bytes"),
+    [([DEVICES[0], {"name": "cpu", "ops": "*", "runtime": {"threads": 4}}], 2**30), ([{**CPU, "count": 4}], 1000)],
+    ids=["lone instance", "large model"],
+)
+def test_the_machine_is_not_filled_with_needless_or_large_copies(profiled, tmp_path, monkeypatch, devices, most_bytes):
+    monkeypatch.setattr(core_share, "usable_cores", lambda: 4)
+    monkeypatch.setattr(core_share, "slowdown_at_once", lambda requests, seconds: 2)
+    monkeypatch.setattr(core_share, "_MOST_BYTES_OF_COPIES", most_bytes)
+    profile(tmp_path, profiled.model, "--dim", "batch=2", "--json", devices=devices).json()
+    assert json.loads((tmp_path / "costs.json").read_text())["kinds"][0]["core_share"] == 0.25
+
+
+def test_the_kernels_that_are_traced_are_those_that_the_executor_runs(tmp_path):
+    text = "g (float[1, 4, 8] x) => (float[1, 4, 8] y) { m = MatMul(x, w) y = Add(m, b) }"
+    path = saved(model_from(text, w=np.eye(8, dtype="f"), b=np.ones(8, "f")), tmp_path)
+    model = read_model(path, ReadOptions(), no_progress)
+    trial = write_trial(model, whole(model.graph), tmp_path / "trial")
+    kernels = trace_kernels(trial, Runtime(), {"x": np.ones((1, 4, 8), "f")}, (), 0)
+    assert [kernel.op for kernel in kernels] == ["MatMul", "Add"]
 
 
 def test_a_subgraph_waits_for_a_thread_to_wake_only_if_another_starts_with_it(profiled, tmp_path):
