@@ -38,18 +38,26 @@ def test_jobs_take_turns_and_a_stall_does_not_move_the_median(monkeypatch):
     assert turns[4:10] == ["a", "b"] * 3
 
 
-def test_the_slowdown_is_that_of_the_slowest_of_requests_that_run_at_once(monkeypatch):
-    clock, meeting, calls = threading.local(), threading.Barrier(2, timeout=30), itertools.count()
+@pytest.mark.parametrize("slowdown", [1, 1.5])
+def test_the_slowdown_is_what_other_requests_add_to_the_first_however_slow_they_are(monkeypatch, slowdown):
+    clock, calls, second_ran = threading.local(), itertools.count(), threading.Event()
 
     def first():
-        # It takes turns: beside the other, and alone.
-        is_alone = next(calls) % 2
-        clock.now += 2 if is_alone else 2.5
-        return is_alone or meeting.wait()
+        # Two calls warm up and size the turns. Then it runs alone and beside the other, in turns.
+        call = next(calls)
+        is_beside = call > 1 and call % 2
+        if is_beside:
+            assert second_ran.wait(30)
+        else:
+            second_ran.clear()
+        clock.now = now() + 2 * (slowdown if is_beside else 1)
 
     def second():
-        meeting.wait()
-        clock.now += 3
+        clock.now = now() + 7
+        second_ran.set()
 
-    monkeypatch.setattr(stopwatch.time, "perf_counter", lambda: vars(clock).setdefault("now", 0))
-    assert stopwatch.slowdown_at_once([first, second], 1) == 1.5
+    def now():
+        return vars(clock).get("now", 0)
+
+    monkeypatch.setattr(stopwatch.time, "perf_counter", now)
+    assert stopwatch.slowdown_at_once([first, second], 1) == slowdown

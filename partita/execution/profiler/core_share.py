@@ -16,7 +16,7 @@ from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
 
 _MOST_BYTES_OF_COPIES = 2**30
-# Separate cores give up to this, since the slower of two times is above their median.
+# Less may be a passing state of the machine, which the table should not keep.
 _NOTICEABLE = 1.2
 
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
+from threading import Event
 
 Job = Callable[[int], object]
 """Serves that many requests."""
@@ -69,17 +70,32 @@ def wake_ms(request: Callable[[], object], seconds: float) -> float:
 
 
 def slowdown_at_once(requests: Sequence[Callable[[], object]], seconds: float) -> float:
-    """The time of the slowest of equal requests that start together, over that of one alone. Waking is left out."""
-    turns = [partial(_seconds_each, one_by_one(request), 1) for request in requests]
-    with ThreadPoolExecutor(len(turns) - 1) as threads:
+    """How many times longer the first request takes while threads repeat the others.
 
-        def slowest() -> float:
-            others = [threads.submit(turn) for turn in turns[1:]]
-            return max(turns[0](), *(other.result() for other in others))
+    Only one thread is timed, so that a core which is just slower than the rest doesn't count.
+    """
+    first, over = one_by_one(requests[0]), Event()
+    for request in requests:
+        request()
+    count = max(1, round(min(_TURN_SECONDS, seconds / 2 / _FEWEST_ROUNDS) / _seconds_each(first, 1)))
 
-        slowest()
-        alone, together = _rounds([turns[0], slowest], seconds, _FEWEST_ROUNDS)
-    return statistics.median(together) / statistics.median(alone)
+    def repeat(request: Callable[[], object]) -> None:
+        while not over.is_set():
+            request()
+
+    def slowdown() -> float:
+        alone = _seconds_each(first, count)
+        over.clear()
+        try:
+            others = threads.map(repeat, requests[1:])
+            beside = _seconds_each(first, count)
+        finally:
+            over.set()
+        list(others)
+        return beside / alone
+
+    with ThreadPoolExecutor(len(requests) - 1) as threads:
+        return statistics.median(_rounds([slowdown], seconds, _FEWEST_ROUNDS)[0])
 
 
 def median_gap(longer: Sequence[float], shorter: Sequence[float]) -> float:
