@@ -14,6 +14,7 @@ import numpy as np
 from onnx import helper
 
 from tests.support.command import partita, partition, write_json
+from tests.support.json_graphs import chain
 from tests.support.onnx_models import CPU, floats, model_from, npu, saved
 from tests.support.server import Server
 
@@ -118,13 +119,20 @@ def store_bundles(sample, scratch):
     (sample / "explained.json").write_text(json.dumps(explained) + "\n")
 
 
+def suspend_the_planner(server):
+    """Only the worker that plans, since others check each request. It is the one that a sweep keeps busy."""
+    sweep = {"graph": chain(*"a" * 300), "devices": npu("a"), "vary": {"npu.launch_ms": [*range(100)]}}
+    before = {worker: worker.cpu_times().user for worker in server.workers()}
+    server.http.post("/v1/sweeps", json=sweep).raise_for_status()
+    max(server.workers(), key=lambda worker: worker.cpu_times().user - before.get(worker, 0)).suspend()
+
+
 def store_unfinished_jobs(sample, scratch):
     """The data folder of a server that was killed with one job running and two queued."""
     model, later = saved(MODELS["constrained"], scratch).read_bytes(), {"Prefer": "respond-async"}
     with Server(scratch) as server:
         digest = server.http.post("/v1/models", files={"model": model}).json()["digest"]
-        for worker in server.workers():
-            worker.suspend()
+        suspend_the_planner(server)
         form = {"devices": json.dumps([LIMITED, CPU]), "value": "gain=0.5", "pin": "Add=cpu", "max_subgraphs": "9"}
         requests = {
             "stored-model": {"json": {"model": digest, "devices": npu("MatMul")}},

@@ -15,18 +15,10 @@ from tests.formats.every_field import GRAPH, LIMITED, MODELS, SAMPLES
 from tests.support.command import partita, partition
 from tests.support.onnx_models import CPU, saved
 from tests.support.server import Server
+from tests.support.stored_samples import holds, reasons
 
 each_release = pytest.mark.parametrize("sample", sorted(SAMPLES.glob("*/every-field")), ids=lambda at: at.parent.name)
 each_bundle = pytest.mark.parametrize("name", [*MODELS, "graph"])
-
-
-def holds(whole, part):
-    """Whether `whole` has all that `part` has. A later release may add fields."""
-    if isinstance(part, dict):
-        return all(key in whole and holds(whole[key], value) for key, value in part.items())
-    if isinstance(part, list):
-        return len(whole) == len(part) and all(map(holds, whole, part))
-    return whole == part
 
 
 @pytest.mark.parametrize(
@@ -47,12 +39,6 @@ def test_nothing_in_a_problem_is_lost(sample, name):
 @each_release
 @each_bundle
 def test_a_bundle_is_explained_as_it_was(sample, name):
-    def reasons(explanation):
-        return [
-            (node["name"], node["instance"], node["ms"], [(each["device"], each["cause"]) for each in node["reasons"]])
-            for node in explanation["nodes"]
-        ]
-
     explanation = partita("explain", sample / f"{name}.zip", "--json").json()
     assert reasons(explanation) == reasons(json.loads((sample / "explained.json").read_text())[name])
     assert explanation["advice"]["plan_id"] == explanation["plan_id"]
