@@ -11,8 +11,8 @@ from starlette.exceptions import HTTPException
 from partita.service import routes
 from partita.service.http.context import Service
 from partita.service.http.error_replies import framework_error, problems
-from partita.service.http.exchange import Exchange
 from partita.service.http.guards import admit
+from partita.service.http.middleware import RequestMiddleware
 from partita.service.http.openapi import DESCRIPTION
 
 
@@ -40,5 +40,5 @@ def build_app(service: Service) -> FastAPI:
             app.include_router(module.public)
         if hasattr(module, "router"):
             app.include_router(module.router, dependencies=[Depends(admit)], responses=problems(401, 403))
-    app.add_middleware(Exchange, service=service)
+    app.add_middleware(RequestMiddleware, service=service)
     return app

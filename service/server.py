@@ -15,14 +15,14 @@ from partita.service.app import build_app
 from partita.service.http.context import Service
 from partita.service.http.logs import log, log_as_json
 from partita.service.jobs.backend import Backend
+from partita.service.jobs.checked_requests import RequestLimits, prepare_to_check
 from partita.service.jobs.job_queue import Jobs
-from partita.service.jobs.orders import Limits, prepare_to_screen
 from partita.service.jobs.plan_task import prepare_to_plan
 from partita.service.listener import listen
 from partita.service.routes.inference_routes import unload_plan
 from partita.service.settings import Settings
 from partita.service.store.entries import Store
-from partita.service.workers.caps import Caps, usable_memory
+from partita.service.workers.limits import WorkerLimits, usable_memory
 from partita.service.workers.pool import Pool
 
 # Above the minute for which load balancers keep an idle connection, so that they close it first.
@@ -43,18 +43,18 @@ def serve(settings: Settings) -> None:
 
 def _backend(settings: Settings, store: Store) -> Backend:
     memory = settings.worker_memory or usable_memory() // 2
-    planning = Caps(settings.plan_timeout, "--plan-timeout", memory)
-    inference = Caps(settings.infer_timeout, "--infer-timeout", memory, _STOP_S)
+    planning = WorkerLimits(settings.plan_timeout, "--plan-timeout", memory)
+    inference = WorkerLimits(settings.infer_timeout, "--infer-timeout", memory, _STOP_S)
     # One client's leaving must not cost the others their state.
-    keeping = replace(inference, stop_seconds=math.inf)
+    sequences = replace(inference, stop_seconds=math.inf)
     return Backend(
         store,
-        Limits(settings.max_nodes, settings.max_instances, settings.max_effort, settings.provider_option),
+        RequestLimits(settings.max_nodes, settings.max_instances, settings.max_effort, settings.provider_option),
         planners=Pool("planning", settings.workers, settings.queue, planning, prepare_to_plan),
         runners=Pool("inference", settings.infer_workers, settings.queue, inference),
-        readers=Pool("reading", settings.workers, max(settings.queue, _READING_QUEUE), planning, prepare_to_screen),
-        keepers=[Pool(f"sequences-{n}", 1, settings.queue, keeping) for n in range(settings.infer_workers)],
-        analysts=Pool("analysis", settings.workers, max(settings.queue, _READING_QUEUE), planning),
+        readers=Pool("reading", settings.workers, max(settings.queue, _READING_QUEUE), planning, prepare_to_check),
+        sequence_runners=[Pool(f"sequences-{n}", 1, settings.queue, sequences) for n in range(settings.infer_workers)],
+        analyzers=Pool("analysis", settings.workers, max(settings.queue, _READING_QUEUE), planning),
     )
 
 

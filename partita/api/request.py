@@ -105,14 +105,14 @@ def planner_for(
         message = f"A provider answers only for ONNX models. For a JSON graph, list the ops of {listed(answered)}."
         raise InputError("not-runnable", message, "model")
     # Imported here, since a JSON graph is planned without onnx.
-    from partita.asking.inquiry import inquiry_into
+    from partita.asking.support_query import open_support_query
     from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 
     if any(device.ask_provider for device in request.devices.devices):
         progress("asking the provider", None)
     models = [each for each in variants.values() or [model] if isinstance(each, OnnxModel)]
-    with inquiry_into(models, request.devices, request.provider_options, scratch, by_signature) as inquiry:
-        yield lambda each, partitioner, progress: inquiry.planned(
+    with open_support_query(models, request.devices, request.provider_options, scratch, by_signature) as support_query:
+        yield lambda each, partitioner, progress: support_query.planned(
             lambda devices: planned(replace(each, devices=devices), partitioner, progress),
             each.devices,
             each.costs,

@@ -39,7 +39,7 @@ def devices_yaml(devices: list[dict[str, object]]) -> bytes:
     return (_HEADER + yaml.dump({"devices": devices}, Dumper=_Dumper, sort_keys=False, width=2**16)).encode()
 
 
-def doubts(planned: Planned) -> Iterator[str]:
+def answer_warnings(planned: Planned) -> Iterator[str]:
     fallback = planned.problem.devices.devices[-1]
     for device in planned.problem.devices.devices:
         if (answers := device.answers) is None:
@@ -55,10 +55,10 @@ def doubts(planned: Planned) -> Iterator[str]:
                 "Name the device's own provider under runtime.provider."
             )
         if not device.ask_provider:
-            yield from _doubts(planned, device, answers)
+            yield from _saved_answer_warnings(planned, device, answers)
 
 
-def _doubts(planned: Planned, device: Device, answers: Answers) -> Iterator[str]:
+def _saved_answer_warnings(planned: Planned, device: Device, answers: Answers) -> Iterator[str]:
     problem, layout, name = planned.problem, planned.solution.layout, printable(device.name)
     support = Support(device)
     if new := [n.op for n in problem.nodes if (refusal := support.refusal(n)) and refusal.message == NOT_ASKED]:

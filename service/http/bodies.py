@@ -10,7 +10,7 @@ from fastapi import Request
 from partita.basics.errors import InputError
 from partita.service.http.context import service_of
 from partita.service.jobs.upload import Part
-from partita.service.shortages import require_space
+from partita.service.resource_errors import require_space
 
 IN_MEMORY_BYTES = 1 << 20
 _STALL_S = 60

@@ -14,8 +14,8 @@ from fastapi import Request, Response
 from starlette.types import Receive, Scope, Send
 
 from partita.basics.errors import InputError
+from partita.service.http.client_disconnects import wait_for_disconnect
 from partita.service.http.context import HEAD_ONLY
-from partita.service.http.departures import departure
 from partita.service.http.error_replies import problem_reply
 from partita.service.jobs.problem_details import problem
 from partita.service.store.content import Content
@@ -34,13 +34,13 @@ class _Streamed(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        chunks, leaving = self._content.chunks(), asyncio.create_task(departure(receive))
+        chunks, disconnect = self._content.chunks(), asyncio.create_task(wait_for_disconnect(receive))
         try:
-            while not leaving.done() and (chunk := await asyncio.to_thread(next, chunks, b"")):
+            while not disconnect.done() and (chunk := await asyncio.to_thread(next, chunks, b"")):
                 await send({"type": "http.response.body", "body": chunk, "more_body": True})
             await send({"type": "http.response.body"})
         finally:
-            leaving.cancel()
+            disconnect.cancel()
 
 
 def download(request: Request, content: Content, media_type: str, tag: str, save_as: str | None = None) -> Response:

@@ -7,9 +7,9 @@ import time
 from contextvars import ContextVar
 from datetime import UTC, datetime
 
-from partita.service.shortages import is_out_of_descriptors
+from partita.service.resource_errors import is_out_of_descriptors
 
-_SHORTAGE_INTERVAL_S = 60
+_DESCRIPTOR_WARNING_INTERVAL_S = 60
 
 log = logging.getLogger("partita")
 request_id: ContextVar[str | None] = ContextVar("request_id", default=None)
@@ -28,7 +28,7 @@ class _JsonLines(logging.Formatter):
         return json.dumps({key: value for key, value in line.items() if value is not None})
 
 
-class _OneLineAShortage(logging.Filter):
+class _DescriptorWarningFilter(logging.Filter):
     """Without file descriptors all fails at once, in asyncio and uvicorn too. One line a minute tells of that."""
 
     _quiet_until = -math.inf
@@ -38,7 +38,7 @@ class _OneLineAShortage(logging.Filter):
             return True
         if time.monotonic() < self._quiet_until:
             return False
-        self._quiet_until = time.monotonic() + _SHORTAGE_INTERVAL_S
+        self._quiet_until = time.monotonic() + _DESCRIPTOR_WARNING_INTERVAL_S
         record.msg, record.args, record.exc_info = "out of file descriptors", (), None
         record.fields = {"detail": "New connections wait until others close. Raise the limit with `ulimit -n`."}
         return True
@@ -47,6 +47,6 @@ class _OneLineAShortage(logging.Filter):
 def log_as_json(level: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_JsonLines())
-    handler.addFilter(_OneLineAShortage())
+    handler.addFilter(_DescriptorWarningFilter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
     log.setLevel(level.upper())

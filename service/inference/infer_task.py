@@ -12,8 +12,8 @@ from partita.service.inference.codings import compressed, decompressed
 from partita.service.inference.loaded_plans import close_plan, loaded_plan
 from partita.service.inference.messages import (
     VERSION,
-    Answer,
-    InferenceCall,
+    InferenceReply,
+    InferenceTask,
     InferRequest,
     SequenceParameters,
     TensorParameters,
@@ -21,15 +21,15 @@ from partita.service.inference.messages import (
 )
 from partita.service.inference.open_sequences import bundles_in_use, end_sequences, queued_step
 from partita.service.inference.tensors import from_array, from_raw, to_array
-from partita.service.workers.worker import Rest
+from partita.service.workers.worker import Continuation
 
 _IN_MEMORY_BYTES = 4 << 20
 # If ignored, these would give a wrong answer in silence.
 _OTHER_EXTENSIONS = ("shared_memory_region", "classification")
 
 
-def infer(call: InferenceCall) -> Rest:
-    """Parses the request and loads its plan. The rest gives an `Answer`."""
+def infer(call: InferenceTask) -> Continuation:
+    """Parses the request and loads its plan. The rest gives an `InferenceReply`."""
     request, feed = _parsed(call)
     plan = loaded_plan(
         call.bundle,
@@ -44,11 +44,11 @@ def infer(call: InferenceCall) -> Rest:
     if executor.has_state:
         sequence = validated(SequenceParameters, request.parameters or {}, "request", "The request's parameters")
         if sequence.sequence_id:
-            return Rest(queued_step(call, executor, sequence, feed, reply), plan.most_calls)
+            return Continuation(queued_step(call, executor, sequence, feed, reply), plan.most_calls)
         if sequence.sequence_start or sequence.sequence_end:
             raise InputError("bad-input", "sequence_start and sequence_end need a sequence_id other than 0. Give one.")
     _wanted(request, executor.outputs)
-    return Rest(lambda cancel: reply(executor.run(feed, cancel=cancel)), plan.most_calls)
+    return Continuation(lambda cancel: reply(executor.run(feed, cancel=cancel)), plan.most_calls)
 
 
 def unload(bundle: Path) -> None:
@@ -57,7 +57,7 @@ def unload(bundle: Path) -> None:
     close_plan(bundle)
 
 
-def _reply(call: InferenceCall, request: InferRequest, warnings: list[str], results: dict[str, Any]) -> Answer:
+def _reply(call: InferenceTask, request: InferRequest, warnings: list[str], results: dict[str, Any]) -> InferenceReply:
     wanted = _wanted(request, list(results))
     outputs = [from_array(name, results[name], binary) for name, binary in wanted]
     reply: dict[str, Any] = {"model_name": call.bundle.name, "model_version": VERSION}
@@ -70,13 +70,13 @@ def _reply(call: InferenceCall, request: InferRequest, warnings: list[str], resu
     body = compressed(b"".join([header, *(each[1] for each in outputs)]), coding)
     json_bytes = len(header) if has_binary else None
     if len(body) <= _IN_MEMORY_BYTES:
-        return Answer(body, json_bytes, coding)
+        return InferenceReply(body, json_bytes, coding)
     call.spill.mkdir(exist_ok=True)
     (call.spill / "reply").write_bytes(body)
-    return Answer(call.spill / "reply", json_bytes, coding)
+    return InferenceReply(call.spill / "reply", json_bytes, coding)
 
 
-def _parsed(call: InferenceCall) -> tuple[InferRequest, dict[str, Any]]:
+def _parsed(call: InferenceTask) -> tuple[InferRequest, dict[str, Any]]:
     body = call.body if isinstance(call.body, bytes) else call.body.read_bytes()
     body = decompressed(body, call.coding, call.max_bytes)
     if call.json_bytes == 0:

@@ -87,7 +87,7 @@ class SequenceLimits:
 
 
 @dataclass(frozen=True, slots=True)
-class InferenceCall:
+class InferenceTask:
     bundle: Path
     bundle_bytes: int
     body: bytes | Path
@@ -108,7 +108,7 @@ class InferenceCall:
 
 
 @dataclass(frozen=True, slots=True)
-class Answer:
+class InferenceReply:
     body: bytes | Path
     json_bytes: int | None
     coding: str

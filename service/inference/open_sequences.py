@@ -13,7 +13,7 @@ from typing import Any
 from partita.basics.errors import InputError, PartitaError, quoted
 from partita.execution.executor import Executor
 from partita.execution.sequence import StateSequence
-from partita.service.inference.messages import Answer, InferenceCall, SequenceLimits, SequenceParameters
+from partita.service.inference.messages import InferenceReply, InferenceTask, SequenceLimits, SequenceParameters
 
 _Key = tuple[Path, int | str]
 
@@ -31,7 +31,7 @@ _open: dict[_Key, _Open] = {}
 _last_step: dict[_Key, threading.Event] = {}
 
 
-def bundles_in_use(call: InferenceCall) -> set[Path]:
+def bundles_in_use(call: InferenceTask) -> set[Path]:
     """Ends the idle sequences. Time that the call spent in the queue is not held against its own."""
     with _lock:
         for key, each in list(_open.items()):
@@ -48,18 +48,18 @@ def end_sequences(bundle: Path) -> None:
 
 
 def queued_step(
-    call: InferenceCall,
+    call: InferenceTask,
     executor: Executor,
     parameters: SequenceParameters,
     feed: Mapping[str, Any],
-    reply: Callable[[dict[str, Any]], Answer],
-) -> Callable[[threading.Event], Answer]:
+    reply: Callable[[dict[str, Any]], InferenceReply],
+) -> Callable[[threading.Event], InferenceReply]:
     """Takes the next turn in its sequence. Later steps wait until the function that it returns has been called."""
     key, ended = (call.bundle, parameters.sequence_id), threading.Event()
     with _lock:
         previous, _last_step[key] = _last_step.get(key), ended
 
-    def in_turn(cancel: threading.Event) -> Answer:
+    def in_turn(cancel: threading.Event) -> InferenceReply:
         try:
             if previous:
                 previous.wait()
@@ -79,9 +79,9 @@ def _step(
     executor: Executor,
     parameters: SequenceParameters,
     feed: Mapping[str, Any],
-    reply: Callable[[dict[str, Any]], Answer],
+    reply: Callable[[dict[str, Any]], InferenceReply],
     cancel: threading.Event,
-) -> Answer:
+) -> InferenceReply:
     """A request that fails or is cancelled changes nothing, not even if it was to start its sequence again."""
     before = _open.get(key)
     if not before and not parameters.sequence_start:
@@ -96,7 +96,7 @@ def _step(
             _check_room(key, 0, limits)
     sequence = before.sequence if before and not parameters.sequence_start else executor.sequence()
 
-    def accept(outputs: dict[str, Any], state_bytes: int) -> Answer:
+    def accept(outputs: dict[str, Any], state_bytes: int) -> InferenceReply:
         answer = reply(outputs)
         if cancel.is_set():
             raise PartitaError("cancelled", "The step's client left, so it was undone.")

@@ -8,8 +8,8 @@ from partita.analysis.gates.gate_checks import GateResult
 from partita.basics.errors import InputError, quoted
 from partita.basics.progress import Progress, no_progress
 from partita.service import metrics
-from partita.service.jobs.orders import Limits, Order, judge, screen
-from partita.service.jobs.plan_task import plan_order
+from partita.service.jobs.checked_requests import CheckedRequest, RequestLimits, check_request, gate_results
+from partita.service.jobs.plan_task import plan_request
 from partita.service.jobs.shared_work import Published, SharedWork, publish
 from partita.service.jobs.upload import Upload
 from partita.service.store.entries import Entry, Store
@@ -19,8 +19,8 @@ from partita.service.workers.pool import Pool
 
 
 @dataclass(frozen=True, slots=True)
-class HeldOrder:
-    order: Order
+class LeasedRequest:
+    checked: CheckedRequest
     leases: tuple[Lease, ...]
     """On its upload, and on the stored model that it names."""
 
@@ -31,23 +31,23 @@ class Backend:
     def __init__(
         self,
         store: Store,
-        limits: Limits,
+        limits: RequestLimits,
         planners: Pool,
         runners: Pool,
         readers: Pool,
-        analysts: Pool,
-        keepers: Sequence[Pool] = (),
+        analyzers: Pool,
+        sequence_runners: Sequence[Pool] = (),
     ) -> None:
         self.store = store
         self.limits = limits
         self.planners = planners
         self.runners = runners
         self.readers = readers
-        self.analysts = analysts
+        self.analyzers = analyzers
         """For explanations, diffs and DOT, which may take seconds, and would hold up the requests behind them."""
-        self.keepers = keepers
+        self.sequence_runners = sequence_runners
         """One worker each. A plan that has state always runs on the same one, which holds its sequences."""
-        self.pools = (planners, runners, readers, analysts, *keepers)
+        self.pools = (planners, runners, readers, analyzers, *sequence_runners)
         self.zips = Zips()
         self._planning = SharedWork()
 
@@ -64,37 +64,37 @@ class Backend:
         return found
 
     @asynccontextmanager
-    async def order(self, upload: Upload, folder: Lease, admitted: bool = False) -> AsyncIterator[HeldOrder]:
-        order = await self.readers.run(screen, upload, folder.folder, self.limits, admitted=admitted)
-        with ExitStack() as held:
+    async def check(self, upload: Upload, folder: Lease, admitted: bool = False) -> AsyncIterator[LeasedRequest]:
+        checked = await self.readers.run(check_request, upload, folder.folder, self.limits, admitted=admitted)
+        with ExitStack() as leased:
             leases = [folder]
-            if order.stored_model:
-                model, lease = self.open_model(order.stored_model)
-                leases.append(held.enter_context(lease))
-                order = replace(order, model_folder=lease.folder, model_name=model.facts()["name"])
-            yield HeldOrder(order, tuple(leases))
+            if checked.stored_model:
+                model, lease = self.open_model(checked.stored_model)
+                leases.append(leased.enter_context(lease))
+                checked = replace(checked, model_folder=lease.folder, model_name=model.facts()["name"])
+            yield LeasedRequest(checked, tuple(leases))
 
-    async def plan(self, held: HeldOrder, progress: Progress = no_progress, admitted: bool = False) -> Published:
+    async def plan(self, leased: LeasedRequest, progress: Progress = no_progress, admitted: bool = False) -> Published:
         """The order's plan: the stored one, the one that another request is waiting for, or a new one."""
-        order = held.order
+        checked = leased.checked
 
         async def make(report: Progress) -> Published:
             with self.store.scratch() as staged:
                 plan_id, facts = await self.planners.run(
-                    plan_order, order, staged.folder, progress=report, admitted=admitted
+                    plan_request, checked, staged.folder, progress=report, admitted=admitted
                 )
                 report("storing", None)
-                published = await publish(self.store, "plans", plan_id, staged.folder, facts, order.key)
+                published = await publish(self.store, "plans", plan_id, staged.folder, facts, checked.key)
             metrics.PLANS_COMPUTED.inc()
             return published
 
-        if stored := self.store.open_answer(order.key):
+        if stored := self.store.open_answer(checked.key):
             metrics.PLANS_FOUND.inc()
             return *stored, False
-        return await self._planning.join(order.key, make, held.leases, progress)
+        return await self._planning.join(checked.key, make, leased.leases, progress)
 
-    async def judge(self, order: Order, bundle: Lease) -> list[GateResult]:
-        return await self.readers.run(judge, order, bundle.folder, admitted=True) if order.has_gates else []
+    async def gate_results(self, checked: CheckedRequest, bundle: Lease) -> list[GateResult]:
+        return await self.readers.run(gate_results, checked, bundle.folder, admitted=True) if checked.has_gates else []
 
 
 def missing(what: str, name: str, fix: str, field: str | None = None) -> InputError:

@@ -21,10 +21,10 @@ from partita.analysis.gates.gate_checks import GateResult
 from partita.analysis.sweeps.sweep_results import Sweep
 from partita.basics.errors import InputError, quoted
 from partita.service import metrics
-from partita.service.jobs.backend import Backend, HeldOrder
+from partita.service.jobs.backend import Backend, LeasedRequest
 from partita.service.jobs.problem_details import ProblemDetails, failed_gates, problem_of
 from partita.service.jobs.shared_work import publish
-from partita.service.jobs.sweep_task import sweep_order
+from partita.service.jobs.sweep_task import run_sweep
 from partita.service.jobs.upload import Upload
 from partita.service.store.ended_jobs import KEEP_DAYS, end_of, record_end
 from partita.service.store.entries import Entry
@@ -85,18 +85,20 @@ class Jobs:
             raise InputError("job-not-found", message)
         return Job.model_validate_json(record)
 
-    async def submit(self, held: HeldOrder) -> Job:
+    async def submit(self, leased: LeasedRequest) -> Job:
         planners = self._backend.planners
         if len(self._tasks) + self._arriving >= planners.size + planners.queue:
             raise queue_full()
-        order = held.order
+        checked = leased.checked
         self._arriving += 1
         try:
-            order.folder.mkdir(exist_ok=True)
-            await asyncio.to_thread((order.folder / _REQUEST_FILE).write_text, order.upload.model_dump_json(), "utf-8")
-            kind = "sweep" if order.vary else "partition"
-            about = json.dumps({"kind": kind, "model": order.stored_model, "model_name": order.model_name})
-            entry, lease, _ = await publish(self._store, "jobs", secrets.token_hex(16), order.folder, about)
+            checked.folder.mkdir(exist_ok=True)
+            await asyncio.to_thread(
+                (checked.folder / _REQUEST_FILE).write_text, checked.upload.model_dump_json(), "utf-8"
+            )
+            kind = "sweep" if checked.vary else "partition"
+            about = json.dumps({"kind": kind, "model": checked.stored_model, "model_name": checked.model_name})
+            entry, lease, _ = await publish(self._store, "jobs", secrets.token_hex(16), checked.folder, about)
             return self._start(entry, lease)
         finally:
             self._arriving -= 1
@@ -129,8 +131,8 @@ class Jobs:
         for pause in (*_RETRY_PAUSES_S, None):
             try:
                 upload = Upload.model_validate_json((folder.folder / _REQUEST_FILE).read_bytes())
-                async with self._backend.order(upload, folder, admitted=True) as held:
-                    await (self._sweep if held.order.vary else self._partition)(job, held)
+                async with self._backend.check(upload, folder, admitted=True) as leased:
+                    await (self._sweep if leased.checked.vary else self._partition)(job, leased)
                 break
             except Exception as error:
                 failure = problem_of(error, self._store.root)
@@ -141,13 +143,13 @@ class Jobs:
             await asyncio.sleep(pause)
         await self._end(job, "failed" if job.problem else "succeeded")
 
-    async def _sweep(self, job: Job, held: HeldOrder) -> None:
-        job.sweep = await self._backend.planners.run(sweep_order, held.order, progress=job.report, admitted=True)
+    async def _sweep(self, job: Job, leased: LeasedRequest) -> None:
+        job.sweep = await self._backend.planners.run(run_sweep, leased.checked, progress=job.report, admitted=True)
 
-    async def _partition(self, job: Job, held: HeldOrder) -> None:
-        plan, bundle, _ = await self._backend.plan(held, job.report, admitted=True)
+    async def _partition(self, job: Job, leased: LeasedRequest) -> None:
+        plan, bundle, _ = await self._backend.plan(leased, job.report, admitted=True)
         with bundle:
-            job.gates = await self._backend.judge(held.order, bundle)
+            job.gates = await self._backend.gate_results(leased.checked, bundle)
         job.plan_id = plan.id
         job.problem = failed_gates(plan.id, job.gates)
 

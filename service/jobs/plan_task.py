@@ -10,7 +10,7 @@ from partita.bundles.plan_file import files_of
 from partita.partitioners.cost_based import warm_up
 from partita.planning.inputs.plan_options import Objective
 from partita.planning.plan import Predicted
-from partita.service.jobs.orders import Order
+from partita.service.jobs.checked_requests import CheckedRequest
 from partita.service.jobs.plan_sizes import PlanSizes, sizes_of
 from partita.service.workers.worker import report_progress
 
@@ -55,12 +55,12 @@ def _prepare_to_search() -> None:
     import partita.planning.bounds.period_bound  # noqa: F401
 
 
-def plan_order(order: Order, folder: Path) -> tuple[str, str]:
+def plan_request(checked: CheckedRequest, folder: Path) -> tuple[str, str]:
     """Makes `folder`, with the bundle in it. Gives the plan's id, and its `PlanFacts` as JSON."""
     folder.mkdir()
-    plan = partition_into(order.request(), folder, report_progress)
+    plan = partition_into(checked.request(), folder, report_progress)
     outline = PlanOutline(
-        model_name=order.model_name,
+        model_name=checked.model_name,
         partitioner=plan.partitioner,
         objective=plan.objective,
         instances=[instance.name for instance in plan.instances],

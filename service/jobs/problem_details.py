@@ -9,7 +9,7 @@ from pydantic import BaseModel, ConfigDict
 
 from partita.analysis.gates.gate_checks import GateResult
 from partita.basics.errors import InputError, PartitaError
-from partita.service.shortages import as_shortage, is_out_of_descriptors
+from partita.service.resource_errors import as_resource_error, is_out_of_descriptors
 
 _log = logging.getLogger("partita")
 # Of the other codes, bad input is 400, and work that can't be done is 422.
@@ -59,7 +59,7 @@ def problem(status: int, code: str, detail: str, field: str | None = None) -> Pr
 
 def problem_of(error: Exception, data_folder: Path) -> ProblemDetails:
     """Logs the error if it is a bug of ours, and tells the client no more than that."""
-    known = error if isinstance(error, PartitaError) else as_shortage(error)
+    known = error if isinstance(error, PartitaError) else as_resource_error(error)
     if known is None:
         _log.error("internal error", exc_info=error)
         known = PartitaError("internal-error", "The server failed through a fault of its own. Its log has the cause.")

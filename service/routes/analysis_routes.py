@@ -17,13 +17,13 @@ from partita.api.diff import diff
 from partita.api.explain import explain
 from partita.basics.errors import InputError
 from partita.bundles.opened_plan import open_plan
+from partita.service.http.client_disconnects import while_connected
 from partita.service.http.context import held_plan, service_of
-from partita.service.http.departures import while_connected
 from partita.service.http.error_replies import WORK_FAULTS, problems
 from partita.service.http.negotiation import preferred
 from partita.service.http.openapi import PARTITION_BODY
-from partita.service.http.received_orders import received_order
-from partita.service.jobs.orders import Order
+from partita.service.http.received_requests import received_request
+from partita.service.jobs.checked_requests import CheckedRequest
 from partita.service.workers.worker import report_progress
 
 router = APIRouter(prefix="/v1", tags=["analysis"])
@@ -54,8 +54,8 @@ async def _reply(request: Request, work: Coroutine[Any, Any, str]) -> Response:
 @router.get("/partitions/{plan_id}/explanation", **_replies(Explanation, 404))
 async def get_explanation(request: Request, plan_id: str, node: _Node = None) -> Response:
     """Says why each node is not on each of the other devices, and groups the nodes by cause."""
-    folder, analysts = held_plan(request, plan_id)[1].folder, service_of(request).backend.analysts
-    return await _reply(request, analysts.run(_explained, folder, node, _wants_text(request)))
+    folder, analyzers = held_plan(request, plan_id)[1].folder, service_of(request).backend.analyzers
+    return await _reply(request, analyzers.run(_explained, folder, node, _wants_text(request)))
 
 
 @router.get("/partitions/{plan_id}/advice", **_replies(Advice, 404))
@@ -69,15 +69,17 @@ async def get_advice(request: Request, plan_id: str, replan: _Replan = None, var
 async def get_difference(request: Request, plan_id: str, other_id: str) -> Response:
     """Which nodes moved from the first plan to the other, and what that cost."""
     before, after = (held_plan(request, each)[1].folder for each in (plan_id, other_id))
-    return await _reply(request, service_of(request).backend.analysts.run(_diffed, before, after, _wants_text(request)))
+    return await _reply(
+        request, service_of(request).backend.analyzers.run(_diffed, before, after, _wants_text(request))
+    )
 
 
 @router.post("/comparisons", openapi_extra=PARTITION_BODY, **_replies(Comparison))
 async def compare(request: Request) -> Response:
     """Runs every partitioner on the model of a partition request. It stores nothing."""
-    async with received_order(request) as held:
+    async with received_request(request) as leased:
         return await _reply(
-            request, service_of(request).backend.planners.run(_compared, held.order, _wants_text(request))
+            request, service_of(request).backend.planners.run(_compared, leased.checked, _wants_text(request))
         )
 
 
@@ -96,8 +98,8 @@ def _diffed(before: Path, after: Path, as_text: bool) -> str:
     return difference.text(everything=True) if as_text else difference.model_dump_json()
 
 
-def _compared(order: Order, as_text: bool) -> str:
-    if order.has_gates:
+def _compared(checked: CheckedRequest, as_text: bool) -> str:
+    if checked.has_gates:
         raise InputError("bad-option", "A comparison checks no gates. Leave them out, or POST to /v1/partitions.")
-    comparison = compare_strategies(order.request(), progress=report_progress)
+    comparison = compare_strategies(checked.request(), progress=report_progress)
     return comparison.text() if as_text else comparison.model_dump_json()

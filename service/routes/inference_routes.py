@@ -13,8 +13,8 @@ from pydantic import BaseModel
 
 from partita.basics.errors import InputError, PartitaError, quoted
 from partita.service.http.bodies import IN_MEMORY_BYTES, Spool, read_body
+from partita.service.http.client_disconnects import while_connected
 from partita.service.http.context import held_plan, hold, service_of
-from partita.service.http.departures import while_connected
 from partita.service.http.downloads import file_reply
 from partita.service.http.error_replies import WORK_FAULTS, problems
 from partita.service.http.negotiation import preferred
@@ -22,8 +22,8 @@ from partita.service.http.openapi import INFER_BODY
 from partita.service.inference.codings import CODINGS, IDENTITY
 from partita.service.inference.messages import (
     VERSION,
-    Answer,
-    InferenceCall,
+    InferenceReply,
+    InferenceTask,
     InferResponse,
     ModelMetadata,
     SequenceLimits,
@@ -32,7 +32,7 @@ from partita.service.inference.messages import (
 from partita.service.jobs.backend import Backend
 from partita.service.store.entries import Entry
 from partita.service.store.leases import Lease
-from partita.service.workers.worker import Rest
+from partita.service.workers.worker import Continuation
 
 public = APIRouter(prefix="/v2", tags=["inference"])
 router = APIRouter(prefix="/v2", tags=["inference"])
@@ -100,7 +100,7 @@ async def run_model(request: Request, plan_id: str) -> Response:
         body = spool.part("body")
     accepted = request.headers.get("accept-encoding", "")
     reply_coding = preferred(accepted, CODINGS)
-    call = InferenceCall(
+    call = InferenceTask(
         bundle=bundle.folder,
         bundle_bytes=plan.bytes,
         body=scratch / body.file if body.file else body.content,
@@ -112,11 +112,11 @@ async def run_model(request: Request, plan_id: str) -> Response:
         spill=scratch,
         max_bytes=settings.max_tensors,
         most_plans=settings.loaded_plans,
-        most_plan_bytes=runners.caps.memory_bytes // 3,
+        most_plan_bytes=runners.limits.memory_bytes // 3,
         provider_option=settings.provider_option,
         sequence_limits=SequenceLimits(
             settings.max_sequences,
-            settings.max_state_memory or runners.caps.memory_bytes // 4,
+            settings.max_state_memory or runners.limits.memory_bytes // 4,
             settings.sequence_timeout,
         ),
         received=time.monotonic(),
@@ -131,11 +131,11 @@ async def run_model(request: Request, plan_id: str) -> Response:
     return file_reply(request, answer.body, 200, media_type, headers)
 
 
-async def _answer(backend: Backend, plan: Entry, call: InferenceCall) -> Answer:
-    keeper = backend.keepers[zlib.crc32(plan.id.encode()) % len(backend.keepers)]
-    pool = keeper if plan.facts().get("has_state") else backend.runners
+async def _answer(backend: Backend, plan: Entry, call: InferenceTask) -> InferenceReply:
+    sequence_runner = backend.sequence_runners[zlib.crc32(plan.id.encode()) % len(backend.sequence_runners)]
+    pool = sequence_runner if plan.facts().get("has_state") else backend.runners
     try:
-        return cast(Answer, await pool.run(_infer, call, affinity=plan.id))
+        return cast(InferenceReply, await pool.run(_infer, call, affinity=plan.id))
     except InputError as error:
         # A second try can't continue a sequence, and would hide why the first was stopped.
         if error.code == "sequence-lost" and isinstance(first := error.__cause__, PartitaError):
@@ -143,7 +143,7 @@ async def _answer(backend: Backend, plan: Entry, call: InferenceCall) -> Answer:
         raise
 
 
-def _infer(call: InferenceCall) -> Rest:
+def _infer(call: InferenceTask) -> Continuation:
     # Imported in the worker: the server's own process loads no onnxruntime.
     from partita.service.inference.infer_task import infer
 
@@ -152,7 +152,7 @@ def _infer(call: InferenceCall) -> Rest:
 
 def unload_plan(backend: Backend, bundle: Path) -> None:
     """A loaded plan maps its weights, and the disk gives no space back for a deleted file that is mapped."""
-    for pool in (backend.runners, *backend.keepers):
+    for pool in (backend.runners, *backend.sequence_runners):
         pool.tell(partial(_unload, bundle))
 
 

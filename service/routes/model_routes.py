@@ -14,7 +14,7 @@ from partita.service.http.downloads import check_deletable, is_conditional
 from partita.service.http.error_replies import problems
 from partita.service.http.openapi import MODEL_BODY
 from partita.service.http.pages import Before, Limit, page_of, stored
-from partita.service.http.received_orders import received_upload
+from partita.service.http.received_requests import received_upload
 from partita.service.jobs.backend import missing
 from partita.service.jobs.shared_work import publish
 from partita.service.jobs.upload import MODEL_FOLDER

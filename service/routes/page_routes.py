@@ -9,7 +9,7 @@ from jinja2 import Template
 from partita.analysis.report.assets import policy, theme
 from partita.api.options import Options
 from partita.service.http.context import service_of
-from partita.service.http.received_orders import received_upload
+from partita.service.http.received_requests import received_upload
 from partita.service.page.device_edits import edited_devices
 from partita.service.page.form_fields import field_groups
 

@@ -17,7 +17,7 @@ from partita.service.http.job_replies import ACCEPTED, PREFER, job_reply, wants_
 from partita.service.http.openapi import PARTITION_BODY
 from partita.service.http.pages import Before, Limit, page_of, stored
 from partita.service.http.plan_replies import PLAN_CONTENT, plan_reply
-from partita.service.http.received_orders import received_order
+from partita.service.http.received_requests import received_request
 from partita.service.jobs.backend import missing
 from partita.service.jobs.plan_sizes import stored_sizes
 from partita.service.jobs.plan_task import PlanOutline
@@ -65,11 +65,11 @@ def _file(media_type: str) -> dict[int | str, dict[str, Any]]:
 async def partition(request: Request) -> Response:
     """Splits a model between devices. `Accept` chooses the plan, its table, or the gates as JUnit or Markdown."""
     service = service_of(request)
-    async with received_order(request) as held:
+    async with received_request(request) as leased:
         if wants_job(request):
-            return job_reply(await service.jobs.submit(held))
-        plan, bundle, created = await service.backend.plan(held)
-        gates = await service.backend.judge(held.order, hold(request, bundle))
+            return job_reply(await service.jobs.submit(leased))
+        plan, bundle, created = await service.backend.plan(leased)
+        gates = await service.backend.gate_results(leased.checked, hold(request, bundle))
         return await plan_reply(request, plan.id, bundle, gates, 201 if created else 200)
 
 
@@ -82,7 +82,7 @@ async def list_plans(request: Request, limit: Limit = 50, before: Before = None)
     if older := [item for item in items if item.sizes is None]:
         backend = service_of(request).backend
         bundles = [backend.store.root / "plans" / item.id for item in older]
-        for item, sizes in zip(older, await backend.analysts.run(stored_sizes, bundles), strict=True):
+        for item, sizes in zip(older, await backend.analyzers.run(stored_sizes, bundles), strict=True):
             item.sizes = sizes
     return PlanPage(items=items, next=following)
 

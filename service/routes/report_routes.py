@@ -7,8 +7,8 @@ from fastapi import APIRouter, Query, Request, Response
 
 import partita
 from partita.analysis.report.assets import policy
+from partita.service.http.client_disconnects import while_connected
 from partita.service.http.context import held_plan, service_of
-from partita.service.http.departures import while_connected
 from partita.service.http.error_replies import problems
 from partita.service.workers.worker import report_progress
 
@@ -55,7 +55,7 @@ async def get_dot(
 ) -> Response:
     """The graph of subgraphs, for Graphviz."""
     bundle = held_plan(request, plan_id)[1]
-    drawing = service_of(request).backend.analysts.run(_dot, bundle.folder, nodes)
+    drawing = service_of(request).backend.analyzers.run(_dot, bundle.folder, nodes)
     return Response(await while_connected(request, drawing), media_type=_DOT)
 
 

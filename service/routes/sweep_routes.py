@@ -2,14 +2,14 @@
 
 from fastapi import APIRouter, Request, Response
 
+from partita.service.http.client_disconnects import while_connected
 from partita.service.http.context import service_of
-from partita.service.http.departures import while_connected
 from partita.service.http.error_replies import WORK_FAULTS, problems
 from partita.service.http.job_replies import ACCEPTED, PREFER, job_reply, wants_job
 from partita.service.http.openapi import SWEEP_BODY
-from partita.service.http.received_orders import received_order
+from partita.service.http.received_requests import received_request
 from partita.service.http.sweep_replies import SWEEP_CONTENT, sweep_reply
-from partita.service.jobs.sweep_task import sweep_order
+from partita.service.jobs.sweep_task import run_sweep
 
 router = APIRouter(prefix="/v1/sweeps", tags=["analysis"])
 
@@ -27,8 +27,8 @@ async def sweep(request: Request) -> Response:
     time.
     """
     service = service_of(request)
-    async with received_order(request, is_sweep=True) as held:
+    async with received_request(request, is_sweep=True) as leased:
         if wants_job(request):
-            return job_reply(await service.jobs.submit(held))
-        result = await while_connected(request, service.backend.planners.run(sweep_order, held.order))
-        return await sweep_reply(request, result, held.order.model_name)
+            return job_reply(await service.jobs.submit(leased))
+        result = await while_connected(request, service.backend.planners.run(run_sweep, leased.checked))
+        return await sweep_reply(request, result, leased.checked.model_name)

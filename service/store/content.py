@@ -13,15 +13,15 @@ _CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class FileRange:
     path: Path
     offsets: range
 
     def __len__(self) -> int:
         return len(self.offsets)
 
-    def __getitem__(self, part: slice) -> "Stretch":
-        return Stretch(self.path, self.offsets[part])
+    def __getitem__(self, part: slice) -> "FileRange":
+        return FileRange(self.path, self.offsets[part])
 
     def read(self) -> bytes:
         with self.path.open("rb") as file:
@@ -31,14 +31,14 @@ class Stretch:
 
 @dataclass(frozen=True, slots=True)
 class Content:
-    parts: Sequence[bytes | Stretch]
+    parts: Sequence[bytes | FileRange]
     modified: int = 0
     """In seconds since 1970."""
 
     @classmethod
     def of_file(cls, path: Path) -> Self:
         status = path.stat()
-        return cls([Stretch(path, range(status.st_size))], int(status.st_mtime))
+        return cls([FileRange(path, range(status.st_size))], int(status.st_mtime))
 
     @classmethod
     def of_zip(cls, bundle: Path) -> Self:
@@ -76,7 +76,7 @@ class _Layout(io.RawIOBase):
     """A file for zipfile, which keeps the headers, and of each member's data only where it came from."""
 
     def __init__(self) -> None:
-        self.parts: dict[int, bytes | Stretch] = {}
+        self.parts: dict[int, bytes | FileRange] = {}
         """By offset. zipfile writes a member's header again, whole, once it knows the checksum."""
         self._at = 0
         self._is_copying = False
@@ -84,7 +84,7 @@ class _Layout(io.RawIOBase):
     def copy(self, path: Path, member: IO[bytes]) -> None:
         start, self._is_copying = self._at, True
         copy_into(path, member)
-        self.parts[start], self._is_copying = Stretch(path, range(self._at - start)), False
+        self.parts[start], self._is_copying = FileRange(path, range(self._at - start)), False
 
     def write(self, data: Any) -> int:
         if not self._is_copying:

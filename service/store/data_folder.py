@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import BinaryIO, Literal, get_args
 
 from partita.basics.errors import InputError, quoted
-from partita.service.shortages import is_disk_full
+from partita.service.resource_errors import is_disk_full
 from partita.service.store.database import Database
 from partita.service.store.disk import sync
 

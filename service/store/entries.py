@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from partita.service import metrics
-from partita.service.shortages import is_disk_full
+from partita.service.resource_errors import is_disk_full
 from partita.service.store.data_folder import SCRATCH, Kind, claim, repair
 from partita.service.store.disk import sync, sync_tree
 from partita.service.store.leases import Lease, Leases
@@ -61,7 +61,7 @@ class Store:
         """A new folder, which goes with its last lease unless it is published. Whoever first writes to it makes it."""
         folder = self.root / SCRATCH / secrets.token_hex(16)
         lease = self._leases.take(folder)
-        self._leases.condemn(folder)
+        self._leases.mark_for_removal(folder)
         return lease
 
     def open(self, kind: Kind, entry_id: str) -> tuple[Entry, Lease] | None:
@@ -78,7 +78,7 @@ class Store:
                 return None
             folder = self._folder(entries[0])
             # People free a full disk by hand, too.
-            if self._leases.is_condemned(folder) or not folder.exists():
+            if self._leases.is_marked_for_removal(folder) or not folder.exists():
                 return None
             self._used[entries[0].position] = time.time()
             return entries[0], self._leases.take(folder)
@@ -105,7 +105,7 @@ class Store:
                 if request_key:
                     index.execute("INSERT OR REPLACE INTO requests VALUES (?, ?)", (request_key, entry.position))
             if not found:
-                self._leases.pardon(lease.folder)
+                self._leases.cancel_removal(lease.folder)
                 self.total_bytes += size
             on_failure.pop_all()
         self.tidy()
@@ -118,7 +118,7 @@ class Store:
             if not (self._leases.in_use(folder) and folder.exists()):
                 shutil.rmtree(folder, ignore_errors=True)
                 staged.rename(folder)
-            self._leases.condemn(folder)
+            self._leases.mark_for_removal(folder)
             return self._leases.take(folder)
 
     def _insert(self, index: sqlite3.Connection, kind: Kind, entry_id: str, size: int, about: str) -> Entry:
@@ -168,15 +168,15 @@ class Store:
         with self._leases.lock:
             if not even_in_use and self._leases.in_use(folder):
                 return False
-            held = self._leases.take(folder)
-            self._leases.condemn(folder)
-        with held:
+            lease = self._leases.take(folder)
+            self._leases.mark_for_removal(folder)
+        with lease:
             try:
                 with self._transaction() as index:
                     index.execute("DELETE FROM entries WHERE position = ?", (entry.position,))
             except BaseException as error:
                 if not is_disk_full(error):
-                    self._leases.pardon(folder)
+                    self._leases.cancel_removal(folder)
                     raise
                 # Deleting is the way out of a full disk. After a crash, `repair` finds the row without its folder.
                 self._removed |= {entry.position}

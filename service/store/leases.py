@@ -20,8 +20,8 @@ class Lease:
         self._open = True
 
     @property
-    def is_condemned(self) -> bool:
-        return self._leases.is_condemned(self.folder)
+    def is_marked_for_removal(self) -> bool:
+        return self._leases.is_marked_for_removal(self.folder)
 
     def share(self) -> "Lease":
         """Another lease on the folder, for work that may outlive this one."""
@@ -47,7 +47,7 @@ class Leases:
         """Hold it to look a folder up and lease it in one step. It is never held while waiting for the disk."""
         self._trash, self._on_removal = trash, on_removal
         self._uses: Counter[Path] = Counter()
-        self._condemned: set[Path] = set()
+        self._marked: set[Path] = set()
         self._remover = ThreadPoolExecutor(1, "remover")
 
     def take(self, folder: Path) -> Lease:
@@ -58,25 +58,25 @@ class Leases:
     def in_use(self, folder: Path) -> bool:
         return folder in self._uses
 
-    def is_condemned(self, folder: Path) -> bool:
-        return folder in self._condemned
+    def is_marked_for_removal(self, folder: Path) -> bool:
+        return folder in self._marked
 
-    def condemn(self, folder: Path) -> None:
+    def mark_for_removal(self, folder: Path) -> None:
         """The folder goes when its last lease closes. The caller holds one."""
         with self.lock:
-            self._condemned.add(folder)
+            self._marked.add(folder)
 
-    def pardon(self, folder: Path) -> None:
+    def cancel_removal(self, folder: Path) -> None:
         with self.lock:
-            self._condemned.discard(folder)
+            self._marked.discard(folder)
 
     def release(self, folder: Path) -> None:
         with self.lock:
             self._uses[folder] -= 1
             if self._uses[folder] == 0:
                 del self._uses[folder]
-                if folder in self._condemned:
-                    self._condemned.remove(folder)
+                if folder in self._marked:
+                    self._marked.remove(folder)
                     self._remove(folder)
 
     def _remove(self, folder: Path) -> None:

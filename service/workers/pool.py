@@ -14,8 +14,8 @@ from typing import TypeVar, TypeVarTuple, cast
 from partita.basics.errors import PartitaError
 from partita.basics.progress import Progress, no_progress
 from partita.service import metrics
-from partita.service.workers.caps import Caps
-from partita.service.workers.process import Call, WorkerProcess
+from partita.service.workers.limits import WorkerLimits
+from partita.service.workers.process import WorkerCall, WorkerProcess
 from partita.service.workers.worker import frame
 
 _Result = TypeVar("_Result")
@@ -33,15 +33,17 @@ class Pool:
     Calls start in the order that they came. One that a worker's death may not be the fault of is tried again.
     """
 
-    def __init__(self, name: str, size: int, queue: int, caps: Caps, prepare: Callable[[], object] = int) -> None:
+    def __init__(
+        self, name: str, size: int, queue: int, limits: WorkerLimits, prepare: Callable[[], object] = int
+    ) -> None:
         self.name = name
         self.size = size
         self.queue = queue
-        self.caps = caps
+        self.limits = limits
         self._prepare = prepare
         self._keep_warm = self._is_closed = False
         self._numbers = itertools.count(1)
-        self._waiting: list[Call] = []
+        self._waiting: list[WorkerCall] = []
         self._workers: list[WorkerProcess] = []
         """The last one used comes first: its caches are warmest."""
         metrics.QUEUE_LENGTH.labels(name).set_function(lambda: len(self._waiting))
@@ -62,11 +64,11 @@ class Pool:
     ) -> _Result:
         """`function(*arguments)` in a worker. All three are pickled. If cancelled, it waits until the work has stopped.
 
-        Calls with one `affinity` prefer the same worker, and overlap there if the function returns a `Rest`.
+        Calls with one `affinity` prefer the same worker, and overlap there if the function returns a `Continuation`.
         An `admitted` call waits even if the queue is full. If a second try fails, its error's cause is the first's.
         """
         number = next(self._numbers)
-        call = Call(number, frame(number, (function, arguments)), progress, affinity)
+        call = WorkerCall(number, frame(number, (function, arguments)), progress, affinity)
         self._waiting.append(call)
         self._dispatch()
         if not admitted and len(self._waiting) > self.queue:
@@ -91,7 +93,7 @@ class Pool:
         for worker in self._workers:
             worker.tell(function)
 
-    async def _cancel(self, call: Call) -> None:
+    async def _cancel(self, call: WorkerCall) -> None:
         if call in self._waiting:
             self._waiting.remove(call)
             self._dispatch()
@@ -117,7 +119,7 @@ class Pool:
                 chosen.begin(call)
             del self._waiting[0]
 
-    def _worker_for(self, call: Call) -> WorkerProcess | None:
+    def _worker_for(self, call: WorkerCall) -> WorkerProcess | None:
         usable = [each for each in self._workers if each.is_usable]
         idle = [each for each in usable if not each.calls]
         if call.stopped_by:
@@ -131,7 +133,7 @@ class Pool:
         return worker or next(iter(idle), None)
 
     def _new_worker(self) -> WorkerProcess:
-        self._workers.append(WorkerProcess(self._prepare, self.caps, self._dispatch))
+        self._workers.append(WorkerProcess(self._prepare, self.limits, self._dispatch))
         return self._workers[-1]
 
     def _retire(self, worker: WorkerProcess) -> None:

@@ -19,7 +19,7 @@ import psutil
 
 from partita.basics.errors import PartitaError
 from partita.basics.progress import Progress
-from partita.service.workers.caps import Caps, cause_of_death
+from partita.service.workers.limits import WorkerLimits, cause_of_death
 from partita.service.workers.worker import FRAME_HEADER, frame, main
 
 _WATCH_INTERVAL_S = 0.05
@@ -28,7 +28,7 @@ _START_LIMIT_S = 300
 
 
 @dataclass(eq=False)
-class Call:
+class WorkerCall:
     number: int
     frame: bytes
     progress: Progress
@@ -48,8 +48,8 @@ class Call:
 class WorkerProcess:
     """`on_change` is called when a call has ended, and once the process has."""
 
-    def __init__(self, prepare: Callable[[], object], caps: Caps, on_change: Callable[[], None]) -> None:
-        self._caps, self._on_change = caps, on_change
+    def __init__(self, prepare: Callable[[], object], limits: WorkerLimits, on_change: Callable[[], None]) -> None:
+        self._limits, self._on_change = limits, on_change
         self._process, self._socket = _started(prepare)
         self._status = psutil.Process(self._process.pid)
         self._writer: asyncio.StreamWriter | None = None
@@ -61,7 +61,7 @@ class WorkerProcess:
         self._most_calls, self._call_bytes = 1, 0
         """For its affinity: how many calls may overlap, and what the last one that ran alone took and gave back."""
         self._is_killed = False
-        self.calls: dict[int, Call] = {}
+        self.calls: dict[int, WorkerCall] = {}
         self.calls_taken = 0
         self.affinity: str | None = ""
         self.verdict: PartitaError | None = None
@@ -74,13 +74,13 @@ class WorkerProcess:
     def is_usable(self) -> bool:
         return not self._is_killed and self._process.poll() is None
 
-    def has_room_for(self, call: Call) -> bool:
+    def has_room_for(self, call: WorkerCall) -> bool:
         """Whether the call may join those under way."""
         return (
             call.affinity == self.affinity
             and len(self.calls) < self._most_calls
             and not any(each.stopped_by for each in (call, *self.calls.values()))
-            and self.memory_bytes() + (len(self.calls) + 1) * self._call_bytes <= self._caps.memory_bytes
+            and self.memory_bytes() + (len(self.calls) + 1) * self._call_bytes <= self._limits.memory_bytes
         )
 
     def memory_bytes(self) -> int:
@@ -92,7 +92,7 @@ class WorkerProcess:
                 total += memory.rss - getattr(memory, "shared", 0)
         return total
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: WorkerCall) -> None:
         if call.affinity != self.affinity:
             self.affinity, self._most_calls = call.affinity, 1
         self.calls[call.number] = call
@@ -102,11 +102,11 @@ class WorkerProcess:
         call.progress("starting", None)
         self._send(call)
 
-    def cancel(self, call: Call) -> None:
+    def cancel(self, call: WorkerCall) -> None:
         call.is_wanted = False
         if self._writer is None:
             self._end(call)
-        elif not self._caps.stop_seconds:
+        elif not self._limits.stop_seconds:
             self.kill(_cancelled())
         elif not self._is_killed:
             self._writer.write(FRAME_HEADER.pack(call.number, 0))
@@ -130,9 +130,9 @@ class WorkerProcess:
         self.kill()
         await self._listening
 
-    def _send(self, call: Call) -> None:
+    def _send(self, call: WorkerCall) -> None:
         if self._writer and not self._is_killed:
-            call.deadline, call.peak_bytes = time.monotonic() + self._caps.seconds, 0
+            call.deadline, call.peak_bytes = time.monotonic() + self._limits.seconds, 0
             self._writer.write(call.frame)
             self._timer = self._timer or asyncio.get_running_loop().call_later(_WATCH_INTERVAL_S, self._watch)
 
@@ -160,7 +160,7 @@ class WorkerProcess:
         if kind == "progress":
             call.progress(*content)
         elif kind == "stopping":
-            call.stop_by = time.monotonic() + self._caps.stop_seconds
+            call.stop_by = time.monotonic() + self._limits.stop_seconds
         elif kind == "error":
             call.error = content
             self._end(call)
@@ -171,14 +171,14 @@ class WorkerProcess:
                 self._call_bytes = call.peak_bytes and max(0, call.peak_bytes - self.memory_bytes())
             self._end(call)
 
-    def _end(self, call: Call) -> None:
+    def _end(self, call: WorkerCall) -> None:
         del self.calls[call.number]
         call.ended.set()
         # Later calls may have waited for this one, which must not use up their time.
         for each in self.calls.values():
             if each.number > call.number:
-                each.deadline = time.monotonic() + self._caps.seconds
-        if not self.calls and self.memory_bytes() > self._caps.memory_bytes:
+                each.deadline = time.monotonic() + self._limits.seconds
+        if not self.calls and self.memory_bytes() > self._limits.memory_bytes:
             self.kill(PartitaError("grown", "The worker kept more memory than it may use."))
         self._on_change()
 
@@ -195,11 +195,11 @@ class WorkerProcess:
         for call in self.calls.values():
             call.peak_bytes = max(call.peak_bytes, memory)
             if now > call.deadline:
-                self.kill(self._caps.too_slow())
+                self.kill(self._limits.too_slow())
             elif now > call.stop_by:
                 self.kill(_cancelled())
-        if memory > self._caps.memory_bytes:
-            self.kill(self._caps.too_large())
+        if memory > self._limits.memory_bytes:
+            self.kill(self._limits.too_large())
         elif not self.is_usable:
             self.kill()
         self._timer = asyncio.get_running_loop().call_later(_WATCH_INTERVAL_S, self._watch)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from partita.basics.errors import InputError, NoPlanError, PartitaError, RunError
-from partita.service.shortages import as_shortage
+from partita.service.resource_errors import as_resource_error
 
 FRAME_HEADER = struct.Struct("<QQ")
 """A call's number, and the size of the pickle that follows. From the server, the size 0 cancels the call."""
@@ -34,7 +34,7 @@ _cancels: dict[int, threading.Event] = {}
 
 
 @dataclass(frozen=True, slots=True)
-class Rest:
+class Continuation:
     """A function returns this to do the rest of its work on a thread, while the worker takes the next call."""
 
     work: Callable[[threading.Event], Any]
@@ -95,16 +95,16 @@ def _begin(number: int, call: bytes, threads: ThreadPoolExecutor) -> None:
     with _sending_errors(number):
         function, arguments = pickle.loads(call)
         result = function(*arguments)
-        if isinstance(result, Rest):
+        if isinstance(result, Continuation):
             _cancels[number] = threading.Event()
             threads.submit(_finish, number, result)
         else:
             _send(number, "result", (result, 1))
 
 
-def _finish(number: int, rest: Rest) -> None:
+def _finish(number: int, continuation: Continuation) -> None:
     with _sending_errors(number):
-        _send(number, "result", (rest.work(_cancels[number]), min(rest.most_calls, _MOST_CALLS)))
+        _send(number, "result", (continuation.work(_cancels[number]), min(continuation.most_calls, _MOST_CALLS)))
     del _cancels[number]
 
 
@@ -119,7 +119,7 @@ def _sending_errors(number: int) -> Iterator[None]:
     except MemoryError:
         _send(number, "error", PartitaError("memory-limit", "The work needs more memory than the server has."))
     except Exception as error:
-        _send(number, "error", as_shortage(error) or RuntimeError(f"A worker failed:\n{traceback.format_exc()}"))
+        _send(number, "error", as_resource_error(error) or RuntimeError(f"A worker failed:\n{traceback.format_exc()}"))
 
 
 def _send(number: int, kind: str, content: Any = None) -> None:

@@ -25,5 +25,5 @@ def _one_process_for_the_mock(tmp_path_factory):
         return SimpleNamespace(facts=shared[device].facts, load=shared[device].load, close=lambda: None)
 
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
-        patch.setattr("partita.asking.inquiry.ProviderProcess", process_for)
+        patch.setattr("partita.asking.support_query.ProviderProcess", process_for)
         yield

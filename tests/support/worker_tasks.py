@@ -6,7 +6,7 @@ import signal
 import time
 from pathlib import Path
 
-from partita.service.workers.worker import Rest, report_progress
+from partita.service.workers.worker import Continuation, report_progress
 
 
 def crash():
@@ -25,7 +25,7 @@ def hog(size):
 
 
 def overlapping(work, *arguments):
-    return Rest(lambda cancel: work(*arguments), 3)
+    return Continuation(lambda cancel: work(*arguments), 3)
 
 
 def briefly_hog(size):

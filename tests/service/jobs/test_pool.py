@@ -8,7 +8,7 @@ import pytest
 
 from partita.basics.errors import PartitaError
 from partita.service.workers import process
-from partita.service.workers.caps import Caps, usable_memory
+from partita.service.workers.limits import WorkerLimits, usable_memory
 from partita.service.workers.pool import Pool
 from tests.support import worker_tasks
 
@@ -17,7 +17,9 @@ MEMORY = 100 << 20
 
 def with_pool(scenario, size=1, queue=4, seconds=60, stop_seconds=0):
     async def main():
-        pool = Pool("test", size, queue, Caps(seconds, "--plan-timeout", MEMORY, stop_seconds), worker_tasks.token)
+        pool = Pool(
+            "test", size, queue, WorkerLimits(seconds, "--plan-timeout", MEMORY, stop_seconds), worker_tasks.token
+        )
         try:
             return await scenario(pool)
         finally:

@@ -24,7 +24,7 @@ _POLLED = ("/healthz", "/v2/health/live", "/v2/health/ready", "/metrics")
 _CLIENT_LEFT = 499
 
 
-class Exchange:
+class RequestMiddleware:
     def __init__(self, app: ASGIApp, service: Service) -> None:
         self._app = app
         self._service = service

@@ -11,13 +11,13 @@ from partita.basics.errors import PartitaError
 
 
 @dataclass(frozen=True, slots=True)
-class Caps:
+class WorkerLimits:
     seconds: float
     seconds_flag: str
     """The setting that an error names."""
     memory_bytes: int
     stop_seconds: float = 0
-    """How long the `Rest` of a cancelled call gets to stop. With 0, cancelling a call kills its worker."""
+    """How long the `Continuation` of a cancelled call gets to stop. With 0, cancelling a call kills its worker."""
 
     def too_slow(self) -> PartitaError:
         return _stopped("time-limit", f"{self.seconds:g} s", self.seconds_flag)

@@ -11,7 +11,7 @@ from partita.basics.errors import InputError, did_you_mean, quoted
 from partita.service.http.bodies import IN_MEMORY_BYTES, Spool, read_body
 from partita.service.http.context import hold, service_of
 from partita.service.http.multipart import MAX_FIELD_BYTES, MultipartReader
-from partita.service.jobs.backend import HeldOrder
+from partita.service.jobs.backend import LeasedRequest
 from partita.service.jobs.request_fields import FIELD_NAMES
 from partita.service.jobs.upload import Upload
 from partita.service.store.leases import Lease
@@ -22,7 +22,7 @@ _ONNX_START = b"\x08"
 
 
 @asynccontextmanager
-async def received_order(request: Request, is_sweep: bool = False) -> AsyncIterator[HeldOrder]:
+async def received_request(request: Request, is_sweep: bool = False) -> AsyncIterator[LeasedRequest]:
     """The partition request in the body, in any of its forms. Its files stay for as long as the block."""
     for name in request.query_params:
         # Misspelt too, or a gate would be off in silence.
@@ -31,12 +31,12 @@ async def received_order(request: Request, is_sweep: bool = False) -> AsyncItera
             raise InputError("bad-parameter", message, name[:200])
     upload, folder = await received_upload(request)
     with folder:
-        async with service_of(request).backend.order(upload, folder) as held:
-            if is_sweep and not held.order.vary:
+        async with service_of(request).backend.check(upload, folder) as leased:
+            if is_sweep and not leased.checked.vary:
                 raise InputError("missing-field", "A sweep needs something to vary: -F vary=npu.count=1,2,4.", "vary")
-            if held.order.vary and not is_sweep:
+            if leased.checked.vary and not is_sweep:
                 raise InputError("unknown-field", "Only a sweep has `vary`. POST it to /v1/sweeps.", "vary")
-            yield held
+            yield leased
 
 
 async def received_upload(request: Request) -> tuple[Upload, Lease]:

@@ -24,7 +24,7 @@ from partita.runtime.runtime_settings import Runtime
 _FILE = "subgraph.onnx"
 
 
-class Examiner:
+class ProviderProbe:
     """For one device and one model, with what is rewritten from it. It loads no set of nodes twice."""
 
     def __init__(self, device: Device, trusted: TrustedOptions, process: ProviderProcess, folder: Path) -> None:

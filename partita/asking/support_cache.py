@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from partita.asking.examiner import Examiner
+from partita.asking.provider_probe import ProviderProbe
 from partita.devices.answers import Answers
 from partita.devices.spec import Device
 from partita.devices.support import Support
@@ -13,21 +13,21 @@ from partita.runtime.runtime_settings import short_name
 _HIDDEN_PATH = "(a path, from --provider-option)"
 
 
-class AnswerSheet:
-    def __init__(self, examiner: Examiner, by_signature: bool) -> None:
+class SupportCache:
+    def __init__(self, probe: ProviderProbe, by_signature: bool) -> None:
         """With `by_signature`, one node's refusal holds for all like it, as it must in a devices file."""
-        self.examiner = examiner
+        self.probe = probe
         self._by_signature = by_signature
         self._said: dict[str, dict[str, str | None]] = {}
         """By signature and node: why it was declined, or None."""
         # What the devices file rules out is never shown to the provider.
-        narrowing = examiner.device.model_copy(update={"ask_provider": False, "answers": None, "ops": "*"})
+        narrowing = probe.device.model_copy(update={"ask_provider": False, "answers": None, "ops": "*"})
         self._narrowing = Support(narrowing)
 
     def learn(self, model: OnnxModel) -> bool:
         """Asks about the nodes of a kind that is new. Whether there were any."""
         new = [n for n in model.graph.nodes if n.signature not in self._said and not self._narrowing.refusal(n)]
-        self.note(new, self.examiner.survey(model, new))
+        self.note(new, self.probe.survey(model, new))
         return bool(new)
 
     def note(self, nodes: Sequence[Node], declined: Mapping[str, str]) -> None:
@@ -36,7 +36,7 @@ class AnswerSheet:
 
     def answered(self, model_digest: str, pieces: Sequence[str] = ()) -> Device:
         """The device, with the answers."""
-        device, facts = self.examiner.device, self.examiner.facts
+        device, facts = self.probe.device, self.probe.facts
         accepted, refused, refused_nodes = [], {}, {}
         for signature, said in sorted(self._said.items()):
             declined = {name: why for name, why in said.items() if why is not None}

@@ -11,7 +11,7 @@ from starlette.types import Receive
 _Result = TypeVar("_Result")
 
 
-async def departure(receive: Receive) -> None:
+async def wait_for_disconnect(receive: Receive) -> None:
     """Returns when the client has left."""
     while (await receive())["type"] != "http.disconnect":
         pass
@@ -19,11 +19,11 @@ async def departure(receive: Receive) -> None:
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, _Result]) -> _Result:
     """The result of `work`, which is cancelled if the client leaves. Read the request's body first."""
-    working, leaving = asyncio.create_task(work), asyncio.create_task(departure(request.receive))
+    working, disconnect = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect(request.receive))
     try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)
     finally:
-        leaving.cancel()
+        disconnect.cancel()
         working.cancel()
     try:
         return await working

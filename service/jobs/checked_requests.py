@@ -20,7 +20,7 @@ from partita.service.jobs.upload import MODEL_FOLDER, Upload
 
 
 @dataclass(frozen=True, slots=True)
-class Limits:
+class RequestLimits:
     max_nodes: int
     max_instances: int
     max_effort: float
@@ -28,7 +28,7 @@ class Limits:
 
 
 @dataclass(frozen=True, slots=True)
-class Order:
+class CheckedRequest:
     upload: Upload
     folder: Path
     """The upload's."""
@@ -39,7 +39,7 @@ class Order:
     model_folder: Path
     model_name: str
     has_gates: bool
-    limits: Limits
+    limits: RequestLimits
     vary: list[str]
     """Empty unless it is a sweep."""
 
@@ -58,12 +58,12 @@ class Order:
         )
 
 
-def prepare_to_screen() -> None:
+def prepare_to_check() -> None:
     """A reading worker's first call, so that no request waits for the hash of Partita's sources."""
     request_id("", devices_from([{"name": "cpu", "ops": "*"}]), Options(), CostLayers())
 
 
-def screen(upload: Upload, folder: Path, limits: Limits) -> Order:
+def check_request(upload: Upload, folder: Path, limits: RequestLimits) -> CheckedRequest:
     """Refuses all that can be refused without reading the model."""
     fields = Fields(upload, folder)
     stored = fields.stored_model()
@@ -74,20 +74,22 @@ def screen(upload: Upload, folder: Path, limits: Limits) -> Order:
     has_gates = (fields.gates(), fields.baseline()) != (Gates(), None)
     request = request_id(stored or fields.sent_model(), devices, options, costs)
     key = request_key(request, devices, _trusted(devices, limits))
-    return Order(upload, folder, key, stored, folder / MODEL_FOLDER, upload.model_name, has_gates, limits, vary)
+    return CheckedRequest(
+        upload, folder, key, stored, folder / MODEL_FOLDER, upload.model_name, has_gates, limits, vary
+    )
 
 
-def judge(order: Order, bundle: Path) -> list[GateResult]:
-    fields = Fields(order.upload, order.folder)
+def gate_results(checked: CheckedRequest, bundle: Path) -> list[GateResult]:
+    fields = Fields(checked.upload, checked.folder)
     return check_gates(read_plan(bundle), fields.gates(), fields.baseline())
 
 
-def _trusted(devices: DeviceList, limits: Limits) -> TrustedOptions:
+def _trusted(devices: DeviceList, limits: RequestLimits) -> TrustedOptions:
     names = {name for device in devices.devices for name in (device.name, *device.instance_names)}
     return TrustedOptions.parse(options_for(names, limits.provider_option), names)
 
 
-def _check_limits(devices: DeviceList, options: Options, limits: Limits) -> None:
+def _check_limits(devices: DeviceList, options: Options, limits: RequestLimits) -> None:
     instances = sum(device.count for device in devices.devices)
     if instances > limits.max_instances:
         message = f"The devices have {instances:,} instances, and this server takes {limits.max_instances:,}."

@@ -28,7 +28,7 @@ def is_out_of_descriptors(error: BaseException | None) -> bool:
     return getattr(error, "errno", None) in (errno.EMFILE, errno.ENFILE)
 
 
-def as_shortage(error: BaseException) -> PartitaError | None:
+def as_resource_error(error: BaseException) -> PartitaError | None:
     """The error to show, if `error` is one of the two."""
     if is_out_of_descriptors(error):
         return PartitaError("out-of-descriptors", "The server has too many files open. Try again shortly.")
