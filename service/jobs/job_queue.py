@@ -111,11 +111,11 @@ class Jobs:
                 self._start(*found)
 
     def _start(self, entry: Entry, upload: Lease) -> Job:
-        job = self._unrecorded[entry.id] = Job(id=entry.id, created=datetime.fromtimestamp(entry.created, UTC))
-        job.kind = entry.facts().get("kind", job.kind)
-        job.model_name = entry.facts().get("model_name", "")
+        about, created = entry.facts(), datetime.fromtimestamp(entry.created, UTC)
+        job = Job(id=entry.id, kind=about["kind"], model_name=about["model_name"], created=created)
+        self._unrecorded[job.id] = job
         # Held from now, or it could be evicted before the task's first step.
-        model = self._store.open("models", entry.facts()["model"] or "")
+        model = self._store.open("models", about["model"] or "")
 
         def release(_: object) -> None:
             del self._tasks[job.id]

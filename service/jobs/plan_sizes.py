@@ -1,13 +1,8 @@
 """The sizes that a plan was made for, by which the list of plans tells those of one model apart."""
 
-from collections.abc import Sequence
-from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
-from partita.basics.errors import InputError
 from partita.basics.records import Record
-from partita.bundles.bundle import read_plan
 from partita.planning.plan import Plan
 
 
@@ -32,16 +27,3 @@ def sizes_of(plan: Plan) -> PlanSizes:
         values={name: value for name, value in plan.fixed_values.items() if not isinstance(value, list)},
         variants={variant.name: variant.dims for variant in plan.variants},
     )
-
-
-def stored_sizes(bundles: Sequence[Path]) -> list[PlanSizes | None]:
-    """Call it in a worker. A listing holds no lease, since that would count as a use, so a bundle may be gone."""
-    return [_stored(bundle) for bundle in bundles]
-
-
-@lru_cache(maxsize=4096)
-def _stored(bundle: Path) -> PlanSizes | None:
-    try:
-        return sizes_of(read_plan(bundle))
-    except InputError:
-        return None

@@ -27,7 +27,7 @@ class PlanOutline(BaseModel):
     predicted: Predicted
     runnable: bool
     """False for a JSON graph."""
-    sizes: PlanSizes | None = None
+    sizes: PlanSizes | None
     """Null only if the plan's file can't be read."""
 
 
@@ -37,7 +37,7 @@ class PlanFacts(BaseModel):
     outline: PlanOutline
     subgraph_files: list[str | None]
     files: list[str]
-    has_state: bool = False
+    has_state: bool
 
 
 def prepare_to_plan() -> None:

@@ -48,7 +48,7 @@ class Fields:
                 raise InputError("unknown-field", f"There is no field {quoted(name)}.{hint}", name[:200])
         for name in (*_FILES, "partition_config"):
             _refuse_file_names(self._values.get(name), name)
-        self.graph: dict[str, Any] | None = json.loads(upload.graph) if upload.graph else self._values.get("graph")
+        self.graph: dict[str, Any] | None = self._values.get("graph")
         if not isinstance(self.graph, dict | None):
             raise InputError("bad-graph", "The graph should be an object with inputs, outputs and nodes.", "graph")
 

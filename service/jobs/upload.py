@@ -34,5 +34,3 @@ class Upload(_Stored):
     model_files: dict[str, str] = {}
     """The SHA-256 of each file in `MODEL_FOLDER`."""
     model_name: str = ""
-    graph: bytes | None = None
-    """Only in jobs that version 0.1 stored: a small JSON graph, set apart from the body and in `model_files`."""

@@ -133,7 +133,7 @@ async def run_model(request: Request, plan_id: str) -> Response:
 
 async def _answer(backend: Backend, plan: Entry, call: InferenceTask) -> InferenceReply:
     sequence_runner = backend.sequence_runners[zlib.crc32(plan.id.encode()) % len(backend.sequence_runners)]
-    pool = sequence_runner if plan.facts().get("has_state") else backend.runners
+    pool = sequence_runner if plan.facts()["has_state"] else backend.runners
     try:
         return cast(InferenceReply, await pool.run(_infer, call, affinity=plan.id))
     except InputError as error:

@@ -19,7 +19,6 @@ from partita.service.http.pages import Before, Limit, page_of, stored
 from partita.service.http.plan_replies import PLAN_CONTENT, plan_reply
 from partita.service.http.received_requests import received_request
 from partita.service.jobs.backend import missing
-from partita.service.jobs.plan_sizes import stored_sizes
 from partita.service.jobs.plan_task import PlanOutline
 from partita.service.store.content import Content
 from partita.service.store.leases import Lease
@@ -73,17 +72,11 @@ async def partition(request: Request) -> Response:
         return await plan_reply(request, plan.id, bundle, gates, 201 if created else 200)
 
 
-@router.get("", responses=problems(400, 422, 503))
+@router.get("", responses=problems(400))
 async def list_plans(request: Request, limit: Limit = 50, before: Before = None) -> PlanPage:
     """The stored plans, newest first."""
     entries, following = page_of(request, "plans", limit, before)
     items = [StoredPlan(id=entry.id, **stored(entry), **entry.facts()["outline"]) for entry in entries]
-    # Version 0.1 kept no sizes in the index.
-    if older := [item for item in items if item.sizes is None]:
-        backend = service_of(request).backend
-        bundles = [backend.store.root / "plans" / item.id for item in older]
-        for item, sizes in zip(older, await backend.analyzers.run(stored_sizes, bundles), strict=True):
-            item.sizes = sizes
     return PlanPage(items=items, next=following)
 
 

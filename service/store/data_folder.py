@@ -7,10 +7,10 @@ import sqlite3
 from pathlib import Path
 from typing import BinaryIO, Literal, get_args
 
+from partita.basics.disk_sync import sync
 from partita.basics.errors import InputError, quoted
 from partita.service.resource_errors import is_disk_full
 from partita.service.store.database import Database
-from partita.service.store.disk import sync
 
 Kind = Literal["models", "plans", "jobs"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
@@ -43,6 +43,8 @@ def claim(root: Path) -> tuple[BinaryIO, Database]:
             )
         elif isinstance(error, sqlite3.Error):
             message = f"Can't open {_INDEX} in {shown}: {error}. Restore it, or choose another --data-dir."
+        elif isinstance(error, OSError):
+            message = f"Can't update the data folder {shown}: {error}. Check its permissions."
         else:
             raise
         raise InputError("bad-data-dir", message) from None
@@ -66,19 +68,11 @@ def _refuse_foreign_files(root: Path) -> None:
 
 def repair(root: Path, database: Database) -> set[int]:
     """Removes the folders that have no row, and so were never acknowledged. Gives the rows that have no folder."""
-    # Version 0.1 kept the files of small entries in the index until they were synced.
-    query = "SELECT kind, id, name, content FROM unsynced_files JOIN entries ON entry = position"
-    for kind, entry_id, name, content in database.rows(query):
-        path = root / kind / entry_id / name
-        if not path.is_file() or path.read_bytes() != content:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_bytes(content)
     rows = database.rows("SELECT kind, id, position FROM entries")
     positions = {root / kind / entry_id: position for kind, entry_id, position in rows}
-    # Version 0.1 also stored bundles' zips.
-    for kind in (*KINDS, SCRATCH, "zips"):
+    for kind in (*KINDS, SCRATCH):
         for folder in (root / kind).glob("*"):
-            if kind in KINDS and folder in positions:
+            if folder in positions:
                 del positions[folder]
             elif _OUR_NAME.fullmatch(folder.name):
                 shutil.rmtree(folder, ignore_errors=True)

@@ -15,10 +15,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from partita.basics.disk_sync import sync, sync_tree
 from partita.service import metrics
 from partita.service.resource_errors import is_disk_full
 from partita.service.store.data_folder import SCRATCH, Kind, claim, repair
-from partita.service.store.disk import sync, sync_tree
 from partita.service.store.leases import Lease, Leases
 
 _COLUMNS = "position, kind, id, bytes, created, about"

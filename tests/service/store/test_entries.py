@@ -8,7 +8,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from partita.basics.errors import InputError
-from partita.service.store.database import MIGRATIONS, Database
 from partita.service.store.entries import Store
 
 BIG = 40_000
@@ -87,17 +86,12 @@ def test_start_up_repairs_what_a_power_cut_left(tmp_path):
     with closing(Store(tmp_path, 10**6)) as store:
         for number, size in enumerate([100, 100, BIG, BIG]):
             put(store, number, size).close()
-        # As version 0.1 left its small entries.
-        with store.database.transaction() as index:
-            index.executemany("INSERT INTO unsynced_files VALUES (?, 'file', ?)", [(1, b"\0" * 100), (2, b"\1" * 100)])
     plans = tmp_path / "plans"
-    (plans / name(0) / "file").write_bytes(b"")
     (plans / name(1)).rename(plans / name(7))
     (plans / name(2)).rename(tmp_path / "scratch" / name(2))
     with closing(Store(tmp_path, 10**6)) as store:
-        assert ids(store) == {path.name for path in plans.iterdir()} == {name(0), name(1), name(3)}
-        assert [(plans / name(n) / "file").read_bytes() for n in (0, 1)] == [b"\0" * 100, b"\1" * 100]
-        assert store.total_bytes == 200 + BIG
+        assert ids(store) == {path.name for path in plans.iterdir()} == {name(0), name(3)}
+        assert store.total_bytes == 100 + BIG
         assert list((tmp_path / "scratch").iterdir()) == []
 
 
@@ -142,18 +136,6 @@ def test_a_damaged_index_is_named(tmp_path):
     (tmp_path / "partita.db").write_text("not a database, " * 100)
     with pytest.raises(InputError, match=r"Can't open partita\.db"):
         Store(tmp_path, 1)
-
-
-def test_migrations_keep_the_data_and_an_older_release_refuses_the_result(tmp_path):
-    with closing(Store(tmp_path, 10**6)) as store:
-        put(store, 1).close()
-    step = "ALTER TABLE entries ADD COLUMN owner TEXT DEFAULT 'nobody'"
-    with pytest.raises(sqlite3.Error):
-        Database(tmp_path / "partita.db", [*MIGRATIONS, f"{step}; SELECT broken"])
-    with closing(Database(tmp_path / "partita.db", [*MIGRATIONS, step])) as database:
-        assert database.rows("SELECT id, owner FROM entries") == [(name(1), "nobody")]
-    with pytest.raises(InputError, match="A newer Partita"):
-        Store(tmp_path, 10**6)
 
 
 @pytest.mark.slow
