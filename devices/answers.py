@@ -1,4 +1,4 @@
-"""What an execution provider said of a model's nodes, as a devices file and a bundle keep it."""
+"""What an execution provider said about a model's nodes, in the form that a devices file and a bundle store."""
 
 from typing import Annotated
 
@@ -10,7 +10,7 @@ from partita.runtime.runtime_settings import OptionValue
 MAX_REASON = 600
 
 Signature = Annotated[str, Field(pattern=r"^\S*-[0-9a-f]{16}$")]
-"""As in `Node.signature`."""
+"""An operator and a hash, as in `Node.signature`."""
 Reason = Annotated[str, Field(max_length=MAX_REASON)]
 
 
@@ -20,20 +20,20 @@ class Answers(Spec):
     provider: Name
     """The provider that answered."""
     version: Name
-    """Its version."""
+    """The provider's version."""
     options: dict[Name, OptionValue] = Field({})
-    """The options that it was given."""
+    """The options that the provider was given."""
     model_sha256: NodeName
-    """The model that it was asked about."""
+    """The hash of the model that the provider was asked about."""
     accepted: list[Signature] = Field([])
-    """The signatures of the nodes that it took."""
+    """The signatures of the nodes that the provider took."""
     refused: dict[Signature, Reason] = Field({})
-    """The signatures of those that it declined, each with its reason, or with "" if it gave none."""
+    """The signatures of the nodes that the provider declined, each with its reason, or with "" if it gave none."""
     refused_nodes: dict[Signature, dict[NodeName, Reason]] = Field({})
-    """Only in a bundle: the nodes that it declined, by name, though it took others with their signature."""
+    """Only in a bundle: the nodes that the provider declined, by name, though it took others with their signature."""
     pieces: list[Signature] = Field([])
-    """The subgraphs that loaded with the CPU forbidden."""
+    """The fingerprints of the subgraphs that loaded with the CPU forbidden."""
 
     def reason_against(self, signature: str, name: str) -> str | None:
-        """None unless the node was declined."""
+        """Why the provider declined a node, which may be "". It is None if the node was not declined."""
         return self.refused.get(signature, self.refused_nodes.get(signature, {}).get(name))

@@ -1,4 +1,4 @@
-"""The conditions of a rule that a node doesn't meet, each in words. What isn't known doesn't meet one."""
+"""Tests a node against an operator rule, and words each condition that it fails."""
 
 import json
 import math
@@ -23,10 +23,14 @@ RefusalKind = Literal[
     "variant",
 ]
 Fault = tuple[RefusalKind, str]
+"""A failed condition: its kind, and a clause for the user."""
 
 
 def faults(rule: OpRule, node: Node, converted_to: int | None) -> Iterator[Fault]:
-    """`converted_to` is the ONNX opset that the device's pieces get, if not the model's."""
+    """Yields each condition of `rule` that `node` fails. A type or shape that is unknown fails a condition on it.
+
+    `converted_to` is the ONNX opset that the device's pieces are converted to, or None if they keep the model's.
+    """
     data = [*(tensor for _, tensor in _operands(node, node.data_operands)), *filter(None, node.results)]
     yield from _type_faults(rule, node)
     yield from _rank_faults(rule, node, data)
@@ -116,20 +120,23 @@ def _opset_faults(rule: OpRule, node: Node, converted_to: int | None) -> Iterato
 
 
 def _operands(node: Node, positions: Iterable[int]) -> list[tuple[int, Tensor]]:
+    """The node's inputs at these positions, each with its position. Inputs that are left out are skipped."""
     count = len(node.operands)
     return [(at, tensor) for at in positions if at < count and (tensor := node.operands[at]) is not None]
 
 
 def _count(tensors: Sequence[Tensor | None]) -> int:
+    """The number of inputs or outputs, up to the last that is not left out."""
     return max((at + 1 for at, tensor in enumerate(tensors) if tensor), default=0)
 
 
 def _is_quantized_bias(node: Node, position: int, tensor: Tensor) -> bool:
-    """Integer kernels add their bias to an int32 accumulator, whatever the type of their data."""
+    """Whether this is the bias of an integer kernel, which is int32 whatever the type of the kernel's data."""
     return tensor.dtype == "int32" and position >= 2 and (bool(node.members) or node.op == "QLinearConv")
 
 
 def _is_allowed(value: Any, allowed: list[Any]) -> bool:
+    """Whether an attribute's value is one of the choices, or is a list of which every item is."""
     if any(_equal(value, choice) for choice in allowed):
         return True
     return isinstance(value, tuple) and all(any(_equal(item, choice) for choice in allowed) for item in value)

@@ -22,30 +22,30 @@ _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def load_devices(source: str) -> DeviceList:
-    """The devices for a command line's path or preset name. A preset's name wins: write ./nnapi for a file."""
+    """Loads the devices that a command line names by a path or a preset. A preset wins: write ./nnapi for a file."""
     if source.strip().lower() in PRESET_NAMES:
         return devices_from(source)
     if not os.path.lexists(source) and re.fullmatch(r"[\w -]*", source):
         message = f"{quoted(source)} is neither a devices file nor a preset.{preset_hint(source)}"
         raise InputError("unknown-preset", message, _FIELD)
     path = Path(source)
-    return _resolved(_parsed(read_bytes(path, _FIELD, MAX_FILE_BYTES)), path.parent)
+    return _validate_and_expand(_parse_yaml_or_json(read_bytes(path, _FIELD, MAX_FILE_BYTES)), path.parent)
 
 
 def parse_devices(data: bytes) -> DeviceList:
-    """The devices in an upload: YAML, JSON or a preset's name. It reads no path."""
+    """Parses the devices in an upload, which is YAML, JSON or a preset's name. It opens no file that they name."""
     if len(data) > MAX_FILE_BYTES:
         message = f"The devices file is over the limit of {MAX_FILE_BYTES:,} bytes. Is it the right file?"
         raise InputError("too-large", message, _FIELD)
-    return _resolved(_parsed(data), None)
+    return _validate_and_expand(_parse_yaml_or_json(data), None)
 
 
 def devices_from(data: Any) -> DeviceList:
-    """The devices in parsed JSON: a list, an object with `devices`, or a preset's name. It reads no path."""
-    return _resolved(data, None)
+    """Validates devices in parsed JSON: a list, an object with `devices`, or a preset's name. It opens no file."""
+    return _validate_and_expand(data, None)
 
 
-def _parsed(data: bytes) -> Any:
+def _parse_yaml_or_json(data: bytes) -> Any:
     text = decode(data, _FIELD)
     if not _JSON_START.match(text):
         return parse_yaml(text, _FIELD)
@@ -59,12 +59,14 @@ def _parsed(data: bytes) -> Any:
             raise json_fault from None
 
 
-def _resolved(data: Any, folder: Path | None) -> DeviceList:
-    listed = validated(DeviceList, _whole_file(data), _FIELD, "The devices file")
+def _validate_and_expand(data: Any, folder: Path | None) -> DeviceList:
+    """`folder` is what an `ops_file` is relative to. Without one, no device may have an `ops_file`."""
+    listed = validated(DeviceList, _in_full_form(data), _FIELD, "The devices file")
     return DeviceList(devices=[_expanded(device, folder) for device in listed.devices])
 
 
-def _whole_file(data: Any) -> Any:
+def _in_full_form(data: Any) -> Any:
+    """Turns the short forms of a devices file, a bare list or a preset's name, into `{"devices": [...]}`."""
     if isinstance(data, dict) and isinstance(data.get("devices"), str) and len(data) == 1:
         data = data["devices"]
     if isinstance(data, str):
@@ -84,6 +86,7 @@ def _whole_file(data: Any) -> Any:
 
 
 def _expanded(device: Device, folder: Path | None) -> Device:
+    """The device with the operators of its preset and its `ops_file` moved into `ops`."""
     more: list[OpEntry] = []
     update: dict[str, Any] = {"preset": None, "ops_file": None}
     if device.preset:

@@ -12,7 +12,10 @@ _RUNTIME_DOMAIN = "com.microsoft"
 
 
 def check_operators(devices: DeviceList, known: frozenset[str]) -> None:
-    """Refuse an operator that neither `known` nor onnxruntime has. In a vendor's domain, only a wrong letter case."""
+    """Refuses an operator that is not in `known`, in onnxruntime or in a preset.
+
+    A vendor's domain may have operators that none of them knows, so there only a wrong letter case is refused.
+    """
     folded = {name.casefold() for name in known}
     for device in devices.devices:
         for op in device.named_operators:

@@ -12,9 +12,10 @@ import yaml
 from partita.basics.errors import InputError, printable, quoted
 from partita.basics.text_files import MAX_NESTING, too_deep
 
+# The most values in a file. A higher limit admits longer files, and lets an upload take more time and memory.
 MAX_VALUES = 1_000_000
 MAX_ALIASED_VALUES = 100_000
-"""Lower, since a few lines of aliases can ask for all of it."""
+"""The most values that aliases may stand for. It is lower than `MAX_VALUES`, since a few lines can reach it."""
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
@@ -23,9 +24,9 @@ _BARE_STAR = re.compile(r"[:\-\[,]\s*\*\s*($|[,\]}#])", re.MULTILINE)
 
 
 def parse_yaml(text: str, field: str) -> Any:
-    """One document, with anchors, aliases and `<<`, but no tags or repeated keys."""
+    """Parses one YAML document. It may have anchors, aliases and `<<`, but no tags or repeated keys."""
     try:
-        return _Builder(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), field).document()
+        return _ValueBuilder(yaml.parse(text, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), field).document()
     except yaml.MarkedYAMLError as error:
         if "nesting depth" in str(error.problem):
             # libyaml reads ahead, and may meet its own limit before we meet ours.
@@ -62,11 +63,14 @@ def _scalar(text: str) -> Any:
     return float(text) if _FLOAT.fullmatch(text) else text
 
 
-class _Builder:
+class _ValueBuilder:
+    """Builds lists, dicts and scalars from the parser's events, and counts them as it goes."""
+
     def __init__(self, events: Iterator[Any], field: str) -> None:
         self._events = events
         self._field = field
         self._anchors: dict[str, tuple[Any, int]] = {}
+        """Each anchor's value, and how many values that holds."""
         self._size = 0
         self._aliased = 0
 
@@ -97,6 +101,7 @@ class _Builder:
             raise self._fault(event, f"the tag {quoted(event.tag)} isn't supported. Write a plain value.")
         before = self._size
         if isinstance(event, yaml.ScalarEvent):
+            # Long text counts as several values, or aliases of it could fill the memory once they are written out.
             self._grow(1 + len(event.value) // 64)
             value = event.value if event.style or event.tag else _scalar(event.value)
         elif isinstance(event, yaml.SequenceStartEvent):

@@ -13,7 +13,7 @@ from partita.devices.plain_yaml import parse_yaml
 from partita.devices.rules import OpEntry, OpRule, as_yaml, operator_of
 from partita.devices.spec import PRESET_FOLDER, PRESET_NAMES, Device, preset_hint
 
-_FILE = """\
+_FILE_TEMPLATE = """\
 {about}
 # Devices are in priority order, and the last is the fallback.
 devices:
@@ -33,17 +33,19 @@ devices:
 
 
 class Preset(Spec):
+    """The content of a preset's file."""
+
     summary: str
     source: str
     version: str
     not_modelled: list[str]
     static_shapes_only: bool = False
     onnxruntime_list: str | None = None
-    """A list that the installed onnxruntime ships, in place of `ops`."""
+    """The file name of an operator list that the installed onnxruntime ships, which is used in place of `ops`."""
     every: dict[str, Any] = {}
-    """Conditions for each rule that doesn't state its own."""
+    """Conditions that every rule has, unless it states the same condition itself."""
     ops: list[dict[str, Any]] = []
-    """Rules, each for a list of operators."""
+    """The rules. The `op` of each is a list of the operators that share its conditions."""
 
 
 @cache
@@ -56,6 +58,7 @@ def read_preset(name: str) -> Preset:
 
 @cache
 def preset_ops(name: str) -> tuple[OpEntry, ...]:
+    """A preset's entries for a device's `ops`."""
     preset = read_preset(name)
     if preset.onnxruntime_list:
         return _onnxruntime_list(name, preset.onnxruntime_list)
@@ -65,7 +68,7 @@ def preset_ops(name: str) -> tuple[OpEntry, ...]:
 
 @cache
 def preset_operators(name: str) -> frozenset[str]:
-    """Those that it names. It builds no rules, which takes several times as long."""
+    """The operators that a preset names. This is several times faster than `preset_ops`, since it builds no rules."""
     preset = read_preset(name)
     if preset.onnxruntime_list:
         return frozenset(map(operator_of, preset_ops(name)))
@@ -73,11 +76,11 @@ def preset_operators(name: str) -> frozenset[str]:
 
 
 def preset_file(name: str) -> str:
-    """A YAML devices file to start from. Unedited, it means the same as the preset's name."""
+    """A preset as a YAML devices file to start from. Unedited, it means the same as the preset's name."""
     preset = read_preset(name)
     about = [f"The {name} preset: {preset.summary}", f"Source: {preset.source}", f"Version: {preset.version}"]
     about += ["Not modelled:", *(f"- {gap}" for gap in preset.not_modelled)]
-    return _FILE.format(
+    return _FILE_TEMPLATE.format(
         name=name,
         about="\n".join(textwrap.fill(line, 100, initial_indent="# ", subsequent_indent="#   ") for line in about),
         unless_static="" if preset.static_shapes_only else "# ",
@@ -86,9 +89,9 @@ def preset_file(name: str) -> str:
 
 
 def with_strict_preset(device: Device) -> tuple[str, Device] | None:
-    """If a resolved device starts from a lenient preset: the strict one's name, and the device with that instead.
+    """If a device starts from a lenient preset, returns the strict preset's name and the device with that instead.
 
-    It goes by the operators, so it also knows a preset that was written out as a file, or sent to a server.
+    It compares the operators, so it also recognizes a preset that was written out as a file, or sent to a server.
     """
     for lenient, name in _lenient_lists() if device.ops != "*" else ():
         if tuple(device.ops[: len(lenient)]) == lenient:
@@ -100,6 +103,7 @@ def with_strict_preset(device: Device) -> tuple[str, Device] | None:
 
 @cache
 def _lenient_lists() -> list[tuple[tuple[OpEntry, ...], str]]:
+    """The entries of each preset that has a strict form, with the name of that form."""
     try:
         return [(preset_ops(name), f"{name}-strict") for name in PRESET_NAMES if f"{name}-strict" in PRESET_NAMES]
     except InputError:

@@ -28,9 +28,12 @@ class OpRule(Spec):
     op: Operator
     """The operator, after its domain unless that is ONNX's own: Conv, com.microsoft:Gelu. Under require, "*" is all."""
     dtypes: _Dtypes | None = None
-    """The types that its data inputs may have. Indices, shapes, conditions and a quantized bias aren't tested."""
+    """The types that the node's data inputs may have.
+
+    Indices, shapes, conditions and a quantized bias aren't tested.
+    """
     max_rank: Count | None = None
-    """The most dimensions that its data inputs and its outputs may have."""
+    """The most dimensions that the node's data inputs and outputs may have."""
     attributes: dict[Name, Annotated[list[Any], BeforeValidator(_choices, json_schema_input_type=Any)]] = Field({})
     """The values that each attribute may have. null allows it to be absent."""
     constant_inputs: list[Count] = Field([])
@@ -42,27 +45,27 @@ class OpRule(Spec):
     input_sizes: dict[Count, dict[_Axis, _Counts]] = Field({})
     """The sizes that single inputs may have, by position and then by axis."""
     output_dtypes: _Dtypes | None = None
-    """The types that its outputs may have."""
+    """The types that the node's outputs may have."""
     max_dim: _Dimension | None = None
-    """The largest size of any dimension of its data inputs and its outputs. An open dimension doesn't meet it."""
+    """The largest size of any dimension of the node's data inputs and outputs. An open dimension doesn't meet it."""
     max_fixed_dim: _Dimension | None = None
-    """As max_dim, but open dimensions aren't tested."""
+    """The same limit as max_dim, except that open dimensions aren't tested."""
     min_dim: _Dimension | None = None
-    """The smallest size of any fixed dimension of its data inputs and its outputs. 1 refuses empty tensors."""
+    """The smallest size of any fixed dimension of the node's data inputs and outputs. 1 refuses empty tensors."""
     static_shapes: bool = False
-    """Whether every size of its data inputs must be fixed."""
+    """Whether every size of the node's data inputs must be fixed."""
     axes: Annotated[list[_Axis], Field(min_length=1)] | None = None
-    """The axes of its first input that its axis attribute may name, whichever end either is counted from."""
+    """The axes of the first input that the axis attribute may name, whichever end either is counted from."""
     input_counts: _Counts | None = None
-    """How many inputs it may have, up to the last that is given."""
+    """How many inputs the node may have, up to the last that is given."""
     output_counts: _Counts | None = None
-    """How many outputs it may have, up to the last that is given."""
+    """How many outputs the node may have, up to the last that is given."""
     quantized: bool | None = None
     """true for the operator between DequantizeLinear and QuantizeLinear, and false for the operator on its own."""
     min_opset: Positive | None = None
-    """The oldest opset of its domain. The device's own opset counts, where it has one."""
+    """The oldest opset of the operator's domain. The device's own opset counts, where it has one."""
     max_opset: Positive | None = None
-    """The newest opset of its domain. The device's own opset counts, where it has one."""
+    """The newest opset of the operator's domain. The device's own opset counts, where it has one."""
 
 
 OpEntry = str | OpRule
@@ -73,7 +76,7 @@ def operator_of(entry: OpEntry) -> str:
 
 
 def as_yaml(entry: OpEntry) -> str:
-    """The entry on one line, as a devices file has it."""
+    """Writes an entry of `ops` as one line of YAML, for a devices file."""
     if isinstance(entry, str):
         return entry
     fields = entry.model_dump(exclude_defaults=True)

@@ -1,4 +1,4 @@
-"""Puts the routes together."""
+"""Builds the FastAPI application from the modules in `routes`."""
 
 import importlib
 import pkgutil

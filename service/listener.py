@@ -10,30 +10,33 @@ from typing import Any
 from partita.basics.errors import InputError, quoted
 from partita.service.settings import Settings
 
-# The rest is for files, the index and workers, so that the connections that were accepted can be served.
-_CONNECTIONS_SHARE = 0.75
+# A higher share admits more clients at once, and leaves fewer descriptors for the files and workers that serve them.
+_DESCRIPTOR_SHARE_FOR_CONNECTIONS = 0.75
 
 
 class _Listener(socket.socket):
-    """While file descriptors are short, it leaves new connections waiting in the kernel's backlog."""
+    """A listening socket that leaves new connections in the kernel's backlog while file descriptors are short."""
 
     _has_refused = False
 
     def accept(self) -> tuple[socket.socket, Any]:
-        # asyncio pauses for a second after the error, but first goes on accepting, and each failure starts a timer.
+        # After EMFILE, asyncio pauses for a second. But first it goes on accepting, and each failure starts a timer.
+        # BlockingIOError ends that loop.
         if self._has_refused:
             self._has_refused = False
             raise BlockingIOError
         self._has_refused = True
+        # A new descriptor gets the lowest free number, so at least that many are in use.
         lowest_free = os.dup(self.fileno())
         os.close(lowest_free)
-        if 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] * _CONNECTIONS_SHARE <= lowest_free:
+        if 0 < resource.getrlimit(resource.RLIMIT_NOFILE)[0] * _DESCRIPTOR_SHARE_FOR_CONNECTIONS <= lowest_free:
             raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
         self._has_refused = False
         return super().accept()
 
 
 def listen(settings: Settings) -> socket.socket:
+    """Opens the socket. It refuses an address that other machines can reach, unless there is a token or a flag."""
     where = f"{quoted(settings.host)}, port {settings.port}"
     try:
         found = socket.getaddrinfo(settings.host, settings.port, type=socket.SOCK_STREAM)

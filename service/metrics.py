@@ -1,4 +1,4 @@
-"""What /metrics tells Prometheus, beside the library's own figures about the process."""
+"""The metrics that /metrics serves, beside prometheus_client's own figures about the process."""
 
 from prometheus_client import Counter, Gauge, Histogram
 

@@ -1,4 +1,4 @@
-"""Listens, serves until SIGTERM or Ctrl-C, and then drains."""
+"""Runs the server until SIGTERM or Ctrl-C, and then lets the running requests and jobs finish."""
 
 import asyncio
 import math
@@ -25,14 +25,16 @@ from partita.service.store.entries import Store
 from partita.service.workers.limits import WorkerLimits, usable_memory
 from partita.service.workers.pool import Pool
 
-# Above the minute for which load balancers keep an idle connection, so that they close it first.
+# Longer than the minute for which load balancers keep an idle connection, so that they close it first.
 _KEEP_ALIVE_S = 75
-# Reading is quick, and comes before the check for a stored or running plan, which a short --queue must not block.
+# Every request is parsed before the check for a stored or running plan, so a short --queue must not refuse it there.
+# Parsing is quick, so a long queue adds little delay.
 _READING_QUEUE = 256
-# Enough that a few long checksums or syncs leave some for everyone else.
+# Enough threads that a few long checksums or syncs leave some for everyone else.
 _DISK_THREADS = 32
-# onnxruntime stops a run only between nodes, and a new worker takes about as long to start and load a plan.
-_STOP_S = 2
+# How long a cancelled inference gets to stop before its worker is killed. onnxruntime stops a run only between nodes.
+# Waiting longer holds the worker up, and a new worker takes about this long to start and load a plan.
+_INFERENCE_STOP_S = 2
 
 
 def serve(settings: Settings) -> None:
@@ -44,8 +46,8 @@ def serve(settings: Settings) -> None:
 def _backend(settings: Settings, store: Store) -> Backend:
     memory = settings.worker_memory or usable_memory() // 2
     planning = WorkerLimits(settings.plan_timeout, "--plan-timeout", memory)
-    inference = WorkerLimits(settings.infer_timeout, "--infer-timeout", memory, _STOP_S)
-    # One client's leaving must not cost the others their state.
+    inference = WorkerLimits(settings.infer_timeout, "--infer-timeout", memory, _INFERENCE_STOP_S)
+    # A worker that holds sequences is not killed for one client's disconnect, since the others would lose their state.
     sequences = replace(inference, stop_seconds=math.inf)
     return Backend(
         store,
@@ -89,19 +91,19 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
             pool.stop_warming()
         jobs.pause_queued()
 
-    def take_signals() -> None:
+    def install_signal_handlers() -> None:
         for number in (signal.SIGTERM, signal.SIGINT):
             loop.add_signal_handler(number, stop)
 
-    take_signals()
-    # Again once uvicorn has put its own handlers in, which know nothing of jobs.
-    loop.call_soon(take_signals)
+    install_signal_handlers()
+    # uvicorn replaces them with its own, which know nothing of jobs, so install them again once it has started.
+    loop.call_soon(install_signal_handlers)
     try:
         backend.readers.warm_up()
         backend.planners.warm_up()
         jobs.resume()
         # --max-store may have been lowered. By now the jobs hold the models that they need.
-        store.tidy()
+        store.evict()
         host, port = listener.getsockname()[:2]
         url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
         print(f"Partita is listening on {url}", flush=True)

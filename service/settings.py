@@ -13,8 +13,8 @@ from partita.modelgraph.model import MAX_NODES
 Bytes = Annotated[int, Field(ge=1), BeforeValidator(parse_size)]
 
 
-def _words(value: object) -> object:
-    """A variable holds several, as a shell would split them."""
+def _shell_words(value: object) -> object:
+    """Splits an environment variable into several values, as a shell would."""
     return shlex.split(value) if isinstance(value, str) else value
 
 
@@ -61,7 +61,7 @@ class Settings(BaseModel):
     """The seconds that one inference may take, including the time to load the plan."""
     worker_memory: Bytes | None = None
     """The memory that a worker may take (default: half of the machine's, or of the container's limit)."""
-    provider_option: Annotated[tuple[str, ...], BeforeValidator(_words)] = ()
+    provider_option: Annotated[tuple[str, ...], BeforeValidator(_shell_words)] = ()
     """A provider's option that no request is trusted with, for the devices of that name; may be repeated."""
     drain_timeout: int = Field(25, ge=0)
     """The seconds that running requests and jobs get to finish after SIGTERM."""

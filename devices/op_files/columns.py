@@ -1,4 +1,4 @@
-"""What each column of a table of operators is for, and what a row answers."""
+"""Decides what each column of a table of operators is for, and whether a row says that its operator is supported."""
 
 import re
 from collections.abc import Iterable
@@ -7,7 +7,7 @@ from partita.basics.errors import listed, quoted
 from partita.devices.op_files import vocabulary as words
 from partita.devices.op_files.tables import Row, Table
 
-# As onnxruntime lists its kernels: "ai.onnx(20+); com.microsoft(1+)".
+# onnxruntime lists a kernel's domains like this: "ai.onnx(20+); com.microsoft(1+)".
 _DOMAIN_AND_OPSETS = re.compile(r"(?:^|[;\s])((?:ai|com)\.[\w.]{1,100})\(\d")
 # Kernels that onnxruntime's layout pass puts in, and no model has.
 _INTERNAL_DOMAIN = "com.ms.internal.nhwc"
@@ -15,7 +15,7 @@ _DOMAIN = re.compile(r"\w+(?:\.\w+)+")
 
 
 def operator_column(header: list[str]) -> int | None:
-    """The column that names operators, by its header. Of several, the one for ONNX."""
+    """The position of the column whose header says that it names operators. Of several, it prefers ONNX's."""
     found = [at for at, cell in enumerate(header) if words.mentions_operators(cell)]
     return min(
         found,
@@ -25,7 +25,7 @@ def operator_column(header: list[str]) -> int | None:
 
 
 def lists_refusals(table: Table) -> bool:
-    """Whether the nearest title that speaks of support says that these operators lack it."""
+    """Whether the table lists unsupported operators, going by the nearest title that speaks of support."""
     titles = [Row(0, table.header).cell(operator_column(table.header) or 0), *table.titles]
     return words.is_title_of_refusals(next(filter(words.speaks_of_support, titles), ""))
 
@@ -35,9 +35,10 @@ def _is_unknown_word(cell: str) -> bool:
 
 
 class Columns:
-    """Judged from all the tables that have one header, since any one may happen to hold no yes."""
+    """The role of each column, for all the tables that share one header."""
 
     def __init__(self, header: list[str], rows: Iterable[Row]) -> None:
+        """`rows` are those of all the tables, since any one table may happen to hold no yes."""
         self.operator = operator_column(header) or 0
         self._header = Row(0, header)
         cells: dict[int, list[str]] = {}
@@ -48,32 +49,39 @@ class Columns:
         stated = [at for at in cells if words.is_status_header(self._header.cell(at))]
         # A column with a chip's name above it is known by its cells. So is one under a header that spans several.
         unnamed = [at for at in cells if at < len(header) and not header[at]]
-        statuses = stated + [at for at in (unnamed if stated else cells) if self._holds_answers(at, cells[at])]
+        statuses = stated + [at for at in (unnamed if stated else cells) if self._holds_marks(at, cells[at])]
         self._statuses = {at: self._blank_is_yes(at, cells[at]) for at in statuses if cells[at]}
+        """The columns that say yes or no, each with whether an empty cell in it means yes."""
         self._notes = {
             at
             for at in cells.keys() - statuses
             if words.is_notes_header(self._header.cell(at))
             or (at > self.operator and not words.is_label_header(self._header.cell(at)))
         }
+        """The columns of free text, which may hold conditions."""
         others = cells.keys() - statuses
         self._labels = others - self._notes
-        self._extents = {at for at in others if words.is_extent_header(self._header.cell(at))}
-        # As "Runs on" does. A column that says CPU in every row is that of a CPU's own list.
-        self._places = {at for at in others if not all(map(words.names_the_cpu, cells[at]))}
-        self.unread_answers = [
+        """The columns that only name or classify the operator."""
+        self._opsets_or_types = {at for at in others if words.is_opsets_or_types_header(self._header.cell(at))}
+        """The columns that list what is supported, so that an empty cell may mean nothing is."""
+        self._placements = {at for at in others if not all(map(words.names_the_cpu, cells[at]))}
+        """The columns in which "CPU" may be a refusal, such as "Runs on". A CPU's own list says it in every row."""
+        self.unclear_columns = [
             f"{self._name(at)} holds only {listed(sorted({*cells[at]}))}"
-            for at in sorted(() if statuses else self._notes - self._extents)
+            for at in sorted(() if statuses else self._notes - self._opsets_or_types)
             if len({*cells[at]}) == 2 and all(map(_is_unknown_word, cells[at]))
         ]
-        """The columns that may say yes and no in words that aren't known."""
+        """A description of each column that may say yes and no in words that aren't known."""
         self._domain = next((at for at, cell in enumerate(header) if "domain" in cell.casefold()), None)
 
-    def answer(self, row: Row, among_refusals: bool) -> bool | str:
-        """Whether the row is marked as supported, or else what is unclear about it."""
+    def is_supported(self, row: Row, among_refusals: bool) -> bool | str:
+        """Whether the row marks its operator as supported. If that is unclear, it returns the reason as text.
+
+        `among_refusals` says that the table lists unsupported operators, so that only an explicit yes counts.
+        """
         answers = {at: self._status(row, at) for at in self._statuses}
-        for at, answer in answers.items():
-            if answer is None:
+        for at, is_supported in answers.items():
+            if is_supported is None:
                 return f"{quoted(row.cell(at), 30)} under {self._name(at)} is neither yes nor no"
         if len(set(answers.values())) > 1:
             return f"{' and '.join(map(self._name, list(answers)[:3]))} disagree, so keep only your device's column"
@@ -85,14 +93,14 @@ class Columns:
             if at != self.operator and all(answers.values()) and words.ends_in_refusal(cell):
                 return f"{quoted(cell, 40)} under {self._name(at)} may refuse the operator, or only one form"
         # Beside a column for the status, a mark is about something else.
-        for at in () if answers else sorted({*range(len(row.cells)), *self._extents}):
+        for at in () if answers else sorted({*range(len(row.cells)), *self._opsets_or_types}):
             if self._may_refuse(row.cell(at), at):
                 return f"{quoted(row.cell(at), 30)} under {self._name(at)} may be a refusal"
         return all(answers.values())
 
     def notes(self, row: Row) -> list[str]:
-        """The cells that may hold conditions: "Yes (2D only)" is one."""
-        remarks = {at for at in self._statuses if not words.asks_for_refusals(self._header.cell(at))}
+        """The row's cells that may hold conditions. A status such as "Yes (2D only)" is one of them."""
+        remarks = {at for at in self._statuses if not words.is_refusal_header(self._header.cell(at))}
         return words.footnote_of(row.cell(self.operator)) + [
             cell
             for at, cell in enumerate(row.cells)
@@ -100,39 +108,42 @@ class Columns:
         ]
 
     def domains(self, row: Row) -> list[str]:
-        """The domains that the row gives its operator. "" if it gives none."""
+        """The domains that the row gives its operator, or [""] if it gives none."""
         if self._domain is not None and _DOMAIN.fullmatch(named := words.plain(row.cell(self._domain))):
             return [named]
         found = [domain for cell in row.cells for domain in _DOMAIN_AND_OPSETS.findall(cell)]
         return [domain for domain in found if domain != _INTERNAL_DOMAIN] if found else [""]
 
-    def _holds_answers(self, column: int, filled: list[str]) -> bool:
+    def _holds_marks(self, column: int, filled: list[str]) -> bool:
+        """Whether a column's cells look like statuses: only 0 and 1, or at least half of them marks such as "yes"."""
         is_binary = column > self.operator and {*filled} == {"0", "1"}
         is_marked = is_binary or 2 * sum(map(words.is_mark, filled)) >= len(filled)
         return is_marked and not words.is_notes_header(self._header.cell(column))
 
     def _may_refuse(self, cell: str, column: int) -> bool:
+        """Whether a cell may say that the operator is unsupported, in a table that has no column of statuses."""
         if not words.sentences(cell):
-            return column in self._extents
+            return column in self._opsets_or_types
         if words.names_the_cpu(cell):
-            return column in self._places
+            return column in self._placements
         # "No" under "Limits" means none.
         is_mark = column in self._notes and words.is_mark(cell)
         return is_mark and not words.is_limits_header(self._header.cell(column)) and not words.yes_or_no(cell)
 
     def _blank_is_yes(self, column: int, filled: list[str]) -> bool:
-        """Where a column marks only refusals."""
+        """Whether an empty cell means yes, as it does in a column that marks only what is unsupported."""
         answers = set(map(words.yes_or_no, filled))
-        return words.asks_for_refusals(self._header.cell(column)) or (False in answers and True not in answers)
+        return words.is_refusal_header(self._header.cell(column)) or (False in answers and True not in answers)
 
     def _status(self, row: Row, column: int) -> bool | None:
+        """Whether one status column says that the row is supported. It is None if the cell is unclear."""
         cell = row.cell(column)
         if not cell:
             return self._statuses[column] or None
-        answer = words.yes_or_no(cell)
-        if answer is None or not words.asks_for_refusals(self._header.cell(column)):
-            return answer
-        return not answer and words.is_mark(cell)
+        is_supported = words.yes_or_no(cell)
+        if is_supported is None or not words.is_refusal_header(self._header.cell(column)):
+            return is_supported
+        return not is_supported and words.is_mark(cell)
 
     def _name(self, column: int) -> str:
         return quoted(words.plain(self._header.cell(column)) or f"column {column + 1}", 30)

@@ -1,6 +1,6 @@
-"""The sentences in onnxruntime's operator lists that can be checked on a planning node, as rules.
+"""Turns the notes in onnxruntime's operator lists into rules, where they can be checked on a node.
 
-They are found by their words, so a note that a later onnxruntime drops or rewords is no longer applied.
+A note is recognized by its words, so one that a later onnxruntime drops or rewords has no effect.
 """
 
 from itertools import product
@@ -25,7 +25,8 @@ def _attributes(**allowed: list[Any]) -> _Conditions:
     return {"attributes": allowed}
 
 
-# The operators, words from the note, and the alternatives that meet it. None allows for opsets without the attribute.
+# Each entry has the operators, words from their note, and the alternative conditions that satisfy it. An attribute may
+# be None where some opsets don't have it.
 _FOOTNOTES: tuple[tuple[str, str, list[_Conditions]], ...] = (
     (_POOLS, "Only 2D Pool is supported", [_rank(0, 4)]),
     # A convolution's weights have its input's rank, and theirs is known more often.
@@ -78,18 +79,19 @@ _FOOTNOTES: tuple[tuple[str, str, list[_Conditions]], ...] = (
 
 
 def entries_for(op: str, note: str) -> list[OpEntry]:
-    """The `ops` entries for one row of a list: the bare name, if its note holds nothing that can be checked."""
-    demands = [choices for ops, words, choices in _FOOTNOTES if words in note and op in ops.split()]
-    if not demands:
+    """The `ops` entries for one row of a list: a rule for each way to satisfy its note, or else the bare name."""
+    alternatives = [choices for ops, words, choices in _FOOTNOTES if words in note and op in ops.split()]
+    if not alternatives:
         return [op]
-    return [OpRule(op=op, **_together(conditions)) for conditions in product(*demands)]
+    return [OpRule(op=op, **_merged(conditions)) for conditions in product(*alternatives)]
 
 
 def is_applied(op: str, sentence: str) -> bool:
+    """Whether `entries_for` turns this sentence of a note into a rule."""
     return any(words in sentence and op in ops.split() for ops, words, _ in _FOOTNOTES)
 
 
-def _together(conditions: tuple[_Conditions, ...]) -> _Conditions:
+def _merged(conditions: tuple[_Conditions, ...]) -> _Conditions:
     merged: _Conditions = {}
     for condition in conditions:
         for key, value in condition.items():

@@ -1,4 +1,4 @@
-"""Lists of operators: one a line, or in tables as vendors publish them. A row in doubt is never taken as support."""
+"""Parses a list of operators: one a line, or in tables as vendors publish them. An unclear row grants no support."""
 
 import csv
 import re
@@ -14,7 +14,7 @@ from partita.devices.op_files.footnotes import entries_for, is_applied
 from partita.devices.op_files.tables import Row, Table, find_tables
 from partita.devices.rules import OpEntry
 
-# Slips in published lists, which users copy.
+# Corrections of mistakes in published lists, which users copy.
 _ERRATA = {"ai.onnx:Argmax": "ArgMax", "ai.onnx:Inverse": "com.microsoft:Inverse"}
 _DOT_FOR_COLON = re.compile(r"^(ai\.onnx|com\.microsoft)\.(?=[A-Z]\w*$)")
 _QUALIFIED = re.compile(r"[\w.]+:\w+")
@@ -26,41 +26,49 @@ _BETWEEN_NAMES = re.compile(r"[/,]")
 
 @dataclass
 class OpList:
+    """What was read from a list, and what could not be."""
+
     entries: list[OpEntry] = field(default_factory=list)
-    """For `ops`."""
-    unread_notes: list[str] = field(default_factory=list)
-    """An operator of each row that was taken without all of its notes."""
-    doubts: list[tuple[int, str]] = field(default_factory=list)
-    """The line of each row that was not taken for want of a clear answer, and what is unclear."""
-    other_tables: int = 0
-    unread_answers: set[str] = field(default_factory=set)
+    """The entries for a device's `ops`."""
+    ignored_notes: list[str] = field(default_factory=list)
+    """One operator from each row that was taken although some of its notes were not understood."""
+    unclear_rows: list[tuple[int, str]] = field(default_factory=list)
+    """The line of each row that was not taken because it is unclear, and what is unclear about it."""
+    skipped_tables: int = 0
+    unclear_columns: set[str] = field(default_factory=set)
 
     def caveats(self, file: str) -> Iterator[str]:
-        if self.unread_notes:
+        """Warnings about what was ignored, for every plan that uses the list."""
+        if self.ignored_notes:
             yield (
-                f"{counted(len(self.unread_notes), 'note')} in {quoted(file)} "
-                f"{'was' if len(self.unread_notes) == 1 else 'were'} ignored, so every form of "
-                f"{listed(self.unread_notes, 3)} may count as supported. State the conditions under require."
+                f"{counted(len(self.ignored_notes), 'note')} in {quoted(file)} "
+                f"{'was' if len(self.ignored_notes) == 1 else 'were'} ignored, so every form of "
+                f"{listed(self.ignored_notes, 3)} may count as supported. State the conditions under require."
             )
-        if self.doubts:
-            shown = "; ".join(f"line {line}: {doubt}" for line, doubt in sorted(self.doubts)[:3])
-            yield f"No support was taken from {counted(len(self.doubts), 'unclear row')} of {quoted(file)} ({shown})."
-        for column in sorted(self.unread_answers)[:3]:
+        if self.unclear_rows:
+            shown = "; ".join(f"line {line}: {why}" for line, why in sorted(self.unclear_rows)[:3])
+            rows = counted(len(self.unclear_rows), "unclear row")
+            yield f"No support was taken from {rows} of {quoted(file)} ({shown})."
+        for column in sorted(self.unclear_columns)[:3]:
             yield f"In {quoted(file)}, the column {column}. If that says what is supported, write yes and no instead."
-        if self.other_tables:
-            yield f"Skipped {counted(self.other_tables, 'table')} in {quoted(file)} about other frameworks or subjects."
+        if self.skipped_tables:
+            tables = counted(self.skipped_tables, "table")
+            yield f"Skipped {tables} in {quoted(file)} about other frameworks or subjects."
 
 
 def parse_op_list(text: str, source: str) -> OpList:
+    """Reads `text` as a plain list if every line is a name or a comment, and otherwise as tables."""
     lines = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text).split("\n")
     names = {number: name for number, line in enumerate(lines, 1) if (name := line.partition("#")[0].strip())}
-    stray = next((number for number, name in names.items() if not _is_name(name) or _is_title(name)), None)
-    if stray is None:
+    bad_line = next(
+        (number for number, name in names.items() if not _is_name(name) or _is_unsupported_title(name)), None
+    )
+    if bad_line is None:
         found = _from_lines(lines, source)
     elif tables := _tables(lines, source):
         found = _from_tables(tables)
     else:
-        message = f"Line {stray} of {quoted(source)} should name one operator, not {quoted(names[stray], 60)}."
+        message = f"Line {bad_line} of {quoted(source)} should name one operator, not {quoted(names[bad_line], 60)}."
         fix = 'Write one a line, with # before comments, or a table whose header has an "Operator" column.'
         raise InputError("bad-devices", f"{message} {fix}", "devices")
     if not found.entries:
@@ -70,6 +78,7 @@ def parse_op_list(text: str, source: str) -> OpList:
 
 
 def _from_lines(lines: list[str], source: str) -> OpList:
+    """Reads a plain list. It refuses one that names operators under a comment such as "# Not supported"."""
     found, title = OpList(), None
     for number, line in enumerate(lines, 1):
         name, _, comment = (part.strip() for part in line.partition("#"))
@@ -83,7 +92,9 @@ def _from_lines(lines: list[str], source: str) -> OpList:
             fix = 'Put # before each one that isn\'t supported, or "# Supported" before those that are.'
             raise InputError("bad-devices", f"{message} {quoted(name, 60)}. {fix}", "devices")
         elif words.refuses(name, comment) or words.ends_in_refusal(comment) or words.is_no(comment):
-            found.doubts.append((number, f"{quoted(name, 40)} is listed, but its comment says {quoted(comment, 40)}"))
+            found.unclear_rows.append(
+                (number, f"{quoted(name, 40)} is listed, but its comment says {quoted(comment, 40)}")
+            )
         # A spreadsheet of one column starts with its header.
         elif found.entries or name.casefold() not in ("operator", "operators"):
             found.entries.append(_corrected(name))
@@ -98,35 +109,37 @@ def _tables(lines: list[str], source: str) -> list[Table]:
 
 
 def _from_tables(tables: list[Table]) -> OpList:
-    wanted = _about_onnx(tables)
-    found = OpList(other_tables=len(tables) - len(wanted))
+    """Takes the operators that some row supports and no row refuses."""
+    wanted = _onnx_tables(tables)
+    found = OpList(skipped_tables=len(tables) - len(wanted))
     granted: list[tuple[int, list[str], list[str]]] = []
     refused: set[str] = set()
-    for row, columns, answer in _answers(wanted):
+    for row, columns, status in _row_statuses(wanted):
         operators, aside = _operators_in(row, columns, found)
         if not operators:
             continue
         notes = [aside, *columns.notes(row)]
-        found.unread_answers.update(columns.unread_answers)
-        if answer is False or any(words.refuses(operators[0], note) for note in notes):
+        found.unclear_columns.update(columns.unclear_columns)
+        if status is False or any(words.refuses(operators[0], note) for note in notes):
             # "Conv (3D) | No" is about one form.
             refused.update(operators if not aside or words.refuses("", aside) else ())
         elif words.ends_in_refusal(aside):
-            found.doubts.append((row.line, f"{quoted(aside, 40)} may refuse the operator, or only one form"))
-        elif isinstance(answer, str):
-            found.doubts.append((row.line, answer))
+            found.unclear_rows.append((row.line, f"{quoted(aside, 40)} may refuse the operator, or only one form"))
+        elif isinstance(status, str):
+            found.unclear_rows.append((row.line, status))
         else:
             granted.append((row.line, operators, notes))
     for line, operators, notes in granted:
-        if disputed := refused.intersection(operators):
-            found.doubts.append((line, f"another row refuses {quoted(min(disputed), 40)}"))
-        taken = [op for op in operators if op not in disputed]
+        if conflicting := refused.intersection(operators):
+            found.unclear_rows.append((line, f"another row refuses {quoted(min(conflicting), 40)}"))
+        taken = [op for op in operators if op not in conflicting]
         found.entries += [entry for op in taken for entry in entries_for(op, "|".join(notes))]
-        found.unread_notes += [op for op in taken if _has_unread(op, notes)][:1]
+        found.ignored_notes += [op for op in taken if _has_ignored_note(op, notes)][:1]
     return found
 
 
-def _answers(tables: list[Table]) -> Iterator[tuple[Row, Columns, bool | str]]:
+def _row_statuses(tables: list[Table]) -> Iterator[tuple[Row, Columns, bool | str]]:
+    """Yields each row with its table's columns and its status, as `Columns.is_supported` gives it."""
     rows: dict[tuple[str, ...], list[Row]] = {}
     for table in tables:
         rows.setdefault(tuple(table.header), []).extend(table.rows)
@@ -135,10 +148,10 @@ def _answers(tables: list[Table]) -> Iterator[tuple[Row, Columns, bool | str]]:
         columns, among_refusals = by_header[tuple(table.header)], lists_refusals(table)
         for row in table.rows:
             is_struck_out = words.STRIKE.search(row.cell(columns.operator))
-            yield row, columns, not is_struck_out and columns.answer(row, among_refusals)
+            yield row, columns, not is_struck_out and columns.is_supported(row, among_refusals)
 
 
-def _about_onnx(tables: list[Table]) -> list[Table]:
+def _onnx_tables(tables: list[Table]) -> list[Table]:
     """The tables of ONNX operators. Where there are none, the names are taken to be those of a JSON graph."""
     headed = [table for table in tables if operator_column(table.header) is not None]
     if not headed:
@@ -154,7 +167,7 @@ def _is_for_another_framework(table: Table) -> bool:
 
 
 def _lists_operators(table: Table) -> bool:
-    """By its header. A table without one, or what follows a row of text, may be about anything: so by its names."""
+    """Whether a table lists operators. Its header tells, if it has one of its own, and otherwise its names do."""
     column = operator_column(table.header)
     if column is not None and not table.is_section:
         return True
@@ -173,12 +186,12 @@ def _operators_in(row: Row, columns: Columns, found: OpList) -> tuple[list[str],
         aside = (parts[2] or "") if parts else ""
     if not all(map(_is_name, names)):
         if cell:
-            found.doubts.append((row.line, f"{quoted(cell, 40)} is not an operator"))
+            found.unclear_rows.append((row.line, f"{quoted(cell, 40)} is not an operator"))
         return [], ""
     if len(names) > 1 and any(map(_is_onnx, names)):
         # Other frameworks' names for the same thing: "Sigmoid/Logistic".
         if aliases := [name for name in names if ":" not in name and not _is_onnx(name)]:
-            found.doubts.append((row.line, f"ONNX has no {quoted(aliases[0], 40)}"))
+            found.unclear_rows.append((row.line, f"ONNX has no {quoted(aliases[0], 40)}"))
         names = [name for name in names if name not in aliases]
     qualified = [
         name if ":" in name else f"{domain}:{name}".lstrip(":") for name in names for domain in columns.domains(row)
@@ -186,7 +199,7 @@ def _operators_in(row: Row, columns: Columns, found: OpList) -> tuple[list[str],
     return list(dict.fromkeys(map(_corrected, qualified))), aside
 
 
-def _has_unread(op: str, notes: list[str]) -> bool:
+def _has_ignored_note(op: str, notes: list[str]) -> bool:
     return not all(is_applied(op, sentence) for note in notes for sentence in words.sentences(note))
 
 
@@ -199,8 +212,8 @@ def _is_name(text: str) -> bool:
     return bool(_NAME.fullmatch(text)) and is_visible(text)
 
 
-def _is_title(word: str) -> bool:
-    """Such as "Unsupported:", after which a plain list would go on as if nothing had been said."""
+def _is_unsupported_title(word: str) -> bool:
+    """Whether a line is just "Unsupported:", which looks like a name but changes the meaning of those after it."""
     return word.casefold().rstrip(":") == "unsupported"
 
 

@@ -22,8 +22,10 @@ _POINTS_AHEAD = re.compile(r"\b(?:operators|ops|layers) (?:\w+ ){0,3}(?:followin
 _CELL_BORDER = re.compile(r"(?<!\\)\|")
 _ASIDE = re.compile(r"\([^()]*\)")
 _PLAIN_WORD = re.compile(r"\w:?\s+[a-z]{2}|[:.]$")
+# A title in bold counts as a heading below Markdown's six levels.
 _BOLD_LEVEL = 7
-_NEAR_LINES = 5
+# How many lines above a table may hold its title. More would find distant titles, and also mistake unrelated text.
+_MAX_TITLE_DISTANCE = 5
 _SEPARATORS = ",;\t|"
 
 
@@ -38,38 +40,44 @@ class Row(NamedTuple):
 @dataclass
 class Table:
     header: list[str]
-    """Empty if it has none."""
+    """The cells of the header, or an empty list if the table has none."""
     headings: list[str]
-    """Those that it stands under, the nearest first."""
+    """The headings that the table stands under, nearest first."""
     lead: list[str]
-    """The other lines since the last heading or table, the nearest first."""
+    """The lines of text between the previous heading or table and this table, nearest first."""
     rows: list[Row] = field(default_factory=list)
     is_section: bool = False
-    """Whether it goes on from the table before it, under the same header, after a row of text."""
+    """Whether the table continues the one before it, under the same header, after a row of text."""
 
     @property
     def titles(self) -> list[str]:
-        """What may say which operators it lists, the nearest first."""
-        lines = [line.rstrip("*") for line in self.lead[:_NEAR_LINES]]
+        """The lines and headings that may say which operators the table lists, nearest first."""
+        lines = [line.rstrip("*") for line in self.lead[:_MAX_TITLE_DISTANCE]]
         short = [line for line in lines[:1] if len(line.split()) <= 10]
         return [*short, *filter(_POINTS_AHEAD.search, lines), *self.headings]
 
 
 def find_tables(lines: list[str]) -> list[Table]:
-    """Raises `csv.Error` for a stray quote, or a cell that is too long."""
+    """Finds the tables in Markdown, or else in CSV with whichever separator fits best.
+
+    It raises `csv.Error` for a stray quote, or a cell that is too long.
+    """
     if any(_is_ruler(line) or line.lstrip().startswith("|") for line in lines):
         tables = _markdown_tables([line.strip() for line in lines])
     else:
-        tables = _csv_tables(lines, max(_SEPARATORS, key=lambda each: _fit(_csv_tables(lines, each, False))), True)
+        tables = _csv_tables(
+            lines, max(_SEPARATORS, key=lambda each: _separator_score(_csv_tables(lines, each, False))), True
+        )
     return [section for table in tables for section in _sections(table)] or tables
 
 
-def _fit(tables: list[Table]) -> tuple[bool, int]:
+def _separator_score(tables: list[Table]) -> tuple[bool, int]:
+    """Ranks a CSV separator by the tables that it gives: first by whether one has a column of operators."""
     return any(is_operator_header(cell) for table in tables for cell in table.header), len(tables)
 
 
 def _sections(table: Table) -> list[Table]:
-    """Split at the rows that hold only text, such as "Not supported:"."""
+    """Splits a table at the rows that hold only text, such as "Not supported:"."""
     sections = [replace(table, rows=[])]
     for is_text, rows in groupby(table.rows, _is_prose):
         if is_text:
@@ -89,7 +97,7 @@ def _is_ruler(line: str) -> bool:
 
 
 def _heading(line: str, below: str) -> tuple[int, str] | None:
-    """Its level and text. A short line in bold serves as one too."""
+    """The level and text of a Markdown heading, or None. A short line in bold counts as a heading."""
     if marked := _HEADING.fullmatch(line):
         return len(marked[1]), marked[2]
     if "|" not in line and _UNDERLINE.fullmatch(below):
@@ -129,7 +137,7 @@ def _markdown_tables(lines: list[str]) -> list[Table]:
 
 
 def _csv_tables(lines: list[str], separator: str, strict: bool) -> list[Table]:
-    """Nothing marks a header here, so it is known by its words."""
+    """Finds the tables in CSV. Nothing marks a header there, so a header is recognized by its words."""
     rows = list(_csv_rows(lines, separator, strict))
     tables: list[Table] = []
     # A title such as "Operators" has one cell, so a header needs two, unless the table has no more.
@@ -164,6 +172,7 @@ def _text(row: Row) -> str:
 
 
 def _is_prose(row: Row) -> bool:
+    """Whether a row is a line of text, such as a title, and not an operator."""
     if _filled(row) != 1:
         return False
     text = _ASIDE.sub("", _text(row))

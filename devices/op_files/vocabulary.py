@@ -26,7 +26,9 @@ _STATUS_HEADER = re.compile(
     r"(?: (?:on|by|in) .*| status|\?| ?\(.*\))?"
 )
 _REFUSAL_HEADER = re.compile(r"\b(?:fallback|falls? back|cpu[ -]only|deprecated)\b")
-_EXTENT_HEADER = re.compile(r"(?:supported )?(?:opsets?|(?:data |d)types?)|supported (?:types|versions)|.*\bbackend")
+_OPSETS_OR_TYPES_HEADER = re.compile(
+    r"(?:supported )?(?:opsets?|(?:data |d)types?)|supported (?:types|versions)|.*\bbackend"
+)
 _REFUSAL_TITLE = re.compile(
     rf"\W*(?:planned|roadmap|missing|to ?do|coming soon|removed|cpu[ -](?:only|fallback))(?: (?:{_OPERATOR})s)?\W*"
 )
@@ -51,7 +53,7 @@ _NO = re.compile(rf"(?:n|no|false|none|fail(?:ed|s)?$|{_OTHER_NO}|否|いいえ|
 _CLAUSE_START = re.compile(r"[(\[,#]|\s[-\u2013\u2014]+\s|\b(?:status|note):")
 _POINTS_AHEAD = re.compile(r"\b(?:following|these|below)\b|:$")
 _EMOJI_CODES = {":white_check_mark:": "✓", ":heavy_check_mark:": "✓", ":x:": "✗"}
-_DOUBT = re.compile(r"x|\[[x ]\]|:\w+:|<img\b.*|[^\w\s]{1,3}|maybe|unknown|untested|partial(?:ly)?|limited")
+_UNCLEAR_MARK = re.compile(r"x|\[[x ]\]|:\w+:|<img\b.*|[^\w\s]{1,3}|maybe|unknown|untested|partial(?:ly)?|limited")
 _BLANK = re.compile(r"[-\u2013\u2014/]*|n/?a|none")
 _ON_THE_CPU = (
     r"(?:runs? |executed )?(?:only )?on (?:the )?cpu|cpu[ -](?:only|fallback)|(?<=\()cpu(?=\)$)"
@@ -73,18 +75,18 @@ _REFUSAL = re.compile(
 
 
 def plain(cell: str) -> str:
-    """A cell without its Markdown and HTML."""
+    """A cell's text without its Markdown, HTML and footnote marks."""
     text = _FOOTNOTE_MARK.sub("", _TAG.sub(" ", _LINK.sub(r"\1", cell)))
     return " ".join(html.unescape(text).replace("\\_", "_").split())
 
 
 def sentences(cell: str) -> list[str]:
-    """What a cell says, a statement at a time. None, if it holds only a placeholder."""
+    """Splits a cell into statements. There are none if it holds only a placeholder, such as "-" or "n/a"."""
     return [part for part in _SENTENCE_END.split(cell) if not _BLANK.fullmatch(_folded(part))]
 
 
 def footnote_of(cell: str) -> list[str]:
-    """A stand-in for the note that the cell points to, if it does, so that it counts as one that was ignored."""
+    """A placeholder note if the cell ends in a footnote mark, so that the footnote is reported as ignored."""
     return ["footnote"] if _ENDS_IN_FOOTNOTE.search(cell) else []
 
 
@@ -97,16 +99,16 @@ def is_operator_header(cell: str) -> bool:
 
 
 def mentions_operators(cell: str) -> bool:
-    """Looser than `is_operator_header`, for a row that is known or expected to be a header."""
+    """A looser test than `is_operator_header`, for a cell of a row that is known or expected to be a header."""
     return len(words := _folded(cell)) <= 40 and bool(_OPERATORS.search(words))
 
 
 def is_status_header(cell: str) -> bool:
-    return bool(_STATUS_HEADER.fullmatch(_folded(cell))) or asks_for_refusals(cell)
+    return bool(_STATUS_HEADER.fullmatch(_folded(cell))) or is_refusal_header(cell)
 
 
-def asks_for_refusals(header: str) -> bool:
-    """Whether a yes in this column is a refusal."""
+def is_refusal_header(header: str) -> bool:
+    """Whether a yes in the column under this header means unsupported, as under "Falls back"."""
     words = _folded(header)
     return len(words) <= 30 and (announces_refusals(header) or bool(_REFUSAL_HEADER.search(words)))
 
@@ -127,9 +129,9 @@ def speaks_of_support(text: str) -> bool:
     return "support" in _folded(text) or is_title_of_refusals(text)
 
 
-def is_extent_header(cell: str) -> bool:
+def is_opsets_or_types_header(cell: str) -> bool:
     """Whether the column lists the opsets or types that are supported, so that an empty cell may mean none."""
-    return bool(_EXTENT_HEADER.fullmatch(_folded(cell)))
+    return bool(_OPSETS_OR_TYPES_HEADER.fullmatch(_folded(cell)))
 
 
 def names_the_cpu(cell: str) -> bool:
@@ -150,7 +152,7 @@ def is_label_header(cell: str) -> bool:
 
 
 def yes_or_no(cell: str) -> bool | None:
-    """What a cell in a column of such answers starts with. None if it is neither."""
+    """Whether a status cell starts with a yes or with a no. It is None for neither."""
     words = _folded(cell)
     if _NO.match(words) or _NEGATIONS.match(words) or _REFUSAL.match(words):
         return False
@@ -159,11 +161,11 @@ def yes_or_no(cell: str) -> bool | None:
 
 
 def is_mark(cell: str) -> bool:
-    """Whether the cell is only a yes, a no or a doubt: a sign of what its column is for."""
+    """Whether the cell is only a yes, a no or a word like "partial", which suggests a column of statuses."""
     words = _folded(cell)
     if words.isdigit() or _BLANK.fullmatch(words):
         return False
-    return any(each.fullmatch(words) for each in (_YES, _NO, _DOUBT))
+    return any(each.fullmatch(words) for each in (_YES, _NO, _UNCLEAR_MARK))
 
 
 def is_no(cell: str) -> bool:
@@ -178,7 +180,10 @@ def refuses(operator: str, note: str) -> bool:
 
 
 def ends_in_refusal(note: str) -> bool:
-    """As "Rare (not supported)" and "3D (not supported)" do, of which only the first is about the operator itself."""
+    """Whether a note ends in a clause like "(not supported)", which may or may not be about the whole operator.
+
+    It is in "Rare (not supported)", and it isn't in "3D (not supported)".
+    """
     clauses = (_CLAUSE_START.split(_folded(sentence)[-300:]) for sentence in sentences(note))
     return any(len(each) > 1 and _REFUSAL.match(each[-1]) for each in clauses)
 
@@ -189,5 +194,6 @@ def introduces_refusals(comment: str) -> bool:
 
 
 def _folded(cell: str) -> str:
+    """A cell's plain text in lower case and in Unicode's NFKC form, for matching."""
     text = cell.strip()
     return unicodedata.normalize("NFKC", plain(_EMOJI_CODES.get(text, text))).casefold()

@@ -21,11 +21,11 @@ from partita.runtime.provider_options import TrustedOptions
 from partita.runtime.provider_process import ProviderProcess
 from partita.runtime.runtime_settings import Runtime
 
-_FILE = "subgraph.onnx"
+_PIECE_FILE = "subgraph.onnx"
 
 
 class ProviderProbe:
-    """For one device and one model, with what is rewritten from it. It loads no set of nodes twice."""
+    """Asks one device's provider about one model and its rewrites. It never loads the same nodes twice."""
 
     def __init__(self, device: Device, trusted: TrustedOptions, process: ProviderProcess, folder: Path) -> None:
         self.device = device
@@ -36,27 +36,41 @@ class ProviderProbe:
         ]
         self._reports: dict[tuple[str, str, bool], LoadReport] = {}
         self._unloadable: dict[str, str] = {}
-        """By signature: why such a node doesn't load even alone."""
-        self.facts = process.facts(self._runtimes[0], _sample(folder))
+        """For the signature of each node that fails to load even alone, the reason."""
+        self.provider_info = process.facts(self._runtimes[0], _write_sample_model(folder))
 
-    def survey(self, model: OnnxModel, nodes: Sequence[Node]) -> dict[str, str]:
-        """The reason for each node that is declined. Optimization is off, so that nodes keep their names."""
-        declined = {node.name: why for node in nodes if (why := _unaskable(model, node))}
+    def ask_about(self, model: OnnxModel, nodes: Sequence[Node]) -> dict[str, str]:
+        """The reason for each of `nodes` that the provider declines.
+
+        Optimization is off, so that nodes keep their names.
+        """
+        declined = {node.name: why for node in nodes if (why := _why_not_asked(model, node))}
         runtime = self._runtimes[0].model_copy(update={"fuser": "none"})
-        return declined | self._declined(model, [node for node in nodes if node.name not in declined], runtime, False)
+        return declined | self._find_declined(
+            model, [node for node in nodes if node.name not in declined], runtime, False
+        )
 
-    def confirm(self, model: OnnxModel, nodes: Sequence[Node], piece: Piece, instance: int) -> dict[str, str]:
-        """Empty if the piece loads as it will be run, with the CPU forbidden. Otherwise, the nodes to blame."""
-        return self._declined(model, nodes, self._runtimes[instance], True, piece)
+    def check_piece(self, model: OnnxModel, nodes: Sequence[Node], piece: Piece, instance: int) -> dict[str, str]:
+        """Loads a piece as it will be run, with the CPU forbidden.
 
-    def _declined(
+        If that fails, it returns the nodes to blame, and why.
+        """
+        return self._find_declined(model, nodes, self._runtimes[instance], True, piece)
+
+    def _find_declined(
         self, model: OnnxModel, nodes: Sequence[Node], runtime: Runtime, must_take_all: bool, piece: Piece | None = None
     ) -> dict[str, str]:
-        """A fault that names none of the nodes is found by halving them: O(log N) loads for each kind of node."""
+        """Loads `nodes` as one model, and returns the reason for each that the provider declines.
+
+        onnxruntime usually names the nodes that it leaves on the CPU, and then one load is enough. If loading fails, or
+        the node that is left is one that an optimization made, bisection finds the cause: each half is loaded by
+        itself, down to single nodes. That takes O(log N) loads for each failing signature, since a signature that has
+        failed alone is not tried again.
+        """
         if known := {
             node.name: self._unloadable[node.signature] for node in nodes if node.signature in self._unloadable
         }:
-            return known | self._declined(model, [n for n in nodes if n.name not in known], runtime, must_take_all)
+            return known | self._find_declined(model, [n for n in nodes if n.name not in known], runtime, must_take_all)
         if not nodes:
             return {}
         piece = piece or _piece_of(model.graph, nodes, self.device.target)
@@ -64,7 +78,7 @@ class ProviderProbe:
         if key not in self._reports:
             self._reports[key] = self._load(model, piece, runtime, must_take_all)
         report = self._reports[key]
-        if named := _blamed(nodes, report):
+        if named := _reasons_by_node(nodes, report):
             return named
         if report.failure:
             fault = f"loading fails: {report.failure}"
@@ -73,15 +87,15 @@ class ProviderProbe:
             fault = f"onnxruntime turns it into other nodes, and {made.op} stays on the CPU. {_reason(made)}"
         else:
             return {}
-        fault = _plain(fault)
+        fault = _one_line(fault)
         if len(nodes) == 1:
             self._unloadable[nodes[0].signature] = fault
             return {nodes[0].name: fault}
         middle = len(nodes) // 2
-        found = self._declined(model, nodes[:middle], runtime, must_take_all)
-        found |= self._declined(model, nodes[middle:], runtime, must_take_all)
+        found = self._find_declined(model, nodes[:middle], runtime, must_take_all)
+        found |= self._find_declined(model, nodes[middle:], runtime, must_take_all)
         # Where each half loads, it is the two together that don't, and a cut between them helps.
-        return found or {nodes[middle].name: _plain(f"with the nodes before it, {fault}")}
+        return found or {nodes[middle].name: _one_line(f"with the nodes before it, {fault}")}
 
     def _load(self, model: OnnxModel, piece: Piece, runtime: Runtime, must_take_all: bool) -> LoadReport:
         with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
@@ -89,7 +103,8 @@ class ProviderProbe:
             return self._process.load(runtime, Path(folder, piece.file), must_take_all)
 
 
-def _sample(folder: Path) -> Path:
+def _write_sample_model(folder: Path) -> Path:
+    """Writes a model of one Relu, which is enough to start a provider."""
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, 4]) for name in "xy")
     graph = helper.make_graph([helper.make_node("Relu", ["x"], ["y"])], "sample", [x], [y])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
@@ -97,7 +112,7 @@ def _sample(folder: Path) -> Path:
     return path
 
 
-def _unaskable(model: OnnxModel, node: Node) -> str | None:
+def _why_not_asked(model: OnnxModel, node: Node) -> str | None:
     # Providers know such a node by its name alone, so a function of that name in any domain passes for one.
     if any(op.rpartition(":")[2] == "EPContext" for op in model.operators_in(node.name)):
         return "it was not asked, since an EPContext node makes a provider load a file or a binary"
@@ -109,16 +124,20 @@ def _unaskable(model: OnnxModel, node: Node) -> str | None:
 
 
 def _piece_of(graph: Graph, nodes: Sequence[Node], target: Target) -> Piece:
+    """A piece of any set of nodes, which need not be connected."""
     names = dict.fromkeys(node.name for node in nodes)
     made = dict.fromkeys(name for node in nodes for name in node.outputs)
     read = dict.fromkeys(name for node in nodes for name in node.inputs)
     wanted = {*graph.outputs, *(name for node in graph.nodes if node.name not in names for name in node.inputs)}
     inputs, outputs = (name for name in read if name not in made), filter(wanted.__contains__, made)
-    return Piece(_FILE, tuple(names), tuple(inputs), tuple(outputs), target)
+    return Piece(_PIECE_FILE, tuple(names), tuple(inputs), tuple(outputs), target)
 
 
-def _blamed(nodes: Sequence[Node], report: LoadReport) -> dict[str, str]:
-    """The nodes that the report names. A DequantizeLinear that units share is declined if any one of them is."""
+def _reasons_by_node(nodes: Sequence[Node], report: LoadReport) -> dict[str, str]:
+    """The reason for each planning node that the report names, by itself or by a member of its quantized unit.
+
+    A DequantizeLinear that several units share is declined if any one of them is, so it counts against none.
+    """
     uses = Counter(member.name for node in nodes for member in node.members)
     owners = {(each.name, each.op): node for node in nodes for each in node.members if uses[each.name] == 1}
     owners |= {(node.name, node.op): node for node in nodes}
@@ -132,9 +151,9 @@ def _blamed(nodes: Sequence[Node], report: LoadReport) -> dict[str, str]:
 
 
 def _reason(declined: Declined) -> str:
-    """Without the node's name, so that equal reasons are grouped."""
-    return _plain(declined.reason.replace(f" `{declined.name}`", ""))
+    """The provider's reason without the node's name, so that equal reasons can be grouped."""
+    return _one_line(declined.reason.replace(f" `{declined.name}`", ""))
 
 
-def _plain(text: str) -> str:
+def _one_line(text: str) -> str:
     return printable(" ".join(text.split()))[:MAX_REASON].rstrip(".")

@@ -51,17 +51,17 @@ class SupportQuery:
         caches = {name: SupportCache(probe, self._by_signature) for name, probe in self._probes.items()}
 
         def answered(pieces: dict[str, list[str]]) -> DeviceList:
-            filled = {name: cache.answered(model.digest, pieces.get(name, ())) for name, cache in caches.items()}
+            filled = {name: cache.answers(model.digest, pieces.get(name, ())) for name, cache in caches.items()}
             return DeviceList(
                 devices=[
-                    each.model_copy(update={"answers": filled[each.name].answers}) if each.name in filled else each
+                    each.model_copy(update={"answers": filled[each.name]}) if each.name in filled else each
                     for each in listed.devices
                 ]
             )
 
         def learned(models: Iterable[OnnxModel]) -> bool:
             progress("asking the provider", None)
-            return sum(cache.learn(each) for each in models for cache in caches.values()) > 0
+            return sum(cache.ask_about_new_nodes(each) for each in models for cache in caches.values()) > 0
 
         learned(self._models)
         while True:
@@ -108,8 +108,8 @@ def _loads(
         if cache := caches.get(instance.device.name):
             progress("loading the pieces", position / len(layout))
             nodes = [problem.nodes[node] for node in members]
-            declined = cache.probe.confirm(model, nodes, piece, instance.device.instance_names.index(instance.name))
-            cache.note([node for node in nodes if node.name in declined], declined)
+            declined = cache.probe.check_piece(model, nodes, piece, instance.device.instance_names.index(instance.name))
+            cache.record([node for node in nodes if node.name in declined], declined)
             all_load &= not declined
             fingerprints.setdefault(instance.device.name, []).append(fingerprint(piece, nodes))
     return all_load

@@ -1,4 +1,4 @@
-"""Syncing files."""
+"""Flushes files and folders to the disk, with `fsync`."""
 
 import os
 from pathlib import Path
@@ -14,5 +14,6 @@ def sync(path: Path) -> None:
 
 
 def sync_tree(folder: Path) -> None:
+    """Syncs a folder and everything in it."""
     for path in (*folder.rglob("*"), folder):
         sync(path)

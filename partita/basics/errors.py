@@ -1,4 +1,4 @@
-"""Faults that are the user's to fix. Any other exception is a bug of ours."""
+"""The errors that a user can fix, and helpers that word their messages. Any other exception is a bug of ours."""
 
 import difflib
 import errno
@@ -8,8 +8,9 @@ import traceback
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-# Joiners, as in Persian and in emoji, direction marks, the ideographic space, and the tags in the emoji of flags.
-_SPELLING = re.compile("[\u200c-\u200f\u061c\u3000\U000e0020-\U000e007f]")
+# Characters that don't print but are part of how text is spelt: joiners, as in Persian and in emoji, direction marks,
+# the ideographic space, and the tags in the emoji of flags.
+_INVISIBLE_SPELLING = re.compile("[\u200c-\u200f\u061c\u3000\U000e0020-\U000e007f]")
 
 
 class PartitaError(Exception):
@@ -21,7 +22,7 @@ class PartitaError(Exception):
     exit_status = 1
 
     def __init__(self, code: str, message: str, field: str | None = None) -> None:
-        # All in `args`, so that the error survives pickling between processes.
+        # Every field goes into `args`, so that the error survives pickling between processes.
         super().__init__(code, message, field)
         self.code = code
         self.message = message
@@ -52,35 +53,35 @@ class RunError(PartitaError):
 
 
 def quoted(text: str, limit: int = 200) -> str:
-    """A user's text for a message: in quotes, on one line, and free of terminal escapes."""
+    """Quotes a user's text for a message. The result is one line, with no terminal escapes."""
     shown = json.dumps(text if len(text) <= limit else f"{text[:limit]}...", ensure_ascii=False)
     return printable(shown)
 
 
 def printable(text: str) -> str:
-    """`text` with control characters and lone surrogates written as escapes."""
+    """Writes the control characters and lone surrogates in `text` as escapes."""
     if text.isprintable():
         return text
     # Among ASCII letters a joiner spells nothing, and is a slip that the reader needs to see.
-    spelled = "" if _SPELLING.sub("", text).isascii() else set(_SPELLING.findall(text))
-    return "".join(char if char.isprintable() or char in spelled else ascii(char)[1:-1] for char in text)
+    kept = "" if _INVISIBLE_SPELLING.sub("", text).isascii() else set(_INVISIBLE_SPELLING.findall(text))
+    return "".join(char if char.isprintable() or char in kept else ascii(char)[1:-1] for char in text)
 
 
 def listed(names: Sequence[str], limit: int = 5) -> str:
-    """The first few names, quoted, and how many more there are."""
+    """Quotes the first few names for a message, and says how many more there are."""
     shown = ", ".join(quoted(name) for name in names[:limit])
     return shown if len(names) <= limit else f"{shown} and {len(names) - limit} more"
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the closest known word; empty if none is close."""
+    """A sentence that suggests the closest known word, with a leading space. It is empty if no word is close."""
     by_folded = {name.casefold(): name for name in sorted(known)}
     close = difflib.get_close_matches(word.strip().casefold()[:200], by_folded, n=1)
     return f" Did you mean {quoted(by_folded[close[0]])}?" if close else ""
 
 
 def describe_exception(error: BaseException) -> str:
-    """A plug-in's exception on one line, with the last place outside Partita that it passed."""
+    """Describes a plug-in's exception on one line, with the innermost line outside Partita that it passed through."""
     own = Path(__file__).parents[1]
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if own not in Path(frame.filename).parents]
     where = f" (line {frames[-1].lineno} of {Path(frames[-1].filename).name})" if frames else ""
@@ -88,6 +89,7 @@ def describe_exception(error: BaseException) -> str:
 
 
 def file_error(error: OSError) -> InputError:
+    """Turns the system's error about a file into one for the user."""
     where = f" ({quoted(str(error.filename))})" if error.filename else ""
     if error.errno == errno.ENOSPC:
         return InputError("disk-full", f"{error.strerror}{where}. Free some space.")
@@ -95,6 +97,7 @@ def file_error(error: OSError) -> InputError:
 
 
 def check_choice(field: str, word: str, known: tuple[str, ...]) -> None:
+    """Raises an error that suggests a known word, unless `word` is one."""
     if word not in known:
         hint = did_you_mean(str(word), known) or f" Choose from {listed(known)}."
         raise InputError("bad-option", f"There is no {field} {quoted(str(word))}.{hint}", field)

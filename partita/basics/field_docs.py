@@ -11,7 +11,10 @@ from pydantic import BaseModel
 
 
 def describe_fields(schema: dict[str, Any], model: type[Any]) -> None:
-    """A model's `json_schema_extra`. `use_attribute_docstrings` would read the source at every start of the command."""
+    """Adds the fields' docstrings to a model's schema. Use it as the model's `json_schema_extra`.
+
+    Pydantic's own `use_attribute_docstrings` would read the source at every start of the command.
+    """
     properties = schema.get("properties", {})
     for kind in reversed(model.__mro__):
         if issubclass(kind, BaseModel) and kind is not BaseModel and inspect.get_annotations(kind):

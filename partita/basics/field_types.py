@@ -25,19 +25,21 @@ _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{1,20})?)\s*(?:([kmgt])(i?))?b?", re.
 
 
 class Spec(BaseModel):
+    """The base of the models that users write by hand. It is frozen, and refuses unknown fields."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, json_schema_extra=describe_fields)
 
     @field_validator("*")
     @classmethod
     def _in_key_order(cls, value: Any) -> Any:
-        """A plan's id ignores the order of a mapping's keys, so nothing that is written may depend on it."""
+        """Sorts every mapping by key. A plan's id ignores their order, so nothing that is written may depend on it."""
         if not isinstance(value, dict):
             return value
         return {key: cls._in_key_order(value[key]) for key in sorted(value)}
 
 
 def parse_size(value: Any) -> Any:
-    """Bytes from "8MiB" or "1.5 GB". Anything but text is left for pydantic to judge."""
+    """Converts a size such as "8MiB" or "1.5 GB" to bytes. A value that isn't text is left for pydantic to check."""
     if not isinstance(value, str):
         return _no_boolean(value)
     match = _SIZE.fullmatch(value.strip())
@@ -48,12 +50,12 @@ def parse_size(value: Any) -> Any:
 
 
 def operator_name(text: str) -> str:
-    """An operator's name as nodes have it: ONNX's own domain is left out."""
+    """Removes the prefix of ONNX's own domain from an operator's name, since nodes don't have it."""
     return text.removeprefix("ai.onnx:") or text
 
 
 def is_visible(text: str) -> bool:
-    """Whether there is text, and all of it prints or joins what does."""
+    """Whether `text` is not empty, and has only printable characters and the joiners between them."""
     shown = _JOINERS.sub("", text)
     return bool(shown) and shown.isprintable()
 
@@ -65,7 +67,7 @@ def _no_boolean(value: Any) -> Any:
 
 
 def _digits_as_text(value: Any) -> Any:
-    """Exporters name nodes "123", which YAML reads as a number."""
+    """Turns an integer back into text. Exporters give nodes names like "123", which YAML reads as a number."""
     return str(value) if type(value) is int else value
 
 

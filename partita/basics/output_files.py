@@ -16,7 +16,10 @@ SCRATCH = re.compile(r"\.partita-[0-9a-f]{16}\.tmp")
 
 
 def check_out(out: Path, sources: Iterable[Path | None], field: str = "out", folder: bool = False) -> None:
-    """Refuses, before the work, a result that would replace something that the work reads. A `folder` goes whole."""
+    """Refuses an output path that would replace one of the `sources` that the work reads. Call it before the work.
+
+    With `folder`, the output may be a folder, and writing it replaces the files in it too.
+    """
     if out.is_dir() and not folder:
         raise InputError("bad-out", f"{quoted(str(out))} is a folder. Give a file's name.", field)
     if not out.is_file() and not out.is_dir():
@@ -30,7 +33,7 @@ def check_out(out: Path, sources: Iterable[Path | None], field: str = "out", fol
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A file to write, which takes the place of `path` if the block ends without an error."""
+    """Opens a temporary file, which replaces `path` if the block ends without an error."""
     check_out(path, ())
     if path.exists() and not path.is_file():
         # A pipe or a device, such as /dev/stdout, can only be written to.
@@ -60,12 +63,13 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 
 
 def scratch_in(folder: Path) -> Path:
+    """A new hidden path in `folder`, whose name matches `SCRATCH`."""
     return folder / f".partita-{secrets.token_hex(8)}.tmp"
 
 
 @contextmanager
 def writing(out: Path) -> Iterator[None]:
-    """Blames the system's refusal on the user's path, and not on a scratch file."""
+    """Reports an `OSError` in the block as an error about `out`, the user's path, and not about a scratch file."""
     try:
         yield
     except OSError as error:
@@ -77,7 +81,7 @@ def writing(out: Path) -> Iterator[None]:
 
 @contextmanager
 def made_folder(path: Path) -> Iterator[None]:
-    """Makes the folder and those above it, and takes them away again after an error."""
+    """Creates a folder and its missing parents, and removes them again if the block fails."""
     absent = [folder for folder in (path, *path.parents) if not folder.exists()]
     try:
         path.mkdir(parents=True, exist_ok=True)

@@ -1,10 +1,10 @@
-"""How long work tells a door where it is."""
+"""The callback by which long work reports its progress to the command, the server or a program."""
 
 from collections.abc import Callable
 
 Progress = Callable[[str, float | None], None]
-"""Takes a stage ("reading", "planning", "writing"...) and the share of it that is done, if that is known."""
+"""A function of a stage ("reading", "planning", "writing"...) and the share of it that is done, if that is known."""
 
 
 def no_progress(stage: str, done: float | None) -> None:
-    """The `Progress` of callers that show none."""
+    """The `Progress` for callers that don't show any."""

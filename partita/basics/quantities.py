@@ -1,4 +1,4 @@
-"""Sizes, times and counts as people read them."""
+"""Formats sizes, times and counts for people to read."""
 
 
 def size(count: float) -> str:
@@ -20,6 +20,6 @@ def counted(count: int, noun: str) -> str:
 
 
 def percent(part: float, whole: float) -> str:
-    """0% and 100% are kept for none and all."""
+    """Formats a share as a whole percentage. It gives "0%" only for none, and "100%" only for all."""
     share = round(part / whole, 9) if whole else 0
     return "<1%" if 0 < share < 0.005 else ">99%" if 0.995 <= share < 1 else f"{share:.0%}"

@@ -15,7 +15,7 @@ class Record(BaseModel):
 
 
 class Result(Record):
-    """Its fields are what the command prints under `--json`, and `print` shows what it prints without."""
+    """What a job returns. The command prints its fields under `--json`, and otherwise its `text`, as `print` does."""
 
     @abstractmethod
     def text(self) -> str: ...
@@ -27,5 +27,5 @@ class Result(Record):
         return self.text().rstrip("\n")
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
-        """What a notebook shows. The `repr` of a real model's plan fills hundreds of lines."""
+        """Makes a notebook show the text. The `repr` of a real model's plan fills hundreds of lines."""
         printer.text(str(self))

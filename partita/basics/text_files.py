@@ -1,4 +1,4 @@
-"""The one place that decodes files which people type."""
+"""Reads, decodes and parses the text files that people write, with errors that say what to fix."""
 
 import json
 import re
@@ -9,20 +9,21 @@ from typing import Any
 
 from partita.basics.errors import InputError, quoted
 
+# Deeper than any real file, and shallow enough that code which recurses over a value stays within Python's stack.
 MAX_NESTING = 64
 FILE_NAME = re.compile(r"@?([A-Z]:)?[\w ./\\~-]{1,250}\.(ya?ml|json|txt|cfg|conf|config)", re.IGNORECASE)
-"""Tells a file's name from its content, where either may be given as text."""
-_PART_BYTES = 2**16
+"""Matches what looks like a file's name, for fields that take either a name or the file's content."""
+_CHUNK_BYTES = 2**16
 _SURROGATE_ESCAPE = re.compile(r"\\u[dD][89a-fA-F]")
 
 
 def read_bytes(path: Path, field: str, limit: int | None = None) -> bytes:
-    """A file's bytes. `field` says what the file is, such as "devices"."""
+    """Reads a file of at most `limit` bytes. `field` says in errors what the file is, such as "devices"."""
     try:
         with path.open("rb") as file:
-            # In parts, since `read(limit)` sets the whole limit aside for a file of any size.
-            parts = iter(partial(file.read, _PART_BYTES), b"")
-            data = b"".join(parts if limit is None else islice(parts, limit // _PART_BYTES + 1))
+            # Read in chunks, since `read(limit)` allocates the whole limit for a file of any size.
+            chunks = iter(partial(file.read, _CHUNK_BYTES), b"")
+            data = b"".join(chunks if limit is None else islice(chunks, limit // _CHUNK_BYTES + 1))
     except OSError as error:
         message = f"Can't read the {field} file {quoted(str(path))}: {error.strerror}. Check the path."
         raise InputError("unreadable-file", message, field) from None
@@ -33,7 +34,7 @@ def read_bytes(path: Path, field: str, limit: int | None = None) -> bytes:
 
 
 def decode(data: bytes, field: str) -> str:
-    """Text with plain newlines, from UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
+    """Decodes UTF-8, UTF-16 or UTF-32, with or without a byte order mark, and turns all line ends into newlines."""
     try:
         text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
@@ -44,7 +45,7 @@ def decode(data: bytes, field: str) -> str:
 
 
 def parse_json(text: str, field: str) -> Any:
-    """JSON that is safe to walk: no repeated keys, no NaN, no lone surrogates, and bounded nesting."""
+    """Parses JSON, and refuses repeated keys, NaN, lone surrogates and nesting deeper than `MAX_NESTING`."""
 
     def refuse(problem: str) -> InputError:
         return InputError("bad-json", f"The {field} JSON {problem}", field)
@@ -77,7 +78,7 @@ def parse_json(text: str, field: str) -> Any:
 
 
 def check_nesting(value: Any, field: str) -> None:
-    """Refuse lists and objects nested deeper than `MAX_NESTING`."""
+    """Refuses lists and objects that are nested deeper than `MAX_NESTING`."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         level = [

@@ -6,7 +6,7 @@ from partita.basics.errors import printable
 
 
 def text_table(rows: Sequence[Sequence[str]], text_columns: int = 1) -> str:
-    """The first row is the header. The first `text_columns` align left, and the rest, numbers, right."""
+    """Aligns rows in columns: the first `text_columns` to the left, and the rest, which are numbers, to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(

@@ -1,4 +1,4 @@
-"""Kahn's algorithm, for graphs of integers. networkx's takes several times as long on a large model."""
+"""Topological sorting for graphs whose nodes are integers. networkx's takes several times as long on a large model."""
 
 import heapq
 from collections import Counter
@@ -7,9 +7,10 @@ from itertools import chain
 
 
 def topological_order(keys: Mapping[int, int], successors: Sequence[Iterable[int]]) -> list[int]:
-    """Of the nodes that are ready, the one with the least key comes next: O(E + N log N).
+    """Sorts the nodes in `keys` so that each comes after its predecessors, and otherwise by least key.
 
-    Nodes on a cycle, and those after one, are left out.
+    This is Kahn's algorithm (1962) with a heap of the nodes that are ready, in O(E + N log N). Nodes on a cycle, and
+    those after one, are left out.
     """
     waiting = Counter(chain.from_iterable(successors[node] for node in keys))
     ready = sorted((key, node) for node, key in keys.items() if node not in waiting)

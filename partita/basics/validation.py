@@ -7,13 +7,13 @@ from pydantic import BaseModel, ValidationError
 from partita.basics.errors import InputError, did_you_mean, printable, quoted
 
 _Model = TypeVar("_Model", bound=BaseModel)
-_MOST_SHOWN = 5
+_MAX_FAULTS_SHOWN = 5
 
 
 def validated(model: type[_Model], data: Any, field: str | None, what: str) -> _Model:
-    """`data` as a `model`, or an error about `what` ("The devices file") with a line for each fault.
+    """Validates `data` as a `model`, or raises an error about `what` ("The devices file") with a line for each fault.
 
-    With no `field`, the error's field is the top-level key at fault.
+    If `field` is None, the error's field is the top-level key at fault.
     """
     try:
         return model.model_validate(data)
@@ -21,7 +21,9 @@ def validated(model: type[_Model], data: Any, field: str | None, what: str) -> _
         faults = error.errors(include_url=False)
     # A misspelt field also shows as a missing one; the misspelling is the cause.
     faults.sort(key=lambda fault: fault["type"] != "extra_forbidden")
-    lines = list(dict.fromkeys(_describe(model, fault) for fault in faults[: 4 * _MOST_SHOWN]))[:_MOST_SHOWN]
+    lines = list(dict.fromkeys(_describe(model, fault) for fault in faults[: 4 * _MAX_FAULTS_SHOWN]))[
+        :_MAX_FAULTS_SHOWN
+    ]
     code = f"bad-{field or 'option'}"
     top = str(faults[0]["loc"][0]) if faults[0]["loc"] else None
     raise InputError(code, "\n  ".join([f"{what} can't be used:", *lines]), field or top)

@@ -1,4 +1,9 @@
-"""Writes a bundle so that a reader opens the old one, the new one or none, and never a mix."""
+"""Writes a bundle so that a reader opens the old one, the new one or none, and never a mix.
+
+The files are written in a hidden scratch folder. A zip or a new folder then takes its place by one rename. In a folder
+that exists, the files are moved one by one: the old `plan.json` leaves first and the new one arrives last, so there is
+no plan in between. If a run is killed there, the next run moves the old files back.
+"""
 
 import os
 import shutil
@@ -59,7 +64,7 @@ def write_zip(folder: Path, target: Path) -> None:
 
 
 def zip_into(folder: Path, file: Any, copy: Callable[[Path, IO[bytes]], None]) -> None:
-    """Zips the folder's files, to the same bytes every time. They are stored, since weights hardly compress."""
+    """Zips the folder's files, to the same bytes every time. They aren't compressed, since weights hardly shrink."""
     with zipfile.ZipFile(file, "w") as archive:
         for path in sorted(folder.iterdir(), key=lambda path: (path.name != PLAN_FILE, path.name)):
             if not path.is_file() or SCRATCH.fullmatch(path.name):
@@ -67,7 +72,7 @@ def zip_into(folder: Path, file: Any, copy: Callable[[Path, IO[bytes]], None]) -
             member = zipfile.ZipInfo(path.name)
             member.create_system = 3
             member.external_attr = (stat.S_IFREG | 0o644) << 16
-            # Known ahead, the size switches zip64 on where it is needed.
+            # Given the size in advance, zipfile switches zip64 on where it is needed.
             member.file_size = path.stat().st_size
             with archive.open(member, "w") as entry:
                 copy(path, entry)
@@ -79,13 +84,13 @@ def copy_into(path: Path, member: IO[bytes]) -> None:
 
 
 def _destination(out: Path) -> tuple[Path, bool]:
-    """Where a bundle goes, and whether as a zip."""
+    """The real path that a bundle goes to, and whether it goes there as a zip."""
     target = Path(os.path.realpath(out))
     return target, out.suffix.lower() == ".zip" and not target.is_dir()
 
 
 def check_replaceable(out: Path, field: str = "out") -> None:
-    """Refuses a place for a bundle that holds anything else."""
+    """Refuses `out` as the place for a bundle, unless it is absent, empty or holds only an earlier bundle."""
     target, zipped = _destination(out)
     if not target.exists() or (zipped and target.is_file() and target.stat().st_size == 0):
         return
@@ -132,7 +137,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def _scratch_folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder, locked while in use."""
+    """Makes a hidden folder, which is locked while the block runs and removed afterwards."""
     scratch = scratch_in(parent)
     scratch.mkdir()
     try:
@@ -143,7 +148,7 @@ def _scratch_folder(parent: Path) -> Iterator[Path]:
 
 
 def _clear_killed_runs(parent: Path) -> None:
-    """A scratch folder that is filled and not locked is a killed run's."""
+    """Undoes and removes what killed runs left: the scratch folders that hold something and are not locked."""
     for scratch in {path.parent for path in parent.glob(".partita-*.tmp/*/") if SCRATCH.fullmatch(path.parent.name)}:
         with suppress(OSError, InputError):
             with FileLock(scratch / _LOCK, timeout=0):
@@ -154,7 +159,10 @@ def _clear_killed_runs(parent: Path) -> None:
 
 
 def _replace_files(staged: Path, target: Path) -> None:
-    """The plan leaves first and arrives last. If a file can't move, as on Windows while it is open, all go back."""
+    """Swaps the files of `target` for those of `staged`.
+
+    If one can't move, as on Windows while it is open, all go back.
+    """
     old = staged.with_name(_OLD)
     old.mkdir()
     try:
@@ -167,7 +175,7 @@ def _replace_files(staged: Path, target: Path) -> None:
 
 
 def _put_back(staged: Path, target: Path) -> None:
-    """Undoes a replacement that stopped half way. It goes by the files alone, so a later run can do it too."""
+    """Undoes a replacement that stopped half-way. It looks only at the files, so a later run can do it too."""
     if (staged / PLAN_FILE).exists() and not (target / PLAN_FILE).exists():
         old = staged.with_name(_OLD)
         arrived = set(files_of(read_plan(staged))).intersection(_contents(target)).difference(_contents(staged))

@@ -12,12 +12,14 @@ from partita.service.http.context import service_of
 from partita.service.jobs.upload import Part
 from partita.service.resource_errors import require_space
 
+# How much of a body is held in memory. More spares larger requests a file, and costs that much for each connection.
 IN_MEMORY_BYTES = 1 << 20
+# A longer wait suits a poorer network, and lets a client that has gone hold its connection and its files longer.
 _STALL_S = 60
 
 
 async def read_body(request: Request, limit: int, limit_name: str, consume: Callable[[bytes], object]) -> None:
-    """Hands the body to `consume`, a megabyte at a time, off the event loop."""
+    """Passes the body to `consume`, about a megabyte at a time, off the event loop. Errors name `limit_name`."""
     too_large = InputError("too-large", f"The request is over the limit of {limit:,} bytes ({limit_name}).")
     declared = int(request.headers.get("content-length", 0))
     if declared > limit:
@@ -45,7 +47,7 @@ async def _unless_stalled(chunk: Awaitable[bytes]) -> bytes:
 
 
 class Spool:
-    """Bytes in memory up to `room`, and beyond it in the file at `path`."""
+    """Collects bytes in memory, and moves them to the file at `path` once there are more than `room`."""
 
     def __init__(self, room: int, path: Path) -> None:
         self.size = 0

@@ -1,4 +1,4 @@
-"""Stops work whose only use is its reply, when the client has left."""
+"""Cancels work when its client disconnects, for routes whose work has no use but the reply."""
 
 import asyncio
 from collections.abc import Coroutine
@@ -12,13 +12,13 @@ _Result = TypeVar("_Result")
 
 
 async def wait_for_disconnect(receive: Receive) -> None:
-    """Returns when the client has left."""
+    """Returns when the client has disconnected."""
     while (await receive())["type"] != "http.disconnect":
         pass
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, _Result]) -> _Result:
-    """The result of `work`, which is cancelled if the client leaves. Read the request's body first."""
+    """Awaits `work`, and cancels it if the client disconnects. The request's body must have been read."""
     working, disconnect = asyncio.create_task(work), asyncio.create_task(wait_for_disconnect(request.receive))
     try:
         await asyncio.wait([working, disconnect], return_when=asyncio.FIRST_COMPLETED)

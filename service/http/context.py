@@ -1,4 +1,4 @@
-"""What a route has at hand."""
+"""What a route can reach from its request: the settings, the store, the workers, and the request's leases."""
 
 from dataclasses import dataclass
 from typing import cast
@@ -27,12 +27,12 @@ def service_of(request: Request) -> Service:
 
 
 def hold(request: Request, lease: Lease) -> Lease:
-    """Keeps the lease until the reply's last byte has left, or the client has."""
+    """Keeps the lease open until the reply has been sent, or the client has disconnected."""
     request.scope[LEASES].append(lease)
     return lease
 
 
 def held_plan(request: Request, plan_id: str) -> tuple[Entry, Lease]:
-    """A stored plan, whose bundle is in the lease's `folder` for the rest of the request. Without one: 404."""
+    """Opens a stored plan for the rest of the request, or raises a 404. Its bundle is in the lease's `folder`."""
     entry, bundle = service_of(request).backend.open_plan(plan_id)
     return entry, hold(request, bundle)

@@ -20,13 +20,18 @@ from partita.service.http.error_replies import problem_reply
 from partita.service.jobs.problem_details import problem
 from partita.service.store.content import Content
 
-_AT_ONCE_BYTES = 256 << 10
-_MOST_RANGES = 100
+# Up to this size a reply is read on the event loop, which saves a thread's wake-up and blocks the loop for the read.
+_MAX_UNSTREAMED_BYTES = 256 << 10
+# A request for more ranges gets the whole file, as RFC 9110 allows. Each range costs a read and a header.
+_MAX_RANGES = 100
 _RANGE = re.compile(r"(\d{1,30})-(\d{0,30})|-(\d{1,30})", re.ASCII)
 
 
-class _Streamed(Response):
-    """Starlette's own leaves its last chunk in a reference cycle when a client leaves, and so a megabyte each time."""
+class _StreamedResponse(Response):
+    """Sends content a chunk at a time.
+
+    Starlette's `StreamingResponse` leaves its last chunk, a megabyte, in a reference cycle when a client disconnects.
+    """
 
     def __init__(self, content: Content, status: int, headers: Mapping[str, str], media_type: str) -> None:
         super().__init__(None, status, headers, media_type)
@@ -44,14 +49,14 @@ class _Streamed(Response):
 
 
 def download(request: Request, content: Content, media_type: str, tag: str, save_as: str | None = None) -> Response:
-    """Content that never changes under `tag`. The caller holds its folder for the request."""
+    """Replies to a GET with content whose ETag is `tag`. The caller holds a lease on its files for the request."""
     headers = {"ETag": f'"{tag}"', "Cache-Control": "private, no-cache"}
     check_unchanged(request, tag, content.modified)
     if "if-none-match" in request.headers:
-        is_known = _is_excluded(request, tag)
+        is_cached = _none_match_lists(request, tag)
     else:
-        is_known = content.modified <= (_date(request, "if-modified-since") or -1)
-    if is_known:
+        is_cached = content.modified <= (_date(request, "if-modified-since") or -1)
+    if is_cached:
         return Response(status_code=304, headers=headers)
     headers |= {"Last-Modified": formatdate(content.modified, usegmt=True), "Accept-Ranges": "bytes"}
     if save_as:
@@ -59,7 +64,7 @@ def download(request: Request, content: Content, media_type: str, tag: str, save
         headers["Content-Disposition"] = f"attachment; {name}"
     unit, _, asked = request.headers.get("range", "").partition("=")
     is_same = request.headers.get("if-range") in (None, headers["ETag"], headers["Last-Modified"])
-    if unit.strip().lower() != "bytes" or not is_same or asked.count(",") >= _MOST_RANGES:
+    if unit.strip().lower() != "bytes" or not is_same or asked.count(",") >= _MAX_RANGES:
         return _reply(request, content, 200, media_type, headers)
     if ranges := _ranges(asked, content.size):
         return _partial_reply(request, content, ranges, media_type, headers)
@@ -68,14 +73,14 @@ def download(request: Request, content: Content, media_type: str, tag: str, save
 
 
 def file_reply(request: Request, path: Path, status: int, media_type: str, headers: Mapping[str, str]) -> Response:
-    """A file as the answer to a POST."""
+    """Replies to a POST with a file. Preconditions and ranges don't apply."""
     return _reply(request, Content.of_file(path), status, media_type, headers)
 
 
 def check_unchanged(request: Request, tag: str | None = None, modified: int = 0) -> None:
-    """412, unless `If-Match` or else `If-Unmodified-Since` holds for what has this ETag and time."""
+    """Raises a 412 unless `If-Match`, or else `If-Unmodified-Since`, holds for a resource with this ETag and time."""
     if "if-match" in request.headers:
-        if not {"*", tag and f'"{tag}"'} & _listed(request, "if-match"):
+        if not {"*", tag and f'"{tag}"'} & _header_items(request, "if-match"):
             own = f'whose ETag is "{tag}"' if tag else "which has no ETag"
             raise InputError("precondition-failed", f"If-Match names something other than this, {own}. Leave it out.")
     elif (since := _date(request, "if-unmodified-since")) is not None and modified > since:
@@ -87,22 +92,23 @@ def is_conditional(request: Request) -> bool:
 
 
 def check_deletable(request: Request, tag: str | None = None, modified: int = 0) -> None:
-    """412, unless a DELETE's preconditions hold. What doesn't exist gets its 404 first."""
+    """Raises a 412 unless a DELETE's preconditions hold. Check first that the resource exists, for the 404."""
     check_unchanged(request, tag, modified)
-    if _is_excluded(request, tag):
+    if _none_match_lists(request, tag):
         raise InputError("precondition-failed", "If-None-Match names this, so it was not deleted. Leave it out.")
 
 
-def _is_excluded(request: Request, tag: str | None) -> bool:
-    return bool({"*", tag and f'"{tag}"', tag and f'W/"{tag}"'} & _listed(request, "if-none-match"))
+def _none_match_lists(request: Request, tag: str | None) -> bool:
+    """Whether `If-None-Match` has this ETag or "*"."""
+    return bool({"*", tag and f'"{tag}"', tag and f'W/"{tag}"'} & _header_items(request, "if-none-match"))
 
 
-def _listed(request: Request, header: str) -> set[str]:
+def _header_items(request: Request, header: str) -> set[str]:
     return {each.strip() for line in request.headers.getlist(header) for each in line.split(",")}
 
 
 def _date(request: Request, header: str) -> float | None:
-    """HTTP has a server ignore one that is malformed."""
+    """The time in a header. It is None for a malformed date, which HTTP tells a server to ignore."""
     with suppress(ValueError, OverflowError):
         date = parsedate_to_datetime(request.headers.get(header, ""))
         return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
@@ -110,7 +116,10 @@ def _date(request: Request, header: str) -> float | None:
 
 
 def _ranges(asked: str, size: int) -> list[range]:
-    """In order, and merged so that no byte is sent twice. There are none if one is malformed."""
+    """Parses byte ranges, and sorts and merges them so that no byte is sent twice.
+
+    If one is malformed, it gives none.
+    """
     wanted = []
     for text in filter(None, map(str.strip, asked.split(","))):
         if not (found := _RANGE.fullmatch(text)):
@@ -130,13 +139,13 @@ def _ranges(asked: str, size: int) -> list[range]:
 def _partial_reply(
     request: Request, content: Content, ranges: list[range], media_type: str, headers: dict[str, str]
 ) -> Response:
-    places = {f"bytes {each.start}-{each.stop - 1}/{content.size}": content.within(each) for each in ranges}
-    if len(places) == 1:
-        place, part = places.popitem()
-        return _reply(request, part, 206, media_type, headers | {"Content-Range": place})
+    parts = {f"bytes {each.start}-{each.stop - 1}/{content.size}": content.within(each) for each in ranges}
+    if len(parts) == 1:
+        content_range, part = parts.popitem()
+        return _reply(request, part, 206, media_type, headers | {"Content-Range": content_range})
     boundary, body = secrets.token_hex(16), Content(())
-    for place, part in places.items():
-        head = f"--{boundary}\r\nContent-Type: {media_type}\r\nContent-Range: {place}\r\n\r\n"
+    for content_range, part in parts.items():
+        head = f"--{boundary}\r\nContent-Type: {media_type}\r\nContent-Range: {content_range}\r\n\r\n"
         body = Content((*body.parts, head.encode(), *part.parts, b"\r\n"))
     body = Content((*body.parts, f"--{boundary}--\r\n".encode()))
     return _reply(request, body, 206, f"multipart/byteranges; boundary={boundary}", headers)
@@ -146,6 +155,6 @@ def _reply(request: Request, content: Content, status: int, media_type: str, hea
     headers = {**headers, "Content-Length": str(content.size)}
     if request.scope[HEAD_ONLY]:
         return Response(None, status, headers, media_type)
-    if content.size <= _AT_ONCE_BYTES:
+    if content.size <= _MAX_UNSTREAMED_BYTES:
         return Response(b"".join(content.chunks()), status, headers, media_type)
-    return _Streamed(content, status, headers, media_type)
+    return _StreamedResponse(content, status, headers, media_type)

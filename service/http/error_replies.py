@@ -33,7 +33,7 @@ _MEANINGS = {
     507: "The server's disk is full.",
 }
 WORK_FAULTS = (400, 404, 408, 413, 415, 422, 503, 507)
-"""What a route that reads a body and calls a worker may answer."""
+"""The error statuses of a route that reads a body and calls a worker."""
 
 
 def problem_reply(request: Request, failure: ProblemDetails, headers: Mapping[str, str] | None = None) -> Response:
@@ -48,7 +48,7 @@ def problem_reply(request: Request, failure: ProblemDetails, headers: Mapping[st
 
 
 async def framework_error(request: Request, error: Exception) -> Response:
-    """What FastAPI itself refuses: an unknown path or method, or a parameter of the wrong type."""
+    """Replies to what FastAPI itself refuses: an unknown path or method, or a parameter of the wrong type."""
     if isinstance(error, RequestValidationError):
         fault = error.errors()[0]
         name = printable(str(fault["loc"][-1]))
@@ -63,7 +63,7 @@ async def framework_error(request: Request, error: Exception) -> Response:
 
 
 def _allowed_methods(request: Request) -> str:
-    """Starlette names only those of the path's first route."""
+    """The `Allow` header for the request's path. Starlette's own names only the methods of the path's first route."""
     methods = [
         method
         for method in ("GET", "POST", "DELETE")
@@ -73,6 +73,6 @@ def _allowed_methods(request: Request) -> str:
 
 
 def problems(*statuses: int) -> dict[int | str, dict[str, Any]]:
-    """These failures, for a route's `responses`."""
+    """Describes these error statuses for a route's `responses` in OpenAPI."""
     content = {PROBLEM_JSON: {"schema": {"$ref": "#/components/schemas/ProblemDetails"}}}
     return {status: {"description": _MEANINGS[status], "content": content} for status in statuses}

@@ -1,4 +1,4 @@
-"""Who may call: the token's holder, or without a token, programs on this machine but not other sites' pages."""
+"""Decides who may call the server."""
 
 import hmac
 import re
@@ -11,11 +11,16 @@ from partita.basics.errors import InputError, quoted
 from partita.service.http.context import service_of
 
 _BEARER = HTTPBearer(auto_error=False, description="Needed when the server has PARTITA_TOKEN set.")
-# Names that no outsider's DNS record can point here.
+# The host names that no outsider's DNS record can point to this machine: localhost, and literal addresses.
 _LOCAL_HOST = re.compile(r"(([\w.-]+\.)?localhost\.?|[\d.]+|\[[\da-f:.]+\])?(:\d*)?")
 
 
 async def admit(request: Request, bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)]) -> None:
+    """Refuses a request without the right token, if the server has one.
+
+    A server without a token admits programs on this machine, but not other sites' pages in a browser there. The check
+    of `Host` stops DNS rebinding, and the check of `Origin` stops cross-site requests.
+    """
     settings = service_of(request).settings
     if settings.token:
         given = bearer.credentials.strip().encode("latin-1") if bearer else b""

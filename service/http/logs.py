@@ -9,6 +9,7 @@ from datetime import UTC, datetime
 
 from partita.service.resource_errors import is_out_of_descriptors
 
+# A shorter interval shows more exactly how long descriptors were short, and fills the log faster.
 _DESCRIPTOR_WARNING_INTERVAL_S = 60
 
 log = logging.getLogger("partita")
@@ -29,7 +30,10 @@ class _JsonLines(logging.Formatter):
 
 
 class _DescriptorWarningFilter(logging.Filter):
-    """Without file descriptors all fails at once, in asyncio and uvicorn too. One line a minute tells of that."""
+    """Replaces the errors about file descriptors with one line a minute.
+
+    Without descriptors, everything fails at once.
+    """
 
     _quiet_until = -math.inf
 

@@ -17,10 +17,10 @@ from partita.service.http.error_replies import PROBLEM_CODE, problem_reply
 from partita.service.http.logs import log, request_id
 from partita.service.jobs.problem_details import problem, problem_of
 
-_CALLERS_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _COUNTED_METHODS = ("GET", "HEAD", "POST", "DELETE")
-_POLLED = ("/healthz", "/v2/health/live", "/v2/health/ready", "/metrics")
-# As nginx logs it.
+_POLLED_ROUTES = ("/healthz", "/v2/health/live", "/v2/health/ready", "/metrics")
+# The status that nginx logs for a client that disconnected before the reply.
 _CLIENT_LEFT = 499
 
 
@@ -35,47 +35,48 @@ class RequestMiddleware:
         scope = {**scope, "method": "GET" if method == "HEAD" else method, HEAD_ONLY: method == "HEAD", LEASES: []}
         request = Request(scope)
         offered = request.headers.get("x-request-id", "")
-        identity = offered if _CALLERS_ID.fullmatch(offered) else secrets.token_hex(8)
+        identity = offered if _VALID_REQUEST_ID.fullmatch(offered) else secrets.token_hex(8)
         request_id.set(identity)
 
-        async def send_marked(message: Message) -> None:
+        async def send_with_headers(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
-                # Downloads have checked their own tags.
+                # A reply with an ETag is a download, which has checked the preconditions itself.
                 if scope["method"] == "GET" and message["status"] == 200 and b"etag" not in dict(message["headers"]):
                     check_unchanged(request)
                 status = message["status"]
-                marks = [(b"x-request-id", identity.encode()), (b"x-content-type-options", b"nosniff")]
-                message = {**message, "headers": [*message["headers"], *marks]}
+                added = [(b"x-request-id", identity.encode()), (b"x-content-type-options", b"nosniff")]
+                message = {**message, "headers": [*message["headers"], *added]}
             await send(message)
 
         try:
-            await self._app(scope, receive, send_marked)
+            await self._app(scope, receive, send_with_headers)
         except ClientDisconnect:
             pass
         except asyncio.CancelledError:
             if status:
                 raise
             failure = problem(503, "shutting-down", "The server stopped before the work was done. Try again.")
-            await problem_reply(request, failure)(scope, receive, send_marked)
+            await problem_reply(request, failure)(scope, receive, send_with_headers)
         except Exception as error:
             if status:
                 raise
             failure = problem_of(error, self._service.backend.store.root)
             if failure.code == "disk-full":
                 await self._free_space(scope)
-            await problem_reply(request, failure)(scope, receive, send_marked)
+            await problem_reply(request, failure)(scope, receive, send_with_headers)
         finally:
             _release(scope)
-            self._account(scope, method, status or _CLIENT_LEFT, time.perf_counter() - began)
+            self._record(scope, method, status or _CLIENT_LEFT, time.perf_counter() - began)
 
     async def _free_space(self, scope: Scope) -> None:
-        """So that the client's next request doesn't fail on what this one left."""
+        """Removes this request's scratch files before it is answered, so that they don't fail the client's next one."""
         _release(scope)
         await asyncio.to_thread(self._service.backend.store.wait_for_removals)
 
-    def _account(self, scope: Scope, method: str, status: int, seconds: float) -> None:
-        # Labels come from short lists, whatever clients send.
+    def _record(self, scope: Scope, method: str, status: int, seconds: float) -> None:
+        """Counts a finished request in the metrics, and logs it."""
+        # Prometheus keeps a series for each label, so labels come from short lists, whatever clients send.
         route = getattr(scope.get("route"), "path", "other")
         labels = (method if method in _COUNTED_METHODS else "other", route)
         metrics.REQUESTS.labels(*labels, status).inc()
@@ -88,7 +89,7 @@ class RequestMiddleware:
             "ms": round(seconds * 1000, 2),
             "client": scope["client"] and scope["client"][0],
         }
-        usual = logging.DEBUG if route in _POLLED else logging.INFO
+        usual = logging.DEBUG if route in _POLLED_ROUTES else logging.INFO
         log.log(logging.WARNING if status >= 500 else usual, "request", extra={"fields": fields})
 
 

@@ -16,6 +16,8 @@ _LONGEST_NAME = 200
 
 
 class _ModelFile:
+    """The file of a model or of its external data, which is hashed as it is written."""
+
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
         self.sha256 = hashlib.sha256()
@@ -35,6 +37,8 @@ class _ModelFile:
 
 
 class MultipartReader:
+    """Turns a multipart body into an `Upload` in `folder`. Feed it the body with `write`, and then call `upload`."""
+
     def __init__(self, boundary: bytes, folder: Path) -> None:
         self._folder = folder
         self._parts: list[Part] = []

@@ -1,10 +1,10 @@
-"""Chooses among the forms of a reply."""
+"""Content negotiation: chooses a reply's type or encoding by what the client accepts."""
 
 from collections.abc import Sequence
 
 
 def preferred(header: str, offers: Sequence[str]) -> str:
-    """The offer that an Accept or Accept-Encoding header weighs most. Ties, and no match at all, go to the first."""
+    """The offer with the highest weight in an Accept or Accept-Encoding header. On a tie or no match, the first."""
     weights: dict[str, float] = {}
     for item in header.lower().replace(" ", "").split(","):
         name, *parameters = item.split(";")

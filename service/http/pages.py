@@ -1,4 +1,4 @@
-"""Lists of stored things, newest first, a page at a time."""
+"""Paging for the lists of stored plans and models."""
 
 from datetime import UTC, datetime
 from typing import Annotated, Any
@@ -14,7 +14,7 @@ Before = Annotated[int | None, Query(ge=1, le=2**53, description="Where the page
 
 
 def page_of(request: Request, kind: Kind, limit: int, before: int | None) -> tuple[list[Entry], str | None]:
-    """The entries, and the next page's path. What is added or deleted meanwhile shifts nothing."""
+    """One page of entries, newest first, and the path of the next page. Entries that come or go shift no page."""
     entries = service_of(request).backend.store.newest(kind, limit + 1, before)
     if len(entries) <= limit:
         return entries, None
@@ -22,5 +22,5 @@ def page_of(request: Request, kind: Kind, limit: int, before: int | None) -> tup
 
 
 def stored(entry: Entry) -> dict[str, Any]:
-    """What every listed item says."""
+    """The fields that every item of a list has."""
     return {"bytes": entry.bytes, "created": datetime.fromtimestamp(entry.created, UTC)}

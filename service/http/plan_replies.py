@@ -28,7 +28,7 @@ PLAN_CONTENT: dict[str, Any] = {
 async def plan_reply(
     request: Request, plan_id: str, bundle: Lease, gates: list[GateResult], status: int = 200
 ) -> Response:
-    """422 if a gate failed. The caller holds `bundle` for the request."""
+    """Replies with a stored plan, or with 422 if a gate failed. The caller holds `bundle` for the request."""
     media_type = preferred(request.headers.get("accept", ""), list(PLAN_CONTENT))
     failure = failed_gates(plan_id, gates)
     headers = {"Location": f"/v1/partitions/{plan_id}", "Vary": "Accept"}

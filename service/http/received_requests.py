@@ -1,4 +1,4 @@
-"""From a request to its upload, and on to a checked order."""
+"""Receives a request's body into the store's scratch space, and has a worker check it."""
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing
@@ -17,15 +17,15 @@ from partita.service.jobs.upload import Upload
 from partita.service.store.leases import Lease
 
 _URLENCODED = "application/x-www-form-urlencoded"
-# The tag of its IR version.
-_ONNX_START = b"\x08"
+# An ONNX file starts with the protobuf tag of its IR version.
+_ONNX_FIRST_BYTE = b"\x08"
 
 
 @asynccontextmanager
 async def received_request(request: Request, is_sweep: bool = False) -> AsyncIterator[LeasedRequest]:
-    """The partition request in the body, in any of its forms. Its files stay for as long as the block."""
+    """Receives and checks the partition request in the body. Its files stay on disk until the block ends."""
     for name in request.query_params:
-        # Misspelt too, or a gate would be off in silence.
+        # A misspelt option is refused too. Ignoring it could turn a gate off unnoticed.
         if name in FIELD_NAMES or did_you_mean(name, FIELD_NAMES):
             message = f"{quoted(name)} is in the URL, and options go in the body: -F NAME=VALUE."
             raise InputError("bad-parameter", message, name[:200])
@@ -40,6 +40,7 @@ async def received_request(request: Request, is_sweep: bool = False) -> AsyncIte
 
 
 async def received_upload(request: Request) -> tuple[Upload, Lease]:
+    """Reads the body, whether a form or JSON. It returns the upload and a lease on the folder that has its files."""
     raw_type, options = parse_options_header(request.headers.get("content-type"))
     media_type = raw_type.decode("latin-1").lower()
     if request.headers.get("content-encoding", "identity").lower() != "identity":
@@ -59,6 +60,7 @@ async def received_upload(request: Request) -> tuple[Upload, Lease]:
 
 
 async def _whole_body(request: Request, folder: Path, urlencoded: bool) -> Upload:
+    """Reads a body that is JSON or a URL-encoded form, and tells which by its first byte."""
     limit = min((service_of(request).settings.max_upload, "--max-upload"), (MAX_FIELD_BYTES, "that of a JSON body"))
     first_byte = b""
 
@@ -69,9 +71,9 @@ async def _whole_body(request: Request, folder: Path, urlencoded: bool) -> Uploa
 
     with closing(Spool(IN_MEMORY_BYTES, folder / "body")) as spool:
         await read_body(request, *limit, consume)
-        if first_byte == _ONNX_START:
+        if first_byte == _ONNX_FIRST_BYTE:
             message = "The body looks like a bare ONNX file. Send it in a form: -F model=@m.onnx."
             raise InputError("unsupported-media-type", message)
-        # `curl -d @request.json` calls its JSON a form.
+        # The Content-Type alone won't do: `curl -d @request.json` labels its JSON as a form.
         is_form = not spool.size or (urlencoded and (first_byte.isalnum() or first_byte == b"&"))
         return Upload(encoding="urlencoded" if is_form else "json", parts=(spool.part("body"),))

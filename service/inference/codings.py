@@ -7,6 +7,8 @@ from partita.basics.errors import InputError
 IDENTITY = "identity"
 _WINDOW_BITS = {"gzip": zlib.MAX_WBITS | 16, "deflate": zlib.MAX_WBITS}
 CODINGS = (IDENTITY, *_WINDOW_BITS)
+# How much input zlib gets at once. It copies what follows the end of a gzip member, so larger steps make many small
+# members slow, and smaller steps take more calls.
 _STEP_BYTES = 1 << 16
 
 
@@ -15,7 +17,7 @@ def compressed(data: bytes, coding: str) -> bytes:
 
 
 def decompressed(data: bytes, coding: str, limit: int) -> bytes:
-    """Stops at the limit, however much the data would expand."""
+    """Decompresses a body. It raises an error as soon as the result passes `limit`, however far the data expands."""
     if coding == IDENTITY:
         return data
     whole, stream, start = bytearray(), zlib.decompressobj(_WINDOW_BITS[coding]), 0

@@ -13,6 +13,7 @@ from partita.execution.run_settings import device_names, planned_runtimes, steps
 from partita.planning.plan import Plan
 from partita.runtime.provider_options import options_for
 
+# The most threads that one plan may start. It is far above any useful number, and below the usual limits of a process.
 MAX_THREADS = 4096
 
 
@@ -20,35 +21,39 @@ MAX_THREADS = 4096
 class LoadedPlan:
     executor: Executor
     size: int
-    most_calls: int
-    """A pipeline gets one more than the executor lets run, so that it doesn't drain while a reply is sent."""
+    max_calls: int
+    """How many requests to overlap. A pipeline gets one more than it runs, so it stays full while a reply is sent."""
 
 
-# By bundle, the least recently used first. A worker's calls overlap only if they are for one plan.
+# The loaded plans by bundle, least recently used first. This needs no lock: a worker's calls overlap only if they are
+# for one plan, and only its main thread loads any.
 _loaded: dict[Path, LoadedPlan] = {}
 
 
 def loaded_plan(
     bundle: Path,
     size: int,
-    most_plans: int,
-    most_bytes: int,
+    max_plans: int,
+    max_bytes: int,
     provider_option: Sequence[str],
     in_use: Collection[Path] = (),
 ) -> LoadedPlan:
-    """Makes room before it loads. A bundle's size stands for its memory. Those `in_use` by sequences stay."""
+    """Returns the bundle's executor, and loads it if need be, after unloading the least recently used to make room.
+
+    A bundle's `size` on disk is the estimate of its memory. Bundles that sequences have `in_use` are not unloaded.
+    """
     if bundle not in _loaded:
         plan = read_plan(bundle)
         _check_threads(plan)
         _check_not_compiled(bundle, plan)
-        room = most_bytes - size
-        while _loaded and (len(_loaded) >= most_plans or sum(each.size for each in _loaded.values()) > room):
+        room = max_bytes - size
+        while _loaded and (len(_loaded) >= max_plans or sum(each.size for each in _loaded.values()) > room):
             if (unused := next((each for each in _loaded if each not in in_use), None)) is None:
                 message = "Other plans have open sequences, and leave no room to load this one. Try again later."
                 raise PartitaError("sequences-full", f"{message} --loaded-plans and --worker-memory set the room.")
             close_plan(unused)
         options = options_for(device_names(plan), provider_option)
-        # Each reply has the warnings.
+        # Warnings are not logged here, since each reply carries them.
         executor = Executor.open(bundle, provider_option=options, on_warning=lambda text: None)
         running = steps_in_flight(plan) if plan.state else executor.in_flight
         _loaded[bundle] = LoadedPlan(executor, size, running + (running > 1))
@@ -62,7 +67,7 @@ def close_plan(bundle: Path) -> None:
 
 
 def _check_not_compiled(bundle: Path, plan: Plan) -> None:
-    """Every model here was uploaded, and a provider would run an EPContext node's binary as it is."""
+    """Refuses EPContext nodes off the CPU. Every model here was uploaded, and a provider would run their binaries."""
     runtimes = planned_runtimes(plan, None)
     for subgraph in plan.all_subgraphs:
         if not runtimes[subgraph.device].is_cpu and context_files(bundle / str(subgraph.file)) is not None:
@@ -74,7 +79,7 @@ def _check_not_compiled(bundle: Path, plan: Plan) -> None:
 
 
 def _check_threads(plan: Plan) -> None:
-    """Pieces have pools of their own, so a devices file could use up the threads of the whole machine."""
+    """Refuses too many threads. Pieces have their own pools, so a devices file could use up all of the machine's."""
     asked = {instance.name: instance.runtime.threads or 1 for instance in plan.instances}
     pieces = zip(plan.all_subgraphs, piece_settings(plan), strict=True)
     threads = sum(asked[subgraph.device] - 1 for subgraph, settings in pieces if settings.has_pool)

@@ -43,7 +43,7 @@ class WantedOutput(BaseModel):
 
 
 class SequenceParameters(BaseModel):
-    """0 and "" are no sequence."""
+    """The parameters of Triton's sequence extension. An id of 0 or "" means that there is no sequence."""
 
     sequence_id: Annotated[StrictInt, Field(ge=0, lt=2**64)] | Annotated[StrictStr, Field(max_length=256)] = 0
     sequence_start: StrictBool = False
@@ -81,6 +81,8 @@ class ModelMetadata(BaseModel):
 
 @dataclass(frozen=True, slots=True)
 class SequenceLimits:
+    """The most sequences that a worker keeps open, the memory for their state, and how long one may be idle."""
+
     count: int
     state_bytes: int
     idle_s: float
@@ -88,27 +90,32 @@ class SequenceLimits:
 
 @dataclass(frozen=True, slots=True)
 class InferenceTask:
+    """An inference request as the server passes it to a worker: still unparsed, and with the limits that apply."""
+
     bundle: Path
     bundle_bytes: int
     body: bytes | Path
     json_bytes: int | None
     """How much of the decompressed body is JSON, if tensors follow it."""
     coding: str
+    """The body's content coding."""
     json_reply_coding: str
     binary_reply_coding: str
     spill: Path
-    """A folder for a large reply."""
+    """A folder in which the worker can write a large reply."""
     max_bytes: int
-    most_plans: int
-    most_plan_bytes: int
+    max_plans: int
+    max_plan_bytes: int
     provider_option: tuple[str, ...]
     sequence_limits: SequenceLimits
     received: float
-    """By `time.monotonic`, which all processes share."""
+    """When the server received the request, by `time.monotonic`, which all processes share."""
 
 
 @dataclass(frozen=True, slots=True)
 class InferenceReply:
+    """The encoded reply that a worker hands back, in memory or in a file."""
+
     body: bytes | Path
     json_bytes: int | None
     coding: str
@@ -126,10 +133,10 @@ def model_metadata(bundle: Path) -> ModelMetadata:
 
 def _tensors(plan: Plan, role: str, names: list[str]) -> list[TensorMetadata]:
     tables = [{t.name: t for t in each.tensors if t.role == role} for each in plan.by_variant().values()]
-    return [_described(*(known[name] for known in tables)) for name in dict.fromkeys(names)]
+    return [_tensor_metadata(*(known[name] for known in tables)) for name in dict.fromkeys(names)]
 
 
-def _described(tensor: PlannedTensor, *in_other_variants: PlannedTensor) -> TensorMetadata:
+def _tensor_metadata(tensor: PlannedTensor, *in_other_variants: PlannedTensor) -> TensorMetadata:
     datatype = DATATYPE_BY_DTYPE.get(tensor.dtype or "") if tensor.kind in ("tensor", "optional") else None
     # The protocol has no way to write an unknown rank.
     shape = [-1] if tensor.shape is None else [size if isinstance(size, int) else -1 for size in tensor.shape]

@@ -19,23 +19,26 @@ _Key = tuple[Path, int | str]
 
 
 @dataclass(frozen=True, slots=True)
-class _Open:
+class _OpenSequence:
     sequence: StateSequence
     state_bytes: int
     last_used: float
 
 
 _lock = threading.Lock()
-_open: dict[_Key, _Open] = {}
-# For each sequence with steps under way: what the last of them sets at its end.
+_open: dict[_Key, _OpenSequence] = {}
+# For each sequence that has steps queued or running: the event that the last of them sets when it ends.
 _last_step: dict[_Key, threading.Event] = {}
 
 
-def bundles_in_use(call: InferenceTask) -> set[Path]:
-    """Ends the idle sequences. Time that the call spent in the queue is not held against its own."""
+def bundles_in_use(task: InferenceTask) -> set[Path]:
+    """Ends the sequences that have been idle too long, and returns the bundles of the others.
+
+    Idle time is counted up to when `task` was received, so its wait in the queue doesn't end its own sequence.
+    """
     with _lock:
         for key, each in list(_open.items()):
-            if call.received - each.last_used > call.sequence_limits.idle_s and key not in _last_step:
+            if task.received - each.last_used > task.sequence_limits.idle_s and key not in _last_step:
                 _open.pop(key).sequence.close()
         return {bundle for bundle, _ in _open}
 
@@ -48,14 +51,17 @@ def end_sequences(bundle: Path) -> None:
 
 
 def queued_step(
-    call: InferenceTask,
+    task: InferenceTask,
     executor: Executor,
     parameters: SequenceParameters,
     feed: Mapping[str, Any],
     reply: Callable[[dict[str, Any]], InferenceReply],
 ) -> Callable[[threading.Event], InferenceReply]:
-    """Takes the next turn in its sequence. Later steps wait until the function that it returns has been called."""
-    key, ended = (call.bundle, parameters.sequence_id), threading.Event()
+    """Queues a step behind the earlier steps of its sequence, and returns the function that runs it.
+
+    That function must be called, since later steps wait for it.
+    """
+    key, ended = (task.bundle, parameters.sequence_id), threading.Event()
     with _lock:
         previous, _last_step[key] = _last_step.get(key), ended
 
@@ -63,7 +69,7 @@ def queued_step(
         try:
             if previous:
                 previous.wait()
-            return _step(key, call.sequence_limits, executor, parameters, feed, reply, cancel)
+            return _step(key, task.sequence_limits, executor, parameters, feed, reply, cancel)
         finally:
             with _lock:
                 if _last_step[key] is ended:
@@ -82,7 +88,7 @@ def _step(
     reply: Callable[[dict[str, Any]], InferenceReply],
     cancel: threading.Event,
 ) -> InferenceReply:
-    """A request that fails or is cancelled changes nothing, not even if it was to start its sequence again."""
+    """Runs one step. If it fails or is cancelled, the sequence stays as it was, even if the step was to restart it."""
     before = _open.get(key)
     if not before and not parameters.sequence_start:
         message = (
@@ -97,24 +103,24 @@ def _step(
     sequence = before.sequence if before and not parameters.sequence_start else executor.sequence()
 
     def accept(outputs: dict[str, Any], state_bytes: int) -> InferenceReply:
-        answer = reply(outputs)
+        encoded = reply(outputs)
         if cancel.is_set():
             raise PartitaError("cancelled", "The step's client left, so it was undone.")
         with _lock:
             if parameters.sequence_end:
                 _open.pop(key, None)
             else:
-                # Again, since other sequences have gone on meanwhile.
+                # Check again, since other sequences may have grown meanwhile.
                 _check_room(key, state_bytes, limits)
-                _open[key] = _Open(sequence, state_bytes, time.monotonic())
-        return answer
+                _open[key] = _OpenSequence(sequence, state_bytes, time.monotonic())
+        return encoded
 
-    answer = sequence.run_into(feed, accept, cancel=cancel)
+    encoded = sequence.run_into(feed, accept, cancel=cancel)
     if before and before.sequence is not sequence:
         before.sequence.close()
     if parameters.sequence_end:
         sequence.close()
-    return answer
+    return encoded
 
 
 def _check_room(key: _Key, state_bytes: int, limits: SequenceLimits) -> None:

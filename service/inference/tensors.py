@@ -19,21 +19,21 @@ _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {
 def to_array(tensor: InferTensor, binary: memoryview | None) -> NDArray[Any]:
     if tensor.datatype not in DTYPE_BY_DATATYPE:
         hint = did_you_mean(tensor.datatype, DTYPE_BY_DATATYPE)
-        raise _wrong(tensor, f"has the unknown datatype {quoted(tensor.datatype)}.{hint}")
+        raise _input_error(tensor, f"has the unknown datatype {quoted(tensor.datatype)}.{hint}")
     if (binary is None) == (tensor.data is None):
-        raise _wrong(tensor, "needs either data or a binary_data_size.")
+        raise _input_error(tensor, "needs either data or a binary_data_size.")
     dtype = _dtype(tensor.datatype)
     flat = _from_json(tensor, dtype) if binary is None else _from_binary(tensor, dtype, binary)
     if flat.size != math.prod(tensor.shape):
-        raise _wrong(tensor, f"has {flat.size:,} values, and its shape takes {math.prod(tensor.shape):,}.")
+        raise _input_error(tensor, f"has {flat.size:,} values, and its shape takes {math.prod(tensor.shape):,}.")
     try:
         return flat.reshape(tensor.shape)
     except ValueError:
-        raise _wrong(tensor, "has a shape that is too large.") from None
+        raise _input_error(tensor, "has a shape that is too large.") from None
 
 
 def from_raw(inputs: list[TensorMetadata], body: bytes) -> dict[str, NDArray[Any]]:
-    """The feed of a request that has no JSON. The body's length gives the one dimension that may be open."""
+    """The inputs of a request that is only one tensor's bytes. Their length gives the dimension that may be open."""
     if len(inputs) != 1 or inputs[0].shape.count(-1) > 1 or inputs[0].datatype not in DTYPE_BY_DATATYPE:
         raise InputError(
             "bad-input",
@@ -59,23 +59,23 @@ def _from_json(tensor: InferTensor, dtype: np.dtype[Any]) -> NDArray[Any]:
     values: list[Any] = tensor.data or []
     while values and (types := set(map(type, values))) == {list}:
         if len(set(map(len, values))) > 1:
-            raise _wrong(tensor, "has rows of different lengths.")
+            raise _input_error(tensor, "has rows of different lengths.")
         values = [value for row in values for value in row]
     # NumPy would turn 1.5 into an integer, and "1" into a number.
     if values and not types <= _JSON_TYPES.get(dtype.kind, {int, float}):
-        raise _wrong(tensor, f"holds values that are not {tensor.datatype}.")
+        raise _input_error(tensor, f"holds values that are not {tensor.datatype}.")
     try:
         with np.errstate(over="raise"):
             return np.array(values, dtype)
     except (OverflowError, FloatingPointError, TypeError):
-        raise _wrong(tensor, f"holds a number outside the range of {tensor.datatype}.") from None
+        raise _input_error(tensor, f"holds a number outside the range of {tensor.datatype}.") from None
 
 
 def _from_binary(tensor: InferTensor, dtype: np.dtype[Any], binary: memoryview) -> NDArray[Any]:
     if dtype.kind == "O":
         return np.array(_strings(tensor, binary), object)
     if len(binary) % dtype.itemsize:
-        raise _wrong(tensor, f"has {len(binary):,} bytes, which is no whole number of {tensor.datatype} values.")
+        raise _input_error(tensor, f"has {len(binary):,} bytes, which is no whole number of {tensor.datatype} values.")
     if dtype.kind == "b":
         return np.frombuffer(binary, np.uint8).astype(bool)
     # The JSON before it may have any length, and kernels expect aligned memory.
@@ -92,12 +92,12 @@ def _strings(tensor: InferTensor, binary: memoryview) -> list[str]:
     except (struct.error, UnicodeDecodeError):
         end = -1
     if end != len(binary):
-        raise _wrong(tensor, "should hold UTF-8 strings, each after its length in 4 bytes.")
+        raise _input_error(tensor, "should hold UTF-8 strings, each after its length in 4 bytes.")
     return strings
 
 
 def from_array(name: str, value: Any, binary: bool) -> tuple[dict[str, Any], bytes]:
-    """An output's JSON object, and the bytes that follow the JSON for it."""
+    """Encodes an output as its JSON object, and the binary data that follows the reply's JSON for it."""
     is_array = isinstance(value, np.ndarray)
     datatype = is_array and DATATYPE_BY_DTYPE.get("string" if value.dtype.kind in "OU" else value.dtype.name)
     if not datatype:
@@ -114,5 +114,5 @@ def from_array(name: str, value: Any, binary: bool) -> tuple[dict[str, Any], byt
     return described | {"parameters": {"binary_data_size": len(data)}}, data
 
 
-def _wrong(tensor: InferTensor, fault: str) -> InputError:
+def _input_error(tensor: InferTensor, fault: str) -> InputError:
     return InputError("bad-input", f"The input {quoted(tensor.name)} {fault}", "inputs")

@@ -14,19 +14,25 @@ from partita.service.jobs.shared_work import Published, SharedWork, publish
 from partita.service.jobs.upload import Upload
 from partita.service.store.entries import Entry, Store
 from partita.service.store.leases import Lease
-from partita.service.store.zips import Zips
+from partita.service.store.zips import ZipLayoutCache
 from partita.service.workers.pool import Pool
 
 
 @dataclass(frozen=True, slots=True)
 class LeasedRequest:
+    """A checked request, with the leases that keep its files on disk."""
+
     checked: CheckedRequest
     leases: tuple[Lease, ...]
-    """On its upload, and on the stored model that it names."""
+    """A lease on the request's upload, and one on the stored model if it names one."""
 
 
 class Backend:
-    """All work on a request's content happens in a worker. Short work has a pool of its own, and waits for no plan."""
+    """The store and the pools of workers.
+
+    All work on a request's content happens in a worker. Each kind of work has its own pool, so that short work never
+    waits behind planning.
+    """
 
     def __init__(
         self,
@@ -41,54 +47,58 @@ class Backend:
         self.store = store
         self.limits = limits
         self.planners = planners
+        """The pool for planning, sweeps, advice and reports, which may take minutes."""
         self.runners = runners
+        """The pool for inference without state."""
         self.readers = readers
+        """The pool for quick work, such as parsing a request or checking gates."""
         self.analyzers = analyzers
-        """For explanations, diffs and DOT, which may take seconds, and would hold up the requests behind them."""
+        """The pool for explanations, diffs and DOT, which may take seconds and would hold up the quick work."""
         self.sequence_runners = sequence_runners
-        """One worker each. A plan that has state always runs on the same one, which holds its sequences."""
+        """Pools of one worker each. A plan that has state always runs in the same one, which holds its sequences."""
         self.pools = (planners, runners, readers, analyzers, *sequence_runners)
-        self.zips = Zips()
+        self.zips = ZipLayoutCache()
         self._planning = SharedWork()
 
     def open_plan(self, plan_id: str) -> tuple[Entry, Lease]:
         found = self.store.open("plans", plan_id)
         if found is None:
-            raise missing("plan", plan_id, "Partition the model again.")
+            raise not_found("plan", plan_id, "Partition the model again.")
         return found
 
     def open_model(self, digest: str) -> tuple[Entry, Lease]:
         found = self.store.open("models", digest)
         if found is None:
-            raise missing("model", digest, "Upload it with POST /v1/models.", "model")
+            raise not_found("model", digest, "Upload it with POST /v1/models.", "model")
         return found
 
     @asynccontextmanager
     async def check(self, upload: Upload, folder: Lease, admitted: bool = False) -> AsyncIterator[LeasedRequest]:
+        """Has a worker check an upload, and leases the stored model that it names until the block ends."""
         checked = await self.readers.run(check_request, upload, folder.folder, self.limits, admitted=admitted)
         with ExitStack() as leased:
             leases = [folder]
             if checked.stored_model:
                 model, lease = self.open_model(checked.stored_model)
                 leases.append(leased.enter_context(lease))
-                checked = replace(checked, model_folder=lease.folder, model_name=model.facts()["name"])
+                checked = replace(checked, model_folder=lease.folder, model_name=model.metadata()["name"])
             yield LeasedRequest(checked, tuple(leases))
 
     async def plan(self, leased: LeasedRequest, progress: Progress = no_progress, admitted: bool = False) -> Published:
-        """The order's plan: the stored one, the one that another request is waiting for, or a new one."""
+        """Returns the request's plan: the stored one, the one that is being made for another request, or a new one."""
         checked = leased.checked
 
         async def make(report: Progress) -> Published:
             with self.store.scratch() as staged:
-                plan_id, facts = await self.planners.run(
+                plan_id, metadata = await self.planners.run(
                     plan_request, checked, staged.folder, progress=report, admitted=admitted
                 )
                 report("storing", None)
-                published = await publish(self.store, "plans", plan_id, staged.folder, facts, checked.key)
+                published = await publish(self.store, "plans", plan_id, staged.folder, metadata, checked.key)
             metrics.PLANS_COMPUTED.inc()
             return published
 
-        if stored := self.store.open_answer(checked.key):
+        if stored := self.store.open_for_request(checked.key):
             metrics.PLANS_FOUND.inc()
             return *stored, False
         return await self._planning.join(checked.key, make, leased.leases, progress)
@@ -97,6 +107,6 @@ class Backend:
         return await self.readers.run(gate_results, checked, bundle.folder, admitted=True) if checked.has_gates else []
 
 
-def missing(what: str, name: str, fix: str, field: str | None = None) -> InputError:
+def not_found(what: str, name: str, fix: str, field: str | None = None) -> InputError:
     message = f"There is no {what} {quoted(name, 80)} on this server. It may have been deleted or evicted. {fix}"
     return InputError(f"{what}-not-found", message, field)

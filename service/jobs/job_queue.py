@@ -26,13 +26,14 @@ from partita.service.jobs.problem_details import ProblemDetails, failed_gates, p
 from partita.service.jobs.shared_work import publish
 from partita.service.jobs.sweep_task import run_sweep
 from partita.service.jobs.upload import Upload
-from partita.service.store.ended_jobs import KEEP_DAYS, end_of, record_end
+from partita.service.store.ended_jobs import KEEP_DAYS, record_end, recorded_end
 from partita.service.store.entries import Entry
 from partita.service.store.leases import Lease
 from partita.service.workers.pool import queue_full
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 _REQUEST_FILE = "request.json"
+# The pauses before each new try after a 503. More tries outlast a longer overload, and delay the news of a failure.
 _RETRY_PAUSES_S = (0, 1, 2, 4)
 _log = logging.getLogger("partita")
 
@@ -60,17 +61,22 @@ class Job(BaseModel):
     """Why it failed."""
 
     def report(self, stage: str, done: float | None) -> None:
+        """The job's `Progress`. Any stage but "queued" shows that it is running."""
         if stage != "queued" and self.ended is None:
             self.state, self.stage, self.done = "running", stage, done
 
 
 class Jobs:
+    """The jobs of one server. Each runs as an asyncio task."""
+
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
         self._store = backend.store
         self._unrecorded: dict[str, Job] = {}
+        """The jobs whose end is not in the index: those that haven't ended, and those that ended on a full disk."""
         self._tasks: dict[str, asyncio.Task[None]] = {}
         self._arriving = 0
+        """How many jobs are being stored. They already count against the queue."""
         metrics.JOBS.set_function(lambda: len(self.unfinished()))
 
     def unfinished(self) -> list[Job]:
@@ -79,13 +85,14 @@ class Jobs:
     def get(self, job_id: str) -> Job:
         if job_id in self._unrecorded:
             return self._unrecorded[job_id]
-        record = end_of(self._store.database, job_id)
+        record = recorded_end(self._store.database, job_id)
         if record is None:
             message = f"There is no job {quoted(job_id, 80)}. A job is kept for {KEEP_DAYS} days after its end."
             raise InputError("job-not-found", message)
         return Job.model_validate_json(record)
 
     async def submit(self, leased: LeasedRequest) -> Job:
+        """Stores a request durably as a job, and starts it."""
         planners = self._backend.planners
         if len(self._tasks) + self._arriving >= planners.size + planners.queue:
             raise queue_full()
@@ -97,25 +104,26 @@ class Jobs:
                 (checked.folder / _REQUEST_FILE).write_text, checked.upload.model_dump_json(), "utf-8"
             )
             kind = "sweep" if checked.vary else "partition"
-            about = json.dumps({"kind": kind, "model": checked.stored_model, "model_name": checked.model_name})
-            entry, lease, _ = await publish(self._store, "jobs", secrets.token_hex(16), checked.folder, about)
+            metadata_json = json.dumps({"kind": kind, "model": checked.stored_model, "model_name": checked.model_name})
+            entry, lease, _ = await publish(self._store, "jobs", secrets.token_hex(16), checked.folder, metadata_json)
             return self._start(entry, lease)
         finally:
             self._arriving -= 1
 
     def resume(self) -> None:
+        """Starts again the jobs that an earlier server accepted and did not finish."""
         for entry in reversed(self._store.newest("jobs")):
-            if end_of(self._store.database, entry.id) is not None:
+            if recorded_end(self._store.database, entry.id) is not None:
                 self._store.delete("jobs", entry.id)
             elif found := self._store.open("jobs", entry.id):
                 self._start(*found)
 
     def _start(self, entry: Entry, upload: Lease) -> Job:
-        about, created = entry.facts(), datetime.fromtimestamp(entry.created, UTC)
-        job = Job(id=entry.id, kind=about["kind"], model_name=about["model_name"], created=created)
+        metadata_json, created = entry.metadata(), datetime.fromtimestamp(entry.created, UTC)
+        job = Job(id=entry.id, kind=metadata_json["kind"], model_name=metadata_json["model_name"], created=created)
         self._unrecorded[job.id] = job
-        # Held from now, or it could be evicted before the task's first step.
-        model = self._store.open("models", about["model"] or "")
+        # Lease the model at once, or it could be evicted before the task's first step.
+        model = self._store.open("models", metadata_json["model"] or "")
 
         def release(_: object) -> None:
             del self._tasks[job.id]
@@ -164,7 +172,7 @@ class Jobs:
             await asyncio.to_thread(self._store.delete, "jobs", job.id)
 
     async def cancel(self, job_id: str) -> Job:
-        """A job that has ended stays as it is."""
+        """Cancels a job and returns it. A job that has ended stays as it is."""
         job = self.get(job_id)
         if job.ended is None:
             if job_id in self._tasks:
@@ -173,13 +181,13 @@ class Jobs:
         return job
 
     def pause_queued(self) -> None:
-        """Leaves the jobs that have not started to the next start-up."""
+        """Stops waiting for the jobs that have not started. They stay stored, for the next start-up."""
         for job_id, task in self._tasks.items():
             if job_id in self._unrecorded and self._unrecorded[job_id].state == "queued":
                 task.cancel()
 
     async def drain(self, out_of_time: Callable[[], bool]) -> None:
-        """Lets running jobs end. Those that take too long run again after a restart."""
+        """Waits for the running jobs until `out_of_time`. Those that it then cancels run again after a restart."""
         self.pause_queued()
         while self._tasks:
             if out_of_time():

@@ -8,9 +8,9 @@ from partita.planning.plan import Plan
 
 class PlanSizes(Record):
     shapes: list[list[int | str | None]]
-    """The inputs' shapes, each once. With variants, those of the first."""
+    """The distinct shapes of the inputs. With variants, those of the first variant."""
     assume: dict[str, int]
-    """The sizes that were given to price open dimensions at."""
+    """The sizes that the request gave for pricing open dimensions."""
     up_to: dict[str, int]
     values: dict[str, Any]
     """The inputs that are fixed to one number or word."""

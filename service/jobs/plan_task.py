@@ -31,7 +31,7 @@ class PlanOutline(BaseModel):
     """Null only if the plan's file can't be read."""
 
 
-class PlanFacts(BaseModel):
+class PlanMetadata(BaseModel):
     """Kept in the index, so that listing and downloading never read a plan."""
 
     outline: PlanOutline
@@ -56,7 +56,7 @@ def _prepare_to_search() -> None:
 
 
 def plan_request(checked: CheckedRequest, folder: Path) -> tuple[str, str]:
-    """Makes `folder`, with the bundle in it. Gives the plan's id, and its `PlanFacts` as JSON."""
+    """Makes `folder`, with the bundle in it. Gives the plan's id, and its `PlanMetadata` as JSON."""
     folder.mkdir()
     plan = partition_into(checked.request(), folder, report_progress)
     outline = PlanOutline(
@@ -70,6 +70,6 @@ def plan_request(checked: CheckedRequest, folder: Path) -> tuple[str, str]:
         sizes=sizes_of(plan),
     )
     pieces = [subgraph.file for subgraph in plan.subgraphs]
-    return plan.id, PlanFacts(
+    return plan.id, PlanMetadata(
         outline=outline, subgraph_files=pieces, files=files_of(plan), has_state=bool(plan.state)
     ).model_dump_json()

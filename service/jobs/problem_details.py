@@ -12,7 +12,7 @@ from partita.basics.errors import InputError, PartitaError
 from partita.service.resource_errors import as_resource_error, is_out_of_descriptors
 
 _log = logging.getLogger("partita")
-# Of the other codes, bad input is 400, and work that can't be done is 422.
+# For a code that isn't listed here or in `_NOT_FOUND`, bad input is 400 and work that can't be done is 422.
 _STATUS_BY_CODE = {
     "unauthorized": 401,
     "foreign-host": 403,
@@ -40,13 +40,13 @@ class ProblemDetails(BaseModel):
     title: str
     status: int
     code: str
-    """Stable: the thing for a program to test."""
+    """A stable name for the error, which programs can test."""
     detail: str
     """The cause and the fix, for people."""
     field: str | None = None
     """The request's field at fault."""
     request_id: str | None = None
-    """Also in the server's log."""
+    """The request's id, which is also in the server's log."""
     plan_id: str | None = None
     """After a failed gate: the plan, which is stored all the same."""
     gates: list[GateResult] | None = None
@@ -58,14 +58,14 @@ def problem(status: int, code: str, detail: str, field: str | None = None) -> Pr
 
 
 def problem_of(error: Exception, data_folder: Path) -> ProblemDetails:
-    """Logs the error if it is a bug of ours, and tells the client no more than that."""
+    """Describes an exception for the client. A bug of ours is logged, and the client learns only that it happened."""
     known = error if isinstance(error, PartitaError) else as_resource_error(error)
     if known is None:
         _log.error("internal error", exc_info=error)
         known = PartitaError("internal-error", "The server failed through a fault of its own. Its log has the cause.")
     elif is_out_of_descriptors(error):
         _log.warning("request failed", exc_info=error)
-    # Its frames hold the tasks that hold it. In that cycle, the request's body would wait for the garbage collector.
+    # The traceback's frames refer to tasks that refer to the error. That cycle would keep the request's body in memory.
     error.__traceback__ = None
     otherwise = 400 if isinstance(known, InputError) else 422
     status = 404 if known.code in _NOT_FOUND else _STATUS_BY_CODE.get(known.code, otherwise)
@@ -73,6 +73,7 @@ def problem_of(error: Exception, data_folder: Path) -> ProblemDetails:
 
 
 def failed_gates(plan_id: str, results: list[GateResult]) -> ProblemDetails | None:
+    """The problem to report if any gate failed, and otherwise None."""
     failures = [f"{result.gate}: {result.message}" for result in results if not result.passed]
     if not failures:
         return None
@@ -81,6 +82,6 @@ def failed_gates(plan_id: str, results: list[GateResult]) -> ProblemDetails | No
 
 
 def _without_paths(message: str, data_folder: Path) -> str:
-    """A client knows its files by their names, not by where the server put them."""
+    """Removes the server's folders from a message. A client knows its files only by their names."""
     entry = rf"{re.escape(str(data_folder))}/\w+/[0-9a-f]+"
     return re.sub(entry, ".", re.sub(rf"{entry}/(model/)?", "", message))

@@ -17,10 +17,12 @@ Published = tuple[Entry, Lease, bool]
 
 
 async def publish(
-    store: Store, kind: Kind, entry_id: str, staged: Path, about: str, request_key: str | None = None
+    store: Store, kind: Kind, entry_id: str, staged: Path, metadata_json: str, request_key: str | None = None
 ) -> Published:
-    """`Store.publish`, off the event loop."""
-    work = asyncio.get_running_loop().run_in_executor(None, store.publish, kind, entry_id, staged, about, request_key)
+    """Calls `Store.publish` on a thread, so that the event loop doesn't wait for the disk."""
+    work = asyncio.get_running_loop().run_in_executor(
+        None, store.publish, kind, entry_id, staged, metadata_json, request_key
+    )
     try:
         return await asyncio.shield(work)
     except asyncio.CancelledError:
@@ -31,7 +33,9 @@ async def publish(
 
 
 @dataclass(eq=False)
-class _Flight:
+class _Computation:
+    """Work in progress, with a progress callback for each request that is waiting for it."""
+
     task: asyncio.Task[Published] = field(init=False)
     listeners: list[Progress] = field(default_factory=list)
     latest: tuple[str, float | None] = ("queued", None)
@@ -43,10 +47,10 @@ class _Flight:
 
 
 class SharedWork:
-    """The work goes on while anyone waits for it, and is cancelled when the last of them is."""
+    """Lets concurrent requests with the same key share one computation, which is cancelled when the last leaves."""
 
     def __init__(self) -> None:
-        self._flights: dict[str, _Flight] = {}
+        self._computations: dict[str, _Computation] = {}
 
     async def join(
         self,
@@ -55,27 +59,30 @@ class SharedWork:
         reads: Sequence[Lease],
         progress: Progress = no_progress,
     ) -> Published:
-        """`reads` are the folders that `make` needs. They are kept for it, should its first caller leave."""
-        flight = self._flights.get(key)
-        first = flight is None
-        if flight is None:
-            flight = self._flights[key] = _Flight()
-            flight.task = asyncio.create_task(make(flight.report))
+        """Waits for the computation of `key`, and starts it with `make` if it isn't running.
+
+        `reads` are leases on the folders that `make` needs. They are kept for it even if the first request leaves.
+        """
+        computation = self._computations.get(key)
+        is_first = computation is None
+        if computation is None:
+            computation = self._computations[key] = _Computation()
+            computation.task = asyncio.create_task(make(computation.report))
             for kept in [lease.share() for lease in reads]:
-                flight.task.add_done_callback(lambda _, kept=kept: kept.close())  # type: ignore[misc]
-        flight.listeners.append(progress)
-        progress(*flight.latest)
+                computation.task.add_done_callback(lambda _, kept=kept: kept.close())  # type: ignore[misc]
+        computation.listeners.append(progress)
+        progress(*computation.latest)
         try:
-            entry, lease, created = await asyncio.shield(flight.task)
-            return entry, lease.share(), created and first
+            entry, lease, created = await asyncio.shield(computation.task)
+            return entry, lease.share(), created and is_first
         finally:
-            flight.listeners.remove(progress)
-            if not flight.listeners:
-                del self._flights[key]
-                flight.task.cancel()
-                flight.task.add_done_callback(_close_result)
-                # A failed task's frames hold the flight, and the cycle would keep the request in memory.
-                del flight.task
+            computation.listeners.remove(progress)
+            if not computation.listeners:
+                del self._computations[key]
+                computation.task.cancel()
+                computation.task.add_done_callback(_close_result)
+                # A failed task's frames hold the computation, and the cycle would keep the request in memory.
+                del computation.task
 
 
 def _close_result(task: asyncio.Task[Published]) -> None:

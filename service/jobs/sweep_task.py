@@ -1,4 +1,4 @@
-"""What a planning worker does with an order that varies something."""
+"""What a planning worker does with a request for a sweep."""
 
 from partita.analysis.sweeps.sweep_results import Sweep
 from partita.api.sweep import sweep_request

@@ -14,23 +14,27 @@ class _Stored(BaseModel):
 
 
 class Part(_Stored):
+    """One field of a form, or a whole body."""
+
     name: str
     size: int
     is_file: bool = False
-    """Whether it came with a file's name."""
+    """Whether the part came with a file's name."""
     content: bytes = b""
     file: str | None = None
-    """In the upload's folder, in place of `content`."""
+    """The name of the file in the upload's folder that holds a large part, in place of `content`."""
 
     def read(self, folder: Path) -> bytes:
         return self.content if self.file is None else (folder / self.file).read_bytes()
 
 
 class Upload(_Stored):
+    """A request's body. It is stored as a job's `request.json`, so a change to it needs a migration."""
+
     format_version: int = 1
     encoding: Literal["multipart", "json", "urlencoded"]
     parts: tuple[Part, ...]
-    """All but the model's files. Unless it is multipart, one part holds the whole body."""
+    """Every part but the model's files. If the body is not multipart, one part holds all of it."""
     model_files: dict[str, str] = {}
     """The SHA-256 of each file in `MODEL_FOLDER`."""
     model_name: str = ""

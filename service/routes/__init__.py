@@ -1,1 +1,1 @@
-"""Each module here is found by itself. Its `router` needs the token, and its `public` does not."""
+"""The routes. The server finds each module here by itself: its `router` needs the token, and its `public` does not."""

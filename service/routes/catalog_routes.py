@@ -1,4 +1,4 @@
-"""What there is to choose from and to start from: strategies, presets, examples and JSON Schemas."""
+"""Lists and serves the strategies, presets, examples and JSON Schemas."""
 
 from collections.abc import Collection
 from pathlib import PurePath
@@ -32,7 +32,7 @@ class CatalogEntry(BaseModel):
 
 
 def _one_of(names: Collection[str]) -> Any:
-    """For the description alone: `_known` gives the better error."""
+    """A path parameter whose choices are listed in OpenAPI but not enforced, since `_known` gives a better error."""
     return Path(json_schema_extra={"enum": list(names)})
 
 
@@ -40,7 +40,7 @@ def _one_of(names: Collection[str]) -> Any:
 async def list_partitioners(request: Request) -> list[PartitionerInfo]:
     """The built-in and installed strategies, with their options."""
     if not _partitioners:
-        # In a worker, since it imports the plug-ins.
+        # This runs in a worker, since it imports the plug-ins.
         _partitioners[:] = await service_of(request).backend.readers.run(describe_partitioners)
     return _partitioners
 

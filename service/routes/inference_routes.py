@@ -73,7 +73,7 @@ async def server_metadata() -> ServerMetadata:
 @router.get("/models/{plan_id}/versions/{version}", include_in_schema=False)
 async def describe_model(request: Request, plan_id: str) -> ModelMetadata:
     """The inputs and outputs. -1 is a dimension of any size."""
-    bundle = _runnable(request, plan_id)[1]
+    bundle = _runnable_plan(request, plan_id)[1]
     return await service_of(request).backend.readers.run(model_metadata, bundle.folder)
 
 
@@ -81,7 +81,7 @@ async def describe_model(request: Request, plan_id: str) -> ModelMetadata:
 @router.get("/models/{plan_id}/versions/{version}/ready", include_in_schema=False)
 async def model_ready(request: Request, plan_id: str) -> dict[str, str | bool]:
     """Answers 200 if the plan is stored and can be run. It is loaded by its first inference."""
-    return {"name": _runnable(request, plan_id)[0].id, "ready": True}
+    return {"name": _runnable_plan(request, plan_id)[0].id, "ready": True}
 
 
 @router.post(
@@ -92,7 +92,7 @@ async def run_model(request: Request, plan_id: str) -> Response:
     """Runs the plan. Tensors are JSON or binary, and bodies may be compressed with gzip or deflate."""
     service = service_of(request)
     settings, runners = service.settings, service.backend.runners
-    plan, bundle = _runnable(request, plan_id)
+    plan, bundle = _runnable_plan(request, plan_id)
     coding, json_bytes = _coding(request), _json_bytes(request)
     scratch = hold(request, service.backend.store.scratch()).folder
     with closing(Spool(IN_MEMORY_BYTES, scratch / "body")) as spool:
@@ -100,7 +100,7 @@ async def run_model(request: Request, plan_id: str) -> Response:
         body = spool.part("body")
     accepted = request.headers.get("accept-encoding", "")
     reply_coding = preferred(accepted, CODINGS)
-    call = InferenceTask(
+    task = InferenceTask(
         bundle=bundle.folder,
         bundle_bytes=plan.bytes,
         body=scratch / body.file if body.file else body.content,
@@ -111,8 +111,9 @@ async def run_model(request: Request, plan_id: str) -> Response:
         binary_reply_coding=IDENTITY if "," in accepted and ";" not in accepted else reply_coding,
         spill=scratch,
         max_bytes=settings.max_tensors,
-        most_plans=settings.loaded_plans,
-        most_plan_bytes=runners.limits.memory_bytes // 3,
+        max_plans=settings.loaded_plans,
+        # A third of a worker's memory is for plans and a quarter for state, which leaves the rest for requests.
+        max_plan_bytes=runners.limits.memory_bytes // 3,
         provider_option=settings.provider_option,
         sequence_limits=SequenceLimits(
             settings.max_sequences,
@@ -121,21 +122,21 @@ async def run_model(request: Request, plan_id: str) -> Response:
         ),
         received=time.monotonic(),
     )
-    answer = await while_connected(request, _answer(service.backend, plan, call))
-    headers = {} if answer.coding == IDENTITY else {"Content-Encoding": answer.coding}
-    if answer.json_bytes is not None:
-        headers[_JSON_LENGTH] = str(answer.json_bytes)
-    media_type = "application/json" if answer.json_bytes is None else _BINARY
-    if isinstance(answer.body, bytes):
-        return Response(answer.body, 200, headers, media_type)
-    return file_reply(request, answer.body, 200, media_type, headers)
+    reply = await while_connected(request, _run_in_worker(service.backend, plan, task))
+    headers = {} if reply.coding == IDENTITY else {"Content-Encoding": reply.coding}
+    if reply.json_bytes is not None:
+        headers[_JSON_LENGTH] = str(reply.json_bytes)
+    media_type = "application/json" if reply.json_bytes is None else _BINARY
+    if isinstance(reply.body, bytes):
+        return Response(reply.body, 200, headers, media_type)
+    return file_reply(request, reply.body, 200, media_type, headers)
 
 
-async def _answer(backend: Backend, plan: Entry, call: InferenceTask) -> InferenceReply:
+async def _run_in_worker(backend: Backend, plan: Entry, task: InferenceTask) -> InferenceReply:
     sequence_runner = backend.sequence_runners[zlib.crc32(plan.id.encode()) % len(backend.sequence_runners)]
-    pool = sequence_runner if plan.facts()["has_state"] else backend.runners
+    pool = sequence_runner if plan.metadata()["has_state"] else backend.runners
     try:
-        return cast(InferenceReply, await pool.run(_infer, call, affinity=plan.id))
+        return cast(InferenceReply, await pool.run(_infer, task, affinity=plan.id))
     except InputError as error:
         # A second try can't continue a sequence, and would hide why the first was stopped.
         if error.code == "sequence-lost" and isinstance(first := error.__cause__, PartitaError):
@@ -143,17 +144,17 @@ async def _answer(backend: Backend, plan: Entry, call: InferenceTask) -> Inferen
         raise
 
 
-def _infer(call: InferenceTask) -> Continuation:
+def _infer(task: InferenceTask) -> Continuation:
     # Imported in the worker: the server's own process loads no onnxruntime.
     from partita.service.inference.infer_task import infer
 
-    return infer(call)
+    return infer(task)
 
 
 def unload_plan(backend: Backend, bundle: Path) -> None:
-    """A loaded plan maps its weights, and the disk gives no space back for a deleted file that is mapped."""
+    """Has every worker unload a removed plan. A deleted file's space isn't freed while a worker has it mapped."""
     for pool in (backend.runners, *backend.sequence_runners):
-        pool.tell(partial(_unload, bundle))
+        pool.notify(partial(_unload, bundle))
 
 
 def _unload(bundle: Path) -> None:
@@ -162,11 +163,11 @@ def _unload(bundle: Path) -> None:
     unload(bundle)
 
 
-def _runnable(request: Request, plan_id: str) -> tuple[Entry, Lease]:
+def _runnable_plan(request: Request, plan_id: str) -> tuple[Entry, Lease]:
     plan, bundle = held_plan(request, plan_id)
     if request.path_params.get("version", VERSION) != VERSION:
         raise InputError("not-found", f"A plan never changes, so its only version is {VERSION}.")
-    if not plan.facts()["outline"]["runnable"]:
+    if not plan.metadata()["outline"]["runnable"]:
         raise InputError("not-runnable", "The plan is of a JSON graph, which can't be run. Partition an ONNX model.")
     return plan, bundle
 

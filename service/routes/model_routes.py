@@ -15,7 +15,7 @@ from partita.service.http.error_replies import problems
 from partita.service.http.openapi import MODEL_BODY
 from partita.service.http.pages import Before, Limit, page_of, stored
 from partita.service.http.received_requests import received_upload
-from partita.service.jobs.backend import missing
+from partita.service.jobs.backend import not_found
 from partita.service.jobs.shared_work import publish
 from partita.service.jobs.upload import MODEL_FOLDER
 from partita.service.store.entries import Entry
@@ -55,8 +55,8 @@ async def upload_model(request: Request, response: Response) -> StoredModel:
             message = f"There is no field {quoted(part.name)} here. Send model, and each external file as data."
             raise InputError("unknown-field", message, part.name)
     store, digest = service_of(request).backend.store, upload_digest(upload.model_files)
-    about = json.dumps({"name": upload.model_name})
-    entry, lease, created = await publish(store, "models", digest, folder.folder / MODEL_FOLDER, about)
+    metadata_json = json.dumps({"name": upload.model_name})
+    entry, lease, created = await publish(store, "models", digest, folder.folder / MODEL_FOLDER, metadata_json)
     hold(request, lease)
     response.status_code = 201 if created else 200
     response.headers["Location"] = f"/v1/models/sha256:{digest}"
@@ -86,8 +86,8 @@ async def delete_model(request: Request, digest: str) -> None:
         backend.open_model(model_id)[1].close()
         check_deletable(request)
     if not await asyncio.to_thread(backend.store.delete, "models", model_id):
-        raise missing("model", digest, "There is nothing to delete.")
+        raise not_found("model", digest, "There is nothing to delete.")
 
 
 def _described(entry: Entry) -> StoredModel:
-    return StoredModel(digest=f"sha256:{entry.id}", name=entry.facts()["name"], **stored(entry))
+    return StoredModel(digest=f"sha256:{entry.id}", name=entry.metadata()["name"], **stored(entry))

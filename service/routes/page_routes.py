@@ -43,6 +43,6 @@ async def page_file(request: Request, name: str) -> Response:
 
 @router.post("/page/devices")
 async def edit_devices(request: Request, change: str | None = None) -> str:
-    """Only for the page, and no part of the API."""
+    """Applies advice or a row of a sweep to the form's devices. It is only for the page, and no part of the API."""
     upload, folder = await received_upload(request)
     return await service_of(request).backend.readers.run(edited_devices, upload, folder.folder, change)

@@ -18,7 +18,7 @@ from partita.service.http.openapi import PARTITION_BODY
 from partita.service.http.pages import Before, Limit, page_of, stored
 from partita.service.http.plan_replies import PLAN_CONTENT, plan_reply
 from partita.service.http.received_requests import received_request
-from partita.service.jobs.backend import missing
+from partita.service.jobs.backend import not_found
 from partita.service.jobs.plan_task import PlanOutline
 from partita.service.store.content import Content
 from partita.service.store.leases import Lease
@@ -39,7 +39,7 @@ class PlanPage(BaseModel):
     next: str | None
 
 
-def _file(media_type: str) -> dict[int | str, dict[str, Any]]:
+def _file_responses(media_type: str) -> dict[int | str, dict[str, Any]]:
     content = {media_type: {"schema": {"type": "string", "format": "binary"}}}
     return {
         200: {"description": "The file.", "content": content},
@@ -76,14 +76,14 @@ async def partition(request: Request) -> Response:
 async def list_plans(request: Request, limit: Limit = 50, before: Before = None) -> PlanPage:
     """The stored plans, newest first."""
     entries, following = page_of(request, "plans", limit, before)
-    items = [StoredPlan(id=entry.id, **stored(entry), **entry.facts()["outline"]) for entry in entries]
+    items = [StoredPlan(id=entry.id, **stored(entry), **entry.metadata()["outline"]) for entry in entries]
     return PlanPage(items=items, next=following)
 
 
 @router.get(
     "/{plan_id}",
     response_class=Response,
-    responses={**_file("application/json"), 200: {"description": "The plan.", "content": PLAN_CONTENT}},
+    responses={**_file_responses("application/json"), 200: {"description": "The plan.", "content": PLAN_CONTENT}},
 )
 async def get_plan(request: Request, plan_id: str) -> Response:
     """The bundle's `plan.json`. With `Accept: text/plain`, its table."""
@@ -98,21 +98,23 @@ async def delete_plan(request: Request, plan_id: str) -> None:
         with service_of(request).backend.open_plan(plan_id)[1] as bundle:
             check_deletable(request, plan_id, Content.of_file(bundle.folder / PLAN_FILE).modified)
     if not await asyncio.to_thread(service_of(request).backend.store.delete, "plans", plan_id):
-        raise missing("plan", plan_id, "There is nothing to delete.")
+        raise not_found("plan", plan_id, "There is nothing to delete.")
 
 
-@router.get("/{plan_id}/bundle", response_class=Response, responses=_file("application/zip"))
+@router.get("/{plan_id}/bundle", response_class=Response, responses=_file_responses("application/zip"))
 async def get_bundle(request: Request, plan_id: str) -> Response:
     """The bundle as a zip, which `partita run` opens as it is."""
     zipped = await service_of(request).backend.zips.of(*held_plan(request, plan_id))
     return download(request, zipped, "application/zip", f"{plan_id}-zip", f"{plan_id}.zip")
 
 
-@router.get("/{plan_id}/subgraphs/{number}", response_class=Response, responses={**_file(_BINARY), **problems(400)})
+@router.get(
+    "/{plan_id}/subgraphs/{number}", response_class=Response, responses={**_file_responses(_BINARY), **problems(400)}
+)
 async def get_subgraph(request: Request, plan_id: str, number: Annotated[int, Path(ge=0)]) -> Response:
     """One subgraph's ONNX file. The first is number 0."""
     plan, bundle = held_plan(request, plan_id)
-    files = plan.facts()["subgraph_files"]
+    files = plan.metadata()["subgraph_files"]
     if number >= len(files):
         raise InputError("file-not-found", f"The plan has {len(files):,} subgraphs, and the first is number 0.")
     if files[number] is None:
@@ -120,11 +122,11 @@ async def get_subgraph(request: Request, plan_id: str, number: Annotated[int, Pa
     return _bundle_file(request, plan_id, bundle, files[number])
 
 
-@router.get("/{plan_id}/files/{name}", response_class=Response, responses=_file(_BINARY))
+@router.get("/{plan_id}/files/{name}", response_class=Response, responses=_file_responses(_BINARY))
 async def get_file(request: Request, plan_id: str, name: str) -> Response:
     """One of the plan's `data_files`, or any other file of its bundle."""
     plan, bundle = held_plan(request, plan_id)
-    files = plan.facts()["files"]
+    files = plan.metadata()["files"]
     if name not in files:
         raise InputError("file-not-found", f"The bundle has no file {quoted(name)}.{did_you_mean(name, files)}")
     return _bundle_file(request, plan_id, bundle, name)

@@ -15,9 +15,10 @@ from partita.service.workers.worker import report_progress
 router = APIRouter(prefix="/v1/partitions", tags=["plans"])
 
 _DOT = "text/vnd.graphviz"
-_KEPT_BYTES = 32 << 20
-# By plan, title and variant, the least recently read first. Advice plans again, which is too slow for each look.
-_kept: dict[tuple[str, str, str | None], bytes] = {}
+# A report's advice plans the model again, which is too slow for each look. A larger cache costs the server's memory.
+_MAX_CACHED_BYTES = 32 << 20
+# Reports by plan, title and variant, least recently read first.
+_cached_reports: dict[tuple[str, str, str | None], bytes] = {}
 
 
 @router.get(
@@ -32,12 +33,12 @@ async def get_report(
 ) -> Response:
     """One self-contained HTML file: the verdict, advice, timeline, subgraphs, memory, and each node's reasons."""
     plan, bundle = held_plan(request, plan_id)
-    title = plan.facts()["outline"]["model_name"]
-    report = _kept.pop((plan.id, title, variant), None)
+    title = plan.metadata()["outline"]["model_name"]
+    report = _cached_reports.pop((plan.id, title, variant), None)
     report = report or await service_of(request).backend.planners.run(_html, bundle.folder, title, variant)
-    _kept[plan.id, title, variant] = report
-    while sum(map(len, _kept.values())) > _KEPT_BYTES:
-        del _kept[next(iter(_kept))]
+    _cached_reports[plan.id, title, variant] = report
+    while sum(map(len, _cached_reports.values())) > _MAX_CACHED_BYTES:
+        del _cached_reports[next(iter(_cached_reports))]
     # The sandbox gives it an origin of its own, away from the page's token.
     headers = {"Content-Security-Policy": f"{policy()}; sandbox allow-scripts"}
     return Response(report, headers=headers, media_type="text/html")

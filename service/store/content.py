@@ -1,4 +1,7 @@
-"""What a download holds: bytes in memory and stretches of stored files. So a bundle's zip takes no room on the disk."""
+"""The body of a download, as a list of bytes in memory and ranges of stored files.
+
+A bundle's zip is described that way, headers in memory and data in the bundle's own files, so it takes no disk space.
+"""
 
 import io
 from collections.abc import Iterator, Sequence
@@ -9,11 +12,14 @@ from typing import IO, Any, Self
 from partita.bundles.plan_file import PLAN_FILE
 from partita.bundles.staged_output import copy_into, zip_into
 
+# Larger chunks need fewer hand-overs between threads, and hold more memory for each client that is downloading.
 _CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
 class FileRange:
+    """Some consecutive bytes of a file. It can be measured and sliced like `bytes`, without being read."""
+
     path: Path
     offsets: range
 
@@ -33,7 +39,7 @@ class FileRange:
 class Content:
     parts: Sequence[bytes | FileRange]
     modified: int = 0
-    """In seconds since 1970."""
+    """When the content last changed, in seconds since 1970."""
 
     @classmethod
     def of_file(cls, path: Path) -> Self:
@@ -42,16 +48,17 @@ class Content:
 
     @classmethod
     def of_zip(cls, bundle: Path) -> Self:
-        """What `write_zip` would write. It reads every file once, for the checksums in their headers."""
-        layout = _Layout()
-        zip_into(bundle, layout, layout.copy)
-        return cls([layout.parts[at] for at in sorted(layout.parts)], cls.of_file(bundle / PLAN_FILE).modified)
+        """The bytes that `write_zip` would write for a bundle. It reads every file once, for the zip's checksums."""
+        recorder = _ZipRecorder()
+        zip_into(bundle, recorder, recorder.copy)
+        return cls([recorder.parts[at] for at in sorted(recorder.parts)], cls.of_file(bundle / PLAN_FILE).modified)
 
     @property
     def size(self) -> int:
         return sum(map(len, self.parts))
 
     def within(self, offsets: range) -> "Content":
+        """The part of the content at these offsets."""
         parts, at = [], 0
         for part in self.parts:
             parts.append(part[max(offsets.start - at, 0) : max(offsets.stop - at, 0)])
@@ -59,7 +66,7 @@ class Content:
         return Content([part for part in parts if part])
 
     def chunks(self) -> Iterator[bytes]:
-        """No file stays open between them, so a slow client holds only its connection."""
+        """Reads the content in chunks. No file stays open between them, so a slow client holds only its connection."""
         gathered, size = [], 0
         for part in self.parts:
             for at in range(0, len(part), _CHUNK_BYTES):
@@ -72,12 +79,12 @@ class Content:
         yield b"".join(gathered)
 
 
-class _Layout(io.RawIOBase):
-    """A file for zipfile, which keeps the headers, and of each member's data only where it came from."""
+class _ZipRecorder(io.RawIOBase):
+    """A file object for `zipfile` to write to. It keeps the headers, and only notes where each member's data is."""
 
     def __init__(self) -> None:
         self.parts: dict[int, bytes | FileRange] = {}
-        """By offset. zipfile writes a member's header again, whole, once it knows the checksum."""
+        """The parts of the zip, by offset. A member's header is written twice, the second time with its checksum."""
         self._at = 0
         self._is_copying = False
 

@@ -20,7 +20,7 @@ _OUR_NAME = re.compile("[0-9a-f]{16,}")
 
 
 def claim(root: Path) -> tuple[BinaryIO, Database]:
-    """The folder's lock, which lasts until it is closed or the process ends, and its index."""
+    """Locks a data folder for this server, and opens its index. The lock lasts until it is closed."""
     shown = quoted(str(root))
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -55,6 +55,7 @@ def claim(root: Path) -> tuple[BinaryIO, Database]:
 
 
 def _refuse_foreign_files(root: Path) -> None:
+    """Refuses a folder that someone else has filled, since `repair` would delete what the index doesn't list."""
     if (root / _INDEX).exists():
         return
     for name in (*KINDS, SCRATCH):
@@ -67,7 +68,10 @@ def _refuse_foreign_files(root: Path) -> None:
 
 
 def repair(root: Path, database: Database) -> set[int]:
-    """Removes the folders that have no row, and so were never acknowledged. Gives the rows that have no folder."""
+    """Removes the folders that have no row in the index, and returns the positions of the rows that have no folder.
+
+    A row is committed only after its folder is complete, so no client was ever told of a folder that lacks one.
+    """
     rows = database.rows("SELECT kind, id, position FROM entries")
     positions = {root / kind / entry_id: position for kind, entry_id, position in rows}
     for kind in (*KINDS, SCRATCH):

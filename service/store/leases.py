@@ -1,4 +1,8 @@
-"""Keeps a folder on disk for as long as anything uses it."""
+"""Reference counts on folders, which keep a folder on disk for as long as anything uses it.
+
+Nothing removes a folder directly. It is marked for removal, and whoever closes its last lease renames it into the
+trash, where a background thread deletes it.
+"""
 
 import secrets
 import shutil
@@ -24,7 +28,7 @@ class Lease:
         return self._leases.is_marked_for_removal(self.folder)
 
     def share(self) -> "Lease":
-        """Another lease on the folder, for work that may outlive this one."""
+        """Takes another lease on the same folder, for work that may outlive this lease."""
         return self._leases.take(self.folder)
 
     def close(self) -> None:
@@ -40,11 +44,11 @@ class Lease:
 
 
 class Leases:
-    """Counts each folder's uses, and removes a condemned folder after its last. Safe between threads."""
+    """Counts the leases on each folder, and removes a marked folder when its count reaches 0. It is thread-safe."""
 
     def __init__(self, trash: Path, on_removal: Callable[[Path], object]) -> None:
         self.lock = threading.RLock()
-        """Hold it to look a folder up and lease it in one step. It is never held while waiting for the disk."""
+        """Hold this lock to look a folder up and lease it in one step. It is never held during slow disk work."""
         self._trash, self._on_removal = trash, on_removal
         self._uses: Counter[Path] = Counter()
         self._marked: set[Path] = set()
@@ -62,7 +66,7 @@ class Leases:
         return folder in self._marked
 
     def mark_for_removal(self, folder: Path) -> None:
-        """The folder goes when its last lease closes. The caller holds one."""
+        """Has the folder removed when its last lease is closed. The caller must hold one."""
         with self.lock:
             self._marked.add(folder)
 
@@ -84,18 +88,19 @@ class Leases:
             self._on_removal(folder)
         if not folder.exists():
             return
-        # Renamed at once, since its name may be needed again before gigabytes are unlinked.
+        # It is renamed at once, since its name may be needed again before gigabytes have been deleted.
         if folder.parent != self._trash:
             try:
                 folder = folder.rename(self._trash / secrets.token_hex(16))
             except OSError:
                 shutil.rmtree(folder, ignore_errors=True)
-        # After `close`, the next start sweeps it.
+        # After `close` the thread takes no work, and the next start empties the trash.
         with suppress(RuntimeError):
             self._remover.submit(shutil.rmtree, folder, ignore_errors=True)
 
     def wait_for_removals(self) -> None:
-        self._remover.submit(int).result()
+        """Waits for every deletion that has been queued, by queuing an empty task behind them."""
+        self._remover.submit(lambda: None).result()
 
     def close(self) -> None:
         self._remover.shutdown()

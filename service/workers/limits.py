@@ -12,12 +12,14 @@ from partita.basics.errors import PartitaError
 
 @dataclass(frozen=True, slots=True)
 class WorkerLimits:
+    """The time that one call may take, and the memory that one worker may hold."""
+
     seconds: float
     seconds_flag: str
-    """The setting that an error names."""
+    """The server's flag that sets `seconds`, for the error to name."""
     memory_bytes: int
     stop_seconds: float = 0
-    """How long the `Continuation` of a cancelled call gets to stop. With 0, cancelling a call kills its worker."""
+    """How long a cancelled call's `Continuation` gets to stop by itself. With 0, its worker is killed at once."""
 
     def too_slow(self) -> PartitaError:
         return _stopped("time-limit", f"{self.seconds:g} s", self.seconds_flag)
@@ -35,7 +37,8 @@ def usable_memory(control_group: Path = Path("/sys/fs/cgroup")) -> int:
     return min(limits)
 
 
-def cause_of_death(status: int) -> PartitaError:
+def exit_error(status: int) -> PartitaError:
+    """The error for a worker that ended by itself. A negative `status` is the signal that ended it."""
     if status == -signal.SIGKILL:
         message = "The worker process was killed, perhaps because the machine ran out of memory. Try again."
         return PartitaError("worker-killed", message)

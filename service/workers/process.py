@@ -1,4 +1,4 @@
-"""The server's handle on one worker process, which it stops at a time or memory limit."""
+"""The server's handle on one worker process. It sends calls, reads replies, and kills the worker at a limit."""
 
 import asyncio
 import contextvars
@@ -19,53 +19,70 @@ import psutil
 
 from partita.basics.errors import PartitaError
 from partita.basics.progress import Progress
-from partita.service.workers.limits import WorkerLimits, cause_of_death
-from partita.service.workers.worker import FRAME_HEADER, frame, main
+from partita.service.workers.limits import WorkerLimits, exit_error
+from partita.service.workers.worker import FRAME_HEADER, encode_frame, main
 
+# How often a busy worker's time and memory are checked. Less often costs less, and lets it overshoot further.
 _WATCH_INTERVAL_S = 0.05
-_CHECKS_A_SEARCH = 20
+# Finding a worker's children reads every process's status. Until the next scan, a new child's memory goes uncounted.
+_CHECKS_PER_CHILD_SCAN = 20
+# Long enough for a worker's imports on an overloaded machine. A worker that hangs at its start holds its calls this
+# long.
 _START_LIMIT_S = 300
 
 
 @dataclass(eq=False)
 class WorkerCall:
+    """One call of a function in a worker, from when it is queued until its result arrives."""
+
     number: int
     frame: bytes
+    """The pickled function and arguments, ready to send."""
     progress: Progress
     affinity: str | None
     ended: asyncio.Event = field(default_factory=asyncio.Event)
     result: Any = None
     error: BaseException | None = None
-    is_wanted: bool = True
-    stopped_by: PartitaError | None = None
-    """What ended an earlier try. Such a call has a worker to itself."""
-    had_company: bool = False
+    has_waiter: bool = True
+    """False once the call is cancelled."""
+    first_failure: PartitaError | None = None
+    """The error that ended an earlier try. A call that has one gets a worker to itself."""
+    shared_worker: bool = False
+    """Whether other calls ran in the worker at the same time."""
     deadline: float = math.inf
+    """When the call's time is up, by `time.monotonic`."""
     stop_by: float = math.inf
+    """When the worker is killed if this cancelled call is still running."""
     peak_bytes: int = 0
+    """The most memory that the worker was seen to hold during the call."""
 
 
 class WorkerProcess:
-    """`on_change` is called when a call has ended, and once the process has."""
+    """One worker process and the calls that it is running.
+
+    It calls `on_change` when a call or the process has ended.
+    """
 
     def __init__(self, prepare: Callable[[], object], limits: WorkerLimits, on_change: Callable[[], None]) -> None:
         self._limits, self._on_change = limits, on_change
-        self._process, self._socket = _started(prepare)
+        self._process, self._socket = _start_process(prepare)
         self._status = psutil.Process(self._process.pid)
         self._writer: asyncio.StreamWriter | None = None
-        """Set once the worker is ready. Its start counts for no call's time."""
+        """The stream to the worker, or None until it is ready. No call's time runs before that."""
         self._children: list[psutil.Process] = []
-        """Those that it asks providers in."""
+        """The processes that the worker has started to ask providers in. Their memory counts as its own."""
         self._timer: asyncio.TimerHandle | None = None
         self._checks = 0
-        self._most_calls, self._call_bytes = 1, 0
-        """For its affinity: how many calls may overlap, and what the last one that ran alone took and gave back."""
+        self._max_calls = 1
+        """How many calls of the current affinity may overlap."""
+        self._call_bytes = 0
+        """The temporary memory of the last call that ran alone, as an estimate for each further call."""
         self._is_killed = False
         self.calls: dict[int, WorkerCall] = {}
         self.calls_taken = 0
         self.affinity: str | None = ""
-        self.verdict: PartitaError | None = None
-        """Why it was stopped, or died."""
+        self.stop_reason: PartitaError | None = None
+        """Why the worker was killed, or why it died."""
         self.has_ended = False
         # The request that happened to start it must not lend its id to the worker's log lines.
         self._listening = asyncio.create_task(self._listen(), context=contextvars.Context())
@@ -75,16 +92,19 @@ class WorkerProcess:
         return not self._is_killed and self._process.poll() is None
 
     def has_room_for(self, call: WorkerCall) -> bool:
-        """Whether the call may join those under way."""
+        """Whether the call may run beside the worker's current calls, going by affinity, their number and memory."""
         return (
             call.affinity == self.affinity
-            and len(self.calls) < self._most_calls
-            and not any(each.stopped_by for each in (call, *self.calls.values()))
+            and len(self.calls) < self._max_calls
+            and not any(each.first_failure for each in (call, *self.calls.values()))
             and self.memory_bytes() + (len(self.calls) + 1) * self._call_bytes <= self._limits.memory_bytes
         )
 
     def memory_bytes(self) -> int:
-        """Resident memory that no file backs. A limit on address space would count mapped weights and idle stacks."""
+        """The resident memory of the worker and its children that no file backs.
+
+        A limit on address space would also count mapped weights and idle stacks.
+        """
         total = 0
         for process in (self._status, *self._children):
             with suppress(psutil.Error, OSError):
@@ -94,16 +114,17 @@ class WorkerProcess:
 
     def begin(self, call: WorkerCall) -> None:
         if call.affinity != self.affinity:
-            self.affinity, self._most_calls = call.affinity, 1
+            self.affinity, self._max_calls = call.affinity, 1
         self.calls[call.number] = call
         self.calls_taken += 1
         for each in self.calls.values():
-            each.had_company = len(self.calls) > 1
+            each.shared_worker = len(self.calls) > 1
         call.progress("starting", None)
         self._send(call)
 
     def cancel(self, call: WorkerCall) -> None:
-        call.is_wanted = False
+        """Asks the worker to stop the call, or kills the worker if its limits allow no time for that."""
+        call.has_waiter = False
         if self._writer is None:
             self._end(call)
         elif not self._limits.stop_seconds:
@@ -111,14 +132,17 @@ class WorkerProcess:
         elif not self._is_killed:
             self._writer.write(FRAME_HEADER.pack(call.number, 0))
 
-    def tell(self, function: Callable[[], object]) -> None:
-        """No call has the number 0, so the answer is dropped. A worker that is still starting isn't told."""
-        if self._writer and not self._is_killed:
-            self._writer.write(frame(0, (function, ())))
+    def notify(self, function: Callable[[], object]) -> None:
+        """Has the worker run `function`, unless it is still starting.
 
-    def kill(self, verdict: PartitaError | None = None) -> None:
+        No call has the number 0, so the reply is dropped.
+        """
+        if self._writer and not self._is_killed:
+            self._writer.write(encode_frame(0, (function, ())))
+
+    def kill(self, stop_reason: PartitaError | None = None) -> None:
         if not self._is_killed:
-            self._is_killed, self.verdict = True, verdict
+            self._is_killed, self.stop_reason = True, stop_reason
             if self._process.returncode is None:
                 with suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._process.pid, signal.SIGKILL)
@@ -137,6 +161,7 @@ class WorkerProcess:
             self._timer = self._timer or asyncio.get_running_loop().call_later(_WATCH_INTERVAL_S, self._watch)
 
     async def _listen(self) -> None:
+        """Handles the worker's messages until it ends, and then records why it did."""
         reader, writer = await asyncio.open_unix_connection(sock=self._socket, limit=1 << 20)
         try:
             with suppress(asyncio.IncompleteReadError, ConnectionError, TimeoutError):
@@ -150,7 +175,7 @@ class WorkerProcess:
             self.kill()
             writer.transport.abort()
             status = await asyncio.to_thread(self._process.wait)
-            self.verdict, self.has_ended = self.verdict or cause_of_death(status), True
+            self.stop_reason, self.has_ended = self.stop_reason or exit_error(status), True
             self._on_change()
 
     def _handle(self, number: int, kind: str, content: Any) -> None:
@@ -165,9 +190,9 @@ class WorkerProcess:
             call.error = content
             self._end(call)
         else:
-            call.result, most_calls = content
-            if not call.had_company:
-                self._most_calls = most_calls
+            call.result, max_calls = content
+            if not call.shared_worker:
+                self._max_calls = max_calls
                 self._call_bytes = call.peak_bytes and max(0, call.peak_bytes - self.memory_bytes())
             self._end(call)
 
@@ -183,12 +208,13 @@ class WorkerProcess:
         self._on_change()
 
     def _watch(self) -> None:
+        """Kills the worker if it is over a limit. It runs on a timer while the worker has calls."""
         self._timer = None
         if self._is_killed or not self.calls:
             return
         self._checks += 1
         # Finding them means reading every process's status.
-        if self._checks % _CHECKS_A_SEARCH == 0:
+        if self._checks % _CHECKS_PER_CHILD_SCAN == 0:
             with suppress(psutil.Error, OSError):
                 self._children = self._status.children()
         now, memory = time.monotonic(), self.memory_bytes()
@@ -205,13 +231,13 @@ class WorkerProcess:
         self._timer = asyncio.get_running_loop().call_later(_WATCH_INTERVAL_S, self._watch)
 
 
-def _started(prepare: Callable[[], object]) -> tuple["subprocess.Popen[bytes]", socket.socket]:
+def _start_process(prepare: Callable[[], object]) -> tuple["subprocess.Popen[bytes]", socket.socket]:
     ours, theirs = socket.socketpair()
     environment = {name: value for name, value in os.environ.items() if name != "PARTITA_TOKEN"}
     program = [sys.executable, "-P", "-c", f"from {main.__module__} import main; main()"]
     with ours, theirs:
-        # The first call. Its answer says that the worker is ready.
-        ours.sendall(frame(0, (prepare, ())))
+        # The reply to this first call says that the worker is ready.
+        ours.sendall(encode_frame(0, (prepare, ())))
         process = subprocess.Popen(
             [*program, str(theirs.fileno()), str(os.getpid())],
             env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},

@@ -1,4 +1,4 @@
-"""The inside of a worker process: takes pickled calls in order, and sends back their progress and results."""
+"""The main loop of a worker process. It runs pickled calls in order, and sends back their progress and results."""
 
 import ctypes
 import os
@@ -22,15 +22,17 @@ from partita.basics.errors import InputError, NoPlanError, PartitaError, RunErro
 from partita.service.resource_errors import as_resource_error
 
 FRAME_HEADER = struct.Struct("<QQ")
-"""A call's number, and the size of the pickle that follows. From the server, the size 0 cancels the call."""
+"""Each message starts with a call's number and the size of the pickle that follows. A size of 0 cancels the call."""
 _PR_SET_PDEATHSIG = 1
+# More frequent reports make a progress bar smoother, and cost the server's event loop more.
 _PROGRESS_INTERVAL_S = 0.1
-_MOST_CALLS = 32
+# The most calls that overlap in one worker. More can fill a longer pipeline, and each takes a thread and its tensors.
+_MAX_CALLS = 32
 
-_sending = threading.Lock()
-_reported = ("", 0.0)
-_current = 0
-_cancels: dict[int, threading.Event] = {}
+_send_lock = threading.Lock()
+_last_report = ("", 0.0)
+_current_call = 0
+_cancel_events: dict[int, threading.Event] = {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,44 +40,45 @@ class Continuation:
     """A function returns this to do the rest of its work on a thread, while the worker takes the next call."""
 
     work: Callable[[threading.Event], Any]
-    """Gives the call's result. The event is set if the call is cancelled."""
-    most_calls: int
-    """How many calls with this one's affinity are worth having under way."""
+    """The function that computes the call's result. Its argument is an event that is set if the call is cancelled."""
+    max_calls: int
+    """How many calls with the same affinity are worth running at once."""
 
 
-def frame(number: int, message: Any) -> bytes:
+def encode_frame(number: int, message: Any) -> bytes:
     pickled = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
     return FRAME_HEADER.pack(number, len(pickled)) + pickled
 
 
 def report_progress(stage: str, done: float | None) -> None:
-    """The `Progress` of a function that runs in a worker. Each new stage is sent at once."""
-    global _reported
-    if stage != _reported[0] or time.monotonic() > _reported[1] + _PROGRESS_INTERVAL_S:
-        _reported = (stage, time.monotonic())
-        _send(_current, "progress", (stage, done))
+    """The `Progress` to use in a worker. A new stage is sent to the server at once, and other updates are throttled."""
+    global _last_report
+    if stage != _last_report[0] or time.monotonic() > _last_report[1] + _PROGRESS_INTERVAL_S:
+        _last_report = (stage, time.monotonic())
+        _send(_current_call, "progress", (stage, done))
 
 
 def main() -> None:
-    _follow_the_server(int(sys.argv[2]))
-    threads = ThreadPoolExecutor(_MOST_CALLS)
-    with suppress(ConnectionError), _server().makefile("rb") as calls:
-        _server().set_inheritable(False)
+    _tie_to_server(int(sys.argv[2]))
+    threads = ThreadPoolExecutor(_MAX_CALLS)
+    with suppress(ConnectionError), _server_socket().makefile("rb") as calls:
+        _server_socket().set_inheritable(False)
         while header := calls.read(FRAME_HEADER.size):
             number, size = FRAME_HEADER.unpack(header)
             if size:
                 _begin(number, calls.read(size), threads)
-            elif cancel := _cancels.get(number):
+            elif cancel := _cancel_events.get(number):
                 cancel.set()
                 _send(number, "stopping")
 
 
 @cache
-def _server() -> socket.socket:
+def _server_socket() -> socket.socket:
     return socket.socket(fileno=int(sys.argv[1]))
 
 
-def _follow_the_server(server_pid: int) -> None:
+def _tie_to_server(server_pid: int) -> None:
+    """Makes the worker end when the server does, and at no other signal that both receive."""
     # An init system signals every process of a service, but the server decides when its workers stop.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     # After `stty tostop`, a line on the server's terminal would stop the worker.
@@ -90,13 +93,13 @@ def _follow_the_server(server_pid: int) -> None:
 
 
 def _begin(number: int, call: bytes, threads: ThreadPoolExecutor) -> None:
-    global _current
-    _current = number
+    global _current_call
+    _current_call = number
     with _sending_errors(number):
         function, arguments = pickle.loads(call)
         result = function(*arguments)
         if isinstance(result, Continuation):
-            _cancels[number] = threading.Event()
+            _cancel_events[number] = threading.Event()
             threads.submit(_finish, number, result)
         else:
             _send(number, "result", (result, 1))
@@ -104,16 +107,17 @@ def _begin(number: int, call: bytes, threads: ThreadPoolExecutor) -> None:
 
 def _finish(number: int, continuation: Continuation) -> None:
     with _sending_errors(number):
-        _send(number, "result", (continuation.work(_cancels[number]), min(continuation.most_calls, _MOST_CALLS)))
-    del _cancels[number]
+        _send(number, "result", (continuation.work(_cancel_events[number]), min(continuation.max_calls, _MAX_CALLS)))
+    del _cancel_events[number]
 
 
 @contextmanager
 def _sending_errors(number: int) -> Iterator[None]:
+    """Sends any exception in the block to the server, as the error of this call."""
     try:
         yield
     except PartitaError as error:
-        # A subclass could make the server import its module.
+        # Unpickling a subclass could make the server import its module.
         plain = next(kind for kind in (InputError, NoPlanError, RunError, PartitaError) if isinstance(error, kind))
         _send(number, "error", plain(error.code, error.message, error.field))
     except MemoryError:
@@ -123,5 +127,5 @@ def _sending_errors(number: int) -> Iterator[None]:
 
 
 def _send(number: int, kind: str, content: Any = None) -> None:
-    with _sending:
-        _server().sendall(frame(number, (kind, content)))
+    with _send_lock:
+        _server_socket().sendall(encode_frame(number, (kind, content)))

@@ -124,7 +124,7 @@ def as_csv(markdown, separator):
 @pytest.mark.parametrize("separator", [None, ",", ";", "\t"])
 def test_each_vendors_shape_reads_the_same_in_markdown_and_csv(text, ops, notes, separator):
     found = read(as_csv(text, separator) if separator else text)
-    assert (found.entries, len(found.unread_notes)) == (ops, notes)
+    assert (found.entries, len(found.ignored_notes)) == (ops, notes)
 
 
 @pytest.mark.parametrize("header", ["Supported", "Status", "NPU support", "RK9000", "**Supported?**", "Ja/Nein"])
@@ -251,7 +251,7 @@ def test_a_column_of_two_unknown_words_is_named():
 
 def test_a_footnote_counts_as_an_ignored_note():
     rows = ["Abs*", "**Det**", "Erf<sup>2</sup>", "Neg"]
-    assert read(table("Operator", *rows)).unread_notes == ["Abs", "Erf"]
+    assert read(table("Operator", *rows)).ignored_notes == ["Abs", "Erf"]
 
 
 def test_a_stray_bar_in_a_note_makes_no_column_of_answers():

@@ -15,7 +15,7 @@ from partita.basics.errors import InputError
 from partita.migrations import data_folder
 from partita.migrations.data_folder import STEPS, migrate
 from partita.service.jobs.plan_sizes import sizes_of
-from partita.service.jobs.plan_task import PlanFacts
+from partita.service.jobs.plan_task import PlanMetadata
 from partita.service.store.entries import Store
 
 SAMPLES = Path(__file__).with_name("samples") / "version-1"
@@ -52,7 +52,9 @@ def test_a_plan_gets_its_files_and_its_sizes_and_loses_its_zip(tmp_path):
         assert store.total_bytes == plan.bytes + model.bytes
     assert unsynced
     assert {path: path.read_bytes() for path in unsynced} == unsynced
-    assert PlanFacts.model_validate_json(plan.about).outline.sizes == sizes_of(load_plan(tmp_path / "plans" / plan.id))
+    assert PlanMetadata.model_validate_json(plan.metadata_json).outline.sizes == sizes_of(
+        load_plan(tmp_path / "plans" / plan.id)
+    )
     assert not (tmp_path / "zips").exists()
 
 
@@ -65,7 +67,7 @@ def test_a_damaged_or_missing_plan_file_does_not_stop_the_server(tmp_path, conte
     path.unlink() if content is None else path.write_text(content)
     with closing(Store(tmp_path, 10**9)) as store:
         [plan] = store.newest("plans")
-    assert PlanFacts.model_validate_json(plan.about).outline.sizes is None
+    assert PlanMetadata.model_validate_json(plan.metadata_json).outline.sizes is None
 
 
 def test_a_job_has_every_file_that_its_request_lists(tmp_path):

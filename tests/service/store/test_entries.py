@@ -58,7 +58,7 @@ def test_a_deleted_entry_stays_readable_until_its_last_lease(store):
     with put(store, 1, key="request") as held:
         assert store.delete("plans", name(1))
         assert store.open("plans", name(1)) is None
-        assert store.open_answer("request") is None
+        assert store.open_for_request("request") is None
         assert (held.folder / "file").exists()
     assert not held.folder.exists()
     assert not store.delete("plans", name(1))
@@ -101,10 +101,10 @@ def test_an_entry_that_was_removed_by_hand_is_missing_and_can_be_made_again(stor
     if not in_use:
         lease.close()
     shutil.rmtree(lease.folder)
-    assert (store.open("plans", name(0)), store.open_answer("request")) == (None, None)
+    assert (store.open("plans", name(0)), store.open_for_request("request")) == (None, None)
     put(store, 0, key="request").close()
     lease.close()
-    assert (store.open_answer("request")[1].folder / "file").read_bytes() == bytes(100)
+    assert (store.open_for_request("request")[1].folder / "file").read_bytes() == bytes(100)
     assert store.total_bytes == 100
 
 
