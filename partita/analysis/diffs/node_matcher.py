@@ -5,29 +5,39 @@ from collections.abc import Hashable, Iterable, Sequence
 from partita.planning.inputs.topology import NO_WRITER
 from partita.planning.problem import Problem
 
+# The sizes of neighbourhood, in edges, that give a signature each. A larger one tells repeated layers apart, but any
+# change within it spoils the match, and each step of radius costs a pass over the graph.
 _RADII = (16, 8, 4, 2, 1)
-_MOST_SKIPPED = 4
-_MOST_NEARBY = 64
+# How many inserted or removed nodes in a row a match can spread across. More bridges larger edits, and pairs more nodes
+# that are unrelated.
+_MAX_SKIPPED = 4
+# How many nodes are followed at each of those steps. More finds pairs beyond very wide fans, at a quadratic cost.
+_MAX_NEARBY = 64
 
 
 def match_nodes(old: Problem, new: Problem) -> dict[int, int]:
-    """For each node of `new` that `old` has too: its position there.
+    """Maps the position of each node in `new` to that of the same node in `old`, for the nodes that both have.
 
-    Nodes get signatures by colour refinement (Weisfeiler and Leman, 1968): of all that is before them, all that is
-    after them, and ever smaller neighbourhoods. One that is unique in both graphs makes a pair, and pairs spread along
-    edges, stepping over inserted and removed nodes. That is O(N + E) for each signature. Names seed a second try,
-    which wins unless it keeps fewer edges: a renumbered graph has the same names on other nodes.
+    Each node gets several signatures by colour refinement (Weisfeiler and Leman, 1968): hashes of everything before it,
+    of everything after it, and of ever smaller neighbourhoods. A signature that only one node has in each graph pairs
+    those two. Pairs then spread along the edges to their unpaired neighbours, stepping over inserted and removed nodes.
+    Computing and comparing one signature takes O(N + E), apart from sorting each node's neighbours.
+
+    This is done twice, once starting from the nodes that have the same name. The result that keeps more edges wins, and
+    names win a tie. They can't simply be trusted, since a renumbered graph has the same names on other nodes.
     """
     labels: dict[Hashable, int] = {}
-    sides = (_Side(old, labels), _Side(new, labels))
-    by_name, by_structure = _Matcher(*sides), _Matcher(*sides)
-    by_name.pair_namesakes()
+    graphs = (_GraphSignatures(old, labels), _GraphSignatures(new, labels))
+    by_name, by_structure = _Matcher(*graphs), _Matcher(*graphs)
+    by_name.pair_by_name()
     by_name.complete()
     by_structure.complete()
-    return max(by_name, by_structure, key=_Matcher.kept).old_of
+    return max(by_name, by_structure, key=_Matcher.score).old_of
 
 
-class _Side:
+class _GraphSignatures:
+    """The signatures of one graph's nodes. Both graphs share `labels`, so that equal things get equal numbers."""
+
     def __init__(self, problem: Problem, labels: dict[Hashable, int]) -> None:
         topology = problem.topology
         self.names = [node.name for node in problem.nodes]
@@ -48,6 +58,7 @@ class _Side:
             )
             for node in problem.nodes
         ]
+        """A label for each node by itself: its operator, its attributes and the sizes of its weights."""
         outputs = {name: index for index, name in enumerate(problem.graph.outputs)}
         before: list[int] = []
         for node, tensors in enumerate(topology.reads):
@@ -69,9 +80,10 @@ class _Side:
         roles = [hash((form, *sorted(fed))) for form, fed in zip(self.forms, slots, strict=True)]
         both = [hash(pair) for pair in zip(before, after, strict=True)]
         self.signatures = [both, before, after, *self._neighbourhoods(roles)]
-        """The most telling first."""
+        """For each kind of signature, that of each node. The kinds that tell most nodes apart come first."""
 
     def _neighbourhoods(self, colours: list[int]) -> list[list[int]]:
+        """Refines the colours once for each step of radius, and returns those at `_RADII` and at 0, widest first."""
         found = [colours]
         for radius in range(1, max(_RADII) + 1):
             colours = [
@@ -84,36 +96,43 @@ class _Side:
 
 
 class _Matcher:
-    def __init__(self, old: _Side, new: _Side) -> None:
+    """One attempt at pairing the nodes of two graphs.
+
+    A level is one kind of signature, in the old and the new graph.
+    """
+
+    def __init__(self, old: _GraphSignatures, new: _GraphSignatures) -> None:
         self._old, self._new = old, new
         self.old_of: dict[int, int] = {}
         self._new_of: dict[int, int] = {}
         self._pairs: list[tuple[int, int]] = []
-        self._spread_to = [0] * (_MOST_SKIPPED + 1)
-        self._wide = list(zip(old.signatures, new.signatures, strict=True))
-        self._all = [*self._wide, (old.forms, new.forms), (old.ops, new.ops)]
+        self._spread_progress = [0] * (_MAX_SKIPPED + 1)
+        """For each number of skipped nodes, how many of `_pairs` have been spread from."""
+        self._structural_levels = list(zip(old.signatures, new.signatures, strict=True))
+        self._all_levels = [*self._structural_levels, (old.forms, new.forms), (old.ops, new.ops)]
 
-    def kept(self) -> tuple[int, int]:
-        """How many edges both graphs have between pairs, and how many pairs are alike in form."""
+    def score(self) -> tuple[int, int]:
+        """How many edges between paired nodes both graphs have, and then how many pairs have the same form."""
         edges = 0
         for old, new in self._pairs:
-            sources = {self.old_of[each] for each in _paired_before(new, self._new, self.old_of)}
-            edges += len(sources & _paired_before(old, self._old, self._new_of))
+            sources = {self.old_of[each] for each in _paired_predecessors(new, self._new, self.old_of)}
+            edges += len(sources & _paired_predecessors(old, self._old, self._new_of))
         return edges, sum(self._old.forms[old] == self._new.forms[new] for old, new in self._pairs)
 
-    def pair_namesakes(self) -> None:
+    def pair_by_name(self) -> None:
         positions = {name: position for position, name in enumerate(self._old.names)}
         for new, name in enumerate(self._new.names):
             if name in positions and self._old.ops[positions[name]] == self._new.ops[new]:
                 self._pair(positions[name], new)
 
     def complete(self) -> None:
+        """Pairs all the nodes that it can, going from the surest evidence to the weakest."""
         olds, news = range(len(self._old.names)), range(len(self._new.names))
-        for level in self._wide[:3]:
+        for level in self._structural_levels[:3]:
             self._pair_among(olds, news, [level], ties=False)
-        # What neighbours say counts for more than a likeness far away.
+        # Spread before each weaker level, since being next to a pair is better evidence than a likeness far away.
         for ties in (False, True):
-            for level in self._wide[:-2] if self._pairs else self._all[:-1]:
+            for level in self._structural_levels[:-2] if self._pairs else self._all_levels[:-1]:
                 self._spread()
                 self._pair_among(olds, news, [level], ties=ties)
         self._spread()
@@ -125,7 +144,10 @@ class _Matcher:
     def _pair_among(
         self, olds: Iterable[int], news: Iterable[int], levels: Sequence[tuple[list[int], list[int]]], ties: bool
     ) -> None:
-        """With `ties`, nodes that nothing tells apart pair in running order."""
+        """Pairs the nodes whose signature is unique among `olds` and among `news`, at each level in turn.
+
+        With `ties`, nodes that share a signature are paired too, in running order.
+        """
         for old_signatures, new_signatures in levels:
             alike: dict[int, tuple[list[int], list[int]]] = {}
             for old in olds:
@@ -140,33 +162,33 @@ class _Matcher:
                         self._pair(old, new)
 
     def _spread(self) -> None:
-        """Pair the unpaired neighbours of each pair. Look further only when nothing nearer is left."""
+        """Pairs the unpaired neighbours of each pair. It skips over nodes only when nothing nearer is left."""
         while len(self._pairs) < min(len(self._old.names), len(self._new.names)):
-            skipped = next((at for at, done in enumerate(self._spread_to) if done < len(self._pairs)), None)
+            skipped = next((at for at, done in enumerate(self._spread_progress) if done < len(self._pairs)), None)
             if skipped is None:
                 return
-            old, new = self._pairs[self._spread_to[skipped]]
-            self._spread_to[skipped] += 1
+            old, new = self._pairs[self._spread_progress[skipped]]
+            self._spread_progress[skipped] += 1
             for old_edges, new_edges in zip(self._old.neighbours, self._new.neighbours, strict=True):
                 olds = _nearby(old, old_edges, self._new_of, skipped)
                 if olds and (news := _nearby(new, new_edges, self.old_of, skipped)):
-                    self._pair_among(olds, news, self._all, ties=False)
-                    self._pair_among(olds, news, self._all if skipped else self._all[:1], ties=True)
+                    self._pair_among(olds, news, self._all_levels, ties=False)
+                    self._pair_among(olds, news, self._all_levels if skipped else self._all_levels[:1], ties=True)
 
 
-def _paired_before(node: int, side: _Side, paired: dict[int, int]) -> set[int]:
-    """The paired nodes that feed it, directly or through a few unpaired ones."""
-    edges = side.neighbours[0]
-    between = _nearby(node, edges, paired, _MOST_SKIPPED)[:_MOST_NEARBY]
+def _paired_predecessors(node: int, graph: _GraphSignatures, paired: dict[int, int]) -> set[int]:
+    """The paired nodes that feed `node`, directly or through a few unpaired ones."""
+    edges = graph.neighbours[0]
+    between = _nearby(node, edges, paired, _MAX_SKIPPED)[:_MAX_NEARBY]
     return {each for near in (node, *between) for each in edges[near] if each in paired}
 
 
 def _nearby(node: int, edges: list[list[int]], paired: dict[int, int], skipped: int) -> list[int]:
-    """The unpaired nodes in one direction, with at most `skipped` others, unpaired too, on the way."""
+    """The unpaired nodes that `edges` lead to from `node`, through at most `skipped` other unpaired nodes."""
     front = [each for each in edges[node] if each not in paired]
     found = dict.fromkeys(front)
     for _ in range(skipped):
-        further = (each for near in front[:_MOST_NEARBY] for each in edges[near][:_MOST_NEARBY])
+        further = (each for near in front[:_MAX_NEARBY] for each in edges[near][:_MAX_NEARBY])
         front = list(dict.fromkeys(each for each in further if each not in paired and each not in found))
         found.update(dict.fromkeys(front))
     return list(found)

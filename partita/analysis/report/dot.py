@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from partita.analysis.report.edges import telling_edges
+from partita.analysis.report.edges import edges_to_draw
 from partita.analysis.report.subgraphs import SubgraphFacts, brief_duration, subgraph_facts
 from partita.basics.errors import printable
 from partita.basics.quantities import counted, size
@@ -33,7 +33,7 @@ def plan_dot(bundle: Path, nodes: bool = False, variant: str | None = None) -> b
 
 
 def _subgraphs(facts: Sequence[SubgraphFacts], prefix: str) -> Iterator[str]:
-    edges = telling_edges([each.sources for each in facts])
+    edges = edges_to_draw([each.sources for each in facts])
     if implied := sum(len(each.sources) for each in facts) - sum(map(len, edges)):
         yield _label(f"Left out, since longer paths imply them: {counted(implied, 'edge')}")
     for each in facts:

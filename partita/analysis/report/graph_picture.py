@@ -4,13 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import import_module
 
-from partita.analysis.report.edges import drawable
+from partita.analysis.report.edges import edges_to_lay_out
 from partita.analysis.report.subgraphs import SubgraphFacts
 
 BOX_WIDTH, BOX_HEIGHT = 252, 48
 _APT_PACKAGES = "libexpat1 libglib2.0-0 libx11-6 libxext6 libxrender1"
 _MARGIN = 16
 _POINTS_PER_INCH = 72
+# nslimit, nslimit1 and mclimit cap dot's iterations. Higher values give fewer crossings and straighter edges, slowly.
 _SETTINGS = (
     "nslimit=2; nslimit1=2; mclimit=0.5; nodesep=0.25; ranksep=0.42; "
     f'node [shape=box, label="", fixedsize=true, width={BOX_WIDTH / _POINTS_PER_INCH}, '
@@ -34,14 +35,14 @@ class Drawing:
     width: int
     height: int
     corners: list[_Point]
-    """The top left of each box. Of a graph that is too large, only the first subgraphs have one."""
+    """The top left corner of each subgraph's box. If the graph is too large, only the first subgraphs have one."""
     arrows: list[Arrow]
     implied: int
-    """How many edges between the boxes have no arrow."""
+    """How many edges between the boxes have no arrow, because longer paths imply them."""
 
 
 def why_no_graph() -> str | None:
-    """pygraphviz's Linux wheel links to system libraries that a bare container lacks."""
+    """A message if Graphviz can't be loaded. Its Linux wheel needs system libraries that a bare container lacks."""
     try:
         import_module("pygraphviz")
     except ImportError as error:
@@ -55,7 +56,7 @@ def why_no_graph() -> str | None:
 def draw(subgraphs: Sequence[SubgraphFacts]) -> Drawing:
     import pygraphviz
 
-    edges = drawable([subgraph.sources for subgraph in subgraphs])
+    edges = edges_to_lay_out([subgraph.sources for subgraph in subgraphs])
     pairs = [(source, target) for target, sources in enumerate(edges) for source in sources]
     statements = [*map(str, range(len(edges))), *(f"{source} -> {target}" for source, target in pairs)]
     with pygraphviz.AGraph(string=f"digraph {{ {_SETTINGS} {'; '.join(statements)} }}") as graph:
@@ -78,6 +79,6 @@ def draw(subgraphs: Sequence[SubgraphFacts]) -> Drawing:
 
 
 def _arrow(source: int, target: int, spline: list[_Point]) -> Arrow:
-    """Graphviz gives the arrow's tip first, and then the control points of cubic curves."""
+    """Turns a Graphviz spline, which has the tip first and then the control points of cubic curves, into an arrow."""
     tip, start, *controls = (f"{x},{y}" for x, y in spline)
     return Arrow(source, target, f"M{start}C{' '.join(controls)}L{tip}", spline[(len(spline) + 1) // 2])

@@ -19,17 +19,18 @@ class NodeRow:
     name: str
     op: str
     user_names: list[str]
-    """The model's nodes that it stands for."""
+    """The names of the model's nodes that the row stands for."""
     subgraph: int | None
     ms: float | None
-    """None for a node that isn't run, or whose time is in another row."""
+    """The node's time. It is None if the node isn't run, or its time is in another row."""
     reasons: list[str]
-    """Why it missed a device of higher priority, which is what people ask."""
+    """Why the node is not on a device of higher priority, which is what people ask."""
     remarks: list[str]
+    """Why it is not on the other devices, and how it was planned."""
 
 
 def node_rows(opened: OpenedPlan, explanation: Explanation) -> Iterator[NodeRow]:
-    """One for each of the model's nodes, except that a rewritten one gives way to the nodes that replace it."""
+    """A row for each of the model's nodes. A node that was rewritten has rows for its replacements instead."""
     plan, problem = opened.plan, opened.problem
     priority = {name: each.device_index for each in problem.instances for name in (each.name, each.device.name)}
     replaced = {name: op for each in plan.rewrites for name, op in zip(each.nodes, each.ops, strict=False)}

@@ -1,4 +1,7 @@
-"""The data that the report's script reads. Thousands of nodes share a few operators and reasons, which stand once."""
+"""The data that the report's script reads.
+
+Thousands of nodes share a few operators and reasons, so each text is stored once and nodes refer to it by number.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,15 +17,15 @@ def script_data(opened: OpenedPlan, subgraphs: Sequence[SubgraphFacts], explanat
     texts: dict[str, int] = {}
     instances = opened.problem.instances
 
-    def shared(text: str) -> int:
+    def text_index(text: str) -> int:
         return texts.setdefault(text, len(texts))
 
     rows: list[list[Any]] = []
     rows_of: dict[str, list[int]] = {}
     for number, row in enumerate(node_rows(opened, explanation)):
-        lines = [[shared(line) for line in part] for part in (row.reasons, row.remarks)]
+        lines = [[text_index(line) for line in part] for part in (row.reasons, row.remarks)]
         ms = None if row.ms is None else _rounded(row.ms)
-        rows.append([printable(row.name), shared(row.op), row.subgraph, ms, *lines])
+        rows.append([printable(row.name), text_index(row.op), row.subgraph, ms, *lines])
         for name in row.user_names:
             rows_of.setdefault(name, []).append(number)
     return {

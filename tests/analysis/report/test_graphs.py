@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from partita.analysis.report.edges import telling_edges
+from partita.analysis.report.edges import edges_to_draw
 from partita.analysis.report.graph_picture import BOX_HEIGHT, BOX_WIDTH, draw
 from partita.analysis.report.subgraphs import subgraph_facts
 from partita.bundles.opened_plan import open_plan
@@ -94,4 +94,4 @@ def test_a_crowded_graph_loses_only_edges_that_paths_imply(dice):
     def edges(lists):
         return {(source, target) for target, each in enumerate(lists) for source in each}
 
-    assert edges(telling_edges(sources)) == set(networkx.transitive_reduction(networkx.DiGraph(edges(sources))).edges)
+    assert edges(edges_to_draw(sources)) == set(networkx.transitive_reduction(networkx.DiGraph(edges(sources))).edges)

@@ -1,7 +1,9 @@
-// In the frame of the server's page, advice can be applied, and flags go by the labels of the page's form.
+// Adapts the report when the server's web page shows it in a frame.
 
+// Replaces each command-line flag in the text with the label of its field in the page's form, and adds an Apply button
+// to each piece of advice. `flag` is a regular expression that finds flags.
 function joinPage({ flag, labels }) {
-  // A flag that is repeated for each of its values is one field.
+  // A flag that is repeated for each of its values is one field, so its repeats become "and".
   const label = (found, at, text) =>
     !labels[found] ? found : new RegExp(`${found} \\S+ $`).test(text.slice(0, at)) ? "and" : labels[found];
   for (const each of document.querySelectorAll("#advice .muted, #verdict .muted, .warning")) {

@@ -1,7 +1,10 @@
-// Marks the chosen subgraph in the graph, and lists its nodes beside it.
+// Highlights the chosen subgraph in the graph, and lists its nodes beside it.
 
 function startGraph(showInTable) {
-  const MOST_NODES = 100, SMALLEST_SCALE = 0.75;
+  // A longer list of nodes is slower to draw at each key press.
+  const MAX_NODES = 100;
+  // A smaller scale shows more of a wide graph, in text that is harder to read.
+  const SMALLEST_SCALE = 0.75;
   const canvas = byId("canvas");
 
   // A wide graph shrinks for as long as its text can be read, and then scrolls, unless it is told to fit.
@@ -10,11 +13,11 @@ function startGraph(showInTable) {
     const fit = (fits) => {
       button.ariaPressed = fits;
       picture.style.minWidth = fits ? "" : `${least}px`;
-      mark(byId(`box-${chosen.number}`));
+      highlight(byId(`box-${chosen.number}`));
     };
     button.addEventListener("click", () => fit(button.ariaPressed === "false"));
     new ResizeObserver(() => (button.hidden = least <= canvas.clientWidth)).observe(canvas);
-    addEventListener("afterprint", () => mark(byId(`box-${chosen.number}`)));
+    addEventListener("afterprint", () => highlight(byId(`box-${chosen.number}`)));
     // On a phone, most of the graph would be out of view.
     const phone = matchMedia("screen and (max-width: 720px)");
     phone.addEventListener("change", () => fit(phone.matches));
@@ -22,24 +25,24 @@ function startGraph(showInTable) {
   }
 
   // A long list stays folded, so that the nodes below it are in view.
-  function folded(items, most, noun) {
+  function collapsible(items, most, noun) {
     if (items.length <= most) return items;
     const list = html("details", {}, html("summary", {}, counted(items.length, noun)));
     for (const item of items) list.append(item);
     return [list];
   }
 
-  const tensors = (names) => folded(names.map((name) => html("p", {}, bdi(name))), 2, "tensor");
+  const tensors = (names) => collapsible(names.map((name) => html("p", {}, bdi(name))), 2, "tensor");
 
   function links(numbers) {
     const follow = (number) => () => {
       choose(number);
       byId("detail").focus({ preventScroll: true });
     };
-    return folded(numbers.toSorted((a, b) => a - b).map((number) => linkButton(follow(number), `${number}`)), 12, "subgraph");
+    return collapsible(numbers.toSorted((a, b) => a - b).map((number) => linkButton(follow(number), `${number}`)), 12, "subgraph");
   }
 
-  function facts(each) {
+  function detailList(each) {
     const [launch, movesIn, work, movesOut] = each.phases;
     const parts = Object.entries({ nodes: work, transfers: movesIn + movesOut, launch }).filter(([, ms]) => ms);
     const rows = {
@@ -61,23 +64,23 @@ function startGraph(showInTable) {
     return html("li", marks, html("span", {}, bdi(node.name)), html("span", { class: "muted" }, bdi(node.op)), ...reasons);
   }
 
-  // Of a long list, the part around the marked node.
+  // Lists a subgraph's nodes. If there are too many, it lists those around the marked one.
   function nodeList(all, marked) {
-    const first = Math.max(0, Math.min(all.indexOf(marked) - MOST_NODES / 2, all.length - MOST_NODES));
-    const shown = all.slice(first, first + MOST_NODES);
-    const range = `Nodes ${whole.format(first + 1)} to ${whole.format(first + shown.length)} of ${whole.format(all.length)}`;
+    const first = Math.max(0, Math.min(all.indexOf(marked) - MAX_NODES / 2, all.length - MAX_NODES));
+    const shown = all.slice(first, first + MAX_NODES);
+    const range = `Nodes ${integers.format(first + 1)} to ${integers.format(first + shown.length)} of ${integers.format(all.length)}`;
     return [
       shown.length < all.length ? html("p", { class: "muted" }, range) : "",
       html("ul", {}, ...shown.map((node) => nodeItem(node, node === marked))),
     ];
   }
 
-  function mark(box) {
+  function highlight(box) {
     canvas.querySelector("[aria-selected]")?.removeAttribute("aria-selected");
     canvas.setAttribute("aria-activedescendant", box?.id ?? "");
     if (!box) return;
     box.setAttribute("aria-selected", true);
-    // Not scrollIntoView, which would move the page too.
+    // scrollIntoView would move the page too.
     const [inner, outer] = [box.getBoundingClientRect(), canvas.getBoundingClientRect()];
     if (inner.top < outer.top || inner.bottom > outer.bottom) canvas.scrollTop += (inner.top + inner.bottom - outer.top - outer.bottom) / 2;
     if (inner.left < outer.left || inner.right > outer.right) canvas.scrollLeft += (inner.left + inner.right - outer.left - outer.right) / 2;
@@ -88,12 +91,12 @@ function startGraph(showInTable) {
     const search = () => showInTable(`Subgraph ${each.number}`, each.nodes);
     byId("detail").replaceChildren(
       html("h3", {}, swatch(each.colour), `Subgraph ${each.number} on `, bdi(each.name)),
-      facts(each),
+      detailList(each),
       ...nodeList(each.nodes, marked),
-      each.nodes.length ? linkButton(search, `Show ${each.nodes.length > MOST_NODES ? "all " : ""}its nodes in the table`) : "",
+      each.nodes.length ? linkButton(search, `Show ${each.nodes.length > MAX_NODES ? "all " : ""}its nodes in the table`) : "",
     );
     byId("detail").scrollTop = marked ? byId("marked").offsetTop - byId("detail").clientHeight / 2 : 0;
-    mark(byId(`box-${each.number}`));
+    highlight(byId(`box-${each.number}`));
   });
   canvas.addEventListener("click", (event) => {
     const box = event.target.closest(".box");

@@ -1,8 +1,9 @@
-// Starts the parts.
+// Starts each part of the report, and sets up printing, links and the search key.
 
+// Isolate the right-to-left names in the text that the templates wrote.
 for (const element of document.querySelectorAll("section :not(bdi, option, noscript, textarea)")) {
   for (const child of [...element.childNodes]) {
-    if (child instanceof Text && RIGHT_TO_LEFT.test(child.data)) child.replaceWith(...isolated(child.data));
+    if (child instanceof Text && RIGHT_TO_LEFT.test(child.data)) child.replaceWith(...isolateNames(child.data));
   }
 }
 

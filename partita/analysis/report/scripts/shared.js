@@ -1,4 +1,4 @@
-// The data, and what all parts use. The report joins these files into one module, in the order that assets.py gives.
+// The report's data, and the helpers that all its scripts use. They are joined into one module, in assets.py's order.
 
 const byId = (id) => document.getElementById(id);
 const data = JSON.parse(byId("data").textContent);
@@ -14,13 +14,13 @@ const nodes = data.nodes.map(([name, op, subgraph, ms, reasons, remarks]) => ({
 for (const node of nodes) node.subgraph?.nodes.push(node);
 for (const each of subgraphs) for (const source of each.sources) subgraphs[source].targets.push(each.number);
 
-const whole = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
-const fine = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
-const duration = (ms) => (ms > 0 && ms < 0.001 ? `${fine.format(ms * 1e6)}\u00a0ns` : `${(ms >= 1000 ? whole : fine).format(ms)}\u00a0ms`);
-const counted = (count, noun) => `${whole.format(count)} ${noun}${count === 1 ? "" : "s"}`;
+const integers = new Intl.NumberFormat("en", { maximumFractionDigits: 0 });
+const fourDigits = new Intl.NumberFormat("en", { maximumSignificantDigits: 4 });
+const duration = (ms) => (ms > 0 && ms < 0.001 ? `${fourDigits.format(ms * 1e6)}\u00a0ns` : `${(ms >= 1000 ? integers : fourDigits).format(ms)}\u00a0ms`);
+const counted = (count, noun) => `${integers.format(count)} ${noun}${count === 1 ? "" : "s"}`;
 
-// Children are nodes or plain text. Nothing here parses markup.
-function filled(element, attributes = {}, ...children) {
+// Sets an element's attributes and appends its children. Text stays text: nothing here parses markup.
+function fillElement(element, attributes = {}, ...children) {
   for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
   element.append(...children);
   return element;
@@ -32,13 +32,13 @@ const RIGHT_TO_LEFT = /[\u0590-\u08ff\ufb1d-\ufdff\ufe70-\ufefc\u{10800}-\u{10ff
 const WORD = String.raw`(?<![^\s(\[=])(?=[^\s=]*${RIGHT_TO_LEFT.source})[^\s(\["=][^\s=]*(?<![,.:;)\]])`;
 const NAME = new RegExp(String.raw`("(?:[^"\\]|\\.)*"|${WORD}(?: ${WORD}| \d+\b)*)`, "u");
 
-function isolated(child) {
+function isolateNames(child) {
   if (typeof child !== "string" || !RIGHT_TO_LEFT.test(child)) return child;
   return child.split(NAME).map((part, at) => (at % 2 && RIGHT_TO_LEFT.test(part) ? bdi(part) : part));
 }
-const bdi = (name) => filled(document.createElement("bdi"), {}, name);
-const html = (tag, attributes, ...children) => filled(document.createElement(tag), attributes, ...children.flatMap(isolated));
-const svg = (tag, ...rest) => filled(document.createElementNS("http://www.w3.org/2000/svg", tag), ...rest);
+const bdi = (name) => fillElement(document.createElement("bdi"), {}, name);
+const html = (tag, attributes, ...children) => fillElement(document.createElement(tag), attributes, ...children.flatMap(isolateNames));
+const svg = (tag, ...rest) => fillElement(document.createElementNS("http://www.w3.org/2000/svg", tag), ...rest);
 const swatch = (fill) => svg("svg", { class: "swatch", "aria-hidden": true }, svg("rect", { width: 10, height: 10, rx: 2, fill }));
 
 function linkButton(action, ...children) {
@@ -52,7 +52,7 @@ function goTo(section, focus = section) {
   byId(focus).focus({ preventScroll: true });
 }
 
-// One subgraph is chosen, in the timeline and the graph alike. `node` is the one that led to it, if any did.
+// The timeline and the graph share one chosen subgraph. A listener gets the node through which it was chosen, if any.
 const choiceListeners = [];
 let chosen = subgraphs[0];
 

@@ -1,6 +1,7 @@
 // For printing, the graph is cut into sheets that fit a page. They overlap by one box, so each box is whole on some sheet.
 
 function startSheets() {
+  // A sheet's size in the graph's units, and the scale that fits it on a page. Larger sheets take fewer pages, in smaller text.
   const WIDTH = 1300, HEIGHT = 1700, SCALE = 0.52;
   const picture = byId("picture");
   if (!picture?.querySelector(".box")) return;

@@ -1,9 +1,14 @@
-// A lane for each instance. Only what is in view is drawn, and at most one bar for each pixel of a lane.
+// The timeline, which has a lane for each instance and a bar for each subgraph. To stay quick with thousands of
+// subgraphs, it draws only what is in view, and at most one bar for each pixel of a lane.
 
 function startTimeline() {
   const chart = byId("chart"), track = byId("track");
   const [LANE, BAR_TOP, BAR, GAP] = chart.matches(".crowded") ? [20, 2, 13, 1] : [46, 9, 24, 3];
-  const AXIS = 22, TICK_SPACING = 110, MOST_WAITS = 60, MAX_ZOOM = 4096, PRINTED_WIDTH = 560;
+  const AXIS = 22, TICK_SPACING = 110, PRINTED_WIDTH = 560;
+  // More lines show more of what a subgraph waits for, and hide the bars.
+  const MAX_DEPENDENCY_LINES = 60;
+  // More zoom separates shorter subgraphs, but browsers limit the width of an element.
+  const MAX_ZOOM = 4096;
   const PHASES = ["launch", "transfer", "nodes", "transfer"];
   const tops = new Map([...byId("lanes").children].map((lane, row) => [Number(lane.dataset.instance), AXIS + row * LANE]));
   const height = AXIS + tops.size * LANE;
@@ -46,10 +51,10 @@ function startTimeline() {
     return group;
   }
 
-  // From the end of each subgraph on another instance to the start of the one that reads from it.
-  function waits(each, x) {
+  // Draws a line to the start of a subgraph from the end of each one on another instance that it reads from.
+  function dependencyLines(each, x) {
     const sources = each.sources.map((number) => subgraphs[number]).filter((source) => source.instance !== each.instance);
-    return sources.slice(-MOST_WAITS).map((source) => {
+    return sources.slice(-MAX_DEPENDENCY_LINES).map((source) => {
       const [from, to] = [barTop(source) + BAR / 2, barTop(each) + (barTop(source) < barTop(each) ? 0 : BAR)];
       return svg("path", { class: "wait", d: `M${x(source.end)},${from}H${x(each.start)}V${to}` });
     });
@@ -71,10 +76,10 @@ function startTimeline() {
     });
     const frame = { x: x(chosen.start), y: barTop(chosen) - 1, width: Math.max(chosen.ms * scale, 2), height: BAR + 2 };
     const [grid, labels] = axis(x, width, left, top);
-    filled(byId("bars"), { width, height, viewBox: `0 0 ${width} ${height}` }).replaceChildren(
+    fillElement(byId("bars"), { width, height, viewBox: `0 0 ${width} ${height}` }).replaceChildren(
       ...grid,
       ...[...tops.values()].map((top) => svg("rect", { class: "lane", y: top + BAR_TOP, width, height: BAR })),
-      ...(shown.length <= MOST_WAITS / 4 ? shown : [chosen]).flatMap((each) => waits(each, x)),
+      ...(shown.length <= MAX_DEPENDENCY_LINES / 4 ? shown : [chosen]).flatMap((each) => dependencyLines(each, x)),
       ...shown.map((each) => bar(each, x)),
       svg("rect", { class: "chosen", ...frame }),
       ...labels,
@@ -91,7 +96,7 @@ function startTimeline() {
     return at >= 0 && at <= track.clientWidth;
   }
 
-  // The time under `anchor` stays there. Without one, the chosen subgraph does, or else the middle.
+  // Zooms around the pixel `anchor`. The default is the chosen subgraph if it is in view, and otherwise the middle.
   function zoomBy(factor, anchor) {
     anchor ??= inView(chosen.start) ? chosen.start * pixelsPerMs() - track.scrollLeft : track.clientWidth / 2;
     const ms = (track.scrollLeft + anchor) / pixelsPerMs();
