@@ -5,14 +5,19 @@ import re
 from itertools import pairwise
 from urllib.parse import urlsplit
 
+import jsonschema
 import pytest
+import yaml
 
+from partita.cli.main import main
 from tests.support.command import partita, partition
-from tests.support.doc_pages import ROOT, block, tokens
+from tests.support.doc_pages import ROOT, block, blocks, tokens
 
 README = ROOT / "README.md"
 PAGES = [README, *sorted((ROOT / "docs").rglob("*.md"))]
 CONTRIBUTORS_PAGES = [ROOT / "docs/architecture.md", *sorted(ROOT.glob("docs/contributing/*.md"))]
+USERS_PAGES = [page for page in PAGES if page not in CONTRIBUTORS_PAGES]
+FLAG = re.compile(r"(?<![\w-])--[a-z][a-z-]*")
 
 
 def name_of(page):
@@ -34,6 +39,15 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles}
 
 
+def flags_named_in(page):
+    """The flags in the page's `partita` commands, and those that its text names on their own."""
+    commands = [line for _, text in blocks(page) for line in text.replace("\\\n", "").splitlines()]
+    spans = [child.content for token in tokens(page) for child in token.children or () if child.type == "code_inline"]
+    for text in commands + spans:
+        if text.startswith(("partita ", "$ partita ", "--")) and not text.startswith("--build-arg"):
+            yield from FLAG.findall(text)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=name_of)
 def test_every_link_leads_to_a_file_and_a_heading(page):
@@ -45,6 +59,28 @@ def test_every_link_leads_to_a_file_and_a_heading(page):
 def test_the_readme_lists_the_users_pages_and_the_architecture_page_the_contributors():
     for index, folder in (README, "docs"), (ROOT / "docs/architecture.md", "docs/contributing"):
         assert set((ROOT / folder).glob("*.md")) - {file for file, _ in links(index)} == set()
+
+
+@pytest.mark.slow
+def test_every_flag_that_the_manual_names_exists(capsys):
+    def help_of(*command):
+        with pytest.raises(SystemExit):
+            main([*command, "--help"])
+        return capsys.readouterr().out
+
+    commands = [*re.findall(r"^    ([a-z]+)\b", help_of(), re.MULTILINE), "costs import"]
+    helps = " ".join(help_of(*command.split()) for command in commands)
+    named = {flag for page in USERS_PAGES for flag in flags_named_in(page)}
+    assert "--max-upload" in named
+    assert named - set(FLAG.findall(helps)) == set()
+
+
+def test_every_devices_file_shown_fits_the_schema():
+    schema = json.loads((ROOT / "docs/schemas/devices.schema.json").read_text("utf-8"))
+    shown = [text for page in USERS_PAGES for _, text in blocks(page) if text.startswith("devices:")]
+    assert shown
+    for text in shown:
+        jsonschema.validate(yaml.safe_load(text), schema)
 
 
 def test_the_json_graph_is_planned_at_its_own_costs(tmp_path):
