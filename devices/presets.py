@@ -1,4 +1,7 @@
-"""Presets: what known devices support. Each is one file in `preset_files`, which docs/presets.md describes."""
+"""Presets: what known devices support.
+
+Each is one file in `preset_files`. docs/contributing/device-support.md describes the format.
+"""
 
 import importlib.util
 import textwrap
