@@ -10,7 +10,7 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from partita.modelgraph.graph import Node, Tensor
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
-from partita.modelgraph.onnx_model.shapes.facts import MAX_VALUE_SIZE
+from partita.modelgraph.onnx_model.shapes.tensor_info import MAX_VALUE_SIZE
 from partita.modelgraph.onnx_model.simplifier import renamed
 
 Array: TypeAlias = NDArray[Any]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
-from partita.modelgraph.onnx_model.program import read_step, tensor_names
 from partita.modelgraph.onnx_model.replacements import Replacement
 from partita.modelgraph.onnx_model.simplifier import renamed
 from partita.rewrites.excerpt import Array, Excerpt
@@ -29,9 +29,9 @@ class Expansion:
     def placed(self, excerpt: Excerpt) -> Replacement:
         """In the names of the excerpt's model."""
         prefix = excerpt.originals[-1].name
-        steps = [read_step(node, "") for node in self.nodes]
-        local = [name for step in steps for name in step.outputs]
-        local += [name for step in steps for body in step.bodies.values() for name in tensor_names(body)]
+        parsed = [ir.read_node(node, "") for node in self.nodes]
+        local = [name for node in parsed for name in node.outputs]
+        local += [name for node in parsed for body in node.bodies.values() for name in ir.tensor_names(body)]
         taken = set(excerpt.real_names.values())
         names = {name: _unlike(f"{prefix}/{name}", taken) for name in local if name}
         names |= {name: excerpt.real_names[name] for name in (*excerpt.inputs, *excerpt.outputs)}

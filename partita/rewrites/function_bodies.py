@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 from onnx import FunctionProto, NodeProto, TensorProto, defs, helper, numpy_helper
 
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.op_schemas import schema_of
 from partita.modelgraph.onnx_model.piece_builder import nested_nodes
-from partita.modelgraph.onnx_model.program import domain_of, read_step, tensor_names
 from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies
 from partita.modelgraph.onnx_model.simplifier import renamed
 from partita.rewrites.excerpt import Excerpt
@@ -18,16 +18,16 @@ _FIRST_BODY = {"LeakyRelu": 16, "PRelu": 16, "Relu": 14}
 
 def body_of(excerpt: Excerpt) -> tuple[list[NodeProto], list[TensorProto], list[str]]:
     """Nodes that read the excerpt's inputs, their weights, and the names of their results."""
-    source, call = excerpt.source, read_step(excerpt.nodes[0], "")
+    source, call = excerpt.source, ir.read_node(excerpt.nodes[0], "")
     local = source.functions.get((call.op, call.proto.overload))
     function = local or _schema_function(excerpt)
-    if missing := {domain_of(node.domain) for node in nested_nodes(function.node)} - source.opsets.keys():
+    if missing := {ir.domain_of(node.domain) for node in nested_nodes(function.node)} - source.opsets.keys():
         raise NotCoveredError(f"only its body imports the domain {min(missing) or 'ai.onnx'}")
     body, _ = FunctionBodies().bind(function, call, source.opsets)
-    names = {name: f"body_{name}" for name in tensor_names(body) if name}
+    names = {name: f"body_{name}" for name in ir.tensor_names(body) if name}
     names |= dict(zip(body.inputs, call.inputs, strict=False))
     weights = {names[name]: _dense(constant) for name, constant in body.constants.items()}
-    nodes = [renamed(step.proto, names) for step in body.steps]
+    nodes = [renamed(node.proto, names) for node in body.nodes]
     if not local:
         nodes = list(_without_cast_like(excerpt, nodes, weights))
     for name, weight in weights.items():

@@ -13,9 +13,9 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from partita.modelgraph.graph import Tensor
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.node_runner import RunError, run_nodes
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE
-from partita.modelgraph.onnx_model.program import read_step
 from partita.modelgraph.onnx_model.quantized_units import TAKE_A_BIAS
 from partita.modelgraph.onnx_model.signatures import data_positions
 from partita.modelgraph.onnx_model.weights.quantized_layouts import REARRANGING
@@ -61,7 +61,7 @@ def requantized(excerpt: Excerpt, expansion: Expansion, dtype: str) -> Expansion
         name: t for name, t in zip(proto.input, unit.operands, strict=True) if t and t.name != excerpt.real_names[name]
     }
     results = {name: _grid_of(t) for name, t in zip(proto.output, unit.results, strict=True) if name in excerpt.outputs}
-    if any(node.attribute and read_step(node, "").bodies for node in expansion.nodes):
+    if any(node.attribute and ir.read_node(node, "").bodies for node in expansion.nodes):
         raise NotCoveredError("it would become control flow")
     fixed = {
         name: excerpt.source.value_of(excerpt.real_names[name])
@@ -187,7 +187,7 @@ def _to_quantize(
     # A bias is wider than any other operator takes.
     quantized, wanted = {name for name, tensor in given.items() if tensor.dtype != "int32"}, []
     for node in nodes:
-        positions = data_positions(read_step(node, ""), excerpt.source.opsets) or ()
+        positions = data_positions(ir.read_node(node, ""), excerpt.source.opsets) or ()
         is_weight = node.output[0] in constants
         if is_weight and node.op_type in REARRANGING and node.input[0] in quantized:
             quantized.update(node.output)

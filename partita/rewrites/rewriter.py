@@ -13,9 +13,9 @@ from typing import NamedTuple, TypeAlias
 from partita.basics.errors import InputError, printable
 from partita.modelgraph.graph import Node
 from partita.modelgraph.model import ReadOptions, Target
-from partita.modelgraph.onnx_model.fixed_inputs import input_facts
+from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.fixed_inputs import input_infos
 from partita.modelgraph.onnx_model.loaded_model import Context, OnnxModel
-from partita.modelgraph.onnx_model.program import read_program
 from partita.modelgraph.onnx_model.replacements import Replacement, with_replacements
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.rewrites.equivalence import check
@@ -142,9 +142,9 @@ class Rewriter:
         if len(replacement.nodes) > MAX_NEW_NODES:
             raise NotCoveredError(f"it would take over {MAX_NEW_NODES:,} nodes")
         try:
-            program = read_program(excerpt.model(excerpt.nodes, []), excerpt.source.store, self._options.max_nodes)
-            context = Context(self._options, input_facts(program, self._options)[0], {}, self._schemas, str)
-            model = OnnxModel(with_replacements(program, [replacement]), context)
+            parsed = ir.read_model(excerpt.model(excerpt.nodes, []), excerpt.source.store, self._options.max_nodes)
+            context = Context(self._options, input_infos(parsed, self._options)[0], {}, self._schemas, str)
+            model = OnnxModel(with_replacements(parsed, [replacement]), context)
         except InputError as error:
             raise NotCoveredError(f"what it would become is not valid: {error.message.rstrip('.')}") from None
         for why in model.failures.values():

@@ -8,27 +8,27 @@ from collections.abc import Sequence
 
 from onnx import GraphProto, NodeProto
 
-from partita.modelgraph.onnx_model.program import Names, Program, graphs_of, read_step, tensor_names
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.simplifier import rename_in
 
 
-def without_shadowing(program: Program) -> Program:
+def without_shadowing(model: ir.Model) -> ir.Model:
     """It changes the program's own nodes."""
-    main = program.main
-    if not any(step.bodies for step in main.steps):
-        return program
-    names, outermost = Names(tensor_names(main)), [_own_names(program.source.graph)]
-    steps = [
-        read_step(step.proto, step.name) if step.bodies and _separate(step.proto, outermost, names) else step
-        for step in main.steps
+    main = model.graph
+    if not any(node.bodies for node in main.nodes):
+        return model
+    names, outermost = ir.Names(ir.tensor_names(main)), [_own_names(model.source.graph)]
+    nodes = [
+        ir.read_node(node.proto, node.name) if node.bodies and _separate(node.proto, outermost, names) else node
+        for node in main.nodes
     ]
-    return program.with_steps(steps, main.constants, {})
+    return model.with_nodes(nodes, main.constants, {})
 
 
-def _separate(node: NodeProto, outer: Sequence[set[str]], names: Names) -> bool:
+def _separate(node: NodeProto, outer: Sequence[set[str]], names: ir.Names) -> bool:
     """Whether anything was renamed."""
     changed = False
-    for graph in graphs_of(node):
+    for graph in ir.graphs_of(node):
         own = _own_names(graph)
         if clashes := sorted(name for scope in outer for name in own & scope):
             rename_in(graph, {name: names.fresh(name) for name in clashes})

@@ -10,10 +10,10 @@ from onnx import TensorProto, helper, numpy_helper
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
 from partita.modelgraph.model import ReadOptions
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import CODES, FLOATS, INTEGERS, NAMES
-from partita.modelgraph.onnx_model.program import Program, tensor_names
-from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, Shape, from_type
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic, symbol
+from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, Shape, TensorInfo, from_type
 
 # Exporters write these for any dynamic size, so two of them need not be equal.
 _ANONYMOUS = re.compile(r"\s*(\?+|\*|-?\d*|none|null|unk|unknown|dynamic)\s*", re.IGNORECASE)
@@ -25,22 +25,22 @@ def shape_text(shape: Iterable[object]) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "a scalar"
 
 
-def input_facts(program: Program, options: ReadOptions) -> tuple[dict[str, Fact], dict[str, TensorProto]]:
+def input_infos(model: ir.Model, options: ReadOptions) -> tuple[dict[str, TensorInfo], dict[str, TensorProto]]:
     """What is known of each input, and the values that were fixed. A named size that one input fixes holds for all."""
-    main = program.main
+    main = model.graph
     numbers = itertools.count(-1, -1)
 
     def named(name: str) -> Size:
         return None if _ANONYMOUS.fullmatch(name) else symbol(name, True, next(numbers))
 
-    facts = {name: from_type(main.declared[name], named) if name in main.declared else UNKNOWN for name in main.inputs}
-    for name, fact in facts.items():
-        if not fact.is_typed or (not fact.container and fact.dtype not in NAMES):
+    infos = {name: from_type(main.declared[name], named) if name in main.declared else UNKNOWN for name in main.inputs}
+    for name, info in infos.items():
+        if not info.is_typed or (not info.container and info.dtype not in NAMES):
             message = f"Model input {quoted(name)} has no element type that ONNX knows. Export the model again."
             raise InputError("bad-model", message, "model")
-    names = list(dict.fromkeys(str(s) for fact in facts.values() for s in fact.shape or () if isinstance(s, Symbolic)))
-    _fix_unnamed(facts, options.dims, names)
-    values = {name: _tensor(name, _input(program, facts, name, "value"), v) for name, v in options.values.items()}
+    names = list(dict.fromkeys(str(s) for info in infos.values() for s in info.shape or () if isinstance(s, Symbolic)))
+    _fix_unnamed(infos, options.dims, names)
+    values = {name: _tensor(name, _input(model, infos, name, "value"), v) for name, v in options.values.items()}
     shapes = {name: (shape, "shape") for name, shape in options.shapes.items()}
     for name, tensor in values.items():
         if shapes.setdefault(name, (tuple(tensor.dims), "value"))[0] != tuple(tensor.dims):
@@ -49,35 +49,35 @@ def input_facts(program: Program, options: ReadOptions) -> tuple[dict[str, Fact]
             )
     implied: dict[str, set[int]] = {}
     for name, (shape, field) in shapes.items():
-        declared = _input(program, facts, name, field).shape
+        declared = _input(model, infos, name, field).shape
         _check_shape(name, shape, declared, options.dims, field)
         for size, fixed in zip(declared or (), shape, strict=False):
             if isinstance(size, Symbolic):
                 implied.setdefault(str(size), set()).add(fixed)
     sizes = {name: min(found) for name, found in implied.items() if len(found) == 1} | dict(options.dims)
     sizes = _sums(names, sizes) | sizes
-    for name, fact in facts.items():
+    for name, info in infos.items():
         if name in shapes:
-            facts[name] = fact._replace(shape=shapes[name][0])
-        elif fact.shape:
-            fixed_shape = tuple(sizes.get(str(s), s) if isinstance(s, Symbolic) else s for s in fact.shape)
-            facts[name] = fact._replace(shape=fixed_shape)
-    return facts, values
+            infos[name] = info._replace(shape=shapes[name][0])
+        elif info.shape:
+            fixed_shape = tuple(sizes.get(str(s), s) if isinstance(s, Symbolic) else s for s in info.shape)
+            infos[name] = info._replace(shape=fixed_shape)
+    return infos, values
 
 
-def _fix_unnamed(facts: dict[str, Fact], dims: Mapping[str, int], names: list[str]) -> None:
+def _fix_unnamed(infos: dict[str, TensorInfo], dims: Mapping[str, int], names: list[str]) -> None:
     """Applies the `dims` that are written "input[axis]". Any other must be among `names`."""
     unnamed = {
         f"{name}[{axis}]": (name, axis)
-        for name, fact in facts.items()
-        for axis, size in enumerate(fact.shape or ())
+        for name, info in infos.items()
+        for axis, size in enumerate(info.shape or ())
         if size is None
     }
     for label, fixed in dims.items():
         if label in unnamed:
             name, axis = unnamed[label]
-            before = facts[name].shape or ()
-            facts[name] = facts[name]._replace(shape=(*before[:axis], fixed, *before[axis + 1 :]))
+            before = infos[name].shape or ()
+            infos[name] = infos[name]._replace(shape=(*before[:axis], fixed, *before[axis + 1 :]))
         elif label not in names:
             raise _unknown(label, "dimension", [*names, *unnamed], "dim")
 
@@ -88,15 +88,15 @@ def _sums(names: Iterable[str], sizes: Mapping[str, int]) -> dict[str, int]:
     return {name: sum(sizes[term] for term in terms) for name, terms in sums.items() if sizes.keys() >= set(terms)}
 
 
-def _input(program: Program, facts: Mapping[str, Fact], name: str, field: str) -> Fact:
-    if name in program.frozen_inputs:
+def _input(model: ir.Model, infos: Mapping[str, TensorInfo], name: str, field: str) -> TensorInfo:
+    if name in model.frozen_inputs:
         message = f"Input {quoted(name)} has an initializer, so it is frozen as a weight. Remove its {field} setting."
         raise InputError(f"bad-{field}", message, field)
-    if name not in facts:
-        raise _unknown(name, "input", list(facts), field)
-    if facts[name].container:
+    if name not in infos:
+        raise _unknown(name, "input", list(infos), field)
+    if infos[name].container:
         raise InputError(f"bad-{field}", f"Input {quoted(name)} is not a tensor. Remove its {field} setting.", field)
-    return facts[name]
+    return infos[name]
 
 
 def _unknown(name: str, what: str, known: list[str], field: str) -> InputError:
@@ -126,35 +126,35 @@ def _check_shape(
     raise InputError(f"bad-{field}", message, field)
 
 
-def _tensor(name: str, fact: Fact, value: Any) -> TensorProto:
-    dtype = helper.tensor_dtype_to_np_dtype(fact.dtype)
-    kinds = "U" if fact.dtype == TensorProto.STRING else "iuf" if fact.dtype in FLOATS else "biuf"
+def _tensor(name: str, info: TensorInfo, value: Any) -> TensorProto:
+    dtype = helper.tensor_dtype_to_np_dtype(info.dtype)
+    kinds = "U" if info.dtype == TensorProto.STRING else "iuf" if info.dtype in FLOATS else "biuf"
     try:
         written = np.array(value)
         if written.size and written.dtype.kind not in kinds:
             raise ValueError
         with np.errstate(all="ignore"):
             array = written.astype(dtype)
-        if fact.dtype in INTEGERS or fact.dtype == TensorProto.BOOL:
+        if info.dtype in INTEGERS or info.dtype == TensorProto.BOOL:
             fits = np.array_equal(array, written)
         else:
-            fits = fact.dtype == TensorProto.STRING or bool(np.isfinite(array).all())
+            fits = info.dtype == TensorProto.STRING or bool(np.isfinite(array).all())
         if not fits:
             raise ValueError
     except (ValueError, OverflowError, TypeError):
         message = (
-            f"The value given for input {quoted(name)} doesn't fit its type, {NAMES[fact.dtype]}. "
+            f"The value given for input {quoted(name)} doesn't fit its type, {NAMES[info.dtype]}. "
             "Write one value of that type, or lists of them of equal length."
         )
         raise InputError("bad-value", message, "value") from None
-    if array.ndim == 0 and fact.shape:
-        array = array.reshape([1] * len(fact.shape))
+    if array.ndim == 0 and info.shape:
+        array = array.reshape([1] * len(info.shape))
     return numpy_helper.from_array(array, name)
 
 
-def given_types(program: Program, types: Mapping[str, str]) -> dict[str, Fact]:
-    known = list(filter(None, tensor_names(program.main))) if types else []
-    facts = {}
+def given_types(model: ir.Model, types: Mapping[str, str]) -> dict[str, TensorInfo]:
+    known = list(filter(None, ir.tensor_names(model.graph))) if types else []
+    infos = {}
     for name, written in types.items():
         if name not in known:
             message = f"The model has no tensor named {quoted(name)}.{did_you_mean(name, known[:5000])}"
@@ -170,5 +170,5 @@ def given_types(program: Program, types: Mapping[str, str]) -> dict[str, Fact]:
             )
             raise InputError("bad-tensor-type", message, "tensor_type")
         shape = None if match[2] is None else tuple(int(size) if size.isdigit() else None for size in sizes)
-        facts[name] = Fact(dtype, shape)
-    return facts
+        infos[name] = TensorInfo(dtype, shape)
+    return infos

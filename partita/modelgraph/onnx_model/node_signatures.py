@@ -12,25 +12,25 @@ import numpy as np
 from onnx import AttributeProto, NodeProto
 
 from partita.modelgraph.graph import Node, Tensor
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
 from partita.modelgraph.onnx_model.piece_builder import called_functions, nested_nodes
-from partita.modelgraph.onnx_model.program import Program, qualified
-from partita.modelgraph.onnx_model.shapes.facts import Fact
+from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
 
 _MOST_SETTINGS = 64
 _MOST_OPERATOR_LETTERS = 40
 
 
-def signature_of(node: Node, proto: NodeProto, program: Program, facts: Mapping[str, Fact]) -> str:
+def signature_of(node: Node, proto: NodeProto, model: ir.Model, infos: Mapping[str, TensorInfo]) -> str:
     """Such as "Conv-3f2a9c01d4e5b678"."""
     form = [
         _form(node),
-        program.opsets.get(node.op.rpartition(":")[0]),
-        [_value(node, position, program, facts) for position in range(len(node.operands))],
+        model.opsets.get(node.op.rpartition(":")[0]),
+        [_value(node, position, model, infos) for position in range(len(node.operands))],
         [(each.name, each.t.data_type, list(each.t.dims)) for each in proto.attribute if _is_tensor(each)],
         sorted(member.op for member in node.members),
         [_form(inner) for inner in node.body],
-        list(operators_in([proto], program)),
+        list(operators_in([proto], model)),
     ]
     label = "".join(filter(str.isalnum, node.op.rpartition(":")[2]))[:_MOST_OPERATOR_LETTERS]
     return f"{label}-{short_hash(form)}"
@@ -40,10 +40,10 @@ def short_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
 
 
-def operators_in(nodes: list[NodeProto], program: Program) -> Iterator[str]:
+def operators_in(nodes: list[NodeProto], model: ir.Model) -> Iterator[str]:
     """The nodes' own, and those in their bodies and in the functions that they call."""
-    groups: list[Iterable[NodeProto]] = [nodes, *(function.node for function in called_functions(program, nodes))]
-    return (qualified(node.domain, node.op_type) for group in groups for node in nested_nodes(group))
+    groups: list[Iterable[NodeProto]] = [nodes, *(function.node for function in called_functions(model, nodes))]
+    return (ir.qualified(node.domain, node.op_type) for group in groups for node in nested_nodes(group))
 
 
 def _form(node: Node) -> object:
@@ -66,7 +66,7 @@ def _type(tensor: Tensor) -> object:
     return [tensor.kind, tensor.dtype, shape, tensor.constant, quantization]
 
 
-def _value(node: Node, position: int, program: Program, facts: Mapping[str, Fact]) -> str | None:
+def _value(node: Node, position: int, model: ir.Model, infos: Mapping[str, TensorInfo]) -> str | None:
     """Of a constant that is a setting or a single number. The others are weights."""
     tensor = node.operands[position]
     if not (tensor and tensor.constant and tensor.is_static) or tensor.scale or node.op in QUANTIZE + DEQUANTIZE:
@@ -75,8 +75,8 @@ def _value(node: Node, position: int, program: Program, facts: Mapping[str, Fact
     is_weight = position in node.data_operands or (bool(node.members) and position == 2 and "Conv" in node.op)
     if math.prod(tensor.assumed_shape or ()) > (1 if is_weight else _MOST_SETTINGS):
         return None
-    known = facts[tensor.name].numbers
-    value = program.value_of(tensor.name) if known is None else known
+    known = infos[tensor.name].numbers
+    value = model.value_of(tensor.name) if known is None else known
     return None if value is None else repr(value.tolist())
 
 

@@ -6,8 +6,8 @@ from functools import cache, lru_cache
 from onnx import AttributeProto, defs, helper
 
 from partita.modelgraph.graph import Attribute
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import byte_size
-from partita.modelgraph.onnx_model.program import Step, as_text, qualified
 
 QUANTIZE = ("QuantizeLinear", "com.microsoft:QuantizeLinear")
 DEQUANTIZE = ("DequantizeLinear", "com.microsoft:DequantizeLinear")
@@ -44,7 +44,7 @@ def schema_of(op: str, opsets: Mapping[str, int]) -> defs.OpSchema | None:
 
 @cache
 def standard_operators() -> frozenset[str]:
-    return _RUNTIME_EXTRAS | {qualified(schema.domain, schema.name) for schema in defs.get_all_schemas()}
+    return _RUNTIME_EXTRAS | {ir.qualified(schema.domain, schema.name) for schema in defs.get_all_schemas()}
 
 
 def plain_value(attribute: AttributeProto) -> Attribute | None:
@@ -52,8 +52,8 @@ def plain_value(attribute: AttributeProto) -> Attribute | None:
         return None
     value = helper.get_attribute_value(attribute)
     if isinstance(value, list):
-        return tuple(map(as_text, value)) if attribute.type == AttributeProto.STRINGS else tuple(value)
-    return as_text(value) if isinstance(value, bytes) else value
+        return tuple(map(ir.as_text, value)) if attribute.type == AttributeProto.STRINGS else tuple(value)
+    return ir.as_text(value) if isinstance(value, bytes) else value
 
 
 @lru_cache(maxsize=4096)
@@ -67,20 +67,20 @@ def default_attributes(op: str, opsets: Mapping[str, int]) -> Mapping[str, Attri
     return _defaults(op, opsets.get(op.rpartition(":")[0], 0))
 
 
-def attributes_of(step: Step, opsets: Mapping[str, int]) -> Mapping[str, Attribute]:
-    defaults = default_attributes(step.op, opsets)
-    if not step.proto.attribute:
+def attributes_of(node: ir.Node, opsets: Mapping[str, int]) -> Mapping[str, Attribute]:
+    defaults = default_attributes(node.op, opsets)
+    if not node.proto.attribute:
         return defaults
-    written = ((as_text(attribute.name), plain_value(attribute)) for attribute in step.proto.attribute)
+    written = ((ir.as_text(attribute.name), plain_value(attribute)) for attribute in node.proto.attribute)
     return {**defaults, **{name: value for name, value in written if value is not None}}
 
 
-def attribute_weight_bytes(step: Step) -> int:
+def attribute_weight_bytes(node: ir.Node) -> int:
     """The weights that a node holds in its attributes, as classical models and compiled nodes do."""
     total = 0
-    for attribute in step.proto.attribute:
+    for attribute in node.proto.attribute:
         size = 4 * len(attribute.floats) + 8 * len(attribute.ints) + sum(map(len, attribute.strings))
         size += sum(byte_size(t.data_type, t.dims) for t in (attribute.t, *attribute.tensors) if t.data_type)
-        if (size and step.op.startswith("ai.onnx.ml:")) or (size := size + len(attribute.s)) > _LARGEST_SETTING:
+        if (size and node.op.startswith("ai.onnx.ml:")) or (size := size + len(attribute.s)) > _LARGEST_SETTING:
             total += size
     return total

@@ -15,68 +15,72 @@ from onnx import (
 
 from partita.basics.errors import InputError, quoted
 from partita.modelgraph.model import Piece, Target
-from partita.modelgraph.onnx_model.program import Constant, FunctionKey, Program, Step, domain_of, graphs_of, qualified
-from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, to_type
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.shapes.scope import Scope
+from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo, to_type
 
 _INITIALIZERS_APART_FROM_INPUTS = 4
 _NODE_METADATA = 10
 
 
 def build_piece(
-    program: Program, facts: Mapping[str, Fact], piece: Piece, steps: Sequence[Step], extra: Mapping[str, Constant]
+    model: ir.Model,
+    infos: Mapping[str, TensorInfo],
+    piece: Piece,
+    nodes: Sequence[ir.Node],
+    extra: Mapping[str, ir.Constant],
 ) -> ModelProto:
     """`steps` are in the target's opset, and `extra` has the constants that converting them made."""
-    source = program.source
-    model = ModelProto(ir_version=source.ir_version, producer_name="partita", metadata_props=source.metadata_props)
-    graph = model.graph
+    source = model.source
+    proto = ModelProto(ir_version=source.ir_version, producer_name="partita", metadata_props=source.metadata_props)
+    graph = proto.graph
     graph.name = piece.file.removesuffix(".onnx")
     inputs, outputs = dict.fromkeys(piece.inputs), dict.fromkeys(piece.outputs)
     for name in inputs:
-        if not facts[name].is_typed:
-            raise _untyped(program, name)
-        graph.input.add(name=name, type=to_type(facts[name]))
-    graph.output.extend(_output(program, name, facts[name]) for name in outputs)
-    for name in dict.fromkeys((*(name for step in steps for name in step.reads), *outputs)):
-        constant = extra[name] if name in extra else program.main.constants.get(name)
+        if not infos[name].is_typed:
+            raise _untyped(model, name)
+        graph.input.add(name=name, type=to_type(infos[name]))
+    graph.output.extend(_output(model, name, infos[name]) for name in outputs)
+    for name in dict.fromkeys((*(name for node in nodes for name in node.reads), *outputs)):
+        constant = extra[name] if name in extra else model.graph.constants.get(name)
         if constant is not None and name not in inputs:
-            _add_constant(model, name, constant)
-    for step in steps:
-        node = graph.node.add()
-        node.CopyFrom(step.proto)
-        node.name = step.name
-        for name in step.outputs:
-            is_wanted = piece.target.declare_shapes or name in program.main.declared or ":" in step.op
-            if is_wanted and name in facts and name not in outputs and facts[name].is_typed:
-                graph.value_info.add(name=name, type=to_type(facts[name]))
-    _add_imports(model, program, piece.target)
-    _set_ir_version(model, piece.target)
-    return model
+            _add_constant(proto, name, constant)
+    for node in nodes:
+        copy = graph.node.add()
+        copy.CopyFrom(node.proto)
+        copy.name = node.name
+        for name in node.outputs:
+            is_wanted = piece.target.declare_shapes or name in model.graph.declared or ":" in node.op
+            if is_wanted and name in infos and name not in outputs and infos[name].is_typed:
+                graph.value_info.add(name=name, type=to_type(infos[name]))
+    _add_imports(proto, model, piece.target)
+    _set_ir_version(proto, piece.target)
+    return proto
 
 
 def declare_bodies(graph: GraphProto, scope: Scope) -> None:
     """Declare every tensor inside the bodies of the graph's nodes."""
-    scopes = {max(step.outputs): inner for step, inner in scope.inner.items() if step.bodies and step.outputs}
+    scopes = {max(owner.outputs): inner for owner, inner in scope.inner.items() if owner.bodies and owner.outputs}
     for node in graph.node if scopes else ():
-        for body, inner in zip(graphs_of(node), scopes.get(max(node.output, default=""), ()), strict=False):
+        for body, inner in zip(ir.graphs_of(node), scopes.get(max(node.output, default=""), ()), strict=False):
             for value in (*body.input, *body.output):
-                if inner.facts[value.name].shape is not None:
-                    value.type.CopyFrom(to_type(inner.facts[value.name]))
+                if inner.infos[value.name].shape is not None:
+                    value.type.CopyFrom(to_type(inner.infos[value.name]))
             del body.value_info[:]
             for name in (name for made in body.node for name in made.output):
-                if name not in inner.body.outputs and inner.facts.get(name, UNKNOWN).is_typed:
-                    body.value_info.add(name=name, type=to_type(inner.facts[name]))
+                if name not in inner.graph.outputs and inner.infos.get(name, UNKNOWN).is_typed:
+                    body.value_info.add(name=name, type=to_type(inner.infos[name]))
             declare_bodies(body, inner)
 
 
-def _output(program: Program, name: str, fact: Fact) -> ValueInfoProto:
-    if fact.shape is None and not fact.container and name in program.main.outputs and name in program.main.declared:
-        return ValueInfoProto(name=name, type=program.main.declared[name])
-    return ValueInfoProto(name=name, type=to_type(fact) if fact.is_typed else None)
+def _output(model: ir.Model, name: str, info: TensorInfo) -> ValueInfoProto:
+    if info.shape is None and not info.container and name in model.graph.outputs and name in model.graph.declared:
+        return ValueInfoProto(name=name, type=model.graph.declared[name])
+    return ValueInfoProto(name=name, type=to_type(info) if info.is_typed else None)
 
 
-def _untyped(program: Program, name: str) -> InputError:
-    writer = next(step for step in program.main.steps if name in step.outputs)
+def _untyped(model: ir.Model, name: str) -> InputError:
+    writer = next(node for node in model.graph.nodes if name in node.outputs)
     message = (
         f"Tensor {quoted(name)} passes between subgraphs, but its type is unknown: it comes from node "
         f"{quoted(writer.name)} ({quoted(writer.op)[1:-1]}). Add it to the model's value_info, or give its type, "
@@ -85,70 +89,70 @@ def _untyped(program: Program, name: str) -> InputError:
     return InputError("unknown-type", message, "tensor_type")
 
 
-def _add_constant(model: ModelProto, name: str, constant: Constant) -> None:
+def _add_constant(proto: ModelProto, name: str, constant: ir.Constant) -> None:
     if isinstance(constant, TensorProto):
-        tensor = model.graph.initializer.add()
+        tensor = proto.graph.initializer.add()
         tensor.CopyFrom(constant)
         tensor.name = name
     elif isinstance(constant, SparseTensorProto):
-        sparse = model.graph.sparse_initializer.add()
+        sparse = proto.graph.sparse_initializer.add()
         sparse.CopyFrom(constant)
         sparse.values.name = name
     else:
-        model.graph.node.add(op_type="Constant", output=[name], attribute=constant.attribute)
+        proto.graph.node.add(op_type="Constant", output=[name], attribute=constant.attribute)
 
 
 def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     for node in nodes:
         yield node
-        for graph in graphs_of(node):
+        for graph in ir.graphs_of(node):
             yield from nested_nodes(graph.node)
 
 
-def called_functions(program: Program, nodes: Iterable[NodeProto]) -> list[FunctionProto]:
+def called_functions(model: ir.Model, nodes: Iterable[NodeProto]) -> list[FunctionProto]:
     """Directly or not, in the model's order."""
-    called: set[FunctionKey] = set()
-    pending = [nodes] if program.functions else []
+    called: set[ir.FunctionKey] = set()
+    pending = [nodes] if model.functions else []
     while pending:
         for node in nested_nodes(pending.pop()):
-            key = (qualified(node.domain, node.op_type), node.overload)
-            if key in program.functions and key not in called:
+            key = (ir.qualified(node.domain, node.op_type), node.overload)
+            if key in model.functions and key not in called:
                 called.add(key)
-                pending.append(program.functions[key].node)
-    return [function for key, function in program.functions.items() if key in called] if called else []
+                pending.append(model.functions[key].node)
+    return [function for key, function in model.functions.items() if key in called] if called else []
 
 
-def _add_imports(model: ModelProto, program: Program, target: Target) -> None:
-    model.functions.extend(called_functions(program, model.graph.node))
-    versions = dict(program.opsets)
-    for function in model.functions:
+def _add_imports(proto: ModelProto, model: ir.Model, target: Target) -> None:
+    proto.functions.extend(called_functions(model, proto.graph.node))
+    versions = dict(model.opsets)
+    for function in proto.functions:
         for opset in function.opset_import:
-            if target.opset and not domain_of(opset.domain):
+            if target.opset and not ir.domain_of(opset.domain):
                 opset.version = target.opset
-            versions.setdefault(domain_of(opset.domain), opset.version)
+            versions.setdefault(ir.domain_of(opset.domain), opset.version)
     if target.opset:
         versions[""] = target.opset
     used = set()
-    for nodes in (model.graph.node, *(function.node for function in model.functions)):
+    for nodes in (proto.graph.node, *(function.node for function in proto.functions)):
         for node in nested_nodes(nodes):
             if node.domain == "ai.onnx":
                 node.domain = ""
             used.add(node.domain)
     # A model must import something.
     for domain in sorted(used or ([""] if "" in versions else versions)):
-        model.opset_import.add(domain=domain, version=versions.get(domain, 1))
+        proto.opset_import.add(domain=domain, version=versions.get(domain, 1))
 
 
-def _set_ir_version(model: ModelProto, target: Target) -> None:
-    version = model.ir_version
-    if model.graph.initializer:
+def _set_ir_version(proto: ModelProto, target: Target) -> None:
+    version = proto.ir_version
+    if proto.graph.initializer:
         version = max(version, _INITIALIZERS_APART_FROM_INPUTS)
     if target.opset:
         version = max(version, helper.find_min_ir_version_for([helper.make_opsetid("", target.opset)], True))
-    model.ir_version = min(version, target.max_ir_version or version)
-    if model.ir_version < _INITIALIZERS_APART_FROM_INPUTS:
-        weights = model.graph.initializer
-        model.graph.input.extend(helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights)
-    if model.ir_version < _NODE_METADATA <= version:
-        for node in nested_nodes(model.graph.node):
+    proto.ir_version = min(version, target.max_ir_version or version)
+    if proto.ir_version < _INITIALIZERS_APART_FROM_INPUTS:
+        weights = proto.graph.initializer
+        proto.graph.input.extend(helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights)
+    if proto.ir_version < _NODE_METADATA <= version:
+        for node in nested_nodes(proto.graph.node):
             node.ClearField("metadata_props")

@@ -4,11 +4,11 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from partita.modelgraph.graph import Member, Node, Tensor
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
-from partita.modelgraph.onnx_model.planning_graph import Describer
-from partita.modelgraph.onnx_model.program import Names, Program, Step, read_step
-from partita.modelgraph.onnx_model.shapes.facts import Fact
+from partita.modelgraph.onnx_model.planning_graph import PlanningGraphBuilder
+from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
 from partita.modelgraph.onnx_model.signatures import data_positions
 from partita.modelgraph.onnx_model.simplifier import renamed
 from partita.modelgraph.onnx_model.work import accessed_bytes
@@ -20,66 +20,66 @@ _CLAMPING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul")
 
 @dataclass(frozen=True, slots=True)
 class Unit:
-    inner: Step
-    before: tuple[Step, ...]
+    inner: ir.Node
+    before: tuple[ir.Node, ...]
     """Each DequantizeLinear. Other units may have them too."""
-    after: tuple[Step, ...]
+    after: tuple[ir.Node, ...]
     """Any Relu or Clip, then each QuantizeLinear."""
 
     @property
-    def steps(self) -> tuple[Step, ...]:
+    def nodes(self) -> tuple[ir.Node, ...]:
         return (*self.before, self.inner, *self.after)
 
     @property
     def reads(self) -> tuple[str, ...]:
         """From outside it."""
-        made = {name for step in self.steps for name in step.outputs}
-        return tuple(dict.fromkeys(name for step in self.steps for name in step.reads if name not in made))
+        made = {name for node in self.nodes for name in node.outputs}
+        return tuple(dict.fromkeys(name for node in self.nodes for name in node.reads if name not in made))
 
 
 class Quantization:
     """A program's units, and the steps that remain to be planned beside them."""
 
-    def __init__(self, program: Program, facts: Mapping[str, Fact]) -> None:
-        self._program = program
-        self._facts = facts
+    def __init__(self, model: ir.Model, infos: Mapping[str, TensorInfo]) -> None:
+        self._model = model
+        self._infos = infos
         self.units: dict[str, Unit] = {}
-        self.planned = steps = program.main.steps
-        converters = [step for step in steps if step.op in QUANTIZE + DEQUANTIZE and self._is_static(step)]
+        self.planned = nodes = model.graph.nodes
+        converters = [node for node in nodes if node.op in QUANTIZE + DEQUANTIZE and self._is_static(node)]
         if not converters:
             return
-        self._writers = {step.outputs[0]: step for step in converters}
-        self._readers: dict[str, list[Step]] = {}
-        for step in steps:
-            for name in step.reads:
-                self._readers.setdefault(name, []).append(step)
-        self._outputs = frozenset(program.main.outputs)
-        self.units = {step.name: unit for step in steps if (unit := self._unit(step))}
-        self.planned = self._still_needed(steps)
+        self._writers = {node.outputs[0]: node for node in converters}
+        self._readers: dict[str, list[ir.Node]] = {}
+        for node in nodes:
+            for name in node.reads:
+                self._readers.setdefault(name, []).append(node)
+        self._outputs = frozenset(model.graph.outputs)
+        self.units = {node.name: unit for node in nodes if (unit := self._unit(node))}
+        self.planned = self._still_needed(nodes)
 
-    def _is_static(self, step: Step) -> bool:
-        is_whole = len(step.inputs) >= 2 and all(step.inputs[:2]) and len(step.outputs) == 1
-        return is_whole and all(self._facts[name].constant for name in step.inputs[1:] if name)
+    def _is_static(self, node: ir.Node) -> bool:
+        is_whole = len(node.inputs) >= 2 and all(node.inputs[:2]) and len(node.outputs) == 1
+        return is_whole and all(self._infos[name].constant for name in node.inputs[1:] if name)
 
-    def _unit(self, step: Step) -> Unit | None:
-        is_weight = all(self._facts[name].constant for name in step.outputs if name)
-        if step.bodies or step.op in QUANTIZE + DEQUANTIZE or is_weight:
+    def _unit(self, node: ir.Node) -> Unit | None:
+        is_weight = all(self._infos[name].constant for name in node.outputs if name)
+        if node.bodies or node.op in QUANTIZE + DEQUANTIZE or is_weight:
             return None
-        data = data_positions(step, self._program.opsets)
-        before: dict[Step, None] = {}
-        for position, name in enumerate(step.inputs):
+        data = data_positions(node, self._model.opsets)
+        before: dict[ir.Node, None] = {}
+        for position, name in enumerate(node.inputs):
             if (source := self._writer(name, DEQUANTIZE)) is not None:
                 before[source] = None
-            elif name and self._facts[name].dtype in FLOATS:
-                is_setting = (data is not None and position not in data) or (position == 2 and step.op in TAKE_A_BIAS)
-                if not (is_setting and self._facts[name].constant):
+            elif name and self._infos[name].dtype in FLOATS:
+                is_setting = (data is not None and position not in data) or (position == 2 and node.op in TAKE_A_BIAS)
+                if not (is_setting and self._infos[name].constant):
                     return None
-        after: list[Step] = []
-        for name in filter(None, step.outputs):
+        after: list[ir.Node] = []
+        for name in filter(None, node.outputs):
             readers = self._readers.get(name, [])
-            if self._facts[name].dtype and self._facts[name].dtype not in FLOATS:
+            if self._infos[name].dtype and self._infos[name].dtype not in FLOATS:
                 continue
-            if step.op in _CLAMPING and name not in self._outputs and len(readers) == 1 and self._clamps(readers[0]):
+            if node.op in _CLAMPING and name not in self._outputs and len(readers) == 1 and self._clamps(readers[0]):
                 after += readers
                 (name,) = readers[0].outputs
                 readers = self._readers.get(name, [])
@@ -87,69 +87,69 @@ class Quantization:
                 return None
             after += readers
         # Without a float result, an ArgMax or a comparison still reads integers; a Shape reads no data at all.
-        return Unit(step, tuple(before), tuple(after)) if before else None
+        return Unit(node, tuple(before), tuple(after)) if before else None
 
-    def _clamps(self, step: Step) -> bool:
-        has_fixed_bounds = all(self._facts[name].constant for name in step.inputs[1:] if name)
-        return step.op in ("Relu", "Clip") and len(step.outputs) == 1 and has_fixed_bounds
+    def _clamps(self, node: ir.Node) -> bool:
+        has_fixed_bounds = all(self._infos[name].constant for name in node.inputs[1:] if name)
+        return node.op in ("Relu", "Clip") and len(node.outputs) == 1 and has_fixed_bounds
 
-    def _writer(self, name: str, ops: Sequence[str]) -> Step | None:
-        step = self._writers.get(name)
-        return step if step and step.op in ops else None
+    def _writer(self, name: str, ops: Sequence[str]) -> ir.Node | None:
+        node = self._writers.get(name)
+        return node if node and node.op in ops else None
 
-    def _still_needed(self, steps: list[Step]) -> list[Step]:
-        absorbed = {step for unit in self.units.values() for step in unit.after}
+    def _still_needed(self, nodes: list[ir.Node]) -> list[ir.Node]:
+        absorbed = {node for unit in self.units.values() for node in unit.after}
         needed, kept = set(self._outputs), []
-        for step in reversed(steps):
-            if unit := self.units.get(step.name):
+        for node in reversed(nodes):
+            if unit := self.units.get(node.name):
                 needed.update(unit.reads)
-                kept.append(step)
-            elif step not in absorbed and not needed.isdisjoint(step.outputs):
-                needed.update(step.reads)
-                kept.append(step)
+                kept.append(node)
+            elif node not in absorbed and not needed.isdisjoint(node.outputs):
+                needed.update(node.reads)
+                kept.append(node)
         return kept[::-1]
 
 
-def unit_node(unit: Unit, describer: Describer) -> Node:
+def unit_node(unit: Unit, builder: PlanningGraphBuilder) -> Node:
     """The inner operator, as if it read and wrote the integer tensors itself."""
-    node = describer.node(unit.inner)
-    through = {step.outputs[0]: describer.tensor(step.inputs[0]) for step in unit.before}
-    for step in reversed(unit.after):
-        through[step.inputs[0]] = through.get(step.outputs[0]) or describer.tensor(step.outputs[0])
-    made = (*node.outputs, *(step.outputs[0] for step in unit.after))
+    inner = builder.node(unit.inner)
+    through = {node.outputs[0]: builder.tensor(node.inputs[0]) for node in unit.before}
+    for node in reversed(unit.after):
+        through[node.inputs[0]] = through.get(node.outputs[0]) or builder.tensor(node.outputs[0])
+    made = (*inner.outputs, *(node.outputs[0] for node in unit.after))
 
     def integers(tensors: Iterable[Tensor | None]) -> tuple[Tensor | None, ...]:
         return tuple(tensor and through.get(tensor.name, tensor) for tensor in tensors)
 
-    operands, results = integers(node.operands), integers(node.results)
-    reads = [describer.tensor(name) for name in unit.reads]
-    float_bias = node.op in TAKE_A_BIAS and len(operands) > 2 and operands[2] == node.operands[2]
+    operands, results = integers(inner.operands), integers(inner.results)
+    reads = [builder.tensor(name) for name in unit.reads]
+    float_bias = inner.op in TAKE_A_BIAS and len(operands) > 2 and operands[2] == inner.operands[2]
     return replace(
-        node,
+        inner,
         inputs=tuple(tensor.name for tensor in reads if not tensor.constant),
         outputs=tuple(name for name in made if name not in through),
         weights=tuple(tensor.name for tensor in reads if tensor.constant),
         operands=operands,
         results=results,
-        data_operands=tuple(position for position in node.data_operands if position != 2 or not float_bias),
-        accessed_bytes=accessed_bytes(node.op, operands, results, node.attributes),
-        members=tuple(Member(step.name, step.op) for step in unit.steps),
-        origins=tuple(dict.fromkeys(name for step in unit.steps for name in step.origins or (step.name,))),
+        data_operands=tuple(position for position in inner.data_operands if position != 2 or not float_bias),
+        accessed_bytes=accessed_bytes(inner.op, operands, results, inner.attributes),
+        members=tuple(Member(node.name, node.op) for node in unit.nodes),
+        origins=tuple(dict.fromkeys(name for node in unit.nodes for name in node.origins or (node.name,))),
     )
 
 
 def without_repeats(
-    steps: Iterable[Step], units: Iterable[Unit], given: Collection[str], names: Names
-) -> tuple[list[Step], dict[str, str]]:
+    nodes: Iterable[ir.Node], units: Iterable[Unit], given: Collection[str], names: ir.Names
+) -> tuple[list[ir.Node], dict[str, str]]:
     """A piece's steps, with those that units share written once, and the tensors that had to be renamed.
 
     A piece can be `given` a float tensor, as an input or a weight, and also hold a unit that dequantizes the same
     tensor itself. The unit's own copy then gets another name.
     """
-    members = {step.name: step for unit in units for step in unit.steps}
-    renames = {name: names.fresh(name) for step in members.values() for name in step.outputs if name in given}
-    unique = list({step.name: step for step in steps}.values())
-    for position, step in enumerate(unique if renames else ()):
-        if step.name in members and not renames.keys().isdisjoint((*step.reads, *step.outputs)):
-            unique[position] = read_step(renamed(step.proto, renames), step.name)
+    members = {node.name: node for unit in units for node in unit.nodes}
+    renames = {name: names.fresh(name) for node in members.values() for name in node.outputs if name in given}
+    unique = list({node.name: node for node in nodes}.values())
+    for position, node in enumerate(unique if renames else ()):
+        if node.name in members and not renames.keys().isdisjoint((*node.reads, *node.outputs)):
+            unique[position] = ir.read_node(renamed(node.proto, renames), node.name)
     return unique, renames

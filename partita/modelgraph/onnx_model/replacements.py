@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from onnx import NodeProto, TensorProto, helper
 
-from partita.modelgraph.onnx_model.program import Names, Program, Step, constant_of, read_step, sort_steps, tensor_names
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.simplifier import renamed
 
 
@@ -25,40 +25,40 @@ class Replacement:
     """Old outputs that are just another tensor, as when an Identity is dropped."""
 
 
-def with_replacements(program: Program, replacements: Sequence[Replacement]) -> Program:
-    main = program.main
-    by_name = {step.name: step for step in main.steps}
-    node_names, tensors = Names([*by_name, *program.removed]), Names(tensor_names(main))
+def with_replacements(model: ir.Model, replacements: Sequence[Replacement]) -> ir.Model:
+    main = model.graph
+    by_name = {node.name: node for node in main.nodes}
+    node_names, tensors = ir.Names([*by_name, *model.removed]), ir.Names(ir.tensor_names(main))
     constants, aliases, removed = dict(main.constants), dict[str, str](), dict[str, str]()
-    new_steps: dict[str, list[Step]] = {}
+    new_nodes: dict[str, list[ir.Node]] = {}
     for replacement in replacements:
         old = [by_name[name] for name in replacement.old]
-        origins = tuple(dict.fromkeys(name for step in old for name in step.origins or (step.name,)))
-        kept = {"", *(name for step in old for name in step.outputs)}
+        origins = tuple(dict.fromkeys(name for node in old for name in node.origins or (node.name,)))
+        kept = {"", *(name for node in old for name in node.outputs)}
         defined = [
             *(w.name for w in replacement.weights),
-            *(name for node in replacement.nodes for name in node.output),
+            *(name for proto in replacement.nodes for name in proto.output),
         ]
         renames = {name: tensors.fresh(name) for name in defined if name not in kept}
         constants |= {renames.get(weight.name, weight.name): weight for weight in replacement.weights}
         aliases |= {name: renames.get(source, source) for name, source in replacement.aliases.items()}
         removed |= dict.fromkeys(origins, "rewritten")
-        new_steps |= {step.name: [] for step in old}
-        for node in replacement.nodes:
-            step = read_step(
-                renamed(node, renames), node_names.fresh(f"{origins[0]}/{node.name or node.op_type}"), origins
+        new_nodes |= {node.name: [] for node in old}
+        for proto in replacement.nodes:
+            node = ir.read_node(
+                renamed(proto, renames), node_names.fresh(f"{origins[0]}/{proto.name or proto.op_type}"), origins
             )
-            if (constant := constant_of(step)) is None:
-                new_steps[old[-1].name].append(step)
+            if (constant := ir.constant_of(node)) is None:
+                new_nodes[old[-1].name].append(node)
             else:
-                constants[step.outputs[0]] = constant
-    steps = [new for step in main.steps for new in new_steps.get(step.name, (step,))]
+                constants[node.outputs[0]] = constant
+    nodes = [new for node in main.nodes for new in new_nodes.get(node.name, (node,))]
     if aliases:
-        steps = _aliased(steps, aliases, program, node_names)
-    return program.with_steps(sort_steps(steps, {*main.inputs, *constants}, main.outputs), constants, removed)
+        nodes = _aliased(nodes, aliases, model, node_names)
+    return model.with_nodes(ir.sort_nodes(nodes, {*main.inputs, *constants}, main.outputs), constants, removed)
 
 
-def _aliased(steps: list[Step], aliases: Mapping[str, str], program: Program, node_names: Names) -> list[Step]:
+def _aliased(nodes: list[ir.Node], aliases: Mapping[str, str], model: ir.Model, node_names: ir.Names) -> list[ir.Node]:
     sources: dict[str, str] = {}
     for name in aliases:
         chain = [name]
@@ -66,9 +66,9 @@ def _aliased(steps: list[Step], aliases: Mapping[str, str], program: Program, no
             chain.append(aliases[chain[-1]])
         sources |= dict.fromkeys(chain[:-1], sources.get(chain[-1], chain[-1]))
     # A model output keeps its name: its source takes that name, or is copied if it has to keep its own.
-    outputs = dict.fromkeys(program.main.outputs)
-    free = {name for step in steps for name in step.outputs} - outputs.keys()
-    writers = {name: step for step in program.main.steps for name in step.outputs}
+    outputs = dict.fromkeys(model.graph.outputs)
+    free = {name for node in nodes for name in node.outputs} - outputs.keys()
+    writers = {name: node for node in model.graph.nodes for name in node.outputs}
     taken, copies = {}, {}
     for name in filter(sources.__contains__, outputs):
         source = sources.pop(name)
@@ -77,14 +77,14 @@ def _aliased(steps: list[Step], aliases: Mapping[str, str], program: Program, no
         else:
             copies[name] = source
     renames = {name: taken.get(source, source) for name, source in sources.items()} | taken
-    steps = [
-        step
-        if renames.keys().isdisjoint((*step.reads, *step.outputs))
-        else read_step(renamed(step.proto, renames), step.name, step.origins)
-        for step in steps
+    nodes = [
+        node
+        if renames.keys().isdisjoint((*node.reads, *node.outputs))
+        else ir.read_node(renamed(node.proto, renames), node.name, node.origins)
+        for node in nodes
     ]
     for name, source in copies.items():
         origins = writers[name].origins or (writers[name].name,)
         copy = helper.make_node("Identity", [taken.get(source, source)], [name])
-        steps.append(read_step(copy, node_names.fresh(f"{origins[0]}/Identity"), origins))
-    return steps
+        nodes.append(ir.read_node(copy, node_names.fresh(f"{origins[0]}/Identity"), origins))
+    return nodes

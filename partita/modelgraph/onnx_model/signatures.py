@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.op_schemas import schema_of
-from partita.modelgraph.onnx_model.program import Step, qualified
 from partita.runtime.operator_schemas import runtime_schemas
 
 # Inputs that hold settings, though neither their type nor their name says so.
@@ -88,16 +88,16 @@ class Signature:
         return tuple(found)
 
 
-def signature_of(step: Step, opsets: Mapping[str, int]) -> Signature | None:
+def signature_of(node: ir.Node, opsets: Mapping[str, int]) -> Signature | None:
     """None for a custom operator."""
-    return _signature(step.op, opsets.get(step.op.rpartition(":")[0], 0), len(step.inputs))
+    return _signature(node.op, opsets.get(node.op.rpartition(":")[0], 0), len(node.inputs))
 
 
-def data_positions(step: Step, opsets: Mapping[str, int]) -> tuple[int, ...] | None:
-    signature = signature_of(step, opsets)
+def data_positions(node: ir.Node, opsets: Mapping[str, int]) -> tuple[int, ...] | None:
+    signature = signature_of(node, opsets)
     if signature is None:
         return None
-    return signature.data if all(step.inputs) else tuple(at for at in signature.data if step.inputs[at])
+    return signature.data if all(node.inputs) else tuple(at for at in signature.data if node.inputs[at])
 
 
 def runtime_schema_of(op: str, version: int) -> Any:
@@ -110,7 +110,7 @@ def runtime_schema_of(op: str, version: int) -> Any:
 def _runtime_versions() -> dict[str, list[Any]]:
     versions: dict[str, list[Any]] = {}
     for schema in runtime_schemas():
-        versions.setdefault(qualified(schema.domain, schema.name), []).append(schema)
+        versions.setdefault(ir.qualified(schema.domain, schema.name), []).append(schema)
     return versions
 
 

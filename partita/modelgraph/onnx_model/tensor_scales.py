@@ -4,22 +4,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
-from partita.modelgraph.onnx_model.planning_graph import Describer
-from partita.modelgraph.onnx_model.program import Program, Step
-from partita.modelgraph.onnx_model.shapes.facts import Array, Fact
+from partita.modelgraph.onnx_model.planning_graph import PlanningGraphBuilder
+from partita.modelgraph.onnx_model.shapes.tensor_info import Array, TensorInfo
 from partita.modelgraph.onnx_model.signatures import Quantized, signature_of
 
 _MAX_SCALES = 1 << 16
 
 
 def annotate_scales(
-    program: Program, facts: Mapping[str, Fact], value_of: Callable[[str], Array | None], describer: Describer
+    model: ir.Model,
+    infos: Mapping[str, TensorInfo],
+    value_of: Callable[[str], Array | None],
+    builder: PlanningGraphBuilder,
 ) -> None:
     """A tensor takes its writer's, or else its first reader's."""
 
     def parameter(name: str, convert: Callable[[Any], Any]) -> Any:
-        shape = facts[name].static_shape
+        shape = infos[name].static_shape
         if shape is None or len(shape) > 1 or sum(shape) > _MAX_SCALES:
             return None
         array = value_of(name)
@@ -28,17 +31,17 @@ def annotate_scales(
         values = tuple(map(convert, array.astype(float).ravel()))
         return values[0] if len(values) == 1 else values
 
-    for step in program.main.steps:
-        signature = signature_of(step, program.opsets)
+    for node in model.graph.nodes:
+        signature = signature_of(node, model.opsets)
         for place in signature.quantized if signature else ():
-            name = "".join((step.outputs if place.is_output else step.inputs)[place.position :][:1])
-            scale, zero_point = step.inputs[place.scale], step.inputs[place.zero_point] if place.zero_point else ""
-            is_fixed = name and scale and all(facts[each].constant for each in (scale, zero_point) if each)
-            if not is_fixed or step.attribute("block_size") or (tensor := describer.tensor(name)).scale is not None:
+            name = "".join((node.outputs if place.is_output else node.inputs)[place.position :][:1])
+            scale, zero_point = node.inputs[place.scale], node.inputs[place.zero_point] if place.zero_point else ""
+            is_fixed = name and scale and all(infos[each].constant for each in (scale, zero_point) if each)
+            if not is_fixed or node.attribute("block_size") or (tensor := builder.tensor(name)).scale is not None:
                 continue
             if (scales := parameter(scale, float)) is not None:
-                axis = _axis(step, place) if isinstance(scales, tuple) else None
-                describer.tensors[name] = replace(
+                axis = _axis(node, place) if isinstance(scales, tuple) else None
+                builder.tensors[name] = replace(
                     tensor,
                     scale=scales,
                     zero_point=parameter(zero_point, int) if zero_point else 0,
@@ -46,10 +49,10 @@ def annotate_scales(
                 )
 
 
-def _axis(step: Step, place: Quantized) -> int:
+def _axis(node: ir.Node, place: Quantized) -> int:
     """Where an operator doesn't say: a kernel's output channels, a left matrix's rows, a right one's columns."""
-    if step.op in QUANTIZE + DEQUANTIZE:
-        return int(step.attribute("axis", 1))
-    if "Conv" in step.op:
+    if node.op in QUANTIZE + DEQUANTIZE:
+        return int(node.attribute("axis", 1))
+    if "Conv" in node.op:
         return 0
-    return -2 if place.position == 0 or step.attribute("transB") else -1
+    return -2 if place.position == 0 or node.attribute("transB") else -1

@@ -34,7 +34,7 @@ _PER_ELEMENT = {
 }
 
 
-class _Call(NamedTuple):
+class _Operation(NamedTuple):
     names: Sequence[str]
     """Of the operands, as the schema has them, in lower case."""
     operands: Tensors
@@ -69,91 +69,99 @@ def _elements(tensor: Tensor | None) -> int:
     return tensor.bytes // 4 if tensor.assumed_shape is None else math.prod(tensor.assumed_shape)
 
 
-def _conv(call: _Call) -> float:
+def _conv(operation: _Operation) -> float:
     """In any layout, a kernel's first axis is that of the output channels."""
-    kernel = _shape(call.named("w", "weight"))
-    return call.made * (2 * math.prod(kernel) // kernel[0] + bool(call.named("b", "bias")))
+    kernel = _shape(operation.named("w", "weight"))
+    return operation.made * (2 * math.prod(kernel) // kernel[0] + bool(operation.named("b", "bias")))
 
 
-def _conv_transpose(call: _Call) -> float:
-    return 2 * math.prod(call.shape(0)) * math.prod(call.shape(1)[1:]) + call.made * bool(call.named("b"))
+def _conv_transpose(operation: _Operation) -> float:
+    return 2 * math.prod(operation.shape(0)) * math.prod(operation.shape(1)[1:]) + operation.made * bool(
+        operation.named("b")
+    )
 
 
-def _matmul(call: _Call) -> float:
-    shape = call.shape(0)
+def _matmul(operation: _Operation) -> float:
+    shape = operation.shape(0)
     if not shape:
-        return 2 * call.made * call.shape(1)[-2:][0]
-    rows_axis = 0 if call.attributes.get("transBatchA") else -2
-    return 2 * call.made * shape[rows_axis if call.attributes.get("transA") and len(shape) > 1 else -1]
+        return 2 * operation.made * operation.shape(1)[-2:][0]
+    rows_axis = 0 if operation.attributes.get("transBatchA") else -2
+    return 2 * operation.made * shape[rows_axis if operation.attributes.get("transA") and len(shape) > 1 else -1]
 
 
-def _gemm(call: _Call) -> float:
-    return _matmul(call) + call.made * bool(call.named("c", "bias"))
+def _gemm(operation: _Operation) -> float:
+    return _matmul(operation) + operation.made * bool(operation.named("c", "bias"))
 
 
-def _einsum(call: _Call) -> float:
+def _einsum(operation: _Operation) -> float:
     """One multiply-add for each combination of the indices."""
     sizes: dict[str, int] = {}
-    for position, term in enumerate(call.attributes["equation"].replace(" ", "").partition("->")[0].split(",")):
-        shape = call.shape(position)
+    for position, term in enumerate(operation.attributes["equation"].replace(" ", "").partition("->")[0].split(",")):
+        shape = operation.shape(position)
         before, _, after = term.partition("...")
         broadcast = [str(axis) for axis in range(len(shape) - len(before) - len(after), 0, -1)]
         for label, size in zip([*before, *broadcast, *after], shape, strict=True):
             sizes[label] = max(size, sizes.get(label, 0))
-    return min(len(call.operands), 2) * math.prod(sizes.values())
+    return min(len(operation.operands), 2) * math.prod(sizes.values())
 
 
-def _recurrent(call: _Call) -> float:
+def _recurrent(operation: _Operation) -> float:
     """Each step of each sequence multiplies by all of W and R, which hold both directions."""
-    return 2 * math.prod(call.shape(0)[:2]) * (math.prod(call.shape(1)) + math.prod(call.shape(2)))
+    return 2 * math.prod(operation.shape(0)[:2]) * (math.prod(operation.shape(1)) + math.prod(operation.shape(2)))
 
 
-def _projections(call: _Call) -> float:
+def _projections(operation: _Operation) -> float:
     """Each row is multiplied by each matrix: of a mixture of experts, by those of the `k` that it is routed to."""
-    pairs = zip(call.names, call.operands, strict=True)
+    pairs = zip(operation.names, operation.operands, strict=True)
     matrices = [
         each for name, each in pairs if _MATRIX.fullmatch(name) and "router" not in name and "scale" not in name
     ]
     total = 0.0
     for matrix in matrices:
         if matrix and len(shape := _shape(matrix)) > 1:
-            bits = call.attributes.get("expert_weight_bits") or call.attributes.get("bits", 4)
-            is_packed = matrix.dtype == "uint8" and not call.named("weight_scale")
-            share = call.attributes.get("k", 1) / shape[0] if call.named("router_probs") else 1
+            bits = operation.attributes.get("expert_weight_bits") or operation.attributes.get("bits", 4)
+            is_packed = matrix.dtype == "uint8" and not operation.named("weight_scale")
+            share = operation.attributes.get("k", 1) / shape[0] if operation.named("router_probs") else 1
             total += math.prod(shape) * (8 / bits if is_packed else 1) * share
-    return 2 * call.rows * total
+    return 2 * operation.rows * total
 
 
-def _attention(call: _Call) -> float:
+def _attention(operation: _Operation) -> float:
     """Q K^T and its product with V, after any projections. Packed sequences count as one."""
-    key = _shape(call.named("k", "key")) or call.shape(0)
-    past = _shape(call.named("past", "past_key"))
+    key = _shape(operation.named("k", "key")) or operation.shape(0)
+    past = _shape(operation.named("past", "past_key"))
     keys = (key[0] if len(key) == 2 else new_tokens(key)) + (past[-2] if past else 0)
-    if present := _shape(call.results[1] if call.named("total_sequence_length") and call.results[1:] else None):
+    if present := _shape(
+        operation.results[1] if operation.named("total_sequence_length") and operation.results[1:] else None
+    ):
         keys = present[-2]
-    return _projections(call) + 2 * keys * (_elements(call.named("q")) or call.made) + 2 * keys * call.made
+    return (
+        _projections(operation)
+        + 2 * keys * (_elements(operation.named("q")) or operation.made)
+        + 2 * keys * operation.made
+    )
 
 
-def _classical(call: _Call) -> float:
+def _classical(operation: _Operation) -> float:
     """Each row meets each coefficient of a linear model or of the support vectors, and descends each tree."""
-    given = call.attributes
+    given = operation.attributes
     work: float = 2 * (len(given.get("coefficients", ())) + len(given.get("support_vectors", ())))
     if trees := len(given.get("tree_roots") or set(given.get("nodes_treeids", ()))):
         work += trees * math.log2(1 + len(given["nodes_featureids"]) / trees)
-    return float(call.rows * work or _elements(call.operands[0]))
+    return float(operation.rows * work or _elements(operation.operands[0]))
 
 
-def _pool(call: _Call) -> float:
-    return call.made * math.prod(call.attributes["kernel_shape"])
+def _pool(operation: _Operation) -> float:
+    return operation.made * math.prod(operation.attributes["kernel_shape"])
 
 
-def _fourier(call: _Call) -> float:
-    length = max(_shape(call.results[0])[-2], 2)
-    return 2.5 * call.made * math.log2(length)
+def _fourier(operation: _Operation) -> float:
+    length = max(_shape(operation.results[0])[-2], 2)
+    return 2.5 * operation.made * math.log2(length)
 
 
 # The first pattern that an operator's name has, among those whose input the schema has too.
-_FAMILIES: tuple[tuple[str, str, Callable[[_Call], float]], ...] = (
+_FAMILIES: tuple[tuple[str, str, Callable[[_Operation], float]], ...] = (
     ("^ai.onnx.ml:", "x", _classical),
     ("RNN|GRU|LSTM", "r", _recurrent),
     ("ConvTranspose", "w", _conv_transpose),
@@ -164,13 +172,13 @@ _FAMILIES: tuple[tuple[str, str, Callable[[_Call], float]], ...] = (
     ("MatMul|CDist", "a", _matmul),
     ("Pool", "x", _pool),
     ("^Einsum", "inputs", _einsum),
-    ("^LRN", "x", lambda call: call.made * (call.attributes["size"] + 3)),
+    ("^LRN", "x", lambda operation: operation.made * (operation.attributes["size"] + 3)),
     ("^DFT|^STFT", "input|signal", _fourier),
 )
 
 
 @lru_cache(maxsize=4096)
-def _counter(op: str, names: tuple[str, ...]) -> Callable[[_Call], float] | None:
+def _counter(op: str, names: tuple[str, ...]) -> Callable[[_Operation], float] | None:
     for pattern, needed, counter in _FAMILIES:
         if re.search(pattern, op) and any(re.fullmatch(needed, name) for name in names):
             return counter
@@ -188,7 +196,7 @@ def flops(op: str, names: tuple[str, ...], operands: Tensors, results: Tensors, 
         return 0.0
     try:
         if counter := _counter(op, names):
-            return max(0.0, float(counter(_Call(names, operands, results, attributes))))
+            return max(0.0, float(counter(_Operation(names, operands, results, attributes))))
     except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError):
         pass  # A shape is unknown, or the node is malformed.
     per_element = _PER_ELEMENT.get(short.removeprefix("QLinear"), 1)

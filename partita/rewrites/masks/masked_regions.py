@@ -17,10 +17,10 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from partita.basics.errors import InputError
 from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.model import MAX_NODES, ReadOptions
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import CODES
-from partita.modelgraph.onnx_model.fixed_inputs import input_facts
+from partita.modelgraph.onnx_model.fixed_inputs import input_infos
 from partita.modelgraph.onnx_model.loaded_model import Context, OnnxModel
-from partita.modelgraph.onnx_model.program import read_program
 from partita.modelgraph.onnx_model.replacements import Replacement
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.rewrites.excerpt import Excerpt
@@ -120,8 +120,8 @@ class _Region:
             proto.graph.node.append(helper.make_node("Gather", [f"{name} row", ROWS], [name]))
         del proto.graph.output[:]
         proto.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(updates))
-        program, options = read_program(proto, excerpt.source.store, MAX_NODES), ReadOptions()
-        model = OnnxModel(program, Context(options, input_facts(program, options)[0], {}, SchemaInference(), str))
+        parsed, options = ir.read_model(proto, excerpt.source.store, MAX_NODES), ReadOptions()
+        model = OnnxModel(parsed, Context(options, input_infos(parsed, options)[0], {}, SchemaInference(), str))
         prove_row_wise(model, given, self._indices, updates)
         self._tensors = model.graph.tensors
         for each in self._scatters:

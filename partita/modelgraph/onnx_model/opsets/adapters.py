@@ -62,16 +62,16 @@ def _positive_axes(draft: DraftNode) -> None:
 
 def _gather_down(draft: DraftNode) -> None:
     _positive_axes(draft)
-    indexes = draft.fact(1).numbers
+    indexes = draft.info(1).numbers
     if indexes is not None and (indexes < 0).any():
         size = draft.shape()[draft.get("axis", 0)]
         if not isinstance(size, int):
             raise ObstacleError("it has no negative indices")
-        draft.put(1, indexes % size, draft.fact(1).dtype)
+        draft.put(1, indexes % size, draft.info(1).dtype)
 
 
 def _no_negative_indices(draft: DraftNode) -> None:
-    indices = draft.fact(0).numbers
+    indices = draft.info(0).numbers
     require(indices is not None and (indices >= 0).all(), "opset 11 changed what a negative index means")
 
 
@@ -106,7 +106,7 @@ def _split_up(draft: DraftNode) -> None:
 
 def _reshape_down(draft: DraftNode) -> None:
     if draft.pop("allowzero"):
-        wanted, source = draft.fact(1).value, dict(enumerate(draft.fact(0).shape or ()))
+        wanted, source = draft.info(1).value, dict(enumerate(draft.info(0).shape or ()))
         sizes = [None] if wanted is None else wanted.ravel().tolist()
         # A zero now copies the operand's size, which is harmless where that is the size asked for.
         is_safe = (size == -1 or at_least(size, 1) or size == source.get(axis, -1) for axis, size in enumerate(sizes))
@@ -129,7 +129,7 @@ def _pad_down(draft: DraftNode) -> None:
 def _pad_up(draft: DraftNode) -> None:
     draft.put(1, draft.pop("pads"))
     if value := draft.pop("value"):
-        draft.put(2, value, draft.fact(0).dtype)
+        draft.put(2, value, draft.info(0).dtype)
 
 
 def _single_precision(value: float) -> float:
@@ -149,12 +149,12 @@ def _clip_up(draft: DraftNode) -> None:
     for position, name in ((1, "min"), (2, "max")):
         if (value := draft.pop(name)) is not None:
             with np.errstate(over="ignore"):
-                draft.put(position, value, draft.fact(0).dtype)
+                draft.put(position, value, draft.info(0).dtype)
 
 
 def _slice_axes_down(draft: DraftNode) -> None:
     if draft.has(3):
-        dtype, axes = draft.fact(3).dtype, draft.take(3)
+        dtype, axes = draft.info(3).dtype, draft.take(3)
         draft.put(3, [axis + len(draft.shape()) if axis < 0 else axis for axis in axes], dtype)
 
 
@@ -175,14 +175,14 @@ def _per_tensor(draft: DraftNode) -> None:
     for position in filter(draft.has, (1, 2)):
         if draft.shape(position):
             require(draft.shape(position) == (1,), "it has one scale for a whole tensor")
-            dtype = draft.fact(position).dtype
+            dtype = draft.info(position).dtype
             draft.put(position, draft.take(position)[0], dtype)
     draft.pop("axis")
 
 
 def _gemm_down(draft: DraftNode) -> None:
     if not draft.has(2):
-        draft.put(2, [0], draft.fact(0).dtype)
+        draft.put(2, [0], draft.info(0).dtype)
 
 
 def _resize_axes_down(draft: DraftNode) -> None:
@@ -210,7 +210,7 @@ def _resize_optionals_up(draft: DraftNode) -> None:
 
 def _resize_modes_down(draft: DraftNode) -> None:
     mode, nearest = draft.get("mode", "nearest"), draft.pop("nearest_mode")
-    scales = draft.fact(2).numbers
+    scales = draft.info(2).numbers
     is_enlarging = scales is not None and scales.size and (scales >= 1).all()
     is_same = mode == "linear" or (mode == "nearest" and nearest == "floor" and is_enlarging)
     is_asymmetric = draft.pop("coordinate_transformation_mode") == "asymmetric"
@@ -221,7 +221,7 @@ def _resize_modes_down(draft: DraftNode) -> None:
 def _resize_modes_up(draft: DraftNode) -> None:
     """ONNX's converter leaves the new defaults, which sample other pixels."""
     if draft.get("mode", "nearest") == "nearest":
-        scales = draft.fact(1).numbers
+        scales = draft.info(1).numbers
         require(scales is not None and (scales >= 1).all(), "its rounding would depend on the scales")
         draft.set("nearest_mode", "floor")
     draft.set("coordinate_transformation_mode", "asymmetric")
@@ -272,11 +272,11 @@ def _inference_only(draft: DraftNode) -> None:
 
 
 def _no_float8(draft: DraftNode) -> None:
-    require("fnuz" not in NAMES.get(draft.facts[draft.node.output[0]].dtype, ""), "opset 24 changed how it saturates")
+    require("fnuz" not in NAMES.get(draft.infos[draft.node.output[0]].dtype, ""), "opset 24 changed how it saturates")
 
 
 def _float_modulo_down(draft: DraftNode) -> None:
-    require(draft.get("fmod") or draft.fact(0).dtype not in FLOATS, "it has no fmod 0 for floats")
+    require(draft.get("fmod") or draft.info(0).dtype not in FLOATS, "it has no fmod 0 for floats")
 
 
 def _scan_axes_down(draft: DraftNode) -> None:

@@ -11,9 +11,9 @@ from partita.modelgraph.onnx_model.agreement import agree
 from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.node_runner import RunError
 from partita.modelgraph.onnx_model.opsets.draft_node import DraftNode, ObstacleError, require
-from partita.modelgraph.onnx_model.shapes.facts import Array, Fact, Operands
 from partita.modelgraph.onnx_model.shapes.lone_node import MAX_TRIED_ELEMENTS, TRIED_EMPTY, LoneNode, is_random, made_up
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
+from partita.modelgraph.onnx_model.shapes.tensor_info import Array, Operands, TensorInfo
 
 
 class _Trial(NamedTuple):
@@ -34,47 +34,47 @@ class ConversionCheck:
         self._source, self._target = opsets, {**opsets, "": target}
         self._passed: set[Hashable] = set()
 
-    def require_same(self, node: NodeProto, facts: Mapping[str, Fact], draft: DraftNode | None) -> None:
+    def require_same(self, node: NodeProto, infos: Mapping[str, TensorInfo], draft: DraftNode | None) -> None:
         """Without a draft, the operator is the same in both opsets, and the node need only load."""
-        operands = _operands(node, facts)
+        operands = _operands(node, infos)
         try:
             original = LoneNode(node, operands, self._source)
         except RunError:
             return
-        new_operands = _operands(draft.node, draft.facts) if draft else operands
+        new_operands = _operands(draft.node, draft.infos) if draft else operands
         try:
             converted = LoneNode(draft.node if draft else node, new_operands, self._target)
         except RunError:
             raise ObstacleError("onnxruntime has no kernel for it there") from None
-        if draft is None or is_random(node, operands) or any(fact.container for fact in operands if fact):
+        if draft is None or is_random(node, operands) or any(info.container for info in operands if info):
             return
         key = _key(node, operands)
         if key in self._passed:
             return
-        for feed in _feeds(node, facts):
+        for feed in _feeds(node, infos):
             try:
                 wanted = original.run([feed.get(name) for name in node.input])
             except RunError:
                 continue
             try:
-                got = converted.run([feed.get(name, fact and fact.value) for name, fact in _named(draft, new_operands)])
+                got = converted.run([feed.get(name, info and info.value) for name, info in _named(draft, new_operands)])
             except RunError:
                 raise ObstacleError("onnxruntime runs the node, but not what it would become") from None
             require(all(map(agree, got, wanted)), "its result would differ")
         self._passed.add(key)
 
 
-def _named(draft: DraftNode, operands: Operands) -> Iterator[tuple[str, Fact | None]]:
+def _named(draft: DraftNode, operands: Operands) -> Iterator[tuple[str, TensorInfo | None]]:
     return zip(draft.node.input, operands, strict=True)
 
 
-def _operands(node: NodeProto, facts: Mapping[str, Fact]) -> Operands:
-    return [facts[name] if name else None for name in node.input]
+def _operands(node: NodeProto, infos: Mapping[str, TensorInfo]) -> Operands:
+    return [infos[name] if name else None for name in node.input]
 
 
 def _key(node: NodeProto, operands: Operands) -> Hashable:
-    def value(fact: Fact) -> Hashable:
-        return None if fact.value is None else tuple(_at(size, 7) for size in fact.value.flat)
+    def value(info: TensorInfo) -> Hashable:
+        return None if info.value is None else tuple(_at(size, 7) for size in info.value.flat)
 
     attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
     shapes = ((f.dtype, f.shape and tuple(_at(s, -7) for s in f.shape), value(f)) if f else None for f in operands)
@@ -86,30 +86,30 @@ def _at(size: Size, free: int) -> int | None:
     return size.evaluate(dict.fromkeys(size.labels, free)) if isinstance(size, Symbolic) else size
 
 
-def _shape(fact: Fact, free: int) -> Sequence[int]:
-    sizes = (_at(size, free) for size in ((None, None) if fact.shape is None else fact.shape))
+def _shape(info: TensorInfo, free: int) -> Sequence[int]:
+    sizes = (_at(size, free) for size in ((None, None) if info.shape is None else info.shape))
     return [free if size is None else max(size, 0) for size in sizes]
 
 
-def _feeds(node: NodeProto, facts: Mapping[str, Fact]) -> Iterator[dict[str, Array]]:
-    inputs = {name: facts[name] for name in node.input if name}
-    tensors = [*inputs.values(), *(facts[name] for name in node.output if name)]
+def _feeds(node: NodeProto, infos: Mapping[str, TensorInfo]) -> Iterator[dict[str, Array]]:
+    inputs = {name: infos[name] for name in node.input if name}
+    tensors = [*inputs.values(), *(infos[name] for name in node.output if name)]
     varies = any(f.numbers is None and (f.dtype not in FLOATS or f.static_shape is None) for f in inputs.values())
     trials = (*_TRIALS, _EMPTY) if node.op_type in TRIED_EMPTY else _TRIALS
     for trial in trials if varies else trials[:1]:
-        if sum(math.prod(_shape(fact, trial.size)) for fact in tensors) <= MAX_TRIED_ELEMENTS:
-            yield {name: _value(fact, trial, seed) for seed, (name, fact) in enumerate(inputs.items())}
+        if sum(math.prod(_shape(info, trial.size)) for info in tensors) <= MAX_TRIED_ELEMENTS:
+            yield {name: _value(info, trial, seed) for seed, (name, info) in enumerate(inputs.items())}
 
 
-def _value(fact: Fact, trial: _Trial, seed: int) -> Array:
-    if fact.numbers is not None:
-        return fact.numbers
-    if fact.value is None:
-        return made_up(fact.dtype, _shape(fact, trial.size), trial.integers, seed)
-    sizes = [trial.size if size is None else _at(size, trial.size) for size in fact.value.flat]
+def _value(info: TensorInfo, trial: _Trial, seed: int) -> Array:
+    if info.numbers is not None:
+        return info.numbers
+    if info.value is None:
+        return made_up(info.dtype, _shape(info, trial.size), trial.integers, seed)
+    sizes = [trial.size if size is None else _at(size, trial.size) for size in info.value.flat]
     return (
         np.array(sizes, object)
         .astype(np.int64)
-        .astype(helper.tensor_dtype_to_np_dtype(fact.dtype))
-        .reshape(fact.value.shape)
+        .astype(helper.tensor_dtype_to_np_dtype(info.dtype))
+        .reshape(info.value.shape)
     )

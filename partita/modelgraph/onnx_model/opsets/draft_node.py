@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
-from partita.modelgraph.onnx_model.program import Names
-from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Array, Fact, Shape
+from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, Array, Shape, TensorInfo
 
 
 class ObstacleError(Exception):
@@ -20,10 +20,10 @@ def require(condition: object, otherwise: str) -> None:
 
 
 class DraftNode:
-    def __init__(self, node: NodeProto, facts: Mapping[str, Fact], names: Names) -> None:
+    def __init__(self, node: NodeProto, infos: Mapping[str, TensorInfo], names: ir.Names) -> None:
         self.node = NodeProto()
         self.node.CopyFrom(node)
-        self.facts = {name: facts[name] for name in (*node.input, *node.output) if name}
+        self.infos = {name: infos[name] for name in (*node.input, *node.output) if name}
         self.constants: dict[str, TensorProto] = {}
         self._names = names
         self.trim()
@@ -51,11 +51,11 @@ class DraftNode:
     def has(self, position: int) -> bool:
         return position < len(self.node.input) and bool(self.node.input[position])
 
-    def fact(self, position: int) -> Fact:
-        return self.facts[self.node.input[position]] if self.has(position) else UNKNOWN
+    def info(self, position: int) -> TensorInfo:
+        return self.infos[self.node.input[position]] if self.has(position) else UNKNOWN
 
     def shape(self, position: int = 0) -> Shape:
-        shape = self.fact(position).shape
+        shape = self.info(position).shape
         if shape is None:
             raise ObstacleError(f"the rank of input {position} is unknown")
         return shape
@@ -64,7 +64,7 @@ class DraftNode:
         """Remove an input, and give its values: none, if it was left out."""
         if not self.has(position):
             return []
-        numbers = self.fact(position).numbers
+        numbers = self.info(position).numbers
         if numbers is None:
             raise ObstacleError(f"input {position} would have to be constant")
         self.node.input[position] = ""
@@ -79,5 +79,5 @@ class DraftNode:
     def constant(self, value: Array) -> str:
         name = self._names.fresh(f"{next(filter(None, self.node.output), '')}_setting")
         self.constants[name] = numpy_helper.from_array(value, name)
-        self.facts[name] = Fact(self.constants[name].data_type, value.shape, value, constant=True)
+        self.infos[name] = TensorInfo(self.constants[name].data_type, value.shape, value, constant=True)
         return name

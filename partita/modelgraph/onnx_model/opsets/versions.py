@@ -10,8 +10,8 @@ from partita.modelgraph.onnx_model.dtypes import NAMES, SCHEMA_NAMES
 from partita.modelgraph.onnx_model.op_schemas import plain_value, schema_of
 from partita.modelgraph.onnx_model.opsets.adapters import ADAPTERS_COMPLETE_UP_TO, DOWN, OLDEST_OPSET, UP
 from partita.modelgraph.onnx_model.opsets.draft_node import DraftNode, ObstacleError, require
-from partita.modelgraph.onnx_model.shapes.facts import rank_only, to_type
 from partita.modelgraph.onnx_model.shapes.schema_inference import ONNX_ERRORS, infer_types
+from partita.modelgraph.onnx_model.shapes.tensor_info import rank_only, to_type
 from partita.modelgraph.onnx_model.signatures import runtime_schema_of
 
 _TAKEN_OVER = ("LayerNormalization", "ThresholdedRelu")
@@ -62,7 +62,7 @@ def _is_idle(draft: DraftNode, name: str, default: object) -> bool:
     if name == "dilations":
         return set(value or ()) <= {1}
     if name == "saturate":
-        return not NAMES.get(draft.facts[draft.node.output[0]].dtype, "").startswith("float8")
+        return not NAMES.get(draft.infos[draft.node.output[0]].dtype, "").startswith("float8")
     # Here the older version behaves like some other value than the newer one's default.
     return value == default and name not in ("coordinate_transformation_mode", "nearest_mode")
 
@@ -89,14 +89,14 @@ def _only_extends(op: str, version: int) -> bool:
 def _convert_by_onnx(draft: DraftNode, source: int, target: int) -> None:
     """The node goes through the converter under stand-in names, so that equal nodes share the work."""
     node = draft.node
-    stand_ins = {name: f"t{position}" for position, name in enumerate(draft.facts)}
+    stand_ins = {name: f"t{position}" for position, name in enumerate(draft.infos)}
     lone = NodeProto(op_type=node.op_type, attribute=node.attribute)
     lone.input.extend(stand_ins.get(name, "") for name in node.input)
     lone.output.extend(stand_ins.get(name, "") for name in node.output)
     graph = helper.make_graph([lone], "node", [], [])
     for names, values in ((node.input, graph.input), (node.output, graph.output)):
         for name in dict.fromkeys(filter(None, names)):
-            values.add(name=stand_ins[name], type=to_type(rank_only(draft.facts[name])))
+            values.add(name=stand_ins[name], type=to_type(rank_only(draft.infos[name])))
     model = ModelProto(ir_version=10, graph=graph, opset_import=[helper.make_opsetid("", source)])
     converted = _converted(model.SerializeToString(), target).graph
     nodes = [made for made in converted.node if made.op_type != "Constant"]
@@ -124,26 +124,26 @@ def _check(draft: DraftNode, schema: defs.OpSchema, opset: int, has_bodies: bool
     node = draft.node
     for names, formals in ((node.input, schema.inputs), (node.output, schema.outputs)):
         for position, name in enumerate(names if formals else ()):
-            fact, allowed = draft.facts.get(name), formals[min(position, len(formals) - 1)].types
-            if fact and fact.container:
-                kind = "seq(" if to_type(fact).HasField("sequence_type") else "optional("
+            info, allowed = draft.infos.get(name), formals[min(position, len(formals) - 1)].types
+            if info and info.container:
+                kind = "seq(" if to_type(info).HasField("sequence_type") else "optional("
                 require(any(text.startswith(kind) for text in allowed), "it takes only tensors")
-            elif fact and fact.dtype:
-                require(SCHEMA_NAMES.get(fact.dtype) in allowed, f"it doesn't take {NAMES.get(fact.dtype)}")
+            elif info and info.dtype:
+                require(SCHEMA_NAMES.get(info.dtype) in allowed, f"it doesn't take {NAMES.get(info.dtype)}")
     if has_bodies:
         return
-    inputs = {name: draft.facts[name] for name in node.input if name}
-    require(all(fact.is_typed for fact in inputs.values()), "the type of an input is unknown")
-    values = {name: fact.numbers for name, fact in inputs.items() if fact.numbers is not None}
+    inputs = {name: draft.infos[name] for name in node.input if name}
+    require(all(info.is_typed for info in inputs.values()), "the type of an input is unknown")
+    values = {name: info.numbers for name, info in inputs.items() if info.numbers is not None}
     try:
-        found = infer_types(node, schema, {name: to_type(fact) for name, fact in inputs.items()}, values, {"": opset})
+        found = infer_types(node, schema, {name: to_type(info) for name, info in inputs.items()}, values, {"": opset})
     except ONNX_ERRORS as error:
         raise ObstacleError(brief(str(error))) from None
     for name, proto in found.items():
-        fact, tensor = draft.facts.get(name), proto.tensor_type
-        if fact and fact.dtype and tensor.elem_type:
-            sizes = zip(tensor.shape.dim, fact.shape or (), strict=False)
+        info, tensor = draft.infos.get(name), proto.tensor_type
+        if info and info.dtype and tensor.elem_type:
+            sizes = zip(tensor.shape.dim, info.shape or (), strict=False)
             same = all(
                 not dim.HasField("dim_value") or not isinstance(s, int) or dim.dim_value == s for dim, s in sizes
             )
-            require(same and tensor.elem_type == fact.dtype, "its result would have another type or shape")
+            require(same and tensor.elem_type == info.dtype, "its result would have another type or shape")

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from partita.modelgraph.model import ReadOptions
-from partita.modelgraph.onnx_model.program import Program, Step
-from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, from_type
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.shapes.inference import Inference
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.size_estimates import estimated_size
 from partita.modelgraph.onnx_model.shapes.symbolic import Label, Size, Symbolic, symbol
+from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo, from_type
 
 BATCH, LENGTH, IMAGE_SIDE, CHANNELS = 1, 128, 224, 3
 
@@ -30,16 +30,16 @@ class Assumed(NamedTuple):
     limits: dict[str, int]
 
 
-def assume(program: Program, truth: Scope, options: ReadOptions, schemas: SchemaInference) -> Assumed:
-    if all(fact.static_shape is not None for fact in truth.facts.values()):
-        return Assumed(truth, truth, {}, {})
+def assume(model: ir.Model, inferred: Scope, options: ReadOptions, schemas: SchemaInference) -> Assumed:
+    if all(info.static_shape is not None for info in inferred.infos.values()):
+        return Assumed(inferred, inferred, {}, {})
 
     def under(stated: Mapping[str, int]) -> tuple[Scope, _Assuming]:
-        inference = _Assuming(program, options.max_nodes, truth, schemas)
-        known = {name: truth.facts[name] for name in program.main.constants}
-        inputs = [name for name in program.main.inputs if name not in known]
+        inference = _Assuming(model, options.max_nodes, inferred, schemas)
+        known = {name: inferred.infos[name] for name in model.graph.constants}
+        inputs = [name for name in model.graph.inputs if name not in known]
         known |= inference.assume_inputs(inputs, stated, options.up_to)
-        return inference.run(program.main, program.opsets, known), inference
+        return inference.run(model.graph, model.opsets, known), inference
 
     priced, usual = under({**options.up_to, **options.assume})
     is_largest = usual.limits.items() <= usual.assumed.items()
@@ -50,17 +50,19 @@ def assume(program: Program, truth: Scope, options: ReadOptions, schemas: Schema
 class _Assuming(Inference):
     guesses = True
 
-    def __init__(self, program: Program, max_nodes: int, truth: Scope, schemas: SchemaInference) -> None:
-        super().__init__(program, max_nodes, {}, schemas)
+    def __init__(self, model: ir.Model, max_nodes: int, inferred: Scope, schemas: SchemaInference) -> None:
+        super().__init__(model, max_nodes, {}, schemas)
         self.assumed: dict[str, int] = {}
         self.limits: dict[str, int] = {}
-        self.functions = truth.functions
-        self._truth = truth
+        self.functions = inferred.functions
+        self._inferred = inferred
         self._sizes: dict[Label, int] = {}
 
-    def assume_inputs(self, names: list[str], stated: Mapping[str, int], up_to: Mapping[str, int]) -> dict[str, Fact]:
-        facts = {name: self._truth.facts[name] for name in names}
-        places = [(name, axis, f.shape) for name, f in facts.items() if f.shape for axis in range(len(f.shape))]
+    def assume_inputs(
+        self, names: list[str], stated: Mapping[str, int], up_to: Mapping[str, int]
+    ) -> dict[str, TensorInfo]:
+        infos = {name: self._inferred.infos[name] for name in names}
+        places = [(name, axis, f.shape) for name, f in infos.items() if f.shape for axis in range(len(f.shape))]
         fixed = self._fixed_sizes(names)
         earlier = ChainMap(self.assumed, fixed)
         # Sums such as "past + new" come after their terms.
@@ -81,7 +83,7 @@ class _Assuming(Inference):
                     most = sum(int(t) if t.isdecimal() else self.limits.get(t, fixed.get(t, 0)) for t in terms)
                     self.limits[label] = up_to.get(label, most)
                 self._bind(size, self.assumed[label])
-        return {n: f._replace(shape=tuple(map(self._evaluate, f.shape))) if f.shape else f for n, f in facts.items()}
+        return {n: f._replace(shape=tuple(map(self._evaluate, f.shape))) if f.shape else f for n, f in infos.items()}
 
     def _fixed_sizes(self, inputs: list[str]) -> dict[str, int]:
         """The named sizes that the user's settings fixed."""
@@ -89,48 +91,48 @@ class _Assuming(Inference):
             dim.dim_param: size
             for name in inputs
             for dim, size in zip(
-                self.program.main.declared[name].tensor_type.shape.dim,
-                self._truth.facts[name].shape or (),
+                self.model.graph.declared[name].tensor_type.shape.dim,
+                self._inferred.infos[name].shape or (),
                 strict=False,
             )
             if dim.dim_param and isinstance(dim.dim_param, str) and isinstance(size, int)
         }
 
-    def settle(self, name: str, fact: Fact, step: Step, scope: Scope) -> Fact:
-        true = self._truth.facts.get(name, UNKNOWN) if scope.depth == 0 else UNKNOWN
-        if not fact.is_typed:
-            fact = Fact(true.dtype, fact.shape, container=true.container)
-        if true.shape is not None and (fact.shape is None or len(fact.shape) != len(true.shape)):
-            fact = Fact(fact.dtype, (None,) * len(true.shape))
-        if not fact.shape:
-            return fact
-        shape = list(fact.shape)
+    def settle(self, name: str, info: TensorInfo, node: ir.Node, scope: Scope) -> TensorInfo:
+        proven = self._inferred.infos.get(name, UNKNOWN) if scope.depth == 0 else UNKNOWN
+        if not info.is_typed:
+            info = TensorInfo(proven.dtype, info.shape, container=proven.container)
+        if proven.shape is not None and (info.shape is None or len(info.shape) != len(proven.shape)):
+            info = TensorInfo(info.dtype, (None,) * len(proven.shape))
+        if not info.shape:
+            return info
+        shape = list(info.shape)
         for axis, size in enumerate(shape):
-            true_size = true.shape[axis] if true.shape else None
-            if isinstance(true_size, int):
-                shape[axis] = true_size
+            proven_size = proven.shape[axis] if proven.shape else None
+            if isinstance(proven_size, int):
+                shape[axis] = proven_size
             elif not isinstance(size, int) or not 0 <= size < 2**48:
-                shape[axis] = self._evaluate(true_size)
+                shape[axis] = self._evaluate(proven_size)
         for axis, size in enumerate(shape):
             if size is None:
-                size = estimated_size(step, scope.operands(step), scope.opsets, name, axis)
+                size = estimated_size(node, scope.operands(node), scope.opsets, name, axis)
                 if size is None:
-                    size = self._declared_size(name, step, scope, len(shape), axis)
-                    size = size or _result_size(step, scope.operands(step), shape, axis)
+                    size = self._declared_size(name, node, scope, len(shape), axis)
+                    size = size or _result_size(node, scope.operands(node), shape, axis)
                 shape[axis] = size
                 if scope.depth == 0:
                     self.assumed[f"{name}[{axis}]"] = size
-            if true.shape and isinstance(size, int):
-                self._bind(true.shape[axis], size)
-        return fact if tuple(shape) == fact.shape else Fact(fact.dtype, tuple(shape))
+            if proven.shape and isinstance(size, int):
+                self._bind(proven.shape[axis], size)
+        return info if tuple(shape) == info.shape else TensorInfo(info.dtype, tuple(shape))
 
-    def _declared_size(self, name: str, step: Step, scope: Scope, rank: int, axis: int) -> int | None:
+    def _declared_size(self, name: str, node: ir.Node, scope: Scope, rank: int, axis: int) -> int | None:
         """A size named like an input's. A number may be that of one traced run, so it is the last resort."""
-        declared = scope.body.declared.get(name)
+        declared = scope.graph.declared.get(name)
         shape = declared and from_type(declared, lambda written: symbol(written, True)).shape
         if not shape or len(shape) != rank:
             return None
-        is_blind = ":" in step.op or not any(f and f.shape is not None for f in scope.operands(step)[:1])
+        is_blind = ":" in node.op or not any(f and f.shape is not None for f in scope.operands(node)[:1])
         return self._evaluate(shape[axis]) if is_blind or isinstance(shape[axis], Symbolic) else None
 
     def _evaluate(self, size: Size) -> int | None:
@@ -163,14 +165,14 @@ def _input_size(name: str, axis: int, shape: tuple[Size, ...]) -> int:
     return IMAGE_SIDE if is_image else LENGTH
 
 
-def _result_size(step: Step, operands: list[Fact | None], shape: list[Size], axis: int) -> int:
+def _result_size(node: ir.Node, operands: list[TensorInfo | None], shape: list[Size], axis: int) -> int:
     """A size that depends on the data: selections keep everything, and most other operators keep their operand's."""
     source = operands[0].static_shape if operands and operands[0] else None
-    if source is not None and step.op == "Reshape":
+    if source is not None and node.op == "Reshape":
         rest = math.prod(size for size in shape if isinstance(size, int))
         return 1 if None in shape[axis + 1 :] else math.prod(source) // max(rest, 1)
-    if source is not None and len(source) == len(shape) and step.op not in (*_GROWERS, "NonZero"):
+    if source is not None and len(source) == len(shape) and node.op not in (*_GROWERS, "NonZero"):
         return source[axis]
-    if source is not None and step.op in _SELECTIONS:
+    if source is not None and node.op in _SELECTIONS:
         return math.prod(source)
     return 1 if None in shape[axis + 1 :] else LENGTH

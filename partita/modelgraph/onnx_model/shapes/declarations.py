@@ -14,53 +14,53 @@ from functools import cached_property
 
 from onnx import ModelProto, shape_inference
 
-from partita.modelgraph.onnx_model.program import Step
-from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Fact, common, from_type
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.shapes.schema_inference import ONNX_ERRORS
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
+from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo, common, from_type
 
 
 class Declarations:
-    def __init__(self, source: ModelProto, truth: Scope) -> None:
+    def __init__(self, source: ModelProto, inferred: Scope) -> None:
         self._source = source
-        self._truth = truth
-        self._inputs = frozenset(truth.body.inputs)
+        self._inferred = inferred
+        self._inputs = frozenset(inferred.graph.inputs)
 
-    def for_piece(self, steps: Sequence[Step]) -> Mapping[str, Fact]:
-        facts, irregular = self._truth.facts, self._truth.irregular
+    def for_piece(self, nodes: Sequence[ir.Node]) -> Mapping[str, TensorInfo]:
+        infos, nonconforming = self._inferred.infos, self._inferred.nonconforming
         hidden: set[str] = set()
-        for step in reversed(steps if irregular else ()):
-            if step.name in irregular or not hidden.isdisjoint(step.outputs):
-                hidden.update(step.reads)
-        weakened = {name: common(facts[name], self._known_to_onnx.get(name, UNKNOWN)) for name in hidden}
-        doubted: set[str] = set()
-        for step in steps if self._truth.disputed else ():
-            if step.name in self._truth.disputed or not doubted.isdisjoint(step.reads):
-                doubted.update(filter(None, step.outputs))
-        for name in doubted:
-            fact = weakened.get(name, facts[name])
-            weakened[name] = fact._replace(shape=fact.shape and (None,) * len(fact.shape))
-        weakened |= self._without_namesakes(steps, ChainMap(weakened, facts) if weakened else facts)
-        return ChainMap(weakened, facts) if weakened else facts
+        for node in reversed(nodes if nonconforming else ()):
+            if node.name in nonconforming or not hidden.isdisjoint(node.outputs):
+                hidden.update(node.reads)
+        weakened = {name: common(infos[name], self._known_to_onnx.get(name, UNKNOWN)) for name in hidden}
+        after_conflict: set[str] = set()
+        for node in nodes if self._inferred.conflicting else ():
+            if node.name in self._inferred.conflicting or not after_conflict.isdisjoint(node.reads):
+                after_conflict.update(filter(None, node.outputs))
+        for name in after_conflict:
+            info = weakened.get(name, infos[name])
+            weakened[name] = info._replace(shape=info.shape and (None,) * len(info.shape))
+        weakened |= self._without_shared_names(nodes, ChainMap(weakened, infos) if weakened else infos)
+        return ChainMap(weakened, infos) if weakened else infos
 
-    def _without_namesakes(self, steps: Sequence[Step], facts: Mapping[str, Fact]) -> dict[str, Fact]:
-        names = dict.fromkeys(name for step in steps for name in (*step.reads, *step.outputs) if name)
+    def _without_shared_names(self, nodes: Sequence[ir.Node], infos: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+        names = dict.fromkeys(name for node in nodes for name in (*node.reads, *node.outputs) if name)
         owners: dict[str, Size] = {}
 
         def owned(size: Size) -> Size:
             return size if not isinstance(size, Symbolic) or owners.setdefault(str(size), size) == size else None
 
-        made = {name for step in steps for name in step.outputs}
+        made = {name for node in nodes for name in node.outputs}
         changed = {}
         for name in sorted(names, key=lambda name: (name not in self._inputs, name in made)):
-            fact = facts[name]
-            if fact.shape and (shape := tuple(map(owned, fact.shape))) != fact.shape and name not in self._inputs:
-                changed[name] = fact._replace(shape=shape)
+            info = infos[name]
+            if info.shape and (shape := tuple(map(owned, info.shape))) != info.shape and name not in self._inputs:
+                changed[name] = info._replace(shape=shape)
         return changed
 
     @cached_property
-    def _known_to_onnx(self) -> dict[str, Fact]:
+    def _known_to_onnx(self) -> dict[str, TensorInfo]:
         try:
             graph = shape_inference.infer_shapes(self._source).graph
         except ONNX_ERRORS:

@@ -8,11 +8,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import INTEGERS, NAMES
 from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_in
 from partita.modelgraph.onnx_model.node_runner import IR_VERSION, RunError, Runner, loaded
-from partita.modelgraph.onnx_model.program import domain_of
-from partita.modelgraph.onnx_model.shapes.facts import Array, Fact, Operands, to_type
+from partita.modelgraph.onnx_model.shapes.tensor_info import Array, Operands, TensorInfo, to_type
 
 MAX_TRIED_ELEMENTS = 1 << 22
 """A node whose operands and results have more is not run on made-up values."""
@@ -35,10 +35,10 @@ class LoneNode:
     def __init__(self, node: NodeProto, operands: Operands, opsets: Mapping[str, int]) -> None:
         """Raises RunError if onnxruntime doesn't load it. It must have no bodies."""
         self._node = node
-        domain = domain_of(node.domain)
+        domain = ir.domain_of(node.domain)
         self._runner = _runner(
             NodeProto(op_type=node.op_type, domain=domain, attribute=node.attribute).SerializeToString(),
-            tuple([(fact.dtype, fact.container) if fact else None for fact in operands]),
+            tuple([(info.dtype, info.container) if info else None for info in operands]),
             tuple(map(bool, node.output)),
             ((domain, opsets.get(domain, 1)), *([("", opsets[""])] if domain and "" in opsets else [])),
         )
@@ -61,10 +61,10 @@ def _runner(
     model = ModelProto(ir_version=IR_VERSION, opset_import=[helper.make_opsetid(*opset) for opset in opsets])
     node = model.graph.node.add()
     node.MergeFromString(head)
-    node.input.extend(f"in{position}" if fact else "" for position, fact in enumerate(operands))
+    node.input.extend(f"in{position}" if info else "" for position, info in enumerate(operands))
     node.output.extend(f"out{position}" if is_wanted else "" for position, is_wanted in enumerate(outputs))
     model.graph.input.extend(
-        helper.make_value_info(n, to_type(Fact(f[0], container=f[1])))
+        helper.make_value_info(n, to_type(TensorInfo(f[0], container=f[1])))
         for n, f in zip(node.input, operands, strict=True)
         if f
     )

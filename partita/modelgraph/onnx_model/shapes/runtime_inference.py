@@ -8,14 +8,20 @@ from typing import Any
 import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
 
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import SCHEMA_CODES
 from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_in
 from partita.modelgraph.onnx_model.node_runner import RunError
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
-from partita.modelgraph.onnx_model.program import Step, domain_of, qualified
-from partita.modelgraph.onnx_model.shapes.facts import MAX_VALUE_SIZE, VALUE_TYPES, Fact, Operands, rank_only
 from partita.modelgraph.onnx_model.shapes.lone_node import MAX_TRIED_ELEMENTS, LoneNode, is_random, made_up
 from partita.modelgraph.onnx_model.shapes.runtime_operators import with_fixed_shapes
+from partita.modelgraph.onnx_model.shapes.tensor_info import (
+    MAX_VALUE_SIZE,
+    VALUE_TYPES,
+    Operands,
+    TensorInfo,
+    rank_only,
+)
 from partita.runtime.operator_schemas import runtime_schemas
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session
@@ -25,78 +31,87 @@ _RUNTIME_DOMAINS = ("", "ai.onnx", "com.microsoft", "com.microsoft.nchwc")
 
 @cache
 def _schemas() -> dict[str, Any]:
-    return {qualified(schema.domain, schema.name): schema for schema in runtime_schemas()}
+    return {ir.qualified(schema.domain, schema.name): schema for schema in runtime_schemas()}
 
 
-def has_kernel(node: NodeProto, facts: Mapping[str, Fact], opset: int) -> bool:
+def has_kernel(node: NodeProto, infos: Mapping[str, TensorInfo], opset: int) -> bool:
     """Whether onnxruntime loads this node, which has no bodies, with its inputs' types. `opset` is its domain's."""
     try:
-        LoneNode(node, [facts[name] if name else None for name in node.input], {domain_of(node.domain): opset})
+        LoneNode(node, [infos[name] if name else None for name in node.input], {ir.domain_of(node.domain): opset})
     except RunError:
         return False
     return True
 
 
-def has_known_operands(step: Step, operands: Operands) -> bool:
+def has_known_operands(node: ir.Node, operands: Operands) -> bool:
     """Of its second, CastLike needs only the type."""
-    return all(fact.numbers is not None for fact in (operands[:1] if step.op == "CastLike" else operands) if fact)
+    return all(info.numbers is not None for info in (operands[:1] if node.op == "CastLike" else operands) if info)
 
 
-def computed(step: Step, operands: Operands, results: list[Fact], opsets: Mapping[str, int]) -> list[Fact] | None:
+def computed(
+    node: ir.Node, operands: Operands, results: list[TensorInfo], opsets: Mapping[str, int]
+) -> list[TensorInfo] | None:
     """The results of a node with known operands, if they are small. Quantized values stay so."""
-    wanted = [fact for name, fact in zip(step.outputs, results, strict=True) if name]
-    is_followed = all(fact.dtype in VALUE_TYPES for fact in wanted) and _elements(wanted) <= MAX_VALUE_SIZE
-    if not is_followed or step.op in QUANTIZE + DEQUANTIZE or step.bodies or is_random(step.proto, operands):
+    wanted = [info for name, info in zip(node.outputs, results, strict=True) if name]
+    is_followed = all(info.dtype in VALUE_TYPES for info in wanted) and _elements(wanted) <= MAX_VALUE_SIZE
+    if not is_followed or node.op in QUANTIZE + DEQUANTIZE or node.bodies or is_random(node.proto, operands):
         return None
     try:
-        values = LoneNode(step.proto, operands, opsets).run([fact and _known_value(fact) for fact in operands])
+        values = LoneNode(node.proto, operands, opsets).run([info and _known_value(info) for info in operands])
     except RunError:
         return None  # The fault is onnxruntime's to report, when the piece runs.
-    return [f if value is None else Fact(f.dtype, value.shape, value) for f, value in zip(results, values, strict=True)]
+    return [
+        f if value is None else TensorInfo(f.dtype, value.shape, value)
+        for f, value in zip(results, values, strict=True)
+    ]
 
 
-def measured(step: Step, operands: Operands, claimed: list[Fact], opsets: Mapping[str, int]) -> list[Fact] | None:
+def measured(
+    node: ir.Node, operands: Operands, claimed: list[TensorInfo], opsets: Mapping[str, int]
+) -> list[TensorInfo] | None:
     """The results' shapes in a run on made-up values, if the operands' are fixed and not too large.
 
     Only the sizes that inference claimed to know are taken, since the others depend on the values.
     """
-    sized = [fact._replace(shape=tuple(s for s in fact.shape or () if isinstance(s, int))) for fact in claimed]
-    if step.bodies or _elements([*filter(None, operands), *sized]) > MAX_TRIED_ELEMENTS:
+    sized = [info._replace(shape=tuple(s for s in info.shape or () if isinstance(s, int))) for info in claimed]
+    if node.bodies or _elements([*filter(None, operands), *sized]) > MAX_TRIED_ELEMENTS:
         return None
     try:
-        node = LoneNode(step.proto, operands, opsets)
-        values = node.run([fact and _tried_value(fact, seed) for seed, fact in enumerate(operands)])
+        session = LoneNode(node.proto, operands, opsets)
+        values = session.run([info and _tried_value(info, seed) for seed, info in enumerate(operands)])
     except RunError:
         return None
-    return [_as_measured(fact, value) for fact, value in zip(claimed, values, strict=True)]
+    return [_as_measured(info, value) for info, value in zip(claimed, values, strict=True)]
 
 
-def _elements(facts: Sequence[Fact]) -> float:
-    return sum(math.inf if (shape := fact.static_shape) is None else math.prod(shape) for fact in facts)
+def _elements(infos: Sequence[TensorInfo]) -> float:
+    return sum(math.inf if (shape := info.static_shape) is None else math.prod(shape) for info in infos)
 
 
-def _known_value(fact: Fact) -> Any:
-    return made_up(fact.dtype, (), (0,), 0) if fact.numbers is None else fact.numbers
+def _known_value(info: TensorInfo) -> Any:
+    return made_up(info.dtype, (), (0,), 0) if info.numbers is None else info.numbers
 
 
-def _tried_value(fact: Fact, seed: int) -> Any:
-    return made_up(fact.dtype, fact.static_shape or (), (0,), seed) if fact.numbers is None else fact.numbers
+def _tried_value(info: TensorInfo, seed: int) -> Any:
+    return made_up(info.dtype, info.static_shape or (), (0,), seed) if info.numbers is None else info.numbers
 
 
-def _as_measured(claim: Fact, value: Any) -> Fact:
+def _as_measured(claim: TensorInfo, value: Any) -> TensorInfo:
     if claim.shape is None or not isinstance(value, np.ndarray):
         return rank_only(claim)
     if claim.static_shape is not None:
-        return Fact(claim.dtype, value.shape)
+        return TensorInfo(claim.dtype, value.shape)
     if len(claim.shape) != value.ndim:
-        return Fact(claim.dtype)
-    return Fact(claim.dtype, tuple(s if s is None else real for s, real in zip(claim.shape, value.shape, strict=True)))
+        return TensorInfo(claim.dtype)
+    return TensorInfo(
+        claim.dtype, tuple(s if s is None else real for s, real in zip(claim.shape, value.shape, strict=True))
+    )
 
 
 def infer_by_runtime(model: ModelProto) -> dict[str, TypeProto]:
     """The types of the outputs of a model's one node, as far as onnxruntime knows them."""
     node = model.graph.node[0]
-    schema = _schemas().get(qualified(node.domain, node.op_type)) if node.domain in _RUNTIME_DOMAINS else None
+    schema = _schemas().get(ir.qualified(node.domain, node.op_type)) if node.domain in _RUNTIME_DOMAINS else None
     if schema is None:
         return {}
     # With external data, onnxruntime would look for files.

@@ -6,14 +6,14 @@ from typing import TypeAlias
 import onnx
 from onnx import TypeProto, defs, helper, numpy_helper, shape_inference
 
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import SCHEMA_CODES
 from partita.modelgraph.onnx_model.op_schemas import schema_of
-from partita.modelgraph.onnx_model.program import Step
-from partita.modelgraph.onnx_model.shapes.facts import UNKNOWN, Array, Fact, Operands, from_type, to_type
 from partita.modelgraph.onnx_model.shapes.runtime_inference import infer_by_runtime
 from partita.modelgraph.onnx_model.shapes.symbolic import Symbolic, symbol
+from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, Array, Operands, TensorInfo, from_type, to_type
 
-_Run: TypeAlias = Callable[[Step, Operands, list[Fact], Mapping[str, int]], list[Fact] | None]
+_Run: TypeAlias = Callable[[ir.Node, Operands, list[TensorInfo], Mapping[str, int]], list[TensorInfo] | None]
 ONNX_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError)
 
 # No result's shape depends on these operators' values, so nodes that differ only in values share an answer.
@@ -28,48 +28,48 @@ class SchemaInference:
     """Remembers its answers by operator, attributes and operands: real models repeat their layers."""
 
     def __init__(self) -> None:
-        self._answers: dict[Hashable, tuple[list[Fact], str | None]] = {}
-        self._runs: dict[Hashable, list[Fact] | None] = {}
+        self._answers: dict[Hashable, tuple[list[TensorInfo], str | None]] = {}
+        self._runs: dict[Hashable, list[TensorInfo] | None] = {}
 
     def by_running(
-        self, run: _Run, step: Step, operands: Operands, claimed: list[Fact], opsets: Mapping[str, int]
-    ) -> list[Fact] | None:
+        self, run: _Run, node: ir.Node, operands: Operands, claimed: list[TensorInfo], opsets: Mapping[str, int]
+    ) -> list[TensorInfo] | None:
         """What `run` finds out on onnxruntime."""
-        key = (run, node_key(step, operands, opsets))
+        key = (run, node_key(node, operands, opsets))
         if key not in self._runs:
-            self._runs[key] = run(step, operands, claimed, opsets)
+            self._runs[key] = run(node, operands, claimed, opsets)
         return self._runs[key]
 
     def infer(
-        self, step: Step, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, Fact]
-    ) -> tuple[list[Fact], str | None]:
+        self, node: ir.Node, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, TensorInfo]
+    ) -> tuple[list[TensorInfo], str | None]:
         """The results, and what is wrong with the node, if anything."""
         symbols: dict[Symbolic, Symbolic] = {}
-        values = step.op not in _BLIND_TO_VALUES
-        plain = [fact and _anonymous(fact, symbols, values) for fact in operands]
-        if step.bodies:
-            results, failure = _infer(step, plain, opsets, captured)
+        values = node.op not in _BLIND_TO_VALUES
+        plain = [info and _anonymous(info, symbols, values) for info in operands]
+        if node.bodies:
+            results, failure = _infer(node, plain, opsets, captured)
         else:
-            key = node_key(step, plain, opsets)
+            key = node_key(node, plain, opsets)
             if (answer := self._answers.get(key)) is None:
-                answer = self._answers[key] = _infer_warily(step, plain, opsets)
+                answer = self._answers[key] = _infer_warily(node, plain, opsets)
             results, failure = answer
         if not symbols:
             return results, failure
         back = {stand_in: size for size, stand_in in symbols.items()}
         return [
-            Fact(f.dtype, tuple([back[s] if isinstance(s, Symbolic) else s for s in f.shape])) if f.shape else f
+            TensorInfo(f.dtype, tuple([back[s] if isinstance(s, Symbolic) else s for s in f.shape])) if f.shape else f
             for f in results
         ], failure
 
 
-def node_key(step: Step, operands: Operands, opsets: Mapping[str, int]) -> Hashable:
+def node_key(node: ir.Node, operands: Operands, opsets: Mapping[str, int]) -> Hashable:
     """Equal for nodes that differ only in their names."""
     return (
-        step.op,
-        opsets.get(step.op.rpartition(":")[0]),
-        tuple([attribute.SerializeToString() for attribute in step.proto.attribute]),
-        tuple(map(bool, step.outputs)),
+        node.op,
+        opsets.get(node.op.rpartition(":")[0]),
+        tuple([attribute.SerializeToString() for attribute in node.proto.attribute]),
+        tuple(map(bool, node.outputs)),
         *[f and (f.dtype, f.shape, f.container, None if f.value is None else _items(f.value)) for f in operands],
     )
 
@@ -78,27 +78,27 @@ def _items(value: Array) -> Hashable:
     return tuple(value.flat) if value.dtype.hasobject else value.tobytes()
 
 
-def as_runtime_reads(step: Step, operands: Operands) -> list[Fact | None] | None:
+def as_runtime_reads(node: ir.Node, operands: Operands) -> list[TensorInfo | None] | None:
     """Operands that ONNX refuses and onnxruntime takes, in the form that they stand for. Exporters write these."""
-    facts = list(operands)
-    if step.op == "Range":
+    infos = list(operands)
+    if node.op == "Range":
         return [
-            Fact(f.dtype, (), None if f.value is None else f.value.reshape(())) if f and f.shape == (1,) else f
-            for f in facts
+            TensorInfo(f.dtype, (), None if f.value is None else f.value.reshape(())) if f and f.shape == (1,) else f
+            for f in infos
         ]
-    if step.op == "STFT" and facts and facts[0] and facts[0].shape and len(facts[0].shape) == 2:
-        return [Fact(facts[0].dtype, (*facts[0].shape, 1)), *facts[1:]]
-    if step.op == "Pad" and len(facts) == 4 and facts[3] and facts[3].numbers is not None:
-        return [*facts[:3], Fact(onnx.TensorProto.INT64, facts[3].shape, facts[3].numbers.astype("int64"))]
+    if node.op == "STFT" and infos and infos[0] and infos[0].shape and len(infos[0].shape) == 2:
+        return [TensorInfo(infos[0].dtype, (*infos[0].shape, 1)), *infos[1:]]
+    if node.op == "Pad" and len(infos) == 4 and infos[3] and infos[3].numbers is not None:
+        return [*infos[:3], TensorInfo(onnx.TensorProto.INT64, infos[3].shape, infos[3].numbers.astype("int64"))]
     return None
 
 
 _STAND_INS = [symbol(f"s{index}", True) for index in range(64)]
 
 
-def _anonymous(fact: Fact, symbols: dict[Symbolic, Symbolic], keep_value: bool) -> Fact:
+def _anonymous(info: TensorInfo, symbols: dict[Symbolic, Symbolic], keep_value: bool) -> TensorInfo:
     """`fact` with its symbols numbered in order of appearance."""
-    shape = fact.shape
+    shape = info.shape
     if shape:
         sizes = list(shape)
         for axis, size in enumerate(shape):
@@ -107,42 +107,42 @@ def _anonymous(fact: Fact, symbols: dict[Symbolic, Symbolic], keep_value: bool) 
                     symbols[size] = _STAND_INS[len(symbols)]
                 sizes[axis] = symbols.get(size)
         shape = tuple(sizes)
-    return Fact(fact.dtype, shape, fact.numbers if keep_value else None, fact.container)
+    return TensorInfo(info.dtype, shape, info.numbers if keep_value else None, info.container)
 
 
-def _infer_warily(step: Step, operands: Operands, opsets: Mapping[str, int]) -> tuple[list[Fact], str | None]:
+def _infer_warily(node: ir.Node, operands: Operands, opsets: Mapping[str, int]) -> tuple[list[TensorInfo], str | None]:
     """Some inference functions, such as Attention's, read an unknown size as 0 and compute on.
 
     So a number is believed only if it also comes out when the unknown sizes are set to something else.
     """
-    results, failure = _infer(step, operands, opsets, {})
-    if step.op == "com.microsoft:GroupQueryAttention":
-        results[1:3] = [_cache(fact, operands) for fact in results[1:3]]
-    shapes = [fact.shape for fact in operands if fact and fact.shape]
-    if failure or step.op in _BLIND_TO_VALUES or all(isinstance(size, int) for shape in shapes for size in shape):
+    results, failure = _infer(node, operands, opsets, {})
+    if node.op == "com.microsoft:GroupQueryAttention":
+        results[1:3] = [_cache(info, operands) for info in results[1:3]]
+    shapes = [info.shape for info in operands if info and info.shape]
+    if failure or node.op in _BLIND_TO_VALUES or all(isinstance(size, int) for shape in shapes for size in shape):
         return results, failure
     numeric = [
         f._replace(shape=tuple(s if isinstance(s, int) else _PROBE for s in f.shape)) if f and f.shape else f
         for f in operands
     ]
     checked = []
-    for fact, probed in zip(results, _infer(step, numeric, opsets, {})[0], strict=True):
+    for info, probed in zip(results, _infer(node, numeric, opsets, {})[0], strict=True):
         others = dict(enumerate(probed.shape or ()))
         sizes = (
             None if isinstance(size, int) and size != others.get(axis, size or None) else size
-            for axis, size in enumerate(fact.shape or ())
+            for axis, size in enumerate(info.shape or ())
         )
-        checked.append(fact._replace(shape=tuple(sizes)) if fact.shape else fact)
+        checked.append(info._replace(shape=tuple(sizes)) if info.shape else info)
     return checked, None
 
 
-def _cache(claim: Fact, operands: Operands) -> Fact:
+def _cache(claim: TensorInfo, operands: Operands) -> TensorInfo:
     """A cache's length is the greater of its past's and the total, so it stays open unless both are numbers.
 
     Before 1.32, onnxruntime claims the past's. A run can't refute that, since it takes no made-up lengths.
     """
     match claim.shape, operands:
-        case (_, _, int(), _), (_, _, _, _, _, _, Fact() as total, *_) if total.numbers is not None:
+        case (_, _, int(), _), (_, _, _, _, _, _, TensorInfo() as total, *_) if total.numbers is not None:
             return claim
         case (batch, heads, _, width), _:
             return claim._replace(shape=(batch, heads, None, width))
@@ -150,24 +150,24 @@ def _cache(claim: Fact, operands: Operands) -> Fact:
 
 
 def _infer(
-    step: Step, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, Fact]
-) -> tuple[list[Fact], str | None]:
-    schema = schema_of(step.op, opsets)
-    if not all(fact.is_typed for fact in operands if fact):
-        return _by_constraints(step, operands, schema), None
-    types = {name: to_type(fact, lambda size: None) for name, fact in captured.items()}
-    types |= {name: to_type(fact) for name, fact in zip(step.inputs, operands, strict=True) if fact}
-    values = {name: f.value for name, f in zip(step.inputs, operands, strict=True) if f and f.value is not None}
+    node: ir.Node, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, TensorInfo]
+) -> tuple[list[TensorInfo], str | None]:
+    schema = schema_of(node.op, opsets)
+    if not all(info.is_typed for info in operands if info):
+        return _by_constraints(node, operands, schema), None
+    types = {name: to_type(info, lambda size: None) for name, info in captured.items()}
+    types |= {name: to_type(info) for name, info in zip(node.inputs, operands, strict=True) if info}
+    values = {name: f.value for name, f in zip(node.inputs, operands, strict=True) if f and f.value is not None}
     try:
-        found = infer_types(step.proto, schema, types, values, opsets)
+        found = infer_types(node.proto, schema, types, values, opsets)
     except ONNX_ERRORS as error:
-        return _by_constraints(step, operands, schema), str(error)
+        return _by_constraints(node, operands, schema), str(error)
     stand_ins = {str(size): size for f in operands if f for size in f.shape or () if isinstance(size, Symbolic)}
-    results = [from_type(found[name], stand_ins.get) if name in found else UNKNOWN for name in step.outputs]
-    if all(fact.is_typed for fact in results):
+    results = [from_type(found[name], stand_ins.get) if name in found else UNKNOWN for name in node.outputs]
+    if all(info.is_typed for info in results):
         return results, None
-    fallbacks = _by_constraints(step, operands, schema)
-    return [fact if fact.is_typed else fallback for fact, fallback in zip(results, fallbacks, strict=True)], None
+    fallbacks = _by_constraints(node, operands, schema)
+    return [info if info.is_typed else fallback for info, fallback in zip(results, fallbacks, strict=True)], None
 
 
 def infer_types(
@@ -191,23 +191,25 @@ def infer_types(
     return {value.name: value.type for value in shape_inference.infer_shapes(model).graph.value_info}
 
 
-def _by_constraints(step: Step, operands: Operands, schema: defs.OpSchema | None) -> list[Fact]:
+def _by_constraints(node: ir.Node, operands: Operands, schema: defs.OpSchema | None) -> list[TensorInfo]:
     """Element types alone: a result has the type of any operand with the same type variable."""
     if schema is None or not schema.outputs:
-        return [UNKNOWN] * len(step.outputs)
-    if step.op == "Cast" and isinstance(wanted := step.attribute("to"), int):
-        return [Fact(wanted)] * len(step.outputs)
+        return [UNKNOWN] * len(node.outputs)
+    if node.op == "Cast" and isinstance(wanted := node.attribute("to"), int):
+        return [TensorInfo(wanted)] * len(node.outputs)
     inputs, outputs = schema.inputs, schema.outputs
     bound = {
-        formal.type_str: fact.dtype
-        for position, fact in enumerate(operands if inputs else ())
-        if fact
-        and fact.dtype
-        and not fact.container
+        formal.type_str: info.dtype
+        for position, info in enumerate(operands if inputs else ())
+        if info
+        and info.dtype
+        and not info.container
         and (formal := inputs[min(position, len(inputs) - 1)]).is_homogeneous
     }
-    formals = (outputs[min(position, len(outputs) - 1)] for position in range(len(step.outputs)))
+    formals = (outputs[min(position, len(outputs) - 1)] for position in range(len(node.outputs)))
     return [
-        Fact(SCHEMA_CODES.get(next(iter(formal.types)), 0) if len(formal.types) == 1 else bound.get(formal.type_str, 0))
+        TensorInfo(
+            SCHEMA_CODES.get(next(iter(formal.types)), 0) if len(formal.types) == 1 else bound.get(formal.type_str, 0)
+        )
         for formal in formals
     ]

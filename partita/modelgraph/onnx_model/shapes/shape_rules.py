@@ -6,8 +6,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from partita.modelgraph.onnx_model.program import Step
-from partita.modelgraph.onnx_model.shapes.facts import Fact, Shape
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.shapes.symbolic import (
     Size,
     Symbolic,
@@ -17,11 +16,12 @@ from partita.modelgraph.onnx_model.shapes.symbolic import (
     divide,
     is_capped,
     multiply,
-    namesake,
     product,
+    same_named_size,
     subtract,
 )
-from partita.modelgraph.onnx_model.shapes.value_rules import Call, slice_range
+from partita.modelgraph.onnx_model.shapes.tensor_info import Shape, TensorInfo
+from partita.modelgraph.onnx_model.shapes.value_rules import InferenceContext, slice_range
 from partita.modelgraph.onnx_model.shapes.window_rules import POOLS, convolved, pooled, transposed
 
 _ENDLESS = 2**31 - 1
@@ -35,13 +35,13 @@ class _MismatchError(Exception):
     pass
 
 
-def _reshape(call: Call) -> list[Size]:
-    source, wanted = call.fact(0).shape, call.sizes(1, "shape")
+def _reshape(context: InferenceContext) -> list[Size]:
+    source, wanted = context.info(0).shape, context.sizes(1, "shape")
     sizes: list[Size] = []
     for axis, size in enumerate(wanted):
-        if size == 0 and not call.step.attribute("allowzero"):
+        if size == 0 and not context.node.attribute("allowzero"):
             sizes.append(None if source is None else source[axis])
-        elif at_least(size, 1) or call.step.attribute("allowzero"):
+        elif at_least(size, 1) or context.node.attribute("allowzero"):
             sizes.append(size if at_least(size, 0) else None)
         else:
             sizes.append(_unless_zero(size, source, axis))
@@ -63,7 +63,9 @@ def _unless_zero(size: Size, source: Shape | None, axis: int) -> Size:
     """A computed size of a Reshape may turn out to be 0, which asks for the operand's own."""
     if source is None or not at_least(size, 0):
         return None
-    return size if axis >= len(source) or divide(source[axis], size) is not None else namesake(size, source[axis])
+    return (
+        size if axis >= len(source) or divide(source[axis], size) is not None else same_named_size(size, source[axis])
+    )
 
 
 def _broadcast(left: Size, right: Size) -> Size:
@@ -76,30 +78,30 @@ def _broadcast(left: Size, right: Size) -> Size:
     # Position tables are sliced to min(length, limit). Past the limit, that no longer broadcasts with the length.
     if left == right or is_capped(right, left):
         return left
-    return right if is_capped(left, right) else namesake(left, right)
+    return right if is_capped(left, right) else same_named_size(left, right)
 
 
 def _broadcast_shapes(*shapes: Sequence[Size]) -> list[Size]:
     return [reduce(_broadcast, sizes) for sizes in zip_longest(*map(reversed, shapes), fillvalue=1)][::-1]
 
 
-def _elementwise(call: Call) -> list[Size]:
-    if call.step.attribute("broadcast"):
-        return list(call.shape(0))  # Before opset 7, only the second operand was stretched.
-    return _broadcast_shapes(*map(call.shape, range(len(call.operands))))
+def _elementwise(context: InferenceContext) -> list[Size]:
+    if context.node.attribute("broadcast"):
+        return list(context.shape(0))  # Before opset 7, only the second operand was stretched.
+    return _broadcast_shapes(*map(context.shape, range(len(context.operands))))
 
 
-def _matrix_product(call: Call, other: int = 1) -> list[Size]:
-    left, right = call.shape(0), call.shape(other)
+def _matrix_product(context: InferenceContext, other: int = 1) -> list[Size]:
+    left, right = context.shape(0), context.shape(other)
     return [*_broadcast_shapes(left[:-2], right[:-2]), *left[-2:-1], *(right[-1:] if len(right) > 1 else ())]
 
 
-def _einsum(call: Call) -> list[Size]:
+def _einsum(context: InferenceContext) -> list[Size]:
     """onnxruntime broadcasts a letter's sizes, where ONNX's inference takes the first."""
-    written, arrow, result = call.step.attribute("equation", "").replace(" ", "").replace("...", ".").partition("->")
+    written, arrow, result = context.node.attribute("equation", "").replace(" ", "").replace("...", ".").partition("->")
     by_letter: dict[str, list[Sequence[Size]]] = {}
     for position, term in enumerate(written.split(",")):
-        sizes = list(call.shape(position))
+        sizes = list(context.shape(position))
         extra = len(sizes) - len(term)
         for letter in term:
             by_letter.setdefault(letter, []).append([sizes.pop(0) for _ in range(extra + 1 if letter == "." else 1)])
@@ -108,8 +110,8 @@ def _einsum(call: Call) -> list[Size]:
     return [size for letter in result for size in _broadcast_shapes(*by_letter[letter])]
 
 
-def _range(call: Call) -> list[Size]:
-    (start,), (limit,), (step,) = call.sizes(0), call.sizes(1), call.numbers(2)
+def _range(context: InferenceContext) -> list[Size]:
+    (start,), (limit,), (step,) = context.sizes(0), context.sizes(1), context.numbers(2)
     if isinstance(step, float):
         raise LookupError
     if isinstance(start, int) and isinstance(limit, int):
@@ -147,47 +149,49 @@ def _clamped(index: Size, size: Size) -> Size:
     return index if at_least(index, 0) and at_least(subtract(size, index), 0) else None
 
 
-def _slice(call: Call) -> list[Size]:
-    slices = call.slices()
-    return [_sliced(size, *slices[axis]) if axis in slices else size for axis, size in enumerate(call.shape(0))]
+def _slice(context: InferenceContext) -> list[Size]:
+    slices = context.slices()
+    return [_sliced(size, *slices[axis]) if axis in slices else size for axis, size in enumerate(context.shape(0))]
 
 
-def _concat(call: Call) -> list[Size]:
+def _concat(context: InferenceContext) -> list[Size]:
     """onnxruntime ignores the other sizes of an empty operand, such as a cache before the first token."""
-    shapes = [fact.shape for fact in call.operands if fact and fact.shape is not None]
+    shapes = [info.shape for info in context.operands if info and info.shape is not None]
     filled = [shape for shape in shapes if all(at_least(size, 1) for size in shape)]
     if filled:
         sizes = list(filled[0])
-    elif len(shapes) == len(call.operands):
-        sizes = [reduce(lambda a, b: a if a == b else namesake(a, b), column) for column in zip(*shapes, strict=True)]
+    elif len(shapes) == len(context.operands):
+        sizes = [
+            reduce(lambda a, b: a if a == b else same_named_size(a, b), column) for column in zip(*shapes, strict=True)
+        ]
     else:
         sizes = [None] * len(shapes[0])
-    axis = call.step.attribute("axis", 1)
-    length: Size = 0 if len(shapes) == len(call.operands) else None
+    axis = context.node.attribute("axis", 1)
+    length: Size = 0 if len(shapes) == len(context.operands) else None
     for shape in shapes:
         length = add(length, shape[axis])
     sizes[axis] = length
     return sizes
 
 
-def _pad(call: Call) -> list[Size]:
-    sizes, pads = list(call.shape(0)), call.sizes(1, "pads")
-    axes = call.numbers(3) or range(len(sizes))
+def _pad(context: InferenceContext) -> list[Size]:
+    sizes, pads = list(context.shape(0)), context.sizes(1, "pads")
+    axes = context.numbers(3) or range(len(sizes))
     for axis, before, after in zip(axes, pads[: len(axes)], pads[len(axes) :], strict=True):
         sizes[axis] = add(sizes[axis], add(before, after))
     return sizes
 
 
-def _resize(call: Call) -> list[Size]:
-    sizes = list(call.shape(0))
-    axes = call.step.attribute("axes") or range(len(sizes))
-    if call.has(3) and call.sizes(3):
-        if call.step.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
+def _resize(context: InferenceContext) -> list[Size]:
+    sizes = list(context.shape(0))
+    axes = context.node.attribute("axes") or range(len(sizes))
+    if context.has(3) and context.sizes(3):
+        if context.node.attribute("keep_aspect_ratio_policy", "stretch") != "stretch":
             raise LookupError
-        for axis, size in zip(axes, call.sizes(3), strict=True):
+        for axis, size in zip(axes, context.sizes(3), strict=True):
             sizes[axis] = size
         return sizes
-    for axis, scale in zip(axes, call.numbers(2 if call.has(2) else 1, "scales"), strict=True):
+    for axis, scale in zip(axes, context.numbers(2 if context.has(2) else 1, "scales"), strict=True):
         size = sizes[axis]
         if isinstance(size, int):
             # onnxruntime multiplies in float32, which can round up to a whole number.
@@ -197,101 +201,105 @@ def _resize(call: Call) -> list[Size]:
     return sizes
 
 
-def _flatten(call: Call) -> list[Size]:
-    shape, axis = call.shape(0), call.step.attribute("axis", 1)
+def _flatten(context: InferenceContext) -> list[Size]:
+    shape, axis = context.shape(0), context.node.attribute("axis", 1)
     return [product(shape[:axis]), product(shape[axis:])]
 
 
-def _squeeze(call: Call) -> list[Size]:
-    shape, axes = call.shape(0), call.numbers(1, "axes")
+def _squeeze(context: InferenceContext) -> list[Size]:
+    shape, axes = context.shape(0), context.numbers(1, "axes")
     dropped = {range(len(shape))[axis] for axis in axes}
     return [size for axis, size in enumerate(shape) if (axis not in dropped if axes else size != 1)]
 
 
-def _unsqueeze(call: Call) -> list[Size]:
-    sizes, axes = list(call.shape(0)), call.numbers(1, "axes")
+def _unsqueeze(context: InferenceContext) -> list[Size]:
+    sizes, axes = list(context.shape(0)), context.numbers(1, "axes")
     for axis in sorted(range(len(sizes) + len(axes))[axis] for axis in axes):
         sizes.insert(axis, 1)
     return sizes
 
 
-def _same_rank(call: Call) -> list[Size]:
-    return [None] * len(call.shape(0))
+def _same_rank(context: InferenceContext) -> list[Size]:
+    return [None] * len(context.shape(0))
 
 
-def _rank_changed_by(sign: int) -> Callable[[Call], list[Size]]:
-    return lambda call: [None] * (len(call.shape(0)) + sign * len(call.value(1).ravel()))
+def _rank_changed_by(sign: int) -> Callable[[InferenceContext], list[Size]]:
+    return lambda context: [None] * (len(context.shape(0)) + sign * len(context.value(1).ravel()))
 
 
-_RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
+_RULES: dict[str, Callable[[InferenceContext], Sequence[Size]]] = {
     "Reshape": _reshape,
-    "Expand": lambda call: _broadcast_shapes(call.shape(0), call.sizes(1)),
+    "Expand": lambda context: _broadcast_shapes(context.shape(0), context.sizes(1)),
     **dict.fromkeys(_ELEMENTWISE, _elementwise),
     **dict.fromkeys(("MatMul", "MatMulInteger"), _matrix_product),
-    "QLinearMatMul": lambda call: _matrix_product(call, 3),
+    "QLinearMatMul": lambda context: _matrix_product(context, 3),
     "Einsum": _einsum,
-    "ConstantOfShape": lambda call: call.sizes(0),
+    "ConstantOfShape": lambda context: context.sizes(0),
     "Range": _range,
     "Slice": _slice,
     "Concat": _concat,
-    "com.microsoft:QLinearConcat": lambda call: _concat(Call(call.step, call.operands[2::3])),
+    "com.microsoft:QLinearConcat": lambda context: _concat(InferenceContext(context.node, context.operands[2::3])),
     "Pad": _pad,
-    "Tile": lambda call: [multiply(*pair) for pair in zip(call.shape(0), call.sizes(1), strict=True)],
+    "Tile": lambda context: [multiply(*pair) for pair in zip(context.shape(0), context.sizes(1), strict=True)],
     "Resize": _resize,
     "Upsample": _resize,
-    **dict.fromkeys(("Conv", "ConvInteger"), lambda call: convolved(call, 1)),
-    "QLinearConv": lambda call: convolved(call, 3),
+    **dict.fromkeys(("Conv", "ConvInteger"), lambda context: convolved(context, 1)),
+    "QLinearConv": lambda context: convolved(context, 3),
     "ConvTranspose": transposed,
     **dict.fromkeys(POOLS, pooled),
     "Flatten": _flatten,
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
-    "NonZero": lambda call: [len(call.shape(0)) or 1, None],
-    "GroupNormalization": lambda call: call.shape(0),
+    "NonZero": lambda context: [len(context.shape(0)) or 1, None],
+    "GroupNormalization": lambda context: context.shape(0),
 }
 # Where nothing else gives a rank: these hold whatever the values of the operands are.
-_RANK_RULES: dict[str, Callable[[Call], Sequence[Size]]] = {
+_RANK_RULES: dict[str, Callable[[InferenceContext], Sequence[Size]]] = {
     **dict.fromkeys(("Slice", "Pad", "Tile", "Resize", "Upsample", "Split", "TopK", "CenterCropPad"), _same_rank),
     "Unsqueeze": _rank_changed_by(1),
     "Squeeze": _rank_changed_by(-1),
-    **dict.fromkeys(("Conv", "ConvTranspose"), lambda call: [None] * len(call.shape(1))),
-    **dict.fromkeys(("Gemm", "Flatten", "NonZero"), lambda call: [None, None]),
-    **dict.fromkeys(("Range", "Shape"), lambda call: [None]),
+    **dict.fromkeys(("Conv", "ConvTranspose"), lambda context: [None] * len(context.shape(1))),
+    **dict.fromkeys(("Gemm", "Flatten", "NonZero"), lambda context: [None, None]),
+    **dict.fromkeys(("Range", "Shape"), lambda context: [None]),
 }
 RULED = frozenset(_RULES)
 
 
-def sharpen(step: Step, operands: Sequence[Fact | None], results: list[Fact]) -> tuple[list[Fact], str | None]:
+def sharpen(
+    node: ir.Node, operands: Sequence[TensorInfo | None], results: list[TensorInfo]
+) -> tuple[list[TensorInfo], str | None]:
     """The results with more of their shapes known, and what is wrong with the node, if anything."""
-    if not results or (step.op not in RULED and results[0].shape is not None):
+    if not results or (node.op not in RULED and results[0].shape is not None):
         return results, None
-    call = Call(step, operands)
-    if squeezes_every_one(step, operands) and call.fact(0).static_shape is None:
-        return [Fact(results[0].dtype)], None
+    context = InferenceContext(node, operands)
+    if squeezes_every_one(node, operands) and context.info(0).static_shape is None:
+        return [TensorInfo(results[0].dtype)], None
     try:
-        sizes = _apply(_RULES, call)
+        sizes = _apply(_RULES, context)
     except _MismatchError as error:
-        return [Fact(fact.dtype) for fact in results], str(error)
+        return [TensorInfo(info.dtype) for info in results], str(error)
     shape = results[0].shape
     if sizes is not None:
         pairs = zip_longest(sizes, shape if shape and len(shape) == len(sizes) else ())
         merged = tuple(b if a is None or (isinstance(b, int) and not isinstance(a, int)) else a for a, b in pairs)
-        return [Fact(fact.dtype, merged) for fact in results], None
-    if shape is None and (sizes := _apply(_RANK_RULES, call)) is not None:
-        return [Fact(fact.dtype, tuple(sizes)) for fact in results], None
+        return [TensorInfo(info.dtype, merged) for info in results], None
+    if shape is None and (sizes := _apply(_RANK_RULES, context)) is not None:
+        return [TensorInfo(info.dtype, tuple(sizes)) for info in results], None
     return results, None
 
 
-def squeezes_every_one(step: Step, operands: Sequence[Fact | None]) -> bool:
+def squeezes_every_one(node: ir.Node, operands: Sequence[TensorInfo | None]) -> bool:
     """onnxruntime reads an empty list of axes as none given, where ONNX's inference squeezes nothing."""
-    if step.op != "Squeeze" or not operands or not operands[0]:
+    if node.op != "Squeeze" or not operands or not operands[0]:
         return False
     axes = operands[1] if len(operands) > 1 else None
-    return axes.shape == (0,) if axes else not step.attribute("axes")
+    return axes.shape == (0,) if axes else not node.attribute("axes")
 
 
-def _apply(rules: Mapping[str, Callable[[Call], Sequence[Size]]], call: Call) -> Sequence[Size] | None:
+def _apply(
+    rules: Mapping[str, Callable[[InferenceContext], Sequence[Size]]], context: InferenceContext
+) -> Sequence[Size] | None:
     try:
-        return rules[call.step.op](call) if call.step.op in rules else None
+        return rules[context.node.op](context) if context.node.op in rules else None
     except (LookupError, ArithmeticError, ValueError, TypeError):
         return None  # An operand is not known well enough.

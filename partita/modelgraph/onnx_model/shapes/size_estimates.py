@@ -4,36 +4,36 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from partita.modelgraph.onnx_model.program import Step
-from partita.modelgraph.onnx_model.shapes.facts import Fact
+from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
 from partita.modelgraph.onnx_model.signatures import signature_of
 
 
 def estimated_size(
-    step: Step, operands: list[Fact | None], opsets: Mapping[str, int], output: str, axis: int
+    node: ir.Node, operands: list[TensorInfo | None], opsets: Mapping[str, int], output: str, axis: int
 ) -> int | None:
     """The size of an output along an axis, under the operands' assumed shapes. None if nothing points to one."""
-    signature = signature_of(step, opsets)
+    signature = signature_of(node, opsets)
     if signature is None or not signature.outputs:
         return None
-    given = {name: fact for name, fact in zip(signature.input_names, operands, strict=False) if fact}
-    result = signature.outputs[min(step.outputs.index(output), len(signature.outputs) - 1)].name
+    given = {name: info for name, info in zip(signature.input_names, operands, strict=False) if info}
+    result = signature.outputs[min(node.outputs.index(output), len(signature.outputs) - 1)].name
     try:
-        if step.op == "NonMaxSuppression":
+        if node.op == "NonMaxSuppression":
             batches, classes, boxes = _shape(given["scores"])
             most = given["max_output_boxes_per_class"].numbers if "max_output_boxes_per_class" in given else np.zeros(1)
             return batches * classes * (boxes if most is None else min(boxes, max(0, int(most.item()))))
-        if step.op in ("Compress", "NonZero"):
-            mask = given["condition" if step.op == "Compress" else "x"]
+        if node.op in ("Compress", "NonZero"):
+            mask = given["condition" if node.op == "Compress" else "x"]
             return int(np.prod(_shape(mask)) if mask.numbers is None else np.count_nonzero(mask.numbers))
-        if "Attention" in step.op and result.startswith("present"):
+        if "Attention" in node.op and result.startswith("present"):
             return _cache_size(given, result.replace("present", "past"), axis)
     except (LookupError, ValueError):
         pass  # A shape is unknown, or the node is malformed.
     return None
 
 
-def _cache_size(given: Mapping[str, Fact], past_name: str, axis: int) -> int | None:
+def _cache_size(given: Mapping[str, TensorInfo], past_name: str, axis: int) -> int | None:
     """A cache is its past and the new tokens; or, if the total length is known to fit, the past's own buffer."""
     if past_name not in given:
         return None
@@ -50,7 +50,7 @@ def new_tokens(key: tuple[int, ...]) -> int:
     return key[2 if len(key) == 4 else 1]
 
 
-def _shape(fact: Fact) -> tuple[int, ...]:
-    if (shape := fact.static_shape) is None:
+def _shape(info: TensorInfo) -> tuple[int, ...]:
+    if (shape := info.static_shape) is None:
         raise LookupError
     return shape

@@ -70,7 +70,7 @@ def symbol(name: str, named: bool, number: int = 0) -> Symbolic:
     return Symbolic((((one,), 1),))
 
 
-def namesake(left: Size, right: Size) -> Size:
+def same_named_size(left: Size, right: Size) -> Size:
     """A size that is one of the two. If they have one name, so has it."""
     if not isinstance(left, Symbolic) or not isinstance(right, Symbolic) or left.labels != right.labels:
         return None
@@ -78,7 +78,7 @@ def namesake(left: Size, right: Size) -> Size:
 
 
 def numbered(size: Size, number: int) -> Size:
-    """Sets a size that `namesake` gave apart from all others."""
+    """Sets a size that `same_named_size` gave apart from all others."""
     if not isinstance(size, Symbolic) or not (alone := size.alone):
         return size
     (is_named, name), own = alone

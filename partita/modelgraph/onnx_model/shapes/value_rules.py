@@ -11,53 +11,53 @@ from typing import Any
 import numpy as np
 from onnx import TensorProto, helper
 
-from partita.modelgraph.onnx_model.program import Step
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.shapes import symbolic
-from partita.modelgraph.onnx_model.shapes.facts import MAX_VALUE_SIZE, VALUE_TYPES, Array, Fact
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, at_least, subtract
+from partita.modelgraph.onnx_model.shapes.tensor_info import MAX_VALUE_SIZE, VALUE_TYPES, Array, TensorInfo
 
 _SIZE_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _MAX_SYMBOLIC_SIZE = 64
 
 
-class Call:
+class InferenceContext:
     """A node's operands. Asking for a value that isn't known raises LookupError."""
 
-    def __init__(self, step: Step, operands: Sequence[Fact | None]) -> None:
-        self.step = step
+    def __init__(self, node: ir.Node, operands: Sequence[TensorInfo | None]) -> None:
+        self.node = node
         self.operands = operands
 
-    def fact(self, position: int) -> Fact:
-        fact = self.operands[position]
-        if fact is None:
+    def info(self, position: int) -> TensorInfo:
+        info = self.operands[position]
+        if info is None:
             raise LookupError
-        return fact
+        return info
 
     def has(self, position: int) -> bool:
         return position < len(self.operands) and self.operands[position] is not None
 
     def shape(self, position: int) -> tuple[Size, ...]:
-        shape = self.fact(position).shape
+        shape = self.info(position).shape
         if shape is None:
             raise LookupError
         return shape
 
     def value(self, position: int) -> Array:
         """A few integers that are not known count as a value, full of None."""
-        fact = self.fact(position)
-        if fact.value is not None:
-            return fact.value
-        shape = fact.static_shape
-        if shape is None or fact.dtype not in _SIZE_TYPES or math.prod(shape) > _MAX_SYMBOLIC_SIZE:
+        info = self.info(position)
+        if info.value is not None:
+            return info.value
+        shape = info.static_shape
+        if shape is None or info.dtype not in _SIZE_TYPES or math.prod(shape) > _MAX_SYMBOLIC_SIZE:
             raise LookupError
         return np.full(shape, None, object)
 
     def sizes(self, position: int, attribute: str = "") -> list[Any]:
         """A list that newer opsets take as an input, and older ones as an attribute. Empty if it is left out."""
-        return self.value(position).ravel().tolist() if self.has(position) else self.step.attribute(attribute, [])
+        return self.value(position).ravel().tolist() if self.has(position) else self.node.attribute(attribute, [])
 
     def numbers(self, position: int, attribute: str = "") -> list[Any]:
-        if self.has(position) and self.fact(position).numbers is None:
+        if self.has(position) and self.info(position).numbers is None:
             raise LookupError
         return self.sizes(position, attribute)
 
@@ -76,27 +76,27 @@ def slice_range(size: int, start: Any, end: Any, step: Any) -> range:
     return range(size)[max(start, -size) : end : step]
 
 
-def _slice(call: Call, shape: tuple[int, ...]) -> Array:
-    data = call.value(0)
-    for axis, bounds in call.slices().items():
+def _slice(context: InferenceContext, shape: tuple[int, ...]) -> Array:
+    data = context.value(0)
+    for axis, bounds in context.slices().items():
         data = data.take(slice_range(data.shape[axis], *bounds), axis)
     return data
 
 
-def _shape(call: Call, shape: tuple[int, ...]) -> Array:
-    return np.array(call.shape(0)[call.step.attribute("start", 0) : call.step.attribute("end")], object)
+def _shape(context: InferenceContext, shape: tuple[int, ...]) -> Array:
+    return np.array(context.shape(0)[context.node.attribute("start", 0) : context.node.attribute("end")], object)
 
 
-def _cast(call: Call, shape: tuple[int, ...]) -> Array:
-    if call.fact(0).dtype == TensorProto.BOOL or call.step.attribute("to") not in _SIZE_TYPES[:2]:
+def _cast(context: InferenceContext, shape: tuple[int, ...]) -> Array:
+    if context.info(0).dtype == TensorProto.BOOL or context.node.attribute("to") not in _SIZE_TYPES[:2]:
         raise LookupError
-    return call.value(0)
+    return context.value(0)
 
 
-def _reduce_product(call: Call, shape: tuple[int, ...]) -> Array:
-    if call.fact(0).dtype != TensorProto.INT64 or math.prod(shape) != 1:
+def _reduce_product(context: InferenceContext, shape: tuple[int, ...]) -> Array:
+    if context.info(0).dtype != TensorProto.INT64 or math.prod(shape) != 1:
         raise LookupError
-    return np.array(symbolic.product(call.sizes(0)), object).reshape(shape)
+    return np.array(symbolic.product(context.sizes(0)), object).reshape(shape)
 
 
 def _equal(left: Size, right: Size) -> bool | None:
@@ -121,12 +121,12 @@ def _choose(condition: Size, left: Size, right: Size) -> Size:
     return None if not isinstance(condition, int) else left if condition else right
 
 
-Rule = Callable[[Call, tuple[int, ...]], Array]
+Rule = Callable[[InferenceContext, tuple[int, ...]], Array]
 
 
 def _elementwise(function: Callable[..., Size], is_variadic: bool = False) -> Rule:
-    def rule(call: Call, shape: tuple[int, ...]) -> Array:
-        values = [call.value(position) for position in range(len(call.operands))]
+    def rule(context: InferenceContext, shape: tuple[int, ...]) -> Array:
+        values = [context.value(position) for position in range(len(context.operands))]
         if any(value.dtype.kind == "f" for value in values):
             raise LookupError
         on_arrays = np.frompyfunc(function, 2 if is_variadic else len(values), 1)
@@ -136,29 +136,29 @@ def _elementwise(function: Callable[..., Size], is_variadic: bool = False) -> Ru
     return rule
 
 
-def _reshaped(call: Call, shape: tuple[int, ...]) -> Array:
-    return call.value(0).reshape(shape)
+def _reshaped(context: InferenceContext, shape: tuple[int, ...]) -> Array:
+    return context.value(0).reshape(shape)
 
 
-def _concat(call: Call, shape: tuple[int, ...]) -> Array:
-    return np.concatenate([call.value(p) for p in range(len(call.operands))], call.step.attribute("axis", 1))
+def _concat(context: InferenceContext, shape: tuple[int, ...]) -> Array:
+    return np.concatenate([context.value(p) for p in range(len(context.operands))], context.node.attribute("axis", 1))
 
 
-def _gather(call: Call, shape: tuple[int, ...]) -> Array:
-    indexes = np.array(call.numbers(1), np.int64)
-    return call.value(0).take(indexes, call.step.attribute("axis", 0)).reshape(shape)
+def _gather(context: InferenceContext, shape: tuple[int, ...]) -> Array:
+    indexes = np.array(context.numbers(1), np.int64)
+    return context.value(0).take(indexes, context.node.attribute("axis", 0)).reshape(shape)
 
 
 _RULES: dict[str, Rule] = {
     "Shape": _shape,
-    "Size": lambda call, shape: np.array(symbolic.product(call.shape(0)), object),
+    "Size": lambda context, shape: np.array(symbolic.product(context.shape(0)), object),
     **dict.fromkeys(("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten"), _reshaped),
     "Concat": _concat,
     "Gather": _gather,
     "Slice": _slice,
-    "Transpose": lambda call, shape: call.value(0).transpose(call.step.attribute("perm")),
-    "Expand": lambda call, shape: np.broadcast_to(call.value(0), shape),
-    "Tile": lambda call, shape: np.tile(call.value(0), call.numbers(1)),
+    "Transpose": lambda context, shape: context.value(0).transpose(context.node.attribute("perm")),
+    "Expand": lambda context, shape: np.broadcast_to(context.value(0), shape),
+    "Tile": lambda context, shape: np.tile(context.value(0), context.numbers(1)),
     "Cast": _cast,
     "ReduceProd": _reduce_product,
     "Add": _elementwise(symbolic.add),
@@ -177,31 +177,33 @@ _RULES: dict[str, Rule] = {
 }
 
 
-def with_symbolic_values(step: Step, operands: Sequence[Fact | None], results: list[Fact]) -> list[Fact]:
-    if (step.op not in _RULES and step.op != "Split") or not results or results[0].dtype not in VALUE_TYPES:
+def with_symbolic_values(
+    node: ir.Node, operands: Sequence[TensorInfo | None], results: list[TensorInfo]
+) -> list[TensorInfo]:
+    if (node.op not in _RULES and node.op != "Split") or not results or results[0].dtype not in VALUE_TYPES:
         return results
-    if step.op not in ("Shape", "Size") and not any(fact and fact.value is not None for fact in operands):
+    if node.op not in ("Shape", "Size") and not any(info and info.value is not None for info in operands):
         return results
-    shapes = [shape for fact in results if (shape := fact.static_shape) is not None]
+    shapes = [shape for info in results if (shape := info.static_shape) is not None]
     # Before opset 7, `broadcast` meant something other than NumPy's rule.
-    if len(shapes) < len(results) or sum(map(math.prod, shapes)) > MAX_VALUE_SIZE or step.attribute("broadcast"):
+    if len(shapes) < len(results) or sum(map(math.prod, shapes)) > MAX_VALUE_SIZE or node.attribute("broadcast"):
         return results
-    call = Call(step, operands)
+    context = InferenceContext(node, operands)
     try:
-        if step.op == "Split":
-            axis = step.attribute("axis", 0)
-            values = np.split(call.value(0), np.cumsum([shape[axis] for shape in shapes[:-1]], dtype=int), axis)
+        if node.op == "Split":
+            axis = node.attribute("axis", 0)
+            values = np.split(context.value(0), np.cumsum([shape[axis] for shape in shapes[:-1]], dtype=int), axis)
         else:
-            values = [_RULES[step.op](call, shapes[0])]
-        return [_holding(fact, value) for fact, value in zip(results, values, strict=True)]
+            values = [_RULES[node.op](context, shapes[0])]
+        return [_holding(info, value) for info, value in zip(results, values, strict=True)]
     except (LookupError, ArithmeticError, ValueError, TypeError):
         return results  # Unknown, or a fault that is onnxruntime's to report.
 
 
-def _holding(fact: Fact, value: Array) -> Fact:
-    if value.shape != fact.shape:
-        return fact
+def _holding(info: TensorInfo, value: Array) -> TensorInfo:
+    if value.shape != info.shape:
+        return info
     if value.dtype == object and not all(isinstance(item, int) for item in value.flat):
-        is_useful = fact.dtype in _SIZE_TYPES and value.size <= _MAX_SYMBOLIC_SIZE
-        return fact._replace(value=value) if is_useful else fact
-    return fact._replace(value=value.astype(helper.tensor_dtype_to_np_dtype(fact.dtype)))
+        is_useful = info.dtype in _SIZE_TYPES and value.size <= _MAX_SYMBOLIC_SIZE
+        return info._replace(value=value) if is_useful else info
+    return info._replace(value=value.astype(helper.tensor_dtype_to_np_dtype(info.dtype)))

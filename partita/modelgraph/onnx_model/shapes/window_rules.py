@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, add, multiply, subtract
-from partita.modelgraph.onnx_model.shapes.value_rules import Call
+from partita.modelgraph.onnx_model.shapes.value_rules import InferenceContext
 
 POOLS = ("MaxPool", "AveragePool", "LpPool")
 
@@ -20,58 +20,60 @@ class _Window(NamedTuple):
     after: int
 
 
-def _windows(call: Call, kernel: Sequence[Size]) -> Iterator[_Window]:
-    step, count = call.step, len(kernel)
-    strides, dilations = step.attribute("strides", [1] * count), step.attribute("dilations", [1] * count)
-    pads = step.attribute("pads", []) if step.attribute("auto_pad", "NOTSET") == "NOTSET" else []
+def _windows(context: InferenceContext, kernel: Sequence[Size]) -> Iterator[_Window]:
+    node, count = context.node, len(kernel)
+    strides, dilations = node.attribute("strides", [1] * count), node.attribute("dilations", [1] * count)
+    pads = node.attribute("pads", []) if node.attribute("auto_pad", "NOTSET") == "NOTSET" else []
     pads = pads or [0] * 2 * count
-    for axis, (length, size) in enumerate(zip(call.shape(0)[2:], kernel, strict=True)):
+    for axis, (length, size) in enumerate(zip(context.shape(0)[2:], kernel, strict=True)):
         if not isinstance(size, int):
             raise LookupError
         yield _Window(length, size, (size - 1) * dilations[axis], strides[axis], pads[axis], pads[axis + count])
 
 
-def _pads_itself(call: Call) -> bool:
-    return str(call.step.attribute("auto_pad", "")).startswith("SAME")
+def _pads_itself(context: InferenceContext) -> bool:
+    return str(context.node.attribute("auto_pad", "")).startswith("SAME")
 
 
-def convolved(call: Call, kernel_position: int) -> list[Size]:
+def convolved(context: InferenceContext, kernel_position: int) -> list[Size]:
     """Lengths that stay whole polynomials, which takes a stride of 1."""
     lengths = (
-        None if w.stride != 1 else w.length if _pads_itself(call) else add(w.length, w.before + w.after - w.reach)
-        for w in _windows(call, call.shape(kernel_position)[2:])
+        None if w.stride != 1 else w.length if _pads_itself(context) else add(w.length, w.before + w.after - w.reach)
+        for w in _windows(context, context.shape(kernel_position)[2:])
     )
     return [None, None, *lengths]
 
 
-def transposed(call: Call) -> list[Size]:
-    step, kernel = call.step, call.shape(1)[2:]
-    sizes = [call.shape(0)[0], multiply(call.shape(1)[1], step.attribute("group", 1))]
-    if wanted := step.attribute("output_shape", []):
+def transposed(context: InferenceContext) -> list[Size]:
+    node, kernel = context.node, context.shape(1)[2:]
+    sizes = [context.shape(0)[0], multiply(context.shape(1)[1], node.attribute("group", 1))]
+    if wanted := node.attribute("output_shape", []):
         return [*sizes, *wanted[-len(kernel) :]]
-    for window, extra in zip(_windows(call, kernel), step.attribute("output_padding", [0] * len(kernel)), strict=True):
+    for window, extra in zip(
+        _windows(context, kernel), node.attribute("output_padding", [0] * len(kernel)), strict=True
+    ):
         excess = window.reach + 1 + extra - window.stride
-        cropped = max(excess, 0) if _pads_itself(call) else window.before + window.after
+        cropped = max(excess, 0) if _pads_itself(context) else window.before + window.after
         sizes.append(add(multiply(window.length, window.stride), excess - cropped))
     return sizes
 
 
-def pooled(call: Call) -> list[Size]:
-    windows = _windows(call, call.step.attribute("kernel_shape", []))
-    return [*call.shape(0)[:2], *(_pooled(call, window) for window in windows)]
+def pooled(context: InferenceContext) -> list[Size]:
+    windows = _windows(context, context.node.attribute("kernel_shape", []))
+    return [*context.shape(0)[:2], *(_pooled(context, window) for window in windows)]
 
 
-def _pooled(call: Call, window: _Window) -> Size:
+def _pooled(context: InferenceContext, window: _Window) -> Size:
     length, stride, padding = window.length, window.stride, window.before + window.after
     if not isinstance(length, int):
-        return None if stride != 1 or _pads_itself(call) else subtract(length, window.reach - padding)
+        return None if stride != 1 or _pads_itself(context) else subtract(length, window.reach - padding)
     before = window.before
-    if _pads_itself(call):
+    if _pads_itself(context):
         # It pads as if the window were not dilated.
         padding = (-(-length // stride) - 1) * stride + window.kernel - length
-        before = int((padding + (call.step.attribute("auto_pad") == "SAME_LOWER")) / 2)
+        before = int((padding + (context.node.attribute("auto_pad") == "SAME_LOWER")) / 2)
     room = length + padding - window.reach - 1
-    if not call.step.attribute("ceil_mode"):
+    if not context.node.attribute("ceil_mode"):
         return int(room / stride) + 1
     count = -(-room // stride) + 1
     # Schemas before opset 22 count a last window that starts in the padding.

@@ -10,12 +10,12 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from partita.basics.errors import InputError, printable, quoted
 from partita.modelgraph.model import Piece, Target
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.files.weight_store import Extent, extent_of, is_stored, tensors_in
 from partita.modelgraph.onnx_model.files.wire import LARGE, refer
 from partita.modelgraph.onnx_model.node_runner import RunError, loaded
 from partita.modelgraph.onnx_model.piece_builder import build_piece
-from partita.modelgraph.onnx_model.program import Program, Step
-from partita.modelgraph.onnx_model.shapes.facts import Array, Fact
+from partita.modelgraph.onnx_model.shapes.tensor_info import Array, TensorInfo
 
 _SCRATCH = "../computed"
 """The location of results on disk. No model's external data can have it."""
@@ -44,12 +44,12 @@ class Scratch:
 
 
 class WeightValues:
-    def __init__(self, program: Program, facts: Mapping[str, Fact], steps: Iterable[Step]) -> None:
+    def __init__(self, model: ir.Model, infos: Mapping[str, TensorInfo], nodes: Iterable[ir.Node]) -> None:
         """`steps` depend on weights alone, and are in running order."""
-        self._program = program
-        self._facts = facts
-        self._steps = list(steps)
-        self._writers = {name: position for position, step in enumerate(self._steps) for name in step.outputs if name}
+        self._model = model
+        self._infos = infos
+        self._nodes = list(nodes)
+        self._writers = {name: position for position, node in enumerate(self._nodes) for name in node.outputs if name}
         self._kept: dict[str, TensorProto] = {}
         self._scratch: Scratch
 
@@ -57,15 +57,15 @@ class WeightValues:
         return name in self._writers
 
     def array(self, name: str) -> Array:
-        if (known := self._facts[name].numbers) is not None:
+        if (known := self._infos[name].numbers) is not None:
             return known
-        model, feed = self._model(name)
+        proto, feed = self._model_for(name)
         try:
-            value: Array = loaded(model)(feed)[0]
+            value: Array = loaded(proto)(feed)[0]
         except RunError as error:
-            step = self._steps[self._writers[name]]
+            node = self._nodes[self._writers[name]]
             message = (
-                f"Node {quoted(step.name)} ({printable(step.op)}) makes the weight {quoted(name)}, which onnxruntime "
+                f"Node {quoted(node.name)} ({printable(node.op)}) makes the weight {quoted(name)}, which onnxruntime "
                 f"can't compute: {error} Check that the whole model runs."
             )
             raise InputError("bad-model", message, "model") from None
@@ -81,7 +81,7 @@ class WeightValues:
     def chunks(self, extent: Extent) -> Iterator[bytes]:
         """The data of a stored weight, computed or not."""
         if extent.location != _SCRATCH:
-            yield from self._program.store.chunks(extent)
+            yield from self._model.store.chunks(extent)
             return
         for start in range(0, extent.length, _CHUNK):
             yield self._scratch.read(extent.offset + start, min(_CHUNK, extent.length - start))
@@ -94,31 +94,31 @@ class WeightValues:
         refer(tensor, _SCRATCH, *self._scratch.add(name, data))
         return tensor
 
-    def _model(self, name: str) -> tuple[ModelProto, dict[str, Array]]:
+    def _model_for(self, name: str) -> tuple[ModelProto, dict[str, Array]]:
         """A model that gives the weight. Its large sources are fed, since a model can't be over 2 GB."""
         positions, pending = {self._writers[name]}, [self._writers[name]]
         while pending:
-            reads = (read for read in self._steps[pending.pop()].reads if read in self and read not in self._kept)
+            reads = (read for read in self._nodes[pending.pop()].reads if read in self and read not in self._kept)
             pending += (earlier := {self._writers[read] for read in reads} - positions)
             positions |= earlier
-        steps = [self._steps[position] for position in sorted(positions)]
-        made = {output for step in steps for output in step.outputs}
-        reads_all = [read for step in steps for read in step.reads if read not in made]
-        sources = {read: self._kept.get(read) or self._program.main.constants[read] for read in reads_all}
+        nodes = [self._nodes[position] for position in sorted(positions)]
+        made = {output for node in nodes for output in node.outputs}
+        reads_all = [read for node in nodes for read in node.reads if read not in made]
+        sources = {read: self._kept.get(read) or self._model.graph.constants[read] for read in reads_all}
         feed = {
             read: self._read(tensor)
             for read, tensor in sources.items()
             if isinstance(tensor, TensorProto) and is_stored(tensor) and _is_native(tensor)
         }
         # Nothing is declared of the results, so that onnxruntime alone decides.
-        facts = {**{read: self._facts[read] for read in feed}, name: Fact(self._facts[name].dtype)}
-        model = build_piece(self._program, facts, Piece("weight", (), tuple(feed), (name,), Target()), steps, sources)
-        for tensor in tensors_in(model):
+        infos = {**{read: self._infos[read] for read in feed}, name: TensorInfo(self._infos[name].dtype)}
+        proto = build_piece(self._model, infos, Piece("weight", (), tuple(feed), (name,), Target()), nodes, sources)
+        for tensor in tensors_in(proto):
             if isinstance(tensor, TensorProto) and is_stored(tensor):
                 tensor.raw_data = b"".join(self.chunks(extent_of(tensor)))
                 tensor.ClearField("data_location")
                 del tensor.external_data[:]
-        return model, feed
+        return proto, feed
 
     def _read(self, tensor: TensorProto) -> Array:
         data = bytearray()

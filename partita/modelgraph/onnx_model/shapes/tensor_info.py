@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias, cast
 from numpy.typing import NDArray
 from onnx import NodeProto, SparseTensorProto, TensorProto, TensorShapeProto, TypeProto
 
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import INTEGERS
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore
-from partita.modelgraph.onnx_model.program import Constant
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
 
 Shape: TypeAlias = tuple[Size, ...]
@@ -22,7 +22,7 @@ _MAX_FLOAT_WEIGHT_SIZE = 64
 VALUE_TYPES = INTEGERS | {TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE}
 
 
-class Fact(NamedTuple):
+class TensorInfo(NamedTuple):
     dtype: int = 0
     """ONNX's code; 0 if unknown. For a container: that of the tensors in it."""
     shape: Shape | None = None
@@ -48,22 +48,22 @@ class Fact(NamedTuple):
         return bool(self.dtype or self.container)
 
 
-UNKNOWN = Fact()
-Operands: TypeAlias = Sequence[Fact | None]
+UNKNOWN = TensorInfo()
+Operands: TypeAlias = Sequence[TensorInfo | None]
 
 
-def constant_fact(constant: Constant, store: WeightStore) -> Fact:
+def constant_info(constant: ir.Constant, store: WeightStore) -> TensorInfo:
     if isinstance(constant, NodeProto):
         constant = constant.attribute[0].sparse_tensor
     if isinstance(constant, SparseTensorProto):
-        return Fact(constant.values.data_type, tuple(constant.dims), constant=True)
+        return TensorInfo(constant.values.data_type, tuple(constant.dims), constant=True)
     dtype, shape = constant.data_type, tuple(constant.dims)
     limit = _MAX_FLOAT_WEIGHT_SIZE if dtype not in (TensorProto.INT64, TensorProto.INT32) else MAX_VALUE_SIZE
     is_followed = dtype in VALUE_TYPES and math.prod(shape) <= limit and len(shape) <= 32
-    return Fact(dtype, shape, store.array(constant) if is_followed else None, constant=True)
+    return TensorInfo(dtype, shape, store.array(constant) if is_followed else None, constant=True)
 
 
-def from_type(proto: TypeProto, named: Callable[[str], Size] = lambda name: None) -> Fact:
+def from_type(proto: TypeProto, named: Callable[[str], Size] = lambda name: None) -> TensorInfo:
     """`named` gives the size that a dimension's name stands for."""
     kind = proto.WhichOneof("value")
     if kind is None:
@@ -71,19 +71,19 @@ def from_type(proto: TypeProto, named: Callable[[str], Size] = lambda name: None
     if kind == "tensor_type":
         tensor = proto.tensor_type
         shape = tuple(_size(dim, named) for dim in tensor.shape.dim) if tensor.HasField("shape") else None
-        return Fact(tensor.elem_type, shape)
+        return TensorInfo(tensor.elem_type, shape)
     copy = TypeProto()
     copy.CopyFrom(proto)
     inner = _innermost(copy)
     for dim in inner.shape.dim:
         if _size(dim, lambda name: None) is None:
             dim.Clear()
-    return Fact(inner.elem_type, container=copy.SerializeToString())
+    return TensorInfo(inner.elem_type, container=copy.SerializeToString())
 
 
-def rank_only(fact: Fact) -> Fact:
-    shape, container = fact.shape and (None,) * len(fact.shape), fact.container and without_inner_shape(fact.container)
-    return Fact(fact.dtype, shape, container=container)
+def rank_only(info: TensorInfo) -> TensorInfo:
+    shape, container = info.shape and (None,) * len(info.shape), info.container and without_inner_shape(info.container)
+    return TensorInfo(info.dtype, shape, container=container)
 
 
 def without_inner_shape(container: bytes) -> bytes:
@@ -112,16 +112,16 @@ def input_name(size: Symbolic) -> str | None:
     return name if is_named else None
 
 
-def to_type(fact: Fact, name_of: Callable[[Symbolic], str | None] = input_name) -> TypeProto:
-    if fact.container:
-        return TypeProto.FromString(fact.container)
+def to_type(info: TensorInfo, name_of: Callable[[Symbolic], str | None] = input_name) -> TypeProto:
+    if info.container:
+        return TypeProto.FromString(info.container)
     proto = TypeProto()
-    if fact.dtype:
-        proto.tensor_type.elem_type = fact.dtype
-        if fact.shape is not None:
+    if info.dtype:
+        proto.tensor_type.elem_type = info.dtype
+        if info.shape is not None:
             proto.tensor_type.shape.SetInParent()
             dims = proto.tensor_type.shape.dim
-            for size in fact.shape:
+            for size in info.shape:
                 if isinstance(size, int):
                     dims.add(dim_value=size)
                 else:
@@ -129,15 +129,15 @@ def to_type(fact: Fact, name_of: Callable[[Symbolic], str | None] = input_name) 
     return proto
 
 
-def common(left: Fact, right: Fact) -> Fact:
+def common(left: TensorInfo, right: TensorInfo) -> TensorInfo:
     """What holds of a tensor that may be either."""
     if not left.is_typed or not right.is_typed:
         known = left if left.is_typed else right
-        return Fact(known.dtype, container=known.container and without_inner_shape(known.container))
+        return TensorInfo(known.dtype, container=known.container and without_inner_shape(known.container))
     if left.container or right.container:
         # Of a sequence and an optional one, ONNX takes the optional, which is the longer to write.
-        widest = max((without_inner_shape(fact.container) for fact in (left, right) if fact.container), key=len)
-        return Fact(left.dtype, container=left.container if left.container == right.container else widest)
+        widest = max((without_inner_shape(info.container) for info in (left, right) if info.container), key=len)
+        return TensorInfo(left.dtype, container=left.container if left.container == right.container else widest)
     if left.shape is None or right.shape is None or len(left.shape) != len(right.shape):
-        return Fact(left.dtype)
-    return Fact(left.dtype, tuple(a if a == b else None for a, b in zip(left.shape, right.shape, strict=True)))
+        return TensorInfo(left.dtype)
+    return TensorInfo(left.dtype, tuple(a if a == b else None for a, b in zip(left.shape, right.shape, strict=True)))

@@ -42,7 +42,7 @@ def qualified(domain: str, op_type: str) -> str:
 
 
 @dataclass(slots=True, eq=False)
-class Step:
+class Node:
     """A node, with what we ask of it most read out of the protobuf once."""
 
     proto: NodeProto
@@ -52,7 +52,7 @@ class Step:
     outputs: tuple[str, ...]
     reads: tuple[str, ...]
     """Its inputs and what its bodies capture; once each, without the empty name."""
-    bodies: Mapping[str, "Body"]
+    bodies: Mapping[str, "Graph"]
     """By attribute."""
     origins: tuple[str, ...] = ()
 
@@ -65,31 +65,31 @@ class Step:
                 return value if default is None or isinstance(value, type(default)) else default
         return default
 
-    def nested(self) -> Iterator["Step"]:
+    def nested(self) -> Iterator["Node"]:
         """Itself, and the steps of its bodies at any depth."""
         yield self
         for body in self.bodies.values():
-            for step in body.steps:
-                yield from step.nested()
+            for node in body.nodes:
+                yield from node.nested()
 
 
 @dataclass(slots=True, eq=False)
-class Body:
+class Graph:
     """The main graph, a control-flow body or a function's."""
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
-    steps: list[Step]
+    nodes: list[Node]
     constants: dict[str, Constant]
     declared: dict[str, TypeProto]
     captures: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
-class Program:
+class Model:
     source: ModelProto
     """As it was read."""
-    main: Body
+    graph: Graph
     opsets: Mapping[str, int]
     functions: Mapping[FunctionKey, FunctionProto]
     """By operator name and overload."""
@@ -97,17 +97,17 @@ class Program:
     frozen_inputs: tuple[str, ...]
     removed: Mapping[str, str] = field(default_factory=dict)
 
-    def function_of(self, step: Step) -> FunctionProto | None:
-        return self.functions.get((step.op, step.proto.overload)) if self.functions else None
+    def function_of(self, node: Node) -> FunctionProto | None:
+        return self.functions.get((node.op, node.proto.overload)) if self.functions else None
 
     def value_of(self, name: str) -> NDArray[Any] | None:
         """A dense constant's value, which is read from the disk if need be."""
-        constant = self.main.constants.get(name)
+        constant = self.graph.constants.get(name)
         return self.store.array(constant) if isinstance(constant, TensorProto) else None
 
-    def with_steps(self, steps: list[Step], constants: dict[str, Constant], removed: Mapping[str, str]) -> "Program":
-        main = replace(self.main, steps=steps, constants=constants)
-        return replace(self, main=main, removed={**self.removed, **removed})
+    def with_nodes(self, nodes: list[Node], constants: dict[str, Constant], removed: Mapping[str, str]) -> "Model":
+        main = replace(self.graph, nodes=nodes, constants=constants)
+        return replace(self, graph=main, removed={**self.removed, **removed})
 
 
 class Names:
@@ -126,16 +126,16 @@ class Names:
         return name
 
 
-def read_program(model: ModelProto, store: WeightStore, max_nodes: int) -> Program:
-    graph = model.graph
+def read_model(proto: ModelProto, store: WeightStore, max_nodes: int) -> Model:
+    graph = proto.graph
     check_node_count(len(graph.node), max_nodes)
-    _require_text(opset.domain for opset in model.opset_import)
+    _require_text(opset.domain for opset in proto.opset_import)
     main, constant_nodes = _read_graph(graph, is_main=True)
-    return Program(
-        source=model,
-        main=main,
-        opsets=opsets_of(model),
-        functions={(qualified(f.domain, f.name), f.overload): f for f in model.functions},
+    return Model(
+        source=proto,
+        graph=main,
+        opsets=opsets_of(proto),
+        functions={(qualified(f.domain, f.name), f.overload): f for f in proto.functions},
         store=store,
         frozen_inputs=tuple(value.name for value in graph.input if value.name in main.constants),
         removed=dict.fromkeys(constant_nodes, "constant"),
@@ -153,20 +153,20 @@ def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
 
 
 def graphs_of(node: NodeProto) -> list[GraphProto]:
-    """Its bodies, in the order of `Step.bodies`."""
+    """Its bodies, in the order of `Node.bodies`."""
     return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
 
 
-def read_body(graph: GraphProto) -> Body:
+def read_body(graph: GraphProto) -> Graph:
     return _read_graph(graph, is_main=False)[0]
 
 
-def read_step(node: NodeProto, name: str, origins: tuple[str, ...] = ()) -> Step:
-    inputs, outputs = tuple(node.input), tuple(node.output)
-    domain, op_type = node.domain, node.op_type
+def read_node(proto: NodeProto, name: str, origins: tuple[str, ...] = ()) -> Node:
+    inputs, outputs = tuple(proto.input), tuple(proto.output)
+    domain, op_type = proto.domain, proto.op_type
     _require_text((domain, op_type, *inputs, *outputs))
     bodies = {}
-    for attribute in node.attribute:
+    for attribute in proto.attribute:
         _require_text((attribute.name,))
         if attribute.HasField("g"):
             bodies[attribute.name] = read_body(attribute.g)
@@ -176,36 +176,36 @@ def read_step(node: NodeProto, name: str, origins: tuple[str, ...] = ()) -> Step
     for body in bodies.values():
         reads.update(dict.fromkeys(body.captures))
     reads.pop("", None)
-    return Step(node, name, qualified(domain, op_type), inputs, outputs, tuple(reads), bodies, origins)
+    return Node(proto, name, qualified(domain, op_type), inputs, outputs, tuple(reads), bodies, origins)
 
 
-def sort_steps(steps: Sequence[Step], given: Collection[str], outputs: Collection[str]) -> list[Step]:
-    writes = [[name for name in step.outputs if name] for step in steps]
-    order = running_order([step.name for step in steps], [step.reads for step in steps], writes, given, outputs)
-    return [steps[position] for position in order]
+def sort_nodes(nodes: Sequence[Node], given: Collection[str], outputs: Collection[str]) -> list[Node]:
+    writes = [[name for name in node.outputs if name] for node in nodes]
+    order = running_order([node.name for node in nodes], [node.reads for node in nodes], writes, given, outputs)
+    return [nodes[position] for position in order]
 
 
-def tensor_names(body: Body) -> Iterator[str]:
+def tensor_names(body: Graph) -> Iterator[str]:
     """Every tensor name that the body or one inside it defines."""
     yield from body.inputs
     yield from body.constants
-    for step in body.steps:
-        yield from step.outputs
-        for inner in step.bodies.values():
+    for node in body.nodes:
+        yield from node.outputs
+        for inner in node.bodies.values():
             yield from tensor_names(inner)
 
 
-def constant_of(step: Step) -> Constant | None:
+def constant_of(node: Node) -> Constant | None:
     """The value of a Constant node."""
-    if step.op != "Constant" or len(step.proto.attribute) != 1 or len(step.outputs) != 1:
+    if node.op != "Constant" or len(node.proto.attribute) != 1 or len(node.outputs) != 1:
         return None
-    attribute = step.proto.attribute[0]
+    attribute = node.proto.attribute[0]
     if attribute.ref_attr_name:
         return None
     if attribute.HasField("t"):
         return attribute.t
     if attribute.HasField("sparse_tensor"):
-        return step.proto
+        return node.proto
     dtype = _CONSTANT_TYPES.get(attribute.type)
     if dtype is None:
         return None
@@ -213,7 +213,7 @@ def constant_of(step: Step) -> Constant | None:
     return helper.make_tensor("", dtype, *(([len(value)], value) if isinstance(value, list) else ([], [value])))
 
 
-def _read_graph(graph: GraphProto, is_main: bool) -> tuple[Body, list[str]]:
+def _read_graph(graph: GraphProto, is_main: bool) -> tuple[Graph, list[str]]:
     constants: dict[str, Constant] = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
     inputs = tuple(value.name for value in graph.input if value.name not in constants)
@@ -223,23 +223,23 @@ def _read_graph(graph: GraphProto, is_main: bool) -> tuple[Body, list[str]]:
         raise _declared_twice(
             [*inputs, *(t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer)))]
         )
-    nodes = list(graph.node)
-    steps = [read_step(node, name) for node, name in zip(nodes, _unique_names(nodes), strict=True)]
+    protos = list(graph.node)
+    nodes = [read_node(proto, name) for proto, name in zip(protos, _unique_names(protos), strict=True)]
     given = dict.fromkeys((*inputs, *constants))
     captures: tuple[str, ...] = ()
     if not is_main:
-        local = {*given, *(name for step in steps for name in step.outputs)}
-        read = (*(name for step in steps for name in step.reads), *outputs)
+        local = {*given, *(name for node in nodes for name in node.outputs)}
+        read = (*(name for node in nodes for name in node.reads), *outputs)
         captures = tuple(dict.fromkeys(name for name in read if name not in local))
     kept, constant_nodes = [], []
-    for step in sort_steps(steps, given | dict.fromkeys(captures), outputs):
-        if (constant := constant_of(step)) is None:
-            kept.append(step)
+    for node in sort_nodes(nodes, given | dict.fromkeys(captures), outputs):
+        if (constant := constant_of(node)) is None:
+            kept.append(node)
         else:
-            constants[step.outputs[0]] = constant
-            constant_nodes.append(step.name)
+            constants[node.outputs[0]] = constant
+            constant_nodes.append(node.name)
     declared = {v.name: v.type for v in (*graph.value_info, *graph.output, *graph.input) if v.HasField("type")}
-    return Body(inputs, outputs, kept, constants, declared, captures), constant_nodes
+    return Graph(inputs, outputs, kept, constants, declared, captures), constant_nodes
 
 
 def _unique_names(nodes: Sequence[NodeProto]) -> list[str]:

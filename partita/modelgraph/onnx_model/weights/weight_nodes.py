@@ -1,0 +1,66 @@
+"""Finds the nodes that depend on weights alone. It reads no weight."""
+
+from collections.abc import Collection
+
+from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.shapes.lone_node import is_random
+from partita.modelgraph.onnx_model.shapes.runtime_inference import has_kernel
+from partita.modelgraph.onnx_model.shapes.scope import Scope
+
+
+def mark_weights(scope: Scope) -> set[ir.Node]:
+    """The main graph's steps whose results are weights. Their facts become `constant`."""
+    nodes, infos = scope.graph.nodes, scope.infos
+    checked = _checked_on_loading(scope)
+    ordinary = {node for node in nodes if not checked.isdisjoint(node.outputs)}
+    while True:
+        found, made = set[ir.Node](), set[str]()
+        for node in nodes:
+            is_fixed = node not in ordinary and all(infos[name].constant or name in made for name in node.reads)
+            if is_fixed and _can_be_computed(node, scope):
+                found.add(node)
+                made.update(filter(None, node.outputs))
+        if not (leaking := _leaking(found, scope)):
+            break
+        ordinary |= leaking
+    for name in made:
+        infos[name] = infos[name]._replace(constant=True)
+    return found
+
+
+def _checked_on_loading(scope: Scope) -> set[str]:
+    """Operands that onnxruntime's kernel takes, but that ONNX's inference may refuse once it sees them as constants."""
+    refused = {name for node in scope.graph.nodes if node.name in scope.failures for name in node.reads}
+    # Before opset 11 it refuses negative indices, and a weight's values aren't known here.
+    is_old = scope.opsets.get("", 0) < 11
+    return refused | {name for node in scope.graph.nodes if is_old and node.op == "OneHot" for name in node.inputs[:1]}
+
+
+def _leaking(found: Collection[ir.Node], scope: Scope) -> set[ir.Node]:
+    """An initializer can't hold a sequence, so one is a weight only on the way to a tensor."""
+    writers = {name: node for node in found for name in node.outputs if name and scope.infos[name].container}
+    if not writers:
+        return set()
+    leaking, needed = set[ir.Node](), set(scope.graph.outputs)
+    for node in reversed(scope.graph.nodes):
+        if any(name in needed and name in writers for name in node.outputs):
+            leaking.add(node)
+        if node in leaking or node not in found:
+            needed.update(node.reads)
+    return leaking
+
+
+def _can_be_computed(node: ir.Node, scope: Scope) -> bool:
+    """Whether onnxruntime runs it on the CPU, with the same result each time."""
+    results = [info for info in scope.results(node) if info]
+    if node.name in scope.failures or is_random(node.proto, scope.operands(node)):
+        return False
+    if not all(info.is_typed for info in results):
+        return False
+    if node in scope.inner:
+        return all(_can_be_computed(each, inner) for inner in scope.inner[node] for each in inner.graph.nodes)
+    if node.bodies:
+        return False
+    if all(info.numbers is not None for info in results):
+        return True
+    return has_kernel(node.proto, scope.infos, scope.opsets.get(node.op.rpartition(":")[0], 1))
