@@ -14,6 +14,7 @@ from partita.devices.answers import MAX_REASON
 from partita.devices.spec import Device
 from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.model import Piece, Target
+from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.runtime.assignments import name_in_model
 from partita.runtime.load_reports import Declined, LoadReport
@@ -99,7 +100,7 @@ class ProviderProbe:
 
     def _load(self, model: OnnxModel, piece: Piece, runtime: Runtime, must_take_all: bool) -> LoadReport:
         with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
-            model.write_pieces([piece], Path(folder), no_progress)
+            write_pieces([(model, [piece])], Path(folder), no_progress)
             return self._process.load(runtime, Path(folder, piece.file), must_take_all)
 
 

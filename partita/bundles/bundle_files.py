@@ -6,6 +6,7 @@ from pathlib import Path
 from partita.basics.progress import Progress
 from partita.bundles.problem_file import dump_problem, problem_file_of
 from partita.modelgraph.model import Written
+from partita.modelgraph.model_writer import write_pieces
 from partita.planning.plan import Plan, joined_variants
 from partita.planning.planner import Planned
 from partita.planning.ports import pieces_of
@@ -15,10 +16,8 @@ def write_files(planned: Planned, folder: Path, progress: Progress) -> Plan:
     """Write all but `plan.json`, and give the plan with what it must say of them."""
     progress("writing", None)
     parts = planned.parts
-    (model, pieces), *others = [
-        (each.model, pieces_of(each.problem, each.solution.layout, each.plan)) for each in parts
-    ]
-    written = model.write_pieces(pieces, folder, progress, others)
+    models = [(each.model, pieces_of(each.problem, each.solution.layout, each.plan)) for each in parts]
+    written = write_pieces(models, folder, progress)
     plan = joined_variants([_with_files(each, written, folder) for each in parts])
     return plan.model_copy(update={"warnings": [*planned.plan.warnings, *written.warnings]})
 

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,11 +12,10 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
 from partita.basics.field_docs import describe_fields
-from partita.basics.progress import Progress
 from partita.basics.text_files import decode, parse_json, read_bytes
 from partita.basics.validation import validated
 from partita.modelgraph.graph import Graph, Node, Tensor
-from partita.modelgraph.model import Piece, ReadOptions, VariantPieces, Written
+from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.running_order import running_order
 from partita.modelgraph.trees import flatten
 
@@ -82,11 +81,6 @@ class JsonModel:
         raise InputError(
             "bad-option", "The variant option is for ONNX models, not JSON graphs. Leave it out.", "variant"
         )
-
-    def write_pieces(
-        self, pieces: Sequence[Piece], folder: Path, progress: Progress, variants: VariantPieces = ()
-    ) -> Written:
-        return Written({}, {})
 
 
 def read_json_graph(source: Path | dict[str, Any], options: ReadOptions) -> JsonModel:

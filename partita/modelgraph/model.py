@@ -1,11 +1,9 @@
 """What the rest of Partita asks of a model, whatever its format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
-from partita.basics.progress import Progress
 from partita.modelgraph.graph import Graph
 
 MAX_NODES = 1_000_000
@@ -79,12 +77,3 @@ class Model(Protocol):
 
     def with_dims(self, dims: Mapping[str, int]) -> "Model":
         """As it would have been read with these dimensions fixed too."""
-
-    def write_pieces(
-        self, pieces: Sequence[Piece], folder: Path, progress: Progress, variants: "VariantPieces" = ()
-    ) -> Written:
-        """Write the files into `folder`, with the same bytes on every call, and each large weight once."""
-
-
-VariantPieces: TypeAlias = Sequence[tuple[Model, Sequence[Piece]]]
-"""More pieces to write, each of a model that was read from the same file."""

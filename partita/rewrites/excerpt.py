@@ -10,8 +10,8 @@ from onnx import ModelProto, NodeProto, TensorProto, ValueInfoProto, helper, num
 
 from partita.modelgraph.graph import Node, Tensor
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.modelgraph.onnx_model.protos import renamed
 from partita.modelgraph.onnx_model.shapes.tensor_info import MAX_VALUE_SIZE
-from partita.modelgraph.onnx_model.simplifier import renamed
 
 Array: TypeAlias = NDArray[Any]
 Values: TypeAlias = Callable[[str], Array | None]
@@ -75,14 +75,14 @@ class Excerpt:
             else:
                 graph.input.add(name=name, type=proto)
         calls = any(
-            (node.op, proto.overload) in source.functions
+            (node.op, proto.overload) in source.ir.functions
             for node, proto in zip(self.originals, self.nodes, strict=True)
         )
         return ModelProto(
-            ir_version=max(source.ir_version, 4),
+            ir_version=max(source.ir.proto.ir_version, 4),
             graph=graph,
-            opset_import=[helper.make_opsetid(*opset) for opset in source.opsets.items()],
-            functions=source.functions.values() if calls else (),
+            opset_import=[helper.make_opsetid(*opset) for opset in source.ir.opsets.items()],
+            functions=source.ir.functions.values() if calls else (),
         )
 
 

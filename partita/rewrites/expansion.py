@@ -8,8 +8,8 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
-from partita.modelgraph.onnx_model.replacements import Replacement
-from partita.modelgraph.onnx_model.simplifier import renamed
+from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement
+from partita.modelgraph.onnx_model.protos import renamed
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.rule_types import NotCoveredError
 

@@ -7,7 +7,7 @@ import numpy as np
 from onnx import NodeProto, helper, numpy_helper
 
 from partita.modelgraph.graph import Graph, Node
-from partita.modelgraph.onnx_model.replacements import Replacement
+from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.rule_types import NotCoveredError
 from partita.rewrites.site import Site

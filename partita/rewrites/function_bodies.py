@@ -6,9 +6,8 @@ from onnx import FunctionProto, NodeProto, TensorProto, defs, helper, numpy_help
 
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.op_schemas import schema_of
-from partita.modelgraph.onnx_model.piece_builder import nested_nodes
+from partita.modelgraph.onnx_model.protos import nested_nodes, renamed
 from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies
-from partita.modelgraph.onnx_model.simplifier import renamed
 from partita.rewrites.excerpt import Excerpt
 from partita.rewrites.rule_types import NotCoveredError
 
@@ -19,11 +18,11 @@ _FIRST_BODY = {"LeakyRelu": 16, "PRelu": 16, "Relu": 14}
 def body_of(excerpt: Excerpt) -> tuple[list[NodeProto], list[TensorProto], list[str]]:
     """Nodes that read the excerpt's inputs, their weights, and the names of their results."""
     source, call = excerpt.source, ir.read_node(excerpt.nodes[0], "")
-    local = source.functions.get((call.op, call.proto.overload))
+    local = source.ir.functions.get((call.op, call.proto.overload))
     function = local or _schema_function(excerpt)
-    if missing := {ir.domain_of(node.domain) for node in nested_nodes(function.node)} - source.opsets.keys():
+    if missing := {ir.domain_of(node.domain) for node in nested_nodes(function.node)} - source.ir.opsets.keys():
         raise NotCoveredError(f"only its body imports the domain {min(missing) or 'ai.onnx'}")
-    body, _ = FunctionBodies().bind(function, call, source.opsets)
+    body, _ = FunctionBodies().bind(function, call, source.ir.opsets)
     names = {name: f"body_{name}" for name in ir.tensor_names(body) if name}
     names |= dict(zip(body.inputs, call.inputs, strict=False))
     weights = {names[name]: _dense(constant) for name, constant in body.constants.items()}
@@ -43,7 +42,7 @@ def _dense(constant: object) -> TensorProto:
 
 def _schema_function(excerpt: Excerpt) -> FunctionProto:
     node, op = excerpt.nodes[0], excerpt.originals[0].op
-    opset = excerpt.source.opsets.get("", 0)
+    opset = excerpt.source.ir.opsets.get("", 0)
     schema = schema_of(op, {"": max(opset, _FIRST_BODY.get(op, 0))})
     plain = list(schema.function_opset_versions) if schema else []  # type: ignore[attr-defined]
     versions = plain or (schema and list(schema.context_dependent_function_opset_versions))  # type: ignore[attr-defined]

@@ -16,9 +16,9 @@ from partita.modelgraph.graph import Tensor
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.node_runner import RunError, run_nodes
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE
+from partita.modelgraph.onnx_model.passes.dequantize_last import REARRANGING
 from partita.modelgraph.onnx_model.quantized_units import TAKE_A_BIAS
 from partita.modelgraph.onnx_model.signatures import data_positions
-from partita.modelgraph.onnx_model.weights.quantized_layouts import REARRANGING
 from partita.rewrites.equivalence import MAX_BYTES
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.expansion import Expansion, named_for_content
@@ -132,7 +132,7 @@ def _run(
     excerpt: Excerpt, nodes: Sequence[NodeProto], values: Mapping[str, Array], outputs: Sequence[str]
 ) -> list[Array]:
     try:
-        return run_nodes(nodes, values, outputs, excerpt.source.opsets)
+        return run_nodes(nodes, values, outputs, excerpt.source.ir.opsets)
     except RunError as error:
         raise NotCoveredError(f"onnxruntime can't try it in integers: {str(error).rstrip('.')}") from None
 
@@ -187,7 +187,7 @@ def _to_quantize(
     # A bias is wider than any other operator takes.
     quantized, wanted = {name for name, tensor in given.items() if tensor.dtype != "int32"}, []
     for node in nodes:
-        positions = data_positions(ir.read_node(node, ""), excerpt.source.opsets) or ()
+        positions = data_positions(ir.read_node(node, ""), excerpt.source.ir.opsets) or ()
         is_weight = node.output[0] in constants
         if is_weight and node.op_type in REARRANGING and node.input[0] in quantized:
             quantized.update(node.output)

@@ -14,10 +14,10 @@ from partita.basics.errors import InputError, printable
 from partita.modelgraph.graph import Node
 from partita.modelgraph.model import ReadOptions, Target
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.fixed_inputs import input_infos
-from partita.modelgraph.onnx_model.loaded_model import Context, OnnxModel
-from partita.modelgraph.onnx_model.replacements import Replacement, with_replacements
+from partita.modelgraph.onnx_model.loaded_model import OnnxModel, load_model
+from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement, replace_nodes
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
+from partita.modelgraph.onnx_model.typed_model import TypedModel
 from partita.rewrites.equivalence import check
 from partita.rewrites.excerpt import Array, Excerpt, Values
 from partita.rewrites.expansion import Expansion, flattened, sharing_weights
@@ -80,7 +80,7 @@ class Rewriter:
         node = nodes[0]
         rules = [rule for rule in self._rules.get(node.op, ()) if rule.covers(node)]
         ways = [_Way((rule.name,), partial(_built, rule.build), rule.max_error) for rule in rules]
-        if model.functions and (node.op, model.node_proto(node.name).overload) in model.functions:
+        if model.ir.functions and (node.op, model.node_proto(node.name).overload) in model.ir.functions:
             return [_Way(("inline-function",), partial(_built, Site.inlined))]
         return [] if node.body else ways
 
@@ -142,12 +142,11 @@ class Rewriter:
         if len(replacement.nodes) > MAX_NEW_NODES:
             raise NotCoveredError(f"it would take over {MAX_NEW_NODES:,} nodes")
         try:
-            parsed = ir.read_model(excerpt.model(excerpt.nodes, []), excerpt.source.store, self._options.max_nodes)
-            context = Context(self._options, input_infos(parsed, self._options)[0], {}, self._schemas, str)
-            model = OnnxModel(with_replacements(parsed, [replacement]), context)
+            parsed = ir.read_model(excerpt.model(excerpt.nodes, []), excerpt.source.ir.store, self._options.max_nodes)
+            model = load_model(replace_nodes(TypedModel.of(parsed, self._options, self._schemas), [replacement]))
         except InputError as error:
             raise NotCoveredError(f"what it would become is not valid: {error.message.rstrip('.')}") from None
-        for why in model.failures.values():
+        for why in model.ir.failures.values():
             raise NotCoveredError(f"what it would become is not valid: {why.rstrip('.')}")
         return model
 

@@ -9,7 +9,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from partita.modelgraph.graph import Dimension, Tensor
 from partita.modelgraph.onnx_model.dtypes import CODES
 from partita.modelgraph.onnx_model.op_schemas import schema_of
-from partita.modelgraph.onnx_model.replacements import Replacement
+from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.function_bodies import body_of
 from partita.rewrites.rule_types import NotCoveredError, Value
@@ -31,7 +31,7 @@ class Site:
         """Each has `dtype`, `shape` and `constant`. None where an optional one is left out."""
         self.attributes: dict[str, Any] = dict(excerpt.originals[0].attributes)
         """With the schema's defaults."""
-        self.opset = excerpt.source.opsets.get("", 0)
+        self.opset = excerpt.source.ir.opsets.get("", 0)
         self.results = tuple(excerpt.tensors[name] if name in excerpt.outputs else None for name in self._proto.output)
         """None where nothing reads one."""
 
@@ -77,8 +77,10 @@ class Site:
     def ops(self, op: str, count: int, *operands: Value | None, **settings: Any) -> list[Tensor]:
         """The results of a new node with `count` outputs."""
         domain, _, op_type = op.rpartition(":")
-        schema = schema_of(op, self._excerpt.source.opsets)
-        self.require(schema or (domain and domain in self._excerpt.source.opsets), f"the model's opsets have no {op}")
+        schema = schema_of(op, self._excerpt.source.ir.opsets)
+        self.require(
+            schema or (domain and domain in self._excerpt.source.ir.opsets), f"the model's opsets have no {op}"
+        )
         inputs = [self._name(operand) for operand in operands]
         attributes = {name: value for name, value in settings.items() if value is not None}
         for position, formal in enumerate(schema.inputs if schema else ()):

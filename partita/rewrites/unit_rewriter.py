@@ -78,7 +78,7 @@ def _inner(model: OnnxModel, unit: Node) -> Excerpt:
 def _working_types(model: OnnxModel, unit: Node) -> list[str]:
     """For the tensors between the new nodes, widest first."""
     own = next((t.dtype for t in unit.operands if t and not t.constant and t.scale is not None and t.dtype), None)
-    has_16_bits = model.opsets.get("", 0) >= _FIRST_16_BITS or any(each.op == DEQUANTIZE[1] for each in unit.members)
+    has_16_bits = model.ir.opsets.get("", 0) >= _FIRST_16_BITS or any(each.op == DEQUANTIZE[1] for each in unit.members)
     return [dtype for dtype in (_WIDER.get(own or "") if has_16_bits else None, own) if dtype]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from onnx import GraphProto, NodeProto
 
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.simplifier import rename_in
+from partita.modelgraph.onnx_model.protos import graphs_of, rename_in
 
 
 def without_shadowing(model: ir.Model) -> ir.Model:
@@ -17,7 +17,7 @@ def without_shadowing(model: ir.Model) -> ir.Model:
     main = model.graph
     if not any(node.bodies for node in main.nodes):
         return model
-    names, outermost = ir.Names(ir.tensor_names(main)), [_own_names(model.source.graph)]
+    names, outermost = ir.Names(ir.tensor_names(main)), [_own_names(model.proto.graph)]
     nodes = [
         ir.read_node(node.proto, node.name) if node.bodies and _separate(node.proto, outermost, names) else node
         for node in main.nodes
@@ -28,7 +28,7 @@ def without_shadowing(model: ir.Model) -> ir.Model:
 def _separate(node: NodeProto, outer: Sequence[set[str]], names: ir.Names) -> bool:
     """Whether anything was renamed."""
     changed = False
-    for graph in ir.graphs_of(node):
+    for graph in graphs_of(node):
         own = _own_names(graph)
         if clashes := sorted(name for scope in outer for name in own & scope):
             rename_in(graph, {name: names.fresh(name) for name in clashes})

@@ -1,12 +1,15 @@
 """Words for what inference found wrong, or could not find."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from partita.basics.errors import InputError, listed, printable, quoted
 from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.model import ReadOptions
-from partita.modelgraph.onnx_model.fixed_inputs import shape_text
+
+
+def shape_text(shape: Iterable[object]) -> str:
+    return "x".join("?" if size is None else str(size) for size in shape) or "a scalar"
 
 
 def brief(failure: str) -> str:
@@ -29,7 +32,7 @@ def reading_warnings(nodes: Sequence[Node], failures: Mapping[str, str]) -> tupl
     return tuple(warnings)
 
 
-def misfit(graph: Graph, name: str, failure: str, options: ReadOptions) -> InputError:
+def unfit_inputs_error(graph: Graph, name: str, failure: str, options: ReadOptions) -> InputError:
     """The error for settings under which node `name` can't run."""
     node = next(node for node in graph.nodes if name in (node.name, *(member.name for member in node.members)))
     operands = (graph.tensors[tensor.name] for tensor in node.operands[:4] if tensor)

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any, TypeAlias
+from typing import Any, Self, TypeAlias
 
 from numpy.typing import NDArray
 from onnx import (
@@ -20,6 +20,7 @@ from onnx import (
 
 from partita.basics.errors import InputError, quoted
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore
+from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.modelgraph.running_order import running_order
 
 Constant: TypeAlias = TensorProto | SparseTensorProto | NodeProto
@@ -56,6 +57,11 @@ class Node:
     """By attribute."""
     origins: tuple[str, ...] = ()
 
+    @property
+    def user_names(self) -> tuple[str, ...]:
+        """The names of the user's nodes that this one stands for."""
+        return self.origins or (self.name,)
+
     def attribute(self, name: str, default: Any = None) -> Any:
         """An attribute of another type than `default` counts as absent."""
         for attribute in self.proto.attribute:
@@ -85,9 +91,9 @@ class Graph:
     captures: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, eq=False)
 class Model:
-    source: ModelProto
+    proto: ModelProto
     """As it was read."""
     graph: Graph
     opsets: Mapping[str, int]
@@ -100,12 +106,24 @@ class Model:
     def function_of(self, node: Node) -> FunctionProto | None:
         return self.functions.get((node.op, node.proto.overload)) if self.functions else None
 
-    def value_of(self, name: str) -> NDArray[Any] | None:
+    def called_functions(self, nodes: Iterable[NodeProto]) -> list[FunctionProto]:
+        """Return the functions that the nodes call, directly or not, in the model's order."""
+        called: set[FunctionKey] = set()
+        pending = [nodes] if self.functions else []
+        while pending:
+            for node in nested_nodes(pending.pop()):
+                key = (qualified(node.domain, node.op_type), node.overload)
+                if key in self.functions and key not in called:
+                    called.add(key)
+                    pending.append(self.functions[key].node)
+        return [function for key, function in self.functions.items() if key in called] if called else []
+
+    def constant_value(self, name: str) -> NDArray[Any] | None:
         """A dense constant's value, which is read from the disk if need be."""
         constant = self.graph.constants.get(name)
         return self.store.array(constant) if isinstance(constant, TensorProto) else None
 
-    def with_nodes(self, nodes: list[Node], constants: dict[str, Constant], removed: Mapping[str, str]) -> "Model":
+    def with_nodes(self, nodes: list[Node], constants: dict[str, Constant], removed: Mapping[str, str]) -> Self:
         main = replace(self.graph, nodes=nodes, constants=constants)
         return replace(self, graph=main, removed={**self.removed, **removed})
 
@@ -132,7 +150,7 @@ def read_model(proto: ModelProto, store: WeightStore, max_nodes: int) -> Model:
     _require_text(opset.domain for opset in proto.opset_import)
     main, constant_nodes = _read_graph(graph, is_main=True)
     return Model(
-        source=proto,
+        proto=proto,
         graph=main,
         opsets=opsets_of(proto),
         functions={(qualified(f.domain, f.name), f.overload): f for f in proto.functions},
@@ -150,11 +168,6 @@ def check_node_count(count: int, max_nodes: int) -> None:
 
 def opsets_of(owner: ModelProto | FunctionProto) -> dict[str, int]:
     return {domain_of(opset.domain): opset.version for opset in owner.opset_import}
-
-
-def graphs_of(node: NodeProto) -> list[GraphProto]:
-    """Its bodies, in the order of `Node.bodies`."""
-    return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
 
 
 def read_body(graph: GraphProto) -> Graph:

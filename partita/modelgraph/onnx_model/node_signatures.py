@@ -14,7 +14,7 @@ from onnx import AttributeProto, NodeProto
 from partita.modelgraph.graph import Node, Tensor
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
-from partita.modelgraph.onnx_model.piece_builder import called_functions, nested_nodes
+from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
 
 _MOST_SETTINGS = 64
@@ -42,7 +42,7 @@ def short_hash(value: object) -> str:
 
 def operators_in(nodes: list[NodeProto], model: ir.Model) -> Iterator[str]:
     """The nodes' own, and those in their bodies and in the functions that they call."""
-    groups: list[Iterable[NodeProto]] = [nodes, *(function.node for function in called_functions(model, nodes))]
+    groups: list[Iterable[NodeProto]] = [nodes, *(function.node for function in model.called_functions(nodes))]
     return (ir.qualified(node.domain, node.op_type) for group in groups for node in nested_nodes(group))
 
 
@@ -76,7 +76,7 @@ def _value(node: Node, position: int, model: ir.Model, infos: Mapping[str, Tenso
     if math.prod(tensor.assumed_shape or ()) > (1 if is_weight else _MOST_SETTINGS):
         return None
     known = infos[tensor.name].numbers
-    value = model.value_of(tensor.name) if known is None else known
+    value = model.constant_value(tensor.name) if known is None else known
     return None if value is None else repr(value.tolist())
 
 

@@ -1,12 +1,10 @@
 """Builds one piece as a ModelProto. Its large weights still point into the model's files."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from onnx import (
-    FunctionProto,
     GraphProto,
     ModelProto,
-    NodeProto,
     SparseTensorProto,
     TensorProto,
     ValueInfoProto,
@@ -16,6 +14,8 @@ from onnx import (
 from partita.basics.errors import InputError, quoted
 from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.protos import graphs_of
+from partita.modelgraph.onnx_model.protos import nested_nodes as nested_nodes
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo, to_type
 
@@ -31,7 +31,7 @@ def build_piece(
     extra: Mapping[str, ir.Constant],
 ) -> ModelProto:
     """`steps` are in the target's opset, and `extra` has the constants that converting them made."""
-    source = model.source
+    source = model.proto
     proto = ModelProto(ir_version=source.ir_version, producer_name="partita", metadata_props=source.metadata_props)
     graph = proto.graph
     graph.name = piece.file.removesuffix(".onnx")
@@ -62,7 +62,7 @@ def declare_bodies(graph: GraphProto, scope: Scope) -> None:
     """Declare every tensor inside the bodies of the graph's nodes."""
     scopes = {max(owner.outputs): inner for owner, inner in scope.inner.items() if owner.bodies and owner.outputs}
     for node in graph.node if scopes else ():
-        for body, inner in zip(ir.graphs_of(node), scopes.get(max(node.output, default=""), ()), strict=False):
+        for body, inner in zip(graphs_of(node), scopes.get(max(node.output, default=""), ()), strict=False):
             for value in (*body.input, *body.output):
                 if inner.infos[value.name].shape is not None:
                     value.type.CopyFrom(to_type(inner.infos[value.name]))
@@ -102,28 +102,8 @@ def _add_constant(proto: ModelProto, name: str, constant: ir.Constant) -> None:
         proto.graph.node.add(op_type="Constant", output=[name], attribute=constant.attribute)
 
 
-def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in ir.graphs_of(node):
-            yield from nested_nodes(graph.node)
-
-
-def called_functions(model: ir.Model, nodes: Iterable[NodeProto]) -> list[FunctionProto]:
-    """Directly or not, in the model's order."""
-    called: set[ir.FunctionKey] = set()
-    pending = [nodes] if model.functions else []
-    while pending:
-        for node in nested_nodes(pending.pop()):
-            key = (ir.qualified(node.domain, node.op_type), node.overload)
-            if key in model.functions and key not in called:
-                called.add(key)
-                pending.append(model.functions[key].node)
-    return [function for key, function in model.functions.items() if key in called] if called else []
-
-
 def _add_imports(proto: ModelProto, model: ir.Model, target: Target) -> None:
-    proto.functions.extend(called_functions(model, proto.graph.node))
+    proto.functions.extend(model.called_functions(proto.graph.node))
     versions = dict(model.opsets)
     for function in proto.functions:
         for opset in function.opset_import:

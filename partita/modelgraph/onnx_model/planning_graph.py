@@ -1,144 +1,69 @@
-"""Builds planning nodes and tensors from a program and its facts."""
+"""Builds the planning graph of an ONNX model whose passes have run."""
 
-import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
-from functools import lru_cache
-from typing import Literal
 
-from onnx import SparseTensorProto, TensorProto, TypeProto
-
-from partita.modelgraph.graph import Dimension, Node, Tensor
+from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.dtypes import NAMES, byte_size
-from partita.modelgraph.onnx_model.op_schemas import attribute_weight_bytes, attributes_of
-from partita.modelgraph.onnx_model.shapes.scope import Scope
-from partita.modelgraph.onnx_model.shapes.symbolic import Symbolic
-from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, Shape, TensorInfo
-from partita.modelgraph.onnx_model.signatures import data_positions, signature_of
-from partita.modelgraph.onnx_model.work import accessed_bytes, flops
-
-_KINDS: dict[str | None, Literal["sequence", "optional", "map"]] = {
-    "sequence_type": "sequence",
-    "optional_type": "optional",
-    "map_type": "map",
-}
-_MOST_ELEMENTS = 2**44  # More than any machine holds, and few enough for 64-bit sums.
-_NOT_DATA = ("int64", "int32", "bool")
+from partita.modelgraph.onnx_model.diagnoses import reading_warnings
+from partita.modelgraph.onnx_model.node_signatures import signature_of
+from partita.modelgraph.onnx_model.opsets.converter import Converter
+from partita.modelgraph.onnx_model.planning_nodes import NodeBuilder
+from partita.modelgraph.onnx_model.quantized_units import Unit, planned_nodes, unit_node
+from partita.modelgraph.onnx_model.shapes.assumptions import assume
+from partita.modelgraph.onnx_model.tensor_scales import annotate_scales
+from partita.modelgraph.onnx_model.typed_model import TypedModel
+from partita.modelgraph.onnx_model.weights.weight_values import WeightValues
 
 
-class PlanningGraphBuilder:
-    """Describes one scope, from what is true in it and from what is assumed."""
-
-    def __init__(
-        self, inferred: Scope, assumed: Scope, outer: "PlanningGraphBuilder | None" = None, largest: Scope | None = None
-    ) -> None:
-        self._inferred = inferred
-        self._assumed = assumed
-        self._at_limits = None if largest is None or largest is assumed else PlanningGraphBuilder(inferred, largest)
-        self.tensors = {name: outer.tensor(name) for name in inferred.graph.captures} if outer else {}
-
-    def tensor(self, name: str, operands: Sequence[str] = ()) -> Tensor:
-        """With no shape to go by, a result is taken to be as large as the largest of its `operands`."""
-        if name not in self.tensors:
-            info, assumed = self._inferred.infos[name], self._assumed.infos.get(name, UNKNOWN).static_shape
-            if assumed is None:
-                size = max([each.bytes for each in map(self.tensor, operands) if not each.constant], default=0)
-            elif math.prod(size or 1 for size in assumed) > _MOST_ELEMENTS:
-                assumed, size = None, _MOST_ELEMENTS
-            else:
-                size = byte_size(info.dtype, assumed)
-            largest = self._at_limits.tensor(name, operands).bytes if self._at_limits and not info.constant else 0
-            self.tensors[name] = Tensor(
-                name=name,
-                dtype=NAMES.get(info.dtype),
-                shape=None if info.shape is None else _dimensions(info.shape),
-                assumed_shape=assumed,
-                bytes=_stored_bytes(self._inferred.graph.constants.get(name), size),
-                constant=info.constant,
-                kind=_kind(info),
-                largest_bytes=largest if largest > size else 0,
-            )
-        return self.tensors[name]
-
-    def node(self, node: ir.Node) -> Node:
-        reads = [self.tensor(name) for name in node.reads]
-        operands = tuple([self.tensors[name] if name else None for name in node.inputs])
-        results = tuple([self.tensor(name, node.reads) if name else None for name in node.outputs])
-        attributes = attributes_of(node, self._inferred.opsets)
-        positions = data_positions(node, self._inferred.opsets)
-        signature = signature_of(node, self._inferred.opsets)
-        weight_bytes = attribute_weight_bytes(node)
-        work = flops(node.op, signature.input_names if signature else (), operands, results, attributes)
-        accessed = accessed_bytes(node.op, operands, results, attributes) + weight_bytes
-        body: tuple[Node, ...] = ()
-        if node in self._inferred.inner:
-            inner = [(list(builder._all_nodes()), builder._own_weight_bytes()) for builder in self._inner(node)]
-            repeats = self._repeats(node, results)
-            work = repeats * max(sum(node.flops for node in nodes) for nodes, _ in inner)
-            accessed = max(accessed, repeats * max(sum(node.accessed_bytes for node in nodes) for nodes, _ in inner))
-            weight_bytes = sum(own + sum(node.weight_bytes for node in nodes) for nodes, own in inner)
-            if node.bodies:
-                body = tuple(deep for nodes, _ in inner for node in nodes for deep in (node, *node.body))
-        if node.name in self._inferred.nonconforming:
-            # A piece can't declare these shapes, so devices must not count on them.
-            operands = tuple(t if t is None or t.constant else replace(t, shape=None) for t in operands)
-        return Node(
-            name=node.name,
-            op=node.op,
-            inputs=tuple([tensor.name for tensor in reads if not tensor.constant]),
-            outputs=tuple(filter(None, node.outputs)),
-            weights=tuple([tensor.name for tensor in reads if tensor.constant]),
-            weight_bytes=weight_bytes,
-            operands=operands,
-            results=results,
-            data_operands=_guess_data_positions(operands) if positions is None else positions,
-            attributes=attributes,
-            body=body,
-            flops=work,
-            accessed_bytes=accessed,
-            origins=node.origins,
-            opset=self._inferred.opsets.get(node.op.rpartition(":")[0]),
-        )
-
-    def _inner(self, node: ir.Node) -> Iterator["PlanningGraphBuilder"]:
-        for inferred, assumed in zip(self._inferred.inner[node], self._assumed.inner[node], strict=True):
-            yield PlanningGraphBuilder(inferred, assumed, self if node.bodies else None)
-
-    def _all_nodes(self) -> Iterator[Node]:
-        return map(self.node, self._inferred.graph.nodes)
-
-    def _own_weight_bytes(self) -> int:
-        return sum(self.tensor(name).bytes for name in self._inferred.graph.constants)
-
-    def _repeats(self, node: ir.Node, results: tuple[Tensor | None, ...]) -> int:
-        """How often a body runs. A Loop whose count is not known is priced as one round."""
-        operands = self._assumed.operands(node)
-        if node.op == "Loop" and operands and operands[0] and (count := operands[0].numbers) is not None:
-            return int(count.item()) if count.size == 1 and 0 < count.item() < 2**31 - 1 else 1
-        if node.op == "Scan" and operands and operands[-1] and (shape := operands[-1].static_shape):
-            return int(shape[(node.attribute("scan_input_axes", []) or [0])[-1] % len(shape)])
-        return 1
-
-
-@lru_cache(maxsize=1024)
-def _dimensions(shape: Shape) -> tuple[Dimension, ...]:
-    return tuple((str(size) if size.is_named else None) if isinstance(size, Symbolic) else size for size in shape)
-
-
-def _kind(info: TensorInfo) -> Literal["tensor", "sequence", "optional", "map"]:
-    return (
-        _KINDS.get(TypeProto.FromString(info.container).WhichOneof("value"), "tensor") if info.container else "tensor"
+def planning_graph(
+    model: TypedModel, units: Mapping[str, Unit], values: WeightValues, converters: Mapping[str, Converter]
+) -> Graph:
+    """Describe the model without its weights. `converters` has one for each target, by the target's key."""
+    main, options = model.graph, model.options
+    assumed = assume(model, model.shapes, options, model.schemas)
+    builder = NodeBuilder(model.shapes, assumed.priced, largest=assumed.largest)
+    annotate_scales(model, model.shapes.infos, values.find, builder)
+    nodes, weight_nodes = list[Node](), list[Node]()
+    for node in planned_nodes(main, units):
+        planned = _planning_node(model, node, units.get(node.name), builder, converters)
+        (weight_nodes if node in model.weight_nodes else nodes).append(planned)
+    inputs_and_outputs = {name: builder.tensor(name) for name in (*main.inputs, *main.outputs)}
+    return Graph(
+        nodes=tuple(nodes),
+        tensors=builder.tensors | inputs_and_outputs,
+        inputs=main.inputs,
+        outputs=main.outputs,
+        input_tree=list(main.inputs),
+        output_tree=list(main.outputs),
+        runnable=True,
+        frozen_inputs=model.frozen_inputs,
+        fixed_values=dict(options.values),
+        assumed_dimensions=assumed.dimensions,
+        stated_dimensions=tuple({**options.assume, **options.up_to}),
+        size_limits=assumed.limits,
+        removed_nodes=_removed_nodes(model, nodes, weight_nodes),
+        metadata={ir.as_text(entry.key): ir.as_text(entry.value) for entry in model.proto.metadata_props},
+        warnings=reading_warnings(nodes, model.failures),
+        weight_nodes=tuple(weight_nodes),
     )
 
 
-def _stored_bytes(constant: ir.Constant | None, dense: int) -> int:
-    if isinstance(constant, TensorProto) and constant.data_type == TensorProto.STRING:
-        return sum(map(len, constant.string_data))
-    # A sparse weight counts as dense, since onnxruntime expands it on loading.
-    return max(dense, constant.ByteSize()) if isinstance(constant, SparseTensorProto) else dense
+def _planning_node(
+    model: TypedModel, node: ir.Node, unit: Unit | None, builder: NodeBuilder, converters: Mapping[str, Converter]
+) -> Node:
+    planned = unit_node(unit, builder) if unit else builder.node(node)
+    if model.options.with_signatures:
+        planned = replace(planned, signature=signature_of(planned, node.proto, model, model.shapes.infos))
+    members = unit.nodes if unit else (node,)
+    obstacles = {key: obstacle for key, converter in converters.items() if (obstacle := converter.obstacle(members))}
+    return replace(planned, obstacles=obstacles) if obstacles else planned
 
 
-def _guess_data_positions(operands: tuple[Tensor | None, ...]) -> tuple[int, ...]:
-    """Without a schema: all but the integers and booleans after the first operand."""
-    return tuple(p for p, tensor in enumerate(operands) if tensor and (p == 0 or tensor.dtype not in _NOT_DATA))
+def _removed_nodes(model: ir.Model, nodes: list[Node], weight_nodes: list[Node]) -> dict[str, str]:
+    """Return the user's nodes that no placed node stands for, each with the reason."""
+    present = {name for node in model.graph.nodes for name in node.origins}
+    removed = {name: why for name, why in model.removed.items() if name not in present}
+    placed = {name for node in nodes for name in node.user_names} if weight_nodes else set()
+    unplaced = (name for node in weight_nodes for name in node.user_names if name not in placed)
+    return removed | dict.fromkeys(unplaced, "computed from weights")

@@ -7,10 +7,10 @@ from partita.modelgraph.graph import Member, Node, Tensor
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
-from partita.modelgraph.onnx_model.planning_graph import PlanningGraphBuilder
+from partita.modelgraph.onnx_model.planning_nodes import NodeBuilder
+from partita.modelgraph.onnx_model.protos import renamed
 from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
 from partita.modelgraph.onnx_model.signatures import data_positions
-from partita.modelgraph.onnx_model.simplifier import renamed
 from partita.modelgraph.onnx_model.work import accessed_bytes
 
 TAKE_A_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
@@ -37,31 +37,48 @@ class Unit:
         return tuple(dict.fromkeys(name for node in self.nodes for name in node.reads if name not in made))
 
 
-class Quantization:
-    """A program's units, and the steps that remain to be planned beside them."""
+def find_units(model: ir.Model, infos: Mapping[str, TensorInfo]) -> dict[str, Unit]:
+    """Return the model's quantized units, by the name of the inner node."""
+    nodes = model.graph.nodes
+    converters = [node for node in nodes if node.op in QUANTIZE + DEQUANTIZE and _is_static(node, infos)]
+    if not converters:
+        return {}
+    matcher = _UnitMatcher(model, infos, converters)
+    return {node.name: unit for node in nodes if (unit := matcher.unit_around(node))}
 
-    def __init__(self, model: ir.Model, infos: Mapping[str, TensorInfo]) -> None:
+
+def planned_nodes(graph: ir.Graph, units: Mapping[str, Unit]) -> list[ir.Node]:
+    """Return the nodes that become planning nodes: each unit's inner node, and those still needed outside the units."""
+    absorbed = {node for unit in units.values() for node in unit.after}
+    needed, kept = set(graph.outputs), []
+    for node in reversed(graph.nodes):
+        if unit := units.get(node.name):
+            needed.update(unit.reads)
+            kept.append(node)
+        elif node not in absorbed and not needed.isdisjoint(node.outputs):
+            needed.update(node.reads)
+            kept.append(node)
+    return kept[::-1]
+
+
+def _is_static(node: ir.Node, infos: Mapping[str, TensorInfo]) -> bool:
+    """Whether a QuantizeLinear or DequantizeLinear has a constant scale and zero point."""
+    is_whole = len(node.inputs) >= 2 and all(node.inputs[:2]) and len(node.outputs) == 1
+    return is_whole and all(infos[name].constant for name in node.inputs[1:] if name)
+
+
+class _UnitMatcher:
+    def __init__(self, model: ir.Model, infos: Mapping[str, TensorInfo], converters: Sequence[ir.Node]) -> None:
         self._model = model
         self._infos = infos
-        self.units: dict[str, Unit] = {}
-        self.planned = nodes = model.graph.nodes
-        converters = [node for node in nodes if node.op in QUANTIZE + DEQUANTIZE and self._is_static(node)]
-        if not converters:
-            return
         self._writers = {node.outputs[0]: node for node in converters}
         self._readers: dict[str, list[ir.Node]] = {}
-        for node in nodes:
+        for node in model.graph.nodes:
             for name in node.reads:
                 self._readers.setdefault(name, []).append(node)
         self._outputs = frozenset(model.graph.outputs)
-        self.units = {node.name: unit for node in nodes if (unit := self._unit(node))}
-        self.planned = self._still_needed(nodes)
 
-    def _is_static(self, node: ir.Node) -> bool:
-        is_whole = len(node.inputs) >= 2 and all(node.inputs[:2]) and len(node.outputs) == 1
-        return is_whole and all(self._infos[name].constant for name in node.inputs[1:] if name)
-
-    def _unit(self, node: ir.Node) -> Unit | None:
+    def unit_around(self, node: ir.Node) -> Unit | None:
         is_weight = all(self._infos[name].constant for name in node.outputs if name)
         if node.bodies or node.op in QUANTIZE + DEQUANTIZE or is_weight:
             return None
@@ -97,20 +114,8 @@ class Quantization:
         node = self._writers.get(name)
         return node if node and node.op in ops else None
 
-    def _still_needed(self, nodes: list[ir.Node]) -> list[ir.Node]:
-        absorbed = {node for unit in self.units.values() for node in unit.after}
-        needed, kept = set(self._outputs), []
-        for node in reversed(nodes):
-            if unit := self.units.get(node.name):
-                needed.update(unit.reads)
-                kept.append(node)
-            elif node not in absorbed and not needed.isdisjoint(node.outputs):
-                needed.update(node.reads)
-                kept.append(node)
-        return kept[::-1]
 
-
-def unit_node(unit: Unit, builder: PlanningGraphBuilder) -> Node:
+def unit_node(unit: Unit, builder: NodeBuilder) -> Node:
     """The inner operator, as if it read and wrote the integer tensors itself."""
     inner = builder.node(unit.inner)
     through = {node.outputs[0]: builder.tensor(node.inputs[0]) for node in unit.before}
@@ -134,7 +139,7 @@ def unit_node(unit: Unit, builder: PlanningGraphBuilder) -> Node:
         data_operands=tuple(position for position in inner.data_operands if position != 2 or not float_bias),
         accessed_bytes=accessed_bytes(inner.op, operands, results, inner.attributes),
         members=tuple(Member(node.name, node.op) for node in unit.nodes),
-        origins=tuple(dict.fromkeys(name for node in unit.nodes for name in node.origins or (node.name,))),
+        origins=tuple(dict.fromkeys(name for node in unit.nodes for name in node.user_names)),
     )
 
 

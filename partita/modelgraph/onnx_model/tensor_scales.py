@@ -6,7 +6,7 @@ from typing import Any
 
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
-from partita.modelgraph.onnx_model.planning_graph import PlanningGraphBuilder
+from partita.modelgraph.onnx_model.planning_nodes import NodeBuilder
 from partita.modelgraph.onnx_model.shapes.tensor_info import Array, TensorInfo
 from partita.modelgraph.onnx_model.signatures import Quantized, signature_of
 
@@ -17,7 +17,7 @@ def annotate_scales(
     model: ir.Model,
     infos: Mapping[str, TensorInfo],
     value_of: Callable[[str], Array | None],
-    builder: PlanningGraphBuilder,
+    builder: NodeBuilder,
 ) -> None:
     """A tensor takes its writer's, or else its first reader's."""
 

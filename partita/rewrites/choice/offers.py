@@ -9,7 +9,7 @@ from partita.devices.spec import Device, DeviceList
 from partita.devices.support import NOT_ASKED, Support
 from partita.modelgraph.graph import Node
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
-from partita.modelgraph.onnx_model.replacements import Replacement
+from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement
 from partita.rewrites.catalog import BUILT_IN_RULES
 from partita.rewrites.choice.user_constraints import UserConstraints
 from partita.rewrites.excerpt import Excerpt

@@ -19,10 +19,9 @@ from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.model import MAX_NODES, ReadOptions
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import CODES
-from partita.modelgraph.onnx_model.fixed_inputs import input_infos
-from partita.modelgraph.onnx_model.loaded_model import Context, OnnxModel
-from partita.modelgraph.onnx_model.replacements import Replacement
-from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
+from partita.modelgraph.onnx_model.loaded_model import load_model
+from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement
+from partita.modelgraph.onnx_model.typed_model import TypedModel
 from partita.rewrites.excerpt import Excerpt
 from partita.rewrites.masks.row_proof import ROWS, prove_row_wise
 from partita.rewrites.rule_types import NotCoveredError
@@ -120,8 +119,7 @@ class _Region:
             proto.graph.node.append(helper.make_node("Gather", [f"{name} row", ROWS], [name]))
         del proto.graph.output[:]
         proto.graph.output.extend(helper.make_empty_tensor_value_info(name) for name in dict.fromkeys(updates))
-        parsed, options = ir.read_model(proto, excerpt.source.store, MAX_NODES), ReadOptions()
-        model = OnnxModel(parsed, Context(options, input_infos(parsed, options)[0], {}, SchemaInference(), str))
+        model = load_model(TypedModel.of(ir.read_model(proto, excerpt.source.ir.store, MAX_NODES), ReadOptions()))
         prove_row_wise(model, given, self._indices, updates)
         self._tensors = model.graph.tensors
         for each in self._scatters:

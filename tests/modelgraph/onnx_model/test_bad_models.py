@@ -9,6 +9,7 @@ from onnx import printer
 from partita.basics.errors import PartitaError
 from partita.basics.progress import no_progress
 from partita.modelgraph.model import Piece, ReadOptions, Target
+from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.command import partition
 from tests.support.onnx_models import floats, model_from, npu, refusal
@@ -134,7 +135,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_a_crash(tmp_path, changes):
         model = read_onnx(written(tmp_path, data), ReadOptions(dims={"n": 2}, targets=(Target(13),)))
         graph = model.graph
         piece = Piece("piece.onnx", tuple(node.name for node in graph.nodes), graph.inputs, graph.outputs, Target())
-        assert list(model.write_pieces([piece], tmp_path, no_progress).sha256) == ["piece.onnx"]
+        assert list(write_pieces([(model, [piece])], tmp_path, no_progress).sha256) == ["piece.onnx"]
     except PartitaError as error:
         assert error.exit_status == 2  # noqa: PT017
 

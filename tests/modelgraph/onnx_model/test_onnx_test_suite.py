@@ -8,6 +8,7 @@ import pytest
 
 from partita.basics.progress import no_progress
 from partita.modelgraph.model import Piece, ReadOptions, Target
+from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.onnx_cases import runnable_cases, with_dynamic_inputs, with_settings_frozen
 from tests.support.onnx_models import cut, npu, saved
@@ -52,7 +53,7 @@ def convert(folder, case, opset):
     if any(node.obstacles for node in graph.nodes):
         return None
     piece = Piece("piece.onnx", tuple(node.name for node in graph.nodes), graph.inputs, graph.outputs, Target(opset))
-    model.write_pieces([piece], folder, no_progress)
+    write_pieces([(model, [piece])], folder, no_progress)
     return onnx.load(folder / "piece.onnx")
 
 

@@ -6,8 +6,9 @@ from onnx import helper, numpy_helper
 
 from partita.basics.progress import no_progress
 from partita.modelgraph.model import Piece, ReadOptions, Target
+from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
-from partita.modelgraph.onnx_model.replacements import Replacement
+from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement
 from tests.support.onnx_models import floats, model_from, saved
 from tests.support.onnx_oracle import assert_same, run_whole
 
@@ -16,7 +17,7 @@ def derive(folder, source, *replacements):
     derived = read_onnx(saved(source, folder), ReadOptions()).replaced(replacements)
     graph = derived.graph
     piece = Piece("piece.onnx", tuple(node.name for node in graph.nodes), graph.inputs, graph.outputs, Target())
-    derived.write_pieces([piece], folder, no_progress)
+    write_pieces([(derived, [piece])], folder, no_progress)
     feed = {"x": floats(2, 3)}
     assert_same(run_whole(folder / "piece.onnx", feed), run_whole(source, feed))
     return graph

@@ -12,6 +12,7 @@ import pytest
 from partita.basics.errors import InputError
 from partita.basics.progress import no_progress
 from partita.modelgraph.model import Piece, ReadOptions, Target
+from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model.files import piece_files
 from partita.modelgraph.onnx_model.onnx_reader import external_data_files, read_onnx
 from tests.support.onnx_models import CPU, cut, floats, model_from, npu, refusal, saved
@@ -115,7 +116,7 @@ def test_embedded_weights_are_streamed(tmp_path):
     shares = []
     tracemalloc.start()
     model = read_onnx(path, ReadOptions())
-    model.write_pieces([whole_piece(model)], tmp_path, lambda stage, done: shares.append(done))
+    write_pieces([(model, [whole_piece(model)])], tmp_path, lambda stage, done: shares.append(done))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 8 << 20
@@ -171,7 +172,7 @@ def test_a_model_that_changes_after_it_was_read_is_refused(tmp_path):
     with (tmp_path / "weights.bin").open("ab") as file:
         file.write(b"more")
     with pytest.raises(InputError, match="changed while"):
-        model.write_pieces([whole_piece(model)], tmp_path, no_progress)
+        write_pieces([(model, [whole_piece(model)])], tmp_path, no_progress)
 
 
 def test_the_free_space_is_checked_before_writing(tmp_path, monkeypatch):

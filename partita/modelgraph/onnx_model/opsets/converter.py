@@ -10,7 +10,7 @@ from partita.modelgraph.onnx_model.dtypes import NAMES, ir_version_for
 from partita.modelgraph.onnx_model.opsets.conversion_check import ConversionCheck
 from partita.modelgraph.onnx_model.opsets.draft_node import DraftNode, ObstacleError, require
 from partita.modelgraph.onnx_model.opsets.versions import convert, versions_between
-from partita.modelgraph.onnx_model.piece_builder import called_functions, nested_nodes
+from partita.modelgraph.onnx_model.protos import graphs_of, nested_nodes
 from partita.modelgraph.onnx_model.shapes.body_inference import BRANCHES_MAY_DIFFER, branches_differ
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.tensor_info import to_type
@@ -72,7 +72,7 @@ class Converter:
         if target is None or target == self._source:
             return node.proto
         try:
-            for function in called_functions(self._model, [node.proto]):
+            for function in self._model.called_functions([node.proto]):
                 for op in {each.op_type for each in nested_nodes(function.node) if not ir.domain_of(each.domain)}:
                     changes = len(versions_between(op, self._source, target)) > 1
                     require(not changes, f"{op}, in the function that it calls, is different there")
@@ -93,7 +93,7 @@ class Converter:
         except (LookupError, ValueError, TypeError, ArithmeticError):
             raise ObstacleError(f"{node.op} can't be written for opset {target}: the node is malformed") from None
         constants |= draft.constants
-        for graph, inner in zip(ir.graphs_of(draft.node), scope.inner[node] if node.bodies else (), strict=False):
+        for graph, inner in zip(graphs_of(draft.node), scope.inner[node] if node.bodies else (), strict=False):
             # Constant nodes become initializers, which every opset has for every type.
             local = {name: value for name, value in inner.graph.constants.items() if isinstance(value, TensorProto)}
             nodes = [value for value in inner.graph.constants.values() if isinstance(value, NodeProto)]

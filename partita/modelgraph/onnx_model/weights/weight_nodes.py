@@ -8,7 +8,7 @@ from partita.modelgraph.onnx_model.shapes.runtime_inference import has_kernel
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 
 
-def mark_weights(scope: Scope) -> set[ir.Node]:
+def mark_weights(scope: Scope) -> None:
     """The main graph's steps whose results are weights. Their facts become `constant`."""
     nodes, infos = scope.graph.nodes, scope.infos
     checked = _checked_on_loading(scope)
@@ -25,7 +25,12 @@ def mark_weights(scope: Scope) -> set[ir.Node]:
         ordinary |= leaking
     for name in made:
         infos[name] = infos[name]._replace(constant=True)
-    return found
+
+
+def weight_nodes_of(scope: Scope) -> list[ir.Node]:
+    """Return the nodes whose results `mark_weights` marked, in topological order."""
+    infos = scope.infos
+    return [node for node in scope.graph.nodes if any(infos[name].constant for name in node.outputs if name)]
 
 
 def _checked_on_loading(scope: Scope) -> set[str]:

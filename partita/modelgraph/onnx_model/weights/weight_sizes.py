@@ -1,7 +1,6 @@
 """Measures the computed weights whose size depends on values, since a memory limit can't rest on a guess."""
 
 import math
-from collections.abc import Collection
 from contextlib import suppress
 
 from partita.basics.errors import InputError
@@ -12,14 +11,13 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
 from partita.modelgraph.onnx_model.weights.weight_values import WeightValues
 
 
-def measured_weights(model: ir.Model, scope: Scope, weight_nodes: Collection[ir.Node]) -> dict[str, TensorInfo]:
+def measured_weights(model: ir.Model, scope: Scope) -> dict[str, TensorInfo]:
     """The first tensor of open size on each path, which is computed unless a large one leads to it."""
     infos = scope.infos
-    nodes = [node for node in model.graph.nodes if node in weight_nodes]
-    values = WeightValues(model, infos, nodes)
+    values = WeightValues(model, scope)
     found: dict[str, TensorInfo] = {}
     blocked: set[str] = set()
-    for node in nodes:
+    for node in values.nodes:
         is_large = any(math.prod(infos[name].static_shape or ()) > MAX_TRIED_ELEMENTS for name in node.reads)
         if is_large or not blocked.isdisjoint(node.reads):
             blocked.update(node.outputs)

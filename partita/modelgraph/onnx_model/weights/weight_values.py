@@ -2,7 +2,7 @@
 
 import hashlib
 import threading
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from typing import IO
 
 import numpy as np
@@ -11,11 +11,13 @@ from onnx import ModelProto, TensorProto, helper, numpy_helper
 from partita.basics.errors import InputError, printable, quoted
 from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.files.weight_store import Extent, extent_of, is_stored, tensors_in
+from partita.modelgraph.onnx_model.files.weight_store import Extent, WeightStore, extent_of, is_stored, tensors_in
 from partita.modelgraph.onnx_model.files.wire import LARGE, refer
 from partita.modelgraph.onnx_model.node_runner import RunError, loaded
 from partita.modelgraph.onnx_model.piece_builder import build_piece
+from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.tensor_info import Array, TensorInfo
+from partita.modelgraph.onnx_model.weights.weight_nodes import weight_nodes_of
 
 _SCRATCH = "../computed"
 """The location of results on disk. No model's external data can have it."""
@@ -25,8 +27,9 @@ _CHUNK = 1 << 20
 class Scratch:
     """A temporary file of computed weights. One that several variants compute is in it once."""
 
-    def __init__(self, file: IO[bytes]) -> None:
+    def __init__(self, file: IO[bytes], store: WeightStore) -> None:
         self._file = file
+        self._store = store
         self._lock = threading.Lock()
         self._places: dict[tuple[str, bytes], tuple[int, int]] = {}
 
@@ -37,24 +40,33 @@ class Scratch:
             self._places[key] = self._file.seek(0, 2), self._file.write(data)
         return self._places[key]
 
-    def read(self, offset: int, length: int) -> bytes:
-        with self._lock:
-            self._file.seek(offset)
-            return self._file.read(length)
+    def chunks(self, extent: Extent) -> Iterator[bytes]:
+        """Read a weight's data, from this file or from the model's own. Several threads may read at once."""
+        if extent.location != _SCRATCH:
+            yield from self._store.chunks(extent)
+            return
+        for start in range(0, extent.length, _CHUNK):
+            with self._lock:
+                self._file.seek(extent.offset + start)
+                chunk = self._file.read(min(_CHUNK, extent.length - start))
+            yield chunk
 
 
 class WeightValues:
-    def __init__(self, model: ir.Model, infos: Mapping[str, TensorInfo], nodes: Iterable[ir.Node]) -> None:
-        """`steps` depend on weights alone, and are in running order."""
+    def __init__(self, model: ir.Model, scope: Scope) -> None:
         self._model = model
-        self._infos = infos
-        self._nodes = list(nodes)
-        self._writers = {name: position for position, node in enumerate(self._nodes) for name in node.outputs if name}
+        self._infos = scope.infos
+        self.nodes = weight_nodes_of(scope)
+        self._writers = {name: position for position, node in enumerate(self.nodes) for name in node.outputs if name}
         self._kept: dict[str, TensorProto] = {}
-        self._scratch: Scratch
+        self._chunks = model.store.chunks
 
-    def __contains__(self, name: str) -> bool:
-        return name in self._writers
+    def find(self, name: str) -> Array | None:
+        """Return any tensor's value, if it is a dense weight or inference found it. It may be read or computed."""
+        info = self._infos[name]
+        if name in self._writers:
+            return None if info.container else self.array(name)
+        return self._model.constant_value(name) if info.numbers is None else info.numbers
 
     def array(self, name: str) -> Array:
         if (known := self._infos[name].numbers) is not None:
@@ -63,7 +75,7 @@ class WeightValues:
         try:
             value: Array = loaded(proto)(feed)[0]
         except RunError as error:
-            node = self._nodes[self._writers[name]]
+            node = self.nodes[self._writers[name]]
             message = (
                 f"Node {quoted(node.name)} ({printable(node.op)}) makes the weight {quoted(name)}, which onnxruntime "
                 f"can't compute: {error} Check that the whole model runs."
@@ -73,35 +85,21 @@ class WeightValues:
 
     def tensors(self, names: Collection[str], scratch: Scratch) -> Iterator[tuple[str, TensorProto]]:
         """Large ones point into `scratch`, which `chunks` reads. Later ones are computed from earlier ones."""
-        self._scratch = scratch
+        self._chunks = scratch.chunks
         for name in sorted(names, key=lambda name: (self._writers[name], name)):
-            self._kept[name] = self._keep(name, self.array(name))
+            self._kept[name] = _stored(name, self.array(name), scratch)
             yield name, self._kept[name]
-
-    def chunks(self, extent: Extent) -> Iterator[bytes]:
-        """The data of a stored weight, computed or not."""
-        if extent.location != _SCRATCH:
-            yield from self._model.store.chunks(extent)
-            return
-        for start in range(0, extent.length, _CHUNK):
-            yield self._scratch.read(extent.offset + start, min(_CHUNK, extent.length - start))
-
-    def _keep(self, name: str, value: Array) -> TensorProto:
-        if value.nbytes < LARGE or value.dtype == object:
-            return numpy_helper.from_array(value)
-        tensor = TensorProto(data_type=helper.np_dtype_to_tensor_dtype(value.dtype), dims=value.shape)
-        data = np.ascontiguousarray(value).data if _is_native(tensor) else numpy_helper.from_array(value).raw_data
-        refer(tensor, _SCRATCH, *self._scratch.add(name, data))
-        return tensor
 
     def _model_for(self, name: str) -> tuple[ModelProto, dict[str, Array]]:
         """A model that gives the weight. Its large sources are fed, since a model can't be over 2 GB."""
         positions, pending = {self._writers[name]}, [self._writers[name]]
         while pending:
-            reads = (read for read in self._nodes[pending.pop()].reads if read in self and read not in self._kept)
+            reads = (
+                read for read in self.nodes[pending.pop()].reads if read in self._writers and read not in self._kept
+            )
             pending += (earlier := {self._writers[read] for read in reads} - positions)
             positions |= earlier
-        nodes = [self._nodes[position] for position in sorted(positions)]
+        nodes = [self.nodes[position] for position in sorted(positions)]
         made = {output for node in nodes for output in node.outputs}
         reads_all = [read for node in nodes for read in node.reads if read not in made]
         sources = {read: self._kept.get(read) or self._model.graph.constants[read] for read in reads_all}
@@ -115,16 +113,25 @@ class WeightValues:
         proto = build_piece(self._model, infos, Piece("weight", (), tuple(feed), (name,), Target()), nodes, sources)
         for tensor in tensors_in(proto):
             if isinstance(tensor, TensorProto) and is_stored(tensor):
-                tensor.raw_data = b"".join(self.chunks(extent_of(tensor)))
+                tensor.raw_data = b"".join(self._chunks(extent_of(tensor)))
                 tensor.ClearField("data_location")
                 del tensor.external_data[:]
         return proto, feed
 
     def _read(self, tensor: TensorProto) -> Array:
         data = bytearray()
-        for chunk in self.chunks(extent_of(tensor)):
+        for chunk in self._chunks(extent_of(tensor)):
             data += chunk
         return np.frombuffer(data, helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
+
+
+def _stored(name: str, value: Array, scratch: Scratch) -> TensorProto:
+    if value.nbytes < LARGE or value.dtype == object:
+        return numpy_helper.from_array(value)
+    tensor = TensorProto(data_type=helper.np_dtype_to_tensor_dtype(value.dtype), dims=value.shape)
+    data = np.ascontiguousarray(value).data if _is_native(tensor) else numpy_helper.from_array(value).raw_data
+    refer(tensor, _SCRATCH, *scratch.add(name, data))
+    return tensor
 
 
 def _is_native(tensor: TensorProto) -> bool:

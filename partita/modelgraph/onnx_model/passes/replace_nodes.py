@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from onnx import NodeProto, TensorProto, helper
 
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.simplifier import renamed
+from partita.modelgraph.onnx_model.protos import renamed
+from partita.modelgraph.onnx_model.typed_model import TypedModel
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,7 @@ class Replacement:
     """Old outputs that are just another tensor, as when an Identity is dropped."""
 
 
-def with_replacements(model: ir.Model, replacements: Sequence[Replacement]) -> ir.Model:
+def replace_nodes(model: TypedModel, replacements: Sequence[Replacement]) -> TypedModel:
     main = model.graph
     by_name = {node.name: node for node in main.nodes}
     node_names, tensors = ir.Names([*by_name, *model.removed]), ir.Names(ir.tensor_names(main))
@@ -33,7 +34,7 @@ def with_replacements(model: ir.Model, replacements: Sequence[Replacement]) -> i
     new_nodes: dict[str, list[ir.Node]] = {}
     for replacement in replacements:
         old = [by_name[name] for name in replacement.old]
-        origins = tuple(dict.fromkeys(name for node in old for name in node.origins or (node.name,)))
+        origins = tuple(dict.fromkeys(name for node in old for name in node.user_names))
         kept = {"", *(name for node in old for name in node.outputs)}
         defined = [
             *(w.name for w in replacement.weights),
@@ -84,7 +85,7 @@ def _aliased(nodes: list[ir.Node], aliases: Mapping[str, str], model: ir.Model, 
         for node in nodes
     ]
     for name, source in copies.items():
-        origins = writers[name].origins or (writers[name].name,)
+        origins = writers[name].user_names
         copy = helper.make_node("Identity", [taken.get(source, source)], [name])
         nodes.append(ir.read_node(copy, node_names.fresh(f"{origins[0]}/Identity"), origins))
     return nodes

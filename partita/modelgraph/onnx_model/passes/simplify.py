@@ -1,54 +1,59 @@
 """Simplifies the main graph during inference: folds what became constant, inlines decided Ifs, drops the unused."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper, numpy_helper
+from onnx import helper, numpy_helper
 
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.branch_inliner import BranchInliner
 from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
+from partita.modelgraph.onnx_model.passes.remove_unused import remove_unused
+from partita.modelgraph.onnx_model.protos import renamed
 from partita.modelgraph.onnx_model.shapes.body_inference import chosen_branch
 from partita.modelgraph.onnx_model.shapes.inference import Inference
 from partita.modelgraph.onnx_model.shapes.scope import Scope
-from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo, constant_info
+from partita.modelgraph.onnx_model.shapes.tensor_info import constant_info
+from partita.modelgraph.onnx_model.typed_model import TypedModel
+from partita.modelgraph.onnx_model.weights.weight_nodes import mark_weights
+from partita.modelgraph.onnx_model.weights.weight_sizes import measured_weights
+
+_MEASURING_ROUNDS = 4
+"""How often weights are measured. A round costs an inference, and finds the sizes that depend on the last one's."""
 
 
-def without_unused(model: ir.Model) -> ir.Model:
-    main = model.graph
-    needed, kept, removed = set(main.outputs), [], dict[str, str]()
-    for node in reversed(main.nodes):
-        if needed.isdisjoint(node.outputs):
-            removed |= dict.fromkeys(node.origins or (node.name,), "unused")
-        else:
-            needed.update(node.reads)
-            kept.append(node)
-    constants = {name: constant for name, constant in main.constants.items() if name in needed}
-    return model.with_nodes(kept[::-1], constants, dict(reversed(removed.items())))
+def simplify(model: TypedModel) -> TypedModel:
+    for rounds_left in range(_MEASURING_ROUNDS, -1, -1):
+        simplified = _simplify_once(model)
+        sizes = measured_weights(simplified, simplified.shapes) if rounds_left else {}
+        if sizes.keys() <= model.stated_infos.keys():
+            break
+        model = replace(model, stated_infos={**sizes, **model.stated_infos})
+    return simplified
 
 
-def simplify(inference: Inference, inputs: Mapping[str, TensorInfo], fold: bool) -> tuple[ir.Model, Scope]:
-    """The program and its facts.
-
-    Without `fold`, only what rewrites made is folded, and what hides a weight or a quantized unit from the devices.
-    """
-    model, scope = _simplified(inference, inputs, fold, set())
-    if not scope.failures or not (fold or any(node.origins for node in inference.model.graph.nodes)):
-        return model, scope
-    # onnxruntime loads a node that ONNX's inference refuses only while that can't see its operands.
-    hidden: set[str] = set()
-    for node in reversed(inference.model.graph.nodes):
-        if node.name in scope.failures or not hidden.isdisjoint(node.outputs):
-            hidden.update(node.reads)
-    return _simplified(inference, inputs, fold, hidden)
+def _simplify_once(model: TypedModel) -> TypedModel:
+    inference, nodes = model.new_inference(), model.graph.nodes
+    simplified, scope = _fold(model, inference, set())
+    if scope.failures and (model.has_fixed_inputs or any(node.origins for node in nodes)):
+        # onnxruntime loads a node that ONNX's inference refuses only while that can't see its inputs' values.
+        unfoldable: set[str] = set()
+        for node in reversed(nodes):
+            if node.name in scope.failures or not unfoldable.isdisjoint(node.outputs):
+                unfoldable.update(node.reads)
+        simplified, scope = _fold(model, inference, unfoldable)
+    mark_weights(scope)
+    return simplified.with_shapes(scope)
 
 
-def _simplified(
-    inference: Inference, inputs: Mapping[str, TensorInfo], fold: bool, hidden: set[str]
-) -> tuple[ir.Model, Scope]:
-    model = inference.model
-    main = model.graph
+def _fold(model: TypedModel, inference: Inference, unfoldable: set[str]) -> tuple[TypedModel, Scope]:
+    """Infer and simplify in one walk. The nodes that write the tensors in `unfoldable` stay."""
+    # Inlining adds declared types, which other variants must not see.
+    main = replace(model.graph, declared=dict(model.graph.declared))
+    fold = model.has_fixed_inputs
     constants, removed, kept = dict(main.constants), dict[str, str](), []
-    scope = inference.enter(main, model.opsets, {n: info for n, info in inputs.items() if n not in constants})
+    scope = inference.enter(main, model.opsets, model.variable_inputs)
     inliner = None
     computed = {name for name in main.inputs if name in constants}
     parameters, outputs = _quantization_parameters(main.nodes), frozenset(main.outputs)
@@ -66,20 +71,20 @@ def _simplified(
             and node.outputs[0] not in outputs
         ):
             aliases[node.outputs[0]] = node.inputs[0]
-            removed |= dict.fromkeys(node.origins or (node.name,), "folded")
+            removed |= dict.fromkeys(node.user_names, "folded")
             continue
         if node.op in QUANTIZE:
             quantized.update(node.outputs)
-        foldable = (fold or bool(node.origins)) and hidden.isdisjoint(node.outputs)
+        foldable = (fold or bool(node.origins)) and unfoldable.isdisjoint(node.outputs)
         if foldable and (branch := _decided_branch(node, scope)):
-            inliner = inliner or _Inliner(model)
+            inliner = inliner or BranchInliner(model, main.declared)
             nodes, own_constants = inliner.inline(node, branch)
             constants |= own_constants
             scope.infos |= {name: constant_info(value, model.store) for name, value in own_constants.items()}
             parameters |= _quantization_parameters(nodes)
             inlined.update(inner.name for inner in nodes)
             pending += reversed(nodes)
-            removed |= dict.fromkeys(node.origins or (node.name,), "inlined")
+            removed |= dict.fromkeys(node.user_names, "inlined")
             continue
         inference.visit(node, scope)
         is_parameter = not parameters.isdisjoint(node.outputs) and all(scope.infos[n].constant for n in node.reads)
@@ -89,10 +94,10 @@ def _simplified(
                 assert info.value is not None
                 constants[name] = numpy_helper.from_array(info.value, name)
                 computed.add(name)
-            removed |= dict.fromkeys(node.origins or (node.name,), "folded")
+            removed |= dict.fromkeys(node.user_names, "folded")
         else:
             kept.append(node)
-    simplified = without_unused(model.with_nodes(kept, constants, removed))
+    simplified = remove_unused(replace(model, graph=main).with_nodes(kept, constants, removed))
     scope.graph = simplified.graph
     return simplified, scope
 
@@ -150,61 +155,3 @@ def _quantization_parameters(nodes: Sequence[ir.Node]) -> set[str]:
         elif found and not found.isdisjoint(node.outputs):
             found.update(node.reads)
     return found
-
-
-class _Inliner:
-    """Moves a branch's nodes to the main graph. They keep their names, unless another graph has those too."""
-
-    def __init__(self, model: ir.Model) -> None:
-        main = model.graph
-        self._declared = main.declared
-        self._node_names = ir.Names([*(node.name for node in main.nodes), *model.removed])
-        self._tensor_names = ir.Names(ir.tensor_names(main))
-        self._uses: dict[str, int] = {}
-        for name in ir.tensor_names(main):
-            self._uses[name] = self._uses.get(name, 0) + 1
-
-    def inline(self, node: ir.Node, branch: ir.Graph) -> tuple[list[ir.Node], dict[str, ir.Constant]]:
-        made = dict.fromkeys(name for inner in branch.nodes for name in inner.outputs if name)
-        renames = {
-            name: self._tensor_names.fresh(name) for name in (*branch.constants, *made) if self._uses.get(name) != 1
-        }
-        copies = []
-        for inner, outer in zip(branch.outputs, node.outputs, strict=True):
-            if outer and inner in made:
-                renames[inner] = outer
-                del made[inner]
-            elif outer:
-                copies.append((inner, outer))
-        protos = [(renamed(inner.proto, renames), inner.name) for inner in branch.nodes]
-        protos += [(helper.make_node("Identity", [renames.get(a, a)], [b]), f"{node.name}_output") for a, b in copies]
-        for name, declared in branch.declared.items():
-            if name not in branch.captures:
-                self._declared.setdefault(renames.get(name, name), declared)
-        nodes = [ir.read_node(proto, self._node_names.fresh(name), node.origins) for proto, name in protos]
-        return nodes, {renames.get(name, name): constant for name, constant in branch.constants.items()}
-
-
-def renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
-    """A copy with other tensor names, in its bodies too."""
-    copy = NodeProto()
-    copy.CopyFrom(node)
-    _rename_node(copy, names)
-    return copy
-
-
-def _rename_node(node: NodeProto, names: Mapping[str, str]) -> None:
-    node.input[:] = [names.get(name, name) for name in node.input]
-    node.output[:] = [names.get(name, name) for name in node.output]
-    for graph in ir.graphs_of(node):
-        rename_in(graph, names)
-
-
-def rename_in(graph: GraphProto, names: Mapping[str, str]) -> None:
-    # A local name that shadows a renamed one is renamed with it, and so still shadows it.
-    values: list[ValueInfoProto | TensorProto] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
-    for value in values + [tensor.values for tensor in graph.sparse_initializer]:
-        if value.name in names:
-            value.name = names[value.name]
-    for node in graph.node:
-        _rename_node(node, names)

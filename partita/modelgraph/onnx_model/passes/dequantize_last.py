@@ -12,10 +12,11 @@ from onnx import NodeProto, helper
 
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE
+from partita.modelgraph.onnx_model.protos import renamed
 from partita.modelgraph.onnx_model.shapes.runtime_inference import has_kernel
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
-from partita.modelgraph.onnx_model.simplifier import renamed
+from partita.modelgraph.onnx_model.typed_model import TypedModel
 
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SELECTIONS = ("Slice", "Split", "Gather", "Tile", "Expand")
@@ -24,15 +25,14 @@ REARRANGING = ("Transpose", *_RESHAPES, *_SELECTIONS)
 _ONE_SCALE = -1
 
 
-def dequantized_last(model: ir.Model, scope: Scope, weight_nodes: set[ir.Node]) -> ir.Model:
+def dequantize_last(model: TypedModel) -> TypedModel:
     """It updates `scope` and `weight_steps` to match the program that it returns."""
-    if not any(node.op in DEQUANTIZE for node in weight_nodes):
+    if not any(node.op in DEQUANTIZE for node in model.weight_nodes):
         return model
-    main, infos = model.graph, scope.infos
-    tensors, node_names = (
-        ir.Names(ir.tensor_names(main)),
-        ir.Names([*(node.name for node in main.nodes), *model.removed]),
-    )
+    main, infos, weight_nodes = model.graph, dict(model.shapes.infos), set(model.weight_nodes)
+    scope = replace(model.shapes, infos=infos)
+    tensors = ir.Names(ir.tensor_names(main))
+    node_names = ir.Names([*(node.name for node in main.nodes), *model.removed])
     readers = Counter([*main.outputs, *(name for node in main.nodes for name in node.reads)])
     converters: dict[str, ir.Node] = {}
     nodes: dict[ir.Node, None] = {}
@@ -53,13 +53,12 @@ def dequantized_last(model: ir.Model, scope: Scope, weight_nodes: set[ir.Node]) 
                         del nodes[source]
                         new.append(ir.read_node(proto, source.name, source.origins))
                     else:
-                        new.append(ir.read_node(proto, node_names.fresh(source.name), source.origins or (source.name,)))
+                        new.append(ir.read_node(proto, node_names.fresh(source.name), source.user_names))
                 weight_nodes.update(new)
         nodes |= dict.fromkeys(new)
         converters |= {each.outputs[0]: each for each in new if each.op in DEQUANTIZE and each in weight_nodes}
-    weight_nodes.intersection_update(nodes)
     scope.graph = replace(main, nodes=list(nodes))
-    return replace(model, graph=scope.graph)
+    return model.with_shapes(scope)
 
 
 def _axis_after(source: ir.Node, node: ir.Node, scope: Scope) -> int | None:

@@ -3,31 +3,27 @@
 import itertools
 import re
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
-from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.dtypes import CODES, FLOATS, INTEGERS, NAMES
+from partita.modelgraph.onnx_model.diagnoses import shape_text
+from partita.modelgraph.onnx_model.dtypes import FLOATS, INTEGERS, NAMES
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic, symbol
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, Shape, TensorInfo, from_type
+from partita.modelgraph.onnx_model.typed_model import TypedModel
 
 # Exporters write these for any dynamic size, so two of them need not be equal.
 _ANONYMOUS = re.compile(r"\s*(\?+|\*|-?\d*|none|null|unk|unknown|dynamic)\s*", re.IGNORECASE)
-_TYPE = re.compile(r"(\w+)\s*(?:\[(.*)\])?")
-_TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16"}
 
 
-def shape_text(shape: Iterable[object]) -> str:
-    return "x".join("?" if size is None else str(size) for size in shape) or "a scalar"
-
-
-def input_infos(model: ir.Model, options: ReadOptions) -> tuple[dict[str, TensorInfo], dict[str, TensorProto]]:
+def fix_inputs(model: TypedModel) -> TypedModel:
     """What is known of each input, and the values that were fixed. A named size that one input fixes holds for all."""
-    main = model.graph
+    main, options = model.graph, model.options
     numbers = itertools.count(-1, -1)
 
     def named(name: str) -> Size:
@@ -62,7 +58,7 @@ def input_infos(model: ir.Model, options: ReadOptions) -> tuple[dict[str, Tensor
         elif info.shape:
             fixed_shape = tuple(sizes.get(str(s), s) if isinstance(s, Symbolic) else s for s in info.shape)
             infos[name] = info._replace(shape=fixed_shape)
-    return infos, values
+    return replace(model, graph=replace(main, constants=main.constants | values), input_infos=infos)
 
 
 def _fix_unnamed(infos: dict[str, TensorInfo], dims: Mapping[str, int], names: list[str]) -> None:
@@ -150,25 +146,3 @@ def _tensor(name: str, info: TensorInfo, value: Any) -> TensorProto:
     if array.ndim == 0 and info.shape:
         array = array.reshape([1] * len(info.shape))
     return numpy_helper.from_array(array, name)
-
-
-def given_types(model: ir.Model, types: Mapping[str, str]) -> dict[str, TensorInfo]:
-    known = list(filter(None, ir.tensor_names(model.graph))) if types else []
-    infos = {}
-    for name, written in types.items():
-        if name not in known:
-            message = f"The model has no tensor named {quoted(name)}.{did_you_mean(name, known[:5000])}"
-            raise InputError("bad-tensor-type", message, "tensor_type")
-        match = _TYPE.fullmatch(written.strip().lower())
-        dtype = CODES.get(_TYPE_ALIASES.get(match[1], match[1])) if match else None
-        sizes = [size.strip() for size in re.split("[x,]", match[2])] if match and match[2] else []
-        if not match or not dtype or not all(re.fullmatch(r"[0-9]{1,12}|\?|-1", size) for size in sizes):
-            hint = "" if dtype else did_you_mean(written.partition("[")[0], CODES)
-            message = (
-                f"Can't read the type {quoted(written)} for tensor {quoted(name)}.{hint} "
-                "Write it like float32 or float32[1x?x3]."
-            )
-            raise InputError("bad-tensor-type", message, "tensor_type")
-        shape = None if match[2] is None else tuple(int(size) if size.isdigit() else None for size in sizes)
-        infos[name] = TensorInfo(dtype, shape)
-    return infos

@@ -1,0 +1,42 @@
+"""Walks and renames ONNX's protobuf nodes, together with the graphs inside them."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
+
+
+def graphs_of(node: NodeProto) -> list[GraphProto]:
+    """Its bodies, in the order of `Node.bodies`."""
+    return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
+
+
+def renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
+    """A copy with other tensor names, in its bodies too."""
+    copy = NodeProto()
+    copy.CopyFrom(node)
+    _rename_node(copy, names)
+    return copy
+
+
+def _rename_node(node: NodeProto, names: Mapping[str, str]) -> None:
+    node.input[:] = [names.get(name, name) for name in node.input]
+    node.output[:] = [names.get(name, name) for name in node.output]
+    for graph in graphs_of(node):
+        rename_in(graph, names)
+
+
+def rename_in(graph: GraphProto, names: Mapping[str, str]) -> None:
+    # A local name that shadows a renamed one is renamed with it, and so still shadows it.
+    values: list[ValueInfoProto | TensorProto] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
+    for value in values + [tensor.values for tensor in graph.sparse_initializer]:
+        if value.name in names:
+            value.name = names[value.name]
+    for node in graph.node:
+        _rename_node(node, names)
+
+
+def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in graphs_of(node):
+            yield from nested_nodes(graph.node)
