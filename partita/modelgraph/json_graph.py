@@ -102,7 +102,7 @@ def read_json_graph(source: Path | dict[str, Any], options: ReadOptions) -> Json
 
 
 def _digest(data: Any) -> str:
-    """Of what the file says, so that spacing and encoding don't change a plan's id."""
+    """Hash the parsed graph, so that spacing and encoding don't change a plan's id."""
     return hashlib.sha256(json.dumps(data, separators=(",", ":")).encode()).hexdigest()
 
 

@@ -45,11 +45,11 @@ class ReadOptions:
 
 @dataclass(frozen=True, slots=True)
 class Piece:
-    """One file to write. An output that no node of it makes is one of its `inputs`, or a constant."""
+    """One file to write. An output that none of its nodes makes is one of its `inputs`, or a constant."""
 
     file: str
     nodes: tuple[str, ...]
-    """Planning nodes and copies of weight nodes, in an order that runs. Other weight nodes are computed."""
+    """Planning nodes and copies of weight nodes, in topological order. Other weight nodes are computed."""
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     target: Target
@@ -57,10 +57,12 @@ class Piece:
 
 @dataclass(frozen=True, slots=True)
 class Written:
+    """The files that `write_pieces` wrote."""
+
     sha256: Mapping[str, str]
-    """By file name: each piece, and each data file."""
+    """The hash of each piece and each data file, by file name."""
     data_files: Mapping[str, tuple[str, ...]]
-    """By a piece's file name: the external data that it reads."""
+    """The external data that each piece reads, by the piece's file name."""
     warnings: tuple[str, ...] = ()
 
 
@@ -70,10 +72,10 @@ class Model(Protocol):
 
     @property
     def digest(self) -> str:
-        """The SHA-256 of the file; with external data, one that covers it too. It may wait for a thread that hashes."""
+        """The SHA-256 of the file and of any external data. Asking for it may wait for the thread that hashes."""
 
     def known_operators(self) -> frozenset[str] | None:
-        """The operator names that a devices file may use, as in `Node.op`. None where names are free."""
+        """Return the operator names that a devices file may use, as in `Node.op`, or None if any will do."""
 
     def with_dims(self, dims: Mapping[str, int]) -> "Model":
-        """As it would have been read with these dimensions fixed too."""
+        """Return the model as it would have been read with these dimensions fixed too."""

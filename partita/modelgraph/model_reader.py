@@ -14,7 +14,7 @@ _SNIFFED_BYTES = 4096
 
 
 def read_model(source: Path | dict[str, Any], options: ReadOptions, progress: Progress) -> Model:
-    """`source` is a file, or a JSON graph that `parse_json` gave."""
+    """Read a model from a file, or from a JSON graph that is already parsed."""
     if isinstance(source, dict) or is_json_graph(source):
         return read_json_graph(source, options)
     from partita.modelgraph.onnx_model.onnx_reader import read_onnx

@@ -8,17 +8,21 @@ from partita.modelgraph.model import ReadOptions
 
 
 def open_axes(tensor: str, shape: Iterable[Dimension] | None) -> Iterator[tuple[int, str]]:
-    """Each axis without a fixed size, and what it is called: its dimension's name, or else "tensor[axis]"."""
+    """Yield each axis without a fixed size, with its label: the dimension's name, or else "tensor[axis]"."""
     return ((axis, size or f"{tensor}[{axis}]") for axis, size in enumerate(shape or ()) if not isinstance(size, int))
 
 
 def open_sizes(graph: Graph) -> list[str]:
+    """Return the labels of the input dimensions that have no fixed size."""
     inputs = (name for name in graph.inputs if name not in graph.fixed_values)
     return list(dict.fromkeys(label for name in inputs for _, label in open_axes(name, graph.tensors[name].shape)))
 
 
 def fixing_options(graph: Graph) -> dict[str, list[str]]:
-    """The `shape` and `dim` options that fix every input at its assumed sizes: by name, where that takes fewer."""
+    """Return the `shape` and `dim` options that would fix every input at its assumed sizes.
+
+    Dimensions are fixed by name where that takes fewer options than one shape for each input.
+    """
     tensors = (graph.tensors[name] for name in graph.inputs if name not in graph.fixed_values)
     dynamic = [each for each in tensors if not each.is_static and each.kind == "tensor"]
     unnamed = [each for each in dynamic if each.shape is None or None in each.shape]
@@ -30,7 +34,7 @@ def fixing_options(graph: Graph) -> dict[str, list[str]]:
     }
 
     def follows(name: str) -> bool:
-        """From a shape that is given, or as the sum of other dimensions."""
+        """Whether the size follows from a shape that is given, or is the sum of other dimensions."""
         terms = [term.strip() for term in name.split("+")]
         is_sum = (
             len(terms) > 1
@@ -46,6 +50,7 @@ def fixing_options(graph: Graph) -> dict[str, list[str]]:
 
 
 def check_stated_sizes(graph: Graph, options: ReadOptions) -> None:
+    """Refuse `assume` and `up_to` settings that name no open dimension, or that contradict each other."""
     known = open_sizes(graph)
     for field, stated in (("assume", options.assume), ("up_to", options.up_to)):
         for name in stated:

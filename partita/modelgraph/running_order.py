@@ -1,4 +1,4 @@
-"""Sorts a model's nodes into an order that runs, and refuses graphs that have none."""
+"""Sorts a model's nodes topologically, and refuses graphs that have a cycle or a tensor without exactly one writer."""
 
 from collections.abc import Collection, Sequence
 
@@ -13,9 +13,9 @@ def running_order(
     given: Collection[str],
     outputs: Collection[str],
 ) -> list[int]:
-    """The nodes' positions in topological order, as close to the file's order as can be.
+    """Return the nodes' positions in topological order, as close to the file's order as possible.
 
-    `given` are the tensors that exist from the start.
+    `given` has the tensors that exist from the start.
     """
     writer = _writers(names, writes, given)
     for tensor in outputs:

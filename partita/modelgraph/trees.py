@@ -14,7 +14,7 @@ def flatten(tree: Tree) -> list[str]:
 
 
 def restore(tree: Tree, values: Mapping[str, Any]) -> Any:
-    """`tree` with each name replaced by its value."""
+    """Return `tree` with each name replaced by its value."""
     if isinstance(tree, str):
         return values[tree]
     if isinstance(tree, dict):

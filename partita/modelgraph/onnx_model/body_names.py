@@ -13,20 +13,23 @@ from partita.modelgraph.onnx_model.protos import graphs_of, rename_in
 
 
 def without_shadowing(model: ir.Model) -> ir.Model:
-    """It changes the program's own nodes."""
+    """Rename the tensors of bodies that shadow an outer name.
+
+    This edits the protobuf in place, so it is part of reading a file, and not a pass.
+    """
     main = model.graph
     if not any(node.bodies for node in main.nodes):
         return model
     names, outermost = ir.Names(ir.tensor_names(main)), [_own_names(model.proto.graph)]
     nodes = [
-        ir.read_node(node.proto, node.name) if node.bodies and _separate(node.proto, outermost, names) else node
+        ir.read_node(node.proto, node.name) if node.bodies and _rename_clashes(node.proto, outermost, names) else node
         for node in main.nodes
     ]
     return model.with_nodes(nodes, main.constants, {})
 
 
-def _separate(node: NodeProto, outer: Sequence[set[str]], names: ir.Names) -> bool:
-    """Whether anything was renamed."""
+def _rename_clashes(node: NodeProto, outer: Sequence[set[str]], names: ir.Names) -> bool:
+    """Rename what clashes with `outer` in the node's bodies, and return whether anything did."""
     changed = False
     for graph in graphs_of(node):
         own = _own_names(graph)
@@ -34,7 +37,7 @@ def _separate(node: NodeProto, outer: Sequence[set[str]], names: ir.Names) -> bo
             rename_in(graph, {name: names.fresh(name) for name in clashes})
             own, changed = _own_names(graph), True
         for inner in graph.node:
-            changed |= _separate(inner, [*outer, own], names)
+            changed |= _rename_clashes(inner, [*outer, own], names)
     return changed
 
 

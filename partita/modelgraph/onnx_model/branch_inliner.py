@@ -9,7 +9,7 @@ from partita.modelgraph.onnx_model.protos import renamed
 
 
 class BranchInliner:
-    """Moves a branch's nodes to the main graph. They keep their names, unless another graph has those too."""
+    """Inlines the branches of one model. Tensors keep their names, unless another graph has those too."""
 
     def __init__(self, model: ir.Model, declared: dict[str, TypeProto]) -> None:
         """The types that a branch declares are added to `declared`."""
@@ -20,6 +20,7 @@ class BranchInliner:
         self._definitions = Counter(ir.tensor_names(main))
 
     def inline(self, node: ir.Node, branch: ir.Graph) -> tuple[list[ir.Node], dict[str, ir.Constant]]:
+        """Return the nodes and constants that take the place of an If whose condition selects `branch`."""
         made = dict.fromkeys(name for inner in branch.nodes for name in inner.outputs if name)
         renames = {
             name: self._tensor_names.fresh(name) for name in (*branch.constants, *made) if self._definitions[name] != 1

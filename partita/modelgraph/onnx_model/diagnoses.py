@@ -1,4 +1,4 @@
-"""Words for what inference found wrong, or could not find."""
+"""Warnings and errors about what shape inference found wrong, or could not find."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +13,7 @@ def shape_text(shape: Iterable[object]) -> str:
 
 
 def brief(failure: str) -> str:
-    """ONNX's message, without its labels and source positions."""
+    """Shorten one of ONNX's error messages, by dropping its labels and source positions."""
     text = re.sub(r"\[\w+Error\]|\S+:\d+: \w+: (Assertion `.*?` failed: )?", "", failure.strip().partition("\n")[0])
     return printable(text.strip().rstrip(".")[:300])
 
@@ -33,7 +33,7 @@ def reading_warnings(nodes: Sequence[Node], failures: Mapping[str, str]) -> tupl
 
 
 def unfit_inputs_error(graph: Graph, name: str, failure: str, options: ReadOptions) -> InputError:
-    """The error for settings under which node `name` can't run."""
+    """Return the error for shapes, dimensions or values under which the node `name` can't run."""
     node = next(node for node in graph.nodes if name in (node.name, *(member.name for member in node.members)))
     operands = (graph.tensors[tensor.name] for tensor in node.operands[:4] if tensor)
     shapes = ", ".join(shape_text(tensor.shape) for tensor in operands if tensor.shape is not None)

@@ -1,4 +1,7 @@
-"""A model's graphs with names made unique, nodes sorted, and constants set apart."""
+"""The in-memory form of an ONNX model: thin wrappers around its protobuf messages.
+
+Import the module and write `ir.Node` and `ir.Graph`, which keeps these apart from the planning graph's classes.
+"""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -35,16 +38,18 @@ _CONSTANT_TYPES = {
 
 
 def domain_of(written: str) -> str:
+    """Return a domain's canonical name. ONNX's own has two spellings."""
     return "" if written == "ai.onnx" else written
 
 
 def qualified(domain: str, op_type: str) -> str:
+    """Return the operator's name as devices files write it: "Conv", or "com.microsoft:Gelu"."""
     return f"{domain}:{op_type}" if domain_of(domain) else op_type
 
 
 @dataclass(slots=True, eq=False)
 class Node:
-    """A node, with what we ask of it most read out of the protobuf once."""
+    """An ONNX node. Reading a protobuf field is slow, so the fields that are used most are read once."""
 
     proto: NodeProto
     name: str
@@ -52,10 +57,11 @@ class Node:
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     reads: tuple[str, ...]
-    """Its inputs and what its bodies capture; once each, without the empty name."""
+    """The node's inputs and the tensors that its bodies capture. Each is listed once, and the empty name never."""
     bodies: Mapping[str, "Graph"]
-    """By attribute."""
+    """The graphs in its attributes, such as an If's branches, by attribute name."""
     origins: tuple[str, ...] = ()
+    """The user's nodes that a rewrite or a pass replaced by this one. Empty if it is the user's own."""
 
     @property
     def user_names(self) -> tuple[str, ...]:
@@ -63,7 +69,7 @@ class Node:
         return self.origins or (self.name,)
 
     def attribute(self, name: str, default: Any = None) -> Any:
-        """An attribute of another type than `default` counts as absent."""
+        """Return an attribute's value. One of another type than `default` counts as absent."""
         for attribute in self.proto.attribute:
             if attribute.name == name and not attribute.ref_attr_name:
                 value = helper.get_attribute_value(attribute)
@@ -72,7 +78,7 @@ class Node:
         return default
 
     def nested(self) -> Iterator["Node"]:
-        """Itself, and the steps of its bodies at any depth."""
+        """Yield this node, and the nodes of its bodies at any depth."""
         yield self
         for body in self.bodies.values():
             for node in body.nodes:
@@ -81,27 +87,34 @@ class Node:
 
 @dataclass(slots=True, eq=False)
 class Graph:
-    """The main graph, a control-flow body or a function's."""
+    """The main graph, a control-flow body or a function's body.
+
+    Its nodes are in topological order and have unique names. Initializers and Constant nodes are both in `constants`.
+    """
 
     inputs: tuple[str, ...]
     outputs: tuple[str, ...]
     nodes: list[Node]
     constants: dict[str, Constant]
     declared: dict[str, TypeProto]
+    """The types that the file declares for inputs, outputs and other tensors. Their sizes may be false."""
     captures: tuple[str, ...] = ()
+    """The tensors that a body reads from the graphs around it."""
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
     proto: ModelProto
-    """As it was read."""
+    """The model as it was parsed. Passes change `graph`, and leave this as it is."""
     graph: Graph
     opsets: Mapping[str, int]
     functions: Mapping[FunctionKey, FunctionProto]
-    """By operator name and overload."""
+    """The model-local functions, by operator name and overload."""
     store: WeightStore
     frozen_inputs: tuple[str, ...]
+    """The inputs that have an initializer, and so count as weights."""
     removed: Mapping[str, str] = field(default_factory=dict)
+    """The user's nodes that are gone from `graph`, each with the reason."""
 
     def function_of(self, node: Node) -> FunctionProto | None:
         return self.functions.get((node.op, node.proto.overload)) if self.functions else None
@@ -119,11 +132,12 @@ class Model:
         return [function for key, function in self.functions.items() if key in called] if called else []
 
     def constant_value(self, name: str) -> NDArray[Any] | None:
-        """A dense constant's value, which is read from the disk if need be."""
+        """Return a dense constant's value, from the disk if need be. None for any other tensor."""
         constant = self.graph.constants.get(name)
         return self.store.array(constant) if isinstance(constant, TensorProto) else None
 
     def with_nodes(self, nodes: list[Node], constants: dict[str, Constant], removed: Mapping[str, str]) -> Self:
+        """Return a copy with other nodes and constants. `removed` is added to the nodes removed before."""
         main = replace(self.graph, nodes=nodes, constants=constants)
         return replace(self, graph=main, removed={**self.removed, **removed})
 
@@ -145,6 +159,7 @@ class Names:
 
 
 def read_model(proto: ModelProto, store: WeightStore, max_nodes: int) -> Model:
+    """Convert a parsed model, and refuse one whose nodes don't form a valid graph."""
     graph = proto.graph
     check_node_count(len(graph.node), max_nodes)
     _require_text(opset.domain for opset in proto.opset_import)
@@ -175,6 +190,7 @@ def read_body(graph: GraphProto) -> Graph:
 
 
 def read_node(proto: NodeProto, name: str, origins: tuple[str, ...] = ()) -> Node:
+    """Wrap a node, and read its bodies."""
     inputs, outputs = tuple(proto.input), tuple(proto.output)
     domain, op_type = proto.domain, proto.op_type
     _require_text((domain, op_type, *inputs, *outputs))
@@ -193,23 +209,24 @@ def read_node(proto: NodeProto, name: str, origins: tuple[str, ...] = ()) -> Nod
 
 
 def sort_nodes(nodes: Sequence[Node], given: Collection[str], outputs: Collection[str]) -> list[Node]:
+    """Sort nodes topologically. `given` has the tensors that exist from the start."""
     writes = [[name for name in node.outputs if name] for node in nodes]
     order = running_order([node.name for node in nodes], [node.reads for node in nodes], writes, given, outputs)
     return [nodes[position] for position in order]
 
 
-def tensor_names(body: Graph) -> Iterator[str]:
-    """Every tensor name that the body or one inside it defines."""
-    yield from body.inputs
-    yield from body.constants
-    for node in body.nodes:
+def tensor_names(graph: Graph) -> Iterator[str]:
+    """Yield every tensor name that the graph, or a body inside it, defines."""
+    yield from graph.inputs
+    yield from graph.constants
+    for node in graph.nodes:
         yield from node.outputs
         for inner in node.bodies.values():
             yield from tensor_names(inner)
 
 
 def constant_of(node: Node) -> Constant | None:
-    """The value of a Constant node."""
+    """Return the value of a Constant node, or None for any other node."""
     if node.op != "Constant" or len(node.proto.attribute) != 1 or len(node.outputs) != 1:
         return None
     attribute = node.proto.attribute[0]
@@ -227,6 +244,7 @@ def constant_of(node: Node) -> Constant | None:
 
 
 def _read_graph(graph: GraphProto, is_main: bool) -> tuple[Graph, list[str]]:
+    """Return the graph, and the names of the Constant nodes that became its constants."""
     constants: dict[str, Constant] = {tensor.name: tensor for tensor in graph.initializer}
     constants |= {sparse.values.name: sparse for sparse in graph.sparse_initializer}
     inputs = tuple(value.name for value in graph.input if value.name not in constants)
@@ -256,7 +274,10 @@ def _read_graph(graph: GraphProto, is_main: bool) -> tuple[Graph, list[str]]:
 
 
 def _unique_names(nodes: Sequence[NodeProto]) -> list[str]:
-    """The first node with a name keeps it. One without is named for its operator and its place in the file."""
+    """Name the nodes uniquely.
+
+    The first node with a name keeps it. One without a name is named for its operator and its position in the file.
+    """
     written = [as_text(node.name) for node in nodes]
     names, seen, unique = Names(written), {""}, []
     for position, name in enumerate(written):
@@ -266,7 +287,7 @@ def _unique_names(nodes: Sequence[NodeProto]) -> list[str]:
 
 
 def as_text(value: str | bytes) -> str:
-    """Protobuf hands out bytes where a string field is not UTF-8."""
+    """Decode a string field. Protobuf hands out bytes where one is not UTF-8."""
     return value if isinstance(value, str) else value.decode(errors="backslashreplace")
 
 

@@ -1,4 +1,4 @@
-"""The ways in: an ONNX file's model, digest and external data."""
+"""Reads an ONNX file."""
 
 import threading
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from partita.modelgraph.onnx_model.typed_model import TypedModel
 
 
 def read_onnx(path: Path, options: ReadOptions, progress: Progress = no_progress) -> OnnxModel:
+    """Parse the file and run the passes, while a thread hashes the file."""
     progress("reading", None)
     proto, store = load(path, options.follow_links)
     model = without_shadowing(ir.read_model(proto, store, options.max_nodes))
@@ -22,7 +23,7 @@ def read_onnx(path: Path, options: ReadOptions, progress: Progress = no_progress
 
 
 def external_data_files(path: Path, follow_links: bool = True) -> dict[str, Path]:
-    """The files that a model's weights are in, by their location relative to the model."""
+    """Return the files that a model's weights are in, by their location relative to the model."""
     return load(path, follow_links)[1].data_files
 
 

@@ -1,4 +1,4 @@
-"""What ONNX's operator schemas say."""
+"""Looks up ONNX's operator schemas, and reads a node's attributes by them."""
 
 from collections.abc import Mapping
 from functools import cache, lru_cache
@@ -26,7 +26,7 @@ _RUNTIME_EXTRAS = frozenset(
     | {"ParametricSoftplus", "Scale", "ScaledTanh"}
 )
 _LARGEST_SETTING = 256
-"""In bytes. A larger attribute is a weight."""
+"""An attribute of more bytes than this counts as a weight."""
 
 
 @lru_cache(maxsize=4096)
@@ -48,6 +48,7 @@ def standard_operators() -> frozenset[str]:
 
 
 def plain_value(attribute: AttributeProto) -> Attribute | None:
+    """Return an attribute's value if it is a number, a string or a list of them."""
     if attribute.type not in _PLAIN_ATTRIBUTES or attribute.ref_attr_name:
         return None
     value = helper.get_attribute_value(attribute)
@@ -68,6 +69,7 @@ def default_attributes(op: str, opsets: Mapping[str, int]) -> Mapping[str, Attri
 
 
 def attributes_of(node: ir.Node, opsets: Mapping[str, int]) -> Mapping[str, Attribute]:
+    """Return the node's plain attributes, with the schema's defaults filled in."""
     defaults = default_attributes(node.op, opsets)
     if not node.proto.attribute:
         return defaults
@@ -76,7 +78,7 @@ def attributes_of(node: ir.Node, opsets: Mapping[str, int]) -> Mapping[str, Attr
 
 
 def attribute_weight_bytes(node: ir.Node) -> int:
-    """The weights that a node holds in its attributes, as classical models and compiled nodes do."""
+    """Return the size of the weights in a node's attributes, as ai.onnx.ml and compiled nodes have."""
     total = 0
     for attribute in node.proto.attribute:
         size = 4 * len(attribute.floats) + 8 * len(attribute.ints) + sum(map(len, attribute.strings))

@@ -19,8 +19,9 @@ from partita.modelgraph.onnx_model.protos import nested_nodes as nested_nodes
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo, to_type
 
-_INITIALIZERS_APART_FROM_INPUTS = 4
-_NODE_METADATA = 10
+_IR_WITH_SEPARATE_INITIALIZERS = 4
+"""Before this IR version, every initializer must be listed as an input too."""
+_IR_WITH_NODE_METADATA = 10
 
 
 def build_piece(
@@ -30,7 +31,11 @@ def build_piece(
     nodes: Sequence[ir.Node],
     extra: Mapping[str, ir.Constant],
 ) -> ModelProto:
-    """`steps` are in the target's opset, and `extra` has the constants that converting them made."""
+    """Build the model of a piece from `nodes`, which are already in the target's opset.
+
+    `infos` has the types to declare. `extra` has the constants that the model lacks: computed weights, and those that
+    converting the nodes made.
+    """
     source = model.proto
     proto = ModelProto(ir_version=source.ir_version, producer_name="partita", metadata_props=source.metadata_props)
     graph = proto.graph
@@ -38,7 +43,7 @@ def build_piece(
     inputs, outputs = dict.fromkeys(piece.inputs), dict.fromkeys(piece.outputs)
     for name in inputs:
         if not infos[name].is_typed:
-            raise _untyped(model, name)
+            raise _untyped_error(model, name)
         graph.input.add(name=name, type=to_type(infos[name]))
     graph.output.extend(_output(model, name, infos[name]) for name in outputs)
     for name in dict.fromkeys((*(name for node in nodes for name in node.reads), *outputs)):
@@ -79,7 +84,7 @@ def _output(model: ir.Model, name: str, info: TensorInfo) -> ValueInfoProto:
     return ValueInfoProto(name=name, type=to_type(info) if info.is_typed else None)
 
 
-def _untyped(model: ir.Model, name: str) -> InputError:
+def _untyped_error(model: ir.Model, name: str) -> InputError:
     writer = next(node for node in model.graph.nodes if name in node.outputs)
     message = (
         f"Tensor {quoted(name)} passes between subgraphs, but its type is unknown: it comes from node "
@@ -103,6 +108,7 @@ def _add_constant(proto: ModelProto, name: str, constant: ir.Constant) -> None:
 
 
 def _add_imports(proto: ModelProto, model: ir.Model, target: Target) -> None:
+    """Add the functions that the piece calls, and the opsets that it uses."""
     proto.functions.extend(model.called_functions(proto.graph.node))
     versions = dict(model.opsets)
     for function in proto.functions:
@@ -126,13 +132,13 @@ def _add_imports(proto: ModelProto, model: ir.Model, target: Target) -> None:
 def _set_ir_version(proto: ModelProto, target: Target) -> None:
     version = proto.ir_version
     if proto.graph.initializer:
-        version = max(version, _INITIALIZERS_APART_FROM_INPUTS)
+        version = max(version, _IR_WITH_SEPARATE_INITIALIZERS)
     if target.opset:
         version = max(version, helper.find_min_ir_version_for([helper.make_opsetid("", target.opset)], True))
     proto.ir_version = min(version, target.max_ir_version or version)
-    if proto.ir_version < _INITIALIZERS_APART_FROM_INPUTS:
+    if proto.ir_version < _IR_WITH_SEPARATE_INITIALIZERS:
         weights = proto.graph.initializer
         proto.graph.input.extend(helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights)
-    if proto.ir_version < _NODE_METADATA <= version:
+    if proto.ir_version < _IR_WITH_NODE_METADATA <= version:
         for node in nested_nodes(proto.graph.node):
             node.ClearField("metadata_props")

@@ -1,4 +1,4 @@
-"""Builds planning nodes and tensors from a program and its facts."""
+"""Builds planning nodes and tensors from ONNX nodes and their shapes."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -23,32 +23,40 @@ _KINDS: dict[str | None, Literal["sequence", "optional", "map"]] = {
     "optional_type": "optional",
     "map_type": "map",
 }
-_MOST_ELEMENTS = 2**44  # More than any machine holds, and few enough for 64-bit sums.
+_MAX_ELEMENTS = 2**44  # More than any machine holds, and few enough for 64-bit sums.
 _NOT_DATA = ("int64", "int32", "bool")
 
 
 class NodeBuilder:
-    """Describes one scope, from what is true in it and from what is assumed."""
+    """Builds the planning nodes and tensors of one graph.
+
+    Shapes come from `inferred`, which holds for every input. Sizes and costs come from `assumed`, and what counts
+    against a memory limit from `largest`. A body's builder has that of the graph around it as `outer`.
+    """
 
     def __init__(
         self, inferred: Scope, assumed: Scope, outer: "NodeBuilder | None" = None, largest: Scope | None = None
     ) -> None:
         self._inferred = inferred
         self._assumed = assumed
-        self._at_limits = None if largest is None or largest is assumed else NodeBuilder(inferred, largest)
+        self._builder_at_limits = None if largest is None or largest is assumed else NodeBuilder(inferred, largest)
         self.tensors = {name: outer.tensor(name) for name in inferred.graph.captures} if outer else {}
 
     def tensor(self, name: str, operands: Sequence[str] = ()) -> Tensor:
-        """With no shape to go by, a result is taken to be as large as the largest of its `operands`."""
+        """Return the planning tensor. One of unknown shape counts as large as the largest of `operands`."""
         if name not in self.tensors:
             info, assumed = self._inferred.infos[name], self._assumed.infos.get(name, UNKNOWN).static_shape
             if assumed is None:
                 size = max([each.bytes for each in map(self.tensor, operands) if not each.constant], default=0)
-            elif math.prod(size or 1 for size in assumed) > _MOST_ELEMENTS:
-                assumed, size = None, _MOST_ELEMENTS
+            elif math.prod(size or 1 for size in assumed) > _MAX_ELEMENTS:
+                assumed, size = None, _MAX_ELEMENTS
             else:
                 size = byte_size(info.dtype, assumed)
-            largest = self._at_limits.tensor(name, operands).bytes if self._at_limits and not info.constant else 0
+            largest = (
+                self._builder_at_limits.tensor(name, operands).bytes
+                if self._builder_at_limits and not info.constant
+                else 0
+            )
             self.tensors[name] = Tensor(
                 name=name,
                 dtype=NAMES.get(info.dtype),
@@ -62,6 +70,7 @@ class NodeBuilder:
         return self.tensors[name]
 
     def node(self, node: ir.Node) -> Node:
+        """Return the planning node. With bodies, it costs its dearest body's work and all of their weights."""
         reads = [self.tensor(name) for name in node.reads]
         operands = tuple([self.tensors[name] if name else None for name in node.inputs])
         results = tuple([self.tensor(name, node.reads) if name else None for name in node.outputs])
@@ -73,8 +82,10 @@ class NodeBuilder:
         accessed = accessed_bytes(node.op, operands, results, attributes) + weight_bytes
         body: tuple[Node, ...] = ()
         if node in self._inferred.inner:
-            inner = [(list(builder._all_nodes()), builder._own_weight_bytes()) for builder in self._inner(node)]
-            repeats = self._repeats(node, results)
+            inner = [
+                (list(builder._all_nodes()), builder._own_weight_bytes()) for builder in self._inner_builders(node)
+            ]
+            repeats = self._repeats(node)
             work = repeats * max(sum(node.flops for node in nodes) for nodes, _ in inner)
             accessed = max(accessed, repeats * max(sum(node.accessed_bytes for node in nodes) for nodes, _ in inner))
             weight_bytes = sum(own + sum(node.weight_bytes for node in nodes) for nodes, own in inner)
@@ -101,7 +112,7 @@ class NodeBuilder:
             opset=self._inferred.opsets.get(node.op.rpartition(":")[0]),
         )
 
-    def _inner(self, node: ir.Node) -> Iterator["NodeBuilder"]:
+    def _inner_builders(self, node: ir.Node) -> Iterator["NodeBuilder"]:
         for inferred, assumed in zip(self._inferred.inner[node], self._assumed.inner[node], strict=True):
             yield NodeBuilder(inferred, assumed, self if node.bodies else None)
 
@@ -111,8 +122,8 @@ class NodeBuilder:
     def _own_weight_bytes(self) -> int:
         return sum(self.tensor(name).bytes for name in self._inferred.graph.constants)
 
-    def _repeats(self, node: ir.Node, results: tuple[Tensor | None, ...]) -> int:
-        """How often a body runs. A Loop whose count is not known is priced as one round."""
+    def _repeats(self, node: ir.Node) -> int:
+        """Return how often a body runs. A Loop whose count is not known is priced as one iteration."""
         operands = self._assumed.operands(node)
         if node.op == "Loop" and operands and operands[0] and (count := operands[0].numbers) is not None:
             return int(count.item()) if count.size == 1 and 0 < count.item() < 2**31 - 1 else 1
@@ -140,5 +151,5 @@ def _stored_bytes(constant: ir.Constant | None, dense: int) -> int:
 
 
 def _guess_data_positions(operands: tuple[Tensor | None, ...]) -> tuple[int, ...]:
-    """Without a schema: all but the integers and booleans after the first operand."""
+    """Without a schema, take every input as data, but for integers and booleans after the first."""
     return tuple(p for p, tensor in enumerate(operands) if tensor and (p == 0 or tensor.dtype not in _NOT_DATA))

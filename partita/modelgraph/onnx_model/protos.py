@@ -6,12 +6,12 @@ from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
 
 
 def graphs_of(node: NodeProto) -> list[GraphProto]:
-    """Its bodies, in the order of `Node.bodies`."""
+    """Return the node's bodies, in the order of `ir.Node.bodies`."""
     return [graph for a in node.attribute for graph in ([a.g] if a.HasField("g") else a.graphs)]
 
 
 def renamed(node: NodeProto, names: Mapping[str, str]) -> NodeProto:
-    """A copy with other tensor names, in its bodies too."""
+    """Return a copy of the node with other tensor names, in its bodies too."""
     copy = NodeProto()
     copy.CopyFrom(node)
     _rename_node(copy, names)
@@ -26,6 +26,7 @@ def _rename_node(node: NodeProto, names: Mapping[str, str]) -> None:
 
 
 def rename_in(graph: GraphProto, names: Mapping[str, str]) -> None:
+    """Rename tensors in place, at any depth."""
     # A local name that shadows a renamed one is renamed with it, and so still shadows it.
     values: list[ValueInfoProto | TensorProto] = [*graph.input, *graph.output, *graph.value_info, *graph.initializer]
     for value in values + [tensor.values for tensor in graph.sparse_initializer]:
@@ -36,6 +37,7 @@ def rename_in(graph: GraphProto, names: Mapping[str, str]) -> None:
 
 
 def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
+    """Yield the nodes, and those of their bodies at any depth."""
     for node in nodes:
         yield node
         for graph in graphs_of(node):

@@ -1,4 +1,12 @@
-"""Finds DequantizeLinear -> operator -> QuantizeLinear, which integer hardware runs as one operator."""
+"""Finds quantized units: DequantizeLinear -> operator -> QuantizeLinear, which integer hardware runs as one operator.
+
+A cut inside that pattern would leave the device a float operator, so each unit becomes one planning node that reads and
+writes integers. An operator is a unit if each float input comes from a DequantizeLinear, or is a constant setting or
+bias, and each float output goes only to QuantizeLinear nodes. Scales and zero points must be constant.
+
+A DequantizeLinear with several readers belongs to each of their units, and is copied into each piece that needs it.
+Finding the units is linear in the nodes and edges.
+"""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -21,10 +29,11 @@ _CLAMPING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul")
 @dataclass(frozen=True, slots=True)
 class Unit:
     inner: ir.Node
+    """The float operator."""
     before: tuple[ir.Node, ...]
-    """Each DequantizeLinear. Other units may have them too."""
+    """The DequantizeLinear nodes that feed the operator. Other units may have them too."""
     after: tuple[ir.Node, ...]
-    """Any Relu or Clip, then each QuantizeLinear."""
+    """Any Relu or Clip after the operator, then the QuantizeLinear nodes."""
 
     @property
     def nodes(self) -> tuple[ir.Node, ...]:
@@ -32,7 +41,7 @@ class Unit:
 
     @property
     def reads(self) -> tuple[str, ...]:
-        """From outside it."""
+        """The tensors that the unit reads from outside itself."""
         made = {name for node in self.nodes for name in node.outputs}
         return tuple(dict.fromkeys(name for node in self.nodes for name in node.reads if name not in made))
 
@@ -79,6 +88,7 @@ class _UnitMatcher:
         self._outputs = frozenset(model.graph.outputs)
 
     def unit_around(self, node: ir.Node) -> Unit | None:
+        """Return the unit that has this node as its operator, if there is one."""
         is_weight = all(self._infos[name].constant for name in node.outputs if name)
         if node.bodies or node.op in QUANTIZE + DEQUANTIZE or is_weight:
             return None
@@ -96,7 +106,12 @@ class _UnitMatcher:
             readers = self._readers.get(name, [])
             if self._infos[name].dtype and self._infos[name].dtype not in FLOATS:
                 continue
-            if node.op in _CLAMPING and name not in self._outputs and len(readers) == 1 and self._clamps(readers[0]):
+            if (
+                node.op in _CLAMPING
+                and name not in self._outputs
+                and len(readers) == 1
+                and self._is_fixed_clamp(readers[0])
+            ):
                 after += readers
                 (name,) = readers[0].outputs
                 readers = self._readers.get(name, [])
@@ -106,7 +121,7 @@ class _UnitMatcher:
         # Without a float result, an ArgMax or a comparison still reads integers; a Shape reads no data at all.
         return Unit(node, tuple(before), tuple(after)) if before else None
 
-    def _clamps(self, node: ir.Node) -> bool:
+    def _is_fixed_clamp(self, node: ir.Node) -> bool:
         has_fixed_bounds = all(self._infos[name].constant for name in node.inputs[1:] if name)
         return node.op in ("Relu", "Clip") and len(node.outputs) == 1 and has_fixed_bounds
 
@@ -116,7 +131,7 @@ class _UnitMatcher:
 
 
 def unit_node(unit: Unit, builder: NodeBuilder) -> Node:
-    """The inner operator, as if it read and wrote the integer tensors itself."""
+    """Return the unit's planning node: the inner operator, as if it read and wrote the integer tensors itself."""
     inner = builder.node(unit.inner)
     through = {node.outputs[0]: builder.tensor(node.inputs[0]) for node in unit.before}
     for node in reversed(unit.after):
@@ -146,7 +161,7 @@ def unit_node(unit: Unit, builder: NodeBuilder) -> Node:
 def without_repeats(
     nodes: Iterable[ir.Node], units: Iterable[Unit], given: Collection[str], names: ir.Names
 ) -> tuple[list[ir.Node], dict[str, str]]:
-    """A piece's steps, with those that units share written once, and the tensors that had to be renamed.
+    """Drop the repeats of nodes that a piece's units share. Return the nodes, and any tensors renamed.
 
     A piece can be `given` a float tensor, as an input or a weight, and also hold a unit that dequantizes the same
     tensor itself. The unit's own copy then gets another name.

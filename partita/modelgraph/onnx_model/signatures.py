@@ -31,13 +31,15 @@ _SCALE_OF = re.compile(r"(.+)_scale|scale_?(.+)")
 
 
 class Formal(NamedTuple):
+    """A formal parameter of a schema."""
+
     name: str
-    """In lower case."""
+    """The parameter's name, in lower case."""
     types: frozenset[str]
 
 
 class Quantized(NamedTuple):
-    """Positions: of an integer tensor among the inputs or the outputs, and of its parameters among the inputs."""
+    """Where a node has an integer tensor, among its inputs or outputs, and that tensor's scale and zero point."""
 
     is_output: bool
     position: int
@@ -47,7 +49,7 @@ class Quantized(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
-    """For a node with a given number of inputs."""
+    """The formal parameters of an operator, with a variadic one repeated for each input of the node."""
 
     op_type: str
     inputs: tuple[Formal, ...]
@@ -59,7 +61,7 @@ class Signature:
 
     @cached_property
     def data(self) -> tuple[int, ...]:
-        """The inputs that hold data, and not indices, shapes, conditions, scales or other settings."""
+        """The positions of the inputs that hold data, and not indices, shapes, conditions, scales or settings."""
         has_numbers = any(formal.types != _CONDITIONS for formal in self.inputs)
         reads_integers = bool(self.inputs) and self.inputs[0].types <= _BYTES
         return tuple(
@@ -72,7 +74,7 @@ class Signature:
 
     @cached_property
     def quantized(self) -> tuple[Quantized, ...]:
-        """Each tensor that an input is named the scale of, as `A_scale` is that of `A`."""
+        """The tensors whose scale is an input, found by the schema's names: `A_scale` is the scale of `A`."""
         found = []
         for scale, name in enumerate(self.input_names):
             if not (match := _SCALE_OF.fullmatch(name)):
@@ -89,11 +91,12 @@ class Signature:
 
 
 def signature_of(node: ir.Node, opsets: Mapping[str, int]) -> Signature | None:
-    """None for a custom operator."""
+    """Return the node's formal parameters, or None for a custom operator."""
     return _signature(node.op, opsets.get(node.op.rpartition(":")[0], 0), len(node.inputs))
 
 
 def data_positions(node: ir.Node, opsets: Mapping[str, int]) -> tuple[int, ...] | None:
+    """Return the positions of the node's data inputs, or None for a custom operator."""
     signature = signature_of(node, opsets)
     if signature is None:
         return None
@@ -101,7 +104,7 @@ def data_positions(node: ir.Node, opsets: Mapping[str, int]) -> tuple[int, ...] 
 
 
 def runtime_schema_of(op: str, version: int) -> Any:
-    """onnxruntime's schema at that version of the operator's domain, or None."""
+    """Return onnxruntime's schema at that version of the operator's domain, or None."""
     schema = next((each for each in reversed(_runtime_versions().get(op, ())) if each.since_version <= version), None)
     return None if schema is None or schema.deprecated else schema
 

@@ -11,6 +11,7 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import Array, TensorInfo
 from partita.modelgraph.onnx_model.signatures import Quantized, signature_of
 
 _MAX_SCALES = 1 << 16
+"""A tensor with more scales gets none, since the planning graph keeps them as Python numbers."""
 
 
 def annotate_scales(
@@ -19,7 +20,7 @@ def annotate_scales(
     value_of: Callable[[str], Array | None],
     builder: NodeBuilder,
 ) -> None:
-    """A tensor takes its writer's, or else its first reader's."""
+    """Set the scales of the builder's tensors. Each takes its writer's, or else its first reader's."""
 
     def parameter(name: str, convert: Callable[[Any], Any]) -> Any:
         shape = infos[name].static_shape
@@ -50,7 +51,11 @@ def annotate_scales(
 
 
 def _axis(node: ir.Node, place: Quantized) -> int:
-    """Where an operator doesn't say: a kernel's output channels, a left matrix's rows, a right one's columns."""
+    """Return the axis that per-channel scales lie along.
+
+    Where the operator has no attribute for it, that is a kernel's output channels, a left matrix's rows, or a right
+    matrix's columns.
+    """
     if node.op in QUANTIZE + DEQUANTIZE:
         return int(node.attribute("axis", 1))
     if "Conv" in node.op:

@@ -1,4 +1,4 @@
-"""How much arithmetic and memory traffic a node takes, under the assumed shapes. A multiply-add is two FLOPs."""
+"""Counts a node's arithmetic and memory traffic under the assumed shapes. A multiply-add is two FLOPs."""
 
 import math
 import re
@@ -35,8 +35,10 @@ _PER_ELEMENT = {
 
 
 class _Operation(NamedTuple):
+    """A node, as the functions that count FLOPs see it."""
+
     names: Sequence[str]
-    """Of the operands, as the schema has them, in lower case."""
+    """The operands' names in the schema, in lower case."""
     operands: Tensors
     results: Tensors
     attributes: Mapping[str, Any]
@@ -45,7 +47,7 @@ class _Operation(NamedTuple):
         return _shape(self.operands[position] if position < len(self.operands) else None)
 
     def named(self, *names: str) -> Tensor | None:
-        """The first operand that has one of these names."""
+        """Return the first operand that has one of these names."""
         return next(
             (each for name, each in zip(self.names, self.operands, strict=False) if each and name in names), None
         )
@@ -55,7 +57,7 @@ class _Operation(NamedTuple):
         return math.prod(self.shape(0)[:-1])
 
     @property
-    def made(self) -> int:
+    def output_elements(self) -> int:
         return _elements(self.results[0])
 
 
@@ -70,13 +72,13 @@ def _elements(tensor: Tensor | None) -> int:
 
 
 def _conv(operation: _Operation) -> float:
-    """In any layout, a kernel's first axis is that of the output channels."""
+    """Count a multiply-add for each output and kernel element. In any layout, a kernel's first axis is the outputs'."""
     kernel = _shape(operation.named("w", "weight"))
-    return operation.made * (2 * math.prod(kernel) // kernel[0] + bool(operation.named("b", "bias")))
+    return operation.output_elements * (2 * math.prod(kernel) // kernel[0] + bool(operation.named("b", "bias")))
 
 
 def _conv_transpose(operation: _Operation) -> float:
-    return 2 * math.prod(operation.shape(0)) * math.prod(operation.shape(1)[1:]) + operation.made * bool(
+    return 2 * math.prod(operation.shape(0)) * math.prod(operation.shape(1)[1:]) + operation.output_elements * bool(
         operation.named("b")
     )
 
@@ -84,17 +86,21 @@ def _conv_transpose(operation: _Operation) -> float:
 def _matmul(operation: _Operation) -> float:
     shape = operation.shape(0)
     if not shape:
-        return 2 * operation.made * operation.shape(1)[-2:][0]
+        return 2 * operation.output_elements * operation.shape(1)[-2:][0]
     rows_axis = 0 if operation.attributes.get("transBatchA") else -2
-    return 2 * operation.made * shape[rows_axis if operation.attributes.get("transA") and len(shape) > 1 else -1]
+    return (
+        2
+        * operation.output_elements
+        * shape[rows_axis if operation.attributes.get("transA") and len(shape) > 1 else -1]
+    )
 
 
 def _gemm(operation: _Operation) -> float:
-    return _matmul(operation) + operation.made * bool(operation.named("c", "bias"))
+    return _matmul(operation) + operation.output_elements * bool(operation.named("c", "bias"))
 
 
 def _einsum(operation: _Operation) -> float:
-    """One multiply-add for each combination of the indices."""
+    """Count one multiply-add for each combination of the indices."""
     sizes: dict[str, int] = {}
     for position, term in enumerate(operation.attributes["equation"].replace(" ", "").partition("->")[0].split(",")):
         shape = operation.shape(position)
@@ -111,7 +117,7 @@ def _recurrent(operation: _Operation) -> float:
 
 
 def _projections(operation: _Operation) -> float:
-    """Each row is multiplied by each matrix: of a mixture of experts, by those of the `k` that it is routed to."""
+    """Count the product of each row with each matrix. A mixture of experts routes a row to only `k` of them."""
     pairs = zip(operation.names, operation.operands, strict=True)
     matrices = [
         each for name, each in pairs if _MATRIX.fullmatch(name) and "router" not in name and "scale" not in name
@@ -127,7 +133,7 @@ def _projections(operation: _Operation) -> float:
 
 
 def _attention(operation: _Operation) -> float:
-    """Q K^T and its product with V, after any projections. Packed sequences count as one."""
+    """Count Q K^T and its product with V, and any projections before them. Packed sequences count as one."""
     key = _shape(operation.named("k", "key")) or operation.shape(0)
     past = _shape(operation.named("past", "past_key"))
     keys = (key[0] if len(key) == 2 else new_tokens(key)) + (past[-2] if past else 0)
@@ -137,13 +143,13 @@ def _attention(operation: _Operation) -> float:
         keys = present[-2]
     return (
         _projections(operation)
-        + 2 * keys * (_elements(operation.named("q")) or operation.made)
-        + 2 * keys * operation.made
+        + 2 * keys * (_elements(operation.named("q")) or operation.output_elements)
+        + 2 * keys * operation.output_elements
     )
 
 
 def _classical(operation: _Operation) -> float:
-    """Each row meets each coefficient of a linear model or of the support vectors, and descends each tree."""
+    """Count a product with each coefficient or support vector, and a descent of each tree, for each row."""
     given = operation.attributes
     work: float = 2 * (len(given.get("coefficients", ())) + len(given.get("support_vectors", ())))
     if trees := len(given.get("tree_roots") or set(given.get("nodes_treeids", ()))):
@@ -152,15 +158,17 @@ def _classical(operation: _Operation) -> float:
 
 
 def _pool(operation: _Operation) -> float:
-    return operation.made * math.prod(operation.attributes["kernel_shape"])
+    return operation.output_elements * math.prod(operation.attributes["kernel_shape"])
 
 
 def _fourier(operation: _Operation) -> float:
+    """Count the usual 5 N log2(N) of a fast Fourier transform. A complex number is two elements of the output."""
     length = max(_shape(operation.results[0])[-2], 2)
-    return 2.5 * operation.made * math.log2(length)
+    return 2.5 * operation.output_elements * math.log2(length)
 
 
-# The first pattern that an operator's name has, among those whose input the schema has too.
+# Each row has a pattern for the operator's name, a pattern for an input that its schema must have, and the counter.
+# The first row that matches is used.
 _FAMILIES: tuple[tuple[str, str, Callable[[_Operation], float]], ...] = (
     ("^ai.onnx.ml:", "x", _classical),
     ("RNN|GRU|LSTM", "r", _recurrent),
@@ -172,7 +180,7 @@ _FAMILIES: tuple[tuple[str, str, Callable[[_Operation], float]], ...] = (
     ("MatMul|CDist", "a", _matmul),
     ("Pool", "x", _pool),
     ("^Einsum", "inputs", _einsum),
-    ("^LRN", "x", lambda operation: operation.made * (operation.attributes["size"] + 3)),
+    ("^LRN", "x", lambda operation: operation.output_elements * (operation.attributes["size"] + 3)),
     ("^DFT|^STFT", "input|signal", _fourier),
 )
 
@@ -190,7 +198,7 @@ def _short(op: str) -> str:
 
 
 def flops(op: str, names: tuple[str, ...], operands: Tensors, results: Tensors, attributes: Mapping[str, Any]) -> float:
-    """`names` are the operands' in the schema, in lower case. A custom operator has none."""
+    """Return a node's FLOPs. `names` are the operands' in the schema, in lower case; a custom operator has none."""
     short = _short(op)
     if short in _COPIES:
         return 0.0
@@ -207,6 +215,7 @@ def flops(op: str, names: tuple[str, ...], operands: Tensors, results: Tensors, 
 
 
 def accessed_bytes(op: str, operands: Tensors, results: Tensors, attributes: Mapping[str, Any]) -> int:
+    """Return the bytes that a node reads and writes. A view, such as a Reshape, touches none."""
     short = _short(op)
     if short in _VIEWS:
         return 0

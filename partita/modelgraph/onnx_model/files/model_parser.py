@@ -33,6 +33,7 @@ _OTHER_FORMATS = (
 
 
 def load(path: Path, follow_links: bool) -> tuple[ModelProto, weight_store.WeightStore]:
+    """Parse a model file, and check every weight against the file that holds it."""
     store = weight_store.WeightStore(path, follow_links)
     try:
         model = _parse(path)
@@ -48,7 +49,7 @@ def load(path: Path, follow_links: bool) -> tuple[ModelProto, weight_store.Weigh
 
 
 def save_copy(model: object, path: Path) -> None:
-    """Writes a caller's model, which stays as it is."""
+    """Save a caller's ModelProto without changing it."""
     if not isinstance(model, ModelProto):
         message = (
             f"The model should be a path, an onnx.ModelProto or a JSON graph's dict, not a {type(model).__name__}."

@@ -21,7 +21,9 @@ from partita.modelgraph.onnx_model.files.weight_store import Extent, WeightStore
 LARGE_PIECE = 256 << 20
 """A piece with more bytes of weights keeps them in a data file, which onnxruntime maps and needn't parse."""
 ALIGNMENT = 4096
+"""Weights in data files start at a multiple of this, the usual page size, so that they can be mapped."""
 _THREADS = 4
+"""How many files are hashed and written at once. More would use more cores, and make the disk seek more."""
 
 Part: TypeAlias = Extent | bytes
 """A run of a file's bytes: on disk, or in memory."""
@@ -34,7 +36,10 @@ def write_models(
     folder: Path,
     progress: Progress,
 ) -> Written:
-    """Write each model under its file name. It uses the models up. `chunks` also reads weights that were computed."""
+    """Write each model under its file name. The models are emptied on the way.
+
+    `chunks` reads a weight's data, whether that is in the model's files or was computed.
+    """
     weights = {name: [part for _, part in _large_weights(model)] for name, model in models.items()}
     files, places = _lay_out_data(weights)
     data_files = {
@@ -88,7 +93,10 @@ def _large_weights(model: ModelProto) -> Iterator[tuple[TensorProto, Part]]:
 
 
 def _lay_out_data(weights: Mapping[str, Sequence[Part]]) -> tuple[dict[str, list[Part]], dict[Part, Extent]]:
-    """Data files for the weights that pieces share, one for each set of readers, and for those of large pieces."""
+    """Decide which weights go to data files. Return each file's parts, and each weight's place.
+
+    Weights that pieces share go to one file for each set of readers. A large piece's other weights go to its own file.
+    """
     readers: dict[Part, dict[str, None]] = {}
     for name, parts in weights.items():
         for part in parts:
@@ -114,7 +122,7 @@ def _lay_out_data(weights: Mapping[str, Sequence[Part]]) -> tuple[dict[str, list
 
 
 def _parts(model: ModelProto, store: WeightStore, places: Mapping[Part, Extent]) -> list[Part]:
-    """The piece's file. Protobuf takes fields in any order, so the streamed initializers can come last."""
+    """Return the parts of a piece's file. Protobuf takes fields in any order, so streamed weights can come last."""
     initializers: list[Part] = []
     for position in reversed(range(len(model.graph.initializer))):
         tensor = model.graph.initializer[position]

@@ -20,23 +20,26 @@ _CHUNK = 1 << 20
 
 
 class Extent(NamedTuple):
+    """A run of bytes in a file."""
+
     location: str
     offset: int
     length: int
 
 
 def is_stored(tensor: TensorProto) -> bool:
+    """Whether the tensor's data is on disk, and not in the message."""
     return tensor.data_location == TensorProto.EXTERNAL
 
 
 def extent_of(tensor: TensorProto) -> Extent:
-    """Where a stored tensor is, once `WeightStore.adopt` has checked it."""
+    """Return where a stored tensor's data is. `WeightStore.adopt` must have checked the tensor."""
     location, offset, length = (entry.value for entry in tensor.external_data)
     return Extent(location, int(offset), int(length))
 
 
 def tensors_in(model: ModelProto) -> Iterator[TensorProto | SparseTensorProto]:
-    """Initializers and attributes, at any depth."""
+    """Yield the tensors in the model's initializers and attributes, at any depth."""
     yield from _tensors_in_graph(model.graph)
     for function in model.functions:
         yield from _tensors_in_attributes(function.attribute_proto)
@@ -72,7 +75,7 @@ class WeightStore:
 
     @property
     def data_files(self) -> dict[str, Path]:
-        """The external data, by its location in the model's folder."""
+        """The external data files, by their location in the model's folder."""
         return {location: path for location, path in sorted(self._paths.items()) if location != OWN_FILE}
 
     def adopt(self, tensor: TensorProto | SparseTensorProto) -> None:
@@ -136,7 +139,7 @@ class WeightStore:
             raise unreadable(path, error) from None
 
     def digest(self) -> str:
-        """The model file's SHA-256. With external data: that of a list of every file's."""
+        """Return the model file's SHA-256. With external data, return the hash of all the files' hashes."""
         digests = {}
         for location, (size, _) in sorted(self._states.items()):
             digest = hashlib.sha256()
@@ -153,6 +156,7 @@ class WeightStore:
                 raise _changed(path)
 
     def _open(self, written: str, weight: str) -> str:
+        """Find an external data file, refuse one outside the model's folder, and return its location."""
         location = posixpath.normpath(written.replace("\\", "/"))
         if location in self._paths:
             return location
@@ -182,6 +186,7 @@ class WeightStore:
 
 
 def _state(path: Path) -> tuple[int, int]:
+    """Return the file's size and modification time, by which a change is noticed."""
     try:
         status = path.stat()
     except OSError as error:

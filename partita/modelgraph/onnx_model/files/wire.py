@@ -10,7 +10,7 @@ from typing import BinaryIO
 from onnx import TensorProto
 
 LARGE = 4096
-"""A weight of this many bytes stays on disk."""
+"""A weight of at least this many bytes stays on disk. A lower limit would save memory, and cost more reads."""
 OWN_FILE = "\0"
 """The external data location that stands for the model's own file."""
 GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD = 7, 5, 9
@@ -18,6 +18,7 @@ GRAPH_FIELD, INITIALIZER_FIELD, RAW_DATA_FIELD = 7, 5, 9
 _DELIMITED = 2
 _FIXED_WIDTHS = {1: 8, 5: 4}
 _WINDOW = 1 << 14
+"""The bytes read at a time while scanning. More means fewer reads, but more of each weight read in vain."""
 _MAX_DEPTH = 100  # Protobuf's own limit.
 # The fields that lead to tensors, by message and field number in onnx.proto.
 _PATHS = {
@@ -44,7 +45,7 @@ class TooDeepError(MalformedError):
 
 
 def field_header(number: int, length: int) -> bytes:
-    """What comes before the `length` bytes of a nested message or a bytes field."""
+    """Return the tag and length that come before a nested message or a bytes field."""
     return _varint(number << 3 | _DELIMITED) + _varint(length)
 
 
@@ -58,7 +59,7 @@ def _varint(value: int) -> bytes:
 
 
 def without_weights(file: BinaryIO, size: int) -> bytes:
-    """The model in an open file, with each large tensor turned into external data at `OWN_FILE`."""
+    """Return the model in an open file, with each large tensor turned into external data at `OWN_FILE`."""
     return _Scanner(file, size).strip("model", 0, size, 0)
 
 
@@ -71,6 +72,7 @@ class _Scanner:
         self._window_start = 0
 
     def strip(self, message: str, start: int, end: int, depth: int) -> bytes:
+        """Return the bytes of the message between two offsets, without the data of its large tensors."""
         if depth > _MAX_DEPTH:
             raise TooDeepError
         if message == "tensor":
@@ -95,7 +97,7 @@ class _Scanner:
         return tensor.SerializeToString()
 
     def _fields(self, start: int, end: int) -> Iterator[tuple[int, int, int, int]]:
-        """Each field's number, and where it starts, where its payload starts, and where it ends."""
+        """Yield each field's number, and the offsets of its start, its payload and its end."""
         while start < end:
             tag, payload = self._read_varint(start)
             if tag & 7 == _DELIMITED:

@@ -31,10 +31,13 @@ def _refused(reason: str) -> Adapter:
 
 
 def _without(attribute: str, *values: object) -> Adapter:
+    """Make an adapter that refuses these values of an attribute."""
     return lambda draft: require(draft.get(attribute) not in values, f"it has no {attribute} {draft.get(attribute)}")
 
 
 def _to_attribute(name: str) -> Adapter:
+    """Make an adapter that turns the second input into an attribute."""
+
     def adapt(draft: DraftNode) -> None:
         if values := draft.take(1):
             draft.set(name, values)
@@ -44,6 +47,8 @@ def _to_attribute(name: str) -> Adapter:
 
 
 def _to_input(name: str) -> Adapter:
+    """Make an adapter that turns an attribute into the second input."""
+
     def adapt(draft: DraftNode) -> None:
         if values := draft.pop(name):
             draft.put(1, values)
@@ -76,7 +81,7 @@ def _no_negative_indices(draft: DraftNode) -> None:
 
 
 def _softmax(default_axis: int) -> Adapter:
-    """Before opset 13 it covered all axes from `axis` on, and since then only that one."""
+    """Keep a Softmax's meaning. Before opset 13 it covered all axes from `axis` on, and since then only that one."""
 
     def adapt(draft: DraftNode) -> None:
         axis = draft.get("axis", default_axis)
@@ -108,7 +113,7 @@ def _reshape_down(draft: DraftNode) -> None:
     if draft.pop("allowzero"):
         wanted, source = draft.info(1).value, dict(enumerate(draft.info(0).shape or ()))
         sizes = [None] if wanted is None else wanted.ravel().tolist()
-        # A zero now copies the operand's size, which is harmless where that is the size asked for.
+        # Without allowzero, a zero copies the operand's size. That is harmless where it is the size asked for.
         is_safe = (size == -1 or at_least(size, 1) or size == source.get(axis, -1) for axis, size in enumerate(sizes))
         require(all(is_safe), "it has no allowzero, and a size may be 0")
 
@@ -219,7 +224,7 @@ def _resize_modes_down(draft: DraftNode) -> None:
 
 
 def _resize_modes_up(draft: DraftNode) -> None:
-    """ONNX's converter leaves the new defaults, which sample other pixels."""
+    """State the old behaviour. ONNX's converter leaves the new defaults, which sample other pixels."""
     if draft.get("mode", "nearest") == "nearest":
         scales = draft.info(1).numbers
         require(scales is not None and (scales >= 1).all(), "its rounding would depend on the scales")
@@ -254,7 +259,7 @@ def _explicit_padding(draft: DraftNode) -> None:
 
 
 def _gapless_windows(draft: DraftNode) -> None:
-    """Padding by itself, onnxruntime crops where the stride exceeds the window, but only from opset 19 on."""
+    """Refuse SAME padding with a stride over the window: onnxruntime crops there, but only from opset 19."""
     windows = zip(draft.get("kernel_shape", []), draft.get("strides", []), strict=False)
     is_same = "SAME" not in draft.get("auto_pad", "") or all(size >= stride for size, stride in windows)
     require(is_same, "opset 19 changed how it pads")

@@ -17,7 +17,10 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import to_type
 
 
 class Converter:
-    """A node is only ever converted to the same operator, since that is what the device was asked about."""
+    """Converts one model's nodes for one target, each of them once.
+
+    A node is only ever converted to the same operator, since that is what the device was asked about.
+    """
 
     def __init__(self, model: ir.Model, inferred: Scope, target: Target) -> None:
         self._model = model
@@ -29,10 +32,11 @@ class Converter:
         self._outcomes: dict[str, tuple[ir.Node, dict[str, TensorProto]] | str] = {}
 
     def obstacle(self, nodes: Iterable[ir.Node]) -> str | None:
+        """Return why one of the nodes can't be written for the target, or None if all can."""
         return next((outcome for outcome in map(self._outcome, nodes) if isinstance(outcome, str)), None)
 
     def converted(self, nodes: Iterable[ir.Node]) -> tuple[list[ir.Node], dict[str, ir.Constant]]:
-        """The steps in the target's opset, and the constants that they now read."""
+        """Return the nodes in the target's opset, and the new constants that they read."""
         result, constants = [], dict[str, ir.Constant]()
         for outcome in map(self._outcome, nodes):
             assert not isinstance(outcome, str), outcome
@@ -41,18 +45,20 @@ class Converter:
         return result, constants
 
     def _outcome(self, node: ir.Node) -> tuple[ir.Node, dict[str, TensorProto]] | str:
+        """Return the converted node with its new constants, or the reason why there is none."""
         if node.name not in self._outcomes:
             constants: dict[str, TensorProto] = {}
             try:
                 for version, feature in self._ir_needs(node, self._inferred) if self._target.max_ir_version else ():
                     require(version <= (self._target.max_ir_version or 0), f"{feature} needs IR version {version}")
-                proto = self._node(node, self._inferred, constants)
+                proto = self._convert(node, self._inferred, constants)
                 self._outcomes[node.name] = (node if proto is node.proto else ir.read_node(proto, node.name), constants)
             except ObstacleError as error:
                 self._outcomes[node.name] = str(error)
         return self._outcomes[node.name]
 
     def _ir_needs(self, node: ir.Node, scope: Scope) -> Iterator[tuple[int, str]]:
+        """Yield each feature that the node uses, with the first IR version that has it."""
         if self._model.function_of(node):
             yield (10, "an overloaded function") if node.proto.overload else (8, "a model-local function")
         for name in filter(None, (*node.reads, *node.outputs)):
@@ -67,7 +73,8 @@ class Converter:
             for inner_node in inner.graph.nodes:
                 yield from self._ir_needs(inner_node, inner)
 
-    def _node(self, node: ir.Node, scope: Scope, constants: dict[str, TensorProto]) -> NodeProto:
+    def _convert(self, node: ir.Node, scope: Scope, constants: dict[str, TensorProto]) -> NodeProto:
+        """Convert a node and its bodies. New constants are added to `constants`."""
         target = self._target.opset
         if target is None or target == self._source:
             return node.proto
@@ -97,7 +104,7 @@ class Converter:
             # Constant nodes become initializers, which every opset has for every type.
             local = {name: value for name, value in inner.graph.constants.items() if isinstance(value, TensorProto)}
             nodes = [value for value in inner.graph.constants.values() if isinstance(value, NodeProto)]
-            nodes += [self._node(inner_node, inner, local) for inner_node in inner.graph.nodes]
+            nodes += [self._convert(inner_node, inner, local) for inner_node in inner.graph.nodes]
             del graph.node[:], graph.initializer[:]
             graph.node.extend(nodes)
             for name, tensor in local.items():

@@ -1,4 +1,4 @@
-"""A node on its way from one opset to another."""
+"""An editable copy of a node, on its way from one opset to another."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,7 +11,7 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, Array, Sha
 
 
 class ObstacleError(Exception):
-    """Why the node has no form in the other opset, as a clause."""
+    """The node has no form in the other opset. The message says why, as a clause."""
 
 
 def require(condition: object, otherwise: str) -> None:
@@ -20,6 +20,11 @@ def require(condition: object, otherwise: str) -> None:
 
 
 class DraftNode:
+    """A copy of a node whose attributes and inputs an adapter edits.
+
+    `get`, `pop` and `set` work on attributes, and `has`, `take` and `put` on inputs.
+    """
+
     def __init__(self, node: NodeProto, infos: Mapping[str, TensorInfo], names: ir.Names) -> None:
         self.node = NodeProto()
         self.node.CopyFrom(node)
@@ -29,6 +34,7 @@ class DraftNode:
         self.trim()
 
     def trim(self) -> None:
+        """Drop the omitted inputs and outputs at the end of their lists."""
         for names in (self.node.input, self.node.output):
             while names and not names[-1]:
                 del names[-1]
@@ -61,7 +67,7 @@ class DraftNode:
         return shape
 
     def take(self, position: int) -> list[Any]:
-        """Remove an input, and give its values: none, if it was left out."""
+        """Remove a constant input, and return its values. The list is empty if the input was left out."""
         if not self.has(position):
             return []
         numbers = self.info(position).numbers
@@ -77,6 +83,7 @@ class DraftNode:
         self.node.input[position] = self.constant(np.array(value).astype(helper.tensor_dtype_to_np_dtype(dtype)))
 
     def constant(self, value: Array) -> str:
+        """Add a constant, and return its name."""
         name = self._names.fresh(f"{next(filter(None, self.node.output), '')}_setting")
         self.constants[name] = numpy_helper.from_array(value, name)
         self.infos[name] = TensorInfo(self.constants[name].data_type, value.shape, value, constant=True)

@@ -15,11 +15,12 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import rank_only, to_type
 from partita.modelgraph.onnx_model.signatures import runtime_schema_of
 
 _TAKEN_OVER = ("LayerNormalization", "ThresholdedRelu")
+"""The operators that onnxruntime had in ONNX's domain before ONNX adopted them unchanged."""
 
 
 @lru_cache(maxsize=4096)
 def versions_between(op: str, source: int, target: int) -> tuple[defs.OpSchema, ...]:
-    """The operator's schemas from one opset to the other. At most one, if it is the same in both."""
+    """Return the operator's schemas from one opset to the other: at most one, if it is the same in both."""
     schemas: dict[int, defs.OpSchema] = {}
     require(max(source, target) <= defs.onnx_opset_version(), "the installed onnx package doesn't know that opset")
     if schema_of(op, {"": source}) is None and (own := runtime_schema_of(op, source)):
@@ -38,6 +39,11 @@ def versions_between(op: str, source: int, target: int) -> tuple[defs.OpSchema, 
 
 
 def convert(draft: DraftNode, source: int, target: int, has_bodies: bool) -> None:
+    """Convert the draft from one opset to the other, one version of its operator at a time.
+
+    Each step takes our adapter if there is one, nothing if the version only extends the operator, and else ONNX's
+    converter. Raises ObstacleError.
+    """
     schemas = versions_between(draft.node.op_type, source, target)
     for current, following in pairwise(schemas):
         is_down = following.since_version < current.since_version
@@ -46,7 +52,7 @@ def convert(draft: DraftNode, source: int, target: int, has_bodies: bool) -> Non
         dropped = [name for name in current.attributes if name not in following.attributes] if is_down else []
         for name in dropped:
             default = plain_value(current.attributes[name].default_value)
-            if _is_idle(draft, name, default):
+            if _can_drop(draft, name, default):
                 draft.pop(name)
         if adapter := (DOWN if is_down else UP).get((draft.node.op_type, version)):
             adapter(draft)
@@ -57,7 +63,8 @@ def convert(draft: DraftNode, source: int, target: int, has_bodies: bool) -> Non
     _check(draft, schemas[-1], target, has_bodies)
 
 
-def _is_idle(draft: DraftNode, name: str, default: object) -> bool:
+def _can_drop(draft: DraftNode, name: str, default: object) -> bool:
+    """Whether the older version, which lacks this attribute, behaves as the node's value of it asks."""
     value = draft.get(name)
     if name == "dilations":
         return set(value or ()) <= {1}
@@ -87,7 +94,7 @@ def _only_extends(op: str, version: int) -> bool:
 
 
 def _convert_by_onnx(draft: DraftNode, source: int, target: int) -> None:
-    """The node goes through the converter under stand-in names, so that equal nodes share the work."""
+    """Convert the draft by ONNX's converter. Its tensors get stand-in names, so equal nodes share the work."""
     node = draft.node
     stand_ins = {name: f"t{position}" for position, name in enumerate(draft.infos)}
     lone = NodeProto(op_type=node.op_type, attribute=node.attribute)
@@ -121,6 +128,7 @@ def _converted(model: bytes, target: int) -> ModelProto:
 
 
 def _check(draft: DraftNode, schema: defs.OpSchema, opset: int, has_bodies: bool) -> None:
+    """Require that the converted node fits the target's schema, and keeps its results' types and shapes."""
     node = draft.node
     for names, formals in ((node.input, schema.inputs), (node.output, schema.outputs)):
         for position, name in enumerate(names if formals else ()):

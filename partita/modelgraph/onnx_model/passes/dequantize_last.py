@@ -21,12 +21,20 @@ from partita.modelgraph.onnx_model.typed_model import TypedModel
 _RESHAPES = ("Reshape", "Flatten", "Squeeze", "Unsqueeze")
 _SELECTIONS = ("Slice", "Split", "Gather", "Tile", "Expand")
 REARRANGING = ("Transpose", *_RESHAPES, *_SELECTIONS)
-"""Each value of their results is one of their first input's."""
+"""The operators whose results hold only values of their first input."""
 _ONE_SCALE = -1
+"""Stands for the axis where the whole tensor has one scale."""
 
 
 def dequantize_last(model: TypedModel) -> TypedModel:
-    """It updates `scope` and `weight_steps` to match the program that it returns."""
+    """Move the DequantizeLinear of each weight past the nodes that rearrange the weight.
+
+    It stays where the scales would not lie along one axis afterwards, or where onnxruntime can't rearrange the
+    integers.
+
+    Requires: `simplify` has removed the copies that exporters put between such nodes.
+    Ensures: every tensor that the model had keeps its name and value, if it is still read. The shapes are up to date.
+    """
     if not any(node.op in DEQUANTIZE for node in model.weight_nodes):
         return model
     main, infos, weight_nodes = model.graph, dict(model.shapes.infos), set(model.weight_nodes)
@@ -34,10 +42,10 @@ def dequantize_last(model: TypedModel) -> TypedModel:
     tensors = ir.Names(ir.tensor_names(main))
     node_names = ir.Names([*(node.name for node in main.nodes), *model.removed])
     readers = Counter([*main.outputs, *(name for node in main.nodes for name in node.reads)])
-    converters: dict[str, ir.Node] = {}
+    dequantizers: dict[str, ir.Node] = {}
     nodes: dict[ir.Node, None] = {}
     for node in main.nodes:
-        source = converters.get(node.inputs[0]) if node in weight_nodes and node.inputs else None
+        source = dequantizers.get(node.inputs[0]) if node in weight_nodes and node.inputs else None
         axis = _axis_after(source, node, scope) if source else None
         new = [node]
         if source and axis is not None:
@@ -48,7 +56,7 @@ def dequantize_last(model: TypedModel) -> TypedModel:
                 readers[node.inputs[0]] -= 1
                 for name, quantized in integers.items():
                     infos[quantized] = TensorInfo(infos[source.inputs[0]].dtype, infos[name].shape, constant=True)
-                    proto = _converter(source.proto, quantized, name, axis)
+                    proto = _dequantize_node(source.proto, quantized, name, axis)
                     if not readers[node.inputs[0]] and source in nodes:
                         del nodes[source]
                         new.append(ir.read_node(proto, source.name, source.origins))
@@ -56,13 +64,13 @@ def dequantize_last(model: TypedModel) -> TypedModel:
                         new.append(ir.read_node(proto, node_names.fresh(source.name), source.user_names))
                 weight_nodes.update(new)
         nodes |= dict.fromkeys(new)
-        converters |= {each.outputs[0]: each for each in new if each.op in DEQUANTIZE and each in weight_nodes}
+        dequantizers |= {each.outputs[0]: each for each in new if each.op in DEQUANTIZE and each in weight_nodes}
     scope.graph = replace(main, nodes=list(nodes))
     return model.with_shapes(scope)
 
 
 def _axis_after(source: ir.Node, node: ir.Node, scope: Scope) -> int | None:
-    """The axis of `step`'s result that the scales then lie along. None if the two can't change places."""
+    """Return the axis of `node`'s result that the scales would lie along. None if the two can't change places."""
     if node.op not in REARRANGING or source.attribute("block_size"):
         return None
     before, scales = (scope.infos[name].static_shape for name in source.inputs[:2])
@@ -79,7 +87,7 @@ def _axis_after(source: ir.Node, node: ir.Node, scope: Scope) -> int | None:
     return next((new for new, size in enumerate(after) if (math.prod(after[:new]), size) == place), None)
 
 
-def _converter(source: NodeProto, quantized: str, result: str, axis: int) -> NodeProto:
+def _dequantize_node(source: NodeProto, quantized: str, result: str, axis: int) -> NodeProto:
     node = helper.make_node(source.op_type, [quantized, *source.input[1:]], [result], domain=source.domain or None)
     node.attribute.extend(attribute for attribute in source.attribute if attribute.name != "axis")
     if axis != _ONE_SCALE:

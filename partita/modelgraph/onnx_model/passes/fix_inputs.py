@@ -1,4 +1,4 @@
-"""Applies the user's shapes, dimensions, values and types to a model's inputs and tensors."""
+"""Applies `--shape`, `--dim` and `--value` to a model's inputs."""
 
 import itertools
 import re
@@ -22,7 +22,13 @@ _ANONYMOUS = re.compile(r"\s*(\?+|\*|-?\d*|none|null|unk|unknown|dynamic)\s*", r
 
 
 def fix_inputs(model: TypedModel) -> TypedModel:
-    """What is known of each input, and the values that were fixed. A named size that one input fixes holds for all."""
+    """Fix the input sizes and values that the user gave, and make a symbol of each named size that stays open.
+
+    A named size that one input's shape fixes is fixed in the other inputs too, unless two shapes disagree on it.
+
+    Requires: nothing. It must run before any pass that asks for shapes.
+    Ensures: `input_infos` has every input, and an input with a fixed value is also a constant.
+    """
     main, options = model.graph, model.options
     numbers = itertools.count(-1, -1)
 
@@ -62,7 +68,7 @@ def fix_inputs(model: TypedModel) -> TypedModel:
 
 
 def _fix_unnamed(infos: dict[str, TensorInfo], dims: Mapping[str, int], names: list[str]) -> None:
-    """Applies the `dims` that are written "input[axis]". Any other must be among `names`."""
+    """Apply the `dims` that are written "input[axis]". Any other must be among `names`."""
     unnamed = {
         f"{name}[{axis}]": (name, axis)
         for name, info in infos.items()
@@ -75,27 +81,31 @@ def _fix_unnamed(infos: dict[str, TensorInfo], dims: Mapping[str, int], names: l
             before = infos[name].shape or ()
             infos[name] = infos[name]._replace(shape=(*before[:axis], fixed, *before[axis + 1 :]))
         elif label not in names:
-            raise _unknown(label, "dimension", [*names, *unnamed], "dim")
+            raise _unknown_name_error(label, "dimension", [*names, *unnamed], "dim")
 
 
 def _sums(names: Iterable[str], sizes: Mapping[str, int]) -> dict[str, int]:
-    """Only sums of names: exporters call a mask's length "past + 1", however many tokens are new."""
+    """Work out the dimensions that are named like "past + new", where all the terms are fixed.
+
+    A term that is a number doesn't count: exporters call a mask's length "past + 1", however many tokens are new.
+    """
     sums = {name: [term.strip() for term in name.split("+")] for name in names}
     return {name: sum(sizes[term] for term in terms) for name, terms in sums.items() if sizes.keys() >= set(terms)}
 
 
 def _input(model: ir.Model, infos: Mapping[str, TensorInfo], name: str, field: str) -> TensorInfo:
+    """Return the input that a setting names, or raise the error that says why it can't be set."""
     if name in model.frozen_inputs:
         message = f"Input {quoted(name)} has an initializer, so it is frozen as a weight. Remove its {field} setting."
         raise InputError(f"bad-{field}", message, field)
     if name not in infos:
-        raise _unknown(name, "input", list(infos), field)
+        raise _unknown_name_error(name, "input", list(infos), field)
     if infos[name].container:
         raise InputError(f"bad-{field}", f"Input {quoted(name)} is not a tensor. Remove its {field} setting.", field)
     return infos[name]
 
 
-def _unknown(name: str, what: str, known: list[str], field: str) -> InputError:
+def _unknown_name_error(name: str, what: str, known: list[str], field: str) -> InputError:
     hint = did_you_mean(name, known) or (
         f" It has {listed(known, 10)}." if known else " It has none: remove the setting."
     )
@@ -123,6 +133,7 @@ def _check_shape(
 
 
 def _tensor(name: str, info: TensorInfo, value: Any) -> TensorProto:
+    """Convert a value from JSON to the input's type, and refuse one that doesn't fit that type."""
     dtype = helper.tensor_dtype_to_np_dtype(info.dtype)
     kinds = "U" if info.dtype == TensorProto.STRING else "iuf" if info.dtype in FLOATS else "biuf"
     try:

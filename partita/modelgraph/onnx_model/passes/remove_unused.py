@@ -4,6 +4,11 @@ from partita.modelgraph.onnx_model.typed_model import TypedModel
 
 
 def remove_unused(model: TypedModel) -> TypedModel:
+    """Remove dead nodes and constants, in one backward walk.
+
+    Requires: nothing.
+    Ensures: an output of the model depends on every node and constant of the main graph.
+    """
     main = model.graph
     needed, kept, removed = set(main.outputs), [], dict[str, str]()
     for node in reversed(main.nodes):

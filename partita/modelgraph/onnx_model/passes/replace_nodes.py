@@ -1,4 +1,4 @@
-"""Puts new nodes in the place of a program's own, for rewrites."""
+"""Puts new nodes in the place of a model's own. This is how rewrites are applied."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -19,14 +19,20 @@ class Replacement:
     """
 
     old: Sequence[str]
-    """Planning nodes. Of a quantized unit, only the inner operator is replaced."""
+    """The names of the planning nodes to replace. Of a quantized unit, only the inner operator is replaced."""
     nodes: Sequence[NodeProto] = ()
     weights: Sequence[TensorProto] = ()
     aliases: Mapping[str, str] = field(default_factory=dict)
-    """Old outputs that are just another tensor, as when an Identity is dropped."""
+    """The old outputs that simply become another tensor, as when an Identity is dropped."""
 
 
 def replace_nodes(model: TypedModel, replacements: Sequence[Replacement]) -> TypedModel:
+    """Apply the replacements. Unlike the listed passes, this one runs only when rewrites are tried.
+
+    Requires: no node is in two replacements.
+    Ensures: the model's inputs and outputs keep their names, and each new node's `origins` has the nodes that it
+    replaced. Unused nodes may be left.
+    """
     main = model.graph
     by_name = {node.name: node for node in main.nodes}
     node_names, tensors = ir.Names([*by_name, *model.removed]), ir.Names(ir.tensor_names(main))
@@ -60,6 +66,7 @@ def replace_nodes(model: TypedModel, replacements: Sequence[Replacement]) -> Typ
 
 
 def _aliased(nodes: list[ir.Node], aliases: Mapping[str, str], model: ir.Model, node_names: ir.Names) -> list[ir.Node]:
+    """Make the readers of each alias read its source."""
     sources: dict[str, str] = {}
     for name in aliases:
         chain = [name]

@@ -1,4 +1,10 @@
-"""Simplifies the main graph during inference: folds what became constant, inlines decided Ifs, drops the unused."""
+"""Folds constants and inlines decided Ifs in the main graph.
+
+Folding and shape inference need each other: a known shape makes a Shape node constant, whose value decides a Reshape's
+shape or an If's branch. So both happen in one walk in topological order. Each node is dropped as a needless copy,
+replaced by the nodes of its branch, which are then walked in turn, or inferred. If inference found the values of all
+its results, the node may be folded into constants. The walk is linear in the nodes.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -24,6 +30,17 @@ _MEASURING_ROUNDS = 4
 
 
 def simplify(model: TypedModel) -> TypedModel:
+    """Simplify the graph, and infer its shapes on the way.
+
+    Shape arithmetic and Ifs are folded only if the user fixed an input, or in nodes that a rewrite made. Otherwise the
+    model stays as it was written, but for the copies and computed scales that would hide a weight or a quantized unit
+    from the devices. A computed weight whose size depends on values is measured, and the walk is repeated with its
+    size.
+
+    Requires: `fix_inputs` has run. So has `remove_unused`, or dead nodes would be inferred and could be refused.
+    Ensures: the outputs are the same for all inputs that the options allow, and nothing is unused. The shapes are up to
+    date.
+    """
     for rounds_left in range(_MEASURING_ROUNDS, -1, -1):
         simplified = _simplify_once(model)
         sizes = measured_weights(simplified, simplified.shapes) if rounds_left else {}
@@ -34,6 +51,7 @@ def simplify(model: TypedModel) -> TypedModel:
 
 
 def _simplify_once(model: TypedModel) -> TypedModel:
+    """Walk the graph. If a node fails inference, walk it again without folding what leads to that node."""
     inference, nodes = model.new_inference(), model.graph.nodes
     simplified, scope = _fold(model, inference, set())
     if scope.failures and (model.has_fixed_inputs or any(node.origins for node in nodes)):
@@ -55,7 +73,7 @@ def _fold(model: TypedModel, inference: Inference, unfoldable: set[str]) -> tupl
     constants, removed, kept = dict(main.constants), dict[str, str](), []
     scope = inference.enter(main, model.opsets, model.variable_inputs)
     inliner = None
-    computed = {name for name in main.inputs if name in constants}
+    folded = {name for name in main.inputs if name in constants}
     parameters, outputs = _quantization_parameters(main.nodes), frozenset(main.outputs)
     aliases, quantized, inlined, from_weights = dict[str, str](), set[str](), set[str](), set[str]()
     pending = main.nodes[::-1]
@@ -67,7 +85,7 @@ def _fold(model: TypedModel, inference: Inference, unfoldable: set[str]) -> tupl
         if all(scope.infos[name].constant or name in from_weights for name in node.reads):
             from_weights.update(node.outputs)
         if (
-            _is_idle_copy(node, scope, (quantized, from_weights), node.name in inlined)
+            _is_needless_copy(node, scope, (quantized, from_weights), node.name in inlined)
             and node.outputs[0] not in outputs
         ):
             aliases[node.outputs[0]] = node.inputs[0]
@@ -88,12 +106,12 @@ def _fold(model: TypedModel, inference: Inference, unfoldable: set[str]) -> tupl
             continue
         inference.visit(node, scope)
         is_parameter = not parameters.isdisjoint(node.outputs) and all(scope.infos[n].constant for n in node.reads)
-        if (is_parameter or (foldable and _is_shape_arithmetic(node, scope, computed))) and _is_known(node, scope):
+        if (is_parameter or (foldable and _is_shape_arithmetic(node, scope, folded))) and _is_known(node, scope):
             for name in filter(None, node.outputs):
                 info = scope.infos[name] = scope.infos[name]._replace(constant=True)
                 assert info.value is not None
                 constants[name] = numpy_helper.from_array(info.value, name)
-                computed.add(name)
+                folded.add(name)
             removed |= dict.fromkeys(node.user_names, "folded")
         else:
             kept.append(node)
@@ -103,7 +121,7 @@ def _fold(model: TypedModel, inference: Inference, unfoldable: set[str]) -> tupl
 
 
 def _as_cast(node: ir.Node, scope: Scope, from_weights: set[str]) -> ir.Node:
-    """A CastLike reads only the type of its second operand, so that of a weight is a weight too."""
+    """Turn a CastLike of a weight into a Cast, so that its result is a weight whatever the other input is."""
     if node.op != "CastLike" or len(node.inputs) != 2 or not all(node.inputs):
         return node
     source, like = (scope.infos[name] for name in node.inputs)
@@ -115,39 +133,42 @@ def _as_cast(node: ir.Node, scope: Scope, from_weights: set[str]) -> ir.Node:
 
 
 def _decided_branch(node: ir.Node, scope: Scope) -> ir.Graph | None:
+    """Return the branch that an If takes, if its condition is known."""
     if node.op != "If" or len(node.inputs) != 1 or not node.inputs[0]:
         return None
     branch = node.bodies.get(chosen_branch(scope.infos[node.inputs[0]]) or "")
     return branch if branch and not branch.inputs and len(branch.outputs) == len(node.outputs) else None
 
 
-def _is_shape_arithmetic(node: ir.Node, scope: Scope, computed: set[str]) -> bool:
-    """Arithmetic on float weights alone is the model's own business."""
+def _is_shape_arithmetic(node: ir.Node, scope: Scope, folded: set[str]) -> bool:
+    """Whether a node with known results should be folded. Arithmetic on float weights alone is kept."""
     results = (scope.infos[name] for name in node.outputs if name)
-    return bool(node.origins) or not computed.isdisjoint(node.reads) or all(f.dtype not in FLOATS for f in results)
+    return bool(node.origins) or not folded.isdisjoint(node.reads) or all(f.dtype not in FLOATS for f in results)
 
 
 def _is_known(node: ir.Node, scope: Scope) -> bool:
+    """Whether inference found the values of all the node's results."""
     is_plain = not node.bodies and node not in scope.inner
     return is_plain and all(scope.infos[name].numbers is not None for name in node.outputs if name)
 
 
-def _is_idle_copy(node: ir.Node, scope: Scope, habitual: Sequence[set[str]], is_inlined: bool) -> bool:
-    """Copies that only an exporter's habits, or a branch's need for a result of its own, account for.
+def _is_needless_copy(node: ir.Node, scope: Scope, often_copied: Sequence[set[str]], is_inlined: bool) -> bool:
+    """Whether the node is a copy that only an exporter's habit or an inlined branch accounts for.
 
-    PyTorch writes an Identity for each weight that equals another, and a Cast after each QuantizeLinear.
+    PyTorch writes an Identity for each weight that equals another, and a Cast after each QuantizeLinear. `often_copied`
+    has the sets of such tensors.
     """
     if node.op not in ("Identity", "Cast") or not len(node.reads) == len(node.inputs) == len(node.outputs) == 1:
         return False
     source = scope.infos[node.inputs[0]]
-    is_habit = source.constant or any(node.inputs[0] in names for names in habitual)
+    is_exporter_copy = source.constant or any(node.inputs[0] in names for names in often_copied)
     if node.op == "Identity":
-        return is_habit or is_inlined
-    return is_habit and node.attribute("to") == source.dtype
+        return is_exporter_copy or is_inlined
+    return is_exporter_copy and node.attribute("to") == source.dtype
 
 
 def _quantization_parameters(nodes: Sequence[ir.Node]) -> set[str]:
-    """Scales and zero points, and all that they are computed from."""
+    """Return the scales and zero points, and all the tensors that they are computed from."""
     found: set[str] = set()
     for node in reversed(nodes):
         if node.op in QUANTIZE + DEQUANTIZE:

@@ -14,6 +14,11 @@ _TYPE_ALIASES = {"float": "float32", "double": "float64", "half": "float16"}
 
 
 def state_types(model: TypedModel) -> TypedModel:
+    """Parse the types that the user stated for tensors, such as "float32[1x?x3]".
+
+    Requires: the tensors still have the names that they have in the file.
+    Ensures: `stated_infos` has the types, from which inference fills its gaps. The graph is unchanged.
+    """
     types = model.options.types
     known = list(filter(None, ir.tensor_names(model.graph))) if types else []
     infos = {}

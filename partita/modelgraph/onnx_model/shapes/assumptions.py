@@ -1,4 +1,8 @@
-"""A second inference, with a number for every size. It serves costs alone, and never reaches a piece."""
+"""A second shape inference, with a number for every size. It serves costs alone, and never reaches a piece.
+
+An open input size is the one that the user stated, or else a guess from its name and axis. A size that the data decides
+is estimated from the operator.
+"""
 
 import math
 import re
@@ -16,38 +20,43 @@ from partita.modelgraph.onnx_model.shapes.symbolic import Label, Size, Symbolic,
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo, from_type
 
 BATCH, LENGTH, IMAGE_SIDE, CHANNELS = 1, 128, 224, 3
+"""The sizes that are assumed for a batch, a sequence, an image's side and its channels."""
 
 _SELECTIONS = ("NonZero", "Compress", "Unique")
-_GROWERS = ("Range", "ConstantOfShape", "Loop", "NonMaxSuppression")
+_MAY_GROW = ("Range", "ConstantOfShape", "Loop", "NonMaxSuppression")
 
 
 class Assumed(NamedTuple):
     priced: Scope
+    """The shapes that times and transfers are priced at."""
     largest: Scope
-    """With the open sizes at their `limits`."""
+    """The shapes with the open sizes at their `limits`, which count against a memory limit."""
     dimensions: dict[str, int]
-    """The inputs' sizes in `priced`, and those that the data decides."""
+    """The sizes that were assumed for `priced`: those of the inputs, and those that the data decides."""
     limits: dict[str, int]
 
 
 def assume(model: ir.Model, inferred: Scope, options: ReadOptions, schemas: SchemaInference) -> Assumed:
+    """Infer the model at the assumed sizes, and again at their limits if those differ."""
     if all(info.static_shape is not None for info in inferred.infos.values()):
         return Assumed(inferred, inferred, {}, {})
 
-    def under(stated: Mapping[str, int]) -> tuple[Scope, _Assuming]:
-        inference = _Assuming(model, options.max_nodes, inferred, schemas)
+    def infer_at(stated: Mapping[str, int]) -> tuple[Scope, _AssumingInference]:
+        inference = _AssumingInference(model, options.max_nodes, inferred, schemas)
         known = {name: inferred.infos[name] for name in model.graph.constants}
         inputs = [name for name in model.graph.inputs if name not in known]
         known |= inference.assume_inputs(inputs, stated, options.up_to)
         return inference.run(model.graph, model.opsets, known), inference
 
-    priced, usual = under({**options.up_to, **options.assume})
-    is_largest = usual.limits.items() <= usual.assumed.items()
-    largest = priced if is_largest else under({**options.assume, **usual.limits})[0]
-    return Assumed(priced, largest, usual.assumed, usual.limits)
+    priced, inference_as_priced = infer_at({**options.up_to, **options.assume})
+    is_largest = inference_as_priced.limits.items() <= inference_as_priced.assumed.items()
+    largest = priced if is_largest else infer_at({**options.assume, **inference_as_priced.limits})[0]
+    return Assumed(priced, largest, inference_as_priced.assumed, inference_as_priced.limits)
 
 
-class _Assuming(Inference):
+class _AssumingInference(Inference):
+    """Inference that trusts every rule, and guesses each size that is left."""
+
     guesses = True
 
     def __init__(self, model: ir.Model, max_nodes: int, inferred: Scope, schemas: SchemaInference) -> None:
@@ -61,6 +70,7 @@ class _Assuming(Inference):
     def assume_inputs(
         self, names: list[str], stated: Mapping[str, int], up_to: Mapping[str, int]
     ) -> dict[str, TensorInfo]:
+        """Return the inputs with a number for every size, and record those in `assumed`."""
         infos = {name: self._inferred.infos[name] for name in names}
         places = [(name, axis, f.shape) for name, f in infos.items() if f.shape for axis in range(len(f.shape))]
         fixed = self._fixed_sizes(names)
@@ -86,7 +96,7 @@ class _Assuming(Inference):
         return {n: f._replace(shape=tuple(map(self._evaluate, f.shape))) if f.shape else f for n, f in infos.items()}
 
     def _fixed_sizes(self, inputs: list[str]) -> dict[str, int]:
-        """The named sizes that the user's settings fixed."""
+        """Return the named sizes that the user's settings fixed."""
         return {
             dim.dim_param: size
             for name in inputs
@@ -99,6 +109,7 @@ class _Assuming(Inference):
         }
 
     def settle(self, name: str, info: TensorInfo, node: ir.Node, scope: Scope) -> TensorInfo:
+        """Give every size a number: the proven one if there is one, else an estimate or a guess."""
         proven = self._inferred.infos.get(name, UNKNOWN) if scope.depth == 0 else UNKNOWN
         if not info.is_typed:
             info = TensorInfo(proven.dtype, info.shape, container=proven.container)
@@ -127,13 +138,16 @@ class _Assuming(Inference):
         return info if tuple(shape) == info.shape else TensorInfo(info.dtype, tuple(shape))
 
     def _declared_size(self, name: str, node: ir.Node, scope: Scope, rank: int, axis: int) -> int | None:
-        """A size named like an input's. A number may be that of one traced run, so it is the last resort."""
+        """Return the size that the file declares, if it is named like an input's.
+
+        A declared number may be that of one traced run, so it is used only where nothing else is known.
+        """
         declared = scope.graph.declared.get(name)
         shape = declared and from_type(declared, lambda written: symbol(written, True)).shape
         if not shape or len(shape) != rank:
             return None
-        is_blind = ":" in node.op or not any(f and f.shape is not None for f in scope.operands(node)[:1])
-        return self._evaluate(shape[axis]) if is_blind or isinstance(shape[axis], Symbolic) else None
+        knows_nothing = ":" in node.op or not any(f and f.shape is not None for f in scope.operands(node)[:1])
+        return self._evaluate(shape[axis]) if knows_nothing or isinstance(shape[axis], Symbolic) else None
 
     def _evaluate(self, size: Size) -> int | None:
         value = size.evaluate(self._sizes) if isinstance(size, Symbolic) else size
@@ -145,7 +159,7 @@ class _Assuming(Inference):
 
 
 def _terms(name: str, earlier: Mapping[str, int]) -> list[str]:
-    """The names and numbers that a size so named is the sum of. None, if it is a size of its own."""
+    """Return the names and numbers that a size of this name is the sum of. Empty for a size of its own."""
     if "+" in name:
         # Exporters call the mask's length "past + 1", however many tokens are new.
         new = "sequence_length" if name.startswith("past") and "sequence_length" in earlier else "1"
@@ -156,6 +170,7 @@ def _terms(name: str, earlier: Mapping[str, int]) -> list[str]:
 
 
 def _input_size(name: str, axis: int, shape: tuple[Size, ...]) -> int:
+    """Guess an input's size from the dimension's name and its place in the shape."""
     name = name.lower()
     if "batch" in name or (axis == 0 and len(shape) > 1 and not re.search("seq|len|time", name)):
         return BATCH
@@ -166,12 +181,12 @@ def _input_size(name: str, axis: int, shape: tuple[Size, ...]) -> int:
 
 
 def _result_size(node: ir.Node, operands: list[TensorInfo | None], shape: list[Size], axis: int) -> int:
-    """A size that depends on the data: selections keep everything, and most other operators keep their operand's."""
+    """Guess a size that depends on the data. Selections keep everything, and most others their operand's size."""
     source = operands[0].static_shape if operands and operands[0] else None
     if source is not None and node.op == "Reshape":
         rest = math.prod(size for size in shape if isinstance(size, int))
         return 1 if None in shape[axis + 1 :] else math.prod(source) // max(rest, 1)
-    if source is not None and len(source) == len(shape) and node.op not in (*_GROWERS, "NonZero"):
+    if source is not None and len(source) == len(shape) and node.op not in (*_MAY_GROW, "NonZero"):
         return source[axis]
     if source is not None and node.op in _SELECTIONS:
         return math.prod(source)

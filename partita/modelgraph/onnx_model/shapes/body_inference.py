@@ -12,12 +12,13 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo
 
 _MAX_DEPTH = 100
 _LOOP_ROUNDS = 3
+"""How often a Loop's body is inferred in search of stable shapes. After that only the types are kept."""
 BRANCHES_MAY_DIFFER = 11
 """The first opset in which the branches of an If may give different shapes."""
 
 
 def infer(inference: BodyRunner, node: ir.Node, scope: Scope) -> list[TensorInfo] | None:
-    """The results of a node that holds or calls graphs, or None to leave them to its schema."""
+    """Return the results of a node that holds or calls graphs, or None to leave them to its schema."""
     if scope.depth > _MAX_DEPTH:
         message = f"Operator {quoted(node.op)} calls itself, or nests over {_MAX_DEPTH} levels deep. Flatten it."
         raise InputError("too-deep", message, "model")
@@ -43,6 +44,7 @@ def infer(inference: BodyRunner, node: ir.Node, scope: Scope) -> list[TensorInfo
 
 
 def chosen_branch(condition: TensorInfo) -> str | None:
+    """Return the attribute name of the branch that an If takes, if the condition is known."""
     if condition.numbers is None or condition.numbers.size != 1:
         return None
     return "then_branch" if condition.numbers.item() else "else_branch"
@@ -66,7 +68,10 @@ def _if(inference: BodyRunner, node: ir.Node, scope: Scope, condition: TensorInf
 
 
 def _loop(inference: BodyRunner, node: ir.Node, scope: Scope, initial: list[TensorInfo]) -> list[TensorInfo]:
-    """Carried tensors may change shape, so their facts are weakened until a round keeps them."""
+    """Infer a Loop by iterating to a fixed point.
+
+    Carried tensors may change shape, so what is known of them is weakened until one more iteration keeps it.
+    """
     body = node.bodies["body"]
     carried = [TensorInfo(info.dtype, info.shape, container=info.container) for info in initial]
     # Few rounds in inner loops, or the work would grow exponentially with the depth.
@@ -84,8 +89,8 @@ def _loop(inference: BodyRunner, node: ir.Node, scope: Scope, initial: list[Tens
         carried = weakened
     scope.inner[node] = [inner]
     rows = inner.outputs[1 + len(carried) :]
-    if rows and not _runs_once(*scope.operands(node)[:2]):
-        # With no round, onnxruntime makes an empty tensor of the shape that its own inference found for the body.
+    if rows and not _runs_at_least_once(*scope.operands(node)[:2]):
+        # With no iteration, onnxruntime makes an empty tensor of the shape that its own inference found for the body.
         scope.nonconforming.add(node.name)
         declared = (declared_info(body, name).shape for name in body.outputs[1 + len(carried) :])
         rows = [
@@ -95,8 +100,8 @@ def _loop(inference: BodyRunner, node: ir.Node, scope: Scope, initial: list[Tens
     return [*carried, *(_stacked(row, 0, None) for row in rows)]
 
 
-def _runs_once(*limits: TensorInfo | None) -> bool:
-    """Of a Loop with this trip count and condition."""
+def _runs_at_least_once(*limits: TensorInfo | None) -> bool:
+    """Whether a Loop with this trip count and condition is sure to run its body."""
     return all(info.numbers is not None and (info.numbers > 0).all() for info in limits if info)
 
 
@@ -119,6 +124,7 @@ def _scan(inference: BodyRunner, node: ir.Node, scope: Scope, operands: list[Ten
 
 
 def _stacked(info: TensorInfo, axis: int, length: Size) -> TensorInfo:
+    """Return the tensor that stacks `length` copies of `info` along a new axis."""
     if info.shape is None:
         return TensorInfo(info.dtype)
     axis %= len(info.shape) + 1

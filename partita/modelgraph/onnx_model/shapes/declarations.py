@@ -1,8 +1,9 @@
 """Keeps a piece from declaring shapes that would stop it from loading.
 
 onnxruntime runs some nodes that ONNX's inference refuses, such as a branch that doesn't fit a fixed shape, as long as
-that inference doesn't know their operands. So what leads to one is declared no better than the whole model has it.
-Where the two disagree on a result's size, what follows from that result has only its rank declared.
+that inference doesn't know their operands. So the tensors that lead to such a node are declared with no more detail
+than ONNX finds in the whole model. Where ONNX and onnxruntime disagree on a result's size, the tensors that follow from
+that result have only their rank declared.
 
 onnxruntime also takes two sizes of one name to be equal, and gives their tensors one buffer. So a piece uses a name for
 one size only, but for the model's inputs, which stay as the model declares them.
@@ -28,6 +29,7 @@ class Declarations:
         self._inputs = frozenset(inferred.graph.inputs)
 
     def for_piece(self, nodes: Sequence[ir.Node]) -> Mapping[str, TensorInfo]:
+        """Return the types that a piece with these nodes may declare, by tensor name."""
         infos, nonconforming = self._inferred.infos, self._inferred.nonconforming
         hidden: set[str] = set()
         for node in reversed(nodes if nonconforming else ()):
@@ -45,6 +47,7 @@ class Declarations:
         return ChainMap(weakened, infos) if weakened else infos
 
     def _without_shared_names(self, nodes: Sequence[ir.Node], infos: Mapping[str, TensorInfo]) -> dict[str, TensorInfo]:
+        """Return the tensors to change so that each dimension name stands for one size."""
         names = dict.fromkeys(name for node in nodes for name in (*node.reads, *node.outputs) if name)
         owners: dict[str, Size] = {}
 
@@ -61,6 +64,7 @@ class Declarations:
 
     @cached_property
     def _known_to_onnx(self) -> dict[str, TensorInfo]:
+        """The types that ONNX's own inference finds in the whole model."""
         try:
             graph = shape_inference.infer_shapes(self._source).graph
         except ONNX_ERRORS:

@@ -1,8 +1,15 @@
-"""Walks a graph in running order, and records a `TensorInfo` for every tensor.
+"""Shape inference: walks a graph in topological order, and records a `TensorInfo` for every tensor.
 
-A size may be folded into a piece, so it is never a guess: it comes from a rule that is tested against onnxruntime,
-ours or ONNX's, or from onnxruntime itself. The values of shape tensors are followed as polynomials in the input sizes,
-and onnxruntime computes those that are numbers. Linear in the nodes visited.
+A size may be folded into a piece, so it is never a guess. For each node:
+
+- ONNX's inference gives the types and a claim about the shapes (`schema_inference.py`).
+- The claimed sizes are trusted only for operators that are tested against onnxruntime (`tested_operators.py`). Our own
+  rules add symbolic sizes (`shape_rules.py`). Any other size comes from running the node, or stays unknown.
+- Small values are followed, since shapes are computed from them. onnxruntime computes those that are numbers, and
+  `value_rules.py` those that hold symbolic sizes.
+- A size that is still unknown gets a new symbol, so that later nodes can tell that it is the same size.
+
+The time is linear in the nodes visited. Equal nodes with equal operands are worked out once.
 """
 
 from collections.abc import Hashable, Mapping, Sequence
@@ -17,7 +24,7 @@ from partita.modelgraph.onnx_model.shapes.lone_node import COMPILED
 from partita.modelgraph.onnx_model.shapes.runtime_inference import computed, has_known_operands, measured
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference, as_runtime_reads, node_key
 from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies, Scope, declared_info
-from partita.modelgraph.onnx_model.shapes.shape_rules import RULED, sharpen, squeezes_every_one
+from partita.modelgraph.onnx_model.shapes.shape_rules import RULED, refine_shapes, squeezes_every_one
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic, numbered, symbol
 from partita.modelgraph.onnx_model.shapes.tensor_info import (
     UNKNOWN,
@@ -33,12 +40,14 @@ from partita.modelgraph.onnx_model.shapes.value_rules import with_symbolic_value
 from partita.modelgraph.onnx_model.signatures import signature_of
 
 _VISITS_PER_NODE = 4
+"""The visits allowed for each node of the limit, since a Loop's body is inferred up to four times."""
 _LARGEST_SIZE = 2**62
 _TRIAL_SIZE = 2
+"""The value of every open size when a claim is checked by running the node. A 1 would broadcast."""
 
 
-class _Finding(NamedTuple):
-    """Of one node. `Scope` says what its fields mean."""
+class _NodeResult(NamedTuple):
+    """What inference found for one node. `Scope` says what the fields mean."""
 
     results: list[TensorInfo]
     failure: str | None
@@ -47,28 +56,28 @@ class _Finding(NamedTuple):
 
 
 class Inference:
-    """Finds what holds for every input."""
+    """Finds the types and shapes that hold for every input."""
 
     guesses = False
-    """Whether ONNX's inference is believed on every operator."""
+    """Whether ONNX's inference is trusted on every operator, as it is for costs."""
 
     def __init__(
-        self, model: ir.Model, max_nodes: int, given: Mapping[str, TensorInfo], schemas: SchemaInference
+        self, model: ir.Model, max_nodes: int, stated: Mapping[str, TensorInfo], schemas: SchemaInference
     ) -> None:
-        """`given` are the user's own types for tensors of the main graph."""
+        """`stated` has types for tensors of the main graph, which fill the gaps in what is inferred."""
         self.model = model
         self.functions = FunctionBodies()
         self._schemas = schemas
-        self._given = given
+        self._stated = stated
         self._max_nodes = max_nodes
-        self._findings: dict[Hashable, _Finding] = {}
+        self._results: dict[Hashable, _NodeResult] = {}
         self._visits = 0
         self._symbols = 0
 
     def enter(
         self, body: ir.Graph, opsets: Mapping[str, int], known: Mapping[str, TensorInfo], depth: int = 0
     ) -> Scope:
-        """A scope in which no step has run. `known` has the body's inputs and captures."""
+        """Return a scope in which no node has been inferred. `known` has the graph's inputs and captures."""
         infos = {name: self._with_symbols(info) for name, info in known.items()}
         for name, constant in body.constants.items():
             if name not in infos:
@@ -76,19 +85,21 @@ class Inference:
         return Scope(body, opsets, infos, self.functions, depth)
 
     def run(self, body: ir.Graph, opsets: Mapping[str, int], known: Mapping[str, TensorInfo], depth: int = 0) -> Scope:
+        """Infer a whole graph."""
         scope = self.enter(body, opsets, known, depth)
         for node in body.nodes:
             self.visit(node, scope)
         return scope
 
     def visit(self, node: ir.Node, scope: Scope) -> None:
+        """Infer one node, and record its results in the scope."""
         # Nested calls can stand for exponentially many nodes.
         self._visits += 1
         ir.check_node_count(self._visits // _VISITS_PER_NODE, self._max_nodes)
         operands = scope.operands(node)
         results = body_inference.infer(self, node, scope) if node.bodies or self.model.functions else None
         if results is None:
-            results = self._plain(node, operands, scope)
+            results = self._infer_cached(node, operands, scope)
         for inner in scope.inner.get(node, ()):
             if inner.nonconforming:
                 scope.nonconforming.add(node.name)
@@ -100,22 +111,22 @@ class Inference:
                     scope.any_rank.add(name)
                 scope.infos[name] = self.settle(name, info, node, scope)
 
-    def _plain(self, node: ir.Node, operands: Operands, scope: Scope) -> list[TensorInfo]:
-        """The results of a node, where no body is followed. Real models repeat their layers, so each is worked once."""
+    def _infer_cached(self, node: ir.Node, operands: Operands, scope: Scope) -> list[TensorInfo]:
+        """Infer a node without entering any body. Real models repeat their layers, so this is cached."""
         key = None if node.bodies else node_key(node, operands, scope.opsets)
-        if (finding := self._findings.get(key)) is None:
-            finding = self._finding(node, operands, scope)
+        if (result := self._results.get(key)) is None:
+            result = self._infer_node(node, operands, scope)
             if key:
-                self._findings[key] = finding
-        if finding.failure is not None:
-            scope.failures[node.name] = finding.failure
-        if finding.is_conflicting:
+                self._results[key] = result
+        if result.failure is not None:
+            scope.failures[node.name] = result.failure
+        if result.is_conflicting:
             scope.conflicting.add(node.name)
-        if finding.is_nonconforming or finding.is_conflicting:
+        if result.is_nonconforming or result.is_conflicting:
             scope.nonconforming.add(node.name)
-        return finding.results
+        return result.results
 
-    def _finding(self, node: ir.Node, operands: Operands, scope: Scope) -> _Finding:
+    def _infer_node(self, node: ir.Node, operands: Operands, scope: Scope) -> _NodeResult:
         captured = {name: scope.infos[name] for name in node.reads} if node.bodies else {}
         claimed, failure = self._schemas.infer(node, operands, scope.opsets, captured)
         if relaxed := as_runtime_reads(node, operands) if failure else None:
@@ -123,48 +134,51 @@ class Inference:
             claimed, failure = self._schemas.infer(node, operands, scope.opsets, captured)
         results = claimed
         if failure is None:
-            results, failure = self._sized(node, operands, claimed, scope)
+            results, failure = self._trusted_shapes(node, operands, claimed, scope)
         if failure is not None:
-            return _Finding(results, failure, is_nonconforming=True)
+            return _NodeResult(results, failure, is_nonconforming=True)
         is_known = has_known_operands(node, operands)
         known = self._schemas.by_running(computed, node, operands, results, scope.opsets) if is_known else None
         results = known or with_symbolic_values(node, operands, results)
         is_conflicting = any(_contradict(claim.shape, info.shape) for claim, info in zip(claimed, results, strict=True))
-        return _Finding(results, None, bool(relaxed), is_conflicting)
+        return _NodeResult(results, None, bool(relaxed), is_conflicting)
 
-    def _sized(
+    def _trusted_shapes(
         self, node: ir.Node, operands: Operands, claimed: list[TensorInfo], scope: Scope
     ) -> tuple[list[TensorInfo], str | None]:
+        """Return the results with only the sizes that can be trusted, and any reason why the node fails."""
         if self.guesses or node.op in TESTED:
-            return sharpen(node, operands, claimed)
+            return refine_shapes(node, operands, claimed)
         # Where ONNX has no schema, the claim is onnxruntime's own. A run still overrules it.
-        is_runtimes = schema_of(node.op, scope.opsets) is None and node.op not in RULED
-        results, failure = sharpen(node, operands, claimed if is_runtimes else list(map(rank_only, claimed)))
-        is_open = results == claimed if is_runtimes else any(info.static_shape is None for info in results)
+        is_runtime_operator = schema_of(node.op, scope.opsets) is None and node.op not in RULED
+        results, failure = refine_shapes(
+            node, operands, claimed if is_runtime_operator else list(map(rank_only, claimed))
+        )
+        is_open = results == claimed if is_runtime_operator else any(info.static_shape is None for info in results)
         if failure or not is_open or all(size is None for claim in claimed for size in claim.shape or ()):
             return results, failure
         if any(info.static_shape is None for info in operands if info):
-            return self._confirmed(node, operands, results, scope) if is_runtimes else results, None
+            return self._confirmed(node, operands, results, scope) if is_runtime_operator else results, None
         return self._schemas.by_running(measured, node, operands, claimed, scope.opsets) or results, None
 
     def _confirmed(
         self, node: ir.Node, operands: Operands, claimed: list[TensorInfo], scope: Scope
     ) -> list[TensorInfo]:
-        """Without the sizes that a run refutes, in which each open size of the operands is a small number."""
+        """Run the node with each open size set to a small number, and drop the sizes that the run refutes."""
         if any(info.shape is None for info in operands if info):
             return claimed
         tried = [info and _at_trial_size(info) for info in operands]
         expected = list(map(_at_trial_size, claimed))
         found = self._schemas.by_running(measured, node, tried, expected, scope.opsets)
-        return list(map(_unrefuted, claimed, expected, found or expected))
+        return list(map(_without_refuted_sizes, claimed, expected, found or expected))
 
     def settle(self, name: str, info: TensorInfo, node: ir.Node, scope: Scope) -> TensorInfo:
-        """Fill the gaps in what was inferred."""
-        if scope.depth == 0 and name in self._given:
-            if info.is_typed and info.dtype != self._given[name].dtype:
+        """Fill the gaps in an inferred tensor: from stated types, from declared ones, and then with new symbols."""
+        if scope.depth == 0 and name in self._stated:
+            if info.is_typed and info.dtype != self._stated[name].dtype:
                 message = f"Tensor {quoted(name)} is {NAMES.get(info.dtype)}, not the type given. Remove that setting."
                 raise InputError("bad-tensor-type", message, "tensor_type")
-            info = _filled(info, self._given[name], True)
+            info = _filled(info, self._stated[name], True)
         if name in scope.graph.declared and (info.shape is None or None in info.shape):
             is_custom = node not in scope.inner and _is_opaque(node, scope.opsets)
             declared = from_type(scope.graph.declared[name])
@@ -185,6 +199,7 @@ class Inference:
         return numbered(size, self._symbols)
 
     def run_inner(self, body: ir.Graph, inputs: Sequence[TensorInfo], outer: Scope) -> Scope:
+        """Infer a control-flow body, which sees the tensors of the scope around it."""
         known = {name: outer.infos[name] for name in body.captures}
         for position, name in enumerate(body.inputs):
             info = inputs[position] if position < len(inputs) else UNKNOWN
@@ -197,7 +212,7 @@ def _at_trial_size(info: TensorInfo) -> TensorInfo:
     return info._replace(shape=shape, value=info.numbers)
 
 
-def _unrefuted(claim: TensorInfo, expected: TensorInfo, found: TensorInfo) -> TensorInfo:
+def _without_refuted_sizes(claim: TensorInfo, expected: TensorInfo, found: TensorInfo) -> TensorInfo:
     if claim.shape is None or expected.shape is None or found.shape is None or len(found.shape) != len(claim.shape):
         return claim._replace(shape=None)
     sizes = zip(claim.shape, expected.shape, found.shape, strict=True)
@@ -205,11 +220,12 @@ def _unrefuted(claim: TensorInfo, expected: TensorInfo, found: TensorInfo) -> Te
 
 
 def _is_opaque(node: ir.Node, opsets: Mapping[str, int]) -> bool:
-    """Whether only the model can say what the node gives: it has no schema, or holds a vendor's program."""
+    """Whether only the model can say what the node gives: it has no schema, or holds a vendor's compiled code."""
     return signature_of(node, opsets) is None or node.proto.op_type in COMPILED
 
 
 def _contradict(left: Shape | None, right: Shape | None) -> bool:
+    """Whether ONNX's claim, `left`, states a rank or a number that `right` doesn't bear out."""
     if left is None or right is None:
         return left is not None
     pairs = zip(left, right, strict=False)
@@ -217,7 +233,10 @@ def _contradict(left: Shape | None, right: Shape | None) -> bool:
 
 
 def _rank_varies(node: ir.Node, position: int, operands: Sequence[TensorInfo | None], scope: Scope) -> bool:
-    """Of a result whose rank was not inferred. Exporters write `squeeze` in both of these ways."""
+    """Whether the rank of a result, which was not inferred, depends on the inputs.
+
+    Exporters write `squeeze` as a Squeeze without axes or as an If, and both have such a rank.
+    """
     if squeezes_every_one(node, operands) or not scope.any_rank.isdisjoint(node.reads):
         return True
     if node.op != "If":
@@ -228,7 +247,10 @@ def _rank_varies(node: ir.Node, position: int, operands: Sequence[TensorInfo | N
 
 
 def _filled(info: TensorInfo, declared: TensorInfo, trust_sizes: bool) -> TensorInfo:
-    """Declared sizes are often those of one traced run, and `[]` often means that the author didn't say."""
+    """Fill in a missing type and rank from a declaration, and the sizes too if `trust_sizes`.
+
+    Declared sizes are often those of one traced run, and `[]` often means that the author didn't say.
+    """
     if not info.is_typed:
         info = TensorInfo(declared.dtype, info.shape, container=declared.container)
     if info.container or declared.shape is None or not (declared.shape or trust_sizes):

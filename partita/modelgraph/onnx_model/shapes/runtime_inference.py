@@ -44,14 +44,17 @@ def has_kernel(node: NodeProto, infos: Mapping[str, TensorInfo], opset: int) -> 
 
 
 def has_known_operands(node: ir.Node, operands: Operands) -> bool:
-    """Of its second, CastLike needs only the type."""
+    """Whether the values of all the operands are known. CastLike needs only the type of its second."""
     return all(info.numbers is not None for info in (operands[:1] if node.op == "CastLike" else operands) if info)
 
 
 def computed(
     node: ir.Node, operands: Operands, results: list[TensorInfo], opsets: Mapping[str, int]
 ) -> list[TensorInfo] | None:
-    """The results of a node with known operands, if they are small. Quantized values stay so."""
+    """Return the results of a node with known operands, with their values, if they are small.
+
+    QuantizeLinear and DequantizeLinear are never computed, so that quantized values stay quantized.
+    """
     wanted = [info for name, info in zip(node.outputs, results, strict=True) if name]
     is_followed = all(info.dtype in VALUE_TYPES for info in wanted) and _elements(wanted) <= MAX_VALUE_SIZE
     if not is_followed or node.op in QUANTIZE + DEQUANTIZE or node.bodies or is_random(node.proto, operands):
@@ -69,7 +72,7 @@ def computed(
 def measured(
     node: ir.Node, operands: Operands, claimed: list[TensorInfo], opsets: Mapping[str, int]
 ) -> list[TensorInfo] | None:
-    """The results' shapes in a run on made-up values, if the operands' are fixed and not too large.
+    """Return the results' shapes in a run on made-up values, if the operands' shapes are fixed and not too large.
 
     Only the sizes that inference claimed to know are taken, since the others depend on the values.
     """
@@ -109,7 +112,7 @@ def _as_measured(claim: TensorInfo, value: Any) -> TensorInfo:
 
 
 def infer_by_runtime(model: ModelProto) -> dict[str, TypeProto]:
-    """The types of the outputs of a model's one node, as far as onnxruntime knows them."""
+    """Return the types of the outputs of a model's one node, as far as onnxruntime knows them."""
     node = model.graph.node[0]
     schema = _schemas().get(ir.qualified(node.domain, node.op_type)) if node.domain in _RUNTIME_DOMAINS else None
     if schema is None:
@@ -137,7 +140,7 @@ def _by_loading(model: ModelProto) -> dict[str, TypeProto]:
 
 
 def _by_constraints(model: ModelProto, schema: Any) -> dict[str, TypeProto]:
-    """For an operator that has no kernel on the CPU: element types alone."""
+    """Find the element types from the schema alone, which works for operators without a CPU kernel too."""
     graph = model.graph
     dtypes = {value.name: value.type.tensor_type.elem_type for value in graph.input}
     dtypes |= {tensor.name: tensor.data_type for tensor in graph.initializer}

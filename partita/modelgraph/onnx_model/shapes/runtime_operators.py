@@ -1,4 +1,7 @@
-"""The shapes that loading a node of onnxruntime's own doesn't show: a scalar's, and those of other providers' nodes."""
+"""Finds the shapes that loading one of onnxruntime's own operators doesn't show.
+
+Those are a scalar's, and those of operators that only other providers run.
+"""
 
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, TypeProto, helper
 
@@ -9,7 +12,7 @@ _FIRST_EXPAND = 8
 
 
 def with_fixed_shapes(model: ModelProto, types: dict[str, TypeProto]) -> dict[str, TypeProto]:
-    """`types` are those of the outputs of the model's one node. Those without a shape get it, if it is fixed."""
+    """Fill in each fixed shape that `types` lacks. They are the types of the outputs of the model's one node."""
     for name, proto in types.items():
         if not proto.tensor_type.HasField("shape") and (shape := _folded_shape(model, name)) is not None:
             types[name] = helper.make_tensor_type_proto(proto.tensor_type.elem_type, shape)
@@ -17,14 +20,15 @@ def with_fixed_shapes(model: ModelProto, types: dict[str, TypeProto]) -> dict[st
 
 
 def _folded_shape(model: ModelProto, output: str) -> list[int] | None:
-    """onnxruntime folds the Shape of a tensor whose sizes it inferred, and drops the node, so that needs no kernel.
+    """Find an output's shape by having onnxruntime fold a Shape node after it.
 
-    An Expand then shows the sizes, after a 1 that tells a scalar from an unknown rank.
+    onnxruntime folds the Shape of a tensor whose sizes it inferred, and then drops the node, so this needs no kernel.
+    An Expand shows the sizes, after a 1 that tells a scalar from an unknown rank.
     """
     probe = ModelProto()
     probe.CopyFrom(model)
     graph = probe.graph
-    _state_the_kernel(graph)
+    _add_kernel_shape(graph)
     sizes, one, longer, seed, shown = (f"{output}/{role}" for role in ("sizes", "one", "longer", "seed", "shown"))
     graph.input.append(helper.make_tensor_value_info(seed, TensorProto.FLOAT, [1]))
     graph.initializer.append(helper.make_tensor(one, TensorProto.INT64, [1], [1]))
@@ -45,8 +49,8 @@ def _folded_shape(model: ModelProto, output: str) -> list[int] | None:
     return shape[1:] if shape and all(isinstance(size, int) for size in shape) else None
 
 
-def _state_the_kernel(graph: GraphProto) -> None:
-    """Without `kernel_shape`, inference reads a channels-last kernel's sizes from the wrong axes."""
+def _add_kernel_shape(graph: GraphProto) -> None:
+    """Add `kernel_shape`, without which inference reads a channels-last kernel's sizes from the wrong axes."""
     node = graph.node[0]
     attributes = {attribute.name: attribute for attribute in node.attribute}
     if not node.op_type.startswith("Nhwc") or "kernel_shape" in attributes or len(node.input) < 2:

@@ -1,4 +1,4 @@
-"""One node's results, by ONNX's own inference, or onnxruntime's for the operators that only it has."""
+"""Infers one node's results by ONNX's own inference, or by onnxruntime's for the operators that only it has."""
 
 from collections.abc import Callable, Hashable, Mapping
 from typing import TypeAlias
@@ -17,15 +17,15 @@ _Run: TypeAlias = Callable[[ir.Node, Operands, list[TensorInfo], Mapping[str, in
 ONNX_ERRORS = (shape_inference.InferenceError, onnx.checker.ValidationError, RuntimeError, ValueError, IndexError)
 
 # No result's shape depends on these operators' values, so nodes that differ only in values share an answer.
-_BLIND_TO_VALUES = frozenset(
+_SHAPES_IGNORE_VALUES = frozenset(
     {"Add", "Sub", "Mul", "Div", "Pow", "Equal", "Where", "Cast", "Concat", "Gather", "Conv", "MatMul", "Gemm"}
     | {"QuantizeLinear", "DequantizeLinear", "Clip", "Transpose", "Neg", "Identity"}
 )
-_PROBE = 5040  # Divisible by most strides and head counts.
+_PROBE_SIZE = 5040  # Divisible by most strides and head counts.
 
 
 class SchemaInference:
-    """Remembers its answers by operator, attributes and operands: real models repeat their layers."""
+    """Infers single nodes, and caches by operator, attributes and operands: real models repeat their layers."""
 
     def __init__(self) -> None:
         self._answers: dict[Hashable, tuple[list[TensorInfo], str | None]] = {}
@@ -34,7 +34,7 @@ class SchemaInference:
     def by_running(
         self, run: _Run, node: ir.Node, operands: Operands, claimed: list[TensorInfo], opsets: Mapping[str, int]
     ) -> list[TensorInfo] | None:
-        """What `run` finds out on onnxruntime."""
+        """Return what `run` finds out on onnxruntime. Equal nodes are run once."""
         key = (run, node_key(node, operands, opsets))
         if key not in self._runs:
             self._runs[key] = run(node, operands, claimed, opsets)
@@ -43,16 +43,16 @@ class SchemaInference:
     def infer(
         self, node: ir.Node, operands: Operands, opsets: Mapping[str, int], captured: Mapping[str, TensorInfo]
     ) -> tuple[list[TensorInfo], str | None]:
-        """The results, and what is wrong with the node, if anything."""
+        """Return the node's results, and what is wrong with the node, if anything."""
         symbols: dict[Symbolic, Symbolic] = {}
-        values = node.op not in _BLIND_TO_VALUES
-        plain = [info and _anonymous(info, symbols, values) for info in operands]
+        values = node.op not in _SHAPES_IGNORE_VALUES
+        plain = [info and _with_stand_ins(info, symbols, values) for info in operands]
         if node.bodies:
             results, failure = _infer(node, plain, opsets, captured)
         else:
             key = node_key(node, plain, opsets)
             if (answer := self._answers.get(key)) is None:
-                answer = self._answers[key] = _infer_warily(node, plain, opsets)
+                answer = self._answers[key] = _infer_checked(node, plain, opsets)
             results, failure = answer
         if not symbols:
             return results, failure
@@ -64,7 +64,7 @@ class SchemaInference:
 
 
 def node_key(node: ir.Node, operands: Operands, opsets: Mapping[str, int]) -> Hashable:
-    """Equal for nodes that differ only in their names."""
+    """Return a key that is equal for nodes that differ only in their names."""
     return (
         node.op,
         opsets.get(node.op.rpartition(":")[0]),
@@ -79,7 +79,7 @@ def _items(value: Array) -> Hashable:
 
 
 def as_runtime_reads(node: ir.Node, operands: Operands) -> list[TensorInfo | None] | None:
-    """Operands that ONNX refuses and onnxruntime takes, in the form that they stand for. Exporters write these."""
+    """Return the standard form of operands that ONNX refuses and onnxruntime takes. Exporters write these."""
     infos = list(operands)
     if node.op == "Range":
         return [
@@ -96,8 +96,8 @@ def as_runtime_reads(node: ir.Node, operands: Operands) -> list[TensorInfo | Non
 _STAND_INS = [symbol(f"s{index}", True) for index in range(64)]
 
 
-def _anonymous(info: TensorInfo, symbols: dict[Symbolic, Symbolic], keep_value: bool) -> TensorInfo:
-    """`fact` with its symbols numbered in order of appearance."""
+def _with_stand_ins(info: TensorInfo, symbols: dict[Symbolic, Symbolic], keep_value: bool) -> TensorInfo:
+    """Replace each symbolic size by a plain name, numbered in order of appearance, which ONNX can carry."""
     shape = info.shape
     if shape:
         sizes = list(shape)
@@ -110,19 +110,19 @@ def _anonymous(info: TensorInfo, symbols: dict[Symbolic, Symbolic], keep_value: 
     return TensorInfo(info.dtype, shape, info.numbers if keep_value else None, info.container)
 
 
-def _infer_warily(node: ir.Node, operands: Operands, opsets: Mapping[str, int]) -> tuple[list[TensorInfo], str | None]:
-    """Some inference functions, such as Attention's, read an unknown size as 0 and compute on.
+def _infer_checked(node: ir.Node, operands: Operands, opsets: Mapping[str, int]) -> tuple[list[TensorInfo], str | None]:
+    """Infer a node, and keep a number only if it also comes out with the unknown sizes set to something else.
 
-    So a number is believed only if it also comes out when the unknown sizes are set to something else.
+    Some inference functions, such as Attention's, read an unknown size as 0 and compute on.
     """
     results, failure = _infer(node, operands, opsets, {})
     if node.op == "com.microsoft:GroupQueryAttention":
-        results[1:3] = [_cache(info, operands) for info in results[1:3]]
+        results[1:3] = [_kv_cache_info(info, operands) for info in results[1:3]]
     shapes = [info.shape for info in operands if info and info.shape]
-    if failure or node.op in _BLIND_TO_VALUES or all(isinstance(size, int) for shape in shapes for size in shape):
+    if failure or node.op in _SHAPES_IGNORE_VALUES or all(isinstance(size, int) for shape in shapes for size in shape):
         return results, failure
     numeric = [
-        f._replace(shape=tuple(s if isinstance(s, int) else _PROBE for s in f.shape)) if f and f.shape else f
+        f._replace(shape=tuple(s if isinstance(s, int) else _PROBE_SIZE for s in f.shape)) if f and f.shape else f
         for f in operands
     ]
     checked = []
@@ -136,10 +136,11 @@ def _infer_warily(node: ir.Node, operands: Operands, opsets: Mapping[str, int]) 
     return checked, None
 
 
-def _cache(claim: TensorInfo, operands: Operands) -> TensorInfo:
-    """A cache's length is the greater of its past's and the total, so it stays open unless both are numbers.
+def _kv_cache_info(claim: TensorInfo, operands: Operands) -> TensorInfo:
+    """Leave the length of a GroupQueryAttention's cache open, unless its past's and the total are numbers.
 
-    Before 1.32, onnxruntime claims the past's. A run can't refute that, since it takes no made-up lengths.
+    The length is the greater of the two. Before 1.32, onnxruntime claims the past's. A run can't refute that, since the
+    operator takes no made-up lengths.
     """
     match claim.shape, operands:
         case (_, _, int(), _), (_, _, _, _, _, _, TensorInfo() as total, *_) if total.numbers is not None:
@@ -177,7 +178,7 @@ def infer_types(
     values: Mapping[str, Array],
     opsets: Mapping[str, int],
 ) -> dict[str, TypeProto]:
-    """Raises one of `ONNX_ERRORS` if the node breaks its schema."""
+    """Return the types of the node's outputs. Raises one of `ONNX_ERRORS` if the node breaks its schema."""
     imports = [helper.make_opsetid(domain, version) for domain, version in opsets.items()]
     data = {name: numpy_helper.from_array(value, name) for name, value in values.items()}
     if schema is not None and schema.has_type_and_shape_inference_function:
@@ -192,7 +193,7 @@ def infer_types(
 
 
 def _by_constraints(node: ir.Node, operands: Operands, schema: defs.OpSchema | None) -> list[TensorInfo]:
-    """Element types alone: a result has the type of any operand with the same type variable."""
+    """Find the element types alone: a result has the type of any operand with the same type variable."""
     if schema is None or not schema.outputs:
         return [UNKNOWN] * len(node.outputs)
     if node.op == "Cast" and isinstance(wanted := node.attribute("to"), int):

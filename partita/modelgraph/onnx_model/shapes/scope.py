@@ -11,7 +11,7 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo
 
 
 class FunctionBodies:
-    """Functions with a call's attributes put in, and its omitted inputs left out."""
+    """A cache of function bodies that are bound to their calls."""
 
     def __init__(self) -> None:
         self._bound: dict[Hashable, tuple[ir.Graph, Mapping[str, int]]] = {}
@@ -19,6 +19,7 @@ class FunctionBodies:
     def bind(
         self, function: FunctionProto, call: ir.Node, opsets: Mapping[str, int]
     ) -> tuple[ir.Graph, Mapping[str, int]]:
+        """Return the body and its opsets, with the call's attributes put in and its omitted inputs left out."""
         attributes = {attribute.name: attribute for attribute in (*function.attribute_proto, *call.proto.attribute)}
         omitted = frozenset(function.input) - {f for f, name in zip(function.input, call.inputs, strict=False) if name}
         key = (call.op, function.overload, omitted, tuple(a.SerializeToString() for a in attributes.values()))
@@ -51,26 +52,31 @@ def _substitute(nodes: Iterable[NodeProto], attributes: Mapping[str, AttributePr
 
 @dataclass(slots=True, eq=False)
 class Scope:
+    """The result of shape inference on one graph."""
+
     graph: ir.Graph
     opsets: Mapping[str, int]
     infos: dict[str, TensorInfo]
-    """Its own tensors, and those that it captures."""
+    """The graph's own tensors and those that it captures, by name."""
     functions: FunctionBodies
-    """Another pass over the same program must use these, to meet the same steps."""
+    """The bound function bodies. Another inference on the model must use these, to meet the same nodes."""
     depth: int = 0
     inner: dict[ir.Node, list["Scope"]] = field(default_factory=dict)
-    """The bodies of its control-flow nodes, in order, and those of its function calls."""
+    """The scopes of each control-flow node's bodies, in order, and of each function call's body."""
     failures: dict[str, str] = field(default_factory=dict)
-    """By node: why its operands don't fit it."""
+    """The nodes whose inputs don't fit them, each with the reason."""
     nonconforming: set[str] = field(default_factory=set)
-    """Nodes that ONNX's inference refuses once it knows their operands' shapes, in a body too."""
+    """The nodes that ONNX's inference refuses or gets wrong once it knows their inputs' shapes.
+
+    onnxruntime may still run them. A node is listed too if one in its bodies is.
+    """
     conflicting: set[str] = field(default_factory=set)
-    """Those of them that it doesn't refuse, but gives another shape than onnxruntime does."""
+    """The nonconforming nodes that ONNX's inference accepts, but gives another shape than onnxruntime does."""
     any_rank: set[str] = field(default_factory=set)
-    """Tensors whose rank depends on the inputs, whatever the model declares."""
+    """The tensors whose rank depends on the inputs, whatever the model declares."""
 
     def failing_nodes(self) -> set[str]:
-        """Those of its bodies too."""
+        """Return the names in `failures`, and those of the scopes inside this one."""
         return set(self.failures).union(*(each.failing_nodes() for inner in self.inner.values() for each in inner))
 
     def operands(self, node: ir.Node) -> list[TensorInfo | None]:
@@ -95,4 +101,5 @@ class BodyRunner(Protocol):
 
 
 def declared_info(body: ir.Graph, name: str) -> TensorInfo:
+    """Return the type that the file declares for a tensor."""
     return from_type(body.declared[name]) if name in body.declared else UNKNOWN

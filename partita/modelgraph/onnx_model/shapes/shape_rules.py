@@ -1,4 +1,7 @@
-"""Result shapes as onnxruntime computes them, from sizes and values that may be only partly numbers."""
+"""Rules for result shapes as onnxruntime computes them, from sizes and values that may be symbolic.
+
+A rule returns None for a size that it can't tell, and raises LookupError if it can tell nothing.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import reduce
@@ -25,6 +28,7 @@ from partita.modelgraph.onnx_model.shapes.value_rules import InferenceContext, s
 from partita.modelgraph.onnx_model.shapes.window_rules import POOLS, convolved, pooled, transposed
 
 _ENDLESS = 2**31 - 1
+"""An index at least this far from 0 means "to the end", as exporters write it."""
 _ELEMENTWISE = (
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "PRelu", "Max", "Min", "Mean", "Sum", "Where", "And", "Or", "Xor"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
@@ -32,7 +36,7 @@ _ELEMENTWISE = (
 
 
 class _MismatchError(Exception):
-    pass
+    """The node's operands don't fit it."""
 
 
 def _reshape(context: InferenceContext) -> list[Size]:
@@ -60,7 +64,7 @@ def _reshape(context: InferenceContext) -> list[Size]:
 
 
 def _unless_zero(size: Size, source: Shape | None, axis: int) -> Size:
-    """A computed size of a Reshape may turn out to be 0, which asks for the operand's own."""
+    """Return the size that a Reshape gives for a computed `size`, which may be 0 and then copies the operand's."""
     if source is None or not at_least(size, 0):
         return None
     return (
@@ -97,7 +101,7 @@ def _matrix_product(context: InferenceContext, other: int = 1) -> list[Size]:
 
 
 def _einsum(context: InferenceContext) -> list[Size]:
-    """onnxruntime broadcasts a letter's sizes, where ONNX's inference takes the first."""
+    """Infer an Einsum. onnxruntime broadcasts a letter's sizes, where ONNX's inference takes the first."""
     written, arrow, result = context.node.attribute("equation", "").replace(" ", "").replace("...", ".").partition("->")
     by_letter: dict[str, list[Sequence[Size]]] = {}
     for position, term in enumerate(written.split(",")):
@@ -121,6 +125,7 @@ def _range(context: InferenceContext) -> list[Size]:
 
 
 def _sliced(size: Size, start: Size, end: Size, step: Size) -> Size:
+    """Return the length of one axis after a Slice."""
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int) and isinstance(step, int):
         return len(slice_range(size, start, end, step))
     if step == -1 and start == -1 and isinstance(end, int) and end <= -_ENDLESS:
@@ -141,7 +146,7 @@ def _sliced(size: Size, start: Size, end: Size, step: Size) -> Size:
 
 
 def _clamped(index: Size, size: Size) -> Size:
-    """Where an index falls between 0 and `size`, if that is sure."""
+    """Return where an index falls between 0 and `size`, if that is sure."""
     if at_least(multiply(index, -1), 1):
         index = 0 if at_least(multiply(index, -1), _ENDLESS) else add(index, size)
     if at_least(index, _ENDLESS) or at_least(subtract(index, size), 0):
@@ -155,7 +160,7 @@ def _slice(context: InferenceContext) -> list[Size]:
 
 
 def _concat(context: InferenceContext) -> list[Size]:
-    """onnxruntime ignores the other sizes of an empty operand, such as a cache before the first token."""
+    """Infer a Concat. onnxruntime ignores the other sizes of an empty operand, like a cache before the first token."""
     shapes = [info.shape for info in context.operands if info and info.shape is not None]
     filled = [shape for shape in shapes if all(at_least(size, 1) for size in shape)]
     if filled:
@@ -265,10 +270,10 @@ _RANK_RULES: dict[str, Callable[[InferenceContext], Sequence[Size]]] = {
 RULED = frozenset(_RULES)
 
 
-def sharpen(
+def refine_shapes(
     node: ir.Node, operands: Sequence[TensorInfo | None], results: list[TensorInfo]
 ) -> tuple[list[TensorInfo], str | None]:
-    """The results with more of their shapes known, and what is wrong with the node, if anything."""
+    """Return the results with the sizes that our rules add, and what is wrong with the node, if anything."""
     if not results or (node.op not in RULED and results[0].shape is not None):
         return results, None
     context = InferenceContext(node, operands)
@@ -289,7 +294,10 @@ def sharpen(
 
 
 def squeezes_every_one(node: ir.Node, operands: Sequence[TensorInfo | None]) -> bool:
-    """onnxruntime reads an empty list of axes as none given, where ONNX's inference squeezes nothing."""
+    """Whether the node is a Squeeze of all axes of size 1.
+
+    onnxruntime reads an empty list of axes as none given, where ONNX's inference squeezes nothing.
+    """
     if node.op != "Squeeze" or not operands or not operands[0]:
         return False
     axes = operands[1] if len(operands) > 1 else None

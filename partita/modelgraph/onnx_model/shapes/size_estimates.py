@@ -1,4 +1,4 @@
-"""Sizes that the data decides, and that an operator's other inputs give away. They serve costs alone."""
+"""Estimates sizes that the data decides, from an operator's other inputs. They serve costs alone."""
 
 from collections.abc import Mapping
 
@@ -12,7 +12,7 @@ from partita.modelgraph.onnx_model.signatures import signature_of
 def estimated_size(
     node: ir.Node, operands: list[TensorInfo | None], opsets: Mapping[str, int], output: str, axis: int
 ) -> int | None:
-    """The size of an output along an axis, under the operands' assumed shapes. None if nothing points to one."""
+    """Estimate an output's size along an axis, from the operands' assumed shapes. None if nothing hints at one."""
     signature = signature_of(node, opsets)
     if signature is None or not signature.outputs:
         return None
@@ -34,7 +34,7 @@ def estimated_size(
 
 
 def _cache_size(given: Mapping[str, TensorInfo], past_name: str, axis: int) -> int | None:
-    """A cache is its past and the new tokens; or, if the total length is known to fit, the past's own buffer."""
+    """Estimate a cache's size: its past plus the new tokens, or the past's own buffer if the total fits in that."""
     if past_name not in given:
         return None
     past = _shape(given[past_name])
@@ -46,7 +46,7 @@ def _cache_size(given: Mapping[str, TensorInfo], past_name: str, axis: int) -> i
 
 
 def new_tokens(key: tuple[int, ...]) -> int:
-    """The length of a key or a query, with or without an axis for the heads."""
+    """Return the length of a key or a query, with or without an axis for the heads."""
     return key[2 if len(key) == 4 else 1]
 
 

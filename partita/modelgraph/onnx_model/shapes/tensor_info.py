@@ -1,4 +1,4 @@
-"""What is known of one tensor, and how ONNX writes that down."""
+"""What is known of one tensor, and its conversion to and from ONNX's TypeProto."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -16,28 +16,36 @@ Shape: TypeAlias = tuple[Size, ...]
 Array: TypeAlias = NDArray[Any]
 
 MAX_VALUE_SIZE = 4096
-"""The values of larger tensors are not followed."""
+"""Inference follows the values of tensors with up to this many elements.
+
+A higher limit would fold larger masks and index tables, at the cost of time and of larger constants in the pieces.
+"""
 _MAX_FLOAT_WEIGHT_SIZE = 64
+"""The limit for weights other than int32 and int64. It admits a Resize's scales, but few kernels."""
 # Not float16: onnxruntime keeps float32 between such nodes, so one that runs alone would round once more.
 VALUE_TYPES = INTEGERS | {TensorProto.BOOL, TensorProto.FLOAT, TensorProto.DOUBLE}
 
 
 class TensorInfo(NamedTuple):
+    """The type, shape and value of a tensor, as far as they are known."""
+
     dtype: int = 0
-    """ONNX's code; 0 if unknown. For a container: that of the tensors in it."""
+    """ONNX's code of the element type, or 0 if unknown. For a container, that of the tensors in it."""
     shape: Shape | None = None
     value: Array | None = None
-    """An array of `Size` objects, where not every element is a number."""
+    """The value, if it is followed. It is an array of `Size` objects where not every element is a number."""
     container: bytes | None = None
-    """The TypeProto of a sequence, optional, map or sparse tensor."""
+    """The serialized TypeProto of a sequence, optional, map or sparse tensor."""
     constant: bool = False
 
     @property
     def numbers(self) -> Array | None:
+        """The value, if every element of it is a number."""
         return None if self.value is None or self.value.dtype == object else self.value
 
     @property
     def static_shape(self) -> tuple[int, ...] | None:
+        """The shape, if every size in it is a number."""
         for size in self.shape or ():
             if type(size) is not int:
                 return None
@@ -50,6 +58,7 @@ class TensorInfo(NamedTuple):
 
 UNKNOWN = TensorInfo()
 Operands: TypeAlias = Sequence[TensorInfo | None]
+"""A node's inputs by position, with None where an optional one is left out."""
 
 
 def constant_info(constant: ir.Constant, store: WeightStore) -> TensorInfo:
@@ -64,7 +73,7 @@ def constant_info(constant: ir.Constant, store: WeightStore) -> TensorInfo:
 
 
 def from_type(proto: TypeProto, named: Callable[[str], Size] = lambda name: None) -> TensorInfo:
-    """`named` gives the size that a dimension's name stands for."""
+    """Read a TypeProto. `named` gives the size that a dimension's name stands for."""
     kind = proto.WhichOneof("value")
     if kind is None:
         return UNKNOWN
@@ -82,6 +91,7 @@ def from_type(proto: TypeProto, named: Callable[[str], Size] = lambda name: None
 
 
 def rank_only(info: TensorInfo) -> TensorInfo:
+    """Return the tensor's type and rank, with every size unknown."""
     shape, container = info.shape and (None,) * len(info.shape), info.container and without_inner_shape(info.container)
     return TensorInfo(info.dtype, shape, container=container)
 
@@ -107,12 +117,13 @@ def _size(dim: TensorShapeProto.Dimension, named: Callable[[str], Size]) -> Size
 
 
 def input_name(size: Symbolic) -> str | None:
-    """The name of a size that the model's inputs name."""
-    (is_named, name), _ = size.alone or ((False, ""), 0)
+    """Return the size's name, if it is just one dimension of the model's inputs."""
+    (is_named, name), _ = size.single_symbol or ((False, ""), 0)
     return name if is_named else None
 
 
 def to_type(info: TensorInfo, name_of: Callable[[Symbolic], str | None] = input_name) -> TypeProto:
+    """Write a TypeProto. `name_of` gives the name to declare for an open size."""
     if info.container:
         return TypeProto.FromString(info.container)
     proto = TypeProto()
@@ -130,7 +141,7 @@ def to_type(info: TensorInfo, name_of: Callable[[Symbolic], str | None] = input_
 
 
 def common(left: TensorInfo, right: TensorInfo) -> TensorInfo:
-    """What holds of a tensor that may be either."""
+    """Return what holds for a tensor that may be either of the two."""
     if not left.is_typed or not right.is_typed:
         known = left if left.is_typed else right
         return TensorInfo(known.dtype, container=known.container and without_inner_shape(known.container))

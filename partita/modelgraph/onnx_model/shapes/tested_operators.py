@@ -1,7 +1,7 @@
-"""The operators whose sizes ONNX's inference is believed on.
+"""The operators for which the sizes from ONNX's inference are trusted.
 
-The differential tester holds each of them to onnxruntime. Of any other, ONNX gives only the type and the rank: its
-sizes come from a rule of our own, or from running the node, or they stay unknown.
+The differential tester compares each of them with onnxruntime. For any other operator, ONNX gives only the type and the
+rank: its sizes come from a rule of our own, or from running the node, or they stay unknown.
 """
 
 _BY_KIND = {

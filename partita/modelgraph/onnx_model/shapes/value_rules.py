@@ -18,10 +18,11 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import MAX_VALUE_SIZE, VAL
 
 _SIZE_TYPES = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
 _MAX_SYMBOLIC_SIZE = 64
+"""The most elements of a symbolic value. Each is a Python object, and a shape has only a few."""
 
 
 class InferenceContext:
-    """A node's operands. Asking for a value that isn't known raises LookupError."""
+    """A node and its operands, as a rule sees them. Asking for what isn't known raises LookupError."""
 
     def __init__(self, node: ir.Node, operands: Sequence[TensorInfo | None]) -> None:
         self.node = node
@@ -43,7 +44,7 @@ class InferenceContext:
         return shape
 
     def value(self, position: int) -> Array:
-        """A few integers that are not known count as a value, full of None."""
+        """Return an operand's value. A few integers that are not known count as an array full of None."""
         info = self.info(position)
         if info.value is not None:
             return info.value
@@ -53,16 +54,17 @@ class InferenceContext:
         return np.full(shape, None, object)
 
     def sizes(self, position: int, attribute: str = "") -> list[Any]:
-        """A list that newer opsets take as an input, and older ones as an attribute. Empty if it is left out."""
+        """Return a list that is an input in newer opsets and an attribute in older ones. Empty if absent."""
         return self.value(position).ravel().tolist() if self.has(position) else self.node.attribute(attribute, [])
 
     def numbers(self, position: int, attribute: str = "") -> list[Any]:
+        """Return the list that `sizes` gives, if all of its elements are numbers."""
         if self.has(position) and self.info(position).numbers is None:
             raise LookupError
         return self.sizes(position, attribute)
 
     def slices(self) -> dict[int, tuple[Size, Size, Size]]:
-        """A Slice's start, end and step, by axis."""
+        """Return a Slice's start, end and step, by axis."""
         starts, ends = self.sizes(1, "starts"), self.sizes(2, "ends")
         axes, steps = self.numbers(3, "axes") or range(len(starts)), self.sizes(4) or [1] * len(starts)
         rank = len(self.shape(0))
@@ -70,7 +72,7 @@ class InferenceContext:
 
 
 def slice_range(size: int, start: Any, end: Any, step: Any) -> range:
-    """The indexes that a Slice takes. Going backwards, ONNX clamps a start to 0, where Python would take nothing."""
+    """Return the indexes that a Slice takes. Going backwards, ONNX clamps a start to 0, unlike Python."""
     if step < 0 and end in (2**31 - 1, 2**63 - 1):
         end = -size - 1  # onnxruntime reads these as "to the end", in either direction.
     return range(size)[max(start, -size) : end : step]
@@ -180,6 +182,7 @@ _RULES: dict[str, Rule] = {
 def with_symbolic_values(
     node: ir.Node, operands: Sequence[TensorInfo | None], results: list[TensorInfo]
 ) -> list[TensorInfo]:
+    """Return the results with their values, where a rule can work those out."""
     if (node.op not in _RULES and node.op != "Split") or not results or results[0].dtype not in VALUE_TYPES:
         return results
     if node.op not in ("Shape", "Size") and not any(info and info.value is not None for info in operands):
@@ -195,12 +198,12 @@ def with_symbolic_values(
             values = np.split(context.value(0), np.cumsum([shape[axis] for shape in shapes[:-1]], dtype=int), axis)
         else:
             values = [_RULES[node.op](context, shapes[0])]
-        return [_holding(info, value) for info, value in zip(results, values, strict=True)]
+        return [_with_value(info, value) for info, value in zip(results, values, strict=True)]
     except (LookupError, ArithmeticError, ValueError, TypeError):
         return results  # Unknown, or a fault that is onnxruntime's to report.
 
 
-def _holding(info: TensorInfo, value: Array) -> TensorInfo:
+def _with_value(info: TensorInfo, value: Array) -> TensorInfo:
     if value.shape != info.shape:
         return info
     if value.dtype == object and not all(isinstance(item, int) for item in value.flat):

@@ -10,11 +10,13 @@ POOLS = ("MaxPool", "AveragePool", "LpPool")
 
 
 class _Window(NamedTuple):
+    """A kernel's window along one spatial axis."""
+
     length: Size
-    """The operand's, along this axis."""
+    """The operand's size along the axis."""
     kernel: int
     reach: int
-    """From its first element to its last, once dilated."""
+    """The distance from the window's first element to its last, once dilated."""
     stride: int
     before: int
     after: int
@@ -31,14 +33,18 @@ def _windows(context: InferenceContext, kernel: Sequence[Size]) -> Iterator[_Win
         yield _Window(length, size, (size - 1) * dilations[axis], strides[axis], pads[axis], pads[axis + count])
 
 
-def _pads_itself(context: InferenceContext) -> bool:
+def _has_same_padding(context: InferenceContext) -> bool:
     return str(context.node.attribute("auto_pad", "")).startswith("SAME")
 
 
 def convolved(context: InferenceContext, kernel_position: int) -> list[Size]:
-    """Lengths that stay whole polynomials, which takes a stride of 1."""
+    """Return a convolution's spatial sizes where they stay polynomials, which takes a stride of 1."""
     lengths = (
-        None if w.stride != 1 else w.length if _pads_itself(context) else add(w.length, w.before + w.after - w.reach)
+        None
+        if w.stride != 1
+        else w.length
+        if _has_same_padding(context)
+        else add(w.length, w.before + w.after - w.reach)
         for w in _windows(context, context.shape(kernel_position)[2:])
     )
     return [None, None, *lengths]
@@ -53,7 +59,7 @@ def transposed(context: InferenceContext) -> list[Size]:
         _windows(context, kernel), node.attribute("output_padding", [0] * len(kernel)), strict=True
     ):
         excess = window.reach + 1 + extra - window.stride
-        cropped = max(excess, 0) if _pads_itself(context) else window.before + window.after
+        cropped = max(excess, 0) if _has_same_padding(context) else window.before + window.after
         sizes.append(add(multiply(window.length, window.stride), excess - cropped))
     return sizes
 
@@ -66,9 +72,9 @@ def pooled(context: InferenceContext) -> list[Size]:
 def _pooled(context: InferenceContext, window: _Window) -> Size:
     length, stride, padding = window.length, window.stride, window.before + window.after
     if not isinstance(length, int):
-        return None if stride != 1 or _pads_itself(context) else subtract(length, window.reach - padding)
+        return None if stride != 1 or _has_same_padding(context) else subtract(length, window.reach - padding)
     before = window.before
-    if _pads_itself(context):
+    if _has_same_padding(context):
         # It pads as if the window were not dilated.
         padding = (-(-length // stride) - 1) * stride + window.kernel - length
         before = int((padding + (context.node.attribute("auto_pad") == "SAME_LOWER")) / 2)

@@ -9,7 +9,11 @@ from partita.modelgraph.onnx_model.shapes.scope import Scope
 
 
 def mark_weights(scope: Scope) -> None:
-    """The main graph's steps whose results are weights. Their facts become `constant`."""
+    """Mark as `constant` the results of the main graph's nodes that depend on weights alone.
+
+    One walk finds them. If a sequence among them reaches an ordinary node, its writer is ruled out and the walk
+    repeated.
+    """
     nodes, infos = scope.graph.nodes, scope.infos
     checked = _checked_on_loading(scope)
     ordinary = {node for node in nodes if not checked.isdisjoint(node.outputs)}
@@ -20,9 +24,9 @@ def mark_weights(scope: Scope) -> None:
             if is_fixed and _can_be_computed(node, scope):
                 found.add(node)
                 made.update(filter(None, node.outputs))
-        if not (leaking := _leaking(found, scope)):
+        if not (escaping := _escaping_sequences(found, scope)):
             break
-        ordinary |= leaking
+        ordinary |= escaping
     for name in made:
         infos[name] = infos[name]._replace(constant=True)
 
@@ -34,29 +38,32 @@ def weight_nodes_of(scope: Scope) -> list[ir.Node]:
 
 
 def _checked_on_loading(scope: Scope) -> set[str]:
-    """Operands that onnxruntime's kernel takes, but that ONNX's inference may refuse once it sees them as constants."""
+    """Return the tensors that must not become constants, since ONNX's inference may then refuse a node."""
     refused = {name for node in scope.graph.nodes if node.name in scope.failures for name in node.reads}
     # Before opset 11 it refuses negative indices, and a weight's values aren't known here.
     is_old = scope.opsets.get("", 0) < 11
     return refused | {name for node in scope.graph.nodes if is_old and node.op == "OneHot" for name in node.inputs[:1]}
 
 
-def _leaking(found: Collection[ir.Node], scope: Scope) -> set[ir.Node]:
-    """An initializer can't hold a sequence, so one is a weight only on the way to a tensor."""
+def _escaping_sequences(found: Collection[ir.Node], scope: Scope) -> set[ir.Node]:
+    """Return the nodes in `found` that make a sequence for an ordinary node or for an output.
+
+    An initializer can't hold a sequence, so one can be a weight only on the way to a tensor.
+    """
     writers = {name: node for node in found for name in node.outputs if name and scope.infos[name].container}
     if not writers:
         return set()
-    leaking, needed = set[ir.Node](), set(scope.graph.outputs)
+    escaping, needed = set[ir.Node](), set(scope.graph.outputs)
     for node in reversed(scope.graph.nodes):
         if any(name in needed and name in writers for name in node.outputs):
-            leaking.add(node)
-        if node in leaking or node not in found:
+            escaping.add(node)
+        if node in escaping or node not in found:
             needed.update(node.reads)
-    return leaking
+    return escaping
 
 
 def _can_be_computed(node: ir.Node, scope: Scope) -> bool:
-    """Whether onnxruntime runs it on the CPU, with the same result each time."""
+    """Whether onnxruntime runs the node on the CPU, with the same result each time."""
     results = [info for info in scope.results(node) if info]
     if node.name in scope.failures or is_random(node.proto, scope.operands(node)):
         return False

@@ -12,7 +12,11 @@ from partita.modelgraph.onnx_model.weights.weight_values import WeightValues
 
 
 def measured_weights(model: ir.Model, scope: Scope) -> dict[str, TensorInfo]:
-    """The first tensor of open size on each path, which is computed unless a large one leads to it."""
+    """Compute the first weight of unknown size on each path, and return the shapes found.
+
+    Inference can go on from those. A weight that is computed from a large tensor is left unknown, since that would be
+    slow.
+    """
     infos = scope.infos
     values = WeightValues(model, scope)
     found: dict[str, TensorInfo] = {}

@@ -20,12 +20,12 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import Array, TensorInfo
 from partita.modelgraph.onnx_model.weights.weight_nodes import weight_nodes_of
 
 _SCRATCH = "../computed"
-"""The location of results on disk. No model's external data can have it."""
+"""The external data location that stands for the scratch file. No model's own data can have it."""
 _CHUNK = 1 << 20
 
 
 class Scratch:
-    """A temporary file of computed weights. One that several variants compute is in it once."""
+    """A temporary file of computed weights. It holds a weight once, even if several variants compute it."""
 
     def __init__(self, file: IO[bytes], store: WeightStore) -> None:
         self._file = file
@@ -34,7 +34,7 @@ class Scratch:
         self._places: dict[tuple[str, bytes], tuple[int, int]] = {}
 
     def add(self, name: str, data: bytes | memoryview) -> tuple[int, int]:
-        """The data's offset and length."""
+        """Store the data, and return its offset and length."""
         key = (name, hashlib.sha256(data).digest())
         if key not in self._places:
             self._places[key] = self._file.seek(0, 2), self._file.write(data)
@@ -53,12 +53,14 @@ class Scratch:
 
 
 class WeightValues:
+    """Computes the results of a model's weight nodes on demand."""
+
     def __init__(self, model: ir.Model, scope: Scope) -> None:
         self._model = model
         self._infos = scope.infos
         self.nodes = weight_nodes_of(scope)
         self._writers = {name: position for position, node in enumerate(self.nodes) for name in node.outputs if name}
-        self._kept: dict[str, TensorProto] = {}
+        self._computed: dict[str, TensorProto] = {}
         self._chunks = model.store.chunks
 
     def find(self, name: str) -> Array | None:
@@ -69,6 +71,7 @@ class WeightValues:
         return self._model.constant_value(name) if info.numbers is None else info.numbers
 
     def array(self, name: str) -> Array:
+        """Compute one weight."""
         if (known := self._infos[name].numbers) is not None:
             return known
         proto, feed = self._model_for(name)
@@ -84,25 +87,31 @@ class WeightValues:
         return value
 
     def tensors(self, names: Collection[str], scratch: Scratch) -> Iterator[tuple[str, TensorProto]]:
-        """Large ones point into `scratch`, which `chunks` reads. Later ones are computed from earlier ones."""
+        """Compute the weights in topological order, so that later ones start from earlier ones.
+
+        The large ones point into `scratch`.
+        """
         self._chunks = scratch.chunks
         for name in sorted(names, key=lambda name: (self._writers[name], name)):
-            self._kept[name] = _stored(name, self.array(name), scratch)
-            yield name, self._kept[name]
+            self._computed[name] = _as_initializer(name, self.array(name), scratch)
+            yield name, self._computed[name]
 
     def _model_for(self, name: str) -> tuple[ModelProto, dict[str, Array]]:
-        """A model that gives the weight. Its large sources are fed, since a model can't be over 2 GB."""
+        """Build a model that computes the weight, and its feed.
+
+        The large sources are fed, since a model can't be over 2 GB.
+        """
         positions, pending = {self._writers[name]}, [self._writers[name]]
         while pending:
             reads = (
-                read for read in self.nodes[pending.pop()].reads if read in self._writers and read not in self._kept
+                read for read in self.nodes[pending.pop()].reads if read in self._writers and read not in self._computed
             )
             pending += (earlier := {self._writers[read] for read in reads} - positions)
             positions |= earlier
         nodes = [self.nodes[position] for position in sorted(positions)]
         made = {output for node in nodes for output in node.outputs}
         reads_all = [read for node in nodes for read in node.reads if read not in made]
-        sources = {read: self._kept.get(read) or self._model.graph.constants[read] for read in reads_all}
+        sources = {read: self._computed.get(read) or self._model.graph.constants[read] for read in reads_all}
         feed = {
             read: self._read(tensor)
             for read, tensor in sources.items()
@@ -125,7 +134,8 @@ class WeightValues:
         return np.frombuffer(data, helper.tensor_dtype_to_np_dtype(tensor.data_type)).reshape(tensor.dims)
 
 
-def _stored(name: str, value: Array, scratch: Scratch) -> TensorProto:
+def _as_initializer(name: str, value: Array, scratch: Scratch) -> TensorProto:
+    """Return a computed weight as a tensor. A large one goes to the scratch file."""
     if value.nbytes < LARGE or value.dtype == object:
         return numpy_helper.from_array(value)
     tensor = TensorProto(data_type=helper.np_dtype_to_tensor_dtype(value.dtype), dims=value.shape)
@@ -135,5 +145,5 @@ def _stored(name: str, value: Array, scratch: Scratch) -> TensorProto:
 
 
 def _is_native(tensor: TensorProto) -> bool:
-    """Whether NumPy has its type, and lays it out as ONNX does."""
+    """Whether NumPy has the tensor's type, and lays it out as ONNX does."""
     return bool(helper.tensor_dtype_to_np_dtype(tensor.data_type).isbuiltin == 1)
