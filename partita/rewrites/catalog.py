@@ -29,4 +29,4 @@ BUILT_IN_RULES = tuple(
     )
     for rule in module.RULES
 )
-"""Of two ways that cost the same, the earlier is taken."""
+"""If two rules give forms that cost the same, the earlier one is taken."""

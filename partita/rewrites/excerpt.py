@@ -1,4 +1,4 @@
-"""A few nodes lifted out of a model, under neutral names, so that equal nodes share their rewriting and its check."""
+"""Copies a few nodes out of a model under neutral names, so that equal nodes are rewritten and checked once."""
 
 import math
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
@@ -17,11 +17,14 @@ Array: TypeAlias = NDArray[Any]
 Values: TypeAlias = Callable[[str], Array | None]
 
 _SMALL_WEIGHT = 64
+"""A weight of up to this many elements is part of an excerpt's key. More would make fewer excerpts equal."""
 
 
 class Excerpt:
+    """Nodes of a model, with their tensors renamed to "in0", "in1"... and "out0", "out1"..."""
+
     def __init__(self, source: OnnxModel, nodes: Sequence[Node], needed: Collection[str], values: Values) -> None:
-        """`needed` has the tensors that others read. `values` gives those of `source`."""
+        """`needed` has the tensors that other nodes read. `values` looks up the value of a tensor of `source`."""
         self.source = source
         self.originals = tuple(nodes)
         self._values = values
@@ -42,11 +45,11 @@ class Excerpt:
         found = {name: values(self.real_names[name]) for name in self.inputs if is_small(self.tensors[name])}
         self.small_values = {name: value for name, value in found.items() if value is not None}
         self.has_read_weights = False
-        """Whether what was made of it holds only for these large weights."""
+        """Whether a rule has read a large weight, so that its result holds only for these nodes."""
 
     @property
     def key(self) -> Hashable:
-        """Equal for excerpts that differ only in their large weights."""
+        """A key that is equal for excerpts that differ only in their large weights."""
         return (
             tuple(node.SerializeToString() for node in self.nodes),
             tuple((t.dtype, t.shape, t.constant, t.kind) for t in self.tensors.values()),
@@ -63,7 +66,10 @@ class Excerpt:
     def model(
         self, nodes: Sequence[NodeProto], weights: Sequence[TensorProto], large: Mapping[str, Array] | None = None
     ) -> ModelProto:
-        """`nodes` between its inputs and outputs. Large weights that aren't given are declared without values."""
+        """Build a model of `nodes`, with the excerpt's inputs and outputs.
+
+        Large weights that aren't in `large` are declared without values.
+        """
         source, values = self.source, {**self.small_values, **(large or {})}
         graph = helper.make_graph(nodes, "excerpt", [], [ValueInfoProto(name=name) for name in self.outputs], weights)
         for name in self.inputs:
@@ -87,6 +93,6 @@ class Excerpt:
 
 
 def is_small(tensor: Tensor) -> bool:
-    """Inference follows the values of these."""
+    """Whether the tensor is small enough for shape inference to follow its value."""
     limit = MAX_VALUE_SIZE if tensor.dtype in ("int32", "int64") else _SMALL_WEIGHT
     return tensor.is_static and math.prod(tensor.assumed_shape or ()) <= limit

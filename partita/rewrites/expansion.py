@@ -16,24 +16,25 @@ from partita.rewrites.rule_types import NotCoveredError
 
 @dataclass(frozen=True, slots=True)
 class Expansion:
-    """In the excerpt's neutral names."""
+    """The nodes and weights that replace an excerpt, in the excerpt's neutral names."""
 
     rules: tuple[str, ...]
-    """The rule for the node, then those for what it made."""
+    """The name of the rule that was applied to the excerpt, then those applied to the nodes that it made."""
     nodes: tuple[NodeProto, ...]
     weights: tuple[TensorProto, ...]
     accessed_bytes: int
     max_error: float | None = None
     is_checked: bool = False
+    """Whether it was run beside the original. Some nodes are too large for that, or can't run alone."""
 
     def placed(self, excerpt: Excerpt) -> Replacement:
-        """In the names of the excerpt's model."""
+        """Return the replacement for the excerpt's nodes, in the names of the excerpt's model."""
         prefix = excerpt.originals[-1].name
         parsed = [ir.read_node(node, "") for node in self.nodes]
         local = [name for node in parsed for name in node.outputs]
         local += [name for node in parsed for body in node.bodies.values() for name in ir.tensor_names(body)]
         taken = set(excerpt.real_names.values())
-        names = {name: _unlike(f"{prefix}/{name}", taken) for name in local if name}
+        names = {name: _unused_name(f"{prefix}/{name}", taken) for name in local if name}
         names |= {name: excerpt.real_names[name] for name in (*excerpt.inputs, *excerpt.outputs)}
         nodes = [renamed(node, names) for node in self.nodes]
         return Replacement(
@@ -44,7 +45,7 @@ class Expansion:
         )
 
 
-def _unlike(name: str, taken: set[str]) -> str:
+def _unused_name(name: str, taken: set[str]) -> str:
     while name in taken:
         name += "_"
     return name
@@ -55,7 +56,7 @@ def _is_copy(node: NodeProto) -> bool:
 
 
 def flattened(excerpt: Excerpt, model: OnnxModel) -> tuple[tuple[NodeProto, ...], tuple[TensorProto, ...]]:
-    """The nodes and new weights of a rewritten excerpt."""
+    """Return the nodes and the new weights of `model`, which is the rewritten excerpt."""
     graph = model.graph
     weights, names = {}, {}
     every = (*graph.weight_nodes, *graph.nodes)
@@ -75,13 +76,14 @@ def flattened(excerpt: Excerpt, model: OnnxModel) -> tuple[tuple[NodeProto, ...]
 
 
 def named_for_content(value: Array) -> TensorProto:
+    """Make a weight that is named by its hash, so that rewrites share equal weights."""
     weight = numpy_helper.from_array(value)
     weight.name = f"constant_{hashlib.sha256(weight.SerializeToString()).hexdigest()[:20]}"
     return weight
 
 
 def sharing_weights(replacements: Iterable[Replacement]) -> Iterator[Replacement]:
-    """The same, with each weight defined by the first that has it."""
+    """Yield the replacements, with each weight defined only by the first one that has it."""
     seen: set[str] = set()
     for replacement in replacements:
         yield replace(replacement, weights=[weight for weight in replacement.weights if weight.name not in seen])

@@ -13,12 +13,12 @@ from partita.rewrites.rule_types import NotCoveredError
 from partita.rewrites.site import Site
 
 FOLD_NAMES = {"Pad": "fold-pad", "BatchNormalization": "fold-batch-normalization"}
-_TAKE_A_NORMALIZATION = ("Conv", "ConvTranspose", "Gemm")
-_ONLY = "only constant statistics, and constant zero padding of the spatial axes, can be folded"
+_ABSORB_A_NORMALIZATION = ("Conv", "ConvTranspose", "Gemm")
+_NOT_FOLDABLE = "only constant statistics, and constant zero padding of the spatial axes, can be folded"
 
 
 def foldable_chains(graph: Graph, refused: Mapping[str, Node]) -> Iterator[list[list[Node]]]:
-    """For each Conv beside a refused Pad or BatchNormalization, the chains to try, longest first."""
+    """For each Conv beside a refused Pad or BatchNormalization, yield the chains to try, longest first."""
     if not any(node.op in FOLD_NAMES for node in refused.values()):
         return
     writers = {name: node for node in graph.nodes for name in node.outputs}
@@ -32,14 +32,14 @@ def foldable_chains(graph: Graph, refused: Mapping[str, Node]) -> Iterator[list[
         is_first_input = data is not None and first.outputs == (data.name,) and data not in second.operands[1:]
         return is_first_input and len(readers[first.outputs[0]]) == 1
 
-    def lacking(node: Node | None, op: str) -> list[Node]:
+    def if_refused(node: Node | None, op: str) -> list[Node]:
         return [node] if node and node.op == op and node.name in refused else []
 
     for node in graph.nodes:
-        if node.op in _TAKE_A_NORMALIZATION and not node.members and node.inputs and node.outputs:
-            pads = lacking(writers.get(node.inputs[0]), "Pad") if node.op == "Conv" else []
+        if node.op in _ABSORB_A_NORMALIZATION and not node.members and node.inputs and node.outputs:
+            pads = if_refused(writers.get(node.inputs[0]), "Pad") if node.op == "Conv" else []
             before = [pad for pad in pads if feeds_only(pad, node)]
-            norms = lacking(readers.get(node.outputs[0], [None])[0], "BatchNormalization")
+            norms = if_refused(readers.get(node.outputs[0], [None])[0], "BatchNormalization")
             after = [norm for norm in norms if feeds_only(node, norm)]
             if before and after:
                 yield [[*before, node, *after], [node, *after], [*before, node]]
@@ -52,6 +52,7 @@ def fold_names(chain: Sequence[Node]) -> tuple[str, ...]:
 
 
 def fold(excerpt: Excerpt) -> Replacement:
+    """Replace one of `foldable_chains` by a single node."""
     first, last = excerpt.nodes[0], excerpt.nodes[-1]
     position = int(first.op_type == "Pad")
     host = excerpt.nodes[position]
@@ -72,14 +73,14 @@ def fold(excerpt: Excerpt) -> Replacement:
 
 
 def _joined_pads(excerpt: Excerpt) -> list[int]:
-    """The Pad's and the Conv's own together, in the Conv's form."""
+    """Return the sum of the Pad's padding and the Conv's own, in the form of the Conv's attribute."""
     pad, conv = Site(excerpt), excerpt.originals[1].attributes
     padded, kernel = (pad.shape(excerpt.tensors[name])[2:] for name in excerpt.nodes[1].input[:2])
     # A row for the starts, and one for the ends.
     pads = np.zeros((2, 2 + len(padded)), np.int64)
     pads[:, pad.setting("axes", 3) or slice(None)] = np.reshape(pad.setting("pads", 1), (2, -1))
     is_zeros = pad.attributes.get("mode", "constant") == "constant" and not np.any(pad.setting("value", 2))
-    pad.require(is_zeros and not pads[:, :2].any() and pads.min() >= 0, _ONLY)
+    pad.require(is_zeros and not pads[:, :2].any() and pads.min() >= 0, _NOT_FOLDABLE)
     own = np.reshape(conv.get("pads", [0, 0]), (2, -1))
     if (auto_pad := conv.get("auto_pad")) in ("SAME_UPPER", "SAME_LOWER"):
         pad.require(all(isinstance(size, int) for size in (*padded, *kernel)), f"{auto_pad} needs fixed sizes to fold")
@@ -91,14 +92,17 @@ def _joined_pads(excerpt: Excerpt) -> list[int]:
 
 
 def _normalized_weights(excerpt: Excerpt, position: int) -> tuple[Array, Array]:
-    """A BatchNormalization in inference only scales and shifts each channel, which a weight and a bias can do."""
+    """Return the weight and the bias that also do the BatchNormalization's work.
+
+    Outside training, that only scales and shifts each channel.
+    """
     host, norm = excerpt.originals[position:]
     if norm.attributes.get("training_mode") or any(excerpt.nodes[-1].output[1:]):
         raise NotCoveredError("it is in training mode")
     names = [name for node in excerpt.nodes[position:] for name in node.input[1:] if name]
     values = [value for name in names if (value := excerpt.value_of(name)) is not None]
     if len(values) < len(names) or values[-1].ndim != 1:
-        raise NotCoveredError(_ONLY)
+        raise NotCoveredError(_NOT_FOLDABLE)
     weight, *bias, gamma, beta, mean, variance = values
     settings: Mapping[str, Any] = host.attributes
     scale = gamma / np.sqrt(variance + norm.attributes.get("epsilon", 1e-5))

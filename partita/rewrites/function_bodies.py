@@ -1,4 +1,4 @@
-"""The body of a model-local function, or of ONNX's schema for an operator, bound to one call."""
+"""Finds the body of a model-local function, or of ONNX's schema for an operator, and binds it to one call."""
 
 from collections.abc import Iterator
 
@@ -11,12 +11,12 @@ from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies
 from partita.rewrites.excerpt import Excerpt
 from partita.rewrites.rule_types import NotCoveredError
 
-# These got a body later than their meaning.
+# The opset in which each of these got a body. Their meaning didn't change, so that body serves older opsets too.
 _FIRST_BODY = {"LeakyRelu": 16, "PRelu": 16, "Relu": 14}
 
 
 def body_of(excerpt: Excerpt) -> tuple[list[NodeProto], list[TensorProto], list[str]]:
-    """Nodes that read the excerpt's inputs, their weights, and the names of their results."""
+    """Return the body's nodes, which read the excerpt's inputs; their weights; and the names of their results."""
     source, call = excerpt.source, ir.read_node(excerpt.nodes[0], "")
     local = source.ir.functions.get((call.op, call.proto.overload))
     function = local or _schema_function(excerpt)
@@ -70,7 +70,7 @@ def _body_bytes(excerpt: Excerpt, schema: defs.OpSchema, version: int, is_plain:
 def _without_cast_like(
     excerpt: Excerpt, nodes: list[NodeProto], weights: dict[str, TensorProto]
 ) -> Iterator[NodeProto]:
-    """Bodies give their constants a type by CastLike, which devices and opsets before 15 lack."""
+    """Cast the body's constants here. Bodies do that by CastLike, which devices and opsets before 15 lack."""
     source = excerpt.source
     dtypes = {name: source.type_of(excerpt.real_names[name]).tensor_type.elem_type for name in excerpt.inputs}
     for node in nodes:

@@ -1,4 +1,4 @@
-"""Rules from other packages."""
+"""Loads the rewrite rules that other packages register."""
 
 import math
 from dataclasses import replace
@@ -22,7 +22,7 @@ def installed_rules() -> tuple[RewriteRule, ...]:
 
 @cache
 def installed_rules_version() -> str:
-    """What a plan's id must cover. It runs none of their code."""
+    """Identify the installed rules' packages, for a plan's id. This runs none of their code."""
     return " ".join(map(source_version, installed(ENTRY_POINT_GROUP)))
 
 
@@ -43,6 +43,7 @@ def _load(point: EntryPoint) -> list[RewriteRule]:
 
 
 def _guarded(rule: RewriteRule, site: Any) -> Any:
+    """Call a plug-in's rule, and report its faults as errors that name the rule."""
     try:
         built = rule.build(site)
     except (NotCoveredError, MemoryError):

@@ -1,8 +1,9 @@
-"""Finds, for a node that a device refuses, the cheapest equal form that it accepts.
+"""Finds, for a node that a device refuses, the cheapest equivalent form that the device accepts.
 
-Each rule for the node is applied to an excerpt, which is then inferred like any model. What the device still refuses
-there is rewritten in turn, never through an operator that is already on the way. The forms that are left are checked
-in the order of their memory traffic, exact ones first. Equal excerpts are worked out once.
+It is a depth-first search with a cache. Each rule for the node is applied to an excerpt, which is then inferred like
+any model. The new nodes that the device still refuses are rewritten in turn, but never if their operator is already
+being rewritten further up, so the search ends. The forms that are left are checked against the original: exact ones
+first, and then in the order of their memory traffic. Equal excerpts are worked out once.
 """
 
 from collections.abc import Callable, Hashable, Sequence
@@ -28,69 +29,81 @@ from partita.rewrites.rule_types import NotCoveredError
 from partita.rewrites.site import Site
 
 MAX_DEPTH = 12
+"""The most rules that are applied in turn. It bounds the search, whose time can grow exponentially with it."""
 MAX_NEW_NODES = 20_000
-"""For one node."""
+"""The most nodes that one node may become. More would unroll longer layers, and slow every trial plan."""
 NEEDS_APPROXIMATION = "only an approximation would do, which needs --approximate"
 
-Judge: TypeAlias = Callable[[Node], str | None]
-"""Why the device refuses a node, as a clause."""
+SupportCheck: TypeAlias = Callable[[Node], str | None]
+"""Returns why the device refuses a node, as a clause, or None if it accepts the node."""
 
 
-class _Way(NamedTuple):
+class _Method(NamedTuple):
+    """A way to replace an excerpt: a rule, a fold, a function's body, or a Where for a mask."""
+
     names: tuple[str, ...]
     apply: Callable[[Excerpt], Replacement]
     max_error: float | None = None
 
 
 class Rewriter:
-    """For one model and one device."""
+    """Rewrites the nodes of one model for one device."""
 
     def __init__(
-        self, rules: Sequence[RewriteRule], approximate: bool, judge: Judge, target: Target, signed: bool = False
+        self,
+        rules: Sequence[RewriteRule],
+        approximate: bool,
+        refusal_of: SupportCheck,
+        target: Target,
+        with_signatures: bool = False,
     ) -> None:
-        """`signed` gives new nodes their signatures, for a judge that goes by a provider's answers."""
+        """`with_signatures` gives new nodes their signatures, for a device that goes by a provider's answers."""
         self._rules: dict[str, list[RewriteRule]] = {}
         for rule in rules:
             self._rules.setdefault(rule.op, []).append(rule)
         self._approximate = approximate
-        self._judge = judge
+        self._refusal_of = refusal_of
         targets = (target,) if target.opset or target.max_ir_version else ()
-        self._options = ReadOptions(targets=targets, with_signatures=signed)
+        self._options = ReadOptions(targets=targets, with_signatures=with_signatures)
         self._schemas = SchemaInference()
-        self._known: dict[Hashable, Expansion | str] = {}
+        self._cache: dict[Hashable, Expansion | str] = {}
 
     def has_rule(self, model: OnnxModel, node: Node) -> bool:
-        return bool(self._ways(model, [node]))
+        return bool(self._methods(model, [node]))
 
-    def expand(self, excerpt: Excerpt, above: frozenset[str] = frozenset()) -> Expansion:
-        """Raises NotCoveredError, with the reason of the rule that came first."""
-        key = (excerpt.key, above)
-        outcome = self._known.get(key) or self._best(excerpt, above)
+    def expand(self, excerpt: Excerpt, ancestors: frozenset[str] = frozenset()) -> Expansion:
+        """Return the best form of the excerpt, or raise NotCoveredError with the reason why there is none.
+
+        `ancestors` has the operators whose rewriting led to this excerpt.
+        """
+        key = (excerpt.key, ancestors)
+        outcome = self._cache.get(key) or self._best(excerpt, ancestors)
         if not excerpt.has_read_weights:
-            self._known[key] = outcome
+            self._cache[key] = outcome
         if isinstance(outcome, str):
             raise NotCoveredError(outcome)
         return outcome
 
-    def _ways(self, model: OnnxModel, nodes: Sequence[Node]) -> list[_Way]:
+    def _methods(self, model: OnnxModel, nodes: Sequence[Node]) -> list[_Method]:
         if len(nodes) > 1 and any(node.op == "NonZero" for node in nodes):
-            return [_Way((UNMASK,), unmasked)]
+            return [_Method((UNMASK,), unmasked)]
         if len(nodes) > 1:
-            return [_Way(fold_names(nodes), fold)]
+            return [_Method(fold_names(nodes), fold)]
         node = nodes[0]
         rules = [rule for rule in self._rules.get(node.op, ()) if rule.covers(node)]
-        ways = [_Way((rule.name,), partial(_built, rule.build), rule.max_error) for rule in rules]
+        methods = [_Method((rule.name,), partial(_run_rule, rule.build), rule.max_error) for rule in rules]
         if model.ir.functions and (node.op, model.node_proto(node.name).overload) in model.ir.functions:
-            return [_Way(("inline-function",), partial(_built, Site.inlined))]
-        return [] if node.body else ways
+            return [_Method(("inline-function",), partial(_run_rule, Site.inlined))]
+        return [] if node.body else methods
 
-    def _best(self, excerpt: Excerpt, above: frozenset[str]) -> Expansion | str:
+    def _best(self, excerpt: Excerpt, ancestors: frozenset[str]) -> Expansion | str:
+        """Return the best form that passes the check, or the reason why there is none."""
         found, reasons = [], []
         if len(excerpt.originals) == 1:
-            above |= {excerpt.originals[0].op}
-        for way in self._ways(excerpt.source, excerpt.originals):
+            ancestors |= {excerpt.originals[0].op}
+        for method in self._methods(excerpt.source, excerpt.originals):
             try:
-                found.append(self._lowered(excerpt, way, above))
+                found.append(self._lower(excerpt, method, ancestors))
             except NotCoveredError as error:
                 reasons.append(str(error))
         for expansion in sorted(found, key=_preference):
@@ -103,42 +116,46 @@ class Rewriter:
                 reasons.insert(0, str(error))
         return NEEDS_APPROXIMATION if NEEDS_APPROXIMATION in reasons else reasons[0]
 
-    def _lowered(self, excerpt: Excerpt, way: _Way, above: frozenset[str]) -> Expansion:
-        model = self._inferred(excerpt, way.apply(excerpt))
+    def _lower(self, excerpt: Excerpt, method: _Method, ancestors: frozenset[str]) -> Expansion:
+        """Apply a method, and rewrite the new nodes until the device accepts them all."""
+        model = self._apply_to(excerpt, method.apply(excerpt))
         needed = {*model.graph.outputs, *(name for node in model.graph.nodes for name in node.inputs)}
         values = partial(_value_of, excerpt, model)
-        parts = [self._part(model, node, why, needed, values, above) for node, why in self._refused(model)]
+        parts = [
+            self._expand_new_node(model, node, why, needed, values, ancestors) for node, why in self._refused(model)
+        ]
         if parts:
             if len(model.graph.nodes) + sum(len(part.nodes) for part, _ in parts) > MAX_NEW_NODES:
                 raise NotCoveredError(f"it would take over {MAX_NEW_NODES:,} nodes")
             model = model.replaced(list(sharing_weights(replacement for _, replacement in parts)))
             for node, why in self._refused(model):
-                raise _needs(node, why)
-        errors = [way.max_error or 0, *(part.max_error or 0 for part, _ in parts)]
+                raise _would_need(node, why)
+        errors = [method.max_error or 0, *(part.max_error or 0 for part, _ in parts)]
         return Expansion(
-            tuple(dict.fromkeys([*way.names, *(name for part, _ in parts for name in part.rules)])),
+            tuple(dict.fromkeys([*method.names, *(name for part, _ in parts for name in part.rules)])),
             *flattened(excerpt, model),
             accessed_bytes=sum(node.accessed_bytes for node in model.graph.nodes if node.op != "Identity"),
             max_error=max(errors) or None,
         )
 
     def _refused(self, model: OnnxModel) -> list[tuple[Node, str]]:
-        # Copies go when the nodes are put back.
-        return [(node, why) for node in model.graph.nodes if node.op != "Identity" and (why := self._judge(node))]
+        # An Identity is dropped when the nodes are put back into the model.
+        return [(node, why) for node in model.graph.nodes if node.op != "Identity" and (why := self._refusal_of(node))]
 
-    def _part(
-        self, model: OnnxModel, node: Node, why: str, needed: set[str], values: Values, above: frozenset[str]
+    def _expand_new_node(
+        self, model: OnnxModel, node: Node, why: str, needed: set[str], values: Values, ancestors: frozenset[str]
     ) -> tuple[Expansion, Replacement]:
-        if node.op in above or len(above) >= MAX_DEPTH or node.members or not self.has_rule(model, node):
-            raise _needs(node, why)
+        if node.op in ancestors or len(ancestors) >= MAX_DEPTH or node.members or not self.has_rule(model, node):
+            raise _would_need(node, why)
         excerpt = Excerpt(model, [node], needed, values)
         try:
-            expansion = self.expand(excerpt, above)
+            expansion = self.expand(excerpt, ancestors)
         except NotCoveredError as error:
-            raise (error if str(error) == NEEDS_APPROXIMATION else _needs(node, why)) from None
+            raise (error if str(error) == NEEDS_APPROXIMATION else _would_need(node, why)) from None
         return expansion, expansion.placed(excerpt)
 
-    def _inferred(self, excerpt: Excerpt, replacement: Replacement) -> OnnxModel:
+    def _apply_to(self, excerpt: Excerpt, replacement: Replacement) -> OnnxModel:
+        """Return the excerpt as a model of its own, with the replacement made."""
         if len(replacement.nodes) > MAX_NEW_NODES:
             raise NotCoveredError(f"it would take over {MAX_NEW_NODES:,} nodes")
         try:
@@ -155,7 +172,7 @@ def _preference(expansion: Expansion) -> tuple[float, ...]:
     return expansion.max_error or 0, expansion.accessed_bytes, len(expansion.nodes), len(expansion.rules)
 
 
-def _built(build: Callable[[Site], object], excerpt: Excerpt) -> Replacement:
+def _run_rule(build: Callable[[Site], object], excerpt: Excerpt) -> Replacement:
     site = Site(excerpt)
     try:
         return site.replacement(build(site))  # type: ignore[arg-type]
@@ -171,5 +188,5 @@ def _value_of(excerpt: Excerpt, model: OnnxModel, name: str) -> Array | None:
     return None if any(name in node.outputs for node in model.graph.weight_nodes) else model.value_of(name)
 
 
-def _needs(node: Node, why: str) -> NotCoveredError:
+def _would_need(node: Node, why: str) -> NotCoveredError:
     return NotCoveredError(f"it would need {printable(node.op)} ({why.rstrip('.')})")

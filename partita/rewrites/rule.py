@@ -1,4 +1,4 @@
-"""What a rewrite rule is."""
+"""Defines `RewriteRule`, and the helpers that built-in rules are declared with."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ class RewriteRule:
 
     name: str
     op: str
-    """As in a devices file: "HardSwish", "com.microsoft:QuickGelu"."""
+    """The operator that it replaces, named as in a devices file: "HardSwish", "com.microsoft:QuickGelu"."""
     build: Build
     max_error: float | None = None
     """The largest absolute error, if it is an approximation."""
@@ -34,15 +34,16 @@ class RewriteRule:
 @dataclass(frozen=True)
 class BuiltInRule(RewriteRule):
     makes: tuple[str, ...] = ()
-    """The operators that it usually needs, for advice that has no model to try it on."""
+    """The operators that the rule usually needs. Advice goes by these, since it has no model to try it on."""
     when: Callable[[Node], object] = field(default=lambda node: True)
-    """Nodes that fail this are none of its business, and get no reason."""
+    """Which nodes the rule is for. It isn't tried on others, so no reason is reported for them."""
 
     def covers(self, node: Node) -> bool:
         return node.op == self.op and bool(self.when(node))
 
 
 def has_constant(position: int) -> Callable[[Node], bool]:
+    """Return a test of whether a node's input at that position is constant."""
     return lambda node: any(tensor and tensor.constant for tensor in node.operands[position : position + 1])
 
 
@@ -54,4 +55,5 @@ def built_in(
     when: Callable[[Node], object] = lambda node: True,
     max_error: float | None = None,
 ) -> BuiltInRule:
+    """Declare a rule. `makes` has operator names, separated by spaces."""
     return BuiltInRule(name, op, build, max_error, tuple(makes.split()), when)

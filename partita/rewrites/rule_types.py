@@ -11,4 +11,4 @@ Value: TypeAlias = Tensor | NDArray[Any] | float
 
 
 class NotCoveredError(Exception):
-    """Why a rule leaves a node as it is, as a clause."""
+    """A rule leaves a node as it is. The message says why, as a clause."""

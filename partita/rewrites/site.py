@@ -28,15 +28,16 @@ class Site:
         self._weights: list[TensorProto] = []
         self._weight_names: dict[int, tuple[Array, str]] = {}
         self.inputs = tuple(excerpt.tensors.get(name) for name in self._proto.input)
-        """Each has `dtype`, `shape` and `constant`. None where an optional one is left out."""
+        """The node's inputs, each with `dtype`, `shape` and `constant`. None where one is left out."""
         self.attributes: dict[str, Any] = dict(excerpt.originals[0].attributes)
-        """With the schema's defaults."""
+        """The node's attributes, with the schema's defaults filled in."""
         self.opset = excerpt.source.ir.opsets.get("", 0)
         self.results = tuple(excerpt.tensors[name] if name in excerpt.outputs else None for name in self._proto.output)
-        """None where nothing reads one."""
+        """The node's outputs, with None for those that nothing reads."""
 
     @property
     def x(self) -> Tensor:
+        """The node's first input."""
         return self.input(0)
 
     def input(self, position: int) -> Tensor:
@@ -48,11 +49,11 @@ class Site:
         return self.inputs[position] if position < len(self.inputs) else None
 
     def value(self, tensor: Tensor | None) -> Array | None:
-        """An input's value, if it is known."""
+        """Return an input's value, or None if it isn't known."""
         return None if tensor is None else self._excerpt.value_of(tensor.name)
 
     def setting(self, name: str, position: int) -> Any:
-        """What is an attribute in some opsets and an input in others, as a list or a number. None if absent."""
+        """Return what is an attribute in some opsets and an input in others, as a list or a number, or None."""
         tensor = self.optional(position)
         if tensor is None:
             return self.attributes.get(name)
@@ -71,11 +72,11 @@ class Site:
             raise NotCoveredError(otherwise)
 
     def op(self, op: str, *operands: Value | None, **settings: Any) -> Tensor:
-        """A new node's result. A setting becomes an attribute or a constant input, as the model's opset has it."""
+        """Add a node, and return its output. A setting becomes an attribute or a constant input, as the opset needs."""
         return self.ops(op, 1, *operands, **settings)[0]
 
     def ops(self, op: str, count: int, *operands: Value | None, **settings: Any) -> list[Tensor]:
-        """The results of a new node with `count` outputs."""
+        """Add a node with `count` outputs, and return them."""
         domain, _, op_type = op.rpartition(":")
         schema = schema_of(op, self._excerpt.source.ir.opsets)
         self.require(
@@ -95,7 +96,7 @@ class Site:
         return [Tensor(name) for name in outputs]
 
     def filled(self, shape: Sequence[Any], value: float) -> Array:
-        """A weight of the first input's type."""
+        """Return a weight of the first input's type, in which every element is `value`."""
         return np.broadcast_to(self._array(np.array(value).item()), shape)
 
     def cast(self, value: Value, source: str | None, target: str | None) -> Value:
@@ -105,13 +106,14 @@ class Site:
         return self.op("Cast", value, to=CODES[target or ""])
 
     def inlined(self) -> list[Tensor | None]:
-        """The results of the node's function body: the model's own, or that of ONNX's schema."""
+        """Add the node's function body, the model's own or that of ONNX's schema, and return its results."""
         nodes, weights, outputs = body_of(self._excerpt)
         self._nodes += nodes
         self._weights += weights
         return [Tensor(name) for name in outputs]
 
     def replacement(self, built: Value | Sequence[Value | None]) -> Replacement:
+        """Finish the rewrite, given what the rule returned."""
         results = list(built) if isinstance(built, list | tuple) else [built]
         for position, tensor in enumerate(self.results):
             if tensor is not None:

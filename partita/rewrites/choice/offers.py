@@ -17,7 +17,7 @@ from partita.rewrites.expansion import Expansion
 from partita.rewrites.folds import foldable_chains
 from partita.rewrites.installed_rules import installed_rules
 from partita.rewrites.masks.masked_regions import masked_regions
-from partita.rewrites.rewriter import Judge, Rewriter
+from partita.rewrites.rewriter import Rewriter, SupportCheck
 from partita.rewrites.rule_types import NotCoveredError
 from partita.rewrites.unit_rewriter import UnitRewriter
 
@@ -51,7 +51,7 @@ class Offers:
         rules = (*BUILT_IN_RULES, *installed_rules())
         for index, device in enumerate(self._devices):
             settings = rules, approximate, _judge(device, constraints.barred_operators(index)), device.target
-            rewriter, self._units = Rewriter(*settings, signed=device.is_answered), UnitRewriter(*settings)
+            rewriter, self._units = Rewriter(*settings, with_signatures=device.is_answered), UnitRewriter(*settings)
             self.all += self._for_device(index, rewriter, progress)
 
     def _for_device(self, device: int, rewriter: Rewriter, progress: Progress) -> Iterator[Offer]:
@@ -100,7 +100,7 @@ class Offers:
         return self._constraints.objection(node, device)
 
 
-def _judge(device: Device, barred: set[str]) -> Judge:
+def _judge(device: Device, barred: set[str]) -> SupportCheck:
     # New nodes are judged by what they are, whatever their names.
     support = Support(device.model_copy(update={"nodes": []}))
 

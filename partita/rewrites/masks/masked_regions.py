@@ -1,7 +1,7 @@
-"""`y[mask] = f(x[mask])` becomes `y = Where(mask, f(x), y)`, if f works on each row by itself.
+"""Rewrites `y[mask] = f(x[mask])` as `y = Where(mask, f(x), y)`, if f works on each row by itself.
 
-Exporters write the first with NonZero, GatherND and ScatterND. Every tensor between them then has a size that the
-data decides, so an NPU takes none of f.
+Exporters write the first with NonZero, GatherND and ScatterND. Every tensor between them then has a size that the data
+decides, so an NPU takes none of f.
 """
 
 import math
@@ -30,7 +30,12 @@ UNMASK = "mask-by-where"
 
 
 def masked_regions(graph: Graph, refused: Mapping[str, Node]) -> Iterator[list[Node]]:
-    """The nodes from some NonZeros to the ScatterNDs that put their rows back, where nothing else leaves: O(N + E)."""
+    """Yield each group of nodes from NonZeros to the ScatterNDs that put their rows back.
+
+    One walk follows the tensors whose size depends on a NonZero, and joins the nodes that they connect by union-find,
+    in about O(N + E). A group counts if no such tensor is an output of the model, and the device refuses one of its
+    NonZeros.
+    """
     if not any(node.op == "NonZero" for node in refused.values()):
         return
     writers = {name: node for node in graph.nodes for name in node.outputs}
@@ -70,7 +75,7 @@ def _is_idle_expand(node: Node) -> bool:
 
 
 def unmasked(excerpt: Excerpt) -> Replacement:
-    """For the nodes of one of `masked_regions`."""
+    """Replace the nodes of one of `masked_regions`, or raise NotCoveredError."""
     try:
         region = _Region(excerpt)
         region.prove()
@@ -80,11 +85,13 @@ def unmasked(excerpt: Excerpt) -> Replacement:
 
 
 class _Region:
+    """The nodes of a masked region, sorted into the gathers, the scatters and the nodes of f between them."""
+
     def __init__(self, excerpt: Excerpt) -> None:
         self._excerpt = excerpt
         self._gathers, self._scatters, self._between = list[NodeProto](), list[NodeProto](), list[NodeProto]()
         self._indices: list[str] = []
-        """Each has a row of coordinates for each true element."""
+        """The tensors that have a row of coordinates for each true element of the mask."""
         self._nodes, self._weights = list[NodeProto](), list[TensorProto]()
         masks, same, coordinates = set[str](), dict[str, str](), set[str]()
         for node, proto in zip(excerpt.originals, excerpt.nodes, strict=True):
@@ -107,7 +114,7 @@ class _Region:
         _require(excerpt.tensors[self._mask].dtype == "bool" and self._mask_shape and all(self._mask_shape))
 
     def prove(self) -> None:
-        """Infers the nodes between with the number of rows as a named size, and checks that rows stay apart."""
+        """Infer f with the number of rows as a named size, and check that it keeps the rows apart."""
         excerpt, updates = self._excerpt, [proto.input[2] for proto in self._scatters]
         proto = excerpt.model(self._between, [])
         given = {each.output[0]: self._row_shape(each.input[0]) for each in self._gathers}
@@ -126,6 +133,7 @@ class _Region:
             _require(self._tensors[each.input[2]].shape == (ROWS, *self._row_shape(each.input[0])))
 
     def on_all_rows(self) -> Replacement:
+        """Build the nodes that compute f on every row, and pick the results with Where."""
         count, rank = math.prod(self._mask_shape), len(self._mask_shape)
         # Only their shape is read.
         self._weights += [numpy_helper.from_array(np.zeros((count, rank), np.int64), name) for name in self._indices]
@@ -151,6 +159,7 @@ class _Region:
         return tensor.assumed_shape or ()
 
     def _row_shape(self, name: str) -> tuple[int, ...]:
+        """Return the shape of what one element of the mask selects from the tensor."""
         shape, rank = self._shape(name), len(self._mask_shape)
         _require(shape[:rank] == self._mask_shape and all(shape))
         return shape[rank:]

@@ -1,7 +1,12 @@
 """Proves that each row of a graph's results depends on that row of its inputs alone, however many rows there are.
 
-It gives each tensor a role, in one pass. Inference does half of the work: a result must have the shape [rows, fixed
-sizes], which no sum, concatenation or transposition along the rows has.
+It is an abstract interpretation: one walk in topological order gives each tensor a role, from its writer's operator and
+the roles of that node's inputs. A node that no case covers ends the proof, so it may refuse a row-wise graph, but never
+accepts another. The time is linear in the nodes.
+
+Shape inference does half of the work. A result must have the shape [rows, fixed sizes], which no sum, concatenation or
+transposition along the rows has. What is left to rule out is operators that mix rows and keep that shape, such as a
+Softmax along axis 0, and uses of the rows' number or positions as data.
 """
 
 from collections.abc import Iterable, Mapping
@@ -16,6 +21,8 @@ ROWS = "masked rows"
 
 
 class _Role(Enum):
+    """How a tensor depends on the masked rows."""
+
     OUTSIDE = auto()
     """It doesn't depend on the rows at all."""
     COUNT = auto()
@@ -23,10 +30,11 @@ class _Role(Enum):
     FILL = auto()
     """Its rows are all the same, whatever their number."""
     DATA = auto()
+    """Each of its rows depends on that row of the inputs alone."""
     ROW_NUMBER = auto()
-    """Row i is all i."""
+    """Every element of row i is i."""
     OWN_ROW = auto()
-    """Indices for ScatterND, by which row i writes to row i."""
+    """It holds indices for a ScatterND, by which row i writes to row i."""
     SHAPE_ONLY = auto()
     """Nothing is known of its values."""
 
@@ -45,7 +53,7 @@ _SIZED_BY = {"ConstantOfShape": 0, "Expand": 1, "Range": 1, "Reshape": 1, "Slice
 
 
 def prove_row_wise(model: OnnxModel, data: Iterable[str], indices: Iterable[str], results: Iterable[str]) -> None:
-    """Raises NotCoveredError where it can't. The tensors `data` and `indices` have `ROWS` as their first size."""
+    """Raise NotCoveredError unless the `results` are row-wise. `data` and `indices` have `ROWS` rows."""
     roles = dict.fromkeys(data, _Role.DATA) | dict.fromkeys(indices, _Role.SHAPE_ONLY)
     for node in [each for each in model.graph.nodes if roles.keys().isdisjoint(each.outputs)]:
         role = None if node.body or node.members else _role_of(node, roles, model)
@@ -57,6 +65,7 @@ def prove_row_wise(model: OnnxModel, data: Iterable[str], indices: Iterable[str]
 
 
 def _role_of(node: Node, roles: Mapping[str, _Role], model: OnnxModel) -> _Role | None:
+    """Return the role of the node's results, or None if it may mix rows."""
     read = [roles.get(each.name, _Role.OUTSIDE) if each else _Role.OUTSIDE for each in node.operands]
     results = list(filter(None, node.results))
     if node.op == "Shape" or (_Role.COUNT in read and all(each.is_static for each in results)):
@@ -77,11 +86,14 @@ def _role_of(node: Node, roles: Mapping[str, _Role], model: OnnxModel) -> _Role 
         return None
     if found <= {_Role.FILL, _Role.DATA}:
         return _Role.DATA if _Role.DATA in found else _Role.FILL
-    return _role_from_numbers(node, read)
+    return _role_from_row_numbers(node, read)
 
 
-def _role_from_numbers(node: Node, read: list[_Role]) -> _Role | None:
-    """`x[:, k] = v` is exported as a ScatterND whose indices are a Range beside constants."""
+def _role_from_row_numbers(node: Node, read: list[_Role]) -> _Role | None:
+    """Return the role of a result that is computed from row numbers.
+
+    `x[:, k] = v` is exported as a ScatterND whose indices are a Range beside constants.
+    """
     if _Role.DATA in read:
         return None
     if read[0] is _Role.ROW_NUMBER and (node.op in _RESHAPING or node.op == "Expand"):
@@ -103,14 +115,14 @@ def _is_vector(tensor: Tensor) -> bool:
 
 
 def _keeps_rows_apart(node: Node, model: OnnxModel) -> bool:
-    """For a node whose results have rows. It must also not fail on the rows that the mask left out."""
+    """Whether a node whose results have rows keeps them apart, and can't fail on rows outside the mask."""
     first, result = node.operands[0], next(filter(None, node.results))
     rank = len(first.shape or ()) if first else 0
     others = [each for each in node.operands[1:] if each]
     if node.op in _BROADCASTING:
         data = node.operands[:1] if node.op == "Expand" else node.operands
         may_divide_by_zero = node.op == "Div" and "float" not in (result.dtype or "")
-        return not may_divide_by_zero and all(_spreads_over(each, result) for each in data if each)
+        return not may_divide_by_zero and all(_broadcasts_by_row(each, result) for each in data if each)
     if node.op == "ConstantOfShape" or (node.op == "Gather" and _has_rows(others[0])):
         return node.op != "Gather" or not _has_rows(first)
     if not _has_rows(first):
@@ -126,11 +138,11 @@ def _keeps_rows_apart(node: Node, model: OnnxModel) -> bool:
         return isinstance(steps, list) and min(steps) > 0
     if any(map(_has_rows, others)) and node.op != "Reshape":
         return False
-    return _with_fixed_settings(node, rank, model)
+    return _keeps_first_operands_rows_apart(node, rank, model)
 
 
-def _with_fixed_settings(node: Node, rank: int, model: OnnxModel) -> bool:
-    """For a node whose first operand alone has rows."""
+def _keeps_first_operands_rows_apart(node: Node, rank: int, model: OnnxModel) -> bool:
+    """Decide `_keeps_rows_apart` for a node whose first operand alone has rows."""
     if node.op == "CumSum":
         return _setting(node, 1, model) not in (None, 0, -rank, [0], [-rank])
     if node.op == "Pad":
@@ -143,7 +155,7 @@ def _with_fixed_settings(node: Node, rank: int, model: OnnxModel) -> bool:
     return node.op in _PROVED_BY_SHAPE or node.op == "Gather" or node.op.startswith("Reduce")
 
 
-def _spreads_over(operand: Tensor, result: Tensor) -> bool:
+def _broadcasts_by_row(operand: Tensor, result: Tensor) -> bool:
     """Whether broadcasting gives each row of the result its own row of the operand, or all of them the same."""
     shape, rank = operand.shape, len(result.shape or ())
     if _has_rows(operand):

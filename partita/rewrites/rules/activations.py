@@ -1,4 +1,4 @@
-"""Activations, where ONNX's body is missing, overflows, or needs the comparisons that accelerators lack."""
+"""Rules for activations whose ONNX body is missing, overflows, or needs the comparisons that accelerators lack."""
 
 import math
 
@@ -8,7 +8,8 @@ from partita.rewrites.rule import built_in
 from partita.rewrites.rule_types import Value
 from partita.rewrites.site import Site
 
-# Clip by Relu rounds in proportion to its bounds.
+# A Clip that is made of Relus rounds in proportion to its bounds. These limit the bounds, and the ratio between them.
+# Higher limits would cover more Clips, with larger errors near zero.
 _WIDEST_BOUND = 16.0
 _WIDEST_RATIO = 1000
 _UNBOUNDED = float(np.finfo(np.float32).max)
@@ -19,7 +20,7 @@ def _hard_sigmoid(s: Site) -> Value:
 
 
 def _softplus(s: Site) -> Value:
-    """max(x, 0) + log(1 + exp(-|x|)), which can't overflow."""
+    """Compute max(x, 0) + log(1 + exp(-|x|)), which can't overflow."""
     tail = s.op("Log", s.op("Add", s.op("Exp", s.op("Neg", s.op("Abs", s.x))), 1.0))
     return s.op("Add", s.op("Relu", s.x), tail)
 
@@ -86,13 +87,13 @@ def _tanh_of_cubic(s: Site, x: Value, linear: float, cubic: float) -> Value:
 
 
 def gelu_by_tanh(s: Site, x: Value | None = None) -> Value:
-    """Hendrycks and Gimpel, "Gaussian Error Linear Units" (2016)."""
+    """Compute the tanh form of Hendrycks and Gimpel, "Gaussian Error Linear Units" (2016)."""
     x = s.x if x is None else x
     return _gelu(s, x, _tanh_of_cubic(s, x, math.sqrt(2 / math.pi), 0.044715 * math.sqrt(2 / math.pi)))
 
 
 def _erf_by_tanh(s: Site) -> Value:
-    """The same curve as Gelu's, with x scaled by the root of 2."""
+    """Approximate Erf by the curve in Gelu's tanh form, with x scaled by the square root of 2."""
     return _tanh_of_cubic(s, s.x, 2 / math.sqrt(math.pi), 0.044715 * 4 / math.sqrt(math.pi))
 
 

@@ -1,4 +1,4 @@
-"""Sums, products and powers."""
+"""Rules for sums, products and powers."""
 
 from functools import reduce
 
@@ -10,6 +10,7 @@ from partita.rewrites.rule_types import NotCoveredError, Value
 from partita.rewrites.site import Site
 
 LARGEST_EXPONENT = 16
+"""The largest power that is made of Muls. Each squaring doubles the relative rounding error."""
 
 
 def _sum(s: Site) -> Value:
@@ -46,6 +47,7 @@ def _gemm(s: Site) -> Value:
 
 
 def _pow(s: Site) -> Value:
+    """Compute a whole power by repeated squaring, or a power of one half by Sqrt."""
     values = np.unique(s.setting("exponent", 1))
     keeps_shape = s.shape(s.input(1)) == () or s.shape(s.results[0]) == s.shape(s.x)
     s.require(values.size == 1 and keeps_shape, "its exponent is not one number")
@@ -66,7 +68,7 @@ def _pow(s: Site) -> Value:
 
 
 def _reduction(s: Site) -> tuple[list[int], int]:
-    """Its axes, and how many elements go into each result."""
+    """Return a reduction's axes, and how many elements go into each result."""
     shape = s.shape(s.x)
     axes = list(s.setting("axes", 1) or ([] if s.attributes.get("noop_with_empty_axes") else range(len(shape))))
     sizes = [size for axis in axes if isinstance(size := shape[axis], int)]
@@ -92,7 +94,7 @@ def _reduce_sum(s: Site) -> Value:
 
 
 def _reduce_l2(s: Site) -> Value:
-    """The squares of a narrow type could overflow."""
+    """Compute the norm in at least float32, since the squares could overflow a narrower type."""
     working = "float64" if s.x.dtype == "float64" else "float32"
     x = s.cast(s.x, s.x.dtype, working)
     settings = {name: value for name, value in s.attributes.items() if name != "axes"}

@@ -1,4 +1,4 @@
-"""One-dimensional convolutions, for devices that have only two-dimensional ones."""
+"""A rule for one-dimensional convolutions, on devices that have only two-dimensional ones."""
 
 from partita.modelgraph.graph import Node
 from partita.rewrites.rule import built_in
@@ -11,7 +11,7 @@ def _is_one_dimensional(node: Node) -> bool:
 
 
 def _conv_by_2d(s: Site) -> Value:
-    """With a last axis of 1, which Reshape can add and drop whatever the other sizes are."""
+    """Add a last axis of 1, which Reshape can add and drop whatever the other sizes are."""
     given = s.attributes
     settings = {name: [*value, 1] for name, value in given.items() if name in ("kernel_shape", "strides", "dilations")}
     if "pads" in given:

@@ -1,7 +1,7 @@
-"""Operators whose function body in ONNX's schemas is fit to use.
+"""Rules that replace an operator by the function body in its ONNX schema.
 
-Not here: Softplus, ReduceL2 and ReduceLogSumExp, whose bodies overflow; and the normalizations, whose bodies take the
-variance as a difference of squares, which cancels, and flatten with shapes that are computed at run time.
+Some bodies are not fit to use. Those of Softplus, ReduceL2 and ReduceLogSumExp overflow. Those of the normalizations
+take the variance as a difference of squares, which cancels, and flatten with shapes that are computed at run time.
 """
 
 from partita.rewrites.rule import built_in

@@ -1,4 +1,4 @@
-"""Normalizations. The variance is taken around the mean, and narrow floats are widened for it, as runtimes do."""
+"""Rules for normalizations. As in runtimes, the variance is taken around the mean, and in at least float32."""
 
 import numpy as np
 
@@ -16,7 +16,7 @@ def _working_type(s: Site) -> str:
 def _normalized(
     s: Site, x: Value, axes: list[int], center: bool = True, epsilon: float = 1e-5
 ) -> tuple[Value, Value | None, Value]:
-    """The result; and, in the working type, the mean and the standard deviation."""
+    """Return the normalized tensor; and the mean and the standard deviation, in the working type."""
     s.require(axes, "it has no axis to normalize")
     working = _working_type(s)
     wide = s.cast(x, s.x.dtype, working)
@@ -28,7 +28,7 @@ def _normalized(
 
 
 def normalized_last_axis(s: Site, x: Value, center: bool) -> Value:
-    """With the default epsilon of onnxruntime's own operators."""
+    """Normalize the last axis, with the default epsilon of onnxruntime's own operators."""
     return _normalized(s, x, [-1], center, 1e-12)[0]
 
 
@@ -58,7 +58,7 @@ def _root_mean_square(s: Site) -> Value:
 
 
 def _by_channel(s: Site, value: Value, rank: int) -> Value:
-    """A vector, shaped to broadcast along axis 1."""
+    """Reshape a vector so that it broadcasts along axis 1."""
     shape = [-1, *[1] * (rank - 2)]
     known = s.value(value) if isinstance(value, Tensor) and value in s.inputs else value
     if isinstance(known, np.ndarray):

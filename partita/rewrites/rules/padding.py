@@ -1,4 +1,4 @@
-"""Pad, as the parts that it puts together."""
+"""A rule that makes a Pad out of Slice and Concat."""
 
 import numpy as np
 
@@ -9,10 +9,11 @@ from partita.rewrites.rules.shapes import TO_THE_END
 from partita.rewrites.site import Site
 
 _WIDEST_REPEAT = 64
+"""The widest edge padding. Each repeat is one more input of the Concat."""
 
 
 def _pad(s: Site) -> Value:
-    """One axis at a time, so that the corners come out of the sides."""
+    """Pad one axis at a time, so that the corners are made from the sides that were padded before."""
     shape, pads = list(s.shape(s.x)), s.setting("pads", 1)
     axes = s.setting("axes", 3) or range(len(shape))
     result: Value = s.x
@@ -31,6 +32,8 @@ def _pad(s: Site) -> Value:
 
 
 def _margin(s: Site, x: Value, shape: list[Dimension], axis: int, width: int, is_first: bool) -> list[Value]:
+    """Return the parts to concatenate before `x` along the axis if `is_first`, and else after it."""
+
     def part(start: int, end: int, **step: list[int]) -> Value:
         return s.op("Slice", x, starts=[start], ends=[end or TO_THE_END] if not step else [end], axes=[axis], **step)
 

@@ -1,4 +1,4 @@
-"""Reductions as global pools, and the reverse."""
+"""Rules that turn reductions into global pools, and global pools into reductions or plain pools."""
 
 import math
 from functools import partial
@@ -16,7 +16,7 @@ def _has_floats_in_channels(node: Node) -> bool:
 
 
 def _by_global_pool(pool: str, s: Site) -> Value:
-    """A pool keeps two axes, so others are moved or merged to fit."""
+    """Reduce by a global pool. That keeps the first two axes, so the axes are moved or merged to fit."""
     shape, keeps_axes = s.shape(s.x), s.attributes["keepdims"]
     given = s.setting("axes", 1) or ([] if s.attributes.get("noop_with_empty_axes") else range(len(shape)))
     axes = sorted({axis % len(shape) for axis in given})

@@ -12,6 +12,8 @@ from partita.rewrites.rules.recurrent_cells import Activation, Cell, GruCell, Ls
 from partita.rewrites.site import Site
 
 MAX_STEPS = 256
+"""The longest sequence that is unrolled. Each step adds up to a few dozen nodes to every trial plan."""
+# The positions of the inputs sequence_lens and initial_h.
 _LENGTHS, _FIRST_STATE = 4, 5
 # Each activation's parameters, with their defaults.
 _ACTIVATIONS: dict[str, dict[str, float]] = {
@@ -26,7 +28,7 @@ _ACTIVATIONS: dict[str, dict[str, float]] = {
 
 
 def _activations(s: Site, names: Sequence[str]) -> Iterator[Activation]:
-    """Each takes its alpha and beta from the front of the node's lists, if it has such a parameter."""
+    """Yield the named activations. Each takes the next alpha and beta of the node's lists, if it has those."""
     spellings = {name.lower(): name for name in _ACTIVATIONS}
     given = {key: iter(s.attributes.get(f"activation_{key}", ())) for key in ("alpha", "beta")}
     for written in names:
@@ -44,7 +46,7 @@ def _activated(s: Site, name: str, parameters: dict[str, float], value: Value) -
 
 
 class _Layer:
-    """Inside, time is the first axis, whatever the layout."""
+    """Unrolls one recurrent node. Time is the first axis of its tensors, whatever the node's layout."""
 
     def __init__(self, site: Site, kind: type[Cell]) -> None:
         self._s = s = site
@@ -78,6 +80,7 @@ class _Layer:
         return [s.op("Transpose", y, perm=[2, 0, 1, 3]) if self._is_batch_first else y, *lasts]
 
     def _run(self, cell: Cell, direction: int) -> tuple[Value, State]:
+        """Unroll one direction, and return the outputs of all steps and the last state."""
         inputs = [self._by_step(each) for each in cell.prepare(self._x)]
         state = initial = [self._initial(_FIRST_STATE + at, direction) for at in range(cell.states)]
         outputs: State = [None] * self._steps
@@ -94,14 +97,17 @@ class _Layer:
         return self._s.op("Where", self._valid, result, 0.0), state
 
     def _where(self, step: int, new: State, old: State) -> State:
-        """A sequence that doesn't reach the step keeps its state. A product with a mask would let padding's NaN in."""
+        """Keep the old state of each sequence that ends before this step.
+
+        A product with a mask would let a NaN in the padding through, so this takes a Where.
+        """
         if self._valid is None:
             return new
         pairs = zip(new, old, strict=True)
         return [self._s.op("Where", self._valid_steps[step], a, 0.0 if b is None else b) for a, b in pairs]
 
     def _validity(self) -> Value | None:
-        """By step and sequence: whether it is that long. None if all are whole."""
+        """Return a mask, by step and sequence, of whether the sequence reaches the step. None if all do."""
         s, lengths = self._s, self._s.optional(_LENGTHS)
         known = s.value(lengths)
         steps = np.arange(self._steps, dtype=np.int32).reshape(-1, 1, 1)
@@ -110,6 +116,7 @@ class _Layer:
         return lengths and s.op("Less", steps, s.op("Unsqueeze", lengths, axes=[0, 2]))
 
     def _initial(self, position: int, direction: int) -> Value | None:
+        """Return one direction's initial state, or None if it is zero."""
         s, tensor = self._s, self._s.optional(position)
         if tensor is None:
             return None

@@ -1,7 +1,7 @@
-"""One step of an RNN, a GRU and an LSTM.
+"""Builds one time step of an RNN, a GRU and an LSTM.
 
-A cell is made once for each direction, and does there all that doesn't depend on the step. States and steps keep a
-first axis of 1, so the loop needs no reshaping. A state of None is zero, and what it would multiply is left out.
+A cell is made once for each direction, and `prepare` does all that doesn't depend on the step. States and step inputs
+keep a first axis of 1, so the loop needs no reshaping. A state of None is zero, and what it would multiply is left out.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from partita.rewrites.site import Site
 
 Activation: TypeAlias = Callable[[Value], Value]
 State: TypeAlias = list[Value | None]
+# The positions of the operators' inputs.
 _W, _R, _B, _PEEPHOLES = 1, 2, 3, 7
 
 
@@ -26,15 +27,16 @@ class Cell:
         self._s, self._direction, self._size, self._activations = site, direction, size, activations
 
     def prepare(self, x: Value) -> list[Value]:
-        """What each step needs of the input, for all steps at once."""
+        """Project the inputs of all steps at once, and return the tensors that each step takes a slice of."""
         self._recurrence = self._matrix(_R, 0, self.gates)
         return [self._projected(x, self._bias(0, self.gates))]
 
     def step(self, inputs: Sequence[Value], state: State) -> State:
+        """Return the next state, whose first tensor is also the step's output."""
         raise NotImplementedError
 
     def _part(self, position: int, first: int, last: int) -> Value | None:
-        """This direction's rows of an input, from one gate up to another."""
+        """Return this direction's rows of an input, from gate `first` up to gate `last`."""
         s, tensor = self._s, self._s.optional(position)
         start, end = first * self._size, last * self._size
         if tensor is None:
@@ -84,7 +86,7 @@ class RnnCell(Cell):
 
 
 class GruCell(Cell):
-    """Its gates are update, reset and candidate."""
+    """A GRU's gates are update, reset and candidate, in that order."""
 
     gates, activations = 3, ("Sigmoid", "Tanh")
 
@@ -109,12 +111,12 @@ class GruCell(Cell):
             recurrent = self._product("Mul", reset, linear)
         else:
             recurrent = self._product("MatMul", self._product("Mul", reset, hidden), self._candidate)
-        fresh = s.op("Mul", s.op("Sub", 1.0, update), self._gate(1, self._plus(inputs[1], recurrent)))
-        return [self._plus(fresh, self._product("Mul", update, hidden))]
+        new_part = s.op("Mul", s.op("Sub", 1.0, update), self._gate(1, self._plus(inputs[1], recurrent)))
+        return [self._plus(new_part, self._product("Mul", update, hidden))]
 
 
 class LstmCell(Cell):
-    """Its gates are input, output, forget and cell."""
+    """An LSTM's gates are input, output, forget and cell, in that order."""
 
     gates, activations, states = 4, ("Sigmoid", "Tanh", "Tanh"), 2
 
@@ -126,11 +128,11 @@ class LstmCell(Cell):
         s, (hidden, cell) = self._s, state
         gates = self._split(self._plus(inputs[0], self._product("MatMul", hidden, self._recurrence)), 1, 1, 1, 1)
 
-        def opened(gate: int, seen: Value | None) -> Value:
+        def gate_value(gate: int, seen: Value | None) -> Value:
             return self._gate(0, self._plus(gates[gate], self._product("Mul", seen, self._peepholes[gate])))
 
-        admit = opened(0, cell)
-        forget = s.op("Sub", 1.0, admit) if s.attributes.get("input_forget") else opened(2, cell)
-        cell = self._plus(s.op("Mul", admit, self._gate(1, gates[3])), self._product("Mul", forget, cell))
+        input_gate = gate_value(0, cell)
+        forget = s.op("Sub", 1.0, input_gate) if s.attributes.get("input_forget") else gate_value(2, cell)
+        cell = self._plus(s.op("Mul", input_gate, self._gate(1, gates[3])), self._product("Mul", forget, cell))
         # As in onnxruntime, `clip` doesn't bound the cell state.
-        return [s.op("Mul", opened(1, cell), self._activations[2](cell)), cell]
+        return [s.op("Mul", gate_value(1, cell), self._activations[2](cell)), cell]

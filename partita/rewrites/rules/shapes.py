@@ -1,4 +1,4 @@
-"""Operators that only move, name or pass on data."""
+"""Rules for operators that only move, rename or pass on data."""
 
 from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
@@ -14,15 +14,15 @@ TO_THE_END = 2**31 - 1
 
 
 def _target(shape: Sequence[Dimension], copied: int) -> list[int] | None:
-    """Reshape's input for `shape`, whose first `copied` sizes are the operand's own. None if no constant will do."""
+    """Return Reshape's input for `shape`, whose first `copied` sizes are the operand's own. None if none fits."""
     sizes = [size if isinstance(size, int) else 0 if axis < copied else -1 for axis, size in enumerate(shape)]
     return None if sizes.count(-1) > 1 or 0 in shape[copied:] else sizes
 
 
-def reshaped_like(s: Site, value: Value, model: Tensor) -> Value:
-    """`value` and `model` have the same first size."""
-    sizes = _target(s.shape(model), 1)
-    return s.op("Reshape", value, s.op("Shape", model)) if sizes is None else s.op("Reshape", value, shape=sizes)
+def reshaped_like(s: Site, value: Value, like: Tensor) -> Value:
+    """Reshape `value` to the shape of `like`. The two must have the same first size."""
+    sizes = _target(s.shape(like), 1)
+    return s.op("Reshape", value, s.op("Shape", like)) if sizes is None else s.op("Reshape", value, shape=sizes)
 
 
 def _flatten(s: Site) -> Value:
@@ -36,6 +36,7 @@ def _flatten(s: Site) -> Value:
 
 
 def _unit_axes(s: Site, longer: Sequence[Dimension]) -> list[int]:
+    """Return the axes that a Squeeze drops or an Unsqueeze adds. `longer` is the shape that has them."""
     axes = s.setting("axes", 1)
     if axes is None:
         s.require(all(isinstance(size, int) for size in longer), "its axes depend on sizes that are not fixed")
@@ -52,7 +53,7 @@ def _by_reshape(s: Site, longer: Tensor | None) -> Value:
 
 
 def _squeeze_by_transpose(s: Site) -> Value:
-    """Reshape can drop the last axes whatever the other sizes are."""
+    """Move the axes to the end, where Reshape can drop them whatever the other sizes are."""
     shape = s.shape(s.x)
     axes = _unit_axes(s, shape)
     kept = [axis for axis in range(len(shape)) if axis not in axes]
@@ -127,7 +128,7 @@ def _keeps_order(node: Node) -> bool:
     return isinstance(order, tuple) and order == tuple(range(len(order)))
 
 
-# When each of these changes nothing.
+# For each operator, a test of whether a node of it changes nothing.
 _IDLE: dict[str, Callable[[Node], bool]] = {
     **dict.fromkeys(("Cast", "CastLike"), _keeps_type),
     **dict.fromkeys(("Reshape", "Flatten", "Expand", "Tile"), _keeps_shape),
