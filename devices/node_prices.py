@@ -8,6 +8,7 @@ from partita.basics.errors import listed, quoted
 from partita.devices.cost_tables import CostLayers, CostTable, KindCosts, NodeKey, fastest, node_key
 from partita.devices.costs import DeviceCosts
 from partita.devices.spec import Device, DeviceList, Link
+from partita.migrations.cost_tables import earlier_forms
 from partita.modelgraph.graph import Graph, Node
 
 FALLBACK_SPEEDS = {"gflops": 50.0, "memory_gb_per_s": 10.0}
@@ -50,12 +51,11 @@ def _link(device: Device, stack: list[_Layer]) -> Link | None:
 
 
 def _keys(graph: Graph) -> list[list[NodeKey]]:
-    """Each node's, best first. Tables of earlier releases don't have a computed weight as constant."""
-    computed = {name for node in graph.weight_nodes for name in node.outputs}
-    forms = (
-        [node] if computed.isdisjoint(node.weights) else [node, node.with_variables(computed)] for node in graph.nodes
-    )
-    return [list(map(node_key, nodes)) for nodes in forms]
+    """The keys under which a cost table may list each node, best first."""
+    keys = [[node_key(node)] for node in graph.nodes]
+    for position, node in earlier_forms(graph).items():
+        keys[position].append(node_key(node))
+    return keys
 
 
 def _integer_speed(node: Node, device: Device) -> float:
