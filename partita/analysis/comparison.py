@@ -2,7 +2,7 @@
 
 from partita.analysis.known_facts import bytes_at_cuts
 from partita.basics.records import Record
-from partita.planning.inputs.plan_options import Objective
+from partita.planning.objective import Objective
 from partita.planning.plan import Basis, Plan
 
 

@@ -80,8 +80,7 @@ def _clause(reason: Reason) -> str:
 
 def advice_text(advice: Advice, everything: bool = False) -> str:
     most = None if everything else _MOST_SUGGESTIONS
-    measure = "latency" if advice.objective == "latency" else "period"
-    start = f"a {measure} of {duration(advice.ms)} in {counted(advice.subgraphs, 'subgraph')}"
+    start = f"a {advice.objective.measure} of {duration(advice.ms)} in {counted(advice.subgraphs, 'subgraph')}"
     lines = [f"Advice, from {_counts(advice) if advice.assumed_times else start}:"]
     lines += [f"warning: {warning}" for warning in advice.warnings]
     # The best of each kind is shown, however many operators rank above it.

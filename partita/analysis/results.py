@@ -5,7 +5,7 @@ from typing import Literal
 from partita.basics.records import Record
 from partita.devices.conditions import RefusalKind
 from partita.devices.rules import OpRule
-from partita.planning.inputs.plan_options import Objective
+from partita.planning.objective import Objective
 
 Cause = Literal[
     "unsupported",

@@ -28,17 +28,11 @@ def summary(plan: Plan, with_warnings: bool = True) -> str:
 
 def _variants(plan: Plan) -> Iterator[str]:
     if plan.variants:
-        rows = [
-            (
-                "variant",
-                "subgraphs",
-                "fallback nodes",
-                "peak memory",
-                "latency" if plan.objective == "latency" else "period",
-            )
+        rows: list[tuple[str, ...]] = [
+            ("variant", "subgraphs", "fallback nodes", "peak memory", plan.objective.measure)
         ]
         for variant in plan.variants:
-            ms = variant.predicted.latency_ms if plan.objective == "latency" else variant.predicted.period_ms
+            ms = plan.objective.ms(variant.predicted)
             fallback = sum(each.nodes for each in variant.instances if each.fallback)
             peak = size(max((each.peak_bytes for each in variant.instances), default=0))
             rows.append((printable(str(variant)), f"{len(variant.subgraphs):,}", f"{fallback:,}", peak, duration(ms)))
@@ -65,7 +59,7 @@ def times_of(plan: Plan) -> str:
     predicted = plan.predicted
     bound = f" (no plan is below {duration(predicted.lower_bound_ms)})"
     for_latency, for_period = (
-        (bound, "") if plan.objective == "latency" else ("", f"{bound}, {plan.in_flight} in flight")
+        ("", f"{bound}, {plan.in_flight} in flight") if plan.objective.is_streamed else (bound, "")
     )
     basis = f", from {predicted.basis} costs" if predicted.basis else ""
     latency, period = duration(predicted.latency_ms) + for_latency, duration(predicted.period_ms) + for_period

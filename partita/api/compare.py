@@ -15,9 +15,9 @@ from partita.basics.errors import NoPlanError, PartitaError
 from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result
 from partita.partitioners.registry import describe_partitioners, strategy_of
-from partita.planning.cautions import fallback_alone
 from partita.planning.planner import Planned
 from partita.planning.problem import Problem
+from partita.planning.warnings import fallback_alone
 
 
 class ComparisonResult(Comparison, Result):
@@ -60,7 +60,7 @@ def compare_strategies(
 
     def rank(name: str) -> tuple[float, int]:
         figures = figures_of(plans[name])
-        ms = figures.latency_ms if request.options.objective == "latency" else figures.period_ms
+        ms = request.options.objective.ms(figures)
         return float(f"{ms:.9g}"), figures.subgraphs
 
     best = min(plans, key=rank)

@@ -17,7 +17,7 @@ from partita.devices.cost_tables import CostLayers
 from partita.devices.devices_file import devices_from, load_devices
 from partita.partitioners.registry import strategy_of
 from partita.planning.contract import ModelPartitioner
-from partita.planning.inputs.plan_options import Objective
+from partita.planning.objective import ObjectiveName
 from partita.runtime.provider_options import ProviderOption, TrustedOptions
 
 AnyPartitioner: TypeAlias = str | ModelPartitioner | type[ModelPartitioner]
@@ -38,7 +38,7 @@ class InputKeywords(TypedDict, total=False):
 class PlanningKeywords(InputKeywords, total=False):
     variant: _Settings
     partitioner_option: _Settings
-    objective: Objective
+    objective: ObjectiveName
     effort: float
     deadline_s: float | None
     rewrite: bool

@@ -24,6 +24,7 @@ from partita.basics.records import Result
 from partita.basics.validation import validated
 from partita.devices.spec import DeviceList
 from partita.modelgraph.model import Model
+from partita.planning.objective import Objective
 from partita.planning.plan import Plan
 
 
@@ -94,7 +95,8 @@ def sweep_request(
 def _with_defaults(request: PartitionRequest, gates: Gates) -> PartitionRequest:
     """greedy-first-support ignores speeds, and leaves a second instance idle."""
     is_about_period = gates.max_period_ms is not None and gates.max_latency_ms is None
-    defaults = {"partitioner": "cost-based", "objective": "throughput" if is_about_period else "latency"}
+    objective = Objective.THROUGHPUT if is_about_period else Objective.LATENCY
+    defaults = {"partitioner": "cost-based", "objective": objective}
     unset = {name: value for name, value in defaults.items() if name not in request.options.model_fields_set}
     return replace(request, options=request.options.model_copy(update=unset))
 

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from partita.basics.records import Record
 from partita.planning.flow_graph import tensor_flow
-from partita.planning.inputs.plan_options import Objective
+from partita.planning.objective import Objective
 from partita.runtime.runtime_settings import Runtime
 
 if TYPE_CHECKING:

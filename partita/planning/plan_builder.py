@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Mapping
 
 from partita.modelgraph.graph import Member
-from partita.planning.cautions import cautions, grown_weights, slower_than_fallback
 from partita.planning.inputs.state_pairs import growing_axes
 from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.limits.first_fit import twins_of
@@ -25,6 +24,7 @@ from partita.planning.problem import Problem
 from partita.planning.simulation.memory import plan_memory, weight_bytes
 from partita.planning.simulation.simulator import TimedSubgraph, Timing
 from partita.planning.time_basis import weakest_basis
+from partita.planning.warnings import grown_weights, plan_warnings, slower_than_fallback
 
 _ROUNDING = 1e-6
 # Bounds keep a margin for rounding, which a tight one should not show.
@@ -94,7 +94,7 @@ def describe(
             *dict.fromkeys(warning for cost in problem.costs for warning in cost.warnings),
             *problem.warnings,
             *grown_weights(problem, layout, ports),
-            *cautions(problem, layout, moves),
+            *plan_warnings(problem, layout, moves),
             *slower_than_fallback(reached, alone_ms, basis == "assumed"),
         ],
     )

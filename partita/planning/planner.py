@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from partita.basics.errors import NoPlanError, PartitaError, describe_exception, quoted
 from partita.modelgraph.model import Model
 from partita.planning.bounds.quick_bound import quick_bound
-from partita.planning.cautions import fallback_alone
 from partita.planning.contract import ModelPartitioner
 from partita.planning.layout import Layout
 from partita.planning.limits.misfit import explain_misfit
@@ -17,6 +16,7 @@ from partita.planning.plan_builder import describe
 from partita.planning.problem import Problem
 from partita.planning.simulation.in_flight import planned_in_flight
 from partita.planning.simulation.simulator import Timing, completed, simulate
+from partita.planning.warnings import fallback_alone
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from partita.basics.errors import NoPlanError
 from partita.partitioners.search.contraction import Contraction, cluster_of
-from partita.partitioners.search.dealer import Dealer
+from partita.partitioners.search.list_scheduler import ListScheduler
 from partita.partitioners.search.ranking import Ranking
 from partita.partitioners.search.timetable import joined, reordered
 from partita.planning.layout import Layout, Subgraph, assignment_of
@@ -27,19 +27,19 @@ def offer_branches(ranking: Ranking) -> None:
     problem = ranking.problem
     promised = math.inf
     for branches in reversed(list(_levels(problem))):
-        dealer = Dealer(problem, branches)
-        if dealer.deal() and dealer.latency_ms < promised * _WORTHWHILE:
-            promised = dealer.latency_ms
-            if not _offer(ranking, group(problem, dealer.assignment), branches):
+        scheduler = ListScheduler(problem, branches)
+        if scheduler.deal() and scheduler.latency_ms < promised * _WORTHWHILE:
+            promised = scheduler.latency_ms
+            if not _offer(ranking, group(problem, scheduler.assignment), branches):
                 with suppress(NoPlanError):
-                    _offer(ranking, fit(problem, dealer.assignment).layout, branches)
+                    _offer(ranking, fit(problem, scheduler.assignment).layout, branches)
 
 
 def _offer(ranking: Ranking, grouped: Layout, branches: Sequence[Sequence[int]]) -> bool:
     """Offer `grouped` as it is, and cut at its forks and joins. False if neither keeps the limits."""
     problem = ranking.problem
     is_valid = not ranking.offer(grouped).broken
-    if problem.objective == "latency" and len(set(assignment_of(grouped))) > 1:
+    if not problem.objective.is_streamed and len(set(assignment_of(grouped))) > 1:
         branch_of = cluster_of(branches).__getitem__
         cut = [
             Subgraph(instance, list(part))

@@ -147,7 +147,7 @@ class _Assignments:
         for tensor, at in moved:
             loads[at] += instances[at].move_ms(topology.tensor_bytes[tensor])
         paths = [end + tail for end, tail in zip(ends, self._least_tail, strict=False)]
-        return max([*loads.values(), *(paths if self._problem.objective == "latency" else ())])
+        return max([*loads.values(), *(() if self._problem.objective.is_streamed else paths)])
 
 
 @dataclass(frozen=True, slots=True)
@@ -170,7 +170,7 @@ class _Schedules:
     def __init__(self, goal: _Goal, where: Sequence[int]) -> None:
         self._goal, self._pieces, self._where = goal, goal.pieces, where
         self._problem = problem = goal.ranking.problem
-        self._is_latency = problem.objective == "latency"
+        self._is_latency = not problem.objective.is_streamed
         topology = problem.topology
         self._ms = [problem.instances[at].node_ms[node] for node, at in enumerate(where)]
         self._imports = [0] * len(where)

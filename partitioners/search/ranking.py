@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from partita.planning.inputs.topology import NO_WRITER
 from partita.planning.layout import Layout
 from partita.planning.limits.violations import Violation, violations
+from partita.planning.objective import Objective
 from partita.planning.problem import Problem
 from partita.planning.simulation.simulator import Timing, simulate
 from partita.planning.subgraph_groups import group
@@ -14,7 +15,7 @@ from partita.planning.subgraph_groups import group
 # hand-overs only break ties. A real model's cuts also cost fusions and calls that no price shows, and a stream's need
 # more requests in flight: twice the hand-overs must buy 1.4% of its latency, or 7% of its period.
 _TIE_BREAKING = 1e-4
-_REAL_MODEL = {"latency": 0.02, "throughput": 0.1}
+_REAL_MODEL = {Objective.LATENCY: 0.02, Objective.THROUGHPUT: 0.1}
 OTHER_OBJECTIVE = 0.05
 """How much the time that isn't the objective matters, beside hand-overs."""
 TOLERANCE = 1e-9
@@ -40,7 +41,7 @@ class Ranking:
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
-        self.thrift = _REAL_MODEL[problem.objective] if problem.graph.runnable else _TIE_BREAKING
+        self.handover_penalty = _REAL_MODEL[problem.objective] if problem.graph.runnable else _TIE_BREAKING
         sizes, writer = problem.topology.tensor_bytes, problem.topology.writer
         typical = max(1.0, sum(sizes) / max(1, len(sizes)))
         self.tensor_handovers = [
@@ -65,7 +66,7 @@ class Ranking:
     def is_settled(self, bound_ms: float) -> bool:
         """Whether no plan could be noticeably better, if none is faster than `bound_ms`."""
         best = self.best
-        if not best or best.ms > bound_ms * (1 + max(_SMALLEST_GAP, self.thrift / 10)):
+        if not best or best.ms > bound_ms * (1 + max(_SMALLEST_GAP, self.handover_penalty / 10)):
             return False
         # A plan that is as fast might still be tidier.
         return len(best.layout) <= 2 * len({instance for instance, _ in best.layout})
@@ -74,10 +75,10 @@ class Ranking:
         problem = self.problem
         timing = simulate(problem, layout)
         ms = timing.of(problem.objective)
-        other = timing.period_ms if problem.objective == "latency" else timing.latency_ms
+        other = timing.of(problem.objective.other)
         handovers = self._usual_handovers + self._handovers(timing)
         # The offset keeps plans that take no time apart.
-        score = (ms + 1e-300) * (handovers * (other / ms if ms else 1) ** OTHER_OBJECTIVE) ** self.thrift
+        score = (ms + 1e-300) * (handovers * (other / ms if ms else 1) ** OTHER_OBJECTIVE) ** self.handover_penalty
         return Candidate(layout, timing, ms, handovers, score, violations(problem, layout))
 
     def _handovers(self, timing: Timing) -> float:

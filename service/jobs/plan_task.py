@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 from partita.api.request import partition_into
 from partita.bundles.plan_file import files_of
 from partita.partitioners.cost_based import warm_up
-from partita.planning.inputs.plan_options import Objective
+from partita.planning.objective import Objective
 from partita.planning.plan import Predicted
 from partita.service.jobs.checked_requests import CheckedRequest
 from partita.service.jobs.plan_sizes import PlanSizes, sizes_of

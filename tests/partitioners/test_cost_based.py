@@ -18,9 +18,9 @@ from partita.partitioners.search.annealer.network import room_of
 from partita.partitioners.search.annealer.state import BEST, HANDOVERS, Draft, state_of
 from partita.partitioners.search.coarse_graphs import coarsened
 from partita.partitioners.search.ranking import Ranking
-from partita.planning.cautions import fallback_alone
 from partita.planning.limits.violations import violations
 from partita.planning.planner import solve
+from partita.planning.warnings import fallback_alone
 from tests.support.command import partita_process, partition, write_json
 from tests.support.search_problems import CPU, MB, Sketch, instances_by_node, make_plan, random_problem
 from tests.support.tight_memory import tight_problem
@@ -180,24 +180,24 @@ def test_the_subgraphs_that_are_allowed_go_to_the_most_work():
 @pytest.mark.parametrize("seed", range(8))
 def test_never_worse_than_the_other_strategies_or_the_fallback(objective, seed):
     problem = random_problem(seed, 40, objective, LIMITS[seed % 5 :: 2], most_instances=5, effort=0.01)
-    rivals = [alone.of(objective)] if (alone := fallback_alone(problem)) else []
+    rivals = [alone.of(problem.objective)] if (alone := fallback_alone(problem)) else []
     for strategy in (GreedyFirstSupport(), BranchParallel()):
         try:
-            rivals.append(solve(problem, strategy).timing.of(objective))
+            rivals.append(solve(problem, strategy).timing.of(problem.objective))
         except NoPlanError:
             continue
     if rivals:
         solution = solve(problem, CostBased())
-        assert solution.proved_bound_ms <= solution.timing.of(objective) <= min(rivals) * (1 + 1e-11)
+        assert solution.proved_bound_ms <= solution.timing.of(problem.objective) <= min(rivals) * (1 + 1e-11)
 
 
 @pytest.mark.slow
 @OBJECTIVES
 def test_the_heuristic_comes_close_to_the_exact_search(objective, monkeypatch):
     problems = [random_problem(seed, 8, objective, ("group", "max_subgraphs"), effort=0.05) for seed in range(40, 46)]
-    exact = [solve(problem, CostBased()).timing.of(objective) for problem in problems]
+    exact = [solve(problem, CostBased()).timing.of(problem.objective) for problem in problems]
     monkeypatch.setattr(cost_based, "MOST_NODES", 0)
-    found = [solve(problem, CostBased()).timing.of(objective) for problem in problems]
+    found = [solve(problem, CostBased()).timing.of(problem.objective) for problem in problems]
     assert 1 - 1e-9 <= np.mean(np.divide(found, exact)) <= 1.02
 
 

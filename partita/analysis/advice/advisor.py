@@ -16,8 +16,8 @@ from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import counted, duration
 from partita.bundles.opened_plan import OpenedPlan
 from partita.devices.spec import PRESET_NAMES
-from partita.planning.cautions import slower_than_fallback
 from partita.planning.layout import Layout
+from partita.planning.warnings import slower_than_fallback
 
 MAX_REPLANS = 20
 _SCREENING_WORK = 300_000

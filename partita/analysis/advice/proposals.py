@@ -15,12 +15,12 @@ from partita.basics.errors import NoPlanError, listed, printable, quoted
 from partita.basics.quantities import size
 from partita.devices.spec import MAX_INSTANCES
 from partita.modelgraph.open_sizes import fixing_options
-from partita.planning.cautions import shape_flags
 from partita.planning.inputs.state_pairs import usual_pairs
 from partita.planning.layout import Layout
 from partita.planning.limits.remedies import limits_of, taken
 from partita.planning.limits.repair import fit
 from partita.planning.problem import Problem
+from partita.planning.warnings import shape_flags
 
 _MOST_PINS = 4
 _MOST_DEVICES = 4

@@ -8,8 +8,8 @@ from partita.analysis.reasons.node_reasons import reasons_of
 from partita.analysis.results import Reason
 from partita.basics.records import Record
 from partita.bundles.opened_plan import OpenedPlan
-from partita.planning.inputs.plan_options import Objective
 from partita.planning.layout import assignment_of
+from partita.planning.objective import Objective
 
 
 class Totals(Record):

@@ -90,7 +90,7 @@ def _checked(plan: Plan, gates: Gates, baseline: Plan | None) -> list[GateResult
     ):
         if limit is not None:
             message = f"The predicted {name} is {duration(ms)}; the limit is {duration(limit)}."
-            if name == "period" and plan.objective == "latency" and not _within(ms, limit):
+            if name == "period" and not plan.objective.is_streamed and not _within(ms, limit):
                 message += " The plan was made for latency: try --objective throughput."
             results.append(GateResult(gate=f"max-{name}-ms", passed=_within(ms, limit), message=message))
     if baseline is not None:
@@ -148,8 +148,8 @@ def _against_baseline(plan: Plan, baseline: Plan, factor: float) -> Iterator[Gat
     now, before = _accelerator_subgraphs(plan), _accelerator_subgraphs(baseline)
     message = f"{counted(now, 'accelerator subgraph')}; the baseline has {before:,}.{slack}"
     yield GateResult(gate="baseline-subgraphs", passed=_within(now, before * factor), message=message)
-    name = "latency" if plan.objective == "latency" else "period"
-    new_ms, old_ms = (getattr(each.predicted, f"{name}_ms") for each in (plan, baseline))
+    name = plan.objective.measure
+    new_ms, old_ms = (plan.objective.ms(each.predicted) for each in (plan, baseline))
     if plan.predicted.pricing_version != baseline.predicted.pricing_version:
         message = (
             f"The baseline is from a release of Partita that priced plans otherwise, so its {name} "

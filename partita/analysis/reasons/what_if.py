@@ -103,7 +103,7 @@ class WhatIf:
             if instance.device.max_subgraphs == self._subgraphs[target]:
                 return MoveVerdict("max_subgraphs")
         changes = relocator.time_changes(nodes, target)
-        if problem.objective == "latency":
+        if not problem.objective.is_streamed:
             return MoveVerdict(None, sum(changes.values()), estimated=True)
         rivals = [*changes, *self._busiest[: len(changes) + 1]]
         period = max(relocator.busy_ms[index] + changes.get(index, 0.0) for index in rivals)

@@ -37,9 +37,9 @@ def verdict_of(plan: Plan, ms: float, alone_ms: float | None) -> Verdict:
             "even", f"Offloads {offloaded_share(plan)}, in {counted(len(plan.subgraphs), 'subgraph')}", detail
         )
     if not alone_ms or not ms:
-        what = "latency" if plan.objective == "latency" else "period"
+        what = plan.objective.measure
         return Verdict("even", f"Predicted {what} {brief_duration(ms)}, on {counted(len(used), 'instance')}", detail)
-    each = "" if plan.objective == "latency" else " a result"
+    each = " a result" if plan.objective.is_streamed else ""
     detail = f"{brief_duration(ms)} against {brief_duration(alone_ms)}{each}. {detail}"
     alone = f"{'one ' if sum(instance.fallback for instance in plan.instances) > 1 else ''}{fallback} alone"
     if alone_ms > _NOTICEABLY * ms:

@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise, product
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from partita.analysis.sweeps.grid import settings_text, value_text
 from partita.analysis.sweeps.sweep_results import Sweep, SweepRow, VariedField
 from partita.basics.quantities import duration
-
-Figure = Literal["latency", "period"]
+from partita.planning.objective import Measure
 
 # Okabe and Ito's, which people with a colour deficiency can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
@@ -39,7 +38,7 @@ class Series(NamedTuple):
 
 @dataclass(frozen=True)
 class Plot:
-    figure: Figure
+    figure: Measure
     across: str
     coloured: str | None
     x_ticks: list[tuple[float, str]]
@@ -54,12 +53,12 @@ def plots_of(sweep: Sweep) -> list[Plot]:
     """Of the objective, and of the other time if it has a limit."""
     if all(row.error for row in sweep.rows):
         return []
-    limits: dict[Figure, float | None] = {"latency": sweep.max_latency_ms, "period": sweep.max_period_ms}
-    own, other = list(limits)[:: 1 if sweep.objective == "latency" else -1]
+    limits: dict[Measure, float | None] = {"latency": sweep.max_latency_ms, "period": sweep.max_period_ms}
+    own, other = sweep.objective.measure, sweep.objective.other.measure
     return [_plot(sweep, each, limits[each]) for each in (own, other) if each == own or limits[each] is not None]
 
 
-def _plot(sweep: Sweep, figure: Figure, limit: float | None) -> Plot:
+def _plot(sweep: Sweep, figure: Measure, limit: float | None) -> Plot:
     """The field with the most values goes across, the next has a line for each, and the others a panel for each."""
     across, *rest = sorted(sweep.varied, key=lambda field: -len(field.values))
     rest = [field for field in rest if len(field.values) > 1]

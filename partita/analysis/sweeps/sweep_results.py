@@ -3,7 +3,7 @@
 from typing import Literal, TypeAlias
 
 from partita.basics.records import Record
-from partita.planning.inputs.plan_options import Objective
+from partita.planning.objective import Objective
 from partita.planning.plan import Basis
 
 Settings: TypeAlias = dict[str, int | float]
@@ -54,4 +54,4 @@ class Sweep(Record):
 
     def ms(self, row: SweepRow) -> float | None:
         """The figure of the objective."""
-        return row.latency_ms if self.objective == "latency" else row.period_ms
+        return self.objective.ms(row)

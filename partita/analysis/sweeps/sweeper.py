@@ -13,7 +13,7 @@ from partita.basics.errors import InputError, NoPlanError, printable
 from partita.basics.progress import Progress
 from partita.basics.quantities import counted
 from partita.planning.contract import ModelPartitioner
-from partita.planning.inputs.plan_options import Objective
+from partita.planning.objective import Objective
 from partita.planning.plan import Basis, Plan
 from partita.planning.planner import Planned
 
@@ -127,10 +127,9 @@ def _unused_speeds(grid: Grid, planned: Planned) -> Iterator[str]:
 
 
 def _other_gate(sweep: Sweep) -> Iterator[str]:
-    figure, limit, objective = "latency", sweep.max_latency_ms, "latency"
-    if sweep.objective == "latency":
-        figure, limit, objective = "period", sweep.max_period_ms, "throughput"
-    if limit is not None and any(f"max-{figure}-ms" in row.failed_gates for row in sweep.rows):
+    objective = sweep.objective.other
+    figure = objective.measure
+    if any(f"max-{figure}-ms" in row.failed_gates for row in sweep.rows):
         yield (
             f"The plans were made for {sweep.objective}, so a row whose {figure} is too high may have a plan that "
             f"passes. Try --objective {objective}."

@@ -18,7 +18,7 @@ _THOROUGH = 5.0
 
 def first_bound(problem: IndexedProblem) -> float:
     """A time that no valid plan's objective is below, in nearly linear time."""
-    return max(quick_bound(problem), path_bound(problem) if problem.objective == "latency" else 0.0)
+    return max(quick_bound(problem), 0.0 if problem.objective.is_streamed else path_bound(problem))
 
 
 def proved_bound(problem: IndexedProblem, known_bound_ms: float, plan_ms: float, clock: Clock) -> float:
@@ -32,7 +32,7 @@ def proved_bound(problem: IndexedProblem, known_bound_ms: float, plan_ms: float,
     from partita.planning.bounds.work_bound import work_bound
 
     budget = Budget(_WORK * effort * min(max(1.0, effort), _THOROUGH) ** 1.5, clock)
-    if problem.objective == "latency":
+    if not problem.objective.is_streamed:
         bound = max(bound, latency_bound(problem, plan_ms, budget))
         # The busiest instance bounds the latency too, but says little where the instances are mostly idle.
         if 2 * even_share(problem) < bound:

@@ -18,7 +18,7 @@ def quick_bound(problem: IndexedProblem) -> float:
     devices, options = _choices(problem)
     # The busiest instance's total bounds the latency too.
     bound = _shared_work(problem, devices, options)
-    if problem.options.objective == "latency":
+    if not problem.objective.is_streamed:
         return max(bound, _critical_path(problem, devices, options)) * ROUNDING
     longest = max(
         min(devices[device].launch_ms + devices[device].node_ms[node] for device in choices)

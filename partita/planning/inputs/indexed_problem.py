@@ -12,10 +12,11 @@ from partita.devices.spec import DeviceList
 from partita.modelgraph.graph import Graph, Node
 from partita.planning.inputs.candidates import find_candidates
 from partita.planning.inputs.instances import instances_of
-from partita.planning.inputs.plan_options import Objective, PlanOptions
+from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.inputs.topology import Topology
 from partita.planning.inputs.weight_copies import WeightCopies
 from partita.planning.layout import Layout
+from partita.planning.objective import Objective
 
 
 class IndexedProblem:

@@ -1,13 +1,13 @@
 """The choices that shape planning."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from partita.basics.field_docs import describe_fields
 from partita.planning.inputs.fallback_rules import plain_rules
+from partita.planning.objective import Objective
 
-Objective = Literal["latency", "throughput"]
 MAX_EFFORT = 1000.0
 
 
@@ -16,7 +16,7 @@ class PlanOptions(BaseModel):
 
     partitioner: str = "greedy-first-support"
     """The strategy's name."""
-    objective: Objective = "latency"
+    objective: Objective = Objective.LATENCY
     """What to make small: the time of one request, or the time between results in a stream."""
     effort: float = Field(1.0, gt=0, le=MAX_EFFORT)
     """Scales a search's work."""

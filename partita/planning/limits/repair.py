@@ -122,7 +122,7 @@ class _Repair:
         if not violation.nodes and (weights := sum(sizes[weight] for weight in weights_of(problem, nodes))):
             # A weight that several subgraphs load frees more than its size.
             loaded = sum(sizes[weight] for subgraph in own for weight in weights_of(problem, subgraph.nodes))
-            least = int(weights * _LEAST_ROOM_KEPT) if is_patient and problem.objective == "throughput" else 0
+            least = int(weights * _LEAST_ROOM_KEPT) if is_patient and problem.objective.is_streamed else 0
             self._room[instance] = max(least, weights - math.ceil(violation.excess * weights / loaded))
             return True
         return self._bar(later, [instance], "out-of-memory") or self._bar(nodes, [instance], "out-of-memory")

@@ -4,8 +4,8 @@ import heapq
 import math
 
 from partita.planning.inputs.indexed_problem import IndexedProblem
-from partita.planning.inputs.plan_options import Objective
 from partita.planning.layout import Layout
+from partita.planning.objective import Objective
 from partita.planning.simulation.memory import plan_memory
 from partita.planning.simulation.simulator import Timing, dependencies
 
@@ -17,7 +17,7 @@ _MOST_EVENTS = 1_000_000
 
 def fewest_conceivable(timing: Timing, objective: Objective) -> int:
     """What Little's law asks for: latency / period."""
-    if objective == "latency" or timing.period_ms <= 0:
+    if not objective.is_streamed or timing.period_ms <= 0:
         return 1
     return max(1, math.ceil(timing.latency_ms / timing.period_ms / _TOLERANCE))
 
@@ -27,7 +27,7 @@ def requests_in_flight(timing: Timing, objective: Objective) -> int:
 
     A plan that returns to an instance needs more than `fewest_conceivable`, since its requests wait for each other.
     """
-    if objective == "latency" or timing.period_ms <= 0:
+    if not objective.is_streamed or timing.period_ms <= 0:
         return 1
     count = fewest_conceivable(timing, objective)
     most = 4 * len({step.instance for step in timing.steps})

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from partita.planning.inputs.indexed_problem import IndexedProblem
-from partita.planning.inputs.plan_options import Objective
 from partita.planning.inputs.topology import NO_WRITER
 from partita.planning.layout import Layout, Subgraph, assignment_of
+from partita.planning.objective import Objective
 from partita.planning.simulation.overlap import Demand, overlapped_spans, shared_period_ms
 
 
@@ -39,7 +39,7 @@ class Timing:
     """By instance."""
 
     def of(self, objective: Objective) -> float:
-        return self.latency_ms if objective == "latency" else self.period_ms
+        return objective.ms(self)
 
 
 def completed(problem: IndexedProblem, layout: Layout) -> Layout:

@@ -62,7 +62,7 @@ class Population:
     def __init__(self, ranking: Ranking, threads: Executor, clock: Clock) -> None:
         self._ranking, self._threads, self._clock = ranking, threads, clock
         self._problem = problem = ranking.problem
-        self._is_latency = problem.objective == "latency"
+        self._is_latency = not problem.objective.is_streamed
         self._dice = random.Random(0)
         self._room = room_of(problem)
         self._lasting_bytes = sum(lasting_bytes(problem).values())
@@ -101,7 +101,7 @@ class Population:
             phases = [(False, 1), (True, most)]
         else:
             phases = [(False, most * 2 // 3), (True, most - most * 2 // 3)] if counts_subgraphs else [(False, most)]
-        turn, gain = 0, max(_GAIN, self._ranking.thrift / 20)
+        turn, gain = 0, max(_GAIN, self._ranking.handover_penalty / 20)
         exploring = _EXPLORING_ROUNDS * self._pace.exploring * max(1.0, self._stamina)
         for is_scheduled, rounds in phases:
             aim, stalled = self._change_aim(is_scheduled), 0
@@ -132,7 +132,7 @@ class Population:
         return most * math.sqrt(min(1.0, gap * max(1.0, self._stamina**2) / _WIDE_GAP))
 
     def _aim(self, is_scheduled: bool) -> Aim:
-        best, thrift = self._ranking.best, self._ranking.thrift
+        best, thrift = self._ranking.best, self._ranking.handover_penalty
         scale = (best.ms if best else float(self._levels[-1].fastest_ms.sum())) or 1.0
         # The score's slope at the best plan, or a little beyond it, since a faster one tends to hand over more.
         handover = thrift * scale / (6 + (best.handovers if best else 0))

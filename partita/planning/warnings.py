@@ -39,7 +39,7 @@ _BARRED_BY = {
 }
 
 
-def cautions(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:
+def plan_warnings(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:
     yield from mismatched_names(problem)
     for device in problem.devices.devices:
         yield from (printable(f"{device.name}: {caveat}") for caveat in device.caveats)

@@ -30,7 +30,7 @@ class _Inputs:
         self.ready_ms = max(self.ready_ms, ready_ms)
 
 
-class Dealer:
+class ListScheduler:
     """Gives each branch, longest way to go first, to the instance that would end it soonest.
 
     This is HEFT (Topcuoglu et al., 2002) in O(N x devices). A branch leaves its first device only to avoid a wait,

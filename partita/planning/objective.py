@@ -1,0 +1,55 @@
+"""What planning makes small: the time of one request, or the time between results in a stream."""
+
+from enum import StrEnum
+from typing import Any, Literal, Protocol, TypeVar, get_args
+
+from pydantic import GetCoreSchemaHandler
+from pydantic_core import core_schema
+
+ObjectiveName = Literal["latency", "throughput"]
+"""An objective as callers write it. A type checker takes no plain string for an `Objective`."""
+Measure = Literal["latency", "period"]
+
+_Ms_co = TypeVar("_Ms_co", covariant=True)
+
+
+class _Times(Protocol[_Ms_co]):
+    @property
+    def latency_ms(self) -> _Ms_co: ...
+    @property
+    def period_ms(self) -> _Ms_co: ...
+
+
+class Objective(StrEnum):
+    """An objective equals its name, and is printed and stored as that."""
+
+    LATENCY = "latency"
+    THROUGHPUT = "throughput"
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether requests overlap. If so, the busiest instance sets the time. If not, the longest path does."""
+        return self is Objective.THROUGHPUT
+
+    @property
+    def measure(self) -> Measure:
+        """What the time that it makes small is called."""
+        return "period" if self.is_streamed else "latency"
+
+    @property
+    def other(self) -> "Objective":
+        return Objective.LATENCY if self.is_streamed else Objective.THROUGHPUT
+
+    def ms(self, times: _Times[_Ms_co]) -> _Ms_co:
+        """The one of the two times that it makes small."""
+        return times.period_ms if self.is_streamed else times.latency_ms
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+        # Pydantic would dump an enum's member, which YAML can't write, and describe it behind a reference.
+        names = core_schema.literal_schema(list(get_args(ObjectiveName)))
+        as_name = core_schema.plain_serializer_function_ser_schema(str, return_schema=names)
+        return core_schema.no_info_after_validator_function(cls, names, serialization=as_name)
