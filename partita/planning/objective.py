@@ -1,10 +1,10 @@
 """What planning makes small: the time of one request, or the time between results in a stream."""
 
 from enum import StrEnum
-from typing import Any, Literal, Protocol, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, get_args
 
-from pydantic import GetCoreSchemaHandler
-from pydantic_core import core_schema
+if TYPE_CHECKING:
+    from pydantic_core import CoreSchema
 
 ObjectiveName = Literal["latency", "throughput"]
 """An objective as callers write it. A type checker takes no plain string for an `Objective`."""
@@ -48,7 +48,10 @@ class Objective(StrEnum):
         return repr(self.value)
 
     @classmethod
-    def __get_pydantic_core_schema__(cls, source: Any, handler: GetCoreSchemaHandler) -> core_schema.CoreSchema:
+    def __get_pydantic_core_schema__(cls, source: Any, handler: object) -> "CoreSchema":
+        # `--help` reads this module, and must not wait for Pydantic.
+        from pydantic_core import core_schema
+
         # Pydantic would dump an enum's member, which YAML can't write, and describe it behind a reference.
         names = core_schema.literal_schema(list(get_args(ObjectiveName)))
         as_name = core_schema.plain_serializer_function_ser_schema(str, return_schema=names)

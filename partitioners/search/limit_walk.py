@@ -9,7 +9,7 @@ import random
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from partita.partitioners.search.ranking import Candidate, Ranking
+from partita.partitioners.search.ranking import Ranking, ScoredLayout
 from partita.planning.clock import Clock
 from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.limits.first_fit import units_of
@@ -59,7 +59,7 @@ def walk_into_limits(ranking: Ranking, start: Layout, effort: float, clock: Cloc
             line, energy = changed, new
 
 
-def _energy(ranking: Ranking, candidate: Candidate) -> float:
+def _energy(ranking: Ranking, candidate: ScoredLayout) -> float:
     best = ranking.best
     energy = math.log(candidate.score / best.score) if best else 0.0
     for violation in candidate.broken:

@@ -25,7 +25,7 @@ _HEAVIEST_TENSOR = 8.0
 
 
 @dataclass(frozen=True, slots=True)
-class Candidate:
+class ScoredLayout:
     layout: Layout
     timing: Timing
     ms: float
@@ -52,15 +52,15 @@ class Ranking:
         by_support = group(problem, [allowed[0] for allowed in problem.allowed])
         self._usual_handovers = self._handovers(simulate(problem, by_support)) - 1
         self._ceiling_ms = math.inf
-        self._front: list[Candidate] = []
+        self._front: list[ScoredLayout] = []
 
     @property
-    def best(self) -> Candidate | None:
+    def best(self) -> ScoredLayout | None:
         fast_enough = [each for each in self._front if each.ms <= self._ceiling_ms * (1 + TOLERANCE / 1000)]
         return min(fast_enough, key=lambda each: each.score, default=None)
 
     @property
-    def fastest(self) -> Candidate | None:
+    def fastest(self) -> ScoredLayout | None:
         return min(self._front, key=lambda each: each.ms, default=None)
 
     def is_settled(self, bound_ms: float) -> bool:
@@ -71,7 +71,7 @@ class Ranking:
         # A plan that is as fast might still be tidier.
         return len(best.layout) <= 2 * len({instance for instance, _ in best.layout})
 
-    def judge(self, layout: Layout) -> Candidate:
+    def judge(self, layout: Layout) -> ScoredLayout:
         problem = self.problem
         timing = simulate(problem, layout)
         ms = timing.of(problem.objective)
@@ -79,13 +79,13 @@ class Ranking:
         handovers = self._usual_handovers + self._handovers(timing)
         # The offset keeps plans that take no time apart.
         score = (ms + 1e-300) * (handovers * (other / ms if ms else 1) ** OTHER_OBJECTIVE) ** self.handover_penalty
-        return Candidate(layout, timing, ms, handovers, score, violations(problem, layout))
+        return ScoredLayout(layout, timing, ms, handovers, score, violations(problem, layout))
 
     def _handovers(self, timing: Timing) -> float:
         crossing = sum([self.tensor_handovers[tensor] for step in timing.steps for tensor in step.moved_in])
         return len(timing.steps) + crossing
 
-    def keep(self, candidate: Candidate, is_baseline: bool = False) -> None:
+    def keep(self, candidate: ScoredLayout, is_baseline: bool = False) -> None:
         """Unless it is invalid, or another beats it on both time and score."""
         if candidate.broken:
             return
@@ -95,7 +95,7 @@ class Ranking:
         if is_baseline:
             self._ceiling_ms = min(self._ceiling_ms, ms)
 
-    def offer(self, layout: Layout, is_baseline: bool = False) -> Candidate:
+    def offer(self, layout: Layout, is_baseline: bool = False) -> ScoredLayout:
         candidate = self.judge(layout)
         self.keep(candidate, is_baseline)
         return candidate

@@ -10,7 +10,7 @@ from partita.partitioners.search.annealer.chain import INVALID, Aim, anneal
 from partita.partitioners.search.annealer.levels import Level
 from partita.partitioners.search.annealer.network import MEMORY, Floats
 from partita.partitioners.search.annealer.state import BEST, Draft, state_of
-from partita.partitioners.search.ranking import Candidate, Ranking
+from partita.partitioners.search.ranking import Ranking, ScoredLayout
 from partita.partitioners.search.timetable import joined
 from partita.planning.clock import Clock
 from partita.planning.layout import Layout
@@ -78,7 +78,7 @@ class Run:
         level = Level(ranking, list(clusters.values()))
         return Run(level, level.adopt(layout), self.room)
 
-    def candidates(self, ranking: Ranking, aim: Aim) -> list[Candidate]:
+    def candidates(self, ranking: Ranking, aim: Aim) -> list[ScoredLayout]:
         """The draft in the subgraphs that it was scheduled in, and in the fewest."""
         problem = ranking.problem
         layout = self.layout(aim)
