@@ -47,6 +47,10 @@ class Link(Spec):
     latency_ms: Milliseconds = 0.0
     """The time that each tensor takes besides."""
 
+    def transfer_ms(self, size: float, tensors: int = 1) -> float:
+        """The time that some tensors, of `size` bytes in all, take to cross it."""
+        return tensors * self.latency_ms + size * (1e-6 / self.gb_per_s)
+
 
 class Device(Spec):
     """What a device supports, what it costs and what limits it."""

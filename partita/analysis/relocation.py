@@ -106,7 +106,7 @@ class Relocator:
             for instance in sorted(before ^ after):
                 add(
                     instance,
-                    (1 if instance in after else -1) * instances[instance].move_ms(topology.tensor_bytes[tensor]),
+                    (1 if instance in after else -1) * instances[instance].move_ms[tensor],
                 )
         for instance, launches in self._launch_changes(moved, target).items():
             add(instance, launches * instances[instance].launch_ms)

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from partita.modelgraph.graph import Member
 from partita.planning.inputs.state_pairs import growing_axes
 from partita.planning.layout import Layout, Subgraph, assignment_of
-from partita.planning.limits.first_fit import twins_of
 from partita.planning.plan import (
     PRICING_VERSION,
     Assumptions,
@@ -143,7 +142,7 @@ def _context(problem: Problem, node: int) -> str:
 
 
 def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int) -> list[PlannedInstance]:
-    weights, twins = weight_bytes(problem, layout), twins_of(problem)
+    weights, twins = weight_bytes(problem, layout), problem.twins
     memory = plan_memory(problem, layout, timing, in_flight)
     subgraphs = Counter(subgraph.instance for subgraph in layout)
     nodes: list[list[int]] = [[] for _ in problem.instances]

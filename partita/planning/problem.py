@@ -64,7 +64,7 @@ class Problem(IndexedProblem):
 
     def move_ms(self, tensor: str, instance: str) -> float:
         """The time to move `tensor` between host memory and `instance`, either way."""
-        return self._named[instance].move_ms(self.tensor_bytes(tensor))
+        return self._named[instance].transfer_ms(self.tensor_bytes(tensor))
 
     def launch_ms(self, instance: str) -> float:
         """The time to start each subgraph."""
@@ -72,7 +72,7 @@ class Problem(IndexedProblem):
 
     def weight_bytes(self, node: Node | str) -> int:
         """All the weights that `node` reads. An instance holds one that its nodes share only once."""
-        return sum(self.topology.weight_bytes[weight] for weight in self.topology.weights[self._position(node)])
+        return self.topology.weight_bytes_of([self._position(node)])
 
     def tensor_bytes(self, tensor: str) -> int:
         return self.graph.tensors[tensor].bytes

@@ -1,5 +1,6 @@
 """Warnings about a valid plan that is probably not what its user hoped for."""
 
+import math
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,8 +13,8 @@ from partita.devices.support import Support
 from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.open_sizes import fixing_options, open_sizes
 from partita.planning.layout import Layout, Subgraph, assignment_of
-from partita.planning.limits.first_fit import weight_room, weights_of
 from partita.planning.limits.violations import violations
+from partita.planning.limits.weight_ledger import WeightLedger
 from partita.planning.mismatches import mismatched_names
 from partita.planning.plan import MoveReason
 from partita.planning.ports import Ports, weights_of_piece
@@ -251,12 +252,11 @@ def _spills(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:
     for node, instance in sorted(spilled.items()):
         if problem.instances[assignment[node]].is_fallback:
             by_device.setdefault(problem.instances[instance].device.name, []).append(node)
-    sizes, room = problem.topology.weight_bytes, weight_room(problem)
     for name, nodes in by_device.items():
-        weights = {node: sum(sizes[weight] for weight in problem.topology.weights[node]) for node in nodes}
+        weights = {node: problem.topology.weight_bytes_of([node]) for node in nodes}
         largest = max(nodes, key=weights.__getitem__)
         remedy = "Raise its limit or its count"
-        if weights[largest] > room[spilled[largest]]:
+        if weights[largest] > problem.weight_room[spilled[largest]]:
             alone = f"{quoted(problem.nodes[largest].name)} alone has {size(weights[largest])} of weights"
             remedy = f"{alone}, more than an instance holds. Raise its limit"
         yield (
@@ -267,18 +267,14 @@ def _spills(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:
 
 def _without_room(problem: Problem, layout: Layout, assignment: list[int], known: dict[int, int]) -> dict[int, int]:
     """Nodes on the fallback whose weights fit on no accelerator that may run them, each with its first."""
-    room, sizes = weight_room(problem), problem.topology.weight_bytes
-    if min(room) == float("inf"):
+    if min(problem.weight_room) == math.inf:
         return {}
-    held: list[set[int]] = [set() for _ in room]
-    for instance, nodes in layout:
-        held[instance] |= weights_of(problem, nodes)
-    left = [limit - sum(sizes[weight] for weight in weights) for limit, weights in zip(room, held, strict=True)]
+    ledger = WeightLedger(problem, layout)
     found = {}
     for node, instance in enumerate(assignment):
         if problem.instances[instance].is_fallback and problem.topology.weights[node] and node not in known:
-            weights = weights_of(problem, [node])
+            weights = problem.topology.weights_of([node])
             others = [other for other in problem.allowed[node] if not problem.instances[other].is_fallback]
-            if others and all(sum(sizes[each] for each in weights - held[other]) > left[other] for other in others):
+            if others and not any(ledger.fits(other, weights) for other in others):
                 found[node] = others[0]
     return found

@@ -3,7 +3,6 @@
 import math
 
 from partita.partitioners.search.contraction import Contraction
-from partita.planning.limits.first_fit import weight_room
 from partita.planning.problem import Problem
 
 _FEWEST_CLUSTERS = 24
@@ -29,19 +28,15 @@ class _Coarsening(Contraction):
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.topology)
         topology, instances = problem.topology, problem.instances
-        devices = {allowed: {instances[each].device_index for each in allowed} for allowed in set(problem.allowed)}
-        ms = [
-            min([problem.costs[device].node_ms[node] for device in devices[allowed]])
-            for node, allowed in enumerate(problem.allowed)
-        ]
+        ms = problem.least_ms
         speeds = [1 / (sum(each.node_ms) + 1e-300) for each in instances]
         fair_ms = sum(ms) * max(speeds) / sum(speeds) or 1.0
-        room = min((limit for limit in weight_room(problem) if limit), default=math.inf)
-        weights = [sum([topology.weight_bytes[weight] for weight in own]) / room for own in topology.weights]
+        room = min((limit for limit in problem.weight_room if limit), default=math.inf)
+        weights = [topology.bytes_of_weights(own) / room for own in topology.weights]
         self._size = [max(time / fair_ms, weight) for time, weight in zip(ms, weights, strict=True)]
         self._speck = 0.01 * sum(self._size) / len(ms) + 1e-12
         self._few_bytes = 0.01 * sum(topology.tensor_bytes) / max(1, len(topology.tensor_bytes)) + 1
-        masks = {allowed: sum(1 << each for each in allowed) for allowed in devices}
+        masks = {allowed: sum(1 << each for each in allowed) for allowed in set(problem.allowed)}
         # Clusters that must share an instance form a unit, which has the size and the choices of them all.
         self._leader = list(range(len(ms)))
         self._choices = [masks[allowed] for allowed in problem.allowed]

@@ -9,7 +9,6 @@ from partita.partitioners.search.ranking import TOLERANCE, Ranking
 from partita.planning.clock import Clock
 from partita.planning.inputs.topology import NO_WRITER
 from partita.planning.layout import Subgraph
-from partita.planning.limits.first_fit import units_of, weight_room, weights_of
 
 MOST_NODES = 14
 _STEPS_FOR_TIES = 20_000
@@ -76,8 +75,8 @@ class _Assignments:
     def __init__(self, goal: _Goal) -> None:
         self._goal = goal
         self._problem = problem = goal.ranking.problem
-        self._leader = {node: unit[0] for unit in units_of(problem) for node in unit}
-        self._room = weight_room(problem)
+        self._leader = {node: unit[0] for unit in problem.units for node in unit}
+        self._room = problem.weight_room
         choices = list(dict.fromkeys(problem.allowed))
         self._kind = [
             (each.device_index, *[index in allowed for allowed in choices])
@@ -86,9 +85,10 @@ class _Assignments:
         self._where: list[int] = []
         self._least_tail = [0.0] * len(problem.nodes)
         for node in reversed(range(len(problem.nodes))):
-            own = min(problem.instances[each].node_ms[node] for each in problem.allowed[node])
             for before in problem.topology.predecessors[node]:
-                self._least_tail[before] = max(self._least_tail[before], own + self._least_tail[node])
+                self._least_tail[before] = max(
+                    self._least_tail[before], problem.least_ms[node] + self._least_tail[node]
+                )
 
     def extend(self, node: int) -> None:
         where, problem = self._where, self._problem
@@ -118,8 +118,8 @@ class _Assignments:
     def _has_room(self, instance: int) -> bool:
         if self._room[instance] == math.inf:
             return True
-        own = weights_of(self._problem, [node for node, at in enumerate(self._where) if at == instance])
-        return sum(self._problem.topology.weight_bytes[weight] for weight in own) <= self._room[instance]
+        nodes = [node for node, at in enumerate(self._where) if at == instance]
+        return self._problem.topology.weight_bytes_of(nodes) <= self._room[instance]
 
     def _bound(self) -> float:
         """The busiest instance so far and, for latency, the longest path."""
@@ -132,7 +132,7 @@ class _Assignments:
             loads[at] += instance.node_ms[node]
             start = instance.launch_ms
             for tensor in topology.reads[node]:
-                source, size = topology.writer[tensor], topology.tensor_bytes[tensor]
+                source = topology.writer[tensor]
                 if source != NO_WRITER and where[source] == at:
                     start = max(start, ends[source])
                     continue
@@ -140,12 +140,12 @@ class _Assignments:
                 on_host = 0.0
                 if source != NO_WRITER:
                     moved.add((tensor, where[source]))
-                    on_host = ends[source] + instances[where[source]].move_ms(size)
-                start = max(start, on_host + instance.launch_ms + instance.move_ms(size))
+                    on_host = ends[source] + instances[where[source]].move_ms[tensor]
+                start = max(start, on_host + instance.launch_ms + instance.move_ms[tensor])
             ends.append(start + instance.node_ms[node])
             moved.update([(tensor, at) for tensor in topology.writes[node] if topology.is_output[tensor]])
         for tensor, at in moved:
-            loads[at] += instances[at].move_ms(topology.tensor_bytes[tensor])
+            loads[at] += instances[at].move_ms[tensor]
         paths = [end + tail for end, tail in zip(ends, self._least_tail, strict=False)]
         return max([*loads.values(), *(() if self._problem.objective.is_streamed else paths)])
 
@@ -178,7 +178,7 @@ class _Schedules:
         for node, at in reversed(list(enumerate(where))):
             for tensor in topology.writes[node]:
                 if topology.is_output[tensor] or any(where[reader] != at for reader in topology.readers[tensor]):
-                    self._ms[node] += problem.instances[at].move_ms(topology.tensor_bytes[tensor])
+                    self._ms[node] += problem.instances[at].move_ms[tensor]
             for tensor in topology.reads[node]:
                 if topology.writer[tensor] == NO_WRITER or where[topology.writer[tensor]] != at:
                     self._imports[node] |= 1 << tensor
@@ -202,8 +202,8 @@ class _Schedules:
         for node in members(nodes):
             ms += self._ms[node]
             needed |= self._imports[node]
-        instance, sizes = self._problem.instances[at], self._problem.topology.tensor_bytes
-        return ms + sum([instance.move_ms(sizes[tensor]) for tensor in members(needed & ~held)]), held | needed
+        instance = self._problem.instances[at]
+        return ms + sum([instance.move_ms[tensor] for tensor in members(needed & ~held)]), held | needed
 
     def _extend(self, lanes: dict[int, _Lane], done: int, now: float) -> None:
         """`now` is the last subgraph's start. Any schedule can be listed by its starts, so only that is tried."""

@@ -12,7 +12,6 @@ from typing import NamedTuple
 from partita.partitioners.search.ranking import Ranking, ScoredLayout
 from partita.planning.clock import Clock
 from partita.planning.layout import Layout, Subgraph, assignment_of
-from partita.planning.limits.first_fit import units_of
 from partita.planning.problem import Problem
 
 _WORK = 3e5
@@ -43,7 +42,7 @@ class _Line(NamedTuple):
 def walk_into_limits(ranking: Ranking, start: Layout, effort: float, clock: Clock) -> None:
     """Cool again and again, until one cooling has found a valid layout. The rest of that one makes it faster."""
     problem, dice = ranking.problem, random.Random(0)
-    units = {node: unit for unit in units_of(problem) for node in unit}
+    units = {node: unit for unit in problem.units for node in unit}
     line = _Line([node for _, nodes in start for node in nodes], assignment_of(start), frozenset())
     steps = round(_WORK * effort / len(line.order))
     cooling, energy = min(steps, _STEPS_A_COOLING * len(line.order)), math.inf

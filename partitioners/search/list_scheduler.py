@@ -10,7 +10,7 @@ from itertools import chain, islice
 
 from partita.partitioners.search.contraction import cluster_of
 from partita.planning.inputs.topology import NO_WRITER
-from partita.planning.limits.first_fit import twins_of, weight_room, weights_of
+from partita.planning.limits.weight_ledger import WeightLedger
 from partita.planning.problem import Problem
 
 
@@ -41,12 +41,11 @@ class ListScheduler:
         self._problem = problem
         self._branches = branches
         self._free = [0.0] * len(problem.instances)
-        self._room = weight_room(problem)
-        self._is_limited = min(self._room) < math.inf
-        self._held: list[set[int]] = [set() for _ in problem.instances]
+        self._ledger = WeightLedger(problem)
+        self._is_limited = min(problem.weight_room) < math.inf
         sets = {allowed: frozenset(allowed) for allowed in set(problem.allowed)}
         self._allowed = [sets[allowed] for allowed in problem.allowed]
-        self._queues = [list(twins) for twins in dict.fromkeys(twins_of(problem))]
+        self._queues = [list(twins) for twins in dict.fromkeys(problem.twins)]
         """By device: its instances, in the order in which they are free."""
         self._kinds = cache(self._alike)
         self._mates = {node: members for members in problem.topology.groups for node in members}
@@ -69,13 +68,13 @@ class ListScheduler:
         return sorted(range(len(way_to_go)), key=lambda branch: -way_to_go[branch])
 
     def _place(self, nodes: Sequence[int]) -> bool:
-        problem, topology = self._problem, self._problem.topology
+        topology = self._problem.topology
         arriving, by_source = self._inputs_of(nodes)
         near = set(by_source)
-        weights = weights_of(problem, nodes) if self._is_limited else set()
+        weights = topology.weights_of(nodes) if self._is_limited else set()
         kinds = self._kinds(frozenset(self._allowed[node] for node in nodes))
         lanes = self._distinct(islice(kinds.items(), 1), near, weights)
-        if not any(self._free[lane] <= arriving.ready_ms and self._has_room(lane, weights) for lane in lanes):
+        if not any(self._free[lane] <= arriving.ready_ms and self._ledger.fits(lane, weights) for lane in lanes):
             lanes += self._distinct(islice(kinds.items(), 1, None), near, weights)
         options = []
         for lane in lanes:
@@ -93,8 +92,7 @@ class ListScheduler:
             for mate in self._mates.get(node, (node,)) if self.assignment[node] < 0 else ():
                 self.assignment[mate] = instance
                 if self._is_limited:
-                    self._room[instance] -= self._new_bytes(instance, weights_of(problem, [mate]))
-                    self._held[instance].update(topology.weights[mate])
+                    self._ledger.add(instance, topology.weights_of([mate]))
         self.latency_ms = max(self.latency_ms, end)
         return True
 
@@ -110,7 +108,7 @@ class ListScheduler:
             elif writer not in own:
                 source = self.assignment[writer]
                 for inputs in (arriving, by_source[source]):
-                    inputs.add(size, instances[source].move_ms(size), self._end[writer])
+                    inputs.add(size, instances[source].move_ms[tensor], self._end[writer])
         return arriving, by_source
 
     def _occupy(self, instance: int, until: float) -> None:
@@ -132,24 +130,17 @@ class ListScheduler:
 
     def _distinct(self, kinds: Iterable[tuple[int, list[set[int]]]], near: set[int], weights: set[int]) -> list[int]:
         """Of instances that are alike to this branch, only the one that is free first: one with room, one without."""
-        room, whole = self._room, sum([self._problem.topology.weight_bytes[weight] for weight in weights])
+        room, whole = self._ledger.left, self._problem.topology.bytes_of_weights(weights)
         lanes: list[int] = []
         for device, sets in kinds:
             queue = self._queues[device]
             for alike in sets:
-                roomy = (lane for lane in queue if self._has_room(lane, weights))
-                full = (lane for lane in queue if room[lane] < whole and not self._has_room(lane, weights))
+                roomy = (lane for lane in queue if self._ledger.fits(lane, weights))
+                full = (lane for lane in queue if room[lane] < whole and not self._ledger.fits(lane, weights))
                 lanes += near & alike
                 for found in (roomy, full) if whole else (roomy,):
                     lanes += islice((lane for lane in found if lane in alike and lane not in near), 1)
         return lanes
-
-    def _new_bytes(self, instance: int, weights: set[int]) -> int:
-        sizes = self._problem.topology.weight_bytes
-        return sum([sizes[weight] for weight in weights - self._held[instance]])
-
-    def _has_room(self, instance: int, weights: set[int]) -> bool:
-        return self._room[instance] == math.inf or self._new_bytes(instance, weights) <= self._room[instance]
 
     def _in_turn(self, allowed: frozenset[int]) -> Iterator[int]:
         """By priority, and a device's instances as they are free."""
@@ -172,10 +163,10 @@ class ListScheduler:
             if not self._is_limited:
                 decided.update(dict.fromkeys(unit, front[0]))
                 continue
-            weights = weights_of(problem, unit)
+            weights = problem.topology.weights_of(unit)
             for instance in chain(front, self._in_turn(allowed)):
-                needed = taken.get(instance, 0) + self._new_bytes(instance, weights)
-                if needed <= self._room[instance]:
+                needed = taken.get(instance, 0) + self._ledger.new_bytes(instance, weights)
+                if needed <= self._ledger.left[instance]:
                     taken[instance] = needed
                     decided.update(dict.fromkeys(unit, instance))
                     # The rest of the branch follows a node that spills to a twin, and isn't shuttled back.
@@ -200,7 +191,7 @@ class ListScheduler:
         for local in filter(None, map(by_source.get, busy)):
             count, size, moves = count - local.count, size - local.size, moves - local.move_out_ms
             carries_on |= local.ready_ms == start
-        moves += count * instances[main].move_latency_ms + size * instances[main].move_ms_per_byte
+        moves += instances[main].transfer_ms(size, count)
         if carries_on:
             # It joins its source's subgraph.
             moves, start = moves - instances[main].launch_ms, math.nextafter(start, math.inf)

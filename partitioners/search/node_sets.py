@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from partita.planning.layout import Subgraph
-from partita.planning.limits.first_fit import weights_of
 from partita.planning.limits.violations import is_bound_to_device
 from partita.planning.problem import Problem
 
@@ -60,7 +59,7 @@ class NodeSets:
             for node in order:
                 needs |= self.before[node] & ~nodes
             peak, order = self._leanest(nodes, instance) if self.limits_memory else (0, order)
-            weights = sum(problem.topology.weight_bytes[weight] for weight in weights_of(problem, order))
+            weights = problem.topology.weight_bytes_of(order)
             self._known[key] = NodeSet(order, needs, is_bound_to_device(problem, Subgraph(0, order)), weights, peak)
         return self._known[key]
 
@@ -68,8 +67,8 @@ class NodeSets:
         """The least peak and its order, by a dynamic program over the sets of nodes that have run."""
         problem, topology, sizes = self._problem, self._problem.topology, self._sizes
         own = {node: sum(sizes[each] for each in topology.writes[node]) for node in members(nodes)}
-        for node in own if problem.graph.weight_nodes else ():
-            own[node] += problem.copies(instance).made_bytes(problem.nodes[node].weights)
+        for node in own:
+            own[node] += problem.computed_weight_bytes(instance, node)
         made = {
             tensor: sum(1 << each for each in topology.readers[tensor])
             for node in members(nodes)

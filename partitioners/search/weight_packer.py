@@ -3,10 +3,8 @@
 import math
 
 from partita.basics.errors import NoPlanError
-from partita.partitioners.search.annealer.network import working_bytes
 from partita.planning.bounds.solver import IntegerProgram
 from partita.planning.clock import Clock
-from partita.planning.limits.first_fit import units_of, weight_room, weights_of
 from partita.planning.problem import Problem
 
 _MOST_CHOICES = 4000
@@ -18,14 +16,14 @@ def packed(problem: Problem, clock: Clock) -> list[int] | None:
     The program leaves out all that has somewhere unlimited to go, the lightest units, and any tensor but those of
     the running node. So it asks less than a plan must meet, and its "no" is a proof.
     """
-    room, sizes = weight_room(problem), problem.topology.weight_bytes
+    room, sizes = problem.weight_room, problem.topology.weight_bytes
     usable = {
         allowed: [each for each in allowed if problem.instances[each].device.max_subgraphs != 0]
         for allowed in set(problem.allowed)
     }
     unlimited = {allowed: [each for each in own if room[each] == math.inf] for allowed, own in usable.items()}
-    units = [unit for unit in units_of(problem) if not unlimited[problem.allowed[unit[0]]]]
-    units.sort(key=lambda unit: -sum(sizes[weight] for weight in weights_of(problem, unit)))
+    units = [unit for unit in problem.units if not unlimited[problem.allowed[unit[0]]]]
+    units.sort(key=lambda unit: -problem.topology.weight_bytes_of(unit))
     program = IntegerProgram()
     loaded: list[dict[int, int]] = [{} for _ in room]
     tensors = [program.variable(most=math.inf) for _ in room]
@@ -33,9 +31,9 @@ def packed(problem: Problem, clock: Clock) -> list[int] | None:
     for rank, unit in enumerate(units[: max(1, _MOST_CHOICES // len(room))]):
         choices[rank] = {each: program.variable(is_integer=True) for each in usable[problem.allowed[unit[0]]]}
         program.require(dict.fromkeys(choices[rank].values(), 1.0), least=1, most=1)
-        working = max(working_bytes(problem, node) for node in unit)
+        working = max(map(problem.topology.working_bytes, unit))
         for instance, choice in choices[rank].items():
-            for weight in weights_of(problem, unit):
+            for weight in problem.topology.weights_of(unit):
                 if weight not in loaded[instance]:
                     loaded[instance][weight] = program.variable(is_integer=True)
                 program.require({choice: 1.0, loaded[instance][weight]: -1.0}, most=0)

@@ -103,7 +103,7 @@ def _times(problem, order, where, starts):
                 if writer >= 0:
                     source = subgraph[:, order.index(writer)]
                     start = np.maximum(start, ends[rows, source] * (source != subgraph[:, position]))
-            ms += np.array([each.move_ms(topology.tensor_bytes[tensor]) for each in instances])[here] * is_moved
+            ms += np.array([each.move_ms[tensor] for each in instances])[here] * is_moved
         span = span + ms
         free[rows, here] = ends[rows, subgraph[:, position]] = start + span
         busy[rows, here] += ms

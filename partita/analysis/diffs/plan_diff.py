@@ -112,7 +112,7 @@ def _places(opened: OpenedPlan) -> list[_Where]:
 
 def _totals(opened: OpenedPlan) -> Totals:
     problem, timing = opened.problem, opened.timing
-    instances, sizes = problem.instances, problem.topology.tensor_bytes
+    instances = problem.instances
     return Totals(
         plan_id=opened.plan.id,
         partitioner=opened.plan.partitioner,
@@ -125,7 +125,7 @@ def _totals(opened: OpenedPlan) -> Totals:
         launch_ms=sum(instances[at].launch_ms for at, _ in opened.layout),
         assumed_times=opened.plan.has_assumed_times,
         transfer_ms=sum(
-            instances[step.instance].move_ms(sizes[tensor])
+            instances[step.instance].move_ms[tensor]
             for step in timing.steps
             for tensor in step.moved_in + step.moved_out
         ),

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from partita.analysis.relocation import Relocator, connected_runs
 from partita.planning.layout import Layout
-from partita.planning.limits.first_fit import weight_room, weights_of
 from partita.planning.limits.violations import Limit, violations
+from partita.planning.limits.weight_ledger import WeightLedger
 from partita.planning.problem import Problem
 from partita.planning.simulation.simulator import simulate
 
@@ -35,12 +35,8 @@ class WhatIf:
             _FEWEST_SIMULATED, _SIMULATED_NODES // max(1, len(problem.nodes)) - len(problem.instances) // 8
         )
         self._mates = {node: members for members in problem.topology.groups for node in members}
-        self._held: list[set[int]] = [set() for _ in problem.instances]
-        for instance, nodes in layout:
-            self._held[instance] |= weights_of(problem, nodes)
-        self._limits = weight_room(problem)
-        self._room = [room - self._bytes(held) for room, held in zip(self._limits, self._held, strict=True)]
-        self._busiest = sorted(range(len(self._room)), key=self._relocator.busy_ms.__getitem__, reverse=True)
+        self._ledger = WeightLedger(problem, layout)
+        self._busiest = sorted(range(len(problem.instances)), key=self._relocator.busy_ms.__getitem__, reverse=True)
         self._subgraphs = Counter(subgraph.instance for subgraph in layout)
         self._runs: dict[int, dict[int, list[int]]] = {}
         self._verdicts: dict[tuple[int, int, int], MoveVerdict] = {}
@@ -75,12 +71,12 @@ class WhatIf:
 
     def _judge(self, nodes: list[int], instances: Sequence[int]) -> MoveVerdict:
         problem = self._problem
-        weights = weights_of(problem, nodes)
+        weights = problem.topology.weights_of(nodes)
         shared = set(instances).intersection(*{problem.allowed[node] for node in nodes if len(nodes) > 1})
-        roomy = [each for each in sorted(shared) if self._bytes(weights - self._held[each]) <= self._room[each]]
+        roomy = [each for each in sorted(shared) if self._ledger.fits(each, weights)]
         if not roomy:
             device = problem.instances[instances[0]].device
-            is_weights = device.max_weight_bytes == self._limits[instances[0]]
+            is_weights = device.max_weight_bytes == problem.weight_room[instances[0]]
             return MoveVerdict("max_weight_bytes" if is_weights else "max_memory_bytes")
         target = self._relocator.nearest(nodes, roomy)
         if not self._simulations_left:
@@ -108,6 +104,3 @@ class WhatIf:
         rivals = [*changes, *self._busiest[: len(changes) + 1]]
         period = max(relocator.busy_ms[index] + changes.get(index, 0.0) for index in rivals)
         return MoveVerdict(None, period - self._ms, estimated=True)
-
-    def _bytes(self, weights: set[int]) -> int:
-        return sum(self._problem.topology.weight_bytes[weight] for weight in weights)

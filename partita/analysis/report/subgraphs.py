@@ -41,7 +41,7 @@ class SubgraphFacts:
 
 def subgraph_facts(opened: OpenedPlan) -> list[SubgraphFacts]:
     problem = opened.problem
-    colours, sizes = colours_of(problem.instances), problem.topology.tensor_bytes
+    colours = colours_of(problem.instances)
     critical = critical_path(opened.timing)
     made_by: dict[str, int] = {}
     facts = []
@@ -56,7 +56,7 @@ def subgraph_facts(opened: OpenedPlan) -> list[SubgraphFacts]:
         for node in nodes:
             by_op[problem.nodes[node].op] = by_op.get(problem.nodes[node].op, 0.0) + instance.node_ms[node]
         moves_in, moves_out = (
-            sum(instance.move_ms(sizes[tensor]) for tensor in moved) for moved in (step.moved_in, step.moved_out)
+            sum(instance.move_ms[tensor] for tensor in moved) for moved in (step.moved_in, step.moved_out)
         )
         facts.append(
             SubgraphFacts(

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from partita.planning.bounds.loads import Charge, Condition, Loads, loads_of, used_devices
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.inputs.topology import NO_WRITER
-from partita.planning.limits.first_fit import units_of
 
 
 def busy_loads(problem: IndexedProblem, plan_ms: float, most_units: float) -> Loads:
@@ -16,12 +15,12 @@ def busy_loads(problem: IndexedProblem, plan_ms: float, most_units: float) -> Lo
 def _charges(problem: IndexedProblem, most: float) -> Iterator[Charge]:
     topology, devices = problem.topology, used_devices(problem)
     node_ms = list(zip(*[device.node_ms for device in devices], strict=True))
-    move_ms = [[device.move_ms(size) for device in devices] for size in topology.tensor_bytes]
+    move_ms = list(zip(*[device.move_ms for device in devices], strict=True))
     users = [
         readers + [writer] * (writer != NO_WRITER)
         for readers, writer in zip(topology.readers, topology.writer, strict=True)
     ]
-    unit_of = {node: unit for unit in map(tuple, units_of(problem)) for node in unit}
+    unit_of = {node: unit for unit in map(tuple, problem.units) for node in unit}
     worths = [(min(ms), [node]) for node, ms in enumerate(node_ms)] + list(zip(map(max, move_ms), users, strict=True))
     kept: set[int] = set()
     for _, nodes in sorted(worths, key=lambda item: -item[0]):

@@ -89,7 +89,7 @@ class LatencyAccounts:
             self._add_move(tensor, Condition(readers, _real(self._topology.writer[tensor]), beside, others))
 
     def _add_move(self, tensor: int, condition: Condition) -> None:
-        self._add(condition, [device.move_ms(self._topology.tensor_bytes[tensor]) for device in self._devices])
+        self._add(condition, [device.move_ms[tensor] for device in self._devices])
 
     def _add(self, condition: Condition, ms: Sequence[float]) -> None:
         self.charges.append(Charge(condition, ms, len(self.stages) - 1))

@@ -11,7 +11,6 @@ from partita.planning.bounds.loads import Floats, Integers, Loads, loads_of
 from partita.planning.bounds.path_bound import long_paths
 from partita.planning.bounds.set_search import SetSearch, most_units
 from partita.planning.inputs.indexed_problem import IndexedProblem
-from partita.planning.limits.first_fit import units_of
 
 _STEADINESS = 0.7
 """The share of the best prices so far in the next ones. The program's own prices swing too far."""
@@ -27,7 +26,7 @@ def latency_bound(problem: IndexedProblem, plan_ms: float, budget: Budget) -> fl
     plus, for each instance, its charges less its units' prices. This is at least the least for any set that fits the
     instance's room. It holds at any rates and prices (a Lagrangian relaxation), and column generation finds good ones.
     """
-    if len(units_of(problem)) > most_units(problem, budget.left / _FEWEST_PASSES):
+    if len(problem.units) > most_units(problem, budget.left / _FEWEST_PASSES):
         return 0.0
     accounts = LatencyAccounts(problem, long_paths(problem)[0])
     loads = loads_of(problem, accounts.charges, plan_ms, accounts.forks)

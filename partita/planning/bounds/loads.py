@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.inputs.instances import Instance
-from partita.planning.limits.first_fit import units_of, weight_room, weights_of
 
 Floats = NDArray[np.float64]
 Flags = NDArray[np.bool_]
@@ -110,7 +109,7 @@ def loads_of(
 
     Leaving out a charge, or a unit that no charge names, can only make an instance cheaper.
     """
-    units = units_of(problem)
+    units = problem.units
     unit_of = {node: position for position, unit in enumerate(units) for node in unit}
     merged = _merged(charges, unit_of, _NEGLIGIBLE * plan_ms)
     places: list[float] = [max(unit) for unit in units]
@@ -120,12 +119,13 @@ def loads_of(
     named.sort(key=places.__getitem__)
     number = {unit: position for position, unit in enumerate(named)}
     devices = [instance.device_index for instance in used_devices(problem)]
-    on = {allowed: {problem.instances[each].device_index for each in allowed} for allowed in set(problem.allowed)}
-    may_run = np.array([[device in on[problem.allowed[units[unit][0]]] for unit in named] for device in devices], bool)
-    room = {each.device_index: limit for each, limit in zip(problem.instances, weight_room(problem), strict=True)}
+    may_run = np.array(
+        [[device in problem.allowed_devices[units[unit][0]] for unit in named] for device in devices], bool
+    )
+    room = {each.device_index: limit for each, limit in zip(problem.instances, problem.weight_room, strict=True)}
     sizes = _weight_bytes(problem, [units[unit] for unit in named])
     shares = np.outer([(1 - 1e-9) / (room[device] + 0.5) for device in devices], sizes)
-    counts = Counter(problem.instances[index].device_index for index in set().union(*on))
+    counts = Counter(problem.instances[index].device_index for index in set().union(*set(problem.allowed)))
     return Loads(
         [Condition(*[[number[unit] for unit in part] for part in charge.condition]) for charge in merged],
         np.array([charge.account for charge in merged], int),
@@ -156,6 +156,6 @@ def _merged(charges: Iterable[Charge], unit_of: Mapping[int, int], negligible_ms
 
 def _weight_bytes(problem: IndexedProblem, units: Sequence[Sequence[int]]) -> list[float]:
     """By unit. A shared weight is divided among its users, so no set of units counts it more than once."""
-    weights = [sorted(weights_of(problem, unit)) for unit in units]
+    weights = [sorted(problem.topology.weights_of(unit)) for unit in units]
     users = Counter(weight for own in weights for weight in own)
     return [sum([problem.topology.weight_bytes[weight] / users[weight] for weight in own]) for own in weights]

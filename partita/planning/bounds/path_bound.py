@@ -9,7 +9,6 @@ from itertools import pairwise
 from partita.planning.bounds.quick_bound import ROUNDING
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.inputs.topology import NO_WRITER
-from partita.planning.limits.first_fit import units_of, weight_room, weights_of
 
 # How much a path's weights and its moves count beside its time, when it is chosen.
 _MIXES = ((0.0, 0.0), (1.0, 0.0), (0.0, 1.0), (4.0, 0.1))
@@ -22,12 +21,12 @@ def path_bound(problem: IndexedProblem) -> float:
     Each cut pays a move out, a launch and a move in. Where the path outweighs all limited instances together, room
     gets a price, and all that there is is credited back: a Lagrangian relaxation, valid at any price.
     """
-    room = weight_room(problem)
+    room = problem.weight_room
     if min(room) == math.inf:
         return 0.0
-    units = units_of(problem)
+    units = problem.units
     unit_of = {node: position for position, unit in enumerate(units) for node in unit}
-    weights = [weights_of(problem, unit) for unit in units]
+    weights = [problem.topology.weights_of(unit) for unit in units]
     all_room = sum(limit for limit in room if limit < math.inf)
     bound = 0.0
     for nodes in long_paths(problem):
@@ -47,13 +46,12 @@ def long_paths(problem: IndexedProblem) -> list[tuple[int, ...]]:
     """The slowest path on the fastest devices, and then those that are long in weights or in moves too."""
     topology = problem.topology
     weight_bytes = [0.0] * len(problem.nodes)
-    for unit in units_of(problem):
-        size = sum([topology.weight_bytes[weight] for weight in weights_of(problem, unit)])
+    for unit in problem.units:
+        size = topology.weight_bytes_of(unit)
         for node in unit:
             weight_bytes[node] = size / len(unit)
-    on = {allowed: {problem.instances[each].device_index for each in allowed} for allowed in set(problem.allowed)}
-    ms = [min([problem.costs[each].node_ms[node] for each in on[own]]) for node, own in enumerate(problem.allowed)]
-    linked = max(problem.instances, key=lambda each: each.move_ms_per_byte)
+    ms = problem.least_ms
+    linked = max(problem.instances, key=lambda each: 1 / each.link.gb_per_s if each.link else 0.0)
     ms_per_weight = sum(ms) / max(1.0, sum(weight_bytes))
     paths = []
     for by_weights, by_moves in _MIXES:
@@ -61,7 +59,7 @@ def long_paths(problem: IndexedProblem) -> list[tuple[int, ...]]:
         came_from: list[int] = []
         for node, tensors in enumerate(topology.reads):
             options = [
-                (length[source] + by_moves * linked.move_ms(topology.tensor_bytes[tensor]), source)
+                (length[source] + by_moves * linked.move_ms[tensor], source)
                 for tensor in tensors
                 if (source := topology.writer[tensor]) != NO_WRITER
             ]
@@ -79,7 +77,7 @@ class _Path:
     def __init__(
         self, problem: IndexedProblem, nodes: Sequence[int], units: Sequence[int], weights: Sequence[set[int]]
     ) -> None:
-        topology, room = problem.topology, weight_room(problem)
+        topology, room = problem.topology, problem.weight_room
         self._nodes = nodes
         first = {each.device_index: index for index, each in reversed(list(enumerate(problem.instances)))}
         self._devices = [problem.instances[index] for index in first.values()]
@@ -90,10 +88,7 @@ class _Path:
             [each for each in topology.reads[head] if topology.writer[each] == tail] for tail, head in pairwise(nodes)
         ]
         self._move_ms = [
-            [
-                sum([device.move_ms(topology.tensor_bytes[each]) for each in tensors])
-                for tensors in (inputs, *passed, outputs)
-            ]
+            [sum([device.move_ms[each] for each in tensors]) for tensors in (inputs, *passed, outputs)]
             for device in self._devices
         ]
         for position in range(1, len(nodes)):
@@ -103,7 +98,7 @@ class _Path:
         seen: set[int] = set()
         self._new_bytes = [0] * len(nodes)
         for unit, position in dict(zip(reversed(units), reversed(range(len(units))), strict=True)).items():
-            self._new_bytes[position] = sum([topology.weight_bytes[weight] for weight in weights[unit] - seen])
+            self._new_bytes[position] = topology.bytes_of_weights(weights[unit] - seen)
             seen |= weights[unit]
 
     def least(self, price: float) -> tuple[float, float]:
@@ -138,11 +133,7 @@ def _earliest_starts(
     problem: IndexedProblem, nodes: Sequence[int], units: Sequence[int], weights: Sequence[set[int]], instance: int
 ) -> list[int]:
     """For each position on a path: how far back a stretch that ends there can start, on this instance's device."""
-    room, sizes = weight_room(problem)[instance], problem.topology.weight_bytes
-    device = problem.instances[instance].device
-    may = {
-        allowed: any(problem.instances[each].device is device for each in allowed) for allowed in set(problem.allowed)
-    }
+    room, device = problem.weight_room[instance], problem.instances[instance].device_index
     unit_counts: Counter[int] = Counter()
     weight_counts: Counter[int] = Counter()
 
@@ -152,12 +143,12 @@ def _earliest_starts(
         if unit_counts[unit] != (step > 0):
             return 0
         weight_counts.update(dict.fromkeys(weights[unit], step))
-        return sum([sizes[weight] for weight in weights[unit] if weight_counts[weight] == (step > 0)])
+        return problem.topology.bytes_of_weights([each for each in weights[unit] if weight_counts[each] == (step > 0)])
 
     found, start, used = [], 0, 0
     for position, node in enumerate(nodes):
         used += change(units[position], 1)
-        while start <= position and (used > room or not may[problem.allowed[node]]):
+        while start <= position and (used > room or device not in problem.allowed_devices[node]):
             used -= change(units[start], -1)
             start += 1
         found.append(start)

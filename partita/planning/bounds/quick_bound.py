@@ -34,12 +34,7 @@ def even_share(problem: IndexedProblem) -> float:
 
 def _choices(problem: IndexedProblem) -> tuple[dict[int, Instance], list[tuple[int, ...]]]:
     """An instance of each device; and by node, the devices that may run it."""
-    devices = {instance.device_index: instance for instance in problem.instances}
-    of_instances = {
-        allowed: tuple(dict.fromkeys(problem.instances[index].device_index for index in allowed))
-        for allowed in set(problem.allowed)
-    }
-    return devices, [of_instances[allowed] for allowed in problem.allowed]
+    return {instance.device_index: instance for instance in problem.instances}, problem.allowed_devices
 
 
 def _shared_work(problem: IndexedProblem, devices: dict[int, Instance], options: Sequence[tuple[int, ...]]) -> float:
@@ -73,9 +68,9 @@ def _critical_path(problem: IndexedProblem, devices: dict[int, Instance], option
     A path that changes device pays the move out, the launch and the move in.
     """
     topology = problem.topology
-    sizes, writer = topology.tensor_bytes, topology.writer
+    writer = topology.writer
     ends = {device: [math.inf] * len(options) for device in devices}
-    on_host = [0.0] * len(sizes)
+    on_host = [0.0] * len(writer)
     bound = 0.0
     for node, choices in enumerate(options):
         written = topology.writes[node]
@@ -86,14 +81,14 @@ def _critical_path(problem: IndexedProblem, devices: dict[int, Instance], option
             instance, end = devices[device], ends[device]
             start = instance.launch_ms
             for tensor in topology.reads[node]:
-                ready = on_host[tensor] + instance.launch_ms + instance.move_ms(sizes[tensor])
+                ready = on_host[tensor] + instance.launch_ms + instance.move_ms[tensor]
                 if writer[tensor] != NO_WRITER and end[writer[tensor]] < ready:
                     ready = end[writer[tensor]]
                 if ready > start:
                     start = ready
             end[node] = done = start + instance.node_ms[node]
             for tensor in written:
-                move = instance.move_ms(sizes[tensor])
+                move = instance.move_ms[tensor]
                 on_host[tensor] = min(on_host[tensor], end[node] + move)
                 if topology.is_output[tensor]:
                     done += move

@@ -8,7 +8,6 @@ from partita.planning.bounds.cover_program import CoverProgram
 from partita.planning.bounds.loads import NEVER, Floats, Loads
 from partita.planning.bounds.set_search import SetSearch, most_units
 from partita.planning.inputs.indexed_problem import IndexedProblem
-from partita.planning.limits.first_fit import weight_room
 
 _FEWEST_PASSES, _MOST_PASSES = 4, 40
 _CLOSE = 1e-4
@@ -23,7 +22,7 @@ def work_bound(problem: IndexedProblem, plan_ms: float, budget: Budget) -> float
     device with the dearest moves, while the others move for nothing. A linear program over the deals found so far
     gives the next weights and rents (Kelley's cutting planes), and the bound holds at any.
     """
-    if len(set(problem.allowed)) == 1 and sum(problem.topology.weight_bytes) <= min(weight_room(problem)):
+    if len(set(problem.allowed)) == 1 and sum(problem.topology.weight_bytes) <= min(problem.weight_room):
         return 0.0
     loads = busy_loads(problem, plan_ms, most_units(problem, budget.left / _FEWEST_PASSES))
     if not loads.conditions:

@@ -1,6 +1,7 @@
 """A problem in the form that the algorithms work on: nodes, tensors and instances are integer indexes."""
 
 import copy
+import math
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Self
@@ -8,7 +9,7 @@ from typing import Self
 from partita.basics.errors import quoted
 from partita.basics.progress import Progress, no_progress
 from partita.devices.costs import DeviceCosts
-from partita.devices.spec import DeviceList
+from partita.devices.spec import Device, DeviceList
 from partita.modelgraph.graph import Graph, Node
 from partita.planning.inputs.candidates import find_candidates
 from partita.planning.inputs.instances import instances_of
@@ -39,7 +40,7 @@ class IndexedProblem:
         self.known_layouts: tuple[Layout, ...] = ()
         # Which state is kept depends on the devices.
         self.topology = topology if topology and not topology.state else Topology.of(graph)
-        self.instances = instances_of(devices, costs, options)
+        self.instances = instances_of(devices, costs, options, self.topology.tensor_bytes)
         found = find_candidates(graph, self.topology, self.instances, options)
         self.allowed = found.allowed
         self.restrictions = found.restrictions
@@ -48,9 +49,11 @@ class IndexedProblem:
         self.split_state = found.split_state
         if kept := {pair: nodes for pair, nodes in found.state.items() if pair not in found.split_state}:
             self.topology = self.topology.keeping(kept, found.groups)
+        self.weight_room = tuple(_weight_room(instance.device) for instance in self.instances)
+        """The most bytes of weights that each instance's limits could allow. Infinite where it has none."""
         self._barred_copies = found.barred_copies
         self._copies: dict[int, WeightCopies] = {}
-        is_limited = any(map(self._is_limited, range(len(self.instances))))
+        is_limited = min(self.weight_room) < math.inf
         if graph.weight_nodes and (is_limited or self.topology.has_stored_forms):
             self.topology = self.topology.holding(graph, list(map(self._limited_weights, range(len(graph.nodes)))))
 
@@ -78,6 +81,36 @@ class IndexedProblem:
     def node_index(self) -> dict[str, int]:
         return {node.name: position for position, node in enumerate(self.nodes)}
 
+    @cached_property
+    def units(self) -> list[Sequence[int]]:
+        """The sets of nodes that can't be divided, in running order: each group, and each other node."""
+        groups = {members[0]: members for members in self.topology.groups}
+        grouped = {node for members in groups.values() for node in members}
+        return [groups.get(node, (node,)) for node in range(len(self.nodes)) if node in groups or node not in grouped]
+
+    @cached_property
+    def twins(self) -> list[range]:
+        """For each instance, all the instances of its device."""
+        twins: list[range] = []
+        for device in self.devices.devices:
+            twins += [range(len(twins), len(twins) + device.count)] * device.count
+        return twins
+
+    @cached_property
+    def allowed_devices(self) -> list[tuple[int, ...]]:
+        """For each node, the devices that have an instance which may run it."""
+        devices = {
+            allowed: tuple(dict.fromkeys(self.instances[instance].device_index for instance in allowed))
+            for allowed in set(self.allowed)
+        }
+        return [devices[allowed] for allowed in self.allowed]
+
+    @cached_property
+    def least_ms(self) -> list[float]:
+        """Each node's time on the fastest instance that may run it."""
+        tables = {instance.device_index: instance.node_ms for instance in self.instances}
+        return [min([tables[device][node] for device in devices]) for node, devices in enumerate(self.allowed_devices)]
+
     def group_title(self, members: Sequence[int]) -> str:
         topology = self.topology
         state = [topology.tensor_names[topology.state[node][0]] for node in members if node in topology.state]
@@ -102,12 +135,14 @@ class IndexedProblem:
             stored = self.copies(instance).stored({name for node in nodes for name in self.nodes[node].weights})
             own = sum(self.nodes[node].weight_bytes for node in nodes)
             return own + sum(self.graph.tensors[name].bytes for name in stored)
-        weights = {weight for node in nodes for weight in self.topology.weights[node]}
-        return sum([self.topology.weight_bytes[weight] for weight in weights])
+        return self.topology.weight_bytes_of(nodes)
+
+    def computed_weight_bytes(self, instance: int, node: int) -> int:
+        """The size of the weights that the piece makes for `node`, as by dequantizing. They are live while it runs."""
+        return self.copies(instance).made_bytes(self.nodes[node].weights) if self.graph.weight_nodes else 0
 
     def _is_limited(self, instance: int) -> bool:
-        device = self.instances[instance].device
-        return device.max_weight_bytes is not None or device.max_memory_bytes is not None
+        return self.weight_room[instance] < math.inf
 
     def _limited_weights(self, node: int) -> Iterable[str]:
         """What counts against limits. Searches need one answer for all devices, so each form that one stores counts."""
@@ -124,3 +159,8 @@ class IndexedProblem:
         started = copy.copy(self)
         started.known_layouts = tuple(layouts)
         return started
+
+
+def _weight_room(device: Device) -> float:
+    limits = (device.max_weight_bytes, device.max_memory_bytes)
+    return min(math.inf if limit is None else limit for limit in limits)

@@ -1,6 +1,6 @@
 """A planning graph's connections as integer indexes, for the hot loops."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from partita.modelgraph.graph import Graph
@@ -120,8 +120,30 @@ class Topology:
         changed = replace(self, readers=readers, reads=reads, is_output=is_output, groups=groups)
         return replace(changed, state=state, state_readers=state_readers)
 
+    def weights_of(self, nodes: Iterable[int]) -> set[int]:
+        return {weight for node in nodes for weight in self.weights[node]}
+
+    def bytes_of_weights(self, weights: Iterable[int]) -> int:
+        return sum([self.weight_bytes[weight] for weight in weights])
+
+    def weight_bytes_of(self, nodes: Iterable[int]) -> int:
+        """The size of the weights that these nodes read. A shared one counts once."""
+        return self.bytes_of_weights(self.weights_of(nodes))
+
+    def working_bytes(self, node: int, but: Container[int] = ()) -> int:
+        """The size of the tensors that `node` reads and writes, which are live while it runs in any plan."""
+        return sum([self.memory_bytes[tensor] for tensor in self.reads[node] + self.writes[node] if tensor not in but])
+
+    def lasting_bytes(self) -> dict[int, int]:
+        """The sizes of the model's inputs and outputs, which a subgraph holds from its start or to its end."""
+        return {
+            tensor: size
+            for tensor, size in enumerate(self.memory_bytes)
+            if self.is_output[tensor] or self.writer[tensor] == NO_WRITER
+        }
+
     def state_bytes(self, nodes: Iterable[int]) -> int:
-        """What one sequence holds during a step, on the instance of these nodes."""
+        """The size of the state that one sequence holds during a step, on the instance of these nodes."""
         return sum([self.memory_bytes[tensor] for node in nodes for tensor in self.state.get(node, ())])
 
     def holding(self, graph: Graph, names: Sequence[Iterable[str]]) -> "Topology":

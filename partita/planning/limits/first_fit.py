@@ -8,37 +8,11 @@ from itertools import groupby
 from partita.basics.errors import NoPlanError, quoted
 from partita.devices.spec import Device
 from partita.planning.inputs.indexed_problem import IndexedProblem
+from partita.planning.limits.weight_ledger import WeightLedger
 
 # A node with less than this share of an instance's room stays with its neighbours.
 _LIGHT_SHARE = 0.01
 _NO_TRAITS = ("name", "count", "kind", "resources", "max_weight_bytes", "max_memory_bytes")
-
-
-def units_of(problem: IndexedProblem) -> list[Sequence[int]]:
-    """The sets of nodes that can't be divided, in running order: each group, and each other node."""
-    groups = {members[0]: members for members in problem.topology.groups}
-    grouped = {node for members in groups.values() for node in members}
-    return [groups.get(node, (node,)) for node in range(len(problem.nodes)) if node in groups or node not in grouped]
-
-
-def weights_of(problem: IndexedProblem, nodes: Sequence[int]) -> set[int]:
-    return {weight for node in nodes for weight in problem.topology.weights[node]}
-
-
-def weight_room(problem: IndexedProblem) -> list[float]:
-    """By instance: the most weights that its limits could allow."""
-    return [
-        min(math.inf if limit is None else limit for limit in (each.max_weight_bytes, each.max_memory_bytes))
-        for each in (instance.device for instance in problem.instances)
-    ]
-
-
-def twins_of(problem: IndexedProblem) -> list[range]:
-    """By instance: all the instances of its device."""
-    twins: list[range] = []
-    for device in problem.devices.devices:
-        twins += [range(len(twins), len(twins) + device.count)] * device.count
-    return twins
 
 
 def _peers_of(problem: IndexedProblem) -> list[range]:
@@ -63,10 +37,9 @@ def pack(
 
     Nodes with no way out are packed first, so that others don't take their room.
     """
-    sizes, peers = problem.topology.weight_bytes, _peers_of(problem)
-    light = [_LIGHT_SHARE * limit for limit in weight_room(problem)]
-    left = list(room)
-    held: list[set[int]] = [set() for _ in room]
+    topology, peers = problem.topology, _peers_of(problem)
+    light = [_LIGHT_SHARE * limit for limit in problem.weight_room]
+    ledger = WeightLedger(problem, room=room)
     placed: set[int] = set()
     overflow: dict[int, int] = {}
     assignment = [0] * len(preferred)
@@ -74,22 +47,22 @@ def pack(
         allowed: 0 if len(allowed) == 1 else 1 + any(room[instance] == math.inf for instance in allowed)
         for allowed in set(problem.allowed)
     }
-    for unit in sorted(units_of(problem), key=lambda unit: freedom[problem.allowed[unit[0]]]):
-        wish, weights = preferred[unit[0]], weights_of(problem, unit)
-        whole, is_shared = sum([sizes[weight] for weight in weights]), not placed.isdisjoint(weights)
+    for unit in sorted(problem.units, key=lambda unit: freedom[problem.allowed[unit[0]]]):
+        wish, weights = preferred[unit[0]], topology.weights_of(unit)
+        whole, is_shared = topology.bytes_of_weights(weights), not placed.isdisjoint(weights)
         # Every bias and Relu would fit back on a full instance, at the price of two cuts each.
         is_light = whole <= light[wish]
         start = overflow.get(wish, wish) if is_light else wish
         for instance in _in_turn(choices[unit[0]], wish, start, peers[wish].stop):
-            needed = sum([sizes[weight] for weight in weights - held[instance]]) if is_shared else whole
-            if needed <= left[instance]:
+            needed = ledger.new_bytes(instance, weights) if is_shared else whole
+            if needed <= ledger.left[instance]:
                 break
         else:
             name = problem.nodes[unit[0]].name
             message = f"No instance that may run node {quoted(name)} has room left for it."
             raise NoPlanError("no-plan-found", message, "devices", name)
-        left[instance] -= needed
-        held[instance] |= weights
+        if weights:
+            ledger.add(instance, weights)
         placed |= weights
         if (instance != start or not is_light) and instance in peers[wish] and wish in choices[unit[0]]:
             overflow[wish] = instance

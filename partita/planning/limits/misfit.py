@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from partita.basics.errors import NoPlanError, printable, quoted
 from partita.basics.quantities import size
 from partita.planning.inputs.indexed_problem import IndexedProblem
-from partita.planning.limits.first_fit import units_of, weight_room, weights_of
 from partita.planning.limits.remedies import limits_of, remedies
 
 _MOST_LIMITS_SHOWN = 8
@@ -44,14 +43,10 @@ def explain_misfit(problem: IndexedProblem, partitioner_name: str, error: NoPlan
 
 def _confined(problem: IndexedProblem) -> list[tuple[int, Sequence[int]]]:
     """The nodes and groups that only instances with a limit may run, after their weights, the heaviest first."""
-    room = weight_room(problem)
+    room = problem.weight_room
     limited = {allowed for allowed in set(problem.allowed) if all(room[instance] < math.inf for instance in allowed)}
-    units = [unit for unit in units_of(problem) if problem.allowed[unit[0]] in limited]
-    return sorted(((_weight(problem, unit), unit) for unit in units), key=lambda each: -each[0])
-
-
-def _weight(problem: IndexedProblem, nodes: Sequence[int]) -> int:
-    return sum(problem.topology.weight_bytes[weight] for weight in weights_of(problem, nodes))
+    units = [unit for unit in problem.units if problem.allowed[unit[0]] in limited]
+    return sorted(((problem.topology.weight_bytes_of(unit), unit) for unit in units), key=lambda each: -each[0])
 
 
 def _named(problem: IndexedProblem, unit: Sequence[int]) -> str:
@@ -61,12 +56,11 @@ def _named(problem: IndexedProblem, unit: Sequence[int]) -> str:
 
 def _too_large(problem: IndexedProblem, confined: list[tuple[int, Sequence[int]]]) -> str | None:
     """A node or group that no instance could hold even alone."""
-    room, topology = weight_room(problem), problem.topology
+    room, topology = problem.weight_room, problem.topology
     memory = [math.inf if (limit := each.device.max_memory_bytes) is None else limit for each in problem.instances]
     offers = {allowed: {(room[each], memory[each]) for each in allowed} for allowed in set(problem.allowed)}
     for weights, unit in confined:
-        tensors = max(sum(topology.memory_bytes[t] for t in topology.reads[n] + topology.writes[n]) for n in unit)
-        tensors = max(tensors, topology.state_bytes(unit))
+        tensors = max(topology.state_bytes(unit), *map(topology.working_bytes, unit))
         enough = [in_all for for_weights, in_all in offers[problem.allowed[unit[0]]] if weights <= for_weights]
         if all(weights + tensors > in_all for in_all in enough):
             needs = f"{size(weights)} of weights{f' and {size(tensors)} of tensors' if enough else ''}"
@@ -76,13 +70,15 @@ def _too_large(problem: IndexedProblem, confined: list[tuple[int, Sequence[int]]
 
 def _too_many(problem: IndexedProblem, confined: list[tuple[int, Sequence[int]]]) -> str | None:
     """Weights that are more than all the instances which may run them can hold together."""
-    room = weight_room(problem)
+    room = problem.weight_room
     by_choice: dict[frozenset[int], list[int]] = {}
     choices = {allowed: frozenset(allowed) for allowed in set(problem.allowed)}
     for _, unit in confined:
         by_choice.setdefault(choices[problem.allowed[unit[0]]], []).extend(unit)
     for choice in by_choice:
-        needed = _weight(problem, [node for other, nodes in by_choice.items() if other <= choice for node in nodes])
+        needed = problem.topology.weight_bytes_of(
+            [node for other, nodes in by_choice.items() if other <= choice for node in nodes]
+        )
         if needed > (available := sum(room[instance] for instance in choice)):
             names = ", ".join(dict.fromkeys(printable(problem.instances[each].device.name) for each in sorted(choice)))
             return f"{size(needed)} of weights may run only on {names}, with room for {size(available)} in all."

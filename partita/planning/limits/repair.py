@@ -8,7 +8,7 @@ from itertools import count
 from partita.basics.errors import NoPlanError
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.layout import Layout, Subgraph
-from partita.planning.limits.first_fit import pack, twins_of, weight_room, weights_of
+from partita.planning.limits.first_fit import pack
 from partita.planning.limits.violations import Violation, is_bound_to_device, violations
 from partita.planning.plan import MoveReason
 from partita.planning.subgraph_groups import group
@@ -62,8 +62,8 @@ class _Repair:
         self._problem = problem
         self._preferred = preferred
         self._leader = {node: members[0] for members in problem.topology.groups for node in members}
-        self._twins = twins_of(problem)
-        self._room = weight_room(problem)
+        self._twins = problem.twins
+        self._room = list(problem.weight_room)
         self._choices = list(problem.allowed)
         self._is_narrowed = False
         self._reasons: dict[int, MoveReason] = {}
@@ -82,8 +82,7 @@ class _Repair:
             if (limit := instance.device.max_memory_bytes) is not None
         }
         sizes = [
-            sum([topology.memory_bytes[tensor] for tensor in topology.reads[node] + topology.writes[node]])
-            + sum([topology.weight_bytes[weight] for weight in topology.weights[node]])
+            topology.working_bytes(node) + topology.bytes_of_weights(topology.weights[node])
             for node in range(len(problem.nodes) if limits else 0)
         ]
         for twins, limit in limits.items():
@@ -112,16 +111,15 @@ class _Repair:
 
     def _relieve(self, violation: Violation, own: list[Subgraph], is_patient: bool) -> bool:
         problem, instance = self._problem, violation.instance
-        sizes = problem.topology.weight_bytes
         nodes = [node for subgraph in own for node in subgraph.nodes]
         later = nodes[len(nodes) // 2 :]
         if not is_patient and self._bar(later, self._twins[instance], "out-of-memory"):
             return True
         if violation.nodes and self._bar(violation.nodes, [instance], "out-of-memory"):
             return True
-        if not violation.nodes and (weights := sum(sizes[weight] for weight in weights_of(problem, nodes))):
+        if not violation.nodes and (weights := problem.topology.weight_bytes_of(nodes)):
             # A weight that several subgraphs load frees more than its size.
-            loaded = sum(sizes[weight] for subgraph in own for weight in weights_of(problem, subgraph.nodes))
+            loaded = sum(problem.topology.weight_bytes_of(subgraph.nodes) for subgraph in own)
             least = int(weights * _LEAST_ROOM_KEPT) if is_patient and problem.objective.is_streamed else 0
             self._room[instance] = max(least, weights - math.ceil(violation.excess * weights / loaded))
             return True

@@ -58,9 +58,8 @@ def plan_memory(problem: IndexedProblem, layout: Layout, timing: Timing, in_flig
     for position, (instance, nodes) in enumerate(layout):
         resting[instance] = max(resting[instance], live[instance][slots.begin[position] - 1])
         loaded[instance] += problem.held_bytes(instance, nodes)
-        # A weight that the piece makes, as by dequantizing, is live while its reader runs.
         for node in nodes if problem.graph.weight_nodes else ():
-            live[instance][slots.of_node[node]] += problem.copies(instance).made_bytes(problem.nodes[node].weights)
+            live[instance][slots.of_node[node]] += problem.computed_weight_bytes(instance, node)
     others = [(in_flight - 1) * size for size in resting]
     instance_of = [layout[position].instance for position in slots.home]
     return Memory(
@@ -76,7 +75,7 @@ class _Slots:
     def __init__(self, problem: IndexedProblem, layout: Layout, timing: Timing) -> None:
         self._topology = problem.topology
         self._instance = [subgraph.instance for subgraph in layout]
-        self._shares_host = [not each.move_ms_per_byte for each in problem.instances]
+        self._shares_host = [each.link is None for each in problem.instances]
         self.home = [0] * len(problem.nodes)
         self.of_node = [0] * len(problem.nodes)
         self.last = [0] * len(problem.instances)

@@ -69,7 +69,7 @@ def simulate(problem: IndexedProblem, layout: Layout, own_cores: bool = False) -
 
 def _independent(problem: IndexedProblem, layout: Layout) -> Timing:
     topology = problem.topology
-    writer, readers, sizes = topology.writer, topology.readers, topology.tensor_bytes
+    writer, readers = topology.writer, topology.readers
     assignment = assignment_of(layout)
     home = [0] * len(assignment)
     held: list[set[int]] = [set() for _ in problem.instances]
@@ -98,7 +98,7 @@ def _independent(problem: IndexedProblem, layout: Layout) -> Timing:
                     leaves = leaves or assignment[reader] != where
                 if leaves:
                     moved_out.append(tensor)
-        duration += sum([instance.move_ms(sizes[tensor]) for tensor in moved_in + moved_out])
+        duration += sum([instance.move_ms[tensor] for tensor in moved_in + moved_out])
         start = max([free[where], *[ends[earlier] for earlier in after]])
         free[where] = start + duration
         busy[where] += duration

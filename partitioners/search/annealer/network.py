@@ -1,7 +1,7 @@
 """A problem as arrays over clusters of nodes, for the kernels. It prices them exactly as the simulator does."""
 
 import bisect
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, chain, pairwise
 from typing import NamedTuple, TypeAlias
 
@@ -12,7 +12,6 @@ from partita.partitioners.search.contraction import cluster_of
 from partita.partitioners.search.ranking import Ranking
 from partita.planning.inputs.topology import NO_WRITER
 from partita.planning.layout import Subgraph
-from partita.planning.limits.first_fit import weights_of
 from partita.planning.limits.violations import is_bound_to_device
 from partita.planning.problem import Problem
 
@@ -62,8 +61,7 @@ def network_of(ranking: Ranking, clusters: Sequence[Sequence[int]]) -> Network:
     by_device = np.zeros((len(clusters), len(problem.costs)))
     np.add.at(by_device, home, np.array([cost.node_ms for cost in problem.costs]).T)
     ms = np.ascontiguousarray(by_device[:, [each.device_index for each in instances]])
-    move = np.outer(np.array(topology.tensor_bytes, float), [each.move_ms_per_byte for each in instances])
-    move += [each.move_latency_ms for each in instances]
+    move = np.ascontiguousarray(np.array([each.move_ms for each in instances], float).T)
     flowing = []
     for tensor, source in enumerate(topology.writer):
         writer = NO_WRITER if source == NO_WRITER else home[source]
@@ -113,24 +111,6 @@ def room_of(problem: Problem) -> Floats:
     """By instance: its limits on `WEIGHTS` and `MEMORY`."""
     limits = [(each.device.max_weight_bytes, each.device.max_memory_bytes) for each in problem.instances]
     return np.array([[np.inf if limit is None else limit for limit in pair] for pair in limits], float)
-
-
-def lasting_bytes(problem: Problem) -> dict[int, int]:
-    """The sizes of the model's inputs and outputs, which a subgraph holds from its start or to its end."""
-    topology = problem.topology
-    return {
-        tensor: size
-        for tensor, size in enumerate(topology.memory_bytes)
-        if topology.is_output[tensor] or topology.writer[tensor] == NO_WRITER
-    }
-
-
-def working_bytes(problem: Problem, node: int, but: Container[int] = ()) -> int:
-    """The tensors that are live while `node` runs, in any plan."""
-    topology = problem.topology
-    return sum(
-        [topology.memory_bytes[each] for each in topology.reads[node] + topology.writes[node] if each not in but]
-    )
 
 
 def rows(start: Integers) -> Integers:
@@ -186,12 +166,15 @@ def _demands(problem: Problem, clusters: Sequence[Sequence[int]]) -> tuple[Float
     """
     topology, room = problem.topology, room_of(problem)
     limits_memory = np.isfinite(room[:, MEMORY]).any()
-    lasting = lasting_bytes(problem) if limits_memory else {}
+    lasting = topology.lasting_bytes() if limits_memory else {}
     sizes = [(size, size) for size in topology.weight_bytes]
     users: dict[int, list[int]] = {}
     for cluster, nodes in enumerate(clusters if np.isfinite(room).any() else ()):
         tensors = {tensor for node in nodes for tensor in topology.reads[node] + topology.writes[node]}
-        for item in (*weights_of(problem, nodes), *[len(sizes) + tensor for tensor in tensors if tensor in lasting]):
+        for item in (
+            *topology.weights_of(nodes),
+            *[len(sizes) + tensor for tensor in tensors if tensor in lasting],
+        ):
             users.setdefault(item, []).append(cluster)
     demand = np.zeros((len(clusters), 2))
     shares: list[list[int]] = [[] for _ in clusters]
@@ -207,7 +190,7 @@ def _demands(problem: Problem, clusters: Sequence[Sequence[int]]) -> tuple[Float
     if limits_memory:
         demand[:, MEMORY] += [topology.state_bytes(nodes) for nodes in clusters]
         counted = {*lasting, *chain.from_iterable(topology.state.values())}
-        working = [max([working_bytes(problem, node, counted) for node in nodes]) for nodes in clusters]
+        working = [max([topology.working_bytes(node, counted) for node in nodes]) for nodes in clusters]
         steps: list[int] = []
         for amount in sorted(set(working) - {0}, reverse=True):
             if len(steps) < _WORKING_SIZES and (not steps or amount < 0.75 * steps[0]):

@@ -11,7 +11,7 @@ import numpy as np
 
 from partita.partitioners.search.annealer.chain import Aim
 from partita.partitioners.search.annealer.levels import Level
-from partita.partitioners.search.annealer.network import MEMORY, lasting_bytes, room_of
+from partita.partitioners.search.annealer.network import MEMORY, room_of
 from partita.partitioners.search.annealer.pipelines import depth_first_order, pipeline
 from partita.partitioners.search.annealer.runs import Run
 from partita.partitioners.search.coarse_graphs import coarsened
@@ -65,7 +65,7 @@ class Population:
         self._is_latency = not problem.objective.is_streamed
         self._dice = random.Random(0)
         self._room = room_of(problem)
-        self._lasting_bytes = sum(lasting_bytes(problem).values())
+        self._lasting_bytes = sum(problem.topology.lasting_bytes().values())
         count, effort = len(problem.nodes), problem.options.effort
         # Effort goes into both longer runs and more rounds. Hard problems need the long runs most.
         self._work = float(np.interp(count, _NODES, _WORK)) * max(effort, math.sqrt(effort))
