@@ -25,17 +25,17 @@ class Target:
 @dataclass(frozen=True, slots=True)
 class ReadOptions:
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """Input name to its fixed shape."""
+    """The fixed shapes, by input name."""
     dims: Mapping[str, int] = field(default_factory=dict)
-    """Dimension name to its fixed size."""
+    """The fixed sizes, by dimension name."""
     assume: Mapping[str, int] = field(default_factory=dict)
-    """An open dimension's name to the size that it is priced at."""
+    """The sizes that open dimensions are priced at, by dimension name."""
     up_to: Mapping[str, int] = field(default_factory=dict)
-    """An open dimension's name to its largest size."""
+    """The largest sizes of open dimensions, by dimension name."""
     values: Mapping[str, Any] = field(default_factory=dict)
-    """Input name to its fixed value, as JSON."""
+    """The fixed values, as JSON, by input name."""
     types: Mapping[str, str] = field(default_factory=dict)
-    """Tensor name to "float32" or "float32[1x3]", for what custom operators make."""
+    """The types of what custom operators make, such as "float32" or "float32[1x3]", by tensor name."""
     targets: tuple[Target, ...] = ()
     max_nodes: int = MAX_NODES
     follow_links: bool = True

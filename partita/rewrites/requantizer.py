@@ -18,11 +18,11 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from partita.modelgraph.graph import Tensor
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.formal_parameters import data_positions
 from partita.modelgraph.onnx_model.node_runner import RunError, run_nodes
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE
 from partita.modelgraph.onnx_model.passes.dequantize_last import REARRANGING
 from partita.modelgraph.onnx_model.quantized_units import TAKE_A_BIAS
-from partita.modelgraph.onnx_model.signatures import data_positions
 from partita.rewrites.equivalence import MAX_BYTES
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.expansion import Expansion, named_for_content
@@ -110,7 +110,7 @@ def requantized(excerpt: Excerpt, expansion: Expansion, dtype: str) -> Expansion
             low, high = ranges[name]
             params_by_name[name], is_exact = _params_for_range((low * headroom, high * headroom), dtype), False
     domain = next(member.op for member in unit.members if member.op in DEQUANTIZE).rpartition(":")[0]
-    nodes, parameters = _with_converters(excerpt, expansion.nodes, wanted, params_by_name, domain)
+    nodes, parameters = _with_qdq_nodes(excerpt, expansion.nodes, wanted, params_by_name, domain)
     result = replace(expansion, nodes=nodes, weights=(*expansion.weights, *parameters))
     if is_exact and not expansion.max_error:
         return result
@@ -226,7 +226,7 @@ def _to_quantize(
     return wanted
 
 
-def _with_converters(
+def _with_qdq_nodes(
     excerpt: Excerpt,
     nodes: Sequence[NodeProto],
     wanted: list[dict[int, str]],

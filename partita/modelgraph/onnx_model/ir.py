@@ -104,6 +104,8 @@ class Graph:
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """A model's main graph, with the opsets, functions and weight files that it needs."""
+
     proto: ModelProto
     """The model as it was parsed. Passes change `graph`, and leave this as it is."""
     graph: Graph

@@ -9,7 +9,7 @@ from partita.modelgraph.graph import Graph
 from partita.modelgraph.onnx_model.diagnoses import unfit_inputs_error
 from partita.modelgraph.onnx_model.node_signatures import operators_in
 from partita.modelgraph.onnx_model.op_schemas import standard_operators
-from partita.modelgraph.onnx_model.opsets.converter import Converter
+from partita.modelgraph.onnx_model.opsets.converter import OpsetConverter
 from partita.modelgraph.onnx_model.passes.pipeline import CLEANUP_PASSES, READING_PASSES, run_passes
 from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement, replace_nodes
 from partita.modelgraph.onnx_model.piece_extractor import PieceExtractor
@@ -86,7 +86,7 @@ def load_model(original: TypedModel, wait_for_digest: Callable[[], str] = str) -
 def _analyzed(original: TypedModel, model: TypedModel, wait_for_digest: Callable[[], str]) -> OnnxModel:
     units = find_units(model, model.shapes.infos)
     values = WeightValues(model, model.shapes)
-    converters = {target.key: Converter(model, model.shapes, target) for target in model.options.targets}
+    converters = {target.key: OpsetConverter(model, model.shapes, target) for target in model.options.targets}
     graph = planning_graph(model, units, values, converters)
     return OnnxModel(original, model, graph, values, PieceExtractor(model, units, converters), wait_for_digest)
 

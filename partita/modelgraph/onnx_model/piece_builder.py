@@ -130,6 +130,7 @@ def _add_imports(proto: ModelProto, model: ir.Model, target: Target) -> None:
 
 
 def _set_ir_version(proto: ModelProto, target: Target) -> None:
+    """Raise the IR version to what the piece needs, or lower it to the target's and adapt the piece."""
     version = proto.ir_version
     if proto.graph.initializer:
         version = max(version, _IR_WITH_SEPARATE_INITIALIZERS)

@@ -8,7 +8,7 @@ from onnx import ModelProto
 from partita.basics.progress import Progress
 from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.opsets.converter import Converter
+from partita.modelgraph.onnx_model.opsets.converter import OpsetConverter
 from partita.modelgraph.onnx_model.piece_builder import build_piece, declare_bodies
 from partita.modelgraph.onnx_model.quantized_units import Unit, without_repeats
 from partita.modelgraph.onnx_model.shapes.declarations import Declarations
@@ -19,7 +19,7 @@ from partita.modelgraph.onnx_model.weights.weight_values import Scratch, WeightV
 class PieceExtractor:
     """Extracts the pieces of one model. It keeps what they share, since asking a provider writes them one by one."""
 
-    def __init__(self, model: TypedModel, units: Mapping[str, Unit], converters: Mapping[str, Converter]) -> None:
+    def __init__(self, model: TypedModel, units: Mapping[str, Unit], converters: Mapping[str, OpsetConverter]) -> None:
         self._model = model
         self._units = units
         self._converters = dict(converters)
@@ -63,9 +63,9 @@ class PieceExtractor:
         unit = self._units.get(name)
         return unit.nodes if unit else (self._model.nodes_by_name[name],)
 
-    def _converter(self, target: Target) -> Converter:
+    def _converter(self, target: Target) -> OpsetConverter:
         if target.key not in self._converters:
-            self._converters[target.key] = Converter(self._model, self._model.shapes, target)
+            self._converters[target.key] = OpsetConverter(self._model, self._model.shapes, target)
         return self._converters[target.key]
 
     @cached_property

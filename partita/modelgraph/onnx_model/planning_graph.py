@@ -7,7 +7,7 @@ from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.diagnoses import reading_warnings
 from partita.modelgraph.onnx_model.node_signatures import signature_of
-from partita.modelgraph.onnx_model.opsets.converter import Converter
+from partita.modelgraph.onnx_model.opsets.converter import OpsetConverter
 from partita.modelgraph.onnx_model.planning_nodes import NodeBuilder
 from partita.modelgraph.onnx_model.quantized_units import Unit, planned_nodes, unit_node
 from partita.modelgraph.onnx_model.shapes.assumptions import assume
@@ -17,7 +17,7 @@ from partita.modelgraph.onnx_model.weights.weight_values import WeightValues
 
 
 def planning_graph(
-    model: TypedModel, units: Mapping[str, Unit], values: WeightValues, converters: Mapping[str, Converter]
+    model: TypedModel, units: Mapping[str, Unit], values: WeightValues, converters: Mapping[str, OpsetConverter]
 ) -> Graph:
     """Describe the model without its weights. `converters` has one for each target, by the target's key."""
     main, options = model.graph, model.options
@@ -50,7 +50,7 @@ def planning_graph(
 
 
 def _planning_node(
-    model: TypedModel, node: ir.Node, unit: Unit | None, builder: NodeBuilder, converters: Mapping[str, Converter]
+    model: TypedModel, node: ir.Node, unit: Unit | None, builder: NodeBuilder, converters: Mapping[str, OpsetConverter]
 ) -> Node:
     planned = unit_node(unit, builder) if unit else builder.node(node)
     if model.options.with_signatures:

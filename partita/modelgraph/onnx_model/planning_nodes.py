@@ -11,11 +11,11 @@ from onnx import SparseTensorProto, TensorProto, TypeProto
 from partita.modelgraph.graph import Dimension, Node, Tensor
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import NAMES, byte_size
+from partita.modelgraph.onnx_model.formal_parameters import data_positions, formals_of
 from partita.modelgraph.onnx_model.op_schemas import attribute_weight_bytes, attributes_of
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.symbolic import Symbolic
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, Shape, TensorInfo
-from partita.modelgraph.onnx_model.signatures import data_positions, signature_of
 from partita.modelgraph.onnx_model.work import accessed_bytes, flops
 
 _KINDS: dict[str | None, Literal["sequence", "optional", "map"]] = {
@@ -76,9 +76,9 @@ class NodeBuilder:
         results = tuple([self.tensor(name, node.reads) if name else None for name in node.outputs])
         attributes = attributes_of(node, self._inferred.opsets)
         positions = data_positions(node, self._inferred.opsets)
-        signature = signature_of(node, self._inferred.opsets)
+        formals = formals_of(node, self._inferred.opsets)
         weight_bytes = attribute_weight_bytes(node)
-        work = flops(node.op, signature.input_names if signature else (), operands, results, attributes)
+        work = flops(node.op, formals.input_names if formals else (), operands, results, attributes)
         accessed = accessed_bytes(node.op, operands, results, attributes) + weight_bytes
         body: tuple[Node, ...] = ()
         if node in self._inferred.inner:

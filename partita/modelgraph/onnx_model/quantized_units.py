@@ -14,11 +14,11 @@ from dataclasses import dataclass, replace
 from partita.modelgraph.graph import Member, Node, Tensor
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import FLOATS
+from partita.modelgraph.onnx_model.formal_parameters import data_positions
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
 from partita.modelgraph.onnx_model.planning_nodes import NodeBuilder
 from partita.modelgraph.onnx_model.protos import renamed
 from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
-from partita.modelgraph.onnx_model.signatures import data_positions
 from partita.modelgraph.onnx_model.work import accessed_bytes
 
 TAKE_A_BIAS = ("Conv", "ConvTranspose", "Gemm", "LayerNormalization", "InstanceNormalization")
@@ -28,6 +28,8 @@ _CLAMPING = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Add", "Sub", "Mul")
 
 @dataclass(frozen=True, slots=True)
 class Unit:
+    """An operator, with the nodes that dequantize its inputs and quantize its outputs."""
+
     inner: ir.Node
     """The float operator."""
     before: tuple[ir.Node, ...]
@@ -49,10 +51,10 @@ class Unit:
 def find_units(model: ir.Model, infos: Mapping[str, TensorInfo]) -> dict[str, Unit]:
     """Return the model's quantized units, by the name of the inner node."""
     nodes = model.graph.nodes
-    converters = [node for node in nodes if node.op in QUANTIZE + DEQUANTIZE and _is_static(node, infos)]
-    if not converters:
+    qdq_nodes = [node for node in nodes if node.op in QUANTIZE + DEQUANTIZE and _is_static(node, infos)]
+    if not qdq_nodes:
         return {}
-    matcher = _UnitMatcher(model, infos, converters)
+    matcher = _UnitMatcher(model, infos, qdq_nodes)
     return {node.name: unit for node in nodes if (unit := matcher.unit_around(node))}
 
 
@@ -77,10 +79,10 @@ def _is_static(node: ir.Node, infos: Mapping[str, TensorInfo]) -> bool:
 
 
 class _UnitMatcher:
-    def __init__(self, model: ir.Model, infos: Mapping[str, TensorInfo], converters: Sequence[ir.Node]) -> None:
+    def __init__(self, model: ir.Model, infos: Mapping[str, TensorInfo], qdq_nodes: Sequence[ir.Node]) -> None:
         self._model = model
         self._infos = infos
-        self._writers = {node.outputs[0]: node for node in converters}
+        self._writers = {node.outputs[0]: node for node in qdq_nodes}
         self._readers: dict[str, list[ir.Node]] = {}
         for node in model.graph.nodes:
             for name in node.reads:

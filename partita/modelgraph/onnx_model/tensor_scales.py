@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.formal_parameters import QuantizedPositions, formals_of
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
 from partita.modelgraph.onnx_model.planning_nodes import NodeBuilder
 from partita.modelgraph.onnx_model.shapes.tensor_info import Array, TensorInfo
-from partita.modelgraph.onnx_model.signatures import Quantized, signature_of
 
 _MAX_SCALES = 1 << 16
 """A tensor with more scales gets none, since the planning graph keeps them as Python numbers."""
@@ -33,8 +33,8 @@ def annotate_scales(
         return values[0] if len(values) == 1 else values
 
     for node in model.graph.nodes:
-        signature = signature_of(node, model.opsets)
-        for place in signature.quantized if signature else ():
+        formals = formals_of(node, model.opsets)
+        for place in formals.quantized if formals else ():
             name = "".join((node.outputs if place.is_output else node.inputs)[place.position :][:1])
             scale, zero_point = node.inputs[place.scale], node.inputs[place.zero_point] if place.zero_point else ""
             is_fixed = name and scale and all(infos[each].constant for each in (scale, zero_point) if each)
@@ -50,7 +50,7 @@ def annotate_scales(
                 )
 
 
-def _axis(node: ir.Node, place: Quantized) -> int:
+def _axis(node: ir.Node, place: QuantizedPositions) -> int:
     """Return the axis that per-channel scales lie along.
 
     Where the operator has no attribute for it, that is a kernel's output channels, a left matrix's rows, or a right

@@ -112,7 +112,7 @@ def _einsum(operation: _Operation) -> float:
 
 
 def _recurrent(operation: _Operation) -> float:
-    """Each step of each sequence multiplies by all of W and R, which hold both directions."""
+    """Count a product with all of W and R, which hold both directions, for each step of each sequence."""
     return 2 * math.prod(operation.shape(0)[:2]) * (math.prod(operation.shape(1)) + math.prod(operation.shape(2)))
 
 

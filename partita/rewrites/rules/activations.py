@@ -54,6 +54,7 @@ def _bound(value: float | list[float] | None) -> float | None:
 
 
 def _clip_by_relu(s: Site) -> Value:
+    """Compute the Clip as low + Relu((high - low) - Relu(high - x)), or less if a bound is missing."""
     s.require("float" in (s.x.dtype or ""), "its input is not a float")
     low, high = _bound(s.setting("min", 1)), _bound(s.setting("max", 2))
     s.require(all(abs(bound or 0) <= _WIDEST_BOUND for bound in (low, high)), "its bounds are too wide for Relu")

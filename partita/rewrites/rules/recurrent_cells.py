@@ -19,6 +19,8 @@ _W, _R, _B, _PEEPHOLES = 1, 2, 3, 7
 
 
 class Cell:
+    """The part that the three kinds of cell share. A subclass says how many gates and states it has."""
+
     gates: int
     activations: tuple[str, ...]
     states = 1

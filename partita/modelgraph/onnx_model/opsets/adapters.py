@@ -266,7 +266,7 @@ def _gapless_windows(draft: DraftNode) -> None:
 
 
 def _average_pool_down(draft: DraftNode) -> None:
-    """With no padding to count, `count_include_pad` would only change a window that is larger than the input."""
+    """Drop `count_include_pad` where nothing is padded: it would only change a window beyond the input."""
     _gapless_windows(draft)
     if not any(draft.get("pads", [])) and "SAME" not in draft.get("auto_pad", ""):
         draft.pop("count_include_pad")

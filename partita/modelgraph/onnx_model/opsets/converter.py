@@ -16,7 +16,7 @@ from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.tensor_info import to_type
 
 
-class Converter:
+class OpsetConverter:
     """Converts one model's nodes for one target, each of them once.
 
     A node is only ever converted to the same operator, since that is what the device was asked about.

@@ -7,12 +7,12 @@ from onnx import ModelProto, NodeProto, defs, helper, numpy_helper, version_conv
 
 from partita.modelgraph.onnx_model.diagnoses import brief
 from partita.modelgraph.onnx_model.dtypes import NAMES, SCHEMA_NAMES
+from partita.modelgraph.onnx_model.formal_parameters import runtime_schema_of
 from partita.modelgraph.onnx_model.op_schemas import plain_value, schema_of
 from partita.modelgraph.onnx_model.opsets.adapters import ADAPTERS_COMPLETE_UP_TO, DOWN, OLDEST_OPSET, UP
 from partita.modelgraph.onnx_model.opsets.draft_node import DraftNode, ObstacleError, require
 from partita.modelgraph.onnx_model.shapes.schema_inference import ONNX_ERRORS, infer_types
 from partita.modelgraph.onnx_model.shapes.tensor_info import rank_only, to_type
-from partita.modelgraph.onnx_model.signatures import runtime_schema_of
 
 _TAKEN_OVER = ("LayerNormalization", "ThresholdedRelu")
 """The operators that onnxruntime had in ONNX's domain before ONNX adopted them unchanged."""

@@ -30,6 +30,29 @@ def fix_inputs(model: TypedModel) -> TypedModel:
     Ensures: `input_infos` has every input, and an input with a fixed value is also a constant.
     """
     main, options = model.graph, model.options
+    infos = _declared_inputs(main)
+    names = list(dict.fromkeys(str(s) for info in infos.values() for s in info.shape or () if isinstance(s, Symbolic)))
+    _fix_unnamed(infos, options.dims, names)
+    values = {name: _tensor(name, _input(model, infos, name, "value"), v) for name, v in options.values.items()}
+    shapes = {name: (shape, "shape") for name, shape in options.shapes.items()}
+    for name, tensor in values.items():
+        if shapes.setdefault(name, (tuple(tensor.dims), "value"))[0] != tuple(tensor.dims):
+            raise InputError(
+                "bad-value", f"The value and the shape given for {quoted(name)} differ. Remove one.", "value"
+            )
+    sizes = _implied_sizes(model, infos, shapes) | dict(options.dims)
+    sizes = _sums(names, sizes) | sizes
+    for name, info in infos.items():
+        if name in shapes:
+            infos[name] = info._replace(shape=shapes[name][0])
+        elif info.shape:
+            fixed_shape = tuple(sizes.get(str(s), s) if isinstance(s, Symbolic) else s for s in info.shape)
+            infos[name] = info._replace(shape=fixed_shape)
+    return replace(model, graph=replace(main, constants=main.constants | values), input_infos=infos)
+
+
+def _declared_inputs(main: ir.Graph) -> dict[str, TensorInfo]:
+    """Read the inputs' types. Each named axis gets a symbol of its own, numbered apart from those of inference."""
     numbers = itertools.count(-1, -1)
 
     def named(name: str) -> Size:
@@ -40,31 +63,21 @@ def fix_inputs(model: TypedModel) -> TypedModel:
         if not info.is_typed or (not info.container and info.dtype not in NAMES):
             message = f"Model input {quoted(name)} has no element type that ONNX knows. Export the model again."
             raise InputError("bad-model", message, "model")
-    names = list(dict.fromkeys(str(s) for info in infos.values() for s in info.shape or () if isinstance(s, Symbolic)))
-    _fix_unnamed(infos, options.dims, names)
-    values = {name: _tensor(name, _input(model, infos, name, "value"), v) for name, v in options.values.items()}
-    shapes = {name: (shape, "shape") for name, shape in options.shapes.items()}
-    for name, tensor in values.items():
-        if shapes.setdefault(name, (tuple(tensor.dims), "value"))[0] != tuple(tensor.dims):
-            raise InputError(
-                "bad-value", f"The value and the shape given for {quoted(name)} differ. Remove one.", "value"
-            )
+    return infos
+
+
+def _implied_sizes(
+    model: TypedModel, infos: Mapping[str, TensorInfo], shapes: Mapping[str, tuple[tuple[int, ...], str]]
+) -> dict[str, int]:
+    """Check the given shapes, and return the named sizes that they agree on. Each shape comes with its option."""
     implied: dict[str, set[int]] = {}
     for name, (shape, field) in shapes.items():
         declared = _input(model, infos, name, field).shape
-        _check_shape(name, shape, declared, options.dims, field)
+        _check_shape(name, shape, declared, model.options.dims, field)
         for size, fixed in zip(declared or (), shape, strict=False):
             if isinstance(size, Symbolic):
                 implied.setdefault(str(size), set()).add(fixed)
-    sizes = {name: min(found) for name, found in implied.items() if len(found) == 1} | dict(options.dims)
-    sizes = _sums(names, sizes) | sizes
-    for name, info in infos.items():
-        if name in shapes:
-            infos[name] = info._replace(shape=shapes[name][0])
-        elif info.shape:
-            fixed_shape = tuple(sizes.get(str(s), s) if isinstance(s, Symbolic) else s for s in info.shape)
-            infos[name] = info._replace(shape=fixed_shape)
-    return replace(model, graph=replace(main, constants=main.constants | values), input_infos=infos)
+    return {name: min(found) for name, found in implied.items() if len(found) == 1}
 
 
 def _fix_unnamed(infos: dict[str, TensorInfo], dims: Mapping[str, int], names: list[str]) -> None:

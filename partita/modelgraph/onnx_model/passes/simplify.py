@@ -69,13 +69,15 @@ def _fold(model: TypedModel, inference: Inference, unfoldable: set[str]) -> tupl
     """Infer and simplify in one walk. The nodes that write the tensors in `unfoldable` stay."""
     # Inlining adds declared types, which other variants must not see.
     main = replace(model.graph, declared=dict(model.graph.declared))
-    fold = model.has_fixed_inputs
     constants, removed, kept = dict(main.constants), dict[str, str](), []
     scope = inference.enter(main, model.opsets, model.variable_inputs)
     inliner = None
     folded = {name for name in main.inputs if name in constants}
     parameters, outputs = _quantization_parameters(main.nodes), frozenset(main.outputs)
-    aliases, quantized, inlined, from_weights = dict[str, str](), set[str](), set[str](), set[str]()
+    aliases: dict[str, str] = {}  # The source of each copy that was dropped.
+    quantized: set[str] = set()  # The results of QuantizeLinear nodes.
+    from_weights: set[str] = set()  # The tensors that are computed from weights alone.
+    inlined: set[str] = set()  # The nodes that came from a branch.
     pending = main.nodes[::-1]
     while pending:
         node = pending.pop()
@@ -93,7 +95,7 @@ def _fold(model: TypedModel, inference: Inference, unfoldable: set[str]) -> tupl
             continue
         if node.op in QUANTIZE:
             quantized.update(node.outputs)
-        foldable = (fold or bool(node.origins)) and unfoldable.isdisjoint(node.outputs)
+        foldable = (model.has_fixed_inputs or bool(node.origins)) and unfoldable.isdisjoint(node.outputs)
         if foldable and (branch := _decided_branch(node, scope)):
             inliner = inliner or BranchInliner(model, main.declared)
             nodes, own_constants = inliner.inline(node, branch)

@@ -38,4 +38,4 @@ def state_types(model: TypedModel) -> TypedModel:
             raise InputError("bad-tensor-type", message, "tensor_type")
         shape = None if match[2] is None else tuple(int(size) if size.isdigit() else None for size in sizes)
         infos[name] = TensorInfo(dtype, shape)
-    return replace(model, stated_infos=infos)
+    return replace(model, stated_infos={**model.stated_infos, **infos})

@@ -18,6 +18,7 @@ from typing import NamedTuple
 from partita.basics.errors import InputError, quoted
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import NAMES
+from partita.modelgraph.onnx_model.formal_parameters import formals_of
 from partita.modelgraph.onnx_model.op_schemas import schema_of
 from partita.modelgraph.onnx_model.shapes import body_inference
 from partita.modelgraph.onnx_model.shapes.lone_node import COMPILED
@@ -37,7 +38,6 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import (
 )
 from partita.modelgraph.onnx_model.shapes.tested_operators import TESTED
 from partita.modelgraph.onnx_model.shapes.value_rules import with_symbolic_values
-from partita.modelgraph.onnx_model.signatures import signature_of
 
 _VISITS_PER_NODE = 4
 """The visits allowed for each node of the limit, since a Loop's body is inferred up to four times."""
@@ -127,6 +127,7 @@ class Inference:
         return result.results
 
     def _infer_node(self, node: ir.Node, operands: Operands, scope: Scope) -> _NodeResult:
+        """Find a node's types, then the sizes that can be trusted, then any values."""
         captured = {name: scope.infos[name] for name in node.reads} if node.bodies else {}
         claimed, failure = self._schemas.infer(node, operands, scope.opsets, captured)
         if relaxed := as_runtime_reads(node, operands) if failure else None:
@@ -221,7 +222,7 @@ def _without_refuted_sizes(claim: TensorInfo, expected: TensorInfo, found: Tenso
 
 def _is_opaque(node: ir.Node, opsets: Mapping[str, int]) -> bool:
     """Whether only the model can say what the node gives: it has no schema, or holds a vendor's compiled code."""
-    return signature_of(node, opsets) is None or node.proto.op_type in COMPILED
+    return formals_of(node, opsets) is None or node.proto.op_type in COMPILED
 
 
 def _contradict(left: Shape | None, right: Shape | None) -> bool:

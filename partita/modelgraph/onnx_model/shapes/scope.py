@@ -35,6 +35,7 @@ class FunctionBodies:
 
 
 def _substitute(nodes: Iterable[NodeProto], attributes: Mapping[str, AttributeProto], omitted: frozenset[str]) -> None:
+    """Put a call's attributes into a function's nodes, and blank the inputs that the call omits."""
     for node in nodes:
         node.input[:] = ["" if name in omitted else name for name in node.input]
         for position in reversed(range(len(node.attribute))):

@@ -5,19 +5,19 @@ from collections.abc import Mapping
 import numpy as np
 
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.formal_parameters import formals_of
 from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
-from partita.modelgraph.onnx_model.signatures import signature_of
 
 
 def estimated_size(
     node: ir.Node, operands: list[TensorInfo | None], opsets: Mapping[str, int], output: str, axis: int
 ) -> int | None:
     """Estimate an output's size along an axis, from the operands' assumed shapes. None if nothing hints at one."""
-    signature = signature_of(node, opsets)
-    if signature is None or not signature.outputs:
+    formals = formals_of(node, opsets)
+    if formals is None or not formals.outputs:
         return None
-    given = {name: info for name, info in zip(signature.input_names, operands, strict=False) if info}
-    result = signature.outputs[min(node.outputs.index(output), len(signature.outputs) - 1)].name
+    given = {name: info for name, info in zip(formals.input_names, operands, strict=False) if info}
+    result = formals.outputs[min(node.outputs.index(output), len(formals.outputs) - 1)].name
     try:
         if node.op == "NonMaxSuppression":
             batches, classes, boxes = _shape(given["scores"])

@@ -14,9 +14,10 @@ from typing import TypeAlias
 Label: TypeAlias = tuple[bool, str]
 """Whether a symbol's name comes from the model's inputs, and that name."""
 Symbol: TypeAlias = tuple[Label, int]
-"""A label, and a number that tells apart the sizes that have it: 0 until inference gives it one.
+"""A label, and a number that tells apart the sizes that share it. The number is 0 until inference gives one.
 
-A name that two axes share doesn't make them equal: exporters give ids and mask one, though their lengths differ.
+A name that two axes share doesn't make them equal: exporters use one name for the lengths of the ids and the mask,
+though these differ.
 """
 _Terms: TypeAlias = dict[tuple[Symbol, ...], int]
 """A polynomial's coefficients, by the sorted symbols that each term multiplies."""

@@ -51,6 +51,7 @@ def convolved(context: InferenceContext, kernel_position: int) -> list[Size]:
 
 
 def transposed(context: InferenceContext) -> list[Size]:
+    """Return a ConvTranspose's output shape."""
     node, kernel = context.node, context.shape(1)[2:]
     sizes = [context.shape(0)[0], multiply(context.shape(1)[1], node.attribute("group", 1))]
     if wanted := node.attribute("output_shape", []):
@@ -65,6 +66,7 @@ def transposed(context: InferenceContext) -> list[Size]:
 
 
 def pooled(context: InferenceContext) -> list[Size]:
+    """Return a pool's output shape."""
     windows = _windows(context, context.node.attribute("kernel_shape", []))
     return [*context.shape(0)[:2], *(_pooled(context, window) for window in windows)]
 

@@ -1,4 +1,4 @@
-"""What an operator's inputs mean, read from its schema: ONNX's, or onnxruntime's for the operators that only it has."""
+"""Finds what an operator's inputs mean, from the formal parameters of ONNX's schema or of onnxruntime's."""
 
 import re
 from collections.abc import Mapping
@@ -38,7 +38,7 @@ class Formal(NamedTuple):
     types: frozenset[str]
 
 
-class Quantized(NamedTuple):
+class QuantizedPositions(NamedTuple):
     """Where a node has an integer tensor, among its inputs or outputs, and that tensor's scale and zero point."""
 
     is_output: bool
@@ -48,7 +48,7 @@ class Quantized(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Signature:
+class Formals:
     """The formal parameters of an operator, with a variadic one repeated for each input of the node."""
 
     op_type: str
@@ -73,7 +73,7 @@ class Signature:
         )
 
     @cached_property
-    def quantized(self) -> tuple[Quantized, ...]:
+    def quantized(self) -> tuple[QuantizedPositions, ...]:
         """The tensors whose scale is an input, found by the schema's names: `A_scale` is the scale of `A`."""
         found = []
         for scale, name in enumerate(self.input_names):
@@ -82,25 +82,25 @@ class Signature:
             owner = match[1] or match[2]
             zero_point = next((at for at, each in enumerate(self.input_names) if each == f"{owner}_zero_point"), None)
             found += [
-                Quantized(formals is self.outputs, position, scale, zero_point)
-                for formals in (self.inputs, self.outputs)
-                for position, formal in enumerate(formals)
+                QuantizedPositions(parameters is self.outputs, position, scale, zero_point)
+                for parameters in (self.inputs, self.outputs)
+                for position, formal in enumerate(parameters)
                 if formal.name.removesuffix("_quant") == owner and formal.types & _BYTES
             ]
         return tuple(found)
 
 
-def signature_of(node: ir.Node, opsets: Mapping[str, int]) -> Signature | None:
+def formals_of(node: ir.Node, opsets: Mapping[str, int]) -> Formals | None:
     """Return the node's formal parameters, or None for a custom operator."""
-    return _signature(node.op, opsets.get(node.op.rpartition(":")[0], 0), len(node.inputs))
+    return _formals(node.op, opsets.get(node.op.rpartition(":")[0], 0), len(node.inputs))
 
 
 def data_positions(node: ir.Node, opsets: Mapping[str, int]) -> tuple[int, ...] | None:
     """Return the positions of the node's data inputs, or None for a custom operator."""
-    signature = signature_of(node, opsets)
-    if signature is None:
+    formals = formals_of(node, opsets)
+    if formals is None:
         return None
-    return signature.data if all(node.inputs) else tuple(at for at in signature.data if node.inputs[at])
+    return formals.data if all(node.inputs) else tuple(at for at in formals.data if node.inputs[at])
 
 
 def runtime_schema_of(op: str, version: int) -> Any:
@@ -118,16 +118,16 @@ def _runtime_versions() -> dict[str, list[Any]]:
 
 
 @lru_cache(maxsize=4096)
-def _signature(op: str, version: int, count: int) -> Signature | None:
+def _formals(op: str, version: int, count: int) -> Formals | None:
     schema = schema_of(op, {op.rpartition(":")[0]: version}) or runtime_schema_of(op, version)
     if schema is None:
         return None
     inputs, outputs = (
-        [Formal(formal.name.lower(), frozenset(formal.types)) for formal in formals]
-        for formals in (schema.inputs, schema.outputs)
+        [Formal(formal.name.lower(), frozenset(formal.types)) for formal in parameters]
+        for parameters in (schema.inputs, schema.outputs)
     )
     if op == "com.microsoft:QLinearConcat":
         # Only its description says that the last input repeats as a tensor, a scale and a zero point.
         parts = ("", "_scale", "_zero_point")
         inputs[2:] = [Formal(f"x{at // 3}{parts[at % 3]}", inputs[2].types) for at in range(max(count - 2, 0))]
-    return Signature(schema.name, tuple((inputs + inputs[-1:] * count)[:count]), tuple(outputs))
+    return Formals(schema.name, tuple((inputs + inputs[-1:] * count)[:count]), tuple(outputs))

@@ -1,0 +1,93 @@
+"""What every pass promises, and what a new pass can rely on."""
+
+import numpy as np
+import pytest
+from onnx import helper
+
+from partita.basics.progress import no_progress
+from partita.modelgraph.model import Piece, ReadOptions, Target
+from partita.modelgraph.model_writer import write_pieces
+from partita.modelgraph.onnx_model import loaded_model
+from partita.modelgraph.onnx_model.onnx_reader import read_onnx
+from partita.modelgraph.onnx_model.passes.pipeline import READING_PASSES
+from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement, replace_nodes
+from tests.support.onnx_models import floats, model_from, saved
+from tests.support.onnx_oracle import assert_same, run_whole
+
+# Each pass has work here: an input to fix, a dead node, an If that a size decides, and a rearranged quantized weight.
+BUSY = """g (float[n,3] x, float gain) => (float[n,4] y) {
+    dead = Sin(x)
+    rows = Shape <end = 1> (x)
+    is_single = Equal(rows, one)
+    picked = If <
+        then_branch = t () => (float[?,3] r) <float[?,3] a> { a = Relu(x)  r = Neg(a) },
+        else_branch = e () => (float[?,3] r) { a = Abs(x)  r = Sqrt(a) }> (is_single)
+    d = DequantizeLinear(q, scale)
+    w = Transpose(d)
+    product = MatMul(picked, w)
+    [last] y = Mul(product, gain) }"""
+OPTIONS = ReadOptions(dims={"n": 1}, values={"gain": 2.0}, types={"product": "float32"})
+
+
+@pytest.fixture
+def path(tmp_path):
+    quantized = np.arange(12, dtype=np.int8).reshape(4, 3)
+    return saved(model_from(BUSY, one=[1], q=quantized, scale=np.float32(0.5)), tmp_path)
+
+
+def contents(model):
+    graph = model.graph
+    nodes = [(node.name, node.proto.SerializeToString()) for node in graph.nodes]
+    tables = (graph.constants, graph.declared, model.removed, model.input_infos, model.stated_infos)
+    shapes = (list(model.shapes.infos), model.shapes.graph is graph) if model.input_infos else None
+    return nodes, [list(table) for table in tables], shapes, model.proto.SerializeToString()
+
+
+def written(model, folder):
+    graph = model.graph
+    inputs = tuple(name for name in graph.inputs if name not in graph.fixed_values)
+    piece = Piece("piece.onnx", tuple(node.name for node in graph.nodes), inputs, graph.outputs, Target())
+    write_pieces([(model, [piece])], folder, no_progress)
+    return folder / "piece.onnx"
+
+
+def test_each_pass_changes_a_copy_and_leaves_its_argument_alone(path):
+    model = read_onnx(path, OPTIONS).original
+    for each in READING_PASSES:
+        before = contents(model)
+        result = each(model)
+        assert contents(model) == before, each.__name__
+        assert contents(result) != before, f"BUSY gives {each.__name__} nothing to do"
+        model = result
+
+
+def test_the_shapes_that_passes_keep_are_those_of_a_fresh_inference(path):
+    model = read_onnx(path, OPTIONS).ir
+    copy = model.with_nodes(model.graph.nodes, model.graph.constants, {})
+    assert copy.shapes is not model.shapes
+    for name, fresh in copy.shapes.infos.items():
+        kept = model.shapes.infos[name]
+        assert (kept.dtype, kept.shape, kept.constant) == (fresh.dtype, fresh.shape, fresh.constant), name
+    assert [node.op for node in copy.graph.nodes if node in copy.weight_nodes] == ["Transpose", "DequantizeLinear"]
+
+
+@pytest.mark.parametrize("position", range(1, len(READING_PASSES) + 1))
+def test_a_new_pass_has_shapes_wherever_it_is_listed(path, tmp_path, monkeypatch, position):
+    def reshape_the_output(model):
+        sizes = model.shapes.infos["y"].static_shape
+        nodes = [helper.make_node("Mul", ["product", "gain"], ["t"]), helper.make_node("Reshape", ["t", "s"], ["y"])]
+        return replace_nodes(model, [Replacement(["last"], nodes, [helper.make_tensor("s", 7, [2], sizes)])])
+
+    passes = (*READING_PASSES[:position], reshape_the_output, *READING_PASSES[position:])
+    monkeypatch.setattr(loaded_model, "READING_PASSES", passes)
+    model = read_onnx(path, OPTIONS)
+    assert (model.graph.nodes[-1].op, model.graph.tensors["y"].shape) == ("Reshape", (1, 4))
+    feed = {"x": floats(1, 3)}
+    assert_same(run_whole(written(model, tmp_path), feed), run_whole(path, feed | {"gain": np.array(2, np.float32)}))
+
+
+def test_a_variant_is_the_same_whatever_variant_came_before(path, tmp_path):
+    alone = written(read_onnx(path, ReadOptions(dims={"n": 2})), tmp_path).read_bytes()
+    model = read_onnx(path, ReadOptions())
+    model.with_dims({"n": 1})
+    assert written(model.with_dims({"n": 2}), tmp_path).read_bytes() == alone
