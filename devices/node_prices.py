@@ -15,7 +15,6 @@ FALLBACK_SPEEDS = {"gflops": 50.0, "memory_gb_per_s": 10.0}
 ACCELERATOR_SPEEDS = {"gflops": 1000.0, "memory_gb_per_s": 50.0}
 UNSTATED_COST_MS = 1.0
 
-_TRAITS = [name for name in Device.model_fields if name not in ("name", "count", "kind", "resources", "caveats")]
 # The share of `tops` that each type of activation gets: 16 bits take two passes through an 8-bit multiplier.
 _INTEGER_RATES = {f"{sign}int{bits}": min(8 / bits, 1.0) for sign in ("", "u") for bits in (2, 4, 8, 16)}
 # These take floats, and quantize them to 8 bits before they multiply.
@@ -29,11 +28,16 @@ def price_graph(graph: Graph, devices: DeviceList, layers: CostLayers) -> tuple[
     stacks = [_layers_for(device, layers) if graph.runnable else [] for device in devices.devices]
     keys = _keys(graph) if any(stacks) else []
     costs = [
-        _price(graph, keys, device, stack, FALLBACK_SPEEDS if _is_twin(device, fallback) else ACCELERATOR_SPEEDS)
+        _price(graph, keys, device, stack, assumed_speeds(device, fallback))
         for device, stack in zip(devices.devices, stacks, strict=True)
     ]
     costs[0] = replace(costs[0], warnings=(*_unused_tables(graph, devices, layers), *costs[0].warnings))
     return tuple(costs)
+
+
+def assumed_speeds(device: Device, fallback: Device) -> dict[str, float]:
+    """The speeds of a device that states none. Two CPUs that are listed apart are no faster than each other."""
+    return FALLBACK_SPEEDS if device.is_same_hardware(fallback) else ACCELERATOR_SPEEDS
 
 
 def roofline_ms(node: Node, gflops: float, memory_gb_per_s: float) -> float:
@@ -65,11 +69,6 @@ def _integer_speed(node: Node, device: Device) -> float:
     data = node.operands[node.data_operands[0]] if node.data_operands else None
     dtype = "int8" if node.op in _DYNAMICALLY_QUANTIZED else data and data.dtype
     return 1000 * device.tops * _INTEGER_RATES.get(dtype or "", 0.0)
-
-
-def _is_twin(device: Device, fallback: Device) -> bool:
-    """Two cores listed apart are no faster than each other."""
-    return device is fallback or all(getattr(device, name) == getattr(fallback, name) for name in _TRAITS)
 
 
 def _layers_for(device: Device, layers: CostLayers) -> list[_Layer]:

@@ -21,7 +21,7 @@ from partita.basics.field_types import (
 from partita.devices.answers import Answers
 from partita.devices.rules import OpRule, operator_of
 from partita.modelgraph.model import Target
-from partita.runtime.runtime_settings import Runtime
+from partita.runtime.runtime_settings import Runtime, short_name
 
 Share = Annotated[float, Field(ge=0, le=1), NotBoolean]
 MAX_INSTANCES = 1024
@@ -37,6 +37,16 @@ def _op_entry(value: Any) -> str | OpRule:
 
 
 _OP_ENTRIES = TypeAdapter(list[Annotated[Any, PlainValidator(_op_entry)]])
+
+
+_HARDWARE_FIELDS = (
+    *("preset", "ops", "ops_file", "nodes", "ask_provider", "answers", "except_ops", "require"),
+    *("static_shapes_only", "opset", "max_ir_version"),
+    *("gflops", "tops", "memory_gb_per_s"),
+)
+"""What tells two kinds of hardware apart: what they support, and their speeds. No limit, overhead or setting does."""
+_PLACEMENT_FIELDS = ("last_resort", "launch_ms", "link", "core_share", "min_subgraph_size", "max_subgraphs", "runtime")
+"""What else can make one of two such devices the better place for a node, apart from its room."""
 
 
 class Link(Spec):
@@ -184,6 +194,24 @@ class Device(Spec):
     @property
     def is_called_cpu(self) -> bool:
         return self.cost_kind.lower().startswith("cpu")
+
+    def is_same_hardware(self, other: "Device") -> bool:
+        """Whether nothing that is stated shows the two to be different processors, such as a CPU and an NPU.
+
+        Besides the listed fields, a link shows that, and so does a provider, whose options may choose its processor.
+        """
+        return (
+            all(getattr(self, name) == getattr(other, name) for name in _HARDWARE_FIELDS)
+            and (self.link is None) == (other.link is None)
+            and short_name(self.runtime.provider) == short_name(other.runtime.provider)
+            and self.runtime.options == other.runtime.options
+        )
+
+    def is_interchangeable(self, other: "Device") -> bool:
+        """Whether a node that fits on both is as well placed on one as on the other."""
+        return self.is_same_hardware(other) and all(
+            getattr(self, name) == getattr(other, name) for name in _PLACEMENT_FIELDS
+        )
 
 
 class DeviceList(Spec):

@@ -3,31 +3,24 @@
 import math
 from bisect import bisect_left
 from collections.abc import Sequence
-from itertools import groupby
 
 from partita.basics.errors import NoPlanError, quoted
-from partita.devices.spec import Device
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.limits.weight_ledger import WeightLedger
 
 # A node with less than this share of an instance's room stays with its neighbours.
 _LIGHT_SHARE = 0.01
-_NO_TRAITS = ("name", "count", "kind", "resources", "max_weight_bytes", "max_memory_bytes")
 
 
 def _peers_of(problem: IndexedProblem) -> list[range]:
-    """By instance: its twins, and the devices listed next to its own that differ only in name, count or room."""
-    peers: list[range] = []
-    for _, alike in groupby(problem.devices.devices, key=_traits):
-        count = sum(device.count for device in alike)
-        peers += [range(len(peers), len(peers) + count)] * count
-    return peers
-
-
-def _traits(device: Device) -> object:
-    if device.max_weight_bytes is None and device.max_memory_bytes is None:
-        return device.name
-    return [value for field, value in device if field not in _NO_TRAITS]
+    """For each instance: its twins, and those of the interchangeable devices with limited room that are next to it."""
+    runs: list[range] = []
+    for twins in dict.fromkeys(problem.twins):
+        device, before = problem.instances[twins.start].device, problem.instances[twins.start - 1].device
+        is_limited = max(problem.weight_room[twins.start], problem.weight_room[twins.start - 1]) < math.inf
+        joins_run = runs and is_limited and device.is_interchangeable(before)
+        runs.append(range(runs.pop().start, twins.stop) if joins_run else twins)
+    return [run for run in runs for _ in run]
 
 
 def pack(
