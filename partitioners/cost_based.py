@@ -6,7 +6,7 @@ from partita.basics.errors import NoPlanError
 from partita.partitioners.branch_parallel import rank_branches
 from partita.partitioners.search.exact import MOST_NODES, solve_exactly
 from partita.partitioners.search.limit_walk import walk_into_limits
-from partita.partitioners.search.ranking import TOLERANCE, Ranking
+from partita.partitioners.search.ranking import Ranking
 from partita.planning.bounds.proofs import first_bound, proved_bound
 from partita.planning.clock import Clock
 from partita.planning.contract import ModelPartitioner
@@ -37,12 +37,11 @@ class CostBased(ModelPartitioner):
         baselines = _baselines(ranking)
         starts = _known(ranking) or baselines
         bound = first_bound(problem)
-        if len(problem.nodes) <= MOST_NODES and solve_exactly(ranking, _exact_steps(problem), clock):
+        proved = solve_exactly(ranking, _exact_steps(problem), clock) if len(problem.nodes) <= MOST_NODES else None
+        if proved is not None:
             if not ranking.fastest:
                 raise NoPlanError("no-plan-exists", "Each way to place and group the nodes breaks a limit.", "devices")
-            # Its pruning takes the instances to be independent.
-            if not problem.overlap_costs:
-                bound = max(bound, ranking.fastest.ms * (1 - TOLERANCE))
+            bound = max(bound, proved)
         elif not (ranking.is_settled(bound) or (clock.is_out and ranking.best)):
             bound = _search(ranking, starts, bound, clock)
         if not ranking.best:

@@ -86,7 +86,7 @@ def test_the_subsets_of_a_wide_graph_count_as_steps(limit, monkeypatch):
 
     monkeypatch.setattr(node_sets.NodeSets, "of", counted)
     devices = [{"name": "npu", "ops": "*", **limit}, {**CPU, **limit, "launch_ms": 100}]
-    assert not exact.solve_exactly(Ranking(sketch.problem(devices)), 500, Clock(None))
+    assert exact.solve_exactly(Ranking(sketch.problem(devices)), 500, Clock(None)) is None
 
 
 def test_a_tie_leaves_no_accelerator_idle():

@@ -12,13 +12,12 @@ from partita.analysis.advice.support_gaps import changed_devices, instruction, k
 from partita.analysis.phrases import op_counts
 from partita.analysis.results import DeviceChange, Kind
 from partita.basics.errors import NoPlanError, listed, printable, quoted
-from partita.basics.quantities import size
 from partita.devices.spec import MAX_INSTANCES
 from partita.modelgraph.open_sizes import fixing_options
 from partita.planning.inputs.state_pairs import usual_pairs
 from partita.planning.layout import Layout
-from partita.planning.limits.remedies import limits_of, taken
 from partita.planning.limits.repair import fit
+from partita.planning.limits.violations import amount_text, caps_of, peak_usage
 from partita.planning.problem import Problem
 from partita.planning.warnings import shape_flags
 
@@ -50,19 +49,19 @@ def device_proposal(problem: Problem, kind: Kind, title: str, change: DeviceChan
 
 def raised_limits(problem: Problem) -> Iterator[Proposal]:
     """For each accelerator: its limits, raised to what it needs to take all that it may."""
-    limited = [(index, device) for index, device in enumerate(problem.devices.devices[:-1]) if limits_of(device)]
+    limited = [(index, device) for index, device in enumerate(problem.devices.devices[:-1]) if caps_of(device)]
     for index, device in limited[:_MOST_DEVICES]:
-        stated = limits_of(device)
+        stated = caps_of(device)
         free = problem.with_devices(
-            changed_devices(problem.devices, DeviceChange(device=device.name, remove_fields=stated))
+            changed_devices(problem.devices, DeviceChange(device=device.name, remove_fields=list(stated)))
         )
         try:
             layout = fit(free, [allowed[0] for allowed in free.allowed]).layout
         except NoPlanError:
             continue
-        needed = {name: taken(free, layout, index, name) for name in stated}
-        if raised := {name: needed[name] for name in stated if needed[name] > getattr(device, name)}:
-            amounts = [f"{name} to {size(value) if 'bytes' in name else value}" for name, value in raised.items()]
+        needed = {name: peak_usage(free, layout, index, name) for name in stated}
+        if raised := {name: needed[name] for name in stated if needed[name] > stated[name]}:
+            amounts = [f"{name} to {amount_text(name, value)}" for name, value in raised.items()]
             title = printable(f"Raise {' and '.join(amounts)} on {device.name}")
             yield device_proposal(problem, "limit", title, DeviceChange(device=device.name, set_fields=dict(raised)))
     for device in problem.devices.devices[:-1][:_MOST_DEVICES]:
@@ -77,7 +76,7 @@ def more_hardware(problem: Problem, layout: Layout) -> Iterator[Proposal]:
     for index, (device, costs) in enumerate(zip(problem.devices.devices[:_MOST_DEVICES], problem.costs, strict=False)):
         # Nobody adds to the host, or to a device that they have said nothing about.
         is_host = index == len(problem.costs) - 1 and device.is_called_cpu
-        is_described = "gflops" not in costs.assumed or costs.link or limits_of(device)
+        is_described = "gflops" not in costs.assumed or costs.link or caps_of(device)
         may_grow = (device.count > 1 or (is_described and not is_host)) and len(problem.instances) < MAX_INSTANCES
         if may_grow and used[index] == device.count <= _MOST_COUNT:
             title = printable(f"Use {device.count + 1} instances of {device.name}")

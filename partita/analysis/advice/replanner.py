@@ -12,6 +12,7 @@ from partita.partitioners.search.timetable import joined
 from partita.planning.contract import ModelPartitioner
 from partita.planning.layout import Layout, Subgraph
 from partita.planning.limits.repair import fit
+from partita.planning.limits.violations import is_supported
 from partita.planning.planner import solve
 from partita.planning.problem import Problem
 from partita.planning.simulation.simulator import completed
@@ -79,7 +80,7 @@ def best_of(problem: Problem, layouts: Sequence[Layout], baselines: Sequence[Lay
     """The valid one that a search would pick: it weighs hand-overs too, but is never slower than a baseline."""
     ranking = Ranking(problem)
     for position, layout in enumerate([*baselines, *layouts]):
-        if all(instance in problem.allowed[node] for instance, nodes in layout for node in nodes):
+        if is_supported(problem, layout):
             ranking.offer(layout, is_baseline=position < len(baselines))
     best = ranking.best
     return (

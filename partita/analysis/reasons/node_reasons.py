@@ -11,14 +11,14 @@ from partita.analysis.reasons.reason_groups import grouped
 from partita.analysis.reasons.what_if import MoveVerdict, WhatIf
 from partita.analysis.results import Explanation, NodeReasons, Reason
 from partita.basics.errors import InputError, did_you_mean, quoted
-from partita.basics.quantities import counted, duration, size
+from partita.basics.quantities import counted, duration
 from partita.bundles.opened_plan import OpenedPlan
 from partita.devices.spec import Device
 from partita.devices.support import Support
 from partita.modelgraph.graph import Graph
 from partita.planning.inputs.candidates import Restriction
 from partita.planning.layout import assignment_of, homes_of
-from partita.planning.limits.violations import Limit
+from partita.planning.limits.violations import LIMITS, amount_text, caps_of
 from partita.planning.plan import MoveReason
 
 _BY_PRIORITY = ("greedy-first-support", "branch-parallel")
@@ -27,13 +27,6 @@ _ROUNDING = 1e-9
 # Each node is tried on this many devices, or on more while all the moves together stay below the second number.
 _DEVICES_TRIED, _MOVES_TRIED = 4, 20_000
 _NOT_TRIED = "the move was not tried: ask about one node"
-_CAUSE_OF_LIMIT: dict[Limit, MoveReason] = {
-    "group": "group",
-    "max_weight_bytes": "out-of-memory",
-    "max_memory_bytes": "out-of-memory",
-    "min_subgraph_size": "below-minimum-size",
-    "max_subgraphs": "too-many-subgraphs",
-}
 
 
 def explain_plan(opened: OpenedPlan, pattern: str | None = None) -> Explanation:
@@ -197,14 +190,14 @@ class _Reasoner:
             return f"its max_subgraphs is {instance.device.max_subgraphs}"
         if cause == "group":
             return "the rest of the node's group is elsewhere"
-        limits = {name: getattr(instance.device, name) for name in ("max_weight_bytes", "max_memory_bytes")}
-        stated = [f"{name} of {size(limit)}" for name, limit in limits.items() if limit is not None]
+        caps = caps_of(instance.device)
+        stated = [f"{name} of {amount_text(name, cap)}" for name, cap in caps.items() if LIMITS[name].reason == cause]
         return f"no room under its {' and '.join(stated)}"
 
     def _from_verdict(self, device: int, verdict: MoveVerdict) -> Reason:
         name = self._problem.devices.devices[device].name
         if verdict.limit:
-            cause = _CAUSE_OF_LIMIT[verdict.limit]
+            cause = LIMITS[verdict.limit].reason
             instance = self._problem.instances[self._instances[device][0]]
             is_own = getattr(instance.device, verdict.limit, None) is not None
             if verdict.limit == "min_subgraph_size":

@@ -1,14 +1,15 @@
 """Why a device that may run a node doesn't: a limit that the move would break, or what the move would cost."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from partita.analysis.relocation import Relocator, connected_runs
 from partita.planning.layout import Layout
-from partita.planning.limits.violations import Limit, violations
+from partita.planning.limits.violations import violations
 from partita.planning.limits.weight_ledger import WeightLedger
 from partita.planning.problem import Problem
+from partita.planning.simulation.overlap import shared_period_ms
 from partita.planning.simulation.simulator import simulate
 
 # A simulated move visits every node several times. This many nodes in all take about two seconds.
@@ -17,7 +18,8 @@ _FEWEST_SIMULATED = 2
 
 
 class MoveVerdict(NamedTuple):
-    limit: Limit | None = None
+    limit: str | None = None
+    """The limit that the move would break, if any."""
     cost_ms: float = 0.0
     estimated: bool = False
     nodes: int = 1
@@ -101,6 +103,14 @@ class WhatIf:
         changes = relocator.time_changes(nodes, target)
         if not problem.objective.is_streamed:
             return MoveVerdict(None, sum(changes.values()), estimated=True)
+        return MoveVerdict(None, self._period_after(changes) - self._ms, estimated=True)
+
+    def _period_after(self, changes: Mapping[int, float]) -> float:
+        """The period once these instances' busy times have changed by these amounts."""
+        busy_ms = self._relocator.busy_ms
+        if self._problem.overlap_costs:
+            shares = [instance.core_share for instance in self._problem.instances]
+            return shared_period_ms(shares, [ms + changes.get(index, 0.0) for index, ms in enumerate(busy_ms)])
+        # Of the instances that don't change, only the busiest matters.
         rivals = [*changes, *self._busiest[: len(changes) + 1]]
-        period = max(relocator.busy_ms[index] + changes.get(index, 0.0) for index in rivals)
-        return MoveVerdict(None, period - self._ms, estimated=True)
+        return max(busy_ms[index] + changes.get(index, 0.0) for index in rivals)

@@ -1,7 +1,6 @@
-"""The bound that every plan gets: near-linear, and without a solver."""
+"""The lower bound that every plan gets. It takes nearly linear time, and no solver."""
 
 import math
-from collections.abc import Sequence
 
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.inputs.instances import Instance
@@ -15,69 +14,91 @@ def quick_bound(problem: IndexedProblem) -> float:
     """A time that no valid plan's objective is below. O(edges x devices)."""
     if not problem.nodes:
         return 0.0
-    devices, options = _choices(problem)
-    # The busiest instance's total bounds the latency too.
-    bound = _shared_work(problem, devices, options)
-    if not problem.objective.is_streamed:
-        return max(bound, _critical_path(problem, devices, options)) * ROUNDING
-    longest = max(
-        min(devices[device].launch_ms + devices[device].node_ms[node] for device in choices)
-        for node, choices in enumerate(options)
-    )
+    # The busiest instance's total and the cores' work bound the latency too.
+    bound = max(even_share(problem), _least_core_work(problem))
+    longest = _slowest_node(problem) if problem.objective.is_streamed else _critical_path(problem)
     return max(bound, longest) * ROUNDING
 
 
 def even_share(problem: IndexedProblem) -> float:
-    """Each instance's time, were the work divided evenly and moves free."""
-    return _shared_work(problem, *_choices(problem))
+    """Each instance's time, if the work were divided evenly and moves were free.
 
-
-def _choices(problem: IndexedProblem) -> tuple[dict[int, Instance], list[tuple[int, ...]]]:
-    """An instance of each device; and by node, the devices that may run it."""
-    return {instance.device_index: instance for instance in problem.instances}, problem.allowed_devices
-
-
-def _shared_work(problem: IndexedProblem, devices: dict[int, Instance], options: Sequence[tuple[int, ...]]) -> float:
-    """The busiest instance has at least any weighted mean of the instances' totals.
-
-    Each node is charged where it adds least to that mean. The weights tried are the devices' speeds, and each
-    device by itself, which counts the nodes that can run nowhere else.
+    The busiest instance has at least any weighted mean of the instances' totals. Each node counts where it adds least
+    to that mean. The weights tried are the devices' speeds, and each device by itself, which counts the nodes that
+    can run nowhere else.
     """
-    counts = dict.fromkeys(devices, 0)
-    for index in set().union(*set(problem.allowed)):
-        counts[problem.instances[index].device_index] += 1
+    devices, choices = _devices(problem), problem.allowed_devices
+    counts = _running_at_once(problem)
     forced = dict.fromkeys(devices, 0.0)
     shared = []
-    for node, choices in enumerate(options):
-        if len(choices) == 1:
-            forced[choices[0]] += devices[choices[0]].node_ms[node]
+    for node, allowed in enumerate(choices):
+        if len(allowed) == 1:
+            forced[allowed[0]] += devices[allowed[0]].node_ms[node]
         else:
             shared.append(node)
     used = [device for device, count in counts.items() if count]
     totals = {device: sum(devices[device].node_ms[node] for node in shared) for device in used}
     speed = {device: 1 / totals[device] if min(totals.values()) > 1e-100 else 1.0 for device in used}
     work = sum(speed[device] * forced[device] for device in used)
-    work += sum(min([speed[device] * devices[device].node_ms[node] for device in options[node]]) for node in shared)
+    work += sum(min([speed[device] * devices[device].node_ms[node] for device in choices[node]]) for node in shared)
     alone = [devices[device].launch_ms + forced[device] / counts[device] for device in used if forced[device]]
     return max([work / (sum(speed[device] * counts[device] for device in used) or 1.0), *alone])
 
 
-def _critical_path(problem: IndexedProblem, devices: dict[int, Instance], options: Sequence[tuple[int, ...]]) -> float:
-    """The earliest that each node can end on each device, were there no end to its instances.
+def _devices(problem: IndexedProblem) -> dict[int, Instance]:
+    """One instance of each device, by the device's index."""
+    return {instance.device_index: instance for instance in problem.instances}
 
-    A path that changes device pays the move out, the launch and the move in.
+
+def _running_at_once(problem: IndexedProblem) -> dict[int, float]:
+    """For each device, how many of its instances may run some node, up to as many as the cores can keep going."""
+    devices = _devices(problem)
+    counts = dict.fromkeys(devices, 0.0)
+    for index in set().union(*set(problem.allowed)):
+        counts[problem.instances[index].device_index] += 1
+    for device, instance in devices.items():
+        if problem.overlap_costs and instance.core_share:
+            counts[device] = min(counts[device], 1 / instance.core_share)
+    return counts
+
+
+def _least_core_work(problem: IndexedProblem) -> float:
+    """What the host's cores need for all nodes, if each ran where it takes the least of them."""
+    if not problem.overlap_costs:
+        return 0.0
+    devices = _devices(problem)
+    return sum(
+        min([devices[device].core_share * devices[device].node_ms[node] for device in allowed])
+        for node, allowed in enumerate(problem.allowed_devices)
+    )
+
+
+def _slowest_node(problem: IndexedProblem) -> float:
+    """The longest time that a node and its launch take, on the device that is best for it."""
+    devices = _devices(problem)
+    return max(
+        min(devices[device].launch_ms + devices[device].node_ms[node] for device in allowed)
+        for node, allowed in enumerate(problem.allowed_devices)
+    )
+
+
+def _critical_path(problem: IndexedProblem) -> float:
+    """The latency if each device had any number of instances, and a node could run on several.
+
+    It finds the earliest that each node can end on each device. A path that changes device pays the move out, the
+    launch and the move in.
     """
-    topology = problem.topology
+    topology, devices = problem.topology, _devices(problem)
     writer = topology.writer
-    ends = {device: [math.inf] * len(options) for device in devices}
+    ends = {device: [math.inf] * len(problem.nodes) for device in devices}
     on_host = [0.0] * len(writer)
     bound = 0.0
-    for node, choices in enumerate(options):
+    for node, allowed in enumerate(problem.allowed_devices):
         written = topology.writes[node]
         for tensor in written:
             on_host[tensor] = math.inf
         earliest = math.inf
-        for device in choices:
+        for device in allowed:
             instance, end = devices[device], ends[device]
             start = instance.launch_ms
             for tensor in topology.reads[node]:

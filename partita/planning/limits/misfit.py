@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from partita.basics.errors import NoPlanError, printable, quoted
 from partita.basics.quantities import size
 from partita.planning.inputs.indexed_problem import IndexedProblem
-from partita.planning.limits.remedies import limits_of, remedies
+from partita.planning.limits.remedies import remedies
+from partita.planning.limits.violations import caps_of
 
 _MOST_LIMITS_SHOWN = 8
 
@@ -25,9 +26,9 @@ def explain_misfit(problem: IndexedProblem, partitioner_name: str, error: NoPlan
         other = "" if partitioner_name == "cost-based" else " One may still exist: try the cost-based partitioner."
         code, lines = "no-plan-found", [f"{printable(partitioner_name)} found no plan. {error.message}{other}"]
     limits = [
-        f"{printable(device.name)} has {name} {getattr(device, name):,}"
+        f"{printable(device.name)} has {name} {cap:,}"
         for device in problem.devices.devices
-        for name in limits_of(device)
+        for name, cap in caps_of(device).items()
     ]
     if limits:
         more = "; and more" if len(limits) > _MOST_LIMITS_SHOWN else ""

@@ -1,21 +1,17 @@
 """Changes to the devices under which a problem that had no plan has one. Each is tried before it is offered."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
 from partita.basics.errors import PartitaError, printable
-from partita.devices.spec import MAX_INSTANCES, Device, DeviceList
+from partita.devices.spec import MAX_INSTANCES, DeviceList
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.layout import Layout
 from partita.planning.limits.repair import fit
-from partita.planning.simulation.in_flight import requests_in_flight
-from partita.planning.simulation.memory import plan_memory, weight_bytes
-from partita.planning.simulation.simulator import simulate
+from partita.planning.limits.violations import caps_of, peak_usage
 
-_LIMITS = ("max_weight_bytes", "max_memory_bytes", "max_subgraphs")
 _MOST_DEVICES_TRIED = 3
 _MOST_COUNT = 256
 # An error should come quickly, so a search for one figure may pack the graph only so often. Then it is less tight.
@@ -23,15 +19,11 @@ _NODES_A_SEARCH = 100_000
 _FEWEST_ROUNDS, _MOST_ROUNDS = 16, 500
 
 
-def limits_of(device: Device) -> list[str]:
-    return [limit for limit in _LIMITS if getattr(device, limit) is not None]
-
-
 def remedies(problem: IndexedProblem) -> list[str]:
     """Each reads like "count: 3 on npu"."""
     problem.progress("looking for limits that fit", None)
     devices = problem.devices.devices
-    limited = [index for index, device in enumerate(devices) if limits_of(device)]
+    limited = [index for index, device in enumerate(devices) if caps_of(device)]
     found = [remedy for index in limited[:_MOST_DEVICES_TRIED] for remedy in _for_device(problem, index)]
     found += [
         f"no last_resort on {printable(devices[index].name)}"
@@ -40,7 +32,8 @@ def remedies(problem: IndexedProblem) -> list[str]:
     ]
     if found:
         return found
-    no_minimum, no_limits = {"min_subgraph_size": 1}, dict.fromkeys(_LIMITS)
+    no_minimum = {"min_subgraph_size": 1}
+    no_limits = {name: None for device in devices for name in caps_of(device)}
     for remedy, change in (
         ("no minimum subgraph size", no_minimum),
         ("none of these limits", no_limits),
@@ -54,12 +47,12 @@ def remedies(problem: IndexedProblem) -> list[str]:
 def _for_device(problem: IndexedProblem, index: int) -> Iterator[str]:
     device = problem.devices.devices[index]
     name = printable(device.name)
-    for limit in limits_of(device):
+    for limit, cap in caps_of(device).items():
         trials = _Trials(problem)
         # What the device takes without the limit is a figure to start from.
         if unlimited := trials.fitted({index: {limit: None}}):
             works = partial(trials.works, index, limit)
-            if value := _least(getattr(device, limit), taken(*unlimited, index, limit), works):
+            if value := _least(cap, peak_usage(*unlimited, index, limit), works):
                 yield f"{limit}: {value} on {name}"
     most = min(_MOST_COUNT, device.count + MAX_INSTANCES - len(problem.instances))
     works, failing = partial(_Trials(problem).works, index, "count"), device.count
@@ -94,17 +87,6 @@ class _Trials:
     def _spend(self) -> bool:
         self._rounds -= 1
         return self._rounds >= 0
-
-
-def taken(problem: IndexedProblem, layout: Layout, device_index: int, limit: str) -> int:
-    """The most that one of the device's instances has of what `limit` counts."""
-    own = [at for at, instance in enumerate(problem.instances) if instance.device_index == device_index]
-    if limit == "max_subgraphs":
-        return max(map(Counter(subgraph.instance for subgraph in layout).__getitem__, own))
-    if limit == "max_weight_bytes":
-        return max(map(weight_bytes(problem, layout).__getitem__, own))
-    timing = simulate(problem, layout)
-    return max(map(plan_memory(problem, layout, timing, requests_in_flight(timing, problem.objective)).peak_bytes, own))
 
 
 def _least(failing: int, most: int, works: Callable[[int], bool]) -> int | None:

@@ -9,7 +9,7 @@ from partita.basics.errors import NoPlanError
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.layout import Layout, Subgraph
 from partita.planning.limits.first_fit import pack
-from partita.planning.limits.violations import Violation, is_bound_to_device, violations
+from partita.planning.limits.violations import LIMITS, Violation, is_bound_to_device, violations
 from partita.planning.plan import MoveReason
 from partita.planning.subgraph_groups import group
 
@@ -22,12 +22,6 @@ _MOST_ROUNDS = 48
 _STEPWISE_ROUNDS = 8
 # Requests in flight multiply the tensors, and a spill may leave few in flight: so room goes a part at a time.
 _LEAST_ROOM_KEPT = 0.8
-
-_REASONS: dict[str, MoveReason] = {
-    "max_memory_bytes": "out-of-memory",
-    "max_subgraphs": "too-many-subgraphs",
-    "min_subgraph_size": "below-minimum-size",
-}
 
 
 @dataclass(frozen=True, slots=True)
@@ -96,7 +90,7 @@ class _Repair:
         # Spilling changes the subgraphs, so their sizes are judged only once memory is settled.
         broken = [violation for violation in broken if violation.limit == "max_memory_bytes"] or broken
         if rounds > _HASTY_ROUNDS:
-            faults = {self._twins[violation.instance]: _REASONS[violation.limit] for violation in broken}
+            faults = {self._twins[violation.instance]: LIMITS[violation.limit].reason for violation in broken}
             if sum(self._bar(range(len(self._choices)), twins, reason) for twins, reason in faults.items()):
                 return True
         changed = False
@@ -105,15 +99,16 @@ class _Repair:
                 changed |= self._relieve(violation, held[violation.instance], rounds <= _PATIENT_ROUNDS)
             elif violation.limit == "max_subgraphs":
                 changed |= self._thin_out(violation, held, rounds <= _STEPWISE_ROUNDS)
+            elif violation.nodes:
+                changed |= self._bar(violation.nodes, self._twins[violation.instance], LIMITS[violation.limit].reason)
             else:
-                changed |= self._bar(violation.nodes, self._twins[violation.instance], "below-minimum-size")
+                changed |= self._halve(violation, held[violation.instance])
         return changed
 
     def _relieve(self, violation: Violation, own: list[Subgraph], is_patient: bool) -> bool:
         problem, instance = self._problem, violation.instance
         nodes = [node for subgraph in own for node in subgraph.nodes]
-        later = nodes[len(nodes) // 2 :]
-        if not is_patient and self._bar(later, self._twins[instance], "out-of-memory"):
+        if not is_patient and self._bar(nodes[len(nodes) // 2 :], self._twins[instance], "out-of-memory"):
             return True
         if violation.nodes and self._bar(violation.nodes, [instance], "out-of-memory"):
             return True
@@ -123,7 +118,13 @@ class _Repair:
             least = int(weights * _LEAST_ROOM_KEPT) if is_patient and problem.objective.is_streamed else 0
             self._room[instance] = max(least, weights - math.ceil(violation.excess * weights / loaded))
             return True
-        return self._bar(later, [instance], "out-of-memory") or self._bar(nodes, [instance], "out-of-memory")
+        return self._halve(violation, own)
+
+    def _halve(self, violation: Violation, own: list[Subgraph]) -> bool:
+        """Take the later half of its nodes off the instance, or all if those can't go. This answers any cap."""
+        nodes = [node for subgraph in own for node in subgraph.nodes]
+        instance, reason = [violation.instance], LIMITS[violation.limit].reason
+        return self._bar(nodes[len(nodes) // 2 :], instance, reason) or self._bar(nodes, instance, reason)
 
     def _thin_out(self, violation: Violation, held: list[list[Subgraph]], is_stepwise: bool) -> bool:
         """Keep the subgraphs that do the most work. The rest go one instance on, or are dealt to all its twins."""

@@ -1,28 +1,29 @@
-"""The limits that every plan must keep."""
+"""The limits that every plan must keep, and the check of a layout against them."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from partita.basics.errors import printable, quoted
+from partita.basics.quantities import size
+from partita.devices.spec import Device
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.layout import Layout, Subgraph, assignment_of
+from partita.planning.plan import MoveReason
 from partita.planning.simulation.in_flight import fewest_conceivable, requests_in_flight
 from partita.planning.simulation.memory import Memory, plan_memory, weight_bytes
 from partita.planning.simulation.simulator import simulate
 
-Limit = Literal["group", "max_weight_bytes", "max_memory_bytes", "min_subgraph_size", "max_subgraphs"]
-
 
 @dataclass(frozen=True, slots=True)
 class Violation:
-    limit: Limit
+    limit: str
+    """A key of `LIMITS`."""
     instance: int
     excess: int
-    """By how many bytes, nodes or subgraphs it misses."""
+    """By how many bytes, nodes or subgraphs the limit is missed."""
     nodes: Sequence[int] = ()
-    """The group; the small subgraph; or the nodes at which live tensors alone are over the limit."""
+    """The split group, the small subgraph, or the nodes at which live tensors alone are over the limit."""
 
     def describe(self, problem: IndexedProblem) -> str:
         if self.limit == "group":
@@ -33,27 +34,66 @@ class Violation:
         return f"{name} is over its {self.limit} by {self.excess:,}"
 
 
+@dataclass(frozen=True, slots=True)
+class Limit:
+    """One kind of limit. A device's field that caps an amount needs only `usage`."""
+
+    reason: MoveReason
+    """What a plan says of a node that this limit moved."""
+    usage: Callable[[IndexedProblem, Layout], Mapping[int, int]] | None = None
+    """Gives the amount that each instance has, for a limit that caps one."""
+    check: Callable[[IndexedProblem, Layout], list[Violation]] | None = None
+    """Finds the violations, in place of comparing `usage` with the device's field."""
+
+
 def violations(problem: IndexedProblem, layout: Layout) -> list[Violation]:
     """Each limit that `layout` breaks. It takes support and the running order for granted."""
-    return [*_groups(problem, layout), *_weights(problem, layout), *_memory(problem, layout), *_sizes(problem, layout)]
+    found = []
+    for name, limit in LIMITS.items():
+        if limit.check:
+            found += limit.check(problem, layout)
+        elif limit.usage and (caps := _caps(problem, name)):
+            used = limit.usage(problem, layout)
+            found += [Violation(name, at, used[at] - caps[at]) for at in used if at in caps and used[at] > caps[at]]
+    return found
+
+
+def caps_of(device: Device) -> dict[str, int]:
+    """The values of those of the device's fields that cap an amount, by name."""
+    values = {name: getattr(device, name) for name, limit in LIMITS.items() if limit.usage}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def peak_usage(problem: IndexedProblem, layout: Layout, device_index: int, cap: str) -> int:
+    """The most that one of the device's instances has of what the field `cap` counts."""
+    usage = LIMITS[cap].usage
+    assert usage
+    used = usage(problem, layout)
+    return max((used[at] for at in used if problem.instances[at].device_index == device_index), default=0)
+
+
+def amount_text(cap: str, amount: int) -> str:
+    return size(amount) if cap.endswith("_bytes") else str(amount)
 
 
 def is_supported(problem: IndexedProblem, layout: Layout) -> bool:
-    """Whether each node may run where it is, as it may not in another problem's layout."""
+    """Whether each node may run where it is. In a layout that was made for another problem, it may not."""
     return all(instance in problem.allowed[node] for instance, nodes in layout for node in nodes)
 
 
 def is_bound_to_device(problem: IndexedProblem, subgraph: Subgraph) -> bool:
-    """Whether one of its nodes may run on no other device. The minimum size then gives way."""
-    instances = problem.instances
-    # Candidates are in priority order, so the two ends tell.
-    return any(
-        instances[problem.allowed[node][0]].device_index == instances[problem.allowed[node][-1]].device_index
-        for node in subgraph.nodes
-    )
+    """Whether one of the subgraph's nodes may run on no other device. The minimum size then gives way."""
+    devices = problem.allowed_devices
+    return any(len(devices[node]) == 1 for node in subgraph.nodes)
 
 
-def _groups(problem: IndexedProblem, layout: Layout) -> list[Violation]:
+def _caps(problem: IndexedProblem, name: str) -> dict[int, int]:
+    """The value of a device's field, for each instance that has one."""
+    instances = enumerate(problem.instances)
+    return {at: cap for at, instance in instances if (cap := getattr(instance.device, name)) is not None}
+
+
+def _split_groups(problem: IndexedProblem, layout: Layout) -> list[Violation]:
     assignment = assignment_of(layout) if problem.topology.groups else []
     return [
         Violation("group", assignment[members[0]], 1, members)
@@ -62,47 +102,56 @@ def _groups(problem: IndexedProblem, layout: Layout) -> list[Violation]:
     ]
 
 
-def _weights(problem: IndexedProblem, layout: Layout) -> list[Violation]:
-    limits = [instance.device.max_weight_bytes for instance in problem.instances]
-    if all(limit is None for limit in limits):
-        return []
-    return [
-        Violation("max_weight_bytes", instance, size - limit)
-        for instance, (size, limit) in enumerate(zip(weight_bytes(problem, layout), limits, strict=True))
-        if limit is not None and size > limit
-    ]
+def _weight_bytes(problem: IndexedProblem, layout: Layout) -> dict[int, int]:
+    return dict(enumerate(weight_bytes(problem, layout)))
 
 
-def _memory(problem: IndexedProblem, layout: Layout) -> list[Violation]:
-    limits = [instance.device.max_memory_bytes for instance in problem.instances]
-    if all(limit is None for limit in limits):
+def _peak_bytes(problem: IndexedProblem, layout: Layout) -> dict[int, int]:
+    timing = simulate(problem, layout)
+    memory = plan_memory(problem, layout, timing, requests_in_flight(timing, problem.objective))
+    return {at: memory.peak_bytes(at) for at in range(len(problem.instances))}
+
+
+def _overfull_memory(problem: IndexedProblem, layout: Layout) -> list[Violation]:
+    caps = _caps(problem, "max_memory_bytes")
+    if not caps:
         return []
     timing = simulate(problem, layout)
-    # Simulating the stream is dear, and more requests in flight can only take more memory.
+    # Simulating the stream is slow, and more requests in flight can only take more memory.
     fewest = fewest_conceivable(timing, problem.objective)
-    found = _over(limits, layout, plan_memory(problem, layout, timing, fewest))
+    found = _over(caps, layout, plan_memory(problem, layout, timing, fewest))
     if found or (in_flight := requests_in_flight(timing, problem.objective)) == fewest:
         return found
-    return _over(limits, layout, plan_memory(problem, layout, timing, in_flight))
+    return _over(caps, layout, plan_memory(problem, layout, timing, in_flight))
 
 
-def _over(limits: list[int | None], layout: Layout, memory: Memory) -> list[Violation]:
-    over = {at: limit for at, limit in enumerate(limits) if limit is not None and memory.peak_bytes(at) > limit}
+def _over(caps: Mapping[int, int], layout: Layout, memory: Memory) -> list[Violation]:
+    over = {at: cap for at, cap in caps.items() if memory.peak_bytes(at) > cap}
     crowded: dict[int, list[int]] = {instance: [] for instance in over}
     for instance, nodes in layout:
         if instance in over:
             crowded[instance] += [node for node in nodes if memory.live_at_node[node] > over[instance]]
-    return [Violation("max_memory_bytes", at, memory.peak_bytes(at) - limit, crowded[at]) for at, limit in over.items()]
+    return [Violation("max_memory_bytes", at, memory.peak_bytes(at) - cap, crowded[at]) for at, cap in over.items()]
 
 
-def _sizes(problem: IndexedProblem, layout: Layout) -> list[Violation]:
+def _small_subgraphs(problem: IndexedProblem, layout: Layout) -> list[Violation]:
     found = []
     for subgraph in layout:
         missing = problem.instances[subgraph.instance].min_subgraph_size - len(subgraph.nodes)
         if missing > 0 and subgraph.nodes and not is_bound_to_device(problem, subgraph):
             found.append(Violation("min_subgraph_size", subgraph.instance, missing, subgraph.nodes))
-    for instance, count in Counter(subgraph.instance for subgraph in layout).items():
-        most = problem.instances[instance].device.max_subgraphs
-        if most is not None and count > most:
-            found.append(Violation("max_subgraphs", instance, count - most))
     return found
+
+
+def _subgraph_counts(problem: IndexedProblem, layout: Layout) -> dict[int, int]:
+    return Counter(subgraph.instance for subgraph in layout)
+
+
+LIMITS = {
+    "group": Limit("group", check=_split_groups),
+    "max_weight_bytes": Limit("out-of-memory", usage=_weight_bytes),
+    "max_memory_bytes": Limit("out-of-memory", usage=_peak_bytes, check=_overfull_memory),
+    "min_subgraph_size": Limit("below-minimum-size", check=_small_subgraphs),
+    "max_subgraphs": Limit("too-many-subgraphs", usage=_subgraph_counts),
+}
+"""Every limit, under the name of its field. Repair, the searches, errors, reasons and advice all read this table."""

@@ -52,17 +52,24 @@ def overlapped_spans(
     return list(zip(starts, ends, strict=True))
 
 
-def shared_period_ms(demands: Sequence[Demand], busy_ms: Sequence[float]) -> float:
+def core_work_ms(shares: Sequence[float], busy_ms: Sequence[float]) -> float:
+    """The time that the cores need for instances with these shares and times. No latency or period is below it."""
+    return sum([share * ms for share, ms in zip(shares, busy_ms, strict=True)])
+
+
+def shared_period_ms(shares: Sequence[float], busy_ms: Sequence[float]) -> float:
     """What the cores need for all the work, or any one instance for its own, if that is more.
 
     An instance that sets the period never rests, so every other subgraph runs beside it, and may slow it down.
+    Only the busiest instance of each share can be that one, so this takes O(instances + distinct shares²).
     """
     work_by_share: defaultdict[float, float] = defaultdict(float)
     busiest_by_share: defaultdict[float, float] = defaultdict(float)
-    for each in demands:
-        work_by_share[each.core_share] += each.duration_ms
-        busiest_by_share[each.core_share] = max(busiest_by_share[each.core_share], busy_ms[each.instance])
-    periods = [sum([share * work_ms for share, work_ms in work_by_share.items()])]
+    for share, ms in zip(shares, busy_ms, strict=True):
+        if ms:
+            work_by_share[share] += ms
+            busiest_by_share[share] = max(busiest_by_share[share], ms)
+    periods = [core_work_ms(shares, busy_ms)]
     for own, own_ms in busiest_by_share.items():
         others = {**work_by_share, own: work_by_share[own] - own_ms}
         periods.append(own_ms + sum([max(0.0, own + share - 1) * work_ms for share, work_ms in others.items()]))

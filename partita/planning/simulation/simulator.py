@@ -57,14 +57,14 @@ def simulate(problem: IndexedProblem, layout: Layout, own_cores: bool = False) -
     apart = _independent(problem, layout)
     if not problem.overlap_costs:
         return apart
+    shares = [0.0 if own_cores else instance.core_share for instance in problem.instances]
     demands = [
-        Demand(step.instance, step.duration_ms, 0.0 if own_cores else instance.core_share, instance.wake_ms)
+        Demand(step.instance, step.duration_ms, shares[step.instance], problem.instances[step.instance].wake_ms)
         for step in apart.steps
-        for instance in [problem.instances[step.instance]]
     ]
     spans = overlapped_spans(demands, *dependencies(apart.steps))
     steps = [replace(step, start_ms=start, end_ms=end) for step, (start, end) in zip(apart.steps, spans, strict=True)]
-    return Timing(max([end for _, end in spans]), shared_period_ms(demands, apart.busy_ms), steps, apart.busy_ms)
+    return Timing(max([end for _, end in spans]), shared_period_ms(shares, apart.busy_ms), steps, apart.busy_ms)
 
 
 def _independent(problem: IndexedProblem, layout: Layout) -> Timing:
