@@ -19,10 +19,10 @@ from partita.execution.profiler.benchmark import Contest, Reference, contests
 from partita.execution.profiler.stopwatch import MeasuredTime
 from partita.execution.run_settings import instance_named, planned_runtimes
 from partita.execution.variant_picker import VariantPicker
-from partita.execution.verification.differences import form_of, named_forms
 from partita.execution.verification.whole_model import WholeModel
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
+from partita.runtime.value_text import form_of, named_forms
 
 
 class BenchResult(Result):

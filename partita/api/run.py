@@ -17,9 +17,9 @@ from partita.execution.loaded_piece import check_runnable, check_unchanged
 from partita.execution.run_settings import EngineKind, ExecutorKind
 from partita.execution.tensor_files import read_tensors, write_tensors
 from partita.execution.variant_picker import VariantPicker
-from partita.execution.verification.differences import form_of
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
+from partita.runtime.value_text import form_of
 
 
 class ExecutorKeywords(TypedDict, total=False):

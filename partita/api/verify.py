@@ -11,9 +11,10 @@ from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle import bundle_paths, open_bundle
 from partita.bundles.staged_output import check_replaceable
 from partita.execution.run_settings import FUSERS
-from partita.execution.verification.differences import DEFAULT_TOP_K, AccuracyGates
+from partita.execution.verification.criteria import DEFAULT_TOP_K
 from partita.execution.verification.findings import VerifyResult
 from partita.execution.verification.verifier import VerifyOptions, verify_bundle
+from partita.runtime.comparison.gates import AccuracyGates
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
 

@@ -11,10 +11,9 @@ from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore, extent_of, is_stored, tensors_in
 from partita.modelgraph.onnx_model.files.wire import refer
 from partita.modelgraph.onnx_model.piece_builder import nested_nodes
+from partita.modelgraph.onnx_model.random_operators import give_seed, may_be_random
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session, path_text
-
-_RANDOM = {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
 
 
 class EditableModel:
@@ -55,15 +54,10 @@ class EditableModel:
 
     def seed(self) -> list[str]:
         """Gives a seed to each random node that has none, and returns the random operators."""
-        operators = set()
-        for node in _nodes(self.proto):
-            # Dropout is random only in training mode, its third input.
-            dropout = node.op_type == "Dropout" and len(node.input) > 2 and node.input[2]
-            if (node.op_type in _RANDOM or dropout) and node.domain in ("", "ai.onnx"):
-                operators.add(node.op_type)
-                if all(attribute.name != "seed" for attribute in node.attribute):
-                    node.attribute.append(onnx.helper.make_attribute("seed", 1 if dropout else 1.0))
-        return sorted(operators)
+        nodes = [node for node in self.nodes() if may_be_random(node)]
+        for node in nodes:
+            give_seed(node)
+        return sorted({node.op_type for node in nodes})
 
     def expose(self, names: set[str]) -> None:
         """Makes outputs of those of these tensors that a node of the main graph makes."""

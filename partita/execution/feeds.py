@@ -9,15 +9,8 @@ from partita.basics.errors import InputError, did_you_mean, listed, printable, q
 from partita.modelgraph.open_sizes import open_axes
 from partita.planning.plan import Plan, PlannedTensor
 from partita.runtime.sessions import ort
-from partita.runtime.values import Array, for_python, is_float, is_narrow, numpy_dtype
-
-
-def shape_text(shape: Sequence[int | str | None]) -> str:
-    return printable(f"[{', '.join('?' if size is None else str(size) for size in shape)}]")
-
-
-def dtype_text(dtype: np.dtype[Any]) -> str:
-    return "string" if dtype.kind in "OUST" else dtype.name
+from partita.runtime.value_text import dtype_text, shape_text
+from partita.runtime.values import Array, fits, fixed_array, for_python, is_float, is_narrow, numpy_dtype
 
 
 def input_specs(plan: Plan) -> dict[str, PlannedTensor]:
@@ -151,15 +144,6 @@ def check_up_to(plan: Plan, spec: PlannedTensor, shape: Sequence[int]) -> None:
             )
 
 
-def fixed_array(value: Any, dtype: np.dtype[Any] | None, shape: Sequence[int | str | None] | None) -> Array:
-    """A value of `plan.fixed_values` as the tensor that it stands for."""
-    array = np.asarray(value, dtype)
-    if shape is None or fits(array.shape, shape):
-        return array
-    sizes = [size if isinstance(size, int) else 1 for size in shape]
-    return np.full(sizes, array) if array.size == 1 else array.reshape(sizes)
-
-
 def _dtype_of(spec: PlannedTensor) -> np.dtype[Any] | None:
     try:
         return numpy_dtype(spec.dtype) if spec.dtype else None
@@ -178,13 +162,6 @@ def _described(spec: PlannedTensor) -> str:
 
 def _is_list_of_arrays(value: Any) -> bool:
     return isinstance(value, list | tuple) and all(isinstance(item, np.ndarray) for item in value)
-
-
-def fits(shape: Sequence[int], declared: Sequence[int | str | None]) -> bool:
-    return len(shape) == len(declared) and all(
-        size == wanted or not isinstance(wanted, int) or wanted < 0
-        for size, wanted in zip(shape, declared, strict=True)
-    )
 
 
 def _array(name: str, value: Any, dtype: np.dtype[Any] | None, copy: bool) -> Array:

@@ -10,11 +10,12 @@ import numpy as np
 
 from partita.basics.errors import InputError, RunError, did_you_mean, listed, quoted
 from partita.execution.engine import Engine
-from partita.execution.feeds import check_up_to, input_specs, shape_text
+from partita.execution.feeds import check_up_to, input_specs
 from partita.execution.residence import state_slots
 from partita.execution.variant_picker import VariantPicker
 from partita.planning.plan import Plan, PlannedState
 from partita.runtime.device_values import on_host, shape_of
+from partita.runtime.value_text import shape_text
 from partita.runtime.values import for_python, numpy_dtype
 
 _Accepted = TypeVar("_Accepted")

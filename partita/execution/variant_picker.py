@@ -6,9 +6,11 @@ from typing import Any
 import numpy as np
 
 from partita.basics.errors import InputError, listed, printable, quoted
-from partita.execution.feeds import FeedChecker, fits, input_specs, shape_text
+from partita.execution.feeds import FeedChecker, input_specs
 from partita.planning.plan import Plan
 from partita.runtime.sessions import ort
+from partita.runtime.value_text import shape_text
+from partita.runtime.values import fits
 
 _MOST_SHOWN = 4
 

@@ -12,11 +12,12 @@ from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from partita.modelgraph.graph import Tensor
 from partita.modelgraph.onnx_model.agreement import agree
-from partita.modelgraph.onnx_model.dtypes import CODES, FLOATS
+from partita.modelgraph.onnx_model.dtypes import CODES
 from partita.modelgraph.onnx_model.node_runner import loaded
 from partita.modelgraph.onnx_model.shapes.lone_node import TRIED_EMPTY
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.rule_types import NotCoveredError
+from partita.runtime.random_tensors import random_tensor
 
 MAX_BYTES = 256 << 20
 MAX_FLOPS = 10e9
@@ -83,12 +84,10 @@ def _weight(excerpt: Excerpt, tensor: Tensor, random: np.random.Generator) -> Ar
 
 
 def _made_up(tensor: Tensor, shape: Sequence[int], random: np.random.Generator, spread: float, top: int = 2) -> Array:
-    code = CODES[tensor.dtype or ""]
-    if code in FLOATS:
-        numbers: Any = random.standard_normal(shape, np.float32) * spread
-    else:
-        numbers = random.integers(0 if tensor.dtype == "bool" else 1, 2 if tensor.dtype == "bool" else top + 1, shape)
-    return np.array(numbers, helper.tensor_dtype_to_np_dtype(code))
+    dtype = helper.tensor_dtype_to_np_dtype(CODES[tensor.dtype or ""])
+    integers = (0, 1) if tensor.dtype == "bool" else range(1, top + 1)
+    # Weights may be large, and float32 draws them in half the memory.
+    return random_tensor(random, dtype, shape, spread=spread, integers=integers, precision=np.float32)
 
 
 def _feeds(excerpt: Excerpt, names: list[str], random: np.random.Generator) -> Iterator[tuple[dict[str, Array], bool]]:

@@ -19,6 +19,8 @@ from partita.runtime.providers import turn_of
 from partita.runtime.sessions import ort
 
 Array = NDArray[Any]
+Shape = Sequence[int | str | None]
+"""A declared shape. A name, None or a negative number stands for an open dimension."""
 
 # ONNX's name for each type that NumPy lacks: its number in TensorProto, the ml_dtypes name, and its bits.
 _NARROW = {
@@ -64,6 +66,23 @@ def is_narrow(dtype: np.dtype[Any]) -> bool:
 
 def is_float(dtype: np.dtype[Any]) -> bool:
     return dtype.kind in "fc" or (is_narrow(dtype) and "float" in dtype.name)
+
+
+def fits(shape: Sequence[int], declared: Shape) -> bool:
+    """Whether a tensor of this shape may stand where `declared` is asked for."""
+    return len(shape) == len(declared) and all(
+        size == wanted or not isinstance(wanted, int) or wanted < 0
+        for size, wanted in zip(shape, declared, strict=True)
+    )
+
+
+def fixed_array(value: Any, dtype: np.dtype[Any] | None, shape: Shape | None) -> Array:
+    """A value of `plan.fixed_values` as the tensor that it stands for."""
+    array = np.asarray(value, dtype)
+    if shape is None or fits(array.shape, shape):
+        return array
+    sizes = [size if isinstance(size, int) else 1 for size in shape]
+    return np.full(sizes, array) if array.size == 1 else array.reshape(sizes)
 
 
 def for_session(value: Any) -> Any:

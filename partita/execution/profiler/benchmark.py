@@ -96,7 +96,7 @@ class Reference:
         return _shared(serve, baseline.callers)
 
     def served(self, runtime: Runtime, adjust: Callable[[Any], None] | None = None) -> Job:
-        call = WholeModel(self.file, self.plan, runtime, self.custom_ops, adjust, alone=True).call
+        call = WholeModel(self.file, self.plan, runtime, self.custom_ops, adjust, alone=True).model.runner
         feed = {name: for_session(value) for name, value in self.feed.items()}
         return one_by_one(lambda: call(feed))
 

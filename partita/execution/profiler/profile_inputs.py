@@ -5,15 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from partita.basics.errors import InputError, PartitaError
-from partita.execution.feeds import FeedChecker
-from partita.execution.loaded_piece import load_fault
+from partita.basics.errors import InputError
+from partita.execution.editable_model import EditableModel
 from partita.execution.profiler.trial_bundles import CustomOps, TrialBundle
-from partita.execution.verification.made_up_inputs import inputs_of, working_inputs
+from partita.execution.verification.whole_model import WholeModel
 from partita.modelgraph.graph import Graph
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import cause_of, open_session, run_options
-from partita.runtime.values import Caller, for_session
 
 
 def open_shapes(graph: Graph, feed: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -31,32 +28,16 @@ def working_feed(
 ) -> dict[str, Any]:
     """`given`, checked, or else made-up inputs. The model has run on them."""
     (subgraph,) = uncut.plan.subgraphs
-    try:
-        session = open_session(uncut.folder / str(subgraph.file), runtime, custom_ops)
-    except PartitaError:
-        raise
-    except Exception as error:
-        raise InputError("bad-model", f"onnxruntime can't load the model: {load_fault(error)}", "model") from None
-    call = Caller(session)
-
-    def attempt(feed: Mapping[str, Any]) -> None:
-        call({name: for_session(feed[name]) for name in subgraph.input_names}, run_options())
-
+    whole = WholeModel(EditableModel(uncut.folder / str(subgraph.file)), uncut.plan, runtime, custom_ops)
     if given is None:
-        shapes = {name: graph.tensors[name].assumed_shape for name in graph.inputs}
         try:
-            return working_inputs(inputs_of(session, shapes), attempt, graph.fixed_values)
+            return whole.made_up({name: graph.tensors[name].assumed_shape for name in graph.inputs})
         except InputError as error:
             if not graph.assumed_dimensions:
                 raise
             message = f"{error} Or fix its open dimensions with --shape or --dim."
             raise InputError(error.code, message, error.field) from None
     unread = set(graph.inputs) - set(uncut.plan.inputs)
-    values = FeedChecker(uncut.plan).checked({name: value for name, value in given.items() if name not in unread})
-    feed = dict(zip(uncut.plan.inputs, values, strict=True))
-    try:
-        attempt(feed)
-    except Exception as error:
-        message = f"The model fails on these inputs: {cause_of(error)} Give inputs that it runs on."
-        raise InputError("bad-input", message, "inputs") from None
+    feed = whole.feed({name: value for name, value in given.items() if name not in unread})
+    whole.run(feed)
     return feed

@@ -7,9 +7,12 @@ from typing import Any
 import numpy as np
 
 from partita.basics.errors import listed
-from partita.execution.verification.differences import AccuracyGates, Tolerance, ValueDifference, compare
 from partita.planning.plan import Plan, PlannedTensor
+from partita.runtime.comparison.differences import Tolerance, ValueDifference, compare
+from partita.runtime.comparison.gates import AccuracyGates
 from partita.runtime.runtime_settings import Runtime, short_name
+
+DEFAULT_TOP_K = 5
 
 _SAME_KERNELS = Tolerance(1e-4, 1e-5, scaled=True)
 _OTHER_KERNELS = Tolerance(1e-3, 1e-4)

@@ -8,8 +8,10 @@ from pydantic import Field
 from partita.basics.errors import listed, printable
 from partita.basics.records import Record, Result
 from partita.execution.declined_nodes import Declined, fallback_messages
-from partita.execution.verification.differences import AccuracyGates, Tolerance, ValueDifference, named_forms
+from partita.runtime.comparison.differences import Tolerance, ValueDifference
+from partita.runtime.comparison.gates import AccuracyGates
 from partita.runtime.runtime_settings import Fuser
+from partita.runtime.value_text import named_forms
 
 _MOST_ROWS = 12
 

@@ -36,7 +36,7 @@ def steps_of_model(whole: WholeModel, plan: Plan, first: Step, is_made_up: bool)
     steps = _from(whole, plan, first)
     if len(steps) < STEPS and is_made_up and plan.assumptions.stated:
         # Inputs at the largest sizes leave a cache no room to grow.
-        feed = whole.feed(None, small=True)
+        feed = whole.made_up()
         return _from(whole, plan, Step(feed, whole.run(feed)))
     return steps
 

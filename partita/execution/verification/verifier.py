@@ -28,16 +28,18 @@ from partita.execution.local_engine import local_engine
 from partita.execution.piece_settings import PieceSettings, piece_settings
 from partita.execution.run_settings import check_compiled, planned_runtimes
 from partita.execution.variant_picker import VariantPicker
-from partita.execution.verification.criteria import Criteria, criteria_for
-from partita.execution.verification.differences import DEFAULT_TOP_K, AccuracyGates, ValueDifference, form_of
+from partita.execution.verification.criteria import DEFAULT_TOP_K, Criteria, criteria_for
 from partita.execution.verification.findings import Culprit, VerifyResult
 from partita.execution.verification.later_steps import STEPS, Step, outputs_of_sequence, steps_of_model, with_state
 from partita.execution.verification.reproduction import save_reproduction
 from partita.execution.verification.whole_model import WholeModel
 from partita.planning.plan import Plan
+from partita.runtime.comparison.differences import ValueDifference
+from partita.runtime.comparison.gates import AccuracyGates
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser, Runtime
 from partita.runtime.sessions import run_options
+from partita.runtime.value_text import form_of
 from partita.runtime.values import for_python, for_session
 
 _AMPLIFIED = "Given the whole model's own tensors, each piece is within tolerance: the model amplifies small errors."

@@ -1,19 +1,20 @@
-"""The model as it was before it was cut: the reference for `verify` and `bench`."""
+"""The model as it was before it was cut: the reference for `verify`, `bench` and `profile`."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
-from partita.basics.errors import InputError, PartitaError, listed
+from partita.basics.errors import InputError, listed
 from partita.execution.editable_model import EditableModel
 from partita.execution.feeds import FeedChecker, input_specs
 from partita.execution.loaded_piece import load_fault
-from partita.execution.verification.made_up_inputs import Shape, inputs_of, working_inputs
 from partita.planning.plan import Plan
+from partita.runtime.made_up_inputs import made_up_feed
+from partita.runtime.reference import ReferenceModel, SessionError
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import cause_of, run_options
-from partita.runtime.values import Caller, for_python, for_session
+from partita.runtime.values import Shape
 
 
 class WholeModel:
@@ -28,47 +29,40 @@ class WholeModel:
     ) -> None:
         _check_same_ends(file, plan)
         try:
-            session = file.open(runtime, custom_ops, adjust, alone)
-        except PartitaError:
-            raise
-        except Exception as error:
+            self.model = ReferenceModel(partial(file.open, runtime, custom_ops, adjust, alone))
+        except SessionError as error:
             message = f"onnxruntime can't load the whole model: {load_fault(error)}"
             raise InputError("bad-model", message, "model") from None
         self._plan = plan
-        self.call = Caller(session)
+        self._checker = FeedChecker(plan)
 
-    def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False, small: bool = False) -> dict[str, Any]:
+    def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False) -> dict[str, Any]:
         """Every input: those given, checked and completed, or else made-up ones that the model runs on.
 
-        With `as_priced`, or if the user stated any, they have the sizes that the plan assumed, if the model runs so.
-        `small` overrules both.
+        With `as_priced`, or if the user stated any sizes, made-up ones have those that the plan assumed, if they run.
         """
-        plan, checker = self._plan, FeedChecker(self._plan)
+        plan = self._plan
         if inputs is not None:
-            return dict(zip(plan.inputs, checker.checked(inputs), strict=True))
-        shapes = {name: spec.shape for name, spec in input_specs(plan).items()}
-
-        def attempt(feed: Mapping[str, Any]) -> None:
-            if plan.up_to:
-                checker.checked(feed)
-            self._run(feed)
-
-        if (as_priced or plan.assumptions.stated) and not small:
-            priced = {name: _assumed(name, shape, plan) for name, shape in shapes.items()}
+            return dict(zip(plan.inputs, self._checker.checked(inputs), strict=True))
+        if as_priced or plan.assumptions.stated:
             with suppress(InputError):
-                return working_inputs(inputs_of(self.call.session, priced), attempt, plan.fixed_values)
-        return working_inputs(inputs_of(self.call.session, shapes), attempt, plan.fixed_values)
+                return self.made_up(
+                    {name: _assumed(name, spec.shape, plan) for name, spec in input_specs(plan).items()}
+                )
+        return self.made_up()
+
+    def made_up(self, shapes: Mapping[str, Shape | None] | None = None) -> dict[str, Any]:
+        """Inputs of these shapes, or else of the plan's, with small sizes for the dimensions that they leave open."""
+        plan = self._plan
+        shapes = shapes or {name: spec.shape for name, spec in input_specs(plan).items()}
+        return made_up_feed(self.model, shapes, plan.fixed_values, self._checker.checked if plan.up_to else None)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         try:
-            return self._run(feed)
-        except Exception as error:
-            message = f"The whole model fails on these inputs: {cause_of(error)} Give inputs that it runs on."
+            return self.model.run(feed)
+        except SessionError as error:
+            message = f"The whole model fails on these inputs: {error} Give inputs that it runs on."
             raise InputError("bad-input", message, "inputs") from None
-
-    def _run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        made = self.call({name: for_session(value) for name, value in feed.items()}, run_options())
-        return {name: for_python(value) for name, value in zip(self.call.outputs, made, strict=True)}
 
 
 def _assumed(name: str, shape: Shape | None, plan: Plan) -> Shape | None:

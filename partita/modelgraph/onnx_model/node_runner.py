@@ -5,18 +5,14 @@ from typing import Any, TypeAlias
 
 from onnx import FunctionProto, ModelProto, NodeProto, helper
 
-from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import cause_of, open_session, run_options
-from partita.runtime.values import Array, Caller, for_python, for_session
+from partita.runtime.reference import AS_WRITTEN, ReferenceModel, SessionError
+from partita.runtime.sessions import open_session
+from partita.runtime.values import Array
 
 IR_VERSION = 10
 
 Runner: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
-_AS_WRITTEN = Runtime(threads=1, fuser="none")
-
-
-class RunError(Exception):
-    """Why onnxruntime can't load or run the nodes, as a sentence."""
+RunError = SessionError
 
 
 def run_nodes(
@@ -36,20 +32,5 @@ def run_nodes(
 
 def loaded(model: ModelProto) -> Runner:
     """The model on the CPU, with one thread and no optimization. Loading and running raise RunError."""
-    try:
-        caller = Caller(open_session(model.SerializeToString(), _AS_WRITTEN))
-    except MemoryError:
-        raise
-    except Exception as error:  # onnxruntime's errors share no narrower class.
-        raise RunError(cause_of(error)) from None
-
-    def run(feed: Mapping[str, Any]) -> list[Any]:
-        try:
-            return list(map(for_python, caller({name: for_session(value) for name, value in feed.items()}, quiet)))
-        except MemoryError:
-            raise
-        except Exception as error:
-            raise RunError(cause_of(error)) from None
-
-    quiet = run_options()
-    return run
+    reference = ReferenceModel(lambda: open_session(model.SerializeToString(), AS_WRITTEN))
+    return lambda feed: list(reference.run(feed).values())

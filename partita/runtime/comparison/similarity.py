@@ -7,19 +7,23 @@ import numpy as np
 
 from partita.runtime.values import Array
 
-_CHUNK = 2**20
+# Arrays are widened to float64 a chunk at a time. A larger chunk takes more memory, and a smaller one more calls.
+CHUNK_ELEMENTS = 2**20
 
 
 @dataclass(frozen=True)
 class Similarity:
-    """Sums, so that those of an array's parts add up. They are over the elements that are finite on both sides."""
+    """The sums from which the measures follow, over the elements that are finite on both sides.
+
+    Those of an array's chunks add up to those of the array.
+    """
 
     wanted_energy: float = 0.0
     got_energy: float = 0.0
     error_energy: float = 0.0
     product: float = 0.0
     unmatched: int = 0
-    """Elements that are NaN or infinite on one side, and something else on the other."""
+    """How many elements are NaN or infinite on one side, and something else on the other."""
     ranked: int = 0
     ranked_alike: int = 0
 
@@ -46,7 +50,7 @@ class Similarity:
 
 
 def energies(got: Array, wanted: Array) -> Similarity:
-    """Of two flat arrays of float64 or complex128."""
+    """The sums of squares and products of two flat arrays of float64 or complex128."""
     finite = np.isfinite(got) & np.isfinite(wanted)
     unmatched = np.count_nonzero(~(finite | (got == wanted) | (np.isnan(got) & np.isnan(wanted))))
     ours, theirs = got[finite], wanted[finite]
@@ -63,7 +67,7 @@ def ranking(got: Array, wanted: Array, k: int) -> Similarity:
     length = next((size for size in reversed(wanted.shape) if size != 1), 1)
     if length <= k or not wanted.size:
         return Similarity()
-    got, wanted, step = got.reshape(-1, length), wanted.reshape(-1, length), max(1, _CHUNK // length)
+    got, wanted, step = got.reshape(-1, length), wanted.reshape(-1, length), max(1, CHUNK_ELEMENTS // length)
     alike = 0
     for start in range(0, len(wanted), step):
         ours, theirs = (np.nan_to_num(each[start : start + step].astype(np.float64)) for each in (got, wanted))

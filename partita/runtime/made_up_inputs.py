@@ -1,7 +1,7 @@
 """Inputs for a model when the user gives none.
 
 A model declares types and some sizes, and not which values are valid. So this guesses from the names that exporters
-use, in a few variants, and keeps the first guess that the model runs on.
+use, in a few ways, and keeps the first guess that the model runs on.
 """
 
 import re
@@ -12,12 +12,13 @@ from typing import Any
 import numpy as np
 
 from partita.basics.errors import InputError
-from partita.execution.feeds import fixed_array
+from partita.runtime.random_tensors import random_tensor
+from partita.runtime.reference import ReferenceModel, SessionError
 from partita.runtime.sessions import cause_of
-from partita.runtime.values import Array, element_of, is_float, numpy_dtype
+from partita.runtime.values import Array, Shape, element_of, fixed_array, is_float, numpy_dtype
 
+# A guess with more elements than this, which is 1 GiB of float32, is skipped.
 MAX_ELEMENTS = 2**28
-Shape = Sequence[int | str | None]
 
 _PAST = re.compile(r"past|cache", re.IGNORECASE)
 _BATCH = re.compile(r"batch|^[nb]$|^bs$", re.IGNORECASE)
@@ -29,7 +30,7 @@ _RATE = re.compile(r"^sr$|sampl(e|ing)_rate")
 
 
 @dataclass(frozen=True)
-class Wanted:
+class _Input:
     """One input of a model."""
 
     name: str
@@ -40,6 +41,8 @@ class Wanted:
 
 @dataclass(frozen=True)
 class _Guess:
+    """The sizes of open dimensions, by what they seem to be, and the range of the values."""
+
     length: int = 8
     past: int = 4
     side: int = 64
@@ -65,21 +68,28 @@ _GUESSES = (
 )
 
 
-def inputs_of(session: Any, shapes: Mapping[str, Shape | None] | None = None) -> list[Wanted]:
-    """A session's inputs, with `shapes` in place of those that it declares."""
-    wanted = [Wanted(item.name, item.type, item.shape or []) for item in session.get_inputs()]
-    return [each if (shape := (shapes or {}).get(each.name)) is None else replace(each, shape=shape) for each in wanted]
-
-
-def working_inputs(
-    inputs: Sequence[Wanted], attempt: Callable[[dict[str, Any]], object], fixed: Mapping[str, Any] | None = None
+def made_up_feed(
+    model: ReferenceModel,
+    shapes: Mapping[str, Shape | None],
+    fixed: Mapping[str, Any],
+    check: Callable[[dict[str, Any]], object] | None = None,
 ) -> dict[str, Any]:
-    """The first guess, the same on every call, for which `attempt` raises nothing. `fixed` holds values as JSON."""
+    """The first guess that the model runs on, which is the same on every call.
+
+    `shapes` replace those that the model declares, and `fixed` holds inputs' values as JSON. `check` may refuse a guess
+    by raising `InputError`.
+    """
+    inputs = []
+    for declared in model.runner.session.get_inputs():
+        shape = shapes.get(declared.name)
+        inputs.append(_Input(declared.name, declared.type, (declared.shape or []) if shape is None else shape))
     first_fault = ""
-    for feed in _guesses(inputs, fixed or {}):
+    for feed in _guesses(inputs, fixed):
         try:
-            attempt(feed)
-        except Exception as error:
+            if check:
+                check(feed)
+            model.run(feed)
+        except (InputError, MemoryError, SessionError) as error:
             first_fault = first_fault or cause_of(error)
         else:
             return feed
@@ -89,7 +99,7 @@ def working_inputs(
     raise InputError("inputs-needed", f"{cause}\nGive real ones with --inputs FILE.npz.", "inputs")
 
 
-def _guesses(inputs: Sequence[Wanted], fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+def _guesses(inputs: Sequence[_Input], fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
     tried = set()
     has_integers = any("int" in each.declared for each in inputs)
     for guess in _GUESSES:
@@ -109,7 +119,7 @@ def _guesses(inputs: Sequence[Wanted], fixed: Mapping[str, Any]) -> Iterator[dic
         }
 
 
-def _shapes(inputs: Sequence[Wanted], guess: _Guess) -> dict[str, tuple[int, ...]]:
+def _shapes(inputs: Sequence[_Input], guess: _Guess) -> dict[str, tuple[int, ...]]:
     named: dict[str, int] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     for each in sorted(inputs, key=_is_mask):
@@ -129,55 +139,54 @@ def _shapes(inputs: Sequence[Wanted], guess: _Guess) -> dict[str, tuple[int, ...
     return shapes
 
 
-def _is_mask(wanted: Wanted) -> bool:
-    return "mask" in wanted.name.lower()
+def _is_mask(spec: _Input) -> bool:
+    return "mask" in spec.name.lower()
 
 
-def _size(wanted: Wanted, axis: int, label: str, guess: _Guess) -> int:
-    rank = len(wanted.shape)
-    if _BATCH.search(label) or (axis == 0 and rank > 1) or _LENGTH.search(wanted.name.lower()):
+def _size(spec: _Input, axis: int, label: str, guess: _Guess) -> int:
+    rank = len(spec.shape)
+    if _BATCH.search(label) or (axis == 0 and rank > 1) or _LENGTH.search(spec.name.lower()):
         return guess.batch
-    if _PAST.search(wanted.name) or (_PAST.search(label) and not _is_mask(wanted)):
+    if _PAST.search(spec.name) or (_PAST.search(label) and not _is_mask(spec)):
         return guess.past if axis > 1 or label else 1
     if rank >= 4:
         return 3 if "channel" in label.lower() or (axis == 1 and not label) else guess.side
     return guess.length
 
 
-def _past_length(inputs: Sequence[Wanted], shapes: Mapping[str, tuple[int, ...]]) -> int:
-    """Past keys are [batch, heads, past, head size]."""
+def _past_length(inputs: Sequence[_Input], shapes: Mapping[str, tuple[int, ...]]) -> int:
+    """The length of a decoder's past, whose keys have the shape [batch, heads, past, head size]."""
     pasts = (shapes.get(each.name, ()) for each in inputs if _PAST.search(each.name) and "encoder" not in each.name)
     return next((shape[-2] for shape in pasts if len(shape) >= 3), 0)
 
 
-def _value(wanted: Wanted, shape: tuple[int, ...], guess: _Guess, random: np.random.Generator) -> Any:
-    if "map(" in wanted.declared:
-        item = _tensor("", numpy_dtype(element_of(wanted.declared)), (), guess, random).item()
-        pairs = {"a" if "map(string" in wanted.declared else 1: item}
-        return [pairs] if "seq(" in wanted.declared else pairs
-    dtype = numpy_dtype(element_of(wanted.declared))
-    if "seq(" in wanted.declared:
-        return [_tensor(wanted.name.lower(), dtype, shape or (guess.length,), guess, random) for _ in range(3)]
-    return _tensor(wanted.name.lower(), dtype, shape, guess, random)
+def _value(spec: _Input, shape: tuple[int, ...], guess: _Guess, random: np.random.Generator) -> Any:
+    if "map(" in spec.declared:
+        item = _tensor("", numpy_dtype(element_of(spec.declared)), (), guess, random).item()
+        pairs = {"a" if "map(string" in spec.declared else 1: item}
+        return [pairs] if "seq(" in spec.declared else pairs
+    dtype = numpy_dtype(element_of(spec.declared))
+    if "seq(" in spec.declared:
+        return [_tensor(spec.name.lower(), dtype, shape or (guess.length,), guess, random) for _ in range(3)]
+    return _tensor(spec.name.lower(), dtype, shape, guess, random)
 
 
 def _tensor(
     name: str, dtype: np.dtype[Any], shape: tuple[int, ...], guess: _Guess, random: np.random.Generator
 ) -> Array:
-    values: Any
     if dtype.kind == "O":
-        # Digits, so that a Cast can read them.
-        values = random.integers(1, 100, shape).astype(str)
-    elif _ZEROS.search(name):
+        return random_tensor(random, dtype, shape)
+    values: Any
+    if _ZEROS.search(name):
         values = np.zeros(shape)
     elif _ONES.search(name):
         values = np.ones(shape)
     elif is_float(dtype):
         # At full scale, a voice's style vector stretches each sound to its longest.
-        values = random.normal(0, 0.1 if _EMBEDDING.search(name) else 1, shape)
+        values = random_tensor(random, np.dtype(float), shape, spread=0.1 if _EMBEDDING.search(name) else 1)
         values = np.abs(values) + 0.1 if guess.positive else values
     elif dtype.kind == "b":
-        values = random.integers(0, 2, shape)
+        values = random_tensor(random, dtype, shape)
     elif _RATE.search(name):
         values = np.full(shape, 16000)
     elif _LENGTH.search(name):
@@ -185,5 +194,5 @@ def _tensor(
     elif "position" in name and shape:
         values = np.broadcast_to(guess.past + np.arange(shape[-1]), shape)
     else:
-        values = random.integers(*guess.integers, shape)
+        values = random_tensor(random, dtype, shape, integers=range(*guess.integers))
     return np.array(values, order="C").astype(dtype)

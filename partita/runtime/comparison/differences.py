@@ -1,26 +1,25 @@
 """Compares a value with the one that it should be."""
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
 import numpy as np
 from pydantic import Field, computed_field
 
-from partita.basics.errors import printable
-from partita.execution.feeds import dtype_text, shape_text
-from partita.execution.verification.similarity import Similarity, energies, ranking
+from partita.runtime.comparison.similarity import CHUNK_ELEMENTS, Similarity, energies, ranking
+from partita.runtime.value_text import form_of
 from partita.runtime.values import Array, is_float
 
-DEFAULT_TOP_K = 5
-_CHUNK = 2**20
 _SHARE_OF_PEAK = 1e-3
 
 
 @dataclass(frozen=True)
 class Tolerance:
-    """A number passes if |got - wanted| <= atol + rtol * |wanted|. NaN equals NaN. Integers and text must be equal."""
+    """A number passes if |got - wanted| <= atol + rtol * |wanted|. Integers and text must be equal.
+
+    A NaN or an infinity passes only where the same is wanted.
+    """
 
     rtol: float
     atol: float
@@ -35,17 +34,17 @@ class Tolerance:
 class ValueDifference:
     elements: int = 0
     wrong: int = 0
-    """Elements beyond the tolerance."""
+    """How many elements are beyond the tolerance."""
     max_error: float = 0.0
     """The largest absolute difference between finite numbers."""
     finite: int = 0
-    """Wanted elements that are neither NaN nor infinite."""
+    """How many of the wanted elements are neither NaN nor infinite."""
     mismatch: str | None = None
     """A difference of kind, type or shape, which leaves no elements to compare."""
     peak: float = 0.0
     """The largest finite magnitude that was wanted, of a floating-point type."""
     similarity: Annotated[Similarity | None, Field(exclude=True)] = None
-    """None for what is not numbers."""
+    """It is None for text, and where it wasn't asked for."""
     failed_gates: tuple[str, ...] = ()
     by_gates: bool = False
     """Whether the gates decide alone, so that elements may be beyond the tolerance."""
@@ -63,7 +62,7 @@ class ValueDifference:
     @computed_field  # type: ignore[prop-decorator]
     @property
     def sqnr_db(self) -> float | None:
-        """None where it is infinite, which JSON can't hold: with no error, or with nothing but zeros wanted."""
+        """It is None where it would be infinite, which JSON can't hold: with no error, or if only zeros are wanted."""
         return self.similarity.sqnr_db if self.similarity and math.isfinite(self.similarity.sqnr_db) else None
 
     @computed_field  # type: ignore[prop-decorator]
@@ -100,46 +99,11 @@ class ValueDifference:
         return [f"largest error {self.max_error:.3g}", *known]
 
 
-@dataclass(frozen=True)
-class AccuracyGates:
-    """Limits on an output as a whole."""
+def compare(got: Any, wanted: Any, tolerance: Tolerance, top_k: int | None = None) -> ValueDifference:
+    """How `got` differs from `wanted`. Each is a tensor, a sequence, a map or an empty optional.
 
-    max_error: float | None = None
-    min_cosine: float | None = None
-    min_sqnr_db: float | None = None
-    min_top_k: float | None = None
-    max_error_share: float | None = None
-    """The largest error, as a share of the output's largest magnitude."""
-
-    def apply_to(self, difference: ValueDifference) -> bool:
-        """Text has no measures, and a short row has no top k."""
-        unranked = {"min_top_k"} if difference.top_k is None else set()
-        return difference.similarity is not None and bool(self._limits().keys() - unranked)
-
-    def failed_by(self, difference: ValueDifference) -> tuple[str, ...]:
-        similarity = difference.similarity or Similarity()
-        measured = {
-            "max_error": difference.max_error,
-            "min_cosine": similarity.cosine,
-            "min_sqnr_db": similarity.sqnr_db,
-            "min_top_k": similarity.top_k,
-            "max_error_share": difference.max_error / difference.peak if difference.peak else None,
-        }
-        failed = [
-            name
-            for name, limit in self._limits().items()
-            if (value := measured[name]) is not None and (value > limit if name.startswith("max") else value < limit)
-        ]
-        return (*failed, *["on NaN or infinity"] * bool(similarity.unmatched))
-
-    def __str__(self) -> str:
-        return ", ".join(f"{name} {limit:g}" for name, limit in self._limits().items())
-
-    def _limits(self) -> dict[str, float]:
-        return {name: limit for name, limit in vars(self).items() if limit is not None}
-
-
-def compare(got: Any, wanted: Any, tolerance: Tolerance, top_k: int = DEFAULT_TOP_K) -> ValueDifference:
+    With `top_k`, the result also has the measures of `Similarity`, which take several more passes over the numbers.
+    """
     if form_of(got) != form_of(wanted):
         return ValueDifference(mismatch=f"is {form_of(got)}, and should be {form_of(wanted)}")
     if isinstance(wanted, dict):
@@ -150,27 +114,14 @@ def compare(got: Any, wanted: Any, tolerance: Tolerance, top_k: int = DEFAULT_TO
         return sum((compare(*pair, tolerance, top_k) for pair in zip(got, wanted, strict=True)), ValueDifference())
     if wanted is None:
         return ValueDifference()
-    ranks = ranking(got, wanted, top_k) if wanted.dtype.kind not in "OUbc" else None
+    ranks = ranking(got, wanted, top_k) if top_k and wanted.dtype.kind not in "OUbc" else None
     got, wanted = got.ravel(), wanted.ravel()
-    chunks = [slice(start, start + _CHUNK) for start in range(0, wanted.size, _CHUNK)]
+    chunks = [slice(start, start + CHUNK_ELEMENTS) for start in range(0, wanted.size, CHUNK_ELEMENTS)]
     peak = max((_peak(wanted[chunk]) for chunk in chunks if is_float(wanted.dtype)), default=0.0)
     if tolerance.scaled and peak:
         tolerance = Tolerance(tolerance.rtol, min(tolerance.atol, _SHARE_OF_PEAK * peak))
-    parts = (_compare_flat(got[chunk], wanted[chunk], tolerance) for chunk in chunks)
+    parts = (_compare_flat(got[chunk], wanted[chunk], tolerance, top_k is not None) for chunk in chunks)
     return sum(parts, ValueDifference(peak=peak, similarity=ranks))
-
-
-def form_of(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return f"{dtype_text(value.dtype)} {shape_text(value.shape)}"
-    if isinstance(value, list):
-        return f"a sequence of {len(value)}"
-    return "empty" if value is None else "a map"
-
-
-def named_forms(forms: Mapping[str, str], limit: int = 4) -> str:
-    shown = ", ".join(f"{printable(name)} {form}" for name, form in list(forms.items())[:limit])
-    return f"{shown} and {len(forms) - limit} more" if len(forms) > limit else shown or "none"
 
 
 def _peak(values: Array) -> float:
@@ -178,7 +129,7 @@ def _peak(values: Array) -> float:
     return float(np.max(sizes, where=np.isfinite(sizes), initial=0.0))
 
 
-def _compare_flat(got: Array, wanted: Array, tolerance: Tolerance) -> ValueDifference:
+def _compare_flat(got: Array, wanted: Array, tolerance: Tolerance, with_similarity: bool) -> ValueDifference:
     if wanted.dtype.kind in "OU":
         return ValueDifference(wanted.size, int(np.count_nonzero(got != wanted)), 0.0, wanted.size)
     wide = np.complex128 if wanted.dtype.kind == "c" else np.float64
@@ -186,7 +137,7 @@ def _compare_flat(got: Array, wanted: Array, tolerance: Tolerance) -> ValueDiffe
         ours, theirs = got.astype(wide), wanted.astype(wide)
         errors = np.abs(ours - theirs)
         close = np.isclose(ours, theirs, tolerance.rtol, tolerance.atol, True) if is_float(got.dtype) else got == wanted
-        similarity = energies(ours, theirs)
+        similarity = energies(ours, theirs) if with_similarity else None
     largest = float(np.max(errors, where=errors < math.inf, initial=0.0))
     wrong, finite = int(np.count_nonzero(~close)), int(np.count_nonzero(np.isfinite(theirs)))
     return ValueDifference(wanted.size, wrong, largest, finite, similarity=similarity)
