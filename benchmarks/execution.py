@@ -26,7 +26,7 @@ from partita.cli.main import main as partita
 from partita.devices.devices_file import load_devices
 from partita.execution import piece_settings
 from partita.execution.editable_model import EditableModel
-from partita.execution.profiler.benchmark import Baseline, Reference, latency_baselines, streamed
+from partita.execution.profiler.benchmark import Baseline, WholeModelJobs, latency_baselines, streamed
 from partita.execution.profiler.stopwatch import MeasuredTime, one_by_one, timed, turn_means
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session
@@ -79,7 +79,7 @@ def towers(folder: Path, seconds: float) -> None:
     for side, width in TOWERS:
         model, feed = save_towers(folder / "towers.onnx", (0, 1), side, width), tower_inputs(side=side)
         bundle = command("partition", model, TWO_CORES, folder / "towers", "--partitioner", "branch-parallel")
-        reference = Reference(EditableModel(model), read_plan(bundle), feed)
+        reference = WholeModelJobs(EditableModel(model), read_plan(bundle), feed)
         halves = [save_towers(folder / f"tower{n}.onnx", [n], side, width) for n in (0, 1)]
         left, right = (open_session(half, Runtime(threads=1), alone=True) for half in halves)
         with ThreadPoolExecutor(1) as pool, Executor.open(bundle) as executor:
@@ -90,7 +90,7 @@ def towers(folder: Path, seconds: float) -> None:
 
             plan = one_by_one(lambda feed=feed, executor=executor: executor.run(feed))
             jobs = {"by hand": one_by_one(by_hand), "plan": plan}
-            baseline, times = reference.contest(jobs, latency_baselines(), seconds)
+            baseline, times = reference.time_beside(jobs, latency_baselines(), seconds)
         title = f"Two MobileNetV2 towers of width {width} at {side}x{side}; the whole model on {baseline}"
         show(title, times, speed_over_by_hand=("by hand", "plan"), speed_over_whole=("whole model", "plan"))
 
@@ -101,7 +101,7 @@ def pipeline(folder: Path, seconds: float) -> None:
     for _ in range(RUNS):
         bundle = minilm_pipeline(folder)
         plan = read_plan(bundle)
-        reference = Reference(model, plan, feed)
+        reference = WholeModelJobs(model, plan, feed)
         with Executor.open(bundle) as executor, Executor.open(bundle, in_flight=plan.in_flight - 1) as tight:
             jobs = {"none to spare": streamed(tight, feed), "plan": streamed(executor, feed)}
             jobs["one device"] = reference.job(Baseline(1))
@@ -146,9 +146,9 @@ def cut(folder: Path, seconds: float) -> None:
     bundle = command("partition", model, devices, folder / "cut")
     fixed = command("partition", model, devices, folder / "fixed", *sized(TOKENS))
     plan = read_plan(bundle)
-    reference = Reference(EditableModel(model), plan, feed)
+    reference = WholeModelJobs(EditableModel(model), plan, feed)
     with Executor.open(bundle) as executor, Executor.open(fixed) as other:
-        baseline, _ = reference.contest({}, latency_baselines(), seconds / 4)
+        baseline, _ = reference.time_beside({}, latency_baselines(), seconds / 4)
         jobs = {"plan": one_by_one(lambda: executor.run(feed)), "whole model": reference.job(baseline)}
         jobs["with --dim"] = one_by_one(lambda: other.run(feed))
         rounds = turn_means(jobs, dict.fromkeys(jobs, 4), seconds)

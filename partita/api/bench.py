@@ -15,7 +15,7 @@ from partita.execution.declined_nodes import Declined
 from partita.execution.editable_model import EditableModel
 from partita.execution.executor import Executor
 from partita.execution.loaded_piece import check_runnable
-from partita.execution.profiler.benchmark import Contest, Reference, contests
+from partita.execution.profiler.benchmark import TimeComparison, WholeModelJobs, compare_times
 from partita.execution.profiler.stopwatch import MeasuredTime
 from partita.execution.run_settings import instance_named, planned_runtimes
 from partita.execution.variant_picker import VariantPicker
@@ -26,8 +26,8 @@ from partita.runtime.value_text import form_of, named_forms
 
 
 class BenchResult(Result):
-    latency: Contest
-    period: Contest
+    latency: TimeComparison
+    period: TimeComparison
     in_flight: int
     cores: int
     inputs: dict[str, str]
@@ -81,9 +81,10 @@ def bench(
     with open_bundle(bundle) as opened, model_file(model) as path:
         check_runnable(opened.plan)
         given = feed_of(inputs, opened.plan.inputs)
-        if given and variant is None and opened.plan.variants:
-            variant = opened.plan.variants[VariantPicker(opened.plan).pick(given)].name
-        plan = variant_named(opened.plan, variant)
+        if given and variant is None:
+            plan = list(opened.plan.by_variant().values())[VariantPicker(opened.plan).pick(given)]
+        else:
+            plan = variant_named(opened.plan, variant)
         in_flight = plan.in_flight if in_flight is None else in_flight
         with Executor.open(opened.folder, in_flight=in_flight, **keywords) as executor:
             progress("measuring", None)
@@ -91,12 +92,12 @@ def bench(
             feed = WholeModel(whole, plan, Runtime(), libraries).feed(given, as_priced=True)
             # A fault in the inputs shows here, with its piece's name.
             executor.run(feed)
-            reference = Reference(whole, plan, feed, keywords.get("fuser", "default"), libraries)
+            reference = WholeModelJobs(whole, plan, feed, keywords.get("fuser", "default"), libraries)
             runtimes = planned_runtimes(plan, keywords.get("fuser"), keywords.get("provider_option", ()))
             # A device's first instance stands for it.
             by_device = {instance_named(plan, name).device: each for name, each in reversed(runtimes.items())}
             providers = {name: each for name, each in reversed(by_device.items()) if not each.is_cpu}
-            latency, period, warnings = contests(executor, reference, providers, in_flight, seconds)
+            latency, period, warnings = compare_times(executor, reference, providers, in_flight, seconds)
     return BenchResult(
         latency=latency,
         period=period,

@@ -13,7 +13,7 @@ from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle import bundle_paths, open_bundle
 from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.executor import Executor
-from partita.execution.loaded_piece import check_runnable, check_unchanged
+from partita.execution.loaded_piece import check_runnable
 from partita.execution.run_settings import EngineKind, ExecutorKind
 from partita.execution.tensor_files import read_tensors, write_tensors
 from partita.execution.variant_picker import VariantPicker
@@ -71,7 +71,6 @@ def run(
         # Before the pieces load, which can take a while.
         VariantPicker(plan).checked(feed)
         progress("running", None)
-        check_unchanged(opened)
         with (
             atomic_file(target) if target else nullcontext() as file,
             Executor.open(opened.folder, **keywords) as executor,

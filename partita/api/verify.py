@@ -11,8 +11,8 @@ from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle import bundle_paths, open_bundle
 from partita.bundles.staged_output import check_replaceable
 from partita.execution.run_settings import FUSERS
-from partita.execution.verification.criteria import DEFAULT_TOP_K
-from partita.execution.verification.findings import VerifyResult
+from partita.execution.verification.criteria import DEFAULT_TOP_K, UserCriteria
+from partita.execution.verification.result import VerifyResult
 from partita.execution.verification.verifier import VerifyOptions, verify_bundle
 from partita.runtime.comparison.gates import AccuracyGates
 from partita.runtime.provider_options import ProviderOption
@@ -47,7 +47,7 @@ def verify(
     check_number(min_sqnr_db or 0, "min_sqnr_db")
     check_number(min_top_k or 0, "min_top_k", 0, 1)
     check_number(top_k, "top_k", 1)
-    gates = AccuracyGates(max_error, min_cosine, min_sqnr_db, min_top_k)
+    criteria = UserCriteria(rtol, atol, AccuracyGates(max_error, min_cosine, min_sqnr_db, min_top_k), int(top_k))
     path, repro = as_path(bundle, "bundle"), None if save_repro is None else as_path(save_repro, "save_repro")
     with open_bundle(path) as opened, model_file(model) as whole:
         plan = opened.plan
@@ -55,5 +55,5 @@ def verify(
             check_out(repro, [*paths_among(inputs, model), *bundle_paths(path, plan)], "save_repro", folder=True)
             check_replaceable(repro, "save_repro")
         feed = feed_of(inputs, plan.inputs)
-        options = VerifyOptions(feed, fuser, rtol, atol, gates, int(top_k), provider_option, as_list(custom_ops), repro)
+        options = VerifyOptions(feed, fuser, criteria, provider_option, as_list(custom_ops), repro)
         return verify_bundle(opened, whole, options, progress)

@@ -14,6 +14,7 @@ from partita.bundles.problem_file import problem_file_of
 from partita.execution.context_nodes import check_contained, context_files
 from partita.execution.declined_nodes import Declined, check_strict
 from partita.execution.loaded_piece import LoadedPiece
+from partita.execution.piece_settings import piece_settings
 from partita.execution.run_settings import compiled_for
 from partita.planning.plan import Plan, PlannedSubgraph, joined_variants
 from partita.runtime.runtime_settings import Runtime
@@ -23,20 +24,21 @@ from partita.runtime.sessions import write_compiled
 def compile_pieces(
     bundle: Bundle, runtimes: Mapping[str, Runtime], custom_ops: Sequence[Path], folder: Path, progress: Progress
 ) -> tuple[Plan, list[int], list[Declined]]:
-    """Writes all but `plan.json` into `folder`. Gives the plan, the subgraphs that were compiled, and what wasn't."""
+    """Writes all but `plan.json` into `folder`. Gives the plan, the compiled subgraphs and the declined nodes."""
     plan = bundle.plan
     if any(instance.compiled for instance in plan.instances):
         message = "This bundle is compiled already. Give the one that `partita partition` wrote."
         raise InputError("already-compiled", message, "bundle")
     subgraphs, compiled, declined = list(plan.all_subgraphs), [], []
-    for number, subgraph in enumerate(plan.all_subgraphs):
+    for number, (subgraph, settings) in enumerate(zip(plan.all_subgraphs, piece_settings(plan), strict=True)):
         progress("compiling", number / len(subgraphs))
-        runtime, piece = runtimes[subgraph.device], bundle.folder / str(subgraph.file)
+        runtime = runtimes[subgraph.device]
         if runtime.is_cpu:
             continue
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            target = Path(scratch, piece.name)
-            loaded = LoadedPiece(number, subgraph, piece, runtime, custom_ops, partial(write_compiled, target))
+            target = Path(scratch, str(subgraph.file))
+            write = partial(write_compiled, target)
+            loaded = LoadedPiece(number, subgraph, bundle.folder, runtime, settings, custom_ops, adjust=write)
             declined += loaded.declined
             del loaded
             if target.exists() and context_files(target) is not None:
@@ -65,7 +67,7 @@ def _moved(piece: Path, folder: Path) -> list[str]:
 
 
 def _completed(bundle: Bundle, subgraphs: list[PlannedSubgraph], compiled: Mapping[str, Runtime], folder: Path) -> Plan:
-    """Copies the files that are still needed as they were."""
+    """One variant's plan with the compiled `subgraphs`. The files that it still needs are copied into `folder`."""
     data_files = sorted({name for subgraph in subgraphs for name in subgraph.data_files})
     names = [
         *(str(each.file) for each in subgraphs),

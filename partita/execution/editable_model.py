@@ -7,6 +7,7 @@ from typing import Any
 
 import onnx
 
+from partita.execution.faulty_optimizers import faulty_optimizers
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore, extent_of, is_stored, tensors_in
 from partita.modelgraph.onnx_model.files.wire import refer
@@ -23,7 +24,7 @@ class EditableModel:
         _make_loadable(self.proto)
         self._data_folder = _relocate_data(self.proto, store)
 
-    def point_to_data(self, options: Any) -> None:
+    def _point_to_data(self, options: Any) -> None:
         """Tells a session that is made from bytes where the external data and compiled binaries are."""
         if any(node.op_type == "EPContext" for node in self.nodes()):
             options.add_session_config_entry("ep.context_file_path", path_text(self._path.absolute()))
@@ -37,19 +38,20 @@ class EditableModel:
         custom_ops: Sequence[str | os.PathLike[str]] = (),
         adjust: Callable[[Any], None] | None = None,
         alone: bool = False,
-        slow_fusions: Sequence[str] = (),
+        disabled_optimizers: Sequence[str] = (),
     ) -> Any:
-        """As `open_session` does."""
+        """A session, as `open_session` makes it, without the optimizers that would fail on this model."""
 
         def adjusted(options: Any) -> None:
-            self.point_to_data(options)
+            self._point_to_data(options)
             if adjust:
                 adjust(options)
 
-        return open_session(self.proto.SerializeToString(), runtime, custom_ops, adjusted, alone, slow_fusions)
+        disabled = [*disabled_optimizers, *faulty_optimizers(self.proto)]
+        return open_session(self.proto.SerializeToString(), runtime, custom_ops, adjusted, alone, disabled)
 
     def nodes(self) -> Iterator[onnx.NodeProto]:
-        """With those in bodies and functions."""
+        """Every node, with those in bodies and functions."""
         return _nodes(self.proto)
 
     def seed(self) -> list[str]:

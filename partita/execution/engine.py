@@ -16,16 +16,22 @@ Recorder = Callable[[int, int, float, float], None]
 
 @dataclass(frozen=True)
 class EngineOptions:
+    """How a bundle is run. `run_settings.engine_options` gives the defaults."""
+
     runtimes: dict[str, Runtime]
-    """By instance, for those that have a subgraph."""
+    """The settings of each instance that has a subgraph."""
     overlapped: bool
     """Whether a request's subgraphs may run side by side."""
     in_flight: int
+    steps_in_flight: int
+    """How many steps of different sequences run at once."""
     custom_ops: Sequence[str | os.PathLike[str]]
-    record: Recorder | None
+    record: Recorder | None = None
+    is_seeded: bool = False
+    """Whether random nodes are given the seed that `verify` gives those of the whole model."""
 
 
-class Ticket(Protocol):
+class PendingRequest(Protocol):
     """One request under way."""
 
     def done(self) -> bool: ...
@@ -38,27 +44,28 @@ class Ticket(Protocol):
 
 
 class Engine(Protocol):
-    """`variant` is a position in `Plan.by_variant`. All share the instances, and the places of those in flight."""
+    """`variant` is a position in `Plan.by_variant`. All variants share the instances and the limit `in_flight`."""
 
     declined: list[Declined]
 
     def run(self, inputs: Sequence[Any], variant: int, in_flight: int, cancel: Event | None) -> Sequence[Any]:
         """Submits a request and waits for its result, or until another thread sets `cancel`."""
 
-    def submit(self, inputs: Sequence[Any], variant: int, in_flight: int) -> Ticket:
+    def submit(self, inputs: Sequence[Any], variant: int, in_flight: int) -> PendingRequest:
         """Queues a request, which starts once fewer than `in_flight` are running."""
 
     def step(self, inputs: Sequence[Any], variant: int, in_flight: int, cancel: Event | None) -> Sequence[Any]:
-        """`run`, but the state stays where it is made. What stands for it has a shape, and can be a later input.
+        """Runs one step of a sequence. It is like `run`, but the state stays where it is made.
 
-        It is at its place in `state_slots`. None there means that the input serves again.
+        Each state's place in `state_indexes` holds a handle, which has a shape and can be a later step's input. None
+        there means that this step's input serves again.
         """
 
     def copied(self, state: Mapping[str, Any]) -> dict[str, Any]:
-        """What `step` gave, as arrays of the caller's own."""
+        """Copies the state that `step` gave into arrays that the caller owns."""
 
     def release(self, state: Mapping[str, Any]) -> None:
-        """No later step reads what one `step` gave."""
+        """Frees the state that one `step` gave."""
 
     def close(self) -> None: ...
 

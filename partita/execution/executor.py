@@ -7,6 +7,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 from threading import Event
@@ -16,16 +17,14 @@ from warnings import warn
 from partita.basics.errors import InputError, RunError, check_choice
 from partita.basics.output_files import check_out
 from partita.bundles.bundle import Bundle, bundle_paths, open_bundle
-from partita.bundles.plan_file import MAX_IN_FLIGHT
 from partita.execution import run_settings
 from partita.execution.declined_nodes import Declined, check_strict, fallback_messages
-from partita.execution.engine import Engine, EngineOptions, Ticket
-from partita.execution.loaded_piece import check_runnable
+from partita.execution.engine import Engine, EngineOptions, PendingRequest
+from partita.execution.loaded_piece import check_runnable, check_unchanged
 from partita.execution.local_engine import local_engine
 from partita.execution.sequence import StateSequence
 from partita.execution.trace import Trace
 from partita.execution.variant_picker import VariantPicker
-from partita.planning.plan import Plan
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
 
@@ -42,15 +41,26 @@ class Executor:
     A tensor is a NumPy array, a sequence a list, and an empty optional None. Faults raise `PartitaError`.
     """
 
-    def __init__(self, plan: Plan, engine: Engine, in_flight: int, steps: int, resources: ExitStack) -> None:
-        """Use `Executor.open`."""
-        self._plan = plan
-        self._engine = engine
-        self._in_flight, self._steps_in_flight = in_flight, steps
-        self._feeds = VariantPicker(plan)
+    def __init__(
+        self,
+        bundle: Bundle,
+        options: EngineOptions,
+        start_engine: Callable[[Bundle, EngineOptions], Engine] = local_engine,
+        resources: ExitStack | None = None,
+    ) -> None:
+        """Use `Executor.open`, which also refuses altered files and nodes that a strict device's provider declined.
+
+        `verify` and `profile` start here, since they report those. The executor closes `resources` when it closes.
+        """
+        self._plan = bundle.plan
+        self._in_flight, self._steps_in_flight = options.in_flight, options.steps_in_flight
         self._process = _process_id()
-        # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
-        self._close = weakref.finalize(self, _release, resources, self._process)
+        with resources or ExitStack() as stack:
+            self._engine = start_engine(bundle, options)
+            stack.callback(self._engine.close)
+            self._feeds = VariantPicker(bundle.plan)
+            # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
+            self._close = weakref.finalize(self, _release, stack.pop_all(), self._process)
 
     @classmethod
     def open(
@@ -68,7 +78,7 @@ class Executor:
         provider_option: ProviderOption = (),
         on_warning: Callable[[str], object] | None = None,
     ) -> Self:
-        """Loads a bundle: a folder or a zip.
+        """Loads a bundle: a folder or a zip. A piece or data file that was altered since it was written is refused.
 
         fuser: onnxruntime's optimization level, in place of each device's `runtime.fuser`.
         executor: `simple` runs one piece at a time. `profiling` is `parallel`, and on closing it writes
@@ -81,28 +91,33 @@ class Executor:
         on_warning: takes each of `warnings`, in place of a `RuntimeWarning`.
         """
         _check_options(fuser, executor, engine, trace, ray_address)
-        libraries = [custom_ops] if isinstance(custom_ops, str | os.PathLike) else list(custom_ops)
         with ExitStack() as stack:
             opened = stack.enter_context(open_bundle(bundle))
             plan = opened.plan
             check_runnable(plan)
-            steps = _checked_in_flight(in_flight, run_settings.steps_in_flight(plan))
-            in_flight = in_flight or plan.in_flight
-            recording = None
-            if executor == "profiling" or trace is not None:
-                executor, recording = "profiling", Trace(plan)
-                target = Path(trace or DEFAULT_TRACE).absolute()
+            is_traced = executor == "profiling" or trace is not None
+            options = run_settings.engine_options(
+                plan,
+                fuser=fuser,
+                executor="profiling" if is_traced else executor,
+                in_flight=in_flight,
+                custom_ops=custom_ops,
+                provider_option=provider_option,
+            )
+            if is_traced:
+                recording, target = Trace(plan), Path(trace or DEFAULT_TRACE).absolute()
                 check_out(target, bundle_paths(Path(bundle), plan), "trace")
                 stack.callback(_report, recording, target, on_trace or partial(print, file=sys.stderr))
-            runtimes = run_settings.planned_runtimes(plan, fuser, provider_option)
-            overlapped = run_settings.chosen_executor(runtimes, executor) != "simple"
-            options = EngineOptions(runtimes, overlapped, in_flight, libraries, recording.record if recording else None)
-            running = _ray_engine(opened, options, ray_address) if engine == "ray" else local_engine(opened, options)
-            stack.callback(running.close)
-            check_strict(running.declined)
-            for message in fallback_messages(running.declined):
+                options = replace(options, record=recording.record)
+            check_unchanged(opened)
+            start_engine = partial(_ray_engine, address=ray_address) if engine == "ray" else local_engine
+            loaded = cls(opened, options, start_engine, stack.pop_all())
+            stack.callback(loaded.close)
+            check_strict(loaded.declined)
+            for message in loaded.warnings:
                 (on_warning or partial(warn, category=RuntimeWarning, stacklevel=2))(message)
-            return cls(plan, running, in_flight, steps, stack.pop_all())
+            stack.pop_all()
+            return loaded
 
     @property
     def inputs(self) -> list[str]:
@@ -131,7 +146,7 @@ class Executor:
 
     @property
     def warnings(self) -> list[str]:
-        """`declined` in words."""
+        """A message for each device that has `declined` nodes."""
         return fallback_messages(self._engine.declined)
 
     def run(self, feed: Mapping[str, Any], *, cancel: Event | None = None) -> dict[str, Any]:
@@ -151,7 +166,7 @@ class Executor:
         """
         if isinstance(feeds, Mapping):
             raise InputError("bad-input", "stream takes a list or iterator of feeds. For one, call run.", "inputs")
-        return self._stream(iter(feeds), _checked_in_flight(in_flight, self._in_flight))
+        return self._stream(iter(feeds), run_settings.checked_in_flight(in_flight, self._in_flight))
 
     def sequence(self, state: Mapping[str, Any] | None = None) -> StateSequence:
         """Steps that keep the plan's state between them. It starts as `state`, by input name, and else as zeros."""
@@ -171,7 +186,7 @@ class Executor:
         self.close()
 
     def _stream(self, feeds: Iterator[Mapping[str, Any]], in_flight: int) -> Generator[dict[str, Any], None, None]:
-        window: deque[Ticket] = deque()
+        window: deque[PendingRequest] = deque()
         fault: Exception | None = None
         try:
             while True:
@@ -190,8 +205,8 @@ class Executor:
                 raise fault
         finally:
             # Newest first, or each cancellation would let the next request start.
-            for ticket in reversed(window):
-                ticket.cancel()
+            for request in reversed(window):
+                request.cancel()
 
     def _check_process(self) -> None:
         # A fork copies none of the threads, so the request would wait for ever.
@@ -202,7 +217,7 @@ class Executor:
         self._check_process()
         return self._feeds.checked(feed, copy)
 
-    def _oldest(self, window: deque[Ticket]) -> dict[str, Any]:
+    def _oldest(self, window: deque[PendingRequest]) -> dict[str, Any]:
         outputs = self._named(window[0].result())
         window.popleft()
         return outputs
@@ -212,7 +227,7 @@ class Executor:
 
 
 def _release(resources: ExitStack, process: int) -> None:
-    """A forked child leaves all to its parent, which still uses the files and actors."""
+    """Closes the resources. A forked child leaves that to its parent, which still uses the files and actors."""
     if _process_id() == process:
         resources.close()
     else:
@@ -230,12 +245,6 @@ def _check_options(fuser: str | None, executor: str, engine: str, trace: object,
         raise InputError("bad-option", f"The {executor} executor writes no trace. Use the profiling one.", "trace")
     if ray_address is not None and engine != "ray":
         raise InputError("bad-option", "A Ray address needs the ray engine. Add --engine ray.", "ray_address")
-
-
-def _checked_in_flight(given: int | None, default: int) -> int:
-    if given is not None and not (isinstance(given, int) and 1 <= given <= MAX_IN_FLIGHT):
-        raise InputError("bad-option", f"in_flight must be a whole number from 1 to {MAX_IN_FLIGHT:,}.", "in_flight")
-    return given or default
 
 
 def _ray_engine(bundle: Bundle, options: EngineOptions, address: str | None) -> Engine:

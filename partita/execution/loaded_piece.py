@@ -1,7 +1,8 @@
-"""One subgraph's file, loaded."""
+"""Loads one subgraph's file into a session. Everything that runs, compiles or profiles a piece loads it here."""
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,17 @@ from partita.bundles.bundle import Bundle
 from partita.bundles.plan_file import damaged
 from partita.execution.context_nodes import check_contained
 from partita.execution.declined_nodes import declined_on
-from partita.execution.residence import Wiring
+from partita.execution.piece_bindings import Bindings
+from partita.execution.piece_settings import PieceSettings
 from partita.planning.plan import Plan, PlannedSubgraph
 from partita.runtime.assignments import Assignment, assignment_of
-from partita.runtime.device_values import BoundCaller
+from partita.runtime.device_values import IoBindingRunner
+from partita.runtime.reference import SessionError
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import cause_of, open_session
-from partita.runtime.values import Caller
+from partita.runtime.values import SessionRunner
+
+_TRANSPOSE_OR_BODY = frozenset({"Transpose", "If", "Loop", "Scan", "SequenceMap"})
 
 
 def piece_title(number: int, subgraph: PlannedSubgraph) -> str:
@@ -43,41 +48,49 @@ def check_unchanged(bundle: Bundle) -> None:
 
 
 class LoadedPiece:
-    """Takes and gives values in the order of the subgraph's indexes, or its wiring's. Its errors name it."""
+    """Takes and gives values in the order of the subgraph's indexes, or of its `bindings`. Its errors name it."""
 
     def __init__(
         self,
         number: int,
         subgraph: PlannedSubgraph,
-        model: Path | bytes,
+        folder: Path,
         runtime: Runtime,
+        settings: PieceSettings,
         custom_ops: Sequence[str | os.PathLike[str]] = (),
+        bindings: Bindings | None = None,
         adjust: Callable[[Any], None] | None = None,
-        wiring: Wiring | None = None,
-        slow_fusions: Sequence[str] = (),
     ) -> None:
+        """`adjust` may change the `SessionOptions` further, to compile or to profile."""
         self.number = number
         self._title = piece_title(number, subgraph)
+        path = folder / str(subgraph.file)
+
+        def adjust_all(options: Any) -> None:
+            settings.adjust(options)
+            if adjust:
+                adjust(options)
+
         try:
-            if isinstance(model, Path) and not runtime.is_cpu:
-                check_contained(model, subgraph.data_files)
-            session = _opened(model, subgraph.data_files, runtime, custom_ops, adjust, slow_fusions=slow_fusions)
+            if not runtime.is_cpu:
+                check_contained(path, subgraph.data_files)
+            session = self.session = _open(path, subgraph, runtime, settings, custom_ops, adjust_all)
         except InputError as error:
             raise InputError(error.code, f"Can't load {self._title}. {error}", error.field) from None
         except Exception as error:
             raise RunError("piece-load-failed", f"Can't load {self._title}: {load_fault(error)}") from None
         self._inputs = subgraph.input_names
-        strange = {item.name for item in session.get_inputs()} ^ set(self._inputs)
-        strange |= set(subgraph.output_names) - {item.name for item in session.get_outputs()}
-        if strange:
-            raise damaged("bundle", f"the plan and the file of {self._title} disagree about {listed(sorted(strange))}")
+        unshared = {item.name for item in session.get_inputs()} ^ set(self._inputs)
+        unshared |= set(subgraph.output_names) - {item.name for item in session.get_outputs()}
+        if unshared:
+            raise damaged("bundle", f"the plan and the file of {self._title} disagree about {listed(sorted(unshared))}")
         self._call: Callable[[dict[str, Any], Any], Sequence[Any]]
-        if wiring and wiring.is_bound:
-            self._call = BoundCaller(session, wiring.fetched, wiring.kept)
-            self._positions = list(range(len(wiring.writes)))
+        if bindings and bindings.is_bound:
+            self._call = IoBindingRunner(session, bindings.host_outputs, bindings.device_tensors)
+            self._positions = list(range(len(bindings.writes)))
         else:
-            self._call = caller = Caller(session, subgraph.output_names)
-            positions = {name: position for position, name in enumerate(caller.outputs)}
+            self._call = runner = SessionRunner(session, subgraph.output_names)
+            positions = {name: position for position, name in enumerate(runner.outputs)}
             self._positions = [positions[name] for name in subgraph.output_names]
         assignment = Assignment((), ()) if runtime.is_cpu else assignment_of(session)
         self.uses_provider = bool(assignment.partitions)
@@ -93,19 +106,40 @@ class LoadedPiece:
         return [made[position] for position in self._positions]
 
 
-def _opened(model: Path | bytes, data_files: Sequence[str], *settings: Any, **named: Any) -> Any:
-    """Straight from the file, unless onnxruntime would refuse its linked data or the node names in its bodies."""
-    if isinstance(model, bytes):
-        return open_session(model, *settings, **named)
-    if not any((model.parent / name).is_symlink() for name in data_files):
+def _open(
+    path: Path,
+    subgraph: PlannedSubgraph,
+    runtime: Runtime,
+    settings: PieceSettings,
+    custom_ops: Sequence[str | os.PathLike[str]],
+    adjust: Callable[[Any], None],
+) -> Any:
+    """Opens the file itself where it can. Seeds, linked data and repeated node names need an edited copy.
+
+    The imports are late, since most pieces load without onnx.
+    """
+    disabled = list(settings.slow_fusions if runtime.is_cpu and runtime.fuser == "default" else ())
+    if not settings.is_seeded and not any((path.parent / name).is_symlink() for name in subgraph.data_files):
+        if runtime.fuser != "none" and not _TRANSPOSE_OR_BODY.isdisjoint(subgraph.ops):
+            from partita.execution.faulty_optimizers import faulty_optimizers
+            from partita.modelgraph.onnx_model.files.model_parser import load
+
+            with suppress(InputError):  # onnxruntime says what is wrong with the file.
+                disabled += faulty_optimizers(load(path, follow_links=True)[0])
         try:
-            return open_session(model, *settings, **named)
+            return open_session(path, runtime, custom_ops, adjust, disabled_optimizers=disabled)
         except Exception as error:
             if "two nodes with same node name" not in str(error):
                 raise
     from partita.execution.editable_model import EditableModel
 
-    return EditableModel(model).open(*settings, **named)
+    try:
+        model = EditableModel(path)
+    except InputError as error:
+        raise SessionError(str(error)) from None
+    if settings.is_seeded:
+        model.seed()
+    return model.open(runtime, custom_ops, adjust, disabled_optimizers=disabled)
 
 
 def load_fault(error: Exception) -> str:

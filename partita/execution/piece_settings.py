@@ -1,7 +1,7 @@
 """The session settings of each piece, which by default would have a thread pool, an arena and every fusion."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,12 +10,17 @@ from partita.planning.plan import Plan
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import keep_memory, never_spin
 
-# The system limits a process's threads.
+# The system limits a process's threads, so the default pools of all pieces together have at most this many.
 _MOST_DEFAULT_THREADS = 2048
+# An instance with up to this many pieces gives each an arena. Arenas save time, and hold the sum of the pieces' peaks.
 _FEW_PIECES = 3
+# What an arena is taken to hold at the least.
 _SMALLEST_ARENA_BYTES = 2**20
+# A memory pattern saves allocations and doubles an arena, so buffers beyond this size get none.
 _LARGE_BUFFERS_BYTES = 2**27
+# This many of the longest pieces always have a thread pool. More pools slow loading, and fewer slow running.
 _ALWAYS_POOLED = 56
+# Another piece has none if it is shorter than this, while all such pieces have at most this share of the plan's time.
 _SHORT_MS, _SHORT_SHARE = 0.5, 0.1
 
 
@@ -23,9 +28,14 @@ _SHORT_MS, _SHORT_SHARE = 0.5, 0.1
 class PieceSettings:
     has_pool: bool
     spins: bool
+    """Whether its idle threads spin while they wait for work."""
     keeps_memory: bool
+    """Whether it has an arena."""
     has_large_buffers: bool
     slow_fusions: tuple[str, ...]
+    """The optimizers that the default fuser leaves out on the CPU, since they would slow this piece down."""
+    is_seeded: bool
+    """Whether its random nodes are given a seed."""
 
     def adjust(self, options: Any) -> None:
         if not self.has_pool:
@@ -36,29 +46,32 @@ class PieceSettings:
             keep_memory(options, as_pattern=not self.has_large_buffers)
 
 
-def piece_settings(plan: Plan, crowded: Mapping[int, set[int]] | None = None) -> list[PieceSettings]:
-    """For `plan.all_subgraphs`. `crowded` has `crowded_subgraphs` for each position in `plan.by_variant`."""
+def piece_settings(plan: Plan, crowded: Collection[int] = (), is_seeded: bool = False) -> list[PieceSettings]:
+    """The settings of each of `plan.all_subgraphs`. `crowded` has the numbers of those that share their cores."""
     keeping = _instances_that_keep_memory(plan)
     instances = [each for variant in plan.by_variant().values() for each in variant.instances]
     large = {each.name for each in instances if each.peak_bytes - each.weight_bytes > _LARGE_BUFFERS_BYTES}
-    return [
-        PieceSettings(
-            number not in short,
-            number not in (crowded or {}).get(position, ()),
-            each.device in keeping,
-            each.device in large,
-            ("MatMulAddFusion",) if reshaped.intersection(each.output_names) else (),
-        )
-        for position, variant in enumerate(plan.by_variant().values())
-        for short, reshaped in [(_short_subgraphs(variant), _fixed_beyond_matrices(variant))]
-        for number, each in enumerate(variant.subgraphs)
-    ]
+    settings: list[PieceSettings] = []
+    for variant in plan.by_variant().values():
+        short, reshaped = _short_subgraphs(variant), _fixed_beyond_matrices(variant)
+        settings += [
+            PieceSettings(
+                has_pool=position not in short,
+                spins=len(settings) + position not in crowded,
+                keeps_memory=subgraph.device in keeping,
+                has_large_buffers=subgraph.device in large,
+                slow_fusions=("MatMulAddFusion",) if reshaped.intersection(subgraph.output_names) else (),
+                is_seeded=is_seeded,
+            )
+            for position, subgraph in enumerate(variant.subgraphs)
+        ]
+    return settings
 
 
 def with_threads(
     plan: Plan, runtimes: Mapping[str, Runtime], cores: int, in_flight: int, overlapped: bool
 ) -> dict[str, Runtime]:
-    """A device that sets no threads gets the cores, shared among the instances that the plan keeps busy at once."""
+    """`runtimes` with a thread count in each. By default, the instances that are busy at once share the cores."""
     work = sum(subgraph.end_ms - subgraph.start_ms for subgraph in plan.subgraphs)
     interval = max(plan.predicted.period_ms, plan.predicted.latency_ms / in_flight)
     busy = max(1, round(work / interval)) if overlapped and interval > 0 else 1
@@ -68,7 +81,16 @@ def with_threads(
 
 
 def crowded_subgraphs(plan: Plan, runtimes: Mapping[str, Runtime], cores: int, in_flight: int) -> set[int]:
-    """Those that the plan runs at a time when there are more threads at work than cores."""
+    """The numbers, in `plan.all_subgraphs`, of the subgraphs that run while more threads work than there are cores."""
+    crowded: set[int] = set()
+    first = 0
+    for variant in plan.by_variant().values():
+        crowded.update(first + position for position in _crowded_in(variant, runtimes, cores, in_flight))
+        first += len(variant.subgraphs)
+    return crowded
+
+
+def _crowded_in(plan: Plan, runtimes: Mapping[str, Runtime], cores: int, in_flight: int) -> set[int]:
     if in_flight > 1:
         is_crowded = sum(runtime.threads or 1 for runtime in runtimes.values()) > cores
         return set(range(len(plan.subgraphs) if is_crowded else 0))
@@ -82,7 +104,7 @@ def crowded_subgraphs(plan: Plan, runtimes: Mapping[str, Runtime], cores: int, i
 
 
 def _short_subgraphs(plan: Plan) -> set[int]:
-    """Those of a plan with very many that would gain nothing from threads.
+    """The subgraphs that would gain nothing from threads, in a plan that has very many.
 
     The inputs may be far larger than the plan assumed, so together they must also be a small share of its time.
     """
@@ -116,7 +138,7 @@ def _fixed_beyond_matrices(plan: Plan) -> set[str]:
 
 
 def _instances_that_keep_memory(plan: Plan) -> set[str]:
-    """Those whose pieces may each hold on to their buffers: few, or known to need less in all than the weights do."""
+    """The instances whose pieces get arenas: they have few pieces, or buffers that are smaller than the weights."""
     pieces = Counter(subgraph.device for subgraph in plan.all_subgraphs)
     keeping = {name for name, count in pieces.items() if count <= _FEW_PIECES}
     variants = plan.by_variant().values()

@@ -1,9 +1,12 @@
 """Turns the plan's runtime settings and the user's overrides into those that each instance runs with."""
 
-from collections.abc import Iterable, Mapping
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, get_args
 
 from partita.basics.errors import InputError, printable, quoted
+from partita.bundles.plan_file import MAX_IN_FLIGHT
+from partita.execution.engine import EngineOptions
 from partita.planning.plan import CompiledFor, Plan, PlannedInstance
 from partita.runtime.provider_options import ProviderOption, TrustedOptions, checked_options
 from partita.runtime.providers import find_provider
@@ -17,8 +20,36 @@ ENGINES: tuple[str, ...] = get_args(EngineKind)
 _CHIP_OPTIONS = ("soc_model", "htp_arch", "device_type")
 
 
+def engine_options(
+    plan: Plan,
+    *,
+    fuser: Fuser | None = None,
+    executor: ExecutorKind = "default",
+    in_flight: int | None = None,
+    custom_ops: Sequence[str | os.PathLike[str]] = (),
+    provider_option: ProviderOption = (),
+) -> EngineOptions:
+    """How the plan runs under the keywords of `Executor.open`."""
+    runtimes = planned_runtimes(plan, fuser, provider_option)
+    # Whoever turns fusion off is looking for a fault, and wants one piece at a time.
+    is_unfused = all(runtime.fuser == "none" for runtime in runtimes.values())
+    return EngineOptions(
+        runtimes,
+        overlapped=not is_unfused if executor == "default" else executor != "simple",
+        in_flight=checked_in_flight(in_flight, plan.in_flight),
+        steps_in_flight=in_flight or steps_in_flight(plan),
+        custom_ops=[custom_ops] if isinstance(custom_ops, str | os.PathLike) else list(custom_ops),
+    )
+
+
+def checked_in_flight(given: int | None, default: int) -> int:
+    if given is not None and not (isinstance(given, int) and 1 <= given <= MAX_IN_FLIGHT):
+        raise InputError("bad-option", f"in_flight must be a whole number from 1 to {MAX_IN_FLIGHT:,}.", "in_flight")
+    return given or default
+
+
 def planned_runtimes(plan: Plan, fuser: Fuser | None, provider_option: ProviderOption = ()) -> dict[str, Runtime]:
-    """By instance, for those that have a subgraph."""
+    """The settings of each instance that has a subgraph, by its name."""
     trusted = TrustedOptions.parse(provider_option, device_names(plan))
     runtimes = {}
     for name in dict.fromkeys(subgraph.device for subgraph in plan.all_subgraphs):
@@ -29,12 +60,12 @@ def planned_runtimes(plan: Plan, fuser: Fuser | None, provider_option: ProviderO
 
 
 def device_names(plan: Plan) -> set[str]:
-    """Those of its devices and of their instances."""
+    """The names of the plan's devices and of their instances."""
     return {name for instance in plan.instances for name in (instance.device, instance.name)}
 
 
 def instance_named(plan: Plan, name: str) -> PlannedInstance:
-    """A plan that another tool wrote may list none."""
+    """The instance, or a default one, since a plan that another tool wrote may list none."""
     return next((each for each in plan.instances if each.name == name), None) or PlannedInstance(name=name, device=name)
 
 
@@ -46,7 +77,7 @@ def compiled_for(runtime: Runtime) -> CompiledFor:
 
 
 def check_compiled(instances: Iterable[PlannedInstance], runtimes: Mapping[str, Runtime]) -> None:
-    """A provider may load a binary for another chip without a word."""
+    """Refuses pieces that were compiled for another chip or version, which a provider may load without an error."""
     for instance in instances:
         if instance.compiled and instance.name in runtimes:
             _check_same(instance.name, instance.compiled, compiled_for(runtimes[instance.name]))
@@ -61,15 +92,8 @@ def _check_same(instance: str, then: CompiledFor, now: CompiledFor) -> None:
         raise InputError("compiled-mismatch", printable(message), "bundle")
 
 
-def chosen_executor(runtimes: dict[str, Runtime], executor: ExecutorKind) -> ExecutorKind:
-    """Without fusion one is hunting a fault, and wants one piece at a time."""
-    if executor != "default":
-        return executor
-    return "simple" if all(runtime.fuser == "none" for runtime in runtimes.values()) else "parallel"
-
-
 def steps_in_flight(plan: Plan) -> int:
-    """Sequences pipeline even in a plan for latency, unless a memory limit was checked for fewer."""
+    """How many sequences' steps run at once: one for each instance, unless a memory limit was checked for fewer."""
     if any(instance.max_memory_bytes is not None for instance in plan.instances):
         return plan.in_flight
     return max(plan.in_flight, len({subgraph.device for subgraph in plan.subgraphs}))

@@ -32,9 +32,14 @@ _MOVABLE_SECONDS = 0.01
 
 class _Request:
     def __init__(
-        self, scheduler: "Scheduler", inputs: Sequence[Any], variant: int, in_flight: int, unwanted: Event | None = None
+        self,
+        scheduler: "Scheduler",
+        inputs: Sequence[Any],
+        variant: int,
+        in_flight: int,
+        cancel_event: Event | None = None,
     ) -> None:
-        self.scheduler, self.unwanted = scheduler, unwanted
+        self.scheduler, self.cancel_event = scheduler, cancel_event
         self.number = -1
         self.variant, self.in_flight = variant, in_flight
         self.values = {-position - 1: for_session(value) for position, value in enumerate(inputs)}
@@ -42,7 +47,7 @@ class _Request:
         self.outputs: list[Any] = [None] * (scheduler.output_count + scheduler.state_count)
         self.waits = scheduler.waits[variant].copy()
         self.readers = scheduler.readers[variant].copy()
-        self.steps_left = len(self.waits)
+        self.tasks_left = len(self.waits)
         self.options = run_options()
         self.error: BaseException | None = None
         self.finished = False
@@ -53,12 +58,12 @@ class _Request:
         return self.finished
 
     def result(self) -> Sequence[Any]:
-        return [for_python(on_host(value)) for value in self.as_made()[: self.scheduler.output_count]]
+        return [for_python(on_host(value)) for value in self.raw_outputs()[: self.scheduler.output_count]]
 
-    def as_made(self) -> list[Any]:
+    def raw_outputs(self) -> list[Any]:
         # A signal that comes just before the wait, or to another thread, doesn't interrupt it.
         while not self.finished:
-            if self.unwanted and self.unwanted.is_set():
+            if self.cancel_event and self.cancel_event.is_set():
                 self.cancel()
             self.gate.acquire(timeout=BRIEF_SECONDS)
         if self.error:
@@ -75,7 +80,7 @@ class _Request:
         self.options.terminate = True
 
 
-_Task = tuple[_Request, Task]
+_Work = tuple[_Request, Task]
 
 
 class Scheduler:
@@ -86,21 +91,21 @@ class Scheduler:
         record: Recorder | None = None,
         state_count: int = 0,
     ) -> None:
-        self.waits = [[step.waits for step in steps] for steps in variants]
-        self.readers = [dict(Counter(index for step in steps for index in step.reads)) for steps in variants]
+        self.waits = [[task.waits for task in tasks] for tasks in variants]
+        self.readers = [dict(Counter(index for task in tasks for index in task.reads)) for tasks in variants]
         self.output_count, self.state_count = output_count, state_count
-        self.declined = [each for steps in variants for step in steps for each in step.piece.declined]
-        self._first_steps = [[step for step in steps if not step.waits] for steps in variants]
+        self.declined = [each for tasks in variants for task in tasks for each in task.piece.declined]
+        self._first_tasks = [[task for task in tasks if not task.waits] for tasks in variants]
         self._record = record
-        lanes = 1 + max((step.lane for steps in variants for step in steps), default=0)
+        lanes = 1 + max((task.lane for tasks in variants for task in tasks), default=0)
 
         self._lock = threading.Lock()
         self._ready: list[list[tuple[int, _Request, Task]]] = [[] for _ in range(lanes)]
-        """A heap for each lane. A request has at most one step in it."""
+        """A heap for each lane. A request has at most one task in it."""
         self._running: dict[int, tuple[_Request, int]] = {}
         """By lane: the request, and the thread."""
         self._startable: dict[int, None] = {}
-        """Lanes that are free and have a ready step."""
+        """Lanes that are free and have a ready task."""
         self._queued: deque[_Request] = deque()
         self._active: set[_Request] = set()
         self._sleepers: list[threading.Lock] = []
@@ -114,7 +119,7 @@ class Scheduler:
         return self._run(_Request(self, inputs, variant, in_flight, cancel), _Request.result)
 
     def step(self, inputs: Sequence[Any], variant: int, in_flight: int, cancel: Event | None) -> Sequence[Any]:
-        return self._run(_Request(self, inputs, variant, in_flight, cancel), _Request.as_made)
+        return self._run(_Request(self, inputs, variant, in_flight, cancel), _Request.raw_outputs)
 
     def copied(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return {name: copy.copy(for_python(on_host(value))) for name, value in state.items()}
@@ -126,13 +131,13 @@ class Scheduler:
         try:
             with self._lock:
                 self._enqueue(request)
-                task = self._take_own(request)
-            while task:
-                made = self._execute(*task)
+                work = self._take_own(request)
+            while work:
+                made = self._execute(*work)
                 with self._lock:
-                    self._finish(*task, made)
+                    self._finish(*work, made)
                     del made
-                    task = self._take_own(request)
+                    work = self._take_own(request)
             return end(request)
         except BaseException:
             self.cancel(request, interrupted=True)
@@ -174,7 +179,7 @@ class Scheduler:
                 request.fail(closed_error())
                 self._settle(request)
             self._queued.clear()
-            self._first_steps = []
+            self._first_tasks = []
             self._ready = [[] for _ in self._ready]
             self._startable.clear()
             self._wake()
@@ -184,34 +189,34 @@ class Scheduler:
     def _work(self) -> None:
         alarm = threading.Lock()
         alarm.acquire()
-        task: _Task | None = None
+        work: _Work | None = None
         while True:
-            made = self._execute(*task) if task else []
+            made = self._execute(*work) if work else []
             with self._lock:
-                if task:
-                    self._finish(*task, made)
+                if work:
+                    self._finish(*work, made)
                 del made
                 if self._closed:
                     return
-                task = self._take(task[1].lane, self._gives_way(*task)) if task else self._take()
+                work = self._take(work[1].lane, self._gives_way(*work)) if work else self._take()
                 self._wake()
-                if task:
+                if work:
                     continue
                 self._sleepers.append(alarm)
             alarm.acquire()
 
-    def _execute(self, request: _Request, step: Task) -> list[Any]:
+    def _execute(self, request: _Request, task: Task) -> list[Any]:
         try:
-            check_wanted(request.unwanted)
+            check_wanted(request.cancel_event)
             start = time.perf_counter()
-            made = step.piece.run([request.values[index] for index in step.reads], request.options)
+            made = task.piece.run([request.values[index] for index in task.reads], request.options)
             end = time.perf_counter()
         except BaseException as error:
             request.fail(error)
             return []
-        step.last_seconds, step.last_size = end - start, request.size
+        task.last_seconds, task.last_size = end - start, request.size
         if self._record:
-            self._record(request.number, step.piece.number, start, end)
+            self._record(request.number, task.piece.number, start, end)
         return made
 
     # The rest is called with the lock held.
@@ -227,24 +232,24 @@ class Scheduler:
     def _admit(self) -> None:
         while self._queued and len(self._active) < self._queued[0].in_flight:
             request = self._queued[0]
-            if request.error or not request.steps_left:
+            if request.error or not request.tasks_left:
                 self._settle(request)
             else:
                 self._active.add(request)
-                for step in self._first_steps[request.variant]:
-                    self._offer(request, step)
+                for task in self._first_tasks[request.variant]:
+                    self._offer(request, task)
             self._queued.popleft()
 
-    def _offer(self, request: _Request, step: Task) -> None:
-        heapq.heappush(self._ready[step.lane], (request.number, request, step))
-        if step.lane not in self._running:
-            self._startable[step.lane] = None
+    def _offer(self, request: _Request, task: Task) -> None:
+        heapq.heappush(self._ready[task.lane], (request.number, request, task))
+        if task.lane not in self._running:
+            self._startable[task.lane] = None
 
-    def _gives_way(self, request: _Request, step: Task) -> bool:
-        """Whether the worker that ended this step should leave its lane to one that is idle."""
-        if step.last_seconds < _MOVABLE_SECONDS or not self._sleepers:
+    def _gives_way(self, request: _Request, task: Task) -> bool:
+        """Whether the worker that ended this task should leave its lane to one that is idle."""
+        if task.last_seconds < _MOVABLE_SECONDS or not self._sleepers:
             return False
-        waiting = self._ready[step.lane]
+        waiting = self._ready[task.lane]
         return bool(waiting) and waiting[0][1] is not request
 
     def _next_lane(self, last_lane: int, gives_way: bool) -> int | None:
@@ -256,7 +261,7 @@ class Scheduler:
                 return lane
         return None
 
-    def _take(self, last_lane: int = -1, gives_way: bool = False) -> _Task | None:
+    def _take(self, last_lane: int = -1, gives_way: bool = False) -> _Work | None:
         while (lane := self._next_lane(last_lane, gives_way)) is not None:
             request = self._ready[lane][0][1]
             if not request.error:
@@ -268,49 +273,49 @@ class Scheduler:
             self._admit()
         return None
 
-    def _take_own(self, request: _Request) -> _Task | None:
-        """A step for the request's caller. Workers are woken for the others."""
-        task = None
+    def _take_own(self, request: _Request) -> _Work | None:
+        """A task for the request's caller. Workers are woken for the others."""
+        work = None
         for lane in self._startable:
-            _, owner, step = self._ready[lane][0]
-            if owner is request and step.is_brief(request.size) and not request.error:
-                task = self._start(lane)
+            _, owner, task = self._ready[lane][0]
+            if owner is request and task.is_brief(request.size) and not request.error:
+                work = self._start(lane)
                 break
         self._wake()
-        return task
+        return work
 
-    def _start(self, lane: int) -> _Task:
-        _, request, step = heapq.heappop(self._ready[lane])
+    def _start(self, lane: int) -> _Work:
+        _, request, task = heapq.heappop(self._ready[lane])
         self._running[lane] = request, threading.get_ident()
         del self._startable[lane]
-        return request, step
+        return request, task
 
-    def _finish(self, request: _Request, step: Task, made: list[Any]) -> None:
-        del self._running[step.lane]
-        if self._ready[step.lane]:
-            self._startable[step.lane] = None
+    def _finish(self, request: _Request, task: Task, made: list[Any]) -> None:
+        del self._running[task.lane]
+        if self._ready[task.lane]:
+            self._startable[task.lane] = None
         if not request.error:
-            self._hand_over(request, step, made)
-        if request.error or not request.steps_left:
+            self._hand_over(request, task, made)
+        if request.error or not request.tasks_left:
             self._settle(request)
             self._admit()
 
-    def _hand_over(self, request: _Request, step: Task, made: list[Any]) -> None:
+    def _hand_over(self, request: _Request, task: Task, made: list[Any]) -> None:
         values, readers, waits = request.values, request.readers, request.waits
-        for index, value in zip(step.writes, made, strict=False):
+        for index, value in zip(task.writes, made, strict=False):
             if index < 0:
                 request.outputs[-index - 1] = value
             elif index in readers:
                 values[index] = value
-        for index in step.reads:
+        for index in task.reads:
             readers[index] -= 1
             if not readers[index]:
                 del values[index]
-        for follower in step.followers:
+        for follower in task.followers:
             waits[follower.number] -= 1
             if not waits[follower.number]:
                 self._offer(request, follower)
-        request.steps_left -= 1
+        request.tasks_left -= 1
 
     def _settle(self, request: _Request) -> None:
         """Ends a request that is complete or has failed, once none of its pieces reads the caller's arrays."""

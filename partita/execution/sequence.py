@@ -11,7 +11,7 @@ import numpy as np
 from partita.basics.errors import InputError, RunError, did_you_mean, listed, quoted
 from partita.execution.engine import Engine
 from partita.execution.feeds import check_up_to, input_specs
-from partita.execution.residence import state_slots
+from partita.execution.piece_bindings import state_indexes
 from partita.execution.variant_picker import VariantPicker
 from partita.planning.plan import Plan, PlannedState
 from partita.runtime.device_values import on_host, shape_of
@@ -33,18 +33,18 @@ class StateSequence:
         """Use `Executor.sequence`."""
         self._plan, self._engine, self._in_flight, self._check_process = plan, engine, in_flight, check_process
         self._specs = input_specs(plan)
-        self._slots = dict(zip((each.input for each in plan.state), state_slots(plan), strict=True))
-        self._feeds = VariantPicker(plan, optional=self._slots)
+        self._indexes = dict(zip((each.input for each in plan.state), state_indexes(plan), strict=True))
+        self._feeds = VariantPicker(plan, optional=self._indexes)
         renewed = {each.output for each in plan.state}
         self._outputs = {name: position for position, name in enumerate(plan.outputs) if name not in renewed}
-        self._turn = threading.Lock()
+        self._lock = threading.Lock()
         self._is_started = self._is_closed = False
         self._state = self._given(state)
 
     @property
     def state(self) -> dict[str, Any]:
         """A copy, by input name, which `Executor.sequence` can start from. Before the first step: what was given."""
-        with self._turn:
+        with self._lock:
             self._check_open()
             return self._engine.copied(self._state)
 
@@ -60,14 +60,15 @@ class StateSequence:
         cancel: threading.Event | None = None,
     ) -> _Accepted:
         """`accept` takes the outputs and the new state's size in bytes. If it raises, the step is undone."""
-        with self._turn:
+        with self._lock:
             self._check_open()
             values, variant = self._feeds.checked(feed)
             inputs = dict(zip(self._plan.inputs, values, strict=True))
             old = self._before(feed, inputs)
             made = self._engine.step(list((inputs | old).values()), variant, self._in_flight, cancel)
             new = {
-                name: old[name] if made[-slot - 1] is None else made[-slot - 1] for name, slot in self._slots.items()
+                name: old[name] if made[-index - 1] is None else made[-index - 1]
+                for name, index in self._indexes.items()
             }
             spent = new
             try:
@@ -80,7 +81,7 @@ class StateSequence:
 
     def close(self) -> None:
         """Frees the state."""
-        with self._turn:
+        with self._lock:
             state, self._state, self._is_closed = self._state, {}, True
             self._engine.release(state)
 
@@ -98,14 +99,14 @@ class StateSequence:
     def _given(self, state: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(state, Mapping):
             raise _wrong(f"Give the state as a dict from input name to array, not a {type(state).__name__}.")
-        for name in state.keys() - self._slots.keys():
-            hint = did_you_mean(str(name), self._slots) or f" Its state is {listed(list(self._slots))}."
+        for name in state.keys() - self._indexes.keys():
+            hint = did_you_mean(str(name), self._indexes) or f" Its state is {listed(list(self._indexes))}."
             raise _wrong(f"The bundle has no state named {quoted(str(name))}.{hint}")
         return {name: self._feeds.checkers[0].copy_of(name, value) for name, value in state.items()}
 
     def _before(self, feed: Mapping[str, Any], inputs: Mapping[str, Any]) -> dict[str, Any]:
         """The state that this step reads."""
-        fed = {name: value for name, value in feed.items() if name in self._slots}
+        fed = {name: value for name, value in feed.items() if name in self._indexes}
         if not self._is_started:
             return starting_state(self._plan, self._state | self._given(fed), inputs)
         if fed:

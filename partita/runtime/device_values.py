@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from partita.runtime.providers import device_memory, turn_of
+from partita.runtime.providers import device_memory, provider_lock
 from partita.runtime.sessions import ort
-from partita.runtime.values import Caller, is_plain_tensor
+from partita.runtime.values import SessionRunner, is_plain_tensor
 
 
 class DeviceValue:
@@ -18,7 +18,7 @@ class DeviceValue:
         self.shape = tuple(tensor.shape())
         self.size = math.prod(self.shape)
         self._session = session
-        self._turn = turn_of(session.get_providers()[0])
+        self._lock = provider_lock(session.get_providers()[0])
         # A run's outputs share one owner, so none would be freed until all are. A binding of its own frees it alone.
         self._owner = session.io_binding()
         self._owner.bind_ortvalue_output(session.get_outputs()[0].name, tensor)
@@ -27,16 +27,16 @@ class DeviceValue:
         binding.bind_ortvalue_input(name, self._owner.get_outputs()[0])
 
     def to_host(self) -> Any:
-        with self._turn:
+        with self._lock:
             return self._owner.copy_outputs_to_cpu()[0]
 
     def __del__(self) -> None:
         # WebGPU ends the process if a buffer outlives its session, and the garbage collector frees in any order.
-        with self._turn:
+        with self._lock:
             self._owner.clear_binding_outputs()
 
 
-class BoundCaller:
+class IoBindingRunner:
     """Runs a session, and gives the outputs in `fetched` on the host, and then the inputs and outputs in `kept`.
 
     What is kept is a `DeviceValue` if the session has it on the device. A shape, for one, is computed on the host.
@@ -45,13 +45,13 @@ class BoundCaller:
     def __init__(self, session: Any, fetched: Sequence[str], kept: Sequence[str]) -> None:
         self._session, self._fetched, self._kept = session, fetched, kept
         provider = session.get_providers()[0]
-        self._turn, self._memory = turn_of(provider), device_memory(provider)
+        self._lock, self._memory = provider_lock(provider), device_memory(provider)
         inputs, outputs = session.get_inputs(), session.get_outputs()
         given = {each.name for each in inputs}
         self._outputs = list(dict.fromkeys([*fetched, *(name for name in kept if name not in given)]))
         # IO binding takes no strings, sequences or types that NumPy lacks.
         is_bindable = self._outputs and all(is_plain_tensor(each.type) for each in (*inputs, *outputs))
-        self._unbound = None if is_bindable else Caller(session, self._outputs)
+        self._unbound = None if is_bindable else SessionRunner(session, self._outputs)
         places = [*session.get_input_memory_infos(), *session.get_output_memory_infos()]
         self._device_ids = {
             each.name: place.device_id
@@ -64,7 +64,7 @@ class BoundCaller:
             made = self._unbound({name: on_host(value) for name, value in feed.items()}, options)
             values = feed | dict(zip(self._outputs, made, strict=True))
             return [values[name] for name in (*self._fetched, *self._kept)]
-        with self._turn:
+        with self._lock:
             binding = self._session.io_binding()
             try:
                 values = self._bind_inputs(binding, feed)

@@ -30,7 +30,7 @@ _QNN_HARDWARE = {"htp": "NPU", "gpu": "GPU", "cpu": "CPU"}
 # What IO binding calls the memory of each provider that has its own, and takes values that are in it.
 _MEMORY = {"webgpu": "webgpu", "cuda": "cuda", "tensorrt": "cuda", "nvtensorrtrtx": "cuda"}
 _REGISTERING = threading.Lock()
-_WEBGPU_TURN = threading.RLock()
+_WEBGPU_LOCK = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -108,9 +108,9 @@ def device_memory(provider: str) -> str | None:
     return _MEMORY.get(short_name(provider))
 
 
-def turn_of(provider: str) -> AbstractContextManager[object]:
+def provider_lock(provider: str) -> AbstractContextManager[object]:
     """To hold while using the provider. WebGPU's sessions share a device that only one thread at a time may use."""
-    return _WEBGPU_TURN if short_name(provider) == "webgpu" else nullcontext()
+    return _WEBGPU_LOCK if short_name(provider) == "webgpu" else nullcontext()
 
 
 @cache

@@ -7,7 +7,7 @@ from typing import Any
 from partita.basics.errors import PartitaError
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import cause_of, run_options
-from partita.runtime.values import Caller, for_python, for_session
+from partita.runtime.values import SessionRunner, for_python, for_session
 
 AS_WRITTEN = Runtime(threads=1, fuser="none")
 """The settings for a few nodes: each runs its own kernel, and no thread is started."""
@@ -23,7 +23,7 @@ class ReferenceModel:
     def __init__(self, open_it: Callable[[], Any]) -> None:
         """`open_it` makes the session."""
         with _as_session_error():
-            self.runner = Caller(open_it())
+            self.runner = SessionRunner(open_it())
         self._options = run_options()
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,17 @@
 
 import os
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
 import onnxruntime as ort
 
-from partita.basics.errors import InputError, printable, quoted
+from partita.basics.errors import InputError, PartitaError, printable, quoted
 from partita.runtime.native_output import printing_to_stderr
 from partita.runtime.provider_options import checked_options
-from partita.runtime.providers import find_provider, turn_of
+from partita.runtime.providers import find_provider, provider_lock
 from partita.runtime.runtime_settings import Runtime
 
 __all__ = ["cause_of", "open_session", "ort", "run_options", "usable_cores"]
@@ -26,7 +26,7 @@ _LEVELS = {
 # Errors come back as exceptions. Logged as well, they would show twice.
 _FATAL_ONLY = 4
 CGROUP = Path("/sys/fs/cgroup")
-# Of version 2, and of version 1.
+# The files with the CPU quota and its period, in cgroups version 2 and in version 1.
 _QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 _STATUS = re.compile(r"\[ONNXRuntimeError\] : \d+ : \w+ : ")
 _SOURCE_LINE = re.compile(
@@ -45,17 +45,15 @@ def usable_cores() -> int:
     return cores
 
 
-def _session_options(runtime: Runtime, alone: bool, slow_fusions: Sequence[str]) -> Any:
+def _session_options(runtime: Runtime, alone: bool, disabled: Sequence[str]) -> Any:
     """The settings of a piece, which shares cores and memory with many others; or, if `alone`, onnxruntime's own."""
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = runtime.threads or usable_cores()
     if runtime.fuser in _LEVELS:
         options.graph_optimization_level = _LEVELS[runtime.fuser]
-    elif runtime.is_cpu:
-        # The shapes that a piece declares allow this fusion, whose CPU kernel is slower than the two that it replaces.
-        omitted = ["SkipLayerNormFusion", *slow_fusions]
-        options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(omitted))
+    if disabled:
+        options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(disabled))
     if not runtime.is_cpu:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if not alone:
@@ -120,18 +118,53 @@ def open_session(
     custom_ops: Sequence[str | os.PathLike[str]] = (),
     adjust: Callable[[Any], None] | None = None,
     alone: bool = False,
-    slow_fusions: Sequence[str] = (),
+    disabled_optimizers: Sequence[str] = (),
 ) -> Any:
     """An `InferenceSession` on the runtime's provider. `adjust` may change the `SessionOptions`.
 
-    `slow_fusions` names optimizers that the default fuser omits on the CPU.
-    The CPU gets the nodes that the provider declines, and `assignment_of` tells which.
+    `alone` is for a session that has the machine to itself. The CPU gets the nodes that the provider declines, and
+    `assignment_of` tells which. If onnxruntime's optimizers make a model fail to load on the CPU, fewer are tried.
     """
+    errors = []
+    for settings, disabled in _optimizations_to_try(runtime, disabled_optimizers):
+        try:
+            return _new_session(model, settings, custom_ops, adjust, alone, disabled)
+        except (MemoryError, PartitaError):
+            raise
+        except Exception as error:  # onnxruntime's errors share no narrower class.
+            errors.append(error)
+    raise errors[-1]
+
+
+def _optimizations_to_try(runtime: Runtime, disabled: Sequence[str]) -> Iterator[tuple[Runtime, Sequence[str]]]:
+    """The settings, and the optimizers to leave out, from the fastest to the safest."""
+    if runtime.is_cpu and runtime.fuser == "default":
+        # The shapes that a piece declares allow this fusion, whose CPU kernel is slower than the two that it replaces.
+        disabled = ["SkipLayerNormFusion", *disabled]
+    yield runtime, disabled
+    # Another provider may compile for minutes before it fails, and does its own optimizing.
+    if not runtime.is_cpu or runtime.fuser in ("none", "basic"):
+        return
+    # It turns an int8 zero point into uint8, and leaves the node's `output_dtype`, which opset 21 added, at int8.
+    yield runtime, [*disabled, "QDQS8ToU8Transformer"]
+    if runtime.fuser == "default":
+        for level in ("basic", "none"):
+            yield runtime.model_copy(update={"fuser": level}), disabled
+
+
+def _new_session(
+    model: Path | bytes,
+    runtime: Runtime,
+    custom_ops: Sequence[str | os.PathLike[str]],
+    adjust: Callable[[Any], None] | None,
+    alone: bool,
+    disabled_optimizers: Sequence[str],
+) -> Any:
     provider_options = checked_options(runtime)
     source = model if isinstance(model, bytes) else path_text(model)
-    with turn_of(runtime.provider), nullcontext() if runtime.is_cpu else printing_to_stderr():
+    with provider_lock(runtime.provider), nullcontext() if runtime.is_cpu else printing_to_stderr():
         provider = find_provider(runtime.provider)
-        options = _session_options(runtime, alone, slow_fusions)
+        options = _session_options(runtime, alone, disabled_optimizers)
         add_custom_ops(options, custom_ops)
         if adjust:
             adjust(options)

@@ -15,7 +15,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from partita.runtime.providers import turn_of
+from partita.runtime.providers import provider_lock
 from partita.runtime.sessions import ort
 
 Array = NDArray[Any]
@@ -114,7 +114,7 @@ def for_python(value: Any) -> Any:
     return data.view(dtype).reshape(value.shape())
 
 
-class Caller:
+class SessionRunner:
     """Runs a session on values of any type, and gives its outputs in a form that other sessions take.
 
     `InferenceSession.run` copies no numeric tensor: each array that it returns is a view that owns one `OrtValue`.
@@ -128,10 +128,10 @@ class Caller:
         self.outputs = list(dict.fromkeys(declared if outputs is None else outputs))
         self._types = [declared.get(name, "") for name in self.outputs]
         self._narrow = any(element_of(declared) in _NARROW for declared in self._types)
-        self._turn = turn_of(session.get_providers()[0])
+        self._lock = provider_lock(session.get_providers()[0])
 
     def __call__(self, feed: dict[str, Any], options: Any = None) -> Sequence[Any]:
-        with self._turn:
+        with self._lock:
             return self._run(feed, options)
 
     def _run(self, feed: dict[str, Any], options: Any) -> Sequence[Any]:

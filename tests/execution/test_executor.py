@@ -19,7 +19,7 @@ from partita import Executor, PartitaError
 from partita.basics.progress import no_progress
 from partita.execution import scheduler
 from partita.execution.loaded_piece import LoadedPiece
-from partita.execution.profiler.trial_bundles import Cut, write_trial
+from partita.execution.profiler.profiling_bundles import Cut, write_cut
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.model_reader import read_model
 from partita.runtime import sessions
@@ -310,9 +310,7 @@ def test_a_request_that_keeps_no_other_waiting_stays_on_its_thread(tmp_path, mon
     path = saved(
         model_from("g (float[1] x) => (float[1] b, float[1] c) { a = Neg(x) b = Exp(x) c = Abs(a) }"), tmp_path
     )
-    trial = write_trial(
-        read_model(path, ReadOptions(), no_progress), Cut([0, 1, 0], in_order=True), tmp_path / "bundle"
-    )
+    trial = write_cut(read_model(path, ReadOptions(), no_progress), Cut([0, 1, 0], in_order=True), tmp_path / "bundle")
     (trial.folder / "plan.json").write_bytes(trial.plan.to_json())
     threads = {}
 

@@ -32,7 +32,7 @@ def alter(bundle, number, change, recorded):
 def test_a_right_bundle_passes_and_the_terms_are_stated(tmp_path):
     outcome = verify(bundle_of(tmp_path, layers(), dealt(["MatMul"]), "--shape", "x=5x8"))
     assert outcome.status == 0
-    for said in ("y: identical", "x float32 [5, 8]", "rtol 0.0001, atol 1e-05", "Optimization level: none"):
+    for said in ("y: identical", "x float32 [5, 8]", "rtol 0.0001, atol 1e-05", "Optimization level: default"):
         assert said in outcome.out
 
 

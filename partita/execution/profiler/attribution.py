@@ -1,8 +1,8 @@
 """Shares kernels' times among the nodes that they were made from.
 
 onnxruntime keeps no record of what it fused, but it leaves traces. A kernel keeps a node's name, or builds its own from
-one, or makes a tensor that a node made. Those nodes are its seeds. A fusion ends at its seed, so the nodes without a
-kernel that lead to a seed were fused too. Each kernel's time is then split among its nodes in proportion to their
+one, or makes a tensor that a node made. Those nodes are its anchors. A fusion ends at its anchor, so the nodes without
+a kernel that lead to an anchor were fused too. Each kernel's time is then split among its nodes in proportion to their
 roofline times. All of it takes O(N + E).
 """
 
@@ -31,28 +31,28 @@ class Attribution:
     providers: list[str]
     """The provider that ran each node."""
     traced: list[bool]
-    """Whether each kernel has a seed."""
+    """Whether each kernel has a anchor."""
 
 
 def attribute(graph: Graph, kernels: Sequence[Kernel]) -> Attribution:
     """The nodes' times, which add up to the kernels'."""
-    members = _seeds(graph, kernels)
+    members = _anchors(graph, kernels)
     traced = list(map(bool, members))
     owner = _absorb(graph, kernels, members)
-    _adopt_inserted(kernels, members)
+    _charge_inserted(kernels, members)
     # What a provider compiled has a name of its own. All that is known is that it holds nodes which no other does.
-    strays = [position for position, nodes in enumerate(members) if not nodes]
+    untraced = [position for position, nodes in enumerate(members) if not nodes]
     unowned = [node for node, kernel in enumerate(owner) if kernel is None]
     time_by_provider = Counter[str]()
-    for position in strays or range(len(kernels)):
+    for position in untraced or range(len(kernels)):
         time_by_provider[kernels[position].provider] += round(1e6 * kernels[position].ms)
     host = max(time_by_provider, key=time_by_provider.__getitem__)
     providers = [host if kernel is None else kernels[kernel].provider for kernel in owner]
     shares = [(kernel.ms, nodes) for kernel, nodes in zip(kernels, members, strict=True) if nodes]
-    for provider in time_by_provider if strays else ():
+    for provider in time_by_provider if untraced else ():
         ran = [node for node, name in enumerate(providers) if name == provider]
-        stray_ms = sum(kernels[position].ms for position in strays if kernels[position].provider == provider)
-        shares.append((stray_ms, (provider == host and unowned) or ran))
+        untraced_ms = sum(kernels[position].ms for position in untraced if kernels[position].provider == provider)
+        shares.append((untraced_ms, (provider == host and unowned) or ran))
     weights = [max(roofline_ms(node, **FALLBACK_SPEEDS), _LEAST_WEIGHT_MS) for node in graph.nodes]
     node_ms = [0.0] * len(graph.nodes)
     for ms, nodes in shares:
@@ -62,17 +62,17 @@ def attribute(graph: Graph, kernels: Sequence[Kernel]) -> Attribution:
     return Attribution(node_ms, providers, traced)
 
 
-def _seeds(graph: Graph, kernels: Sequence[Kernel]) -> list[list[int]]:
+def _anchors(graph: Graph, kernels: Sequence[Kernel]) -> list[list[int]]:
     writers = {name: position for position, node in enumerate(graph.nodes) for name in node.outputs}
     named = {member.name: position for position, node in enumerate(graph.nodes) for member in node.members}
     named |= {node.name: position for position, node in enumerate(graph.nodes)}
-    seeds = []
+    anchors = []
     for kernel in kernels:
         stem = _ADDED.sub("", kernel.name, count=1)
         by_name = writers.get(stem) if "_nchwc" in kernel.name[len(stem) :] else named.get(stem)
         found = [named.get(kernel.name, by_name), *map(writers.get, kernel.outputs)]
-        seeds.append([node for node in dict.fromkeys(found) if node is not None])
-    return seeds
+        anchors.append([node for node in dict.fromkeys(found) if node is not None])
+    return anchors
 
 
 def _absorb(graph: Graph, kernels: Sequence[Kernel], members: list[list[int]]) -> list[int | None]:
@@ -119,7 +119,7 @@ def _is_light(graph: Graph, node: int) -> bool:
     )
 
 
-def _adopt_inserted(kernels: Sequence[Kernel], members: list[list[int]]) -> None:
+def _charge_inserted(kernels: Sequence[Kernel], members: list[list[int]]) -> None:
     """A kernel that onnxruntime added, such as a cast or a layout change, is charged to the nodes that it feeds."""
     fed: dict[str, list[int]] = {}
     for position in reversed(range(len(kernels))):

@@ -11,7 +11,7 @@ from typing import Any
 from partita.basics.errors import quoted
 from partita.execution.editable_model import EditableModel
 from partita.execution.executor import Executor
-from partita.execution.profiler.acceptance import is_simulated
+from partita.execution.profiler.provider_coverage import is_simulated
 from partita.execution.profiler.stopwatch import Job, MeasuredTime, one_by_one, timed
 from partita.execution.verification.whole_model import WholeModel
 from partita.planning.plan import Plan
@@ -60,7 +60,7 @@ class ProviderTime(MeasuredTime):
 
 
 @dataclass(frozen=True)
-class Contest:
+class TimeComparison:
     plan: MeasuredTime
     whole_model: BaselineTime
     speedup: float
@@ -69,20 +69,20 @@ class Contest:
     """By device."""
 
 
-def _contest(
+def _comparison(
     best: Baseline, times: Mapping[str, MeasuredTime], predicted_ms: float, providers: Mapping[str, Runtime]
-) -> Contest:
+) -> TimeComparison:
     plan, whole = times["plan"], BaselineTime(**vars(times[WHOLE_MODEL]), settings=str(best))
     on_provider = {
         name: ProviderTime(**vars(time), provider=short_name(runtime.provider), speedup=time.median_ms / plan.median_ms)
         for name, runtime in providers.items()
         if (time := times.get(f"on {name}"))
     }
-    return Contest(plan, whole, whole.median_ms / plan.median_ms, predicted_ms, on_provider)
+    return TimeComparison(plan, whole, whole.median_ms / plan.median_ms, predicted_ms, on_provider)
 
 
 @dataclass(frozen=True)
-class Reference:
+class WholeModelJobs:
     """The whole model and its inputs."""
 
     file: EditableModel
@@ -100,7 +100,7 @@ class Reference:
         feed = {name: for_session(value) for name, value in self.feed.items()}
         return one_by_one(lambda: call(feed))
 
-    def contest(
+    def time_beside(
         self, jobs: Mapping[str, Job], baselines: Sequence[Baseline], seconds: float, fewest_in_a_turn: int = 1
     ) -> tuple[Baseline, dict[str, MeasuredTime]]:
         """Times the jobs and every baseline in turns. The fastest baseline's time is named `WHOLE_MODEL`."""
@@ -122,27 +122,27 @@ def streamed(executor: Executor, feed: Mapping[str, Any]) -> Job:
     return lambda count: deque(executor.stream(itertools.repeat(feed, count)), maxlen=0)
 
 
-def contests(
-    executor: Executor, reference: Reference, providers: Mapping[str, Runtime], in_flight: int, seconds: float
-) -> tuple[Contest, Contest, list[str]]:
-    """The contests for latency and for throughput, and warnings. `providers` are by device."""
+def compare_times(
+    executor: Executor, reference: WholeModelJobs, providers: Mapping[str, Runtime], in_flight: int, seconds: float
+) -> tuple[TimeComparison, TimeComparison, list[str]]:
+    """The compare_times for latency and for throughput, and warnings. `providers` are by device."""
     feed, cores, predicted = reference.feed, usable_cores(), reference.plan.predicted
     served, warnings = _on_providers(reference, providers)
     jobs = {"plan": one_by_one(lambda: executor.run(feed)), **served}
-    best, times = reference.contest(jobs, latency_baselines(), seconds / 2)
-    latency = _contest(best, times, predicted.latency_ms, providers)
+    best, times = reference.time_beside(jobs, latency_baselines(), seconds / 2)
+    latency = _comparison(best, times, predicted.latency_ms, providers)
     # The whole model may have as many requests at once as the plan.
     callers = min(in_flight, cores)
-    rivals = [Baseline(cores // callers, callers=callers)] * (callers > 1) + [best]
+    baselines = [Baseline(cores // callers, callers=callers)] * (callers > 1) + [best]
     fewest = 1 if in_flight == 1 else _WINDOWS_IN_A_TURN * in_flight
     jobs = {"plan": streamed(executor, feed), **{name: _shared(serve, callers) for name, serve in served.items()}}
-    best, times = reference.contest(jobs, rivals, seconds / 2, fewest)
+    best, times = reference.time_beside(jobs, baselines, seconds / 2, fewest)
     # With fewer requests at once than the plan needs, its period is out of reach.
     period_ms = max(predicted.period_ms, predicted.latency_ms / in_flight)
-    return latency, _contest(best, times, period_ms, providers), warnings
+    return latency, _comparison(best, times, period_ms, providers), warnings
 
 
-def _on_providers(reference: Reference, providers: Mapping[str, Runtime]) -> tuple[dict[str, Job], list[str]]:
+def _on_providers(reference: WholeModelJobs, providers: Mapping[str, Runtime]) -> tuple[dict[str, Job], list[str]]:
     """A model may be cut just because a provider can't run it whole."""
     served, warnings = {}, []
     for name, runtime in providers.items():

@@ -10,8 +10,8 @@ from functools import partial
 from typing import Any
 
 from partita.devices.table_builder import rounded
+from partita.execution.profiler.profiling_bundles import CustomOps, ProfilingBundle
 from partita.execution.profiler.stopwatch import slowdown_at_once
-from partita.execution.profiler.trial_bundles import CustomOps, TrialBundle
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
 
@@ -21,7 +21,12 @@ _NOTICEABLE = 1.2
 
 
 def core_share(
-    runtime: Runtime, instances: int, uncut: TrialBundle, feed: Mapping[str, Any], custom_ops: CustomOps, seconds: float
+    runtime: Runtime,
+    instances: int,
+    uncut: ProfilingBundle,
+    feed: Mapping[str, Any],
+    custom_ops: CustomOps,
+    seconds: float,
 ) -> float | None:
     """The share at which the simulator slows copies down as much as the machine does."""
     if not runtime.is_cpu:

@@ -4,34 +4,29 @@ import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import onnx
 
-from partita.execution.piece_settings import piece_settings
 from partita.execution.profiler.kernels import Kernel, read_kernels
-from partita.execution.profiler.trial_bundles import CustomOps, TrialBundle
+from partita.execution.profiler.profiling_bundles import CustomOps, ProfilingBundle
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import open_session, run_options
-from partita.runtime.values import Caller, for_session
+from partita.runtime.sessions import run_options
+from partita.runtime.values import for_session
 
+# The first run is a warm-up, which leaves three for a median.
 _FEWEST_RUNS = 4
 # Reading the trace back takes about 10 microseconds and 2 KB an event.
 _MOST_EVENTS = 50_000
 
 
 def trace_kernels(
-    trial: TrialBundle, runtime: Runtime, feed: Mapping[str, Any], custom_ops: CustomOps, seconds: float
+    bundle: ProfilingBundle, runtime: Runtime, feed: Mapping[str, Any], custom_ops: CustomOps, seconds: float
 ) -> list[Kernel]:
-    """The kernels of a trial that has one piece."""
-    (subgraph,) = trial.plan.subgraphs
-    (settings,) = piece_settings(trial.plan)
-    opened = partial(
-        open_session, trial.folder / str(subgraph.file), runtime, custom_ops, slow_fusions=settings.slow_fusions
-    )
-    with tempfile.TemporaryDirectory(dir=trial.folder) as scratch:
+    """The kernels of a bundle that has one piece."""
+    (subgraph,) = bundle.plan.subgraphs
+    with tempfile.TemporaryDirectory(dir=bundle.folder) as scratch:
         optimized = Path(scratch, "optimized.onnx")
 
         def profile(options: Any) -> None:
@@ -44,18 +39,18 @@ def trace_kernels(
             options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
 
         try:
-            session = opened(profile_and_save)
+            piece = bundle.load_whole(runtime, custom_ops, profile_and_save)
             nodes = {node.name: node for node in onnx.load(optimized, load_external_data=False).graph.node}
         except Exception:
             # A graph with parts that a provider compiled can't be saved. Any other fault comes again here.
-            session, nodes = opened(profile), {}
-        call, inputs = Caller(session), {name: for_session(feed[name]) for name in subgraph.input_names}
+            piece, nodes = bundle.load_whole(runtime, custom_ops, profile), {}
+        inputs = [for_session(feed[name]) for name in subgraph.input_names]
         end = time.perf_counter() + seconds
         for run in range(1, 1 + max(_FEWEST_RUNS, _MOST_EVENTS // (2 + len(nodes or subgraph.nodes)))):
-            call(inputs, run_options())
+            piece.run(inputs, run_options())
             if run >= _FEWEST_RUNS and time.perf_counter() > end:
                 break
-        kernels = read_kernels(Path(session.end_profiling()).read_bytes())
+        kernels = read_kernels(Path(piece.session.end_profiling()).read_bytes())
     return [
         replace(kernel, inputs=tuple(filter(None, node.input)), outputs=tuple(filter(None, node.output)))
         if (node := nodes.get(kernel.name))

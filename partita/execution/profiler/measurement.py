@@ -15,13 +15,13 @@ from partita.devices.cost_tables import CostTable, KindCosts, StandIn
 from partita.devices.spec import Device, DeviceList
 from partita.devices.table_builder import node_costs, rounded
 from partita.execution.declined_nodes import Declined, check_strict
-from partita.execution.profiler import trial_bundles
-from partita.execution.profiler.acceptance import acceptance_of
+from partita.execution.profiler import profiling_bundles
 from partita.execution.profiler.attribution import attribute
 from partita.execution.profiler.core_share import core_share
 from partita.execution.profiler.kernel_tracer import calibrated, trace_kernels
-from partita.execution.profiler.overheads import Overheads, Probe
+from partita.execution.profiler.overheads import OverheadProbe, Overheads
 from partita.execution.profiler.profile_inputs import working_feed
+from partita.execution.profiler.provider_coverage import coverage_of
 from partita.execution.profiler.stopwatch import median_gap, timed_in_turns, wake_ms
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.model import Model
@@ -62,7 +62,7 @@ def measure_costs(
     model: Model,
     devices: DeviceList,
     feed: Mapping[str, Any] | None = None,
-    custom_ops: trial_bundles.CustomOps = (),
+    custom_ops: profiling_bundles.CustomOps = (),
     seconds: float = DEFAULT_SECONDS,
     progress: Progress = no_progress,
     provider_option: ProviderOption = (),
@@ -77,20 +77,20 @@ def measure_costs(
     measured: dict[Runtime, Measured] = {}
     with tempfile.TemporaryDirectory(prefix="partita-profile-") as scratch:
         progress("writing", None)
-        uncut = trial_bundles.write_trial(model, trial_bundles.whole(graph), Path(scratch, "whole"))
+        uncut = profiling_bundles.write_cut(model, profiling_bundles.whole(graph), Path(scratch, "whole"))
         feed = working_feed(graph, uncut, runtimes[last.name], custom_ops, feed)
-        acceptance = {
-            device.name: acceptance_of(device, runtimes[device.name], graph, uncut, custom_ops, device is last)
+        coverage = {
+            device.name: coverage_of(device, runtimes[device.name], graph, uncut, custom_ops, device is last)
             for device in devices.devices
         }
-        check_strict([node for each in acceptance.values() for node in each.declined])
-        cut = trial_bundles.write_trial(model, _trial_cut(model, devices), Path(scratch, "cut"))
-        bench = _Bench(graph, uncut, cut, Probe(Path(scratch)), feed, custom_ops)
+        check_strict([node for each in coverage.values() for node in each.declined])
+        cut = profiling_bundles.write_cut(model, _trial_cut(model, devices), Path(scratch, "cut"))
+        profiler = _Profiler(graph, uncut, cut, OverheadProbe(Path(scratch)), feed, custom_ops)
         instances = Counter(runtimes[device.name] for device in devices.devices for _ in device.instance_names)
         for runtime, count in instances.items():
             progress("measuring", len(measured) / len(instances))
-            measured[runtime] = bench.measure(runtime, count, seconds)
-    by_device = {name: replace(measured[runtime], **vars(acceptance[name])) for name, runtime in runtimes.items()}
+            measured[runtime] = profiler.measure(runtime, count, seconds)
+    by_device = {name: replace(measured[runtime], **vars(coverage[name])) for name, runtime in runtimes.items()}
     source = f"onnxruntime {ort.__version__} on {platform.machine()} with {usable_cores()} cores"
     kinds = {
         (device.cost_kind, device.runtime): KindCosts(
@@ -124,26 +124,26 @@ def _as_run(device: Device) -> Runtime:
     return runtime.of_instance(0).model_copy(update=settled)
 
 
-def _trial_cut(model: Model, devices: DeviceList) -> trial_bundles.Cut:
+def _trial_cut(model: Model, devices: DeviceList) -> profiling_bundles.Cut:
     """Where the devices' support forces many cuts, those are the cuts that plans will have."""
-    forced = trial_bundles.by_support(model.graph, devices)
-    plan = trial_bundles.plan_trial(model, forced).plan
+    forced = profiling_bundles.by_support(model.graph, devices)
+    plan = profiling_bundles.plan_cut(model, forced).plan
     typed = all(tensor.dtype for tensor in plan.tensors if tensor.role == "internal")
     return (
         forced
         if typed and _FEWEST_PIECES <= len(plan.subgraphs) <= _MOST_PIECES
-        else trial_bundles.slices(model.graph, _SLICES)
+        else profiling_bundles.slices(model.graph, _SLICES)
     )
 
 
 @dataclass(frozen=True)
-class _Bench:
+class _Profiler:
     graph: Graph
-    uncut: trial_bundles.TrialBundle
-    cut: trial_bundles.TrialBundle
-    probe: Probe
+    uncut: profiling_bundles.ProfilingBundle
+    cut: profiling_bundles.ProfilingBundle
+    probe: OverheadProbe
     feed: Mapping[str, Any]
-    custom_ops: trial_bundles.CustomOps
+    custom_ops: profiling_bundles.CustomOps
 
     def measure(self, runtime: Runtime, instances: int, seconds: float) -> Measured:
         with self.uncut.open(runtime, self.custom_ops) as first, self.cut.open(runtime, self.custom_ops) as second:

@@ -15,8 +15,8 @@ from onnx import TensorProto, helper
 from partita.basics.progress import no_progress
 from partita.devices.spec import Link
 from partita.devices.table_builder import rounded
+from partita.execution.profiler.profiling_bundles import Cut, ProfilingBundle, slices, whole, write_cut
 from partita.execution.profiler.stopwatch import median_gap, timed_in_turns
-from partita.execution.profiler.trial_bundles import Cut, TrialBundle, slices, whole, write_trial
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from partita.runtime.runtime_settings import Runtime
@@ -31,12 +31,12 @@ class Overheads:
     launch_ms: float
     link: Link
 
-    def of(self, trial: TrialBundle) -> float:
-        """What the simulator adds to the times of a trial's nodes."""
-        moves_ms = trial.moves * self.link.latency_ms + 1e-6 * trial.moved_bytes / self.link.gb_per_s
-        return trial.launches * self.launch_ms + moves_ms
+    def of(self, bundle: ProfilingBundle) -> float:
+        """What the simulator adds to the times of a bundle's nodes."""
+        moves_ms = bundle.moves * self.link.latency_ms + 1e-6 * bundle.moved_bytes / self.link.gb_per_s
+        return bundle.launches * self.launch_ms + moves_ms
 
-    def explaining(self, excess_ms: float, uncut: TrialBundle, cut: TrialBundle) -> "Overheads":
+    def explaining(self, excess_ms: float, uncut: ProfilingBundle, cut: ProfilingBundle) -> "Overheads":
         """These fixed costs, and the link speed at which `cut` takes `excess_ms` longer than `uncut`."""
         left_ms = excess_ms - (self.of(cut) - self.of(uncut))
         more_bytes = cut.moved_bytes - uncut.moved_bytes
@@ -46,7 +46,7 @@ class Overheads:
         return Overheads(self.launch_ms, Link(gb_per_s=rounded(gb_per_s), latency_ms=self.link.latency_ms))
 
 
-class Probe:
+class OverheadProbe:
     """A chain of one-element nodes, all of which the last one reads."""
 
     def __init__(self, folder: Path) -> None:
@@ -59,17 +59,17 @@ class Probe:
         onnx.save(helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 13)]), path)
         model = read_onnx(path, ReadOptions(), no_progress)
         cuts = [whole(model.graph), Cut([0] * _PROBE_NODES + [1]), slices(model.graph, len(nodes))]
-        self._trials = [write_trial(model, cut, folder / f"probe-{index}") for index, cut in enumerate(cuts)]
+        self._bundles = [write_cut(model, cut, folder / f"probe-{index}") for index, cut in enumerate(cuts)]
 
     def measure(self, runtime: Runtime, seconds: float) -> Overheads:
         """One cut has many tensors and one has many pieces, which gives two equations for the two costs."""
-        uncut, wide, long = self._trials
+        uncut, wide, long = self._bundles
         feed = {"x": np.ones(1, np.float32)}
         with uncut.open(runtime) as first, wide.open(runtime) as second, long.open(runtime) as third:
             times = timed_in_turns(
                 [lambda: first.run(feed), lambda: second.run(feed), lambda: third.run(feed)], seconds
             )
-        counts = [[trial.launches - uncut.launches, trial.moves - uncut.moves] for trial in (wide, long)]
+        counts = [[bundle.launches - uncut.launches, bundle.moves - uncut.moves] for bundle in (wide, long)]
         gaps = [median_gap(times[1], times[0]), median_gap(times[2], times[0])]
         launch_ms, move_ms = np.linalg.solve(np.array(counts, float), np.array(gaps)).clip(min=0)
         return Overheads(rounded(launch_ms), Link(gb_per_s=_FREE_GB_PER_S, latency_ms=rounded(move_ms)))

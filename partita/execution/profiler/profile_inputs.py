@@ -7,7 +7,7 @@ import numpy as np
 
 from partita.basics.errors import InputError
 from partita.execution.editable_model import EditableModel
-from partita.execution.profiler.trial_bundles import CustomOps, TrialBundle
+from partita.execution.profiler.profiling_bundles import CustomOps, ProfilingBundle
 from partita.execution.verification.whole_model import WholeModel
 from partita.modelgraph.graph import Graph
 from partita.runtime.runtime_settings import Runtime
@@ -24,7 +24,7 @@ def open_shapes(graph: Graph, feed: Mapping[str, Any]) -> dict[str, tuple[int, .
 
 
 def working_feed(
-    graph: Graph, uncut: TrialBundle, runtime: Runtime, custom_ops: CustomOps, given: Mapping[str, Any] | None
+    graph: Graph, uncut: ProfilingBundle, runtime: Runtime, custom_ops: CustomOps, given: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """`given`, checked, or else made-up inputs. The model has run on them."""
     (subgraph,) = uncut.plan.subgraphs

@@ -19,7 +19,7 @@ from partita.execution.ray_engine.local_node import on_loopback_alone
 from partita.runtime.sessions import cause_of, usable_cores
 
 Needs = Mapping[str, Mapping[str, float]]
-"""By instance: Ray's resources."""
+"""The amount of each of Ray's resources that each instance needs."""
 
 _CONNECT_SECONDS = 5
 # Nodes may be about to join. If the cluster is large enough and merely busy, the wait is longer.
@@ -38,7 +38,7 @@ class _Connection:
 
 @contextmanager
 def connected(address: str | None, needs: Needs) -> Iterator[None]:
-    """A connection that the program made itself is used as it is, and left open."""
+    """Connects to Ray. A connection that the program made itself is used as it is, and left open."""
     with _Connection.lock:
         ours = _Connection.users > 0 or not ray.is_initialized()
         if not ray.is_initialized():
@@ -93,6 +93,7 @@ def _total(needs: Needs) -> Counter[str]:
 
 
 def _lack(needs: Needs) -> str | None:
+    """A message if the cluster is too small for the plan even when idle."""
     nodes = _nodes()
     fix = "Add a node that has it, or change resources or runtime.threads in the devices file."
     for instance, need in needs.items():

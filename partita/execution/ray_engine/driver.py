@@ -17,30 +17,32 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from partita.basics.errors import InputError, PartitaError, RunError, quoted
 from partita.bundles.bundle import Bundle
 from partita.execution.engine import EngineOptions, check_wanted, closed_error
+from partita.execution.piece_bindings import Bindings, bindings_of, state_indexes, with_state_on_devices
 from partita.execution.piece_settings import piece_settings, with_threads
 from partita.execution.ray_engine.cluster import connected, cores_of_a_node, reserved
-from partita.execution.ray_engine.parcels import Parcel, caller, parcels_of
-from partita.execution.ray_engine.stage import Held, Shipment, Stage
-from partita.execution.residence import keeping_state, state_slots, wirings_of
+from partita.execution.ray_engine.instance_actor import ActorSpec, InstanceActor, StateHandle
+from partita.execution.ray_engine.tensor_batches import TensorBatch, batches_of, caller_number
 from partita.execution.run_settings import instance_named
 from partita.runtime.providers import device_memory
 from partita.runtime.sessions import cause_of
 
 # Finite, so that a piece which crashes its process every time ends in an error.
 MAX_RETRIES = 4
+# Files go into the object store in chunks. A larger chunk takes more of the driver's memory, and fewer objects.
 _CHUNK_BYTES = 32 * 2**20
+# How soon a waiting caller sees that it was cancelled. Each look is a call into Ray.
 _POLL_SECONDS = 0.25
 
 
-class _Ticket:
-    def __init__(self, engine: "RayEngine", number: int, variant: int, receipts: list[Any], outputs: list[Any]) -> None:
+class _RayRequest:
+    def __init__(self, engine: "RayEngine", number: int, variant: int, spans: list[Any], outputs: list[Any]) -> None:
         self.engine = engine
         self.number, self.variant = number, variant
-        self.receipts = receipts
+        self.spans = spans
         self.outputs = outputs
 
     def done(self) -> bool:
-        return self.engine.has_ended(self.receipts, 0)
+        return self.engine.has_ended(self.spans, 0)
 
     def result(self) -> Sequence[Any]:
         return self.engine.fetch(self)
@@ -54,21 +56,21 @@ class RayEngine:
     def __init__(self, bundle: Bundle, options: EngineOptions, address: str | None) -> None:
         plan = self._plan = bundle.plan
         self._options = options
-        self._subgraphs, self._parcels = plan.all_subgraphs, list[Parcel]()
+        self._subgraphs, self._batches = plan.all_subgraphs, list[TensorBatch]()
         self._numbers: list[range] = []
-        """By variant: its subgraphs."""
+        """The numbers of each variant's subgraphs."""
         for variant, each in enumerate(plan.by_variant().values()):
             first = sum(map(len, self._numbers))
             self._numbers.append(range(first, first + len(each.subgraphs)))
-            self._parcels += parcels_of(each, first, caller(variant))
-        self._keepers = {each.device for each in plan.state if each.device}
-        slots = zip(state_slots(plan), plan.state, strict=True)
-        self._state_inputs = {slot: (each, plan.inputs.index(each.input)) for slot, each in slots if each.device}
+            self._batches += batches_of(each, first, caller_number(variant))
+        self._state_instances = {each.device for each in plan.state if each.device}
+        indexes = zip(state_indexes(plan), plan.state, strict=True)
+        self._state_inputs = {index: (each, plan.inputs.index(each.input)) for index, each in indexes if each.device}
         self._written: dict[int, list[int]] = defaultdict(list)
         self._read: dict[int, list[int]] = defaultdict(list)
-        for position, parcel in enumerate(self._parcels):
-            self._written[parcel.writer].append(position)
-            for reader in parcel.readers:
+        for position, batch in enumerate(self._batches):
+            self._written[batch.writer].append(position)
+            for reader in batch.readers:
                 self._read[reader].append(position)
         self._admission = threading.Lock()
         self._under_way: deque[list[Any]] = deque()
@@ -82,12 +84,12 @@ class RayEngine:
         with ExitStack() as stack:
             stack.enter_context(connected(address, needs))
             group = stack.enter_context(reserved(needs))
-            # Held here, a restarted actor finds its files again.
-            self._shipments = {name: [ray.put(shipment)] for name, shipment in self._shipped(bundle).items()}
+            # The driver holds them, so that a restarted actor finds its files again.
+            self._specs = {name: [ray.put(spec)] for name, spec in self._actor_specs(bundle).items()}
             actors = {name: _started(need, group, position) for position, (name, need) in enumerate(needs.items())}
             with self._calling_ray():
                 self._instance_of = {ray.get(actor.actor_id.remote()): name for name, actor in actors.items()}
-                _raise_faults(ray.get([actor.load.remote(self._shipments[name]) for name, actor in actors.items()]))
+                _raise_faults(ray.get([actor.load.remote(self._specs[name]) for name, actor in actors.items()]))
                 self.declined = [each for actor in actors.values() for each in ray.get(actor.declined.remote())]
             # A call refers to its actor only weakly.
             self._actors = actors
@@ -101,24 +103,26 @@ class RayEngine:
         return self.fetch(self.submit(inputs, variant, in_flight, cancel), cancel)
 
     def step(self, inputs: Sequence[Any], variant: int, in_flight: int, cancel: Event | None) -> Sequence[Any]:
-        ticket = self.submit(inputs, variant, in_flight, cancel, keeps_state=True)
+        request = self.submit(inputs, variant, in_flight, cancel, keeps_state=True)
         try:
-            made = [*self.fetch(ticket, cancel), *[None] * len(self._plan.state)]
+            made = [*self.fetch(request, cancel), *[None] * len(self._plan.state)]
         except BaseException:
             # After Ctrl-C or `cancel`, the step is still running.
-            self._release(ticket.number, ticket.receipts)
+            self._release(request.number, request.spans)
             raise
-        for slot, (state, position) in self._state_inputs.items():
+        for index, (state, position) in self._state_inputs.items():
             if state.output is None:
-                made[-slot - 1] = Held(str(state.device), ticket.number, slot, inputs[position].shape)
+                made[-index - 1] = StateHandle(str(state.device), request.number, index, inputs[position].shape)
         return made
 
     def copied(self, state: Mapping[str, Any]) -> dict[str, Any]:
         found = dict(state)
         with self._calling_ray():
-            for instance in self._keepers:
+            for instance in self._state_instances:
                 own = {
-                    name: each for name, each in state.items() if isinstance(each, Held) and each.instance == instance
+                    name: each
+                    for name, each in state.items()
+                    if isinstance(each, StateHandle) and each.instance == instance
                 }
                 fetched = ray.get(self._actors[instance].copied.remote(own))
                 _raise_faults([fetched])
@@ -126,13 +130,13 @@ class RayEngine:
             return {name: _owned(value) for name, value in found.items()}
 
     def release(self, state: Mapping[str, Any]) -> None:
-        for step in {each.step for each in state.values() if isinstance(each, Held)}:
+        for step in {each.step for each in state.values() if isinstance(each, StateHandle)}:
             self._release(step, ())
 
     def _release(self, step: int, after: Sequence[Any]) -> None:
         # Closing the engine has freed it all.
         with suppress(RunError), self._calling_ray():
-            for instance in self._keepers:
+            for instance in self._state_instances:
                 self._actors[instance].release.remote(step, *after)
 
     def submit(
@@ -142,7 +146,7 @@ class RayEngine:
         in_flight: int,
         cancel: Event | None = None,
         keeps_state: bool = False,
-    ) -> _Ticket:
+    ) -> _RayRequest:
         with self._admission, self._calling_ray():
             check_wanted(cancel)
             while len(self._under_way) >= in_flight:
@@ -153,42 +157,40 @@ class RayEngine:
             step = self._submitted if keeps_state else None
             # Taken first: a step that is interrupted here must not share its number with the next.
             self._submitted += 1
-            for position in self._written[caller(variant)]:
-                parcel = self._parcels[position]
-                values = {index: inputs[-index - 1] for index in parcel.indexes}
-                objects[position] = values if len(parcel.readers) == 1 else ray.put(values)
-            receipts: list[Any] = []
+            for position in self._written[caller_number(variant)]:
+                batch = self._batches[position]
+                values = {index: inputs[-index - 1] for index in batch.indexes}
+                objects[position] = values if len(batch.readers) == 1 else ray.put(values)
+            spans: list[Any] = []
             last_in_lane: dict[str, list[Any]] = {}
             for number in self._numbers[variant]:
                 subgraph, call = self._subgraphs[number], self._calls[number]
                 lane = subgraph.device if self._options.overlapped else ""
                 given = [objects[position] for position in self._read[number]]
-                returned = call.remote(
-                    self._shipments[subgraph.device], number, step, *given, *last_in_lane.get(lane, ())
-                )
-                receipt, *made = returned if self._written[number] else [returned]
+                returned = call.remote(self._specs[subgraph.device], number, step, *given, *last_in_lane.get(lane, ()))
+                span, *made = returned if self._written[number] else [returned]
                 objects.update(zip(self._written[number], made, strict=True))
-                receipts.append(receipt)
-                last_in_lane[lane] = [receipt]
-            self._under_way.append(receipts)
-            outputs = [objects[position] for position in self._read[caller(variant)]]
-            return _Ticket(self, self._submitted - 1, variant, receipts, outputs)
+                spans.append(span)
+                last_in_lane[lane] = [span]
+            self._under_way.append(spans)
+            outputs = [objects[position] for position in self._read[caller_number(variant)]]
+            return _RayRequest(self, self._submitted - 1, variant, spans, outputs)
 
-    def has_ended(self, receipts: list[Any], seconds: float) -> bool:
+    def has_ended(self, spans: list[Any], seconds: float) -> bool:
         with self._calling_ray():
-            return not ray.wait(receipts, num_returns=len(receipts), timeout=seconds)[1]
+            return not ray.wait(spans, num_returns=len(spans), timeout=seconds)[1]
 
-    def fetch(self, ticket: _Ticket, cancel: Event | None = None) -> list[Any]:
-        while not self.has_ended(ticket.receipts, _POLL_SECONDS):
+    def fetch(self, request: _RayRequest, cancel: Event | None = None) -> list[Any]:
+        while not self.has_ended(request.spans, _POLL_SECONDS):
             check_wanted(cancel)
         with self._calling_ray():
-            fetched = ray.get(ticket.receipts + ticket.outputs)
+            fetched = ray.get(request.spans + request.outputs)
             _raise_faults(fetched)
-            spans, parcels = fetched[: len(ticket.receipts)], fetched[len(ticket.receipts) :]
-            values = {index: _owned(value) for parcel in parcels for index, value in parcel.items()}
+            times, batches = fetched[: len(request.spans)], fetched[len(request.spans) :]
+            values = {index: _owned(value) for batch in batches for index, value in batch.items()}
         if self._options.record:
-            for number, (start, end) in zip(self._numbers[ticket.variant], spans, strict=True):
-                self._options.record(ticket.number, number, start, end)
+            for number, (start, end) in zip(self._numbers[request.variant], times, strict=True):
+                self._options.record(request.number, number, start, end)
         return [values[-position - 1] for position in range(len(self._plan.outputs))]
 
     def close(self) -> None:
@@ -197,7 +199,7 @@ class RayEngine:
             # Ray must not be shut down under a thread that is inside it.
             self._state.wait_for(lambda: not self._callers, timeout=10)
         self._under_way.clear()
-        self._shipments, self._calls, self._actors = {}, [], {}
+        self._specs, self._calls, self._actors = {}, [], {}
         # Removing the placement group ends its actors.
         self._resources.close()
 
@@ -225,31 +227,34 @@ class RayEngine:
             return RunError("actor-died", message)
         return RunError("ray-failed", f"Ray failed: {cause_of(error)} Does every node have this version of Partita?")
 
-    def _shipped(self, bundle: Bundle) -> dict[str, Shipment]:
+    def _actor_specs(self, bundle: Bundle) -> dict[str, ActorSpec]:
         plan, options = self._plan, self._options
         runtimes = with_threads(plan, options.runtimes, cores_of_a_node(), options.in_flight, options.overlapped)
         stored = cache(_stored)
         libraries = {f"library{n}/{Path(path).name}": stored(Path(path)) for n, path in enumerate(options.custom_ops)}
-        settings = piece_settings(plan)
+        settings = piece_settings(plan, is_seeded=options.is_seeded)
         with_memory = {name for name, runtime in options.runtimes.items() if device_memory(runtime.provider)}
-        variants = plan.by_variant().values()
-        wirings = [wiring for each in variants for wiring in keeping_state(each, wirings_of(each, ()), with_memory)]
-        shipments = {}
+        bindings: list[Bindings] = []
+        for variant in plan.by_variant().values():
+            bindings += with_state_on_devices(variant, bindings_of(variant, ()), with_memory)
+        specs = {}
         for name, runtime in runtimes.items():
-            instance = instance_named(plan, name)
             own = {number: subgraph for number, subgraph in enumerate(self._subgraphs) if subgraph.device == name}
-            parcels = {
-                number: [self._parcels[position].indexes for position in self._written[number]] for number in own
-            }
             names = [file for subgraph in own.values() for file in (str(subgraph.file), *subgraph.data_files)]
-            files = {file: stored(bundle.folder / file) for file in names} | libraries
-            state = {slot: -at - 1 for slot, (each, at) in self._state_inputs.items() if each.device == name}
-            staying = frozenset(slot for slot in state if self._state_inputs[slot][0].output is None)
-            own_wirings = {number: wirings[number] for number in own}
-            shipments[name] = Shipment(
-                instance, runtime, settings, own, parcels, files, list(libraries), own_wirings, state, staying
+            state = {index: -at - 1 for index, (each, at) in self._state_inputs.items() if each.device == name}
+            specs[name] = ActorSpec(
+                instance=instance_named(plan, name),
+                runtime=runtime,
+                settings=settings,
+                subgraphs=own,
+                batches={number: [self._batches[at].indexes for at in self._written[number]] for number in own},
+                files={file: stored(bundle.folder / file) for file in names} | libraries,
+                custom_ops=list(libraries),
+                bindings={number: bindings[number] for number in own},
+                state=state,
+                unchanging=frozenset(index for index in state if self._state_inputs[index][0].output is None),
             )
-        return shipments
+        return specs
 
 
 def _stored(path: Path) -> list[Any]:
@@ -264,7 +269,7 @@ def _stored(path: Path) -> list[Any]:
 def _started(need: dict[str, float], group: Any, position: int) -> Any:
     custom = dict(need)
     return (
-        ray.remote(Stage)
+        ray.remote(InstanceActor)
         .options(
             num_cpus=custom.pop("CPU"),
             num_gpus=custom.pop("GPU", None),
@@ -287,7 +292,7 @@ def _raise_faults(values: Sequence[Any]) -> None:
 
 
 def _owned(value: Any) -> Any:
-    """A fetched array is a read-only view of the object store, which ends with the cluster."""
+    """A copy for the caller. A fetched array is a read-only view of the object store, which ends with the cluster."""
     if isinstance(value, list):
         return [_owned(item) for item in value]
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -1,6 +1,6 @@
 """What a value must meet to pass, and the defaults that fit a plan's devices."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,6 +14,7 @@ from partita.runtime.runtime_settings import Runtime, short_name
 
 DEFAULT_TOP_K = 5
 
+# A tighter default finds smaller faults, and fails more right bundles for their rounding.
 _SAME_KERNELS = Tolerance(1e-4, 1e-5, scaled=True)
 _OTHER_KERNELS = Tolerance(1e-3, 1e-4)
 _BY_DTYPE = {"float16": Tolerance(1e-2, 1e-3), "bfloat16": Tolerance(5e-2, 1e-2)}
@@ -39,9 +40,13 @@ class Criteria:
     """If not, a value that meets the gates passes without it."""
     needs_gates: bool
     """Whether the user set them. If not, a value that is within the tolerance passes without them."""
-    quantized: Mapping[str, PlannedTensor] = field(default_factory=dict)
+    quantized: Mapping[str, PlannedTensor]
+    """The tensors that are compared as the real numbers that they stand for."""
+    notes: Sequence[str]
+    """Why the defaults are as they are."""
 
-    def judge(self, name: str, got: Any, wanted: Any) -> ValueDifference:
+    def compare(self, name: str, got: Any, wanted: Any) -> ValueDifference:
+        """The difference in the tensor of this name, with its verdict."""
         if (tensor := self.quantized.get(name)) and _are_alike_integers(got, wanted):
             got, wanted = _dequantized(got, tensor), _dequantized(wanted, tensor)
         difference = compare(got, wanted, self.tolerance, self.top_k)
@@ -52,42 +57,57 @@ class Criteria:
         return replace(difference, failed_gates=self.gates.failed_by(difference), by_gates=not self.needs_tolerance)
 
 
+@dataclass(frozen=True)
+class UserCriteria:
+    """What the user asked for."""
+
+    rtol: float | None = None
+    atol: float | None = None
+    gates: AccuracyGates = field(default_factory=AccuracyGates)
+    top_k: int = DEFAULT_TOP_K
+
+    @property
+    def sets_limits(self) -> bool:
+        return self != UserCriteria(top_k=self.top_k)
+
+
 def criteria_for(
-    plan: Plan,
-    runtimes: Mapping[str, Runtime],
-    wanted: Mapping[str, Any],
-    rtol: float | None,
-    atol: float | None,
-    gates: AccuracyGates,
-    top_k: int,
-) -> tuple[Criteria, list[str]]:
-    """What the user gave, or else the defaults, with notes on why they are as they are."""
+    plan: Plan, runtimes: Mapping[str, Runtime], wanted: Mapping[str, Any], user: UserCriteria, all_round: bool = False
+) -> Criteria:
+    """What the user gave, or else the defaults. With `all_round`, the CPU is allowed the rounding of an accelerator."""
     tolerance, notes = _default_tolerance(plan, runtimes, wanted)
-    if atol is not None:
-        tolerance = Tolerance(tolerance.rtol, atol)
-    if rtol is not None:
-        tolerance = replace(tolerance, rtol=rtol)
-    has_tolerance, has_gates = rtol is not None or atol is not None, gates != AccuracyGates()
-    precision = None if has_tolerance or has_gates else _lowest_precision(plan, runtimes)
-    if precision:
-        gates = _BY_PRECISION[precision]
+    if user.atol is not None:
+        tolerance = Tolerance(tolerance.rtol, user.atol)
+    if user.rtol is not None:
+        tolerance = replace(tolerance, rtol=user.rtol)
+    has_tolerance, has_gates = user.rtol is not None or user.atol is not None, user.gates != AccuracyGates()
+    precision = None if user.sets_limits else _lowest_precision(plan, runtimes, all_round)
+    if precision and not all_round:
         notes.append(f"A device may compute in {precision}, so an output beyond the tolerance may pass by the gates.")
     needs_tolerance = has_tolerance or not (has_gates or precision)
-    quantized = {} if needs_tolerance else {each.name: each for each in plan.tensors if each.scale is not None}
-    return Criteria(tolerance, gates, top_k, needs_tolerance, has_gates, quantized), notes
+    return Criteria(
+        tolerance,
+        _BY_PRECISION[precision] if precision else user.gates,
+        user.top_k,
+        needs_tolerance,
+        needs_gates=has_gates,
+        quantized={} if needs_tolerance else {each.name: each for each in plan.tensors if each.scale is not None},
+        notes=notes,
+    )
 
 
-def _lowest_precision(plan: Plan, runtimes: Mapping[str, Runtime]) -> str | None:
-    real = {name for name, runtime in runtimes.items() if not runtime.is_cpu}
-    pieces = [subgraph for subgraph in plan.subgraphs if subgraph.device in real]
+def _lowest_precision(plan: Plan, runtimes: Mapping[str, Runtime], all_round: bool) -> str | None:
+    """The key of `_BY_PRECISION` for the pieces that round otherwise than the whole model does, if any may."""
+    rounding = {name for name, runtime in runtimes.items() if all_round or not runtime.is_cpu}
+    pieces = [subgraph for subgraph in plan.subgraphs if subgraph.device in rounding]
     if any(word in op for subgraph in pieces for op in subgraph.ops for word in _QUANTIZED):
         return "int8"
     ends = {name for subgraph in pieces for name in (*subgraph.input_names, *subgraph.output_names)}
     has_halves = any(each.dtype in _BY_DTYPE and each.name in ends for each in plan.tensors)
-    rounds = any(short_name(runtimes[name].provider) not in _FULL_PRECISION for name in real)
+    narrows = any(short_name(runtimes[name].provider) not in _FULL_PRECISION for name in rounding)
     # The CPU may quantize this one's activations too.
     has_blocks = any(op.endswith("MatMulNBits") for subgraph in pieces for op in subgraph.ops)
-    return "float16" if has_halves or rounds or has_blocks else None
+    return "float16" if all_round or has_halves or narrows or has_blocks else None
 
 
 def _default_tolerance(

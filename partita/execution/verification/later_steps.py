@@ -1,29 +1,24 @@
 """Checks a bundle that has state over several steps, as a sequence runs them."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from partita.basics.errors import InputError
-from partita.execution.engine import Engine
+from partita.execution.executor import Executor
 from partita.execution.feeds import FeedChecker, input_specs
-from partita.execution.sequence import StateSequence, starting_state
-from partita.execution.verification.whole_model import WholeModel
+from partita.execution.sequence import starting_state
+from partita.execution.verification.whole_model import Sample, WholeModel
 from partita.planning.plan import Plan
 
+# The third step is the first to read state that was itself made from handed-on state.
 STEPS = 3
 
 
-class Step(NamedTuple):
-    feed: dict[str, Any]
-    """With the state."""
-    wanted: dict[str, Any]
-
-
 def with_state(plan: Plan, inputs: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """Given inputs may leave out the state, as a sequence's first feed does."""
+    """The given inputs with the state that they leave out, which starts as it does in a sequence."""
     if inputs is None or not plan.state:
         return inputs
     state = [each.input for each in plan.state]
@@ -31,37 +26,36 @@ def with_state(plan: Plan, inputs: Mapping[str, Any] | None) -> Mapping[str, Any
     return {**inputs, **starting_state(plan, {name: feed[name] for name in state if name in inputs}, feed)}
 
 
-def steps_of_model(whole: WholeModel, plan: Plan, first: Step, is_made_up: bool) -> list[Step]:
-    """Up to `STEPS`, for as long as the model and the bundle's limits take them."""
-    steps = _from(whole, plan, first)
+def steps_of_model(whole: WholeModel, plan: Plan, first: Sample, is_made_up: bool) -> list[Sample]:
+    """Runs the whole model for up to `STEPS` steps, for as long as it and the bundle's limits take them."""
+    steps = _steps_from(whole, plan, first)
     if len(steps) < STEPS and is_made_up and plan.assumptions.stated:
         # Inputs at the largest sizes leave a cache no room to grow.
         feed = whole.made_up()
-        return _from(whole, plan, Step(feed, whole.run(feed)))
+        return _steps_from(whole, plan, Sample(feed, whole.run(feed)))
     return steps
 
 
-def outputs_of_sequence(engine: Engine, plan: Plan, steps: list[Step]) -> list[dict[str, Any]]:
-    """Each step's, with the new state under its outputs' names. Only the first step is given the state."""
-    names, found = {each.input for each in plan.state}, []
-    with StateSequence(plan, engine, 1, lambda: None, {name: steps[0].feed[name] for name in names}) as sequence:
+def outputs_of_sequence(executor: Executor, plan: Plan, steps: Sequence[Sample]) -> Iterator[dict[str, Any]]:
+    """The outputs of each step, with the new state under its outputs' names. Only the first is given the state."""
+    names = {each.input for each in plan.state}
+    with executor.sequence({name: steps[0].feed[name] for name in names}) as sequence:
         for step in steps:
             outputs = sequence.run({name: value for name, value in step.feed.items() if name not in names})
             state = sequence.state
-            found.append(outputs | {each.output: state[each.input] for each in plan.state if each.output})
-    return found
+            yield outputs | {each.output: state[each.input] for each in plan.state if each.output}
 
 
-def _from(whole: WholeModel, plan: Plan, first: Step) -> list[Step]:
+def _steps_from(whole: WholeModel, plan: Plan, first: Sample) -> list[Sample]:
     steps = [first]
     with suppress(InputError):
         while len(steps) < STEPS:
             feed = whole.feed(_next_feed(plan, steps[-1]))
-            steps.append(Step(feed, whole.run(feed)))
+            steps.append(Sample(feed, whole.run(feed)))
     return steps
 
 
-def _next_feed(plan: Plan, last: Step) -> dict[str, Any]:
+def _next_feed(plan: Plan, last: Sample) -> dict[str, Any]:
     """The same inputs and the new state. Where that grew, so does a decoder's mask, and its positions move on."""
     state = {each.input: last.wanted[each.output] for each in plan.state if each.output}
     growth = max(

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from partita.basics.errors import InputError, listed
 from partita.execution.editable_model import EditableModel
@@ -15,6 +15,13 @@ from partita.runtime.made_up_inputs import made_up_feed
 from partita.runtime.reference import ReferenceModel, SessionError
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.values import Shape
+
+
+class Sample(NamedTuple):
+    """A feed, with any state, and the whole model's outputs for it."""
+
+    feed: dict[str, Any]
+    wanted: dict[str, Any]
 
 
 class WholeModel:
@@ -76,10 +83,10 @@ def _check_same_ends(file: EditableModel, plan: Plan) -> None:
     graph = file.proto.graph
     weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
     inputs = {each.name for each in graph.input} - weights
-    strange = (inputs ^ set(plan.inputs)) | (set(plan.outputs) - {each.name for each in graph.output})
-    if strange:
+    unshared = (inputs ^ set(plan.inputs)) | (set(plan.outputs) - {each.name for each in graph.output})
+    if unshared:
         message = (
-            f"The bundle is not of this model: only one of them has the input or output {listed(sorted(strange))}. "
+            f"The bundle is not of this model: only one of them has the input or output {listed(sorted(unshared))}. "
             "Give the model that was partitioned."
         )
         raise InputError("wrong-model", message, "model")

@@ -13,7 +13,7 @@ from partita.devices.spec import Link
 from partita.execution.profiler import core_share, stopwatch
 from partita.execution.profiler.kernel_tracer import trace_kernels
 from partita.execution.profiler.overheads import Overheads
-from partita.execution.profiler.trial_bundles import slices, whole, write_trial
+from partita.execution.profiler.profiling_bundles import slices, whole, write_cut
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.model_reader import read_model
 from partita.runtime.runtime_settings import Runtime
@@ -128,7 +128,7 @@ def test_the_kernels_that_are_traced_are_those_that_the_executor_runs(tmp_path):
     text = "g (float[1, 4, 8] x) => (float[1, 4, 8] y) { m = MatMul(x, w) y = Add(m, b) }"
     path = saved(model_from(text, w=np.eye(8, dtype="f"), b=np.ones(8, "f")), tmp_path)
     model = read_model(path, ReadOptions(), no_progress)
-    trial = write_trial(model, whole(model.graph), tmp_path / "trial")
+    trial = write_cut(model, whole(model.graph), tmp_path / "trial")
     kernels = trace_kernels(trial, Runtime(), {"x": np.ones((1, 4, 8), "f")}, (), 0)
     assert [kernel.op for kernel in kernels] == ["MatMul", "Add"]
 

@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import partita
-from partita.runtime.device_values import BoundCaller, DeviceValue
+from partita.runtime.device_values import DeviceValue, IoBindingRunner
 from partita.runtime.sessions import ort
 from tests.support.bundles import bundle_of, npz
 from tests.support.command import partita_process
@@ -98,7 +98,7 @@ def test_what_stays_is_within_the_plans_peak(tmp_path, monkeypatch):
     }"""
     instances = ["gpu", "gpu", "cpu", "gpu", "gpu", "gpu", "cpu"]
     plan = node_by_node(tmp_path, model_from(text), instances, link={"gb_per_s": 8})
-    held, call = [], BoundCaller.__call__
+    held, call = [], IoBindingRunner.__call__
 
     def counted(*arguments):
         made = call(*arguments)
@@ -106,7 +106,7 @@ def test_what_stays_is_within_the_plans_peak(tmp_path, monkeypatch):
         return made
 
     gc.collect()
-    monkeypatch.setattr(BoundCaller, "__call__", counted)
+    monkeypatch.setattr(IoBindingRunner, "__call__", counted)
     partita.run(tmp_path / "bundle", {"x": floats(64)})
     # `a` waits there for the Add. `b` doesn't: only the CPU reads it.
     assert held == [1, 1, 2, 3, 1]

@@ -1,4 +1,4 @@
-"""What verifying found."""
+"""The result of `verify`, and its text."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -26,6 +26,8 @@ class Culprit(Record):
     max_error: float | None = None
     message: str
     reproduction: str | None = None
+    only_rounds: bool = Field(False, exclude=True)
+    """Whether every piece is within tolerance by itself, and this one is merely the first that isn't exact."""
     inputs: Mapping[str, Any] = Field(exclude=True, repr=False)
     expected: Mapping[str, Any] = Field({}, exclude=True, repr=False)
 
@@ -33,7 +35,7 @@ class Culprit(Record):
 class VerifyResult(Result):
     passed: bool
     outputs: dict[str, ValueDifference]
-    """Empty if a piece failed."""
+    """The difference in each output. It is empty if a piece failed."""
     tolerance: Tolerance
     accuracy_gates: AccuracyGates
     top_k: int

@@ -9,22 +9,22 @@ from dataclasses import dataclass
 from partita.planning.plan import Plan
 
 
-def caller(variant: int) -> int:
-    """What stands for the caller among subgraphs' numbers."""
+def caller_number(variant: int) -> int:
+    """The number that stands for a variant's caller among those of the subgraphs."""
     return -1 - variant
 
 
 @dataclass(frozen=True)
-class Parcel:
+class TensorBatch:
     writer: int
-    """A subgraph's number, or a `caller`."""
+    """A subgraph's number, or a `caller_number`."""
     readers: frozenset[int]
     indexes: tuple[int, ...]
     """Negative ones are model inputs if the caller writes it, and model outputs if the caller reads it."""
 
 
-def parcels_of(plan: Plan, first: int, host: int) -> list[Parcel]:
-    """For one variant, whose subgraphs are numbered from `first`, and whose `caller` is `host`."""
+def batches_of(plan: Plan, first: int, host: int) -> list[TensorBatch]:
+    """The batches of one variant, whose subgraphs are numbered from `first`, and whose `caller_number` is `host`."""
     readers: dict[int, set[int]] = defaultdict(set)
     for number, subgraph in enumerate(plan.subgraphs, first):
         for index in subgraph.input_indexes:
@@ -36,4 +36,4 @@ def parcels_of(plan: Plan, first: int, host: int) -> list[Parcel]:
         for index in subgraph.output_indexes:
             if index < 0 or index in readers:
                 routes[number, frozenset([host] if index < 0 else readers[index])].append(index)
-    return [Parcel(writer, their_readers, tuple(indexes)) for (writer, their_readers), indexes in routes.items()]
+    return [TensorBatch(writer, their_readers, tuple(indexes)) for (writer, their_readers), indexes in routes.items()]

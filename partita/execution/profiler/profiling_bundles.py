@@ -1,27 +1,29 @@
 """Bundles that exist only to be timed: a model whole, and cut, with every piece under one runtime."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from partita.basics.progress import no_progress
+from partita.bundles.bundle import Bundle
 from partita.bundles.bundle_files import write_files
-from partita.bundles.plan_file import PLAN_FILE
 from partita.devices.cost_tables import CostLayers
 from partita.devices.node_prices import price_graph
 from partita.devices.spec import Device, DeviceList
 from partita.devices.support import Support
 from partita.execution.executor import Executor
+from partita.execution.loaded_piece import LoadedPiece
+from partita.execution.piece_settings import piece_settings
+from partita.execution.run_settings import engine_options
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.model import Model
 from partita.planning.contract import ModelPartitioner
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.placement import Placement
-from partita.planning.plan import Plan
 from partita.planning.planner import Planned, plan_of, solve
 from partita.planning.problem import Problem
-from partita.runtime.provider_options import checked_options
 from partita.runtime.runtime_settings import Runtime
 
 CustomOps = Sequence[str | os.PathLike[str]]
@@ -29,20 +31,18 @@ _DEVICE = "profiled"
 
 
 @dataclass(frozen=True)
-class TrialBundle:
-    folder: Path
-    plan: Plan
-
+class ProfilingBundle(Bundle):
     def open(self, runtime: Runtime, custom_ops: CustomOps = ()) -> Executor:
-        """An executor that runs one piece at a time."""
-        # A trial has nodes that no plan would give to the device. And a plan can't hold trusted options.
-        lenient = runtime.model_copy(update={"strict": False})
-        trusted = {f"{_DEVICE}.{key}": value for key, value in checked_options(runtime).items()}
-        instances = [instance.model_copy(update={"runtime": lenient}) for instance in self.plan.instances]
-        (self.folder / PLAN_FILE).write_bytes(self.plan.model_copy(update={"instances": instances}).to_json())
-        return Executor.open(
-            self.folder, executor="simple", custom_ops=custom_ops, provider_option=trusted, on_warning=lambda text: None
-        )
+        """An executor that runs one piece at a time, each under `runtime`."""
+        options = engine_options(self.plan, executor="simple", custom_ops=custom_ops)
+        return Executor(self, replace(options, runtimes=dict.fromkeys(options.runtimes, runtime)))
+
+    def load_whole(
+        self, runtime: Runtime, custom_ops: CustomOps, adjust: Callable[[Any], None] | None = None
+    ) -> LoadedPiece:
+        """Loads the one piece of an uncut model as the executor would, for a look at its session."""
+        (subgraph,), (settings,) = self.plan.subgraphs, piece_settings(self.plan)
+        return LoadedPiece(0, subgraph, self.folder, runtime, settings, custom_ops, adjust=adjust)
 
     @property
     def launches(self) -> int:
@@ -96,7 +96,7 @@ def by_support(graph: Graph, devices: DeviceList) -> Cut:
     )
 
 
-class _Given(ModelPartitioner):
+class _GivenCut(ModelPartitioner):
     name = "trial"
 
     def __init__(self, cut: Cut) -> None:
@@ -113,7 +113,7 @@ class _Given(ModelPartitioner):
         return Placement(instances, runs if self._cut.in_order else None)
 
 
-def plan_trial(model: Model, cut: Cut) -> Planned:
+def plan_cut(model: Model, cut: Cut) -> Planned:
     """A plan that asks only for the inputs which something reads."""
     graph = model.graph
     read = {*graph.outputs, *(name for node in graph.nodes for name in node.inputs)}
@@ -121,10 +121,10 @@ def plan_trial(model: Model, cut: Cut) -> Planned:
     graph = replace(graph, inputs=tuple(inputs), input_tree=inputs)
     devices = DeviceList(devices=[Device(name=_DEVICE, count=max(cut.sides) + 1, ops="*")])
     problem = Problem(graph, devices, price_graph(graph, devices, CostLayers()), PlanOptions())
-    solution = solve(problem, _Given(cut))
-    return Planned(model, problem, solution, plan_of(problem, _Given.name, solution))
+    solution = solve(problem, _GivenCut(cut))
+    return Planned(model, problem, solution, plan_of(problem, _GivenCut.name, solution))
 
 
-def write_trial(model: Model, cut: Cut, folder: Path) -> TrialBundle:
+def write_cut(model: Model, cut: Cut, folder: Path) -> ProfilingBundle:
     folder.mkdir()
-    return TrialBundle(folder, write_files(plan_trial(model, cut), folder, no_progress))
+    return ProfilingBundle(folder, write_files(plan_cut(model, cut), folder, no_progress))
