@@ -19,7 +19,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from partita.modelgraph.graph import Tensor
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.formal_parameters import data_positions
-from partita.modelgraph.onnx_model.node_runner import RunError, run_nodes
+from partita.modelgraph.onnx_model.node_runner import run_nodes
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE
 from partita.modelgraph.onnx_model.passes.dequantize_last import REARRANGING
 from partita.modelgraph.onnx_model.quantized_units import TAKE_A_BIAS
@@ -27,6 +27,7 @@ from partita.rewrites.equivalence import MAX_BYTES
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.expansion import Expansion, named_for_content
 from partita.rewrites.rule_types import NotCoveredError
+from partita.runtime.reference import SessionError
 
 ESTIMATED = "estimate-scales"
 """The name that is added to an expansion's rules if it has scales that the model doesn't."""
@@ -161,7 +162,7 @@ def _run(
 ) -> list[Array]:
     try:
         return run_nodes(nodes, values, outputs, excerpt.source.ir.opsets)
-    except RunError as error:
+    except SessionError as error:
         raise NotCoveredError(f"onnxruntime can't try it in integers: {str(error).rstrip('.')}") from None
 
 

@@ -99,6 +99,10 @@ def test_damaged_files_are_named(bundle):
     piece = bundle / "subgraph_002.onnx"
     piece.write_bytes(piece.read_bytes()[:40])
     assert 'subgraph 2 (subgraph_002.onnx) on "a" needs, has changed' in refusal(bundle)
+    with pytest.raises(PartitaError, match="needs, has changed") as caught:
+        Executor.open(bundle)
+    assert (caught.value.code, caught.value.message in refusal(bundle)) == ("damaged-bundle", True)
+    edit_plan(bundle, lambda plan: plan["sha256"].pop(piece.name))
     with pytest.raises(PartitaError, match=r'load subgraph 2 \(subgraph_002.onnx\) on "a"'):
         Executor.open(bundle)
     piece.unlink()

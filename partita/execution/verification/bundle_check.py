@@ -67,7 +67,7 @@ class BundleCheck:
         """
         # These are the whole model's settings. Under another thread count, a sum may round differently.
         runtimes = dict.fromkeys(as_run.runtimes, Runtime(fuser="none", threads=usable_cores()))
-        without_optimization = replace(as_run, runtimes=runtimes, overlapped=False)
+        without_optimization = replace(as_run, runtimes=runtimes)
         run = self._run(as_run)
         optimized = self._compare(run, self._criteria(without_optimization))
         if optimized.passed and not self.changed_files:

@@ -5,14 +5,13 @@ from typing import Any, TypeAlias
 
 from onnx import FunctionProto, ModelProto, NodeProto, helper
 
-from partita.runtime.reference import AS_WRITTEN, ReferenceModel, SessionError
+from partita.runtime.reference import AS_WRITTEN, ReferenceModel
 from partita.runtime.sessions import open_session
 from partita.runtime.values import Array
 
 IR_VERSION = 10
 
 Runner: TypeAlias = Callable[[Mapping[str, Any]], list[Any]]
-RunError = SessionError
 
 
 def run_nodes(
@@ -31,6 +30,6 @@ def run_nodes(
 
 
 def loaded(model: ModelProto) -> Runner:
-    """The model on the CPU, with one thread and no optimization. Loading and running raise RunError."""
+    """The model on the CPU, with one thread and no optimization. Loading and running raise SessionError."""
     reference = ReferenceModel(lambda: open_session(model.SerializeToString(), AS_WRITTEN))
     return lambda feed: list(reference.run(feed).values())

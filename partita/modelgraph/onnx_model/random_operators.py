@@ -3,7 +3,7 @@
 They are those with a `seed` in the schemas of ONNX and onnxruntime, but for MurmurHash3, whose seed is part of a hash.
 """
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 from onnx import NodeProto, helper
@@ -23,16 +23,17 @@ RANDOM_OPERATORS: dict[str, tuple[str, float | int | None]] = {
 }
 """Each operator's domain, and a value for its `seed` attribute. Sampling takes its seed as an input instead."""
 
+# Dropout is random only in training mode, which is its input at this position.
 _TRAINING_MODE = 2
 
 
-def may_be_random(node: NodeProto, known_input: Callable[[int], Any] = lambda position: None) -> bool:
-    """`known_input` gives the array at an input's position, or None if that is known only at run time."""
+def may_be_random(node: NodeProto, known_inputs: Sequence[Any] = ()) -> bool:
+    """`known_inputs` has the node's input arrays by position, with None for those that are known only at run time."""
     if node.op_type != "Dropout":
         return node.op_type in RANDOM_OPERATORS
     if len(node.input) <= _TRAINING_MODE or not node.input[_TRAINING_MODE]:
         return False
-    is_training = known_input(_TRAINING_MODE)
+    is_training = known_inputs[_TRAINING_MODE] if known_inputs else None
     return is_training is None or bool(is_training.any())
 
 

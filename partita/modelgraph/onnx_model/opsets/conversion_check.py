@@ -9,11 +9,11 @@ from onnx import NodeProto, helper
 
 from partita.modelgraph.onnx_model.agreement import agree
 from partita.modelgraph.onnx_model.dtypes import FLOATS
-from partita.modelgraph.onnx_model.node_runner import RunError
 from partita.modelgraph.onnx_model.opsets.draft_node import DraftNode, ObstacleError, require
 from partita.modelgraph.onnx_model.shapes.lone_node import MAX_TRIED_ELEMENTS, TRIED_EMPTY, LoneNode, is_random, made_up
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
 from partita.modelgraph.onnx_model.shapes.tensor_info import Array, Operands, TensorInfo
+from partita.runtime.reference import SessionError
 
 
 class _Trial(NamedTuple):
@@ -39,12 +39,12 @@ class ConversionCheck:
         operands = _operands(node, infos)
         try:
             original = LoneNode(node, operands, self._source)
-        except RunError:
+        except SessionError:
             return
         new_operands = _operands(draft.node, draft.infos) if draft else operands
         try:
             converted = LoneNode(draft.node if draft else node, new_operands, self._target)
-        except RunError:
+        except SessionError:
             raise ObstacleError("onnxruntime has no kernel for it there") from None
         if draft is None or is_random(node, operands) or any(info.container for info in operands if info):
             return
@@ -54,11 +54,11 @@ class ConversionCheck:
         for feed in _feeds(node, infos):
             try:
                 wanted = original.run([feed.get(name) for name in node.input])
-            except RunError:
+            except SessionError:
                 continue
             try:
                 got = converted.run([feed.get(name, info and info.value) for name, info in _named(draft, new_operands)])
-            except RunError:
+            except SessionError:
                 raise ObstacleError("onnxruntime runs the node, but not what it would become") from None
             require(all(map(agree, got, wanted)), "its result would differ")
         self._passed.add(key)

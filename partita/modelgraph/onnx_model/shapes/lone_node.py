@@ -9,31 +9,33 @@ import numpy as np
 from onnx import ModelProto, NodeProto, TensorProto, helper
 
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.dtypes import INTEGERS, NAMES
+from partita.modelgraph.onnx_model.dtypes import NAMES
 from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_in
-from partita.modelgraph.onnx_model.node_runner import IR_VERSION, RunError, Runner, loaded
+from partita.modelgraph.onnx_model.node_runner import IR_VERSION, Runner, loaded
+from partita.modelgraph.onnx_model.random_operators import may_be_random
 from partita.modelgraph.onnx_model.shapes.tensor_info import Array, Operands, TensorInfo, to_type
+from partita.runtime.random_tensors import random_tensor
+from partita.runtime.reference import SessionError
 
 MAX_TRIED_ELEMENTS = 1 << 22
 """A node whose operands and results have more is not run on made-up values."""
 CRASH_ON_EMPTY = ("Einsum", "GRU", "InstanceNormalization", "LSTM", "STFT")
 TRIED_EMPTY = ("Flatten", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
-"""Their forms can differ on a size of 0. No other is given an empty tensor that the model may never give it."""
-_RANDOM = frozenset(
-    {"Bernoulli", "Multinomial", "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike"}
-    | {"BiasDropout", "BitmaskBiasDropout", "BitmaskDropout", "Sampling"}
-)
+"""Only these are tried on empty tensors, where their forms can differ. Others may never get one from the model."""
 # These hold a vendor's program, which loading would look for.
 COMPILED = ("EPContext", "Snpe")
+# Made-up values repeat after this many, which saves drawing them. A prime lines up with no row.
 _PERIOD = 1009
+# They differ in their number of words, so that a size which depends on the text shows.
+_TEXTS = ("a", "b c")
 _Type: TypeAlias = tuple[int, bytes | None]
 
 
 class LoneNode:
-    """It is loaded under stand-in names and without sizes, so that equal nodes share one session."""
+    """A node in a session of its own. It is loaded without its names and sizes, so that equal nodes share one."""
 
     def __init__(self, node: NodeProto, operands: Operands, opsets: Mapping[str, int]) -> None:
-        """Raises RunError if onnxruntime doesn't load it. It must have no bodies."""
+        """Raises SessionError if onnxruntime doesn't load it. It must have no bodies."""
         self._node = node
         domain = ir.domain_of(node.domain)
         self._runner = _runner(
@@ -43,13 +45,13 @@ class LoneNode:
             ((domain, opsets.get(domain, 1)), *([("", opsets[""])] if domain and "" in opsets else [])),
         )
         if isinstance(self._runner, str):
-            raise RunError(self._runner)
+            raise SessionError(self._runner)
 
     def run(self, values: Sequence[Array | None]) -> list[Any]:
-        """Its results by position, with None for those left out. Raises RunError."""
+        """Its results by position, with None for those left out. Raises SessionError."""
         assert not isinstance(self._runner, str)
         if _ends_the_process(self._node.op_type, values):
-            raise RunError("onnxruntime would crash on these operands.")
+            raise SessionError("onnxruntime would crash on these operands.")
         results = iter(self._runner({f"in{n}": value for n, value in enumerate(values) if value is not None}))
         return [next(results) if name else None for name in self._node.output]
 
@@ -73,7 +75,7 @@ def _runner(
         return "Part of it is in another file."
     try:
         return loaded(model)
-    except RunError as error:
+    except SessionError as error:
         return str(error)
 
 
@@ -87,19 +89,13 @@ def _ends_the_process(op: str, values: Sequence[Array | None]) -> bool:
 
 
 def is_random(node: NodeProto, operands: Operands) -> bool:
-    mode = operands[2] if node.op_type == "Dropout" and len(operands) > 2 else None
-    return node.op_type in _RANDOM or (mode is not None and (mode.numbers is None or bool(mode.numbers.any())))
+    return may_be_random(node, [info.numbers if info else None for info in operands])
 
 
 def made_up(dtype: int, shape: Sequence[int], integers: Sequence[int], seed: int) -> Array:
     """The same values on every call. Integers and booleans are drawn from `integers`."""
     if dtype not in NAMES:
-        raise RunError("An operand's type is unknown.")
+        raise SessionError("An operand's type is unknown.")
     random, count = np.random.default_rng(seed), min(math.prod(shape), _PERIOD)
-    if dtype == TensorProto.STRING:
-        numbers = random.choice(["a", "b c"], count)
-    elif dtype == TensorProto.BOOL:
-        numbers = random.choice(integers, count) % 2
-    else:
-        numbers = random.choice(integers, count) if dtype in INTEGERS else random.standard_normal(count)
-    return np.resize(numbers.astype(helper.tensor_dtype_to_np_dtype(dtype)), shape)
+    array_type = helper.tensor_dtype_to_np_dtype(dtype)
+    return np.resize(random_tensor(random, array_type, [count], integers=integers, texts=_TEXTS), shape)

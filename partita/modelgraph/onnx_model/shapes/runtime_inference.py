@@ -11,7 +11,6 @@ from onnx import ModelProto, NodeProto, TensorProto, TypeProto, helper
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import SCHEMA_CODES
 from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_in
-from partita.modelgraph.onnx_model.node_runner import RunError
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
 from partita.modelgraph.onnx_model.shapes.lone_node import MAX_TRIED_ELEMENTS, LoneNode, is_random, made_up
 from partita.modelgraph.onnx_model.shapes.runtime_operators import with_fixed_shapes
@@ -23,6 +22,7 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import (
     rank_only,
 )
 from partita.runtime.operator_schemas import runtime_schemas
+from partita.runtime.reference import SessionError
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session
 
@@ -38,7 +38,7 @@ def has_kernel(node: NodeProto, infos: Mapping[str, TensorInfo], opset: int) -> 
     """Whether onnxruntime loads this node, which has no bodies, with its inputs' types. `opset` is its domain's."""
     try:
         LoneNode(node, [infos[name] if name else None for name in node.input], {ir.domain_of(node.domain): opset})
-    except RunError:
+    except SessionError:
         return False
     return True
 
@@ -61,7 +61,7 @@ def computed(
         return None
     try:
         values = LoneNode(node.proto, operands, opsets).run([info and _known_value(info) for info in operands])
-    except RunError:
+    except SessionError:
         return None  # The fault is onnxruntime's to report, when the piece runs.
     return [
         f if value is None else TensorInfo(f.dtype, value.shape, value)
@@ -82,7 +82,7 @@ def measured(
     try:
         session = LoneNode(node.proto, operands, opsets)
         values = session.run([info and _tried_value(info, seed) for seed, info in enumerate(operands)])
-    except RunError:
+    except SessionError:
         return None
     return [_as_measured(info, value) for info, value in zip(claimed, values, strict=True)]
 

@@ -13,11 +13,12 @@ from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.files.weight_store import Extent, WeightStore, extent_of, is_stored, tensors_in
 from partita.modelgraph.onnx_model.files.wire import LARGE, refer
-from partita.modelgraph.onnx_model.node_runner import RunError, loaded
+from partita.modelgraph.onnx_model.node_runner import loaded
 from partita.modelgraph.onnx_model.piece_builder import build_piece
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.tensor_info import Array, TensorInfo
 from partita.modelgraph.onnx_model.weights.weight_nodes import weight_nodes_of
+from partita.runtime.reference import SessionError
 
 _SCRATCH = "../computed"
 """The external data location that stands for the scratch file. No model's own data can have it."""
@@ -77,7 +78,7 @@ class WeightValues:
         proto, feed = self._model_for(name)
         try:
             value: Array = loaded(proto)(feed)[0]
-        except RunError as error:
+        except SessionError as error:
             node = self.nodes[self._writers[name]]
             message = (
                 f"Node {quoted(node.name)} ({printable(node.op)}) makes the weight {quoted(name)}, which onnxruntime "
