@@ -27,8 +27,8 @@ from benchmarks.real_models import download, inputs_for
 from benchmarks.towers import save_towers, tower_inputs
 from partita.api.options import Options
 from partita.api.request import PartitionRequest, partition_into
+from partita.basics.options.parsing import parse_options
 from partita.basics.text_tables import text_table
-from partita.devices.cost_tables import CostLayers
 from partita.devices.devices_file import devices_from
 from partita.devices.presets import preset_ops
 from partita.devices.spec import DeviceList
@@ -55,13 +55,13 @@ class Case:
 
 
 def two_towers(folder: Path) -> Case:
-    options = Options(partitioner="branch-parallel", effort=0.05)
+    options = parse_options(Options, {"partitioner": "branch-parallel", "effort": 0.05})
     request = PartitionRequest(save_towers(folder / "towers.onnx"), devices_from(CORES), options, trusted=True)
     return Case(request, tower_inputs())
 
 
 def minilm(devices: list[dict], **options: str) -> Case:
-    sized = Options(dim=["batch_size=1", f"sequence_length={TOKENS}"], effort=0.05, **options)
+    sized = parse_options(Options, {"dim": {"batch_size": 1, "sequence_length": TOKENS}, "effort": 0.05, **options})
     request = PartitionRequest(download("minilm"), devices_from(devices), sized, trusted=True)
     return Case(request, inputs_for("minilm", TOKENS))
 
@@ -112,11 +112,10 @@ def cycle(case: Case, folder: Path) -> dict[tuple[str, str], Reading]:
 
     def planned(name: str, partitioner: str, devices: DeviceList) -> Plan:
         (folder / name).mkdir()
-        options = request.options.model_copy(update={"partitioner": partitioner})
-        costs = CostLayers(tables=(table,))
-        return partition_into(replace(request, devices=devices, options=options, costs=costs), folder / name)
+        options = request.options | {"partitioner": partitioner, "costs": [table]}
+        return partition_into(replace(request, devices=devices, options=options), folder / name)
 
-    names = dict.fromkeys([request.options.partitioner, GREEDY, COST_BASED])
+    names = dict.fromkeys([request.options["partitioner"], GREEDY, COST_BASED])
     plans = {name: planned(name, name, request.devices) for name in names}
     planned("uncut", GREEDY, DeviceList(devices=[fallback]))
     found = {}
@@ -147,7 +146,7 @@ def report(name: str, case: Case, cycles: list[dict[tuple[str, str], Reading]]) 
         times = [f"{np.median(each):.3f}" for each in (predicted, measured)]
         shown = np.median(errors), min(errors), max(errors), np.median(predicted * drift / measured - 1)
         rows.append([*key, *times, *(f"{error:+.1%}" for error in shown)])
-    quantity = "period" if case.request.options.objective == "throughput" else "latency"
+    quantity = "period" if case.request.options["objective"] == "throughput" else "latency"
     ratios = [each[COST_BASED, quantity].measured_ms / each[GREEDY, quantity].measured_ms for each in cycles]
     # Measurably slower: in every cycle, and by more than two runs of one plan differ.
     met &= min(ratios) <= 1.02

@@ -19,6 +19,7 @@ import numpy as np
 from benchmarks.real_models import MODELS, download, inputs_for
 from partita.api.options import Options
 from partita.api.request import PartitionRequest
+from partita.basics.options.parsing import parse_options
 from partita.devices.devices_file import devices_from
 from partita.modelgraph.graph import Graph
 from partita.partitioners.registry import BUILT_IN
@@ -80,13 +81,13 @@ def whole_commands(name: str, arguments: argparse.Namespace) -> None:
 
 def growth(name: str, arguments: argparse.Namespace) -> None:
     for strategy in ("branch-parallel", "cost-based"):
-        options = Options(partitioner=strategy, objective=arguments.objective)
+        options = parse_options(Options, {"partitioner": strategy, "objective": arguments.objective})
         request = PartitionRequest(download(name), devices_from(DEVICES), options, trusted=True)
         graph, seconds = request.read().graph, []
         for copies in (1, arguments.copies):
             problem = request.problem(in_series(graph, copies))
             start = time.perf_counter()
-            plan = plan_of(problem, request.options.partitioner, solve(problem, request.partitioner()))
+            plan = plan_of(problem, request.options["partitioner"], solve(problem, request.partitioner()))
             seconds.append(time.perf_counter() - start)
             print(f"{name} x {copies}, {strategy}: {len(problem.nodes)} nodes, {seconds[-1]:.1f} s, {plan.predicted}")
         print(

@@ -1,7 +1,6 @@
 """Cost tables: measured times, keyed so that they serve any model with the same nodes."""
 
 import hashlib
-import json
 import math
 import re
 from collections.abc import Iterable, Sequence
@@ -105,11 +104,6 @@ class CostLayers:
     preferred: CostTable | None = None
     tables: tuple[CostTable, ...] = ()
     fallback: CostTable | None = None
-
-    @property
-    def digest(self) -> str:
-        layers = [table and table.model_dump() for table in (self.preferred, self.fallback, *self.tables)]
-        return hashlib.sha256(json.dumps(layers, sort_keys=True).encode()).hexdigest() if any(layers) else ""
 
 
 def parse_cost_table(data: bytes, field: str) -> CostTable:

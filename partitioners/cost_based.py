@@ -33,7 +33,7 @@ class CostBased(ModelPartitioner):
     def place(self, problem: Problem) -> Placement:
         if not problem.nodes:
             return Placement({})
-        ranking, clock = Ranking(problem), Clock(problem.options.deadline_s)
+        ranking, clock = Ranking(problem), Clock(problem.options["deadline_s"])
         baselines = _baselines(ranking)
         starts = _known(ranking) or baselines
         bound = first_bound(problem)
@@ -51,7 +51,7 @@ class CostBased(ModelPartitioner):
 
 
 def _exact_steps(problem: Problem) -> float:
-    effort = problem.options.effort
+    effort = problem.options["effort"]
     if len(problem.nodes) > _ALWAYS_EXACT:
         return _EXACT_STEPS * effort / 5
     # Steps are cheap on few instances, and a tight memory limit takes many.
@@ -110,7 +110,7 @@ def _search(ranking: Ranking, starts: list[Layout], bound: float, clock: Clock) 
             if not proof and turn >= _PROOF_STARTS and ranking.fastest:
                 proof = threads.submit(prove, problem, bound, ranking.fastest.ms, clock)
         if not ranking.best:
-            walk_into_limits(ranking, population.nearest, problem.options.effort, clock)
+            walk_into_limits(ranking, population.nearest, problem.options["effort"], clock)
         if not proof and ranking.fastest and not (ranking.is_settled(bound) or clock.is_out):
             return prove(problem, bound, ranking.fastest.ms, clock)
         return proof.result() if proof else bound

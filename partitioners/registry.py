@@ -1,11 +1,13 @@
 """Finds a strategy by name: built in, from an entry point, or from a file."""
 
+import copy
 import hashlib
 import inspect
 import json
 import sys
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.metadata import EntryPoint
@@ -48,19 +50,17 @@ class Strategy:
     instance: ModelPartitioner | None = None
     """One that the caller made."""
 
-    def create(self, settings: Sequence[str] = ()) -> ModelPartitioner:
-        """An instance with NAME=VALUE `settings`. A value is JSON, or text where the default is text."""
+    def create(self, settings: Mapping[str, Any] = {}) -> ModelPartitioner:
+        """An instance whose constructor is given `settings`, the request's `partitioner_option`."""
         if self.instance is not None and not settings:
             return self.instance
         defaults = _options_of(self.kind) if self.instance is None else {}
-        arguments = {}
-        for setting in settings:
-            name, separator, text = (part.strip() for part in setting.partition("="))
-            if not separator or name not in defaults:
+        for name in settings:
+            if name not in defaults:
                 known = f"Write NAME=VALUE, with one of {listed(list(defaults), 20)}." if defaults else "It has none."
-                message = f"{quoted(setting)} is no option of partitioner {quoted(self.kind.name)}. {known}"
+                message = f"{quoted(name)} is no option of partitioner {quoted(self.kind.name)}. {known}"
                 raise InputError("bad-option", message, "partitioner_option")
-            arguments[name] = _option_value(name, text, defaults[name])
+        arguments = {name: _argument(name, value, defaults[name]) for name, value in settings.items()}
         partitioner: ModelPartitioner = _guarded(self.kind.name, "created", partial(self.kind, **arguments))
         return partitioner
 
@@ -155,13 +155,16 @@ def _options_of(kind: type[ModelPartitioner]) -> dict[str, Any]:
     return {each.name: each.default for each in parameters if each.default is not inspect.Parameter.empty}
 
 
-def _option_value(name: str, text: str, default: Any) -> Any:
+def _argument(name: str, given: Any, default: Any) -> Any:
+    """The value as the type of the constructor's default: text if that is text, and otherwise JSON."""
+    text = given if isinstance(given, str) else json.dumps(given)
     if isinstance(default, str):
         return text
-    try:
-        value = json.loads(text)
-    except (ValueError, RecursionError):
-        value = text
+    # A copy, since each instance may change the lists that it gets.
+    value = copy.deepcopy(given)
+    if isinstance(given, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(given)
     expected = {bool: (bool,), int: (int,), float: (int, float)}.get(type(default))
     if expected and type(value) not in expected:
         message = f"The option {quoted(name)} takes a value like {json.dumps(default)}, not {quoted(text)}."

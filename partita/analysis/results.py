@@ -105,7 +105,7 @@ class Suggestion(Record):
     """To add to `partita partition`, each quoted for a shell."""
     add_options: dict[str, list[str]] = {}
     """By a request's field, such as `dim`: the entries to add to that list."""
-    set_options: dict[str, bool | int | str | list[str]] = {}
+    set_options: dict[str, bool | int | str | list[str | dict[str, str]]] = {}
     """By a request's field: its new value. With `change` and `add_options`, this is all that following it takes."""
     basis: Literal["replanned", "screened", "estimate"]
     """replanned: following it gives these very figures. screened: they are those of a valid plan, which a full search

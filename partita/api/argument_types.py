@@ -15,4 +15,6 @@ AnyModel: TypeAlias = "AnyPath | ModelProto | Mapping[str, Any]"
 AnyDevices: TypeAlias = AnyPath | Sequence[object] | Mapping[str, Any]
 AnyInputs: TypeAlias = AnyPath | Mapping[str, Any]
 AnyTable: TypeAlias = AnyPath | CostTable | Mapping[str, Any]
+AnyForm: TypeAlias = AnyPath | Sequence[Any] | Mapping[str, Any] | CostTable | None
+"""What an option may be given as, besides its parsed type: a flag's texts, a path, or NumPy's numbers in a dict."""
 LONGEST_SECONDS = 3600

@@ -11,10 +11,8 @@ from numbers import Number
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
-from partita.api.argument_types import AnyModel, AnyTable
+from partita.api.argument_types import AnyModel
 from partita.basics.errors import InputError, did_you_mean, file_error, quoted
-from partita.basics.text_files import read_bytes
-from partita.devices.cost_tables import MAX_TABLE_BYTES, CostTable, cost_table_from, parse_cost_table
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -77,6 +75,11 @@ def as_json(value: Any, field: str) -> str:
         raise InputError("bad-option", message, field) from None
 
 
+def as_json_value(value: Any, field: str) -> Any:
+    """A copy of `value` that has only JSON's types, as if it had come in a request."""
+    return json.loads(as_json(value, field))
+
+
 def _plain(item: Any) -> Any:
     """Other mappings, sets, ranges, paths, and NumPy's arrays and numbers, as the types that JSON has."""
     if isinstance(item, Mapping):
@@ -86,14 +89,6 @@ def _plain(item: Any) -> Any:
     if isinstance(item, range):
         return list(item)
     return sorted(item) if isinstance(item, Set) else item.tolist()
-
-
-def as_table(given: AnyTable, field: str) -> CostTable:
-    if isinstance(given, CostTable):
-        return given
-    if isinstance(given, Mapping):
-        return cost_table_from(dict(given), field)
-    return parse_cost_table(read_bytes(as_path(given, field), field, MAX_TABLE_BYTES), field)
 
 
 @contextmanager

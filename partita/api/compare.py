@@ -15,6 +15,7 @@ from partita.basics.errors import NoPlanError, PartitaError
 from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result
 from partita.partitioners.registry import describe_partitioners, strategy_of
+from partita.planning.objective import Objective
 from partita.planning.planner import Planned
 from partita.planning.problem import Problem
 from partita.planning.warnings import fallback_alone
@@ -45,7 +46,7 @@ def compare_strategies(
     """The built-in and installed strategies, the request's own with its options, and those in `more`."""
     asked = [request, *(_using(request, each) for each in more)]
     installed = [_using(request, each.name) for each in describe_partitioners()]
-    requests = {each.options.partitioner: each for each in (*installed, *asked, request)}
+    requests = {each.options["partitioner"]: each for each in (*installed, *asked, request)}
     # A mistake in what was asked for is an error at once. An installed plug-in's fault only costs its own row.
     for each in asked:
         each.partitioner()
@@ -58,9 +59,11 @@ def compare_strategies(
         errors = [error for _, error in runs if isinstance(error, PartitaError)]
         raise next((error for error in errors[::-1] if isinstance(error, NoPlanError)), errors[0])
 
+    objective = Objective(request.options["objective"])
+
     def rank(name: str) -> tuple[float, int]:
         figures = figures_of(plans[name])
-        ms = request.options.objective.ms(figures)
+        ms = objective.ms(figures)
         return float(f"{ms:.9g}"), figures.subgraphs
 
     best = min(plans, key=rank)
@@ -71,7 +74,7 @@ def compare_strategies(
     # Under --rewrite each strategy may plan another graph, and a bound holds for one graph.
     bounded = [plan for plan in plans.values() if plan.rewrites == plans[best].rewrites]
     return ComparisonResult(
-        objective=request.options.objective,
+        objective=objective,
         results=[result for result, _ in runs],
         best=best,
         basis=plans[best].predicted.basis,
@@ -94,15 +97,19 @@ def _uncut(problems: Sequence[Problem]) -> Figures | None:
 
 
 def _using(request: PartitionRequest, partitioner: AnyPartitioner) -> PartitionRequest:
-    own = None if isinstance(partitioner, str) else strategy_of(partitioner)
-    named: dict[str, object] = {"partitioner": own.kind.name if own else partitioner, "partitioner_option": []}
-    return replace(request, options=request.options.model_copy(update=named), own_strategy=own)
+    """The request with another strategy, which doesn't get the plug-in options of the request's own."""
+    if isinstance(partitioner, str):
+        own, name = None, partitioner
+    else:
+        own = strategy_of(partitioner)
+        name = own.kind.name
+    return replace(request, options=request.options | {"partitioner": name, "partitioner_option": {}}, own_strategy=own)
 
 
 def _run(
     request: PartitionRequest, plan_with: Planner, progress: Progress
 ) -> tuple[StrategyResult, Planned | PartitaError]:
-    name, started = request.options.partitioner, time.perf_counter()
+    name, started = request.options["partitioner"], time.perf_counter()
     try:
         planned = plan_with(request, request.partitioner(), lambda stage, done: progress(f"{name}: {stage}", done))
     except PartitaError as error:

@@ -5,8 +5,9 @@ from pathlib import Path
 from typing import Unpack
 
 from partita.api.argument_types import AnyModel, AnyPath, AnyTable
-from partita.api.arguments import as_list, as_path, as_table, job, known_keywords, paths_among
-from partita.api.keywords import InputKeywords, request_of
+from partita.api.arguments import as_list, as_path, job, known_keywords, paths_among
+from partita.api.cost_options import CostOptions
+from partita.api.keywords import InputKeywords, parse_keywords, request_of
 from partita.basics.errors import InputError, quoted
 from partita.basics.output_files import atomic_file, check_out
 from partita.basics.progress import Progress, no_progress
@@ -52,7 +53,7 @@ def costs(
 
 def _named_table(given: AnyTable) -> CostTable:
     try:
-        return as_table(given, "costs")
+        return parse_keywords(CostOptions, {"costs": [given]})["costs"][0]
     except InputError as error:
         names = "".join(f"{quoted(str(path))}: " for path in paths_among(given) if error.code != "unreadable-file")
         raise InputError(error.code, f"{names}{error}", error.field) from None

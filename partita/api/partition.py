@@ -1,39 +1,29 @@
 """Splits a model between devices."""
 
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
 from pydantic import Field
 
-from partita.analysis.gates.gate_checks import GateResult, Gates, check_gates, refuse_bad_gates
+from partita.analysis.gates.gate_checks import GateResult, check_gates, refuse_bad_gates
+from partita.analysis.gates.gate_options import Gates
 from partita.analysis.gates.gate_reports import junit_without_plan, junit_xml, markdown_summary, markdown_without_plan
 from partita.analysis.summary import summary
 from partita.api.argument_types import AnyDevices, AnyModel, AnyPath
-from partita.api.arguments import as_list, as_path, job, known_keywords
-from partita.api.keywords import AnyPartitioner, PlanningKeywords, request_of
+from partita.api.arguments import as_path, job, known_keywords
+from partita.api.keywords import AnyPartitioner, PartitionKeywords, parse_keywords, request_of
 from partita.api.request import PartitionRequest, partition_into
 from partita.basics.errors import InputError, PartitaError
 from partita.basics.output_files import atomic_file
 from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result
-from partita.basics.validation import validated
 from partita.bundles.bundle import read_plan
 from partita.bundles.staged_output import staged_bundle
 from partita.planning.plan import Plan
-
-
-class PartitionKeywords(PlanningKeywords, total=False):
-    require_device: Sequence[str]
-    allow_fallback: Sequence[str]
-    max_subgraphs: int | None
-    max_latency_ms: float | None
-    max_period_ms: float | None
-    baseline: AnyPath | Plan | None
-    baseline_tolerance: float | str
 
 
 class PlanResult(Plan, Result):
@@ -75,9 +65,11 @@ def partition(
     try:
         keywords = known_keywords(options, PartitionKeywords)
         with request_of(model, devices, keywords, partitioner) as request:
-            gates, baseline = gates_of(request, keywords)
+            # Read before planning, since the baseline may be the plan that this one replaces.
+            gates = parse_keywords(Gates, keywords, "The gates")
+            check_gates_fit(gates, request)
             plan = _plan(request, None if out is None else as_path(out, "out"), server, progress)
-        results = check_gates(plan, gates, baseline)
+        results = check_gates(plan, gates)
     except PartitaError as error:
         # Otherwise CI would show the reports of an earlier run that passed.
         with suppress(PartitaError, OSError):
@@ -95,16 +87,10 @@ def load_plan(bundle: AnyPath) -> PlanResult:
     return PlanResult(**dict(read_plan(as_path(bundle, "bundle"))))
 
 
-def gates_of(request: PartitionRequest, keywords: dict[str, Any]) -> tuple[Gates, Plan | None]:
-    """Read before planning: the baseline may be the plan that this one replaces."""
-    values = {name: keywords[name] for name in Gates.model_fields if name in keywords}
-    lists = {name: as_list(value) for name, value in values.items() if Gates.model_fields[name].default == []}
-    gates, baseline = validated(Gates, values | lists, None, "The gates"), keywords.get("baseline")
-    if not isinstance(baseline, Plan | None):
-        baseline = read_plan(as_path(baseline, "baseline"), "baseline")
+def check_gates_fit(gates: Gates, request: PartitionRequest) -> None:
+    """Refuses, before any planning, gates that don't fit the request's devices or each other."""
     names = {name for device in request.devices.devices for name in (device.name, *device.instance_names)}
-    refuse_bad_gates(gates, names, baseline)
-    return gates, baseline
+    refuse_bad_gates(gates, names)
 
 
 def _plan(request: PartitionRequest, out: Path | None, server: str | None, progress: Progress) -> Plan:

@@ -11,7 +11,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from partita.api.options import Options
-from partita.devices.cost_tables import CostLayers
+from partita.basics.options.parsing import options_json
 from partita.devices.spec import DeviceList
 from partita.partitioners.registry import Strategy, find_strategy
 from partita.planning.plan import Plan
@@ -21,19 +21,19 @@ _ID_DIGITS = 32
 _LIBRARIES = ("highspy", "llvmlite", "networkx", "numpy", "onnx", "protobuf", "pydantic")
 
 
-def request_id(
-    model_digest: str, devices: DeviceList, options: Options, costs: CostLayers, strategy: Strategy | None = None
-) -> str:
+def request_id(model_digest: str, devices: DeviceList, options: Options, strategy: Strategy | None = None) -> str:
     """The id of the plan that this request gives. Under a deadline, `result_id` is."""
-    settings = options.model_dump(mode="json")
+    settings = options_json(Options, options)
     # A plug-in is known by its source, wherever its file lies.
-    settings["partitioner"] = (strategy or find_strategy(options.partitioner)).version or options.partitioner
-    if options.rewrite:
+    name = options["partitioner"]
+    settings["partitioner"] = (strategy or find_strategy(name)).version or name
+    if options["rewrite"]:
         # Imported here, since it takes onnx along.
         from partita.rewrites.installed_rules import installed_rules_version
 
         settings["rewrite"] = installed_rules_version()
-    return _hashed(model_digest, devices.model_dump(mode="json"), settings, costs.digest, _software())
+    # As text, since the order of an option's entries shows in the plan.
+    return _hashed(model_digest, devices.model_dump(mode="json"), json.dumps(settings), _software())
 
 
 def request_key(request: str, devices: DeviceList, given: TrustedOptions) -> str:

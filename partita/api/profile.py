@@ -90,10 +90,9 @@ def profile(
     ):
         read = request.read(progress)
         feed = feed_of(inputs, read.graph.inputs)
-        shapes = [f"{name}={'x'.join(map(str, shape))}" for name, shape in open_shapes(read.graph, feed or {}).items()]
+        shapes = open_shapes(read.graph, feed or {})
         if shapes:
-            sizes = {"shape": [*request.options.shape, *shapes], "assume": [], "up_to": []}
-            fixed = request.options.model_copy(update=sizes)
+            fixed = request.options | {"shape": request.options["shape"] | shapes, "assume": {}, "up_to": {}}
             read = replace(request, options=fixed).read(progress)
         table, by_device = measure_costs(
             read, request.devices, feed, as_list(custom_ops), seconds, progress, provider_option
@@ -108,14 +107,16 @@ def profile(
     )
 
 
-def _warnings(graph: Graph, devices: DeviceList, by_device: dict[str, Measured], shapes: list[str]) -> list[str]:
+def _warnings(
+    graph: Graph, devices: DeviceList, by_device: dict[str, Measured], shapes: dict[str, tuple[int, ...]]
+) -> list[str]:
     warnings = fallback_messages([node for each in by_device.values() for node in each.declined])
     for name, each in by_device.items():
         if each.stand_in:
             what, fix = _STAND_INS[each.stand_in]
             warnings.append(f"{quoted(name)} ran on {what}, so its times were not measured on such a device. {fix}")
     if shapes:
-        flags = " ".join(f"--shape {shape}" for shape in shapes)
+        flags = " ".join(f"--shape {name}={'x'.join(map(str, shape))}" for name, shape in shapes.items())
         warnings.append(f"The times are for the shapes of --inputs. Partition with {flags}.")
     elif (graph.assumed_dimensions.keys() - graph.stated_dimensions) & set(open_sizes(graph)):
         sizes = listed([f"{name}={size}" for name, size in graph.assumed_dimensions.items()])

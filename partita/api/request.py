@@ -7,9 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from partita.api.options import Options
+from partita.api.options import Options, check_variants_fit_dims
 from partita.api.plan_id import request_id, result_id
 from partita.basics.errors import InputError, listed, quoted
+from partita.basics.options.parsing import parse_options
 from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle_files import write_files
 from partita.bundles.plan_file import PLAN_FILE
@@ -18,7 +19,7 @@ from partita.devices.node_prices import price_graph
 from partita.devices.operator_names import check_operators
 from partita.devices.spec import DeviceList
 from partita.modelgraph.graph import Graph
-from partita.modelgraph.model import MAX_NODES, Model
+from partita.modelgraph.model import MAX_NODES, Model, ReadOptions
 from partita.modelgraph.model_reader import read_model
 from partita.partitioners.registry import Strategy, find_strategy
 from partita.planning.contract import ModelPartitioner
@@ -35,8 +36,7 @@ from partita.runtime.provider_options import TrustedOptions
 class PartitionRequest:
     model: Path | dict[str, Any]
     devices: DeviceList
-    options: Options = field(default_factory=Options)
-    costs: CostLayers = field(default_factory=CostLayers)
+    options: Options = field(default_factory=lambda: parse_options(Options, {}))
     trusted: bool = False
     """False on a server. Where it is true, links are followed and a partitioner may be a file."""
     max_nodes: int = MAX_NODES
@@ -46,11 +46,15 @@ class PartitionRequest:
 
     @cached_property
     def strategy(self) -> Strategy:
-        return self.own_strategy or find_strategy(self.options.partitioner, self.trusted)
+        return self.own_strategy or find_strategy(self.options["partitioner"], self.trusted)
+
+    @property
+    def costs(self) -> CostLayers:
+        return cost_layers(self.options)
 
     def read(self, progress: Progress = no_progress) -> Model:
         progress("reading", None)
-        model = read_model(self.model, self.options.for_reading(self.devices, self.max_nodes, self.trusted), progress)
+        model = read_model(self.model, self._read_options(), progress)
         if (known := model.known_operators()) is not None:
             check_operators(self.devices, known)
         return model
@@ -59,7 +63,26 @@ class PartitionRequest:
         return Problem(graph, self.devices, price_graph(graph, self.devices, self.costs), self.options, progress)
 
     def partitioner(self) -> ModelPartitioner:
-        return self.strategy.create(self.options.partitioner_option)
+        return self.strategy.create(self.options["partitioner_option"])
+
+    def _read_options(self) -> ReadOptions:
+        options, devices = self.options, self.devices.devices
+        return ReadOptions(
+            shapes=options["shape"],
+            dims=options["dim"],
+            assume=options["assume"],
+            up_to=options["up_to"],
+            values=options["value"],
+            types=options["tensor_type"],
+            targets=tuple(dict.fromkeys(device.target for device in devices if device.opset or device.max_ir_version)),
+            max_nodes=self.max_nodes,
+            follow_links=self.trusted,
+            with_signatures=any(device.is_answered for device in devices),
+        )
+
+
+def cost_layers(options: Options) -> CostLayers:
+    return CostLayers(options["preferred_costs"], tuple(options["costs"]), options["fallback_costs"])
 
 
 Planner: TypeAlias = Callable[[PartitionRequest, ModelPartitioner, Progress], Planned]
@@ -73,8 +96,8 @@ def partition_into(request: PartitionRequest, folder: Path | None, progress: Pro
         planned = plan_with(request, partitioner, progress)
     plan = write_files(planned, folder, progress) if folder else planned.plan
     # The plan's devices hold what the providers answered.
-    identity = request_id(model.digest, planned.problem.devices, request.options, request.costs, request.strategy)
-    if request.options.deadline_s or request.own_strategy:
+    identity = request_id(model.digest, planned.problem.devices, request.options, request.strategy)
+    if request.options["deadline_s"] or request.own_strategy:
         identity = result_id(identity, plan)
     plan = plan.model_copy(update={"id": identity})
     if folder:
@@ -87,9 +110,10 @@ def planner_for(
     request: PartitionRequest, model: Model, progress: Progress, scratch: Path | None = None, by_signature: bool = False
 ) -> Iterator[Planner]:
     """A function that plans the model for this request, or for others that differ in nothing that a provider sees."""
-    if request.options.approximate and not request.options.rewrite:
+    if request.options["approximate"] and not request.options["rewrite"]:
         raise InputError("bad-option", "--approximate only widens --rewrite. Add that, or remove it.", "approximate")
-    dims = request.options.variant_dims()
+    check_variants_fit_dims(request.options)
+    dims = request.options["variant"]
     variants = _variants(model, dims, request.options) if dims else {}
 
     def planned(each: PartitionRequest, partitioner: ModelPartitioner, progress: Progress) -> Planned:
@@ -122,7 +146,7 @@ def planner_for(
 
 
 def _variants(model: Model, dims: dict[str, dict[str, int]], options: Options) -> dict[str, Model]:
-    if options.rewrite:
+    if options["rewrite"]:
         message = "Variants can't be rewritten, since they would no longer share their nodes. Remove --rewrite."
         raise InputError("bad-option", message, "variant")
     variants = {}
@@ -133,13 +157,13 @@ def _variants(model: Model, dims: dict[str, dict[str, int]], options: Options) -
             raise InputError(error.code, f"Variant {quoted(name)}: {error.message}", "variant") from None
     graphs = {name: each.graph for name, each in variants.items()}
     check_distinct(graphs)
-    check_fixed_state(graphs, state_pairs(model.graph, options.state))
+    check_fixed_state(graphs, state_pairs(model.graph, options["state"]))
     return variants
 
 
 def _planned(request: PartitionRequest, model: Model, partitioner: ModelPartitioner, progress: Progress) -> Planned:
     options = request.options
-    if options.rewrite and model.graph.runnable:
+    if options["rewrite"] and model.graph.runnable:
         # Imported here, since a JSON graph is planned without onnx.
         from partita.modelgraph.onnx_model.loaded_model import OnnxModel
         from partita.rewrites.choice.chooser import plan_with_rewrites
@@ -150,7 +174,7 @@ def _planned(request: PartitionRequest, model: Model, partitioner: ModelPartitio
     problem = request.problem(model.graph, progress)
     solution = solve(problem, partitioner)
     plan = plan_of(problem, partitioner.name, solution)
-    if options.rewrite:
+    if options["rewrite"]:
         warning = "--rewrite did nothing: the nodes of a JSON graph are never rewritten."
         plan = plan.model_copy(update={"warnings": [*plan.warnings, warning]})
     return Planned(model, problem, solution, plan)

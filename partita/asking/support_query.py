@@ -66,7 +66,7 @@ class SupportQuery:
         learned(self._models)
         while True:
             # A rule's new nodes may be declined in turn, and then another rule gets its chance.
-            while options.rewrite and learned(models_to_ask_about(model, answered({}), tables, options, progress)):
+            while options["rewrite"] and learned(models_to_ask_about(model, answered({}), tables, options, progress)):
                 pass
             planned = plan(answered({}))
             assert isinstance(planned.model, OnnxModel)

@@ -1,4 +1,9 @@
-"""`problem.json` in a bundle: all that planning knew, so that a plan can be explained without its model."""
+"""`problem.json` in a bundle: all that planning knew, so that a plan can be explained without its model.
+
+It is written in format 1, which every release reads, unless its devices or options hold something that format 1
+lacks. Format 2 differs only in that it may hold any device field or option, in the form that a request gives it.
+So a new option or field needs no new format, and a release that doesn't know it asks for an upgrade.
+"""
 
 import json
 from functools import cache
@@ -6,21 +11,35 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from partita.basics.errors import InputError
-from partita.bundles.problem_schema import StoredCosts, StoredGraph, StoredNode, StoredProblem, StoredTensor
+from partita.basics.errors import InputError, listed
+from partita.basics.options.declaration import declared_options
+from partita.basics.options.parsing import options_json, parse_options
+from partita.basics.validation import validated
+from partita.bundles.problem_schema import (
+    StoredCosts,
+    StoredGraph,
+    StoredNode,
+    StoredOptions,
+    StoredProblem,
+    StoredSettings,
+    StoredTensor,
+)
 from partita.devices.costs import DeviceCosts
+from partita.devices.spec import DeviceList, Link
+from partita.devices.stored_devices import StoredLink
 from partita.modelgraph.graph import Graph, Member, Node, Tensor
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.plan import Plan
 from partita.planning.problem import Problem
 
 PROBLEM_FILE = "problem.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest format that this release reads."""
 _NODE_LISTS = ("nodes", "weight_nodes")
 
 
 def problem_file_of(plan: Plan) -> str:
-    """That of the plan's first variant, if it has any."""
+    """The name of the plan's `problem.json`, which is that of its first variant if it has variants."""
     return (plan.variants[0].file_prefix if plan.variants else "") + PROBLEM_FILE
 
 
@@ -38,10 +57,8 @@ def dump_problem(problem: Problem) -> bytes:
     tensors = numbers(problem.graph.tensors.values())
     nodes = {key: tuple(map(stored_node, getattr(problem.graph, key))) for key in _NODE_LISTS}
     document = {
-        "format_version": FORMAT_VERSION,
-        "devices": problem.devices.model_dump(mode="json", exclude_defaults=True),
-        "options": problem.options.model_dump(mode="json", include=set(PlanOptions.model_fields)),
-        "costs": [_stored(StoredCosts, cost) for cost in problem.costs],
+        **_settings_json(problem),
+        "costs": [_stored(StoredCosts, cost, link=cost.link and _link_json(cost.link)) for cost in problem.costs],
         "graph": _stored(StoredGraph, problem.graph, tensors=tensors, **nodes),
         "tensors": [_stored(StoredTensor, tensor) for tensor in table],
     }
@@ -52,14 +69,56 @@ def load_problem(data: bytes) -> Problem:
     try:
         document = json.loads(data)
         if document["format_version"] > FORMAT_VERSION:
-            message = f"The bundle's {PROBLEM_FILE} is from a later release of Partita. Upgrade to read it."
-            raise InputError("newer-format", message, "bundle")
+            raise _newer_format("")
         stored = StoredProblem.model_validate(document)
-        costs = [DeviceCosts(**vars(cost)) for cost in stored.costs]
-        return Problem(_graph_of(stored), stored.devices, costs, stored.options)
+        devices, options = _settings_of(stored)
+        return Problem(_graph_of(stored), devices, list(map(_costs_of, stored.costs)), options)
     except (ValueError, TypeError, LookupError, RecursionError):
-        message = f"The bundle's {PROBLEM_FILE} is damaged. Make the bundle again with `partita partition`."
-        raise InputError("damaged-bundle", message, "bundle") from None
+        raise _damaged() from None
+
+
+def _settings_json(problem: Problem) -> dict[str, Any]:
+    """The devices and the options, with the oldest format that can hold them."""
+    devices = problem.devices.model_dump(mode="json", exclude_defaults=True)
+    options = options_json(PlanOptions, problem.options)
+    if StoredSettings.fits({"devices": devices, "options": options}):
+        return {"format_version": 1, "devices": devices, "options": StoredOptions(**options).model_dump()}
+    return {"format_version": 2, "devices": devices, "options": options}
+
+
+def _settings_of(stored: StoredProblem) -> tuple[DeviceList, PlanOptions]:
+    devices, options = stored.devices, stored.options
+    if stored.format_version == 1:
+        # What the file leaves out has the defaults of its format.
+        settings = StoredSettings.model_validate({"devices": devices, "options": options})
+        devices, options = settings.devices.model_dump(), settings.options.model_dump()
+    elif unknown := sorted(options.keys() - declared_options(PlanOptions).keys()):
+        raise _newer_format(f" It uses options that this one lacks: {listed(unknown)}.")
+    try:
+        return validated(DeviceList, devices, "devices", "Its devices"), parse_options(PlanOptions, options)
+    except InputError as error:
+        # The file's checksum has been verified, so what this release can't read is another release's.
+        raise (_damaged() if stored.format_version == 1 else _newer_format(f" {error}")) from None
+
+
+def _newer_format(details: str) -> InputError:
+    message = f"The bundle's {PROBLEM_FILE} is from a later release of Partita. Upgrade to read it.{details}"
+    return InputError("newer-format", message, "bundle")
+
+
+def _damaged() -> InputError:
+    message = f"The bundle's {PROBLEM_FILE} is damaged. Make the bundle again with `partita partition`."
+    return InputError("damaged-bundle", message, "bundle")
+
+
+def _link_json(link: Link) -> dict[str, Any]:
+    return StoredLink(gb_per_s=link.gb_per_s, latency_ms=link.latency_ms).model_dump()
+
+
+def _costs_of(stored: StoredCosts) -> DeviceCosts:
+    link = stored.link and Link(gb_per_s=stored.link.gb_per_s, latency_ms=stored.link.latency_ms)
+    converted: dict[str, Any] = {"link": link}
+    return DeviceCosts(**vars(stored) | converted)
 
 
 def _graph_of(stored: StoredProblem) -> Graph:

@@ -4,8 +4,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from partita.devices.spec import DeviceList, Link
-from partita.planning.inputs.plan_options import PlanOptions
+from partita.basics.stored_schemas import StoredSchema
+from partita.devices.stored_devices import StoredDeviceList, StoredLink
 
 _Number = int | float
 
@@ -73,7 +73,7 @@ class StoredGraph(BaseModel):
 class StoredCosts(BaseModel):
     node_ms: tuple[float, ...]
     launch_ms: float
-    link: Link | None
+    link: StoredLink | None
     priced_by: dict[str, int]
     assumed: dict[str, float]
     warnings: tuple[str, ...] = ()
@@ -83,12 +83,35 @@ class StoredCosts(BaseModel):
     wake_ms: float = 0.0
 
 
+class StoredOptions(StoredSchema):
+    """The planning options of format 1, as in a JSON request. A new option needs no entry here."""
+
+    partitioner: str = "greedy-first-support"
+    objective: Literal["latency", "throughput"] = "latency"
+    effort: float = 1.0
+    deadline_s: float | None = None
+    pin: list[str] = []
+    partition_config: str = ""
+    min_subgraph_size: int = 1
+    state: list[str] = []
+    partitioner_option: list[str] = []
+    rewrite: bool = False
+    approximate: bool = False
+
+
+class StoredSettings(StoredSchema):
+    """The devices and options of format 1. Format 2 has any that a JSON request can hold, in the same form."""
+
+    devices: StoredDeviceList
+    options: StoredOptions
+
+
 class StoredProblem(BaseModel):
     """`costs` has an entry for each device. Each tensor stands once, and a field at its default is left out."""
 
     format_version: int
-    devices: DeviceList
-    options: PlanOptions
+    devices: dict[str, Any]
+    options: dict[str, Any]
     costs: list[StoredCosts]
     graph: StoredGraph
     tensors: list[StoredTensor]

@@ -3,8 +3,13 @@
 from argparse import ArgumentParser
 from pathlib import Path
 
+from partita.analysis.gates.gate_options import Gates
+from partita.analysis.sweeps.sweep_options import SweepOptions
+from partita.api.options import RequestKeywords
+from partita.basics.options.declaration import declared_options
 from partita.cli import shared_flags
-from partita.cli.shared_flags import flag
+from partita.cli.shared_flags import add_declared_flag, add_declared_flags, flag
+from partita.modelgraph.input_options import InputOptions
 
 _STRATEGIES = "greedy-first-support (the default), branch-parallel, cost-based, a plug-in's name, or FILE.py:Class"
 
@@ -19,12 +24,10 @@ def partition(parser: ArgumentParser) -> None:
     flag(parser, "--json", "print plan.json in place of the table")
     flag(parser, "--server URL", "do the job on this server, with the token in PARTITA_TOKEN")
     flag(parser, "--partitioner NAME", _STRATEGIES)
-    flag(parser, "--partitioner-option NAME=VALUE...", "one of a plug-in's own options")
-    shared_flags.add_planning_flags(parser)
-    gates = parser.add_argument_group("gates for CI")
-    shared_flags.add_gate_flags(gates)
-    flag(gates, "--junit FILE", "write the gates' results as JUnit XML")
-    flag(gates, "--markdown FILE", "write a summary in Markdown")
+    flag(parser, "--junit FILE", "write the gates' results as JUnit XML")
+    flag(parser, "--markdown FILE", "write a summary in Markdown")
+    shared_flags.add_provider_option_flag(parser)
+    add_declared_flags(parser, RequestKeywords, Gates)
 
 
 def verify(parser: ArgumentParser) -> None:
@@ -97,7 +100,8 @@ def compare(parser: ArgumentParser) -> None:
     shared_flags.add_model_flags(parser)
     flag(parser, "--json", "print JSON in place of the table")
     flag(parser, "--partitioner FILE.py:Class...", "include your own partitioner")
-    shared_flags.add_planning_flags(parser)
+    shared_flags.add_provider_option_flag(parser)
+    add_declared_flags(parser, RequestKeywords)
 
 
 def sweep(parser: ArgumentParser) -> None:
@@ -107,13 +111,12 @@ def sweep(parser: ArgumentParser) -> None:
     status: 0 done, whether or not any point meets the gates; 2 bad input.
     """
     shared_flags.add_model_flags(parser)
-    flag(parser, "--vary DEVICE.FIELD=A,B,C...", "values of a numeric field, or of dim.NAME", required=True)
+    add_declared_flag(parser, declared_options(SweepOptions)["vary"], required=True)
     flag(parser, "--out FILE.html", "also write a page with a plot, which works offline")
     flag(parser, "--json", "print JSON in place of the table")
     flag(parser, "--partitioner NAME", "as for partition, but the default is cost-based")
-    flag(parser, "--partitioner-option NAME=VALUE...", "one of a plug-in's own options")
-    shared_flags.add_planning_flags(parser)
-    shared_flags.add_gate_flags(parser.add_argument_group("gates that a point must pass"))
+    shared_flags.add_provider_option_flag(parser)
+    add_declared_flags(parser, RequestKeywords, Gates)
 
 
 def diff(parser: ArgumentParser) -> None:
@@ -137,8 +140,8 @@ def probe(parser: ArgumentParser) -> None:
     flag(parser, "--out FILE", "the devices file to write, as YAML", required=True)
     flag(parser, "--json", "print JSON in place of the table")
     flag(parser, "--partitioner NAME", _STRATEGIES)
-    flag(parser, "--partitioner-option NAME=VALUE...", "one of a plug-in's own options")
-    shared_flags.add_planning_flags(parser)
+    shared_flags.add_provider_option_flag(parser)
+    add_declared_flags(parser, RequestKeywords)
 
 
 def profile(parser: ArgumentParser) -> None:
@@ -153,6 +156,7 @@ def profile(parser: ArgumentParser) -> None:
     flag(parser, "--custom-ops LIBRARY...", "a shared library of custom operators")
     shared_flags.add_provider_option_flag(parser)
     flag(parser, "--json", "print what was measured as JSON")
+    add_declared_flags(parser, InputOptions)
 
 
 def costs(parser: ArgumentParser) -> None:
@@ -167,7 +171,7 @@ def costs(parser: ArgumentParser) -> None:
     flag(importing, "--model MODEL", "the ONNX model that was profiled", required=True)
     flag(importing, "--kind NAME", "the kind, or name, of the devices that the table is for", required=True)
     flag(importing, "--provider NAME", "whose times to take, where several providers ran")
-    shared_flags.add_input_flags(importing)
+    add_declared_flags(importing, InputOptions)
     for action in (merging, importing):
         flag(action, "--out COSTS.json", "the table to write", required=True)
         flag(action, "--json", "print what it holds as JSON")

@@ -9,7 +9,6 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from importlib.metadata import version
 from pathlib import Path
 from types import FrameType
 from typing import NoReturn
@@ -110,6 +109,9 @@ def _run(words: list[str]) -> int:
         flags = [word.strip("[]") for word in at_fault.format_usage().split() if word.lstrip("[").startswith("--")]
         at_fault.error(f"Unknown argument {quoted(unknown[0])}.{did_you_mean(unknown[0].partition('=')[0], flags)}")
     if arguments.version:
+        # Imported here, since it takes a third of the time that `--help` needs.
+        from importlib.metadata import version
+
         print(f"partita {version('partita')}")
         return 0
     if arguments.command is None:

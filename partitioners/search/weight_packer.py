@@ -47,7 +47,7 @@ def packed(problem: Problem, clock: Clock) -> list[int] | None:
                 program.require(
                     {each: sizes[weight] / (limit + 0.5) for weight, each in weights.items()} | live, most=1
                 )
-    outcome = program.solve(max(1.0, problem.options.effort), clock)
+    outcome = program.solve(max(1.0, problem.options["effort"]), clock)
     if outcome.is_infeasible:
         raise NoPlanError("no-plan-exists", "The solver proved that no way of dealing out the weights fits.", "devices")
     if outcome.values is None:

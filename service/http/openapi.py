@@ -1,16 +1,19 @@
 """The parts of the OpenAPI description that FastAPI can't infer, since routes read their bodies as streams."""
 
 import copy
-from typing import Any, get_origin
+from typing import Any
 
 from fastapi import FastAPI
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
 
-from partita.analysis.gates.gate_checks import Gates
-from partita.analysis.sweeps.grid import SweepOptions
+from partita.analysis.gates.gate_options import Gates
+from partita.analysis.sweeps.sweep_options import SweepOptions
 from partita.api.client.upload_names import DIGEST_PATTERN
 from partita.api.options import Options
+from partita.basics.options.declaration import Option, declared_options
+from partita.basics.options.parsing import options_schema
+from partita.basics.options.syntax import Entries
 from partita.devices.cost_tables import CostTable
 from partita.devices.spec import PRESET_NAMES, Device
 from partita.modelgraph.json_graph import JsonGraph
@@ -18,23 +21,14 @@ from partita.planning.plan import Plan
 from partita.service.http.error_replies import PROBLEM_JSON
 from partita.service.inference.messages import InferRequest
 from partita.service.jobs.problem_details import ProblemDetails
+from partita.service.jobs.request_fields import DECLARED_FIELDS
 
 DESCRIPTION = """Splits a model graph between devices, stores the plan, and runs it.
 
 `curl -F model=@m.onnx -F devices=nnapi localhost:8000/v1/partitions` is a whole request.
 `/v1` errors are RFC 9457 problem details with a stable `code`. `/v2` is the Open Inference Protocol."""
 
-_MODELS: tuple[type[BaseModel], ...] = (
-    Plan,
-    ProblemDetails,
-    Device,
-    CostTable,
-    JsonGraph,
-    InferRequest,
-    Options,
-    Gates,
-    SweepOptions,
-)
+_MODELS: tuple[type[BaseModel], ...] = (Plan, ProblemDetails, Device, CostTable, JsonGraph, InferRequest)
 _V2_ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
 
 
@@ -55,24 +49,36 @@ def _object(properties: dict[str, Any], *required: str) -> dict[str, Any]:
 
 
 def _files(description: str) -> dict[str, Any]:
-    return {"type": "array", "items": _file(description), "default": []}
+    return {"type": "array", "items": _file(description), "description": description, "default": []}
 
 
-def _form(name: str) -> dict[str, Any]:
-    """A list is a repeated field. Clients would otherwise join its items with commas."""
-    fields = Options.model_fields | Gates.model_fields | (SweepOptions.model_fields if name == "SweepForm" else {})
-    lists = [each for each, field in fields.items() if get_origin(field.annotation) is list]
-    return {"schema": _ref(name), "encoding": {each: {"style": "form", "explode": True} for each in lists}}
+def _form(schema: str, *declarations: type) -> dict[str, Any]:
+    """A form's body. A list is sent as a repeated field: clients would otherwise join its items with commas."""
+    options = [option for declaration in declarations for option in declared_options(declaration).values()]
+    repeated = [option.name for option in options if option.is_repeated and not option.is_uploaded]
+    return {"schema": _ref(schema), "encoding": {name: {"style": "form", "explode": True} for name in repeated}}
 
 
-def _in_a_form(settings: dict[str, Any]) -> dict[str, Any]:
-    """A form has no null. A field without a default starts blank, where /docs would make a value up."""
+def _form_field(option: Option, in_json: dict[str, Any]) -> dict[str, Any]:
+    """An option's schema in a form, which has files, but neither objects nor null."""
+    if option.is_uploaded:
+        return _files(option.description) if option.is_repeated else _file(option.description)
+    plain = {key: value for key, value in in_json.items() if key != "anyOf"}
+    if isinstance(option.syntax, Entries):
+        return {**plain, "type": "array", "items": {"type": "string"}}
+    if "default" in in_json:
+        return in_json
+    # It starts blank, where /docs would make a value up.
+    return {**in_json.get("anyOf", [{}])[0], "example": "", **plain}
 
-    def blank(schema: dict[str, Any]) -> dict[str, Any]:
-        kept = {key: value for key, value in schema.items() if key not in ("anyOf", "default")}
-        return {**schema.get("anyOf", [{}])[0], "example": "", **kept}
 
-    return {name: blank(schema) if schema.get("default") is None else schema for name, schema in settings.items()}
+def _request_schemas(name: str, options: dict[str, dict[str, Any]], *required: str) -> dict[str, Any]:
+    """The schemas of a request with these options, as JSON and as a form."""
+    in_a_form = {key: _form_field(DECLARED_FIELDS[key], schema) for key, schema in options.items()}
+    return {
+        f"{name}Json": _object(_JSON_FIELDS | options, "devices", *required),
+        f"{name}Form": _object(_FORM_FIELDS | in_a_form, "model", "devices", *required),
+    }
 
 
 _DATA_FILES = _files("An external data file, under the name that the model records.")
@@ -80,19 +86,11 @@ _FORM_FIELDS = {
     "model": _file("An ONNX model or a JSON graph; or, as text, the digest of a stored model."),
     "devices": _file("A devices file in YAML or JSON; or, as text, the same or a preset's name."),
     "data": _DATA_FILES,
-    "costs": _files("A cost table."),
-    "preferred_costs": _file("A cost table that wins over all others."),
-    "fallback_costs": _file("A cost table for nodes that no other has."),
-    "baseline": _file("An earlier plan.json. A gate fails if the new plan is worse."),
 }
 _JSON_FIELDS = {
     "graph": _ref("JsonGraph"),
     "model": {"type": "string", "pattern": DIGEST_PATTERN, "description": "A stored model, in place of `graph`."},
     "devices": {"anyOf": [{"type": "array", "items": _ref("Device")}, {"enum": list(PRESET_NAMES)}]},
-    "costs": {"type": "array", "items": _ref("CostTable")},
-    "preferred_costs": _ref("CostTable"),
-    "fallback_costs": _ref("CostTable"),
-    "baseline": _ref("Plan"),
 }
 _GRAPH_EXAMPLE = {
     "graph": {
@@ -117,13 +115,13 @@ PARTITION_BODY = _body(
                 "options": {"summary": "The same, with options", "value": _OPTIONS_EXAMPLE},
             },
         },
-        "multipart/form-data": _form("PartitionForm"),
+        "multipart/form-data": _form("PartitionForm", Options, Gates),
     }
 )
 SWEEP_BODY = _body(
     {
         "application/json": {"schema": _ref("SweepJson"), "example": {**_GRAPH_EXAMPLE, "vary": ["npu.launch_ms=0,1"]}},
-        "multipart/form-data": _form("SweepForm"),
+        "multipart/form-data": _form("SweepForm", Options, Gates, SweepOptions),
     }
 )
 MODEL_BODY = _body(
@@ -137,16 +135,14 @@ def described(app: FastAPI) -> dict[str, Any]:
     schemas = description["components"]["schemas"]
     keyed = [(model, "validation") for model in _MODELS]
     schemas |= models_json_schema(keyed, ref_template="#/components/schemas/{model}")[1]["$defs"]  # type: ignore[arg-type]
-    settings = schemas.pop("Options")["properties"] | schemas.pop("Gates")["properties"]
-    schemas["PartitionJson"] = _object(_JSON_FIELDS | settings, "devices")
-    schemas["PartitionForm"] = _object(_FORM_FIELDS | _in_a_form(settings), "model", "devices")
+    options = options_schema(Options) | options_schema(Gates)
+    schemas |= _request_schemas("Partition", options)
     # A sweep has other defaults for these, which a form that sent the partition's would turn off.
-    settings |= schemas.pop("SweepOptions")["properties"]
+    options |= options_schema(SweepOptions)
     for name in ("partitioner", "objective", "vary"):
-        settings[name] = {key: value for key, value in settings[name].items() if key != "default"}
-    settings["vary"]["example"] = ["cpu.count=1,2"]
-    schemas["SweepJson"] = _object(_JSON_FIELDS | settings, "devices", "vary")
-    schemas["SweepForm"] = _object(_FORM_FIELDS | _in_a_form(settings), "model", "devices", "vary")
+        options[name] = {key: value for key, value in options[name].items() if key != "default"}
+    options["vary"]["example"] = ["cpu.count=1,2"]
+    schemas |= _request_schemas("Sweep", options, "vary")
     for name in ("HTTPValidationError", "ValidationError"):
         schemas.pop(name, None)
     for path, operations in description["paths"].items():

@@ -1,41 +1,36 @@
-"""The fields of a partition request, from a form or from JSON. Options and gates bring their own names."""
+"""The fields of a partition request, from a form or from JSON: the model, the devices and the declared options."""
 
 import hashlib
 import json
-import typing
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import parse_qsl
 
-from pydantic import BaseModel
-
-from partita.analysis.gates.gate_checks import Gates
-from partita.analysis.sweeps.grid import SweepOptions
+from partita.analysis.gates.gate_options import Gates
+from partita.analysis.sweeps.sweep_options import Axes, SweepOptions
 from partita.api.client.upload_names import bare_digest, upload_digest
 from partita.api.options import Options
+from partita.api.sweep import sweep_defaults
 from partita.basics.errors import InputError, did_you_mean, quoted
+from partita.basics.options.declaration import declared_options
+from partita.basics.options.parsing import parse_options
 from partita.basics.text_files import FILE_NAME, decode, parse_json
-from partita.basics.validation import validated
-from partita.bundles.plan_file import parse_plan
-from partita.devices.cost_tables import CostLayers, CostTable, cost_table_from, parse_cost_table
 from partita.devices.devices_file import devices_from, parse_devices
 from partita.devices.spec import DeviceList
-from partita.planning.plan import Plan
 from partita.service.jobs.upload import MAX_PARTS, Part, Upload
 
-_Model = TypeVar("_Model", bound=BaseModel)
-_SETTINGS = {**Options.model_fields, **Gates.model_fields, **SweepOptions.model_fields}
-_FILES = ("devices", "costs", "preferred_costs", "fallback_costs", "baseline")
-FIELD_NAMES = ("model", *_FILES, *_SETTINGS)
+DECLARED_FIELDS = declared_options(Options) | declared_options(Gates) | declared_options(SweepOptions)
+FIELD_NAMES = ("model", "devices", *DECLARED_FIELDS)
+_FILES = ("devices", *(name for name, option in DECLARED_FIELDS.items() if option.syntax.is_file))
 _HINTS = {
     "graph": " In a form, send a JSON graph as the model: -F model=@graph.json.",
     **dict.fromkeys(("inputs", "outputs", "nodes"), ' A graph goes inside the body: {"graph": ..., "devices": ...}.'),
 }
-_REPEATED = {"costs", *(name for name, field in _SETTINGS.items() if typing.get_origin(field.annotation) is list)}
+_REPEATED = {name for name, option in DECLARED_FIELDS.items() if option.is_repeated}
 
 
 class Fields:
-    """A form's values are bytes, and JSON's are whatever was parsed. Blank text and null count as absent."""
+    """The fields of one upload, each parsed when it is asked for. Blank text and null count as absent."""
 
     def __init__(self, upload: Upload, folder: Path) -> None:
         self._model_files = upload.model_files
@@ -46,7 +41,7 @@ class Fields:
             if name not in known:
                 hint = _HINTS.get(name) or did_you_mean(name, known) or " /docs lists the fields."
                 raise InputError("unknown-field", f"There is no field {quoted(name)}.{hint}", name[:200])
-        for name in (*_FILES, "partition_config"):
+        for name in _FILES:
             _refuse_file_names(self._values.get(name), name)
         self.graph: dict[str, Any] | None = self._values.get("graph")
         if not isinstance(self.graph, dict | None):
@@ -87,53 +82,22 @@ class Fields:
         return parse_devices(given) if isinstance(given, bytes) else devices_from(given)
 
     def options(self) -> Options:
-        return self._settings(Options, "The options")
+        defaults = sweep_defaults(self.gates()) if "vary" in self._values else {}
+        return parse_options(Options, defaults | self._values)
 
     def gates(self) -> Gates:
-        return self._settings(Gates, "The gates")
+        return parse_options(Gates, self._values, "The gates")
 
-    def vary(self) -> list[str]:
-        return self._settings(SweepOptions, "The options").vary
-
-    def costs(self) -> CostLayers:
-        tables = self._values.get("costs", [])
-        preferred, fallback = (self._values.get(name) for name in ("preferred_costs", "fallback_costs"))
-        return CostLayers(
-            preferred=None if preferred is None else _cost_table(preferred, "preferred_costs"),
-            tables=tuple(_cost_table(table, "costs") for table in (tables if isinstance(tables, list) else [tables])),
-            fallback=None if fallback is None else _cost_table(fallback, "fallback_costs"),
-        )
-
-    def baseline(self) -> Plan | None:
-        given = self._values.get("baseline")
-        if given is None:
-            return None
-        return parse_plan(given if isinstance(given, bytes) else json.dumps(given).encode(), "baseline")
-
-    def _settings(self, model: type[_Model], what: str) -> _Model:
-        given = {name: _as_text(value, name) for name, value in self._values.items() if name in model.model_fields}
-        return validated(model, given, None, what)
+    def vary(self) -> Axes:
+        return parse_options(SweepOptions, self._values)["vary"]
 
 
 def _refuse_file_names(given: Any, field: str) -> None:
-    for value in given if isinstance(given, list) and field == "costs" else [given]:
+    for value in given if isinstance(given, list) and field in _REPEATED else [given]:
         text = value[:300].decode(errors="replace") if isinstance(value, bytes) else value
         if isinstance(text, str) and FILE_NAME.fullmatch(text):
             message = f"{field} holds the name {quoted(text)}, and the server reads no path. Send the file's content."
             raise InputError("file-expected", f"{message} With curl: -F {field}=@FILE.", field)
-
-
-def _as_text(value: Any, name: str) -> Any:
-    if isinstance(value, list):
-        return [_as_text(item, name) for item in value]
-    if not isinstance(value, bytes):
-        return value
-    # A file's blank lines count in the line numbers that errors give.
-    return decode(value, name) if name == "partition_config" else decode(value, name).strip()
-
-
-def _cost_table(given: Any, field: str) -> CostTable:
-    return parse_cost_table(given, field) if isinstance(given, bytes) else cost_table_from(given, field)
 
 
 def _json_body(upload: Upload, folder: Path) -> dict[str, Any]:
@@ -144,19 +108,23 @@ def _json_body(upload: Upload, folder: Path) -> dict[str, Any]:
 
 
 def _form_values(upload: Upload, folder: Path) -> dict[str, Any]:
+    """Each field's text, or a file's bytes. A field that may be repeated has a list of them."""
     values: dict[str, Any] = {}
     for part in upload.parts if upload.encoding == "multipart" else _urlencoded(upload.parts[0].read(folder)):
         if not part.size and not part.is_file:
             # A build's unset variable must not turn its gate off.
-            if part.name in (*Gates.model_fields, "baseline"):
+            if part.name in declared_options(Gates):
                 raise InputError("bad-option", f"{part.name} is empty. Give it a value, or leave it out.", part.name)
             continue
+        content = part.read(folder)
+        is_text = part.name in DECLARED_FIELDS and part.name not in _FILES
+        value = decode(content, part.name).strip() if is_text else content
         if part.name in _REPEATED:
-            values.setdefault(part.name, []).append(part.read(folder))
+            values.setdefault(part.name, []).append(value)
         elif part.name in values:
             raise InputError("repeated-field", f"The field {quoted(part.name)} comes twice. Send it once.", part.name)
         else:
-            values[part.name] = part.read(folder)
+            values[part.name] = value
     return values
 
 

@@ -9,6 +9,4 @@ from partita.service.workers.worker import report_progress
 
 def run_sweep(checked: CheckedRequest) -> Sweep:
     fields = Fields(checked.upload, checked.folder)
-    return Sweep(
-        **dict(sweep_request(checked.request(), checked.vary, fields.gates(), fields.baseline(), report_progress))
-    )
+    return Sweep(**dict(sweep_request(checked.request(), checked.vary, fields.gates(), report_progress)))

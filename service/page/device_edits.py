@@ -7,6 +7,7 @@ import yaml
 from partita.analysis.advice.support_gaps import changed_devices, instruction
 from partita.analysis.results import DeviceChange
 from partita.analysis.sweeps.grid import grid_of
+from partita.api.request import cost_layers
 from partita.basics.errors import InputError, did_you_mean, quoted
 from partita.basics.text_files import parse_json
 from partita.basics.validation import validated
@@ -22,7 +23,7 @@ def edited_devices(upload: Upload, folder: Path, change: str | None) -> str:
     if change:
         edited = _changed(devices, validated(DeviceChange, parse_json(change, "change"), "change", "The change"))
     else:
-        edited = grid_of(fields.vary(), devices, fields.costs()).most_devices()
+        edited = grid_of(fields.vary(), devices, cost_layers(fields.options())).most_devices()
     # A changed link is still a plain dict, which dumps as it should.
     plain = edited.model_dump(mode="json", exclude_defaults=True, warnings=False)
     return yaml.safe_dump(plain, default_flow_style=None, sort_keys=False, allow_unicode=True)

@@ -1,69 +1,60 @@
-"""The form's options. They come from the request's own fields, so that the page lacks none."""
+"""The form's fields. They come from the options' declarations, so that the page lacks none."""
 
-import typing
 from dataclasses import dataclass
+from typing import Literal
 
-from pydantic.fields import FieldInfo
+from partita.basics.options.declaration import GROUP_TITLES, Group, Option
+from partita.service.jobs.request_fields import DECLARED_FIELDS
 
-from partita.analysis.gates.gate_checks import Gates
-from partita.analysis.sweeps.grid import SweepOptions
-from partita.api.options import Options
-
-_SIZES = {
-    "shape": ("Input shapes", "x=1x3x224x224"),
-    "dim": ("Fixed dimensions", "batch_size=1"),
-    "assume": ("Assumed sizes", "sequence_length=128"),
-    "up_to": ("Largest sizes", "sequence_length=2048"),
-    "variant": ("Variants", "short:sequence_length=16"),
-    "state": ("State", "present.*=past_key_values.*"),
-    "value": ("Fixed values", "sr=16000"),
-    "tensor_type": ("Tensor types", "y=float32[1x3]"),
-}
-_LABELS_AND_EXAMPLES = _SIZES | {
-    "deadline_s": ("Deadline", ""),
-    "pin": ("Pins", "/encoder/*=cpu"),
-    "partition_config": ("Partition config", "Conv:x:y"),
-    "min_subgraph_size": ("Smallest subgraph", ""),
-    "partitioner_option": ("Plug-in options", "name=value"),
-    "require_device": ("Required devices", "npu"),
-    "allow_fallback": ("Allowed on the fallback", "NonMaxSuppression"),
-    "max_subgraphs": ("Most subgraphs", ""),
-    "max_latency_ms": ("Longest latency", ""),
-    "max_period_ms": ("Longest period", ""),
-    "vary": ("Values to try", "npu.count=1,2,4"),
-}
+Control = Literal["lines", "text", "number", "word", "switch", "choice"]
 
 
 @dataclass(frozen=True, slots=True)
 class FormField:
     name: str
     label: str
-    control: str
-    """lines, text, number, switch or choice."""
-    example: str
+    control: Control
+    placeholder: str
     note: str
-    choices: tuple[str, ...] = ()
+    choices: tuple[str, ...]
 
 
-def field_groups() -> dict[str, list[FormField]]:
-    """The strategy has a control of its own."""
-    options = Options.model_fields
-    groups = {
-        "sizes": {name: options[name] for name in _SIZES},
-        "planning": {name: field for name, field in options.items() if name not in (*_SIZES, "partitioner")},
-        "gates": Gates.model_fields,
-        "sweep": SweepOptions.model_fields,
-    }
-    return {group: [_form_field(*each) for each in fields.items()] for group, fields in groups.items()}
+def field_groups() -> dict[Group, list[FormField]]:
+    """The fields that are typed, by group. The strategy has a control of its own, and files have the file list."""
+    typed = [option for option in DECLARED_FIELDS.values() if option.name != "partitioner" and not option.is_uploaded]
+    return {group: [_form_field(option) for option in typed if option.group == group] for group in GROUP_TITLES}
 
 
-def _form_field(name: str, field: FieldInfo) -> FormField:
-    label, example = _LABELS_AND_EXAMPLES.get(name, (name.replace("_", " ").capitalize(), ""))
-    note = (field.description or "").replace("`", "")
-    kind: object = typing.get_origin(field.annotation) or field.annotation
-    if kind is typing.Literal:
-        return FormField(name, label, "choice", field.default, note, typing.get_args(field.annotation))
-    controls: dict[object, str] = {list: "lines", str: "text", bool: "switch"}
-    if kind not in controls and field.default is not None:
-        example = f"{field.default:g}"
-    return FormField(name, label, controls.get(kind, "number"), example, note)
+def file_roles() -> list[dict[str, str | bool]]:
+    """The options that a chosen file can be given as. The text of a `typed` one goes into its field, to be edited."""
+    return [
+        {
+            "name": option.name,
+            "label": option.title,
+            "group": option.group,
+            "repeated": option.is_repeated,
+            "typed": not option.is_uploaded,
+        }
+        for option in DECLARED_FIELDS.values()
+        if option.syntax.is_file
+    ]
+
+
+def _form_field(option: Option) -> FormField:
+    control = _control(option)
+    # In a box of one line, grey text reads as the value that an empty box has.
+    placeholder = option.example if control in ("lines", "text") else option.default_text
+    note = option.description.replace("`", "")
+    return FormField(option.name, option.title, control, placeholder, note, option.choices)
+
+
+def _control(option: Option) -> Control:
+    if option.is_repeated:
+        return "lines"
+    if option.choices:
+        return "choice"
+    if option.syntax.is_file:
+        return "text"
+    if option.type is bool:
+        return "switch"
+    return "number" if option.type in (int, float, int | None, float | None) else "word"

@@ -7,11 +7,12 @@ from fastapi.staticfiles import StaticFiles
 from jinja2 import Template
 
 from partita.analysis.report.assets import policy, theme
-from partita.api.options import Options
+from partita.basics.options.declaration import GROUP_TITLES
 from partita.service.http.context import service_of
 from partita.service.http.received_requests import received_upload
+from partita.service.jobs.request_fields import DECLARED_FIELDS
 from partita.service.page.device_edits import edited_devices
-from partita.service.page.form_fields import field_groups
+from partita.service.page.form_fields import field_groups, file_roles
 
 public = APIRouter(include_in_schema=False)
 router = APIRouter(include_in_schema=False)
@@ -28,7 +29,13 @@ def page(request: Request) -> Response:
     own = policy("'self'")
     headers = {**_FRESH, "Content-Security-Policy": f"{own}; frame-ancestors 'none'"}
     needs_token = bool(service_of(request).settings.token)
-    html = _INDEX.render(groups=field_groups(), default_strategy=Options().partitioner, needs_token=needs_token)
+    html = _INDEX.render(
+        groups=field_groups(),
+        titles=GROUP_TITLES,
+        file_roles=file_roles(),
+        default_strategy=DECLARED_FIELDS["partitioner"].default,
+        needs_token=needs_token,
+    )
     return Response(html, headers=headers, media_type="text/html")
 
 

@@ -242,7 +242,7 @@ def test_rewriting_is_offered_where_it_would_help(tmp_path):
 
 def test_a_bundle_remembers_that_rewriting_was_on_even_if_it_changed_nothing(tmp_path):
     partition(chain("a"), [CPU], tmp_path / "bundle", "--rewrite")
-    assert open_plan(tmp_path / "bundle").problem.options.rewrite
+    assert open_plan(tmp_path / "bundle").problem.options["rewrite"]
 
 
 def test_a_plan_that_nothing_helps_says_so(tmp_path):

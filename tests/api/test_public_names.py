@@ -8,9 +8,6 @@ from operator import attrgetter
 import pytest
 
 import partita
-from partita.analysis.gates.gate_checks import Gates
-from partita.api.options import Options
-from partita.api.partition import PartitionKeywords
 
 CLASSES = "Executor ModelPartitioner PartitaError Placement Plan Problem RewriteRule"
 FUNCTIONS = "bench compare compile costs diff explain load_plan partition probe profile report run sweep verify"
@@ -63,10 +60,6 @@ def test_their_arguments(name):
     parameters = inspect.signature(attrgetter(name)(partita)).parameters
     assert [key for key, each in parameters.items() if each.kind is each.POSITIONAL_OR_KEYWORD] == positional
     assert parameters.keys() >= set(keywords)
-
-
-def test_every_option_and_gate_is_a_keyword():
-    assert {*Options.model_fields, *Gates.model_fields} - PartitionKeywords.__annotations__.keys() == {"partitioner"}
 
 
 @pytest.mark.slow

@@ -1,6 +1,5 @@
 import json
 import math
-import pickle
 from dataclasses import replace
 
 import pytest
@@ -124,13 +123,6 @@ def test_a_merged_table_prices_as_its_parts_do(tables):
     merged = parse_cost_table(table_json(merge_tables(tables)), "costs")
     apart, together = (price(devices=[NPU, CPU], tables=tuple(each)) for each in (tables, [merged]))
     assert [replace(costs, warnings=()) for costs in apart] == [replace(costs, warnings=()) for costs in together]
-
-
-def test_the_digest_tells_layers_and_times_apart():
-    one, two = table({"A": 1}), table({"A": 2})
-    layers = [CostLayers(), CostLayers(one), CostLayers(two), CostLayers(tables=(one,)), CostLayers(fallback=one)]
-    assert len({each.digest for each in layers}) == len(layers)
-    assert pickle.loads(pickle.dumps(layers[1])).digest == layers[1].digest
 
 
 def with_node(**fields):

@@ -8,6 +8,7 @@ import onnx
 
 from partita.api.options import Options
 from partita.api.request import PartitionRequest, partition_into
+from partita.basics.options.parsing import parse_options
 from partita.devices.devices_file import devices_from
 from tests.support.onnx_models import saved
 from tests.support.onnx_oracle import run_whole
@@ -41,7 +42,7 @@ def rewritten(model, device, feed, run=run_whole, **options):
         bundle = Path(scratch, "bundle")
         bundle.mkdir()
         request = PartitionRequest(
-            saved(model, Path(scratch)), devices_from([device]), Options(rewrite=True, **options)
+            saved(model, Path(scratch)), devices_from([device]), parse_options(Options, {"rewrite": True, **options})
         )
         plan = partition_into(request, bundle)
         [subgraph] = plan.subgraphs

@@ -2,6 +2,7 @@
 
 import random
 
+from partita.basics.options.parsing import parse_options
 from partita.devices.cost_tables import CostLayers
 from partita.devices.devices_file import devices_from
 from partita.devices.node_prices import price_graph
@@ -43,7 +44,7 @@ class Sketch:
             tuple(self.nodes), self.tensors, tuple(self.inputs), tuple(outputs), self.inputs, outputs, runnable
         )
         devices = devices_from(devices)
-        return Problem(graph, devices, price_graph(graph, devices, CostLayers()), PlanOptions(**options))
+        return Problem(graph, devices, price_graph(graph, devices, CostLayers()), parse_options(PlanOptions, options))
 
 
 def instances_by_node(plan):

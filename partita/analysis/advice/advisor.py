@@ -96,14 +96,14 @@ class _Adviser:
         self._replanner = Replanner(opened)
         self.notes: list[str] = []
         if self._replanner.partitioner is None:
-            name = quoted(opened.problem.options.partitioner)
+            name = quoted(opened.problem.options["partitioner"])
             self.notes.append(f"The partitioner {name} was not run: advice loads only installed ones.")
 
     def suggestion(self, proposal: proposals.Proposal, outcome: Outcome) -> Suggestion:
         opened = self._opened
         gain = opened.ms - outcome.ms
         is_guess = (
-            proposal.kind in ("static-shapes", "rewrite") or opened.problem.options.rewrite or opened.plan.variants
+            proposal.kind in ("static-shapes", "rewrite") or opened.problem.options["rewrite"] or opened.plan.variants
         )
         saves_time = gain > 0 and gain >= _LEAST_GAIN * opened.ms
         is_searched = self._replanner.is_search or proposal.set_options.get("partitioner") == COST_BASED
@@ -244,5 +244,5 @@ def _notes(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str]:
     if all(each.kind != "state" for each in suggestions):
         for each in proposals.keeping_state(opened.problem):
             yield f"{each.title}: that gains no predicted time here, but a sequence would carry it. {each.how}"
-    if opened.problem.options.rewrite and suggestions:
+    if opened.problem.options["rewrite"] and suggestions:
         yield "These figures keep the plan's rewrites. With the change, --rewrite may choose others."

@@ -15,7 +15,7 @@ _NOTICEABLY = 0.99
 def better_strategies(opened: OpenedPlan, search: bool) -> Iterator[tuple[str, replanner.Outcome]]:
     """Each one that beats the plan and the simpler ones. Without `search`, cost-based runs only on small graphs."""
     problem, best = opened.problem, opened.ms
-    own = problem.options.partitioner
+    own = problem.options["partitioner"]
     if own == replanner.COST_BASED:
         return
     layouts: list[Layout] = []

@@ -5,15 +5,17 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from partita.analysis.advice.static_shapes import with_fixed_inputs
 from partita.analysis.advice.support_gaps import changed_devices, instruction, keeping_speeds
 from partita.analysis.phrases import op_counts
 from partita.analysis.results import DeviceChange, Kind
 from partita.basics.errors import NoPlanError, listed, printable, quoted
+from partita.basics.options.declaration import declared_options
 from partita.devices.spec import MAX_INSTANCES
 from partita.modelgraph.open_sizes import fixing_options
+from partita.planning.inputs.plan_options import AUTO_STATE, PlanOptions
 from partita.planning.inputs.state_pairs import usual_pairs
 from partita.planning.layout import Layout
 from partita.planning.limits.repair import fit
@@ -95,7 +97,7 @@ def more_hardware(problem: Problem, layout: Layout) -> Iterator[Proposal]:
 
 def other_strategy(problem: Problem, name: str) -> Proposal:
     flag, options = f"--partitioner {name}", dict[str, Any](partitioner=name)
-    if problem.options.partitioner_option:
+    if problem.options["partitioner_option"]:
         options["partitioner_option"] = []
     how = f"Add {flag}{', and leave out --partitioner-option' if len(options) > 1 else ''}."
     return Proposal("strategy", f"Use the {name} partitioner", how, lambda: problem, flags=[flag], set_options=options)
@@ -104,23 +106,24 @@ def other_strategy(problem: Problem, name: str) -> Proposal:
 def dropped_constraints(problem: Problem) -> Iterator[Proposal]:
     options = problem.options
 
-    def without(title: str, flag: str, **update: Any) -> Proposal:
-        changed = options.model_copy(update=update)
+    def without(title: str, flag: str, name: str, value: Any) -> Proposal:
+        changed = cast(PlanOptions, {**options, name: value})
         made = partial(Problem, problem.graph, problem.devices, problem.costs, changed, topology=problem.topology)
-        return Proposal("constraint", title, printable(f"Leave out {flag}."), made, set_options=update)
+        in_json = declared_options(PlanOptions)[name].to_json(value)
+        return Proposal("constraint", title, printable(f"Leave out {flag}."), made, set_options={name: in_json})
 
-    for pin in list(dict.fromkeys(options.pin))[:_MOST_PINS]:
-        others = [other for other in options.pin if other != pin]
-        yield without(f"Drop the pin {quoted(pin)}", f"--pin {shlex.quote(pin)}", pin=others)
-    if options.partition_config:
-        yield without("Drop the partition config", "--partition-config", partition_config="")
-    if options.min_subgraph_size > 1:
-        yield without("Allow small subgraphs", "--min-subgraph-size", min_subgraph_size=1)
+    for pin in list(dict.fromkeys(options["pin"]))[:_MOST_PINS]:
+        others = [other for other in options["pin"] if other != pin]
+        yield without(f"Drop the pin {quoted(str(pin))}", f"--pin {shlex.quote(str(pin))}", "pin", others)
+    if options["partition_config"]:
+        yield without("Drop the partition config", "--partition-config", "partition_config", "")
+    if options["min_subgraph_size"] > 1:
+        yield without("Allow small subgraphs", "--min-subgraph-size", "min_subgraph_size", 1)
 
 
 def rewriting(problem: Problem) -> Iterator[Proposal]:
     """As if each device supported the nodes that could be rewritten for it, in the time that they would take whole."""
-    if not problem.graph.runnable or problem.options.rewrite:
+    if not problem.graph.runnable or problem.options["rewrite"]:
         return
     # The rules take onnx along, which no JSON graph needs.
     from partita.rewrites.choice.prospects import rewritable_nodes
@@ -139,8 +142,8 @@ def rewriting(problem: Problem) -> Iterator[Proposal]:
 
 
 def keeping_state(problem: Problem) -> Iterator[Proposal]:
-    if not problem.options.state and (pairs := usual_pairs(problem.graph)):
-        changed = problem.options.model_copy(update={"state": ["auto"]})
+    if not problem.options["state"] and (pairs := usual_pairs(problem.graph)):
+        changed = problem.options | {"state": [AUTO_STATE]}
         made = partial(Problem, problem.graph, problem.devices, problem.costs, changed, topology=problem.topology)
         title = f"Keep the state ({listed([pair.input for pair in pairs], 2)}) on its device"
         yield Proposal(

@@ -57,7 +57,9 @@ def work_to_plan(problem: Problem, strategy: str) -> float:
         return count * _WORK_A_NODE.get(strategy, _PLUG_IN_WORK_A_NODE)
     if count <= _SOLVED_WITHOUT_SEARCH:
         return count * _SEARCH_WORK_A_NODE
-    return _LEAST_SEARCH_WORK + count * (_SEARCH_WORK_A_NODE * problem.options.effort + _WORK_A_NODE[BRANCH_PARALLEL])
+    return _LEAST_SEARCH_WORK + count * (
+        _SEARCH_WORK_A_NODE * problem.options["effort"] + _WORK_A_NODE[BRANCH_PARALLEL]
+    )
 
 
 def replanned(problem: Problem, partitioner: ModelPartitioner) -> Outcome | None:
@@ -67,7 +69,7 @@ def replanned(problem: Problem, partitioner: ModelPartitioner) -> Outcome | None
     except PartitaError:
         return None
     # A search against the clock may end elsewhere next time.
-    is_timed = problem.options.deadline_s is not None and partitioner.name == COST_BASED
+    is_timed = problem.options["deadline_s"] is not None and partitioner.name == COST_BASED
     return Outcome(
         solution.timing.of(problem.objective),
         solution.layout,
@@ -97,11 +99,11 @@ class Replanner:
         self.partitioner: ModelPartitioner | None
         try:
             # Never from a file: a bundle may come from anyone.
-            self.partitioner = find_strategy(options.partitioner).create(options.partitioner_option)
+            self.partitioner = find_strategy(options["partitioner"]).create(options["partitioner_option"])
         except PartitaError:
             self.partitioner = None
-        self.full_work = work_to_plan(opened.problem, options.partitioner)
-        self.is_search = bool(self.partitioner) and options.partitioner == COST_BASED
+        self.full_work = work_to_plan(opened.problem, options["partitioner"])
+        self.is_search = bool(self.partitioner) and options["partitioner"] == COST_BASED
         self.closer_work = self.full_work * (_SHORT_SEARCH if self.is_search else 1)
         self.screen_work: float = _SCREEN_WORK_A_NODE * max(1, len(opened.problem.nodes))
         self._is_cheap = False
@@ -141,7 +143,7 @@ class Replanner:
 
     def _greedy(self, problem: Problem) -> list[Layout]:
         """The built-in searches are never slower than greedy-first-support. Of a plug-in, nothing is known."""
-        if problem.options.partitioner not in (BRANCH_PARALLEL, COST_BASED):
+        if problem.options["partitioner"] not in (BRANCH_PARALLEL, COST_BASED):
             return []
         try:
             return [fit(problem, [allowed[0] for allowed in problem.allowed]).layout]

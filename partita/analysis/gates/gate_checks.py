@@ -3,46 +3,20 @@
 import fnmatch
 from collections import Counter
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic import BaseModel
 
 from partita.analysis.gates.baseline import added_fallback_nodes, other_sizes, placed_nodes
+from partita.analysis.gates.gate_options import Gates
 from partita.analysis.known_facts import how_to_get_times
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
-from partita.basics.field_docs import describe_fields
+from partita.basics.options.parsing import parse_options
 from partita.basics.quantities import counted, duration
 from partita.planning.plan import Plan
 
 _ROUNDING = 1e-9
 _ASSUMED = "Warning: these times rest on assumed speeds, and say nothing of a real device."
 _TIME_GATES = ("max-latency-ms", "max-period-ms", "baseline-time")
-
-
-class Gates(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, json_schema_extra=describe_fields)
-
-    require_device: list[str] = []
-    """Fails if a node is on none of these devices or instances."""
-    allow_fallback: list[str] = []
-    """An operator, a node's name or a glob over either, that `require_device` lets fall back."""
-    max_subgraphs: int | None = Field(None, ge=0)
-    """Fails if the accelerators have more subgraphs than this, in all."""
-    max_latency_ms: float | None = Field(None, ge=0)
-    """Fails if the predicted latency is above this."""
-    max_period_ms: float | None = Field(None, ge=0)
-    """Fails if the predicted period, the time between results in a stream, is above this."""
-    baseline_tolerance: float = Field(0.0, ge=0)
-    """By what share a figure may exceed the baseline's: 0.05 is 5%."""
-
-    @field_validator("baseline_tolerance", mode="before")
-    @classmethod
-    def _from_percent(cls, value: Any) -> Any:
-        if isinstance(value, str) and value.rstrip().endswith("%"):
-            with suppress(ValueError):
-                return float(value.rstrip()[:-1]) / 100
-        return value
 
 
 class GateResult(BaseModel):
@@ -53,23 +27,28 @@ class GateResult(BaseModel):
     """Those to blame."""
 
 
-def refuse_bad_gates(gates: Gates, device_names: Collection[str], baseline: Plan | None) -> None:
+def has_gates(gates: Gates) -> bool:
+    return gates != parse_options(Gates, {})
+
+
+def refuse_bad_gates(gates: Gates, device_names: Collection[str]) -> None:
     """All that is known without a plan, so that a door can refuse it before a long search."""
-    if gates.allow_fallback and not gates.require_device:
+    if gates["allow_fallback"] and not gates["require_device"]:
         message = "allow_fallback makes exceptions to require_device, which is not set. Add that, or leave both out."
         raise InputError("bad-option", message, "allow_fallback")
-    for name in gates.require_device:
+    for name in gates["require_device"]:
         if name not in device_names:
             hint = did_you_mean(name, device_names) or " Use a name from the devices file."
             raise InputError("bad-option", f"There is no device {quoted(name)} to require.{hint}", "require_device")
-    if baseline is not None and not baseline.instances:
+    if gates["baseline"] is not None and not gates["baseline"].instances:
         message = "The baseline lists no instances. Give a plan.json as `partita partition` wrote it."
         raise InputError("bad-baseline", message, "baseline")
 
 
-def check_gates(plan: Plan, gates: Gates, baseline: Plan | None = None) -> list[GateResult]:
+def check_gates(plan: Plan, gates: Gates) -> list[GateResult]:
     """Every variant must pass. A gate's message is that of the first which doesn't."""
-    refuse_bad_gates(gates, {name for each in plan.instances for name in (each.name, each.device)}, baseline)
+    refuse_bad_gates(gates, {name for each in plan.instances for name in (each.name, each.device)})
+    baseline = gates["baseline"]
     found: dict[str, GateResult] = {}
     for name, variant in plan.by_variant().items():
         for each in _checked(variant, gates, baseline and baseline.by_variant().get(name, baseline)):
@@ -79,14 +58,14 @@ def check_gates(plan: Plan, gates: Gates, baseline: Plan | None = None) -> list[
 
 
 def _checked(plan: Plan, gates: Gates, baseline: Plan | None) -> list[GateResult]:
-    results = [_required_device(plan, gates)] if gates.require_device else []
-    if gates.max_subgraphs is not None:
+    results = [_required_device(plan, gates)] if gates["require_device"] else []
+    if gates["max_subgraphs"] is not None:
         count = _accelerator_subgraphs(plan)
-        message = f"{counted(count, 'accelerator subgraph')}; the limit is {gates.max_subgraphs:,}."
-        results.append(GateResult(gate="max-subgraphs", passed=count <= gates.max_subgraphs, message=message))
+        message = f"{counted(count, 'accelerator subgraph')}; the limit is {gates['max_subgraphs']:,}."
+        results.append(GateResult(gate="max-subgraphs", passed=count <= gates["max_subgraphs"], message=message))
     for name, ms, limit in (
-        ("latency", plan.predicted.latency_ms, gates.max_latency_ms),
-        ("period", plan.predicted.period_ms, gates.max_period_ms),
+        ("latency", plan.predicted.latency_ms, gates["max_latency_ms"]),
+        ("period", plan.predicted.period_ms, gates["max_period_ms"]),
     ):
         if limit is not None:
             message = f"The predicted {name} is {duration(ms)}; the limit is {duration(limit)}."
@@ -94,7 +73,7 @@ def _checked(plan: Plan, gates: Gates, baseline: Plan | None) -> list[GateResult
                 message += " The plan was made for latency: try --objective throughput."
             results.append(GateResult(gate=f"max-{name}-ms", passed=_within(ms, limit), message=message))
     if baseline is not None:
-        results += _against_baseline(plan, baseline, 1 + gates.baseline_tolerance)
+        results += _against_baseline(plan, baseline, 1 + gates["baseline_tolerance"])
     caveats = dict.fromkeys(_TIME_GATES, f" {_ASSUMED} {how_to_get_times(plan)}" if plan.has_assumed_times else "")
     caveats["baseline-time"] += other_sizes(baseline, plan) if baseline else ""
     return [each.model_copy(update={"message": each.message + caveats.get(each.gate, "")}) for each in results]
@@ -109,12 +88,14 @@ def _accelerator_subgraphs(plan: Plan) -> int:
 
 
 def _required_device(plan: Plan, gates: Gates) -> GateResult:
-    wanted = {each.name for each in plan.instances if {each.name, each.device} & set(gates.require_device)}
+    wanted = {each.name for each in plan.instances if {each.name, each.device} & set(gates["require_device"])}
     originals = {new: rewrite.nodes for rewrite in plan.rewrites for new in rewrite.new_nodes}
 
     def is_allowed(name: str, op: str) -> bool:
         texts = (name, op, f"op:{op}", *originals.get(name, ()))
-        return any(text == each or fnmatch.fnmatchcase(text, each) for each in gates.allow_fallback for text in texts)
+        return any(
+            text == each or fnmatch.fnmatchcase(text, each) for each in gates["allow_fallback"] for text in texts
+        )
 
     strays = {
         name: op
@@ -123,9 +104,9 @@ def _required_device(plan: Plan, gates: Gates) -> GateResult:
         for name, op, _ in placed_nodes(subgraph)
         if not is_allowed(name, op)
     }
-    where = printable(" or ".join(gates.require_device))
+    where = printable(" or ".join(gates["require_device"]))
     if not strays:
-        exceptions = ", or is allowed to fall back" if gates.allow_fallback else ""
+        exceptions = ", or is allowed to fall back" if gates["allow_fallback"] else ""
         return GateResult(gate="require-device", passed=True, message=f"Every node is on {where}{exceptions}.")
     message = f"{counted(len(strays), 'node')} not on {where} ({_by_operator(strays)}): {listed(list(strays))}."
     return GateResult(gate="require-device", passed=False, message=message, nodes=list(strays))

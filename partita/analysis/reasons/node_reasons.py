@@ -116,7 +116,7 @@ class _Reasoner:
         self._problem = problem = opened.problem
         self._layout = opened.layout
         self._assignment = assignment_of(opened.layout)
-        self._strategy = problem.options.partitioner
+        self._strategy = problem.options["partitioner"]
         self._supports = [Support(device) for device in problem.devices.devices]
         self._instances: list[list[int]] = [[] for _ in self._supports]
         for index, instance in enumerate(problem.instances):

@@ -1,19 +1,20 @@
 """The points of a sweep: which fields vary, over which values, and the devices at each point."""
 
 import math
-import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice, product
 from typing import Annotated, Any, Literal, TypeAlias
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from partita.analysis.sweeps.sweep_options import Axes
 from partita.analysis.sweeps.sweep_results import Settings, VariedField
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
 from partita.devices.cost_tables import CostLayers
 from partita.devices.node_prices import link_of
 from partita.devices.spec import MAX_INSTANCES, Device, DeviceList, Link
+from partita.modelgraph.input_options import LARGEST_DIMENSION
 from partita.runtime.runtime_settings import Runtime
 
 MAX_POINTS = 256
@@ -29,23 +30,7 @@ _WEAKER: dict[str, Literal["lower", "higher"] | None] = {
     **dict.fromkeys(("opset", "max_ir_version", "runtime.threads", "ask_timeout_s")),
 }
 _OWNERS: dict[str, type[BaseModel]] = {"": Device, "link": Link, "runtime": Runtime}
-_DIMENSION = Annotated[int, Field(ge=0, le=2**40)]
-_EXAMPLE = "Write it like npu.count=1,2,4 or dim.batch_size=1,8."
-
-
-class SweepOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
-
-    vary: list[str] = []
-    """DEVICE.FIELD=A,B,C or dim.NAME=A,B,C. Every combination of the values is planned."""
-
-    @field_validator("vary", mode="before")
-    @classmethod
-    def _as_flags(cls, given: Any) -> Any:
-        if not isinstance(given, Mapping):
-            return [given] if isinstance(given, str) else given
-        lists = {name: values if isinstance(values, list) else [values] for name, values in given.items()}
-        return [f"{name}={','.join(map(str, values))}" for name, values in lists.items()]
+_DIMENSION = Annotated[int, Field(ge=0, le=LARGEST_DIMENSION)]
 
 
 class Axis(VariedField):
@@ -127,20 +112,15 @@ class Grid:
         return device.model_copy(update=update | {"runtime": device.runtime.model_copy(update=runtime)})
 
 
-def grid_of(vary: Sequence[str], devices: DeviceList, tables: CostLayers) -> Grid:
+def grid_of(vary: Axes, devices: DeviceList, tables: CostLayers) -> Grid:
     """It refuses all that can be refused without the model."""
     if not vary:
-        raise _bad(f"A sweep needs something to vary. {_EXAMPLE}")
+        raise _bad("A sweep needs something to vary. Write it like npu.count=1,2,4 or dim.batch_size=1,8.")
     # Each of these is a column of every row, even with one value.
     if len(vary) > MAX_POINTS:
         raise _bad(f"A sweep varies at most {MAX_POINTS} fields. Put the fixed ones into the devices file.")
-    axes: dict[str, Axis] = {}
-    for text in vary:
-        axis = _axis(text, devices)
-        if axes.setdefault(axis.name, axis) is not axis:
-            raise _bad(f"{quoted(axis.name)} is varied twice. Give all its values at once, with commas between them.")
-        _check_size(math.prod(len(each.values) for each in axes.values()))
-    grid = Grid(list(axes.values()), devices, tables)
+    _check_size(math.prod(map(len, vary.values())))
+    grid = Grid([_axis(name, values, devices) for name, values in vary.items()], devices, tables)
     grid.most_devices()
     return grid
 
@@ -171,12 +151,7 @@ def _owner(path: str) -> str:
     return path.rpartition(".")[0]
 
 
-def _axis(text: str, devices: DeviceList) -> Axis:
-    name, _, written = (part.strip() for part in text.rpartition("="))
-    words = [word.strip() for word in written.split(",") if word.strip()]
-    if not (name and words):
-        raise _bad(f"Can't read {quoted(text)} as something to vary. {_EXAMPLE}")
-    _check_size(len(words))
+def _axis(name: str, given: Sequence[int | float | str], devices: DeviceList) -> Axis:
     device, field = _target(name, devices)
     kind: Any = _DIMENSION
     if device is not None:
@@ -184,17 +159,13 @@ def _axis(text: str, devices: DeviceList) -> Axis:
         kind = declared.rebuild_annotation()
     adapter = TypeAdapter[int | float](kind, config=ConfigDict(allow_inf_nan=False))
     values: list[int | float] = []
-    for word in words:
-        if re.match(r"0\d\d", word):
-            raise _bad(
-                f"{printable(name)} can't be {quoted(word, 40)}. Commas separate the values: write 1000, not 1,000."
-            )
+    for value in given:
         try:
-            values.append(adapter.validate_python(word))
+            values.append(adapter.validate_python(value))
         except ValidationError as error:
-            raise _bad(f"{printable(name)} can't be {quoted(word, 40)}: {_fault(error)}") from None
+            raise _bad(f"{printable(name)} can't be {quoted(str(value), 40)}: {_fault(error)}") from None
         if values[-1] in values[:-1]:
-            raise _bad(f"{printable(name)} has the value {quoted(word, 40)} twice. Remove one.")
+            raise _bad(f"{printable(name)} has the value {quoted(str(value), 40)} twice. Remove one.")
     return Axis(name=name, values=values, weaker=None if device is None else _WEAKER[field], device=device, field=field)
 
 

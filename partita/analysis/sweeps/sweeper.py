@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager
 from typing import NamedTuple, TypeAlias, get_args
 
 from partita.analysis.comparison import figures_of
-from partita.analysis.gates.gate_checks import Gates, check_gates
+from partita.analysis.gates.gate_checks import check_gates, has_gates
+from partita.analysis.gates.gate_options import Gates
 from partita.analysis.sweeps.grid import Grid, Point, settings_text
 from partita.analysis.sweeps.neighbour_start import KnownLayouts, NeighbourStart
 from partita.analysis.sweeps.sweep_results import Sweep, SweepRow, VariedField
@@ -14,7 +15,7 @@ from partita.basics.progress import Progress
 from partita.basics.quantities import counted
 from partita.planning.contract import ModelPartitioner
 from partita.planning.objective import Objective
-from partita.planning.plan import Basis, Plan
+from partita.planning.plan import Basis
 from partita.planning.planner import Planned
 
 PointPlanner: TypeAlias = Callable[[Point, ModelPartitioner], Planned]
@@ -39,7 +40,6 @@ def sweep_grid(
     strategy: Callable[[], ModelPartitioner],
     objective: Objective,
     gates: Gates,
-    baseline: Plan | None,
     progress: Progress,
 ) -> Sweep:
     points = grid.points()
@@ -53,7 +53,7 @@ def sweep_grid(
                 weaker = [layouts[each] for each in near if grid.is_weaker(each, point)]
                 similar = [layouts[each] for each in near if not grid.is_weaker(each, point)]
                 start = NeighbourStart(strategy(), point, weaker, similar)
-                outcomes[point] = _outcome(grid, point, plan_at, start, gates, baseline)
+                outcomes[point] = _outcome(grid, point, plan_at, start, gates)
                 layouts[point] = start.found
     meeting = [point for point in points if outcomes[point].row.meets]
     planned = [each for each in outcomes.values() if not each.row.error]
@@ -61,9 +61,9 @@ def sweep_grid(
         partitioner=start.name,
         objective=objective,
         varied=[VariedField(name=axis.name, values=axis.values, weaker=axis.weaker) for axis in grid.axes],
-        has_gates=(gates, baseline) != (Gates(), None),
-        max_latency_ms=gates.max_latency_ms,
-        max_period_ms=gates.max_period_ms,
+        has_gates=has_gates(gates),
+        max_latency_ms=gates["max_latency_ms"],
+        max_period_ms=gates["max_period_ms"],
         basis=min(filter(None, (each.basis for each in planned)), key=get_args(Basis).index, default=None),
         rows=[outcomes[point].row for point in points],
         least=[grid.settings(point) for point in meeting if not any(grid.is_weaker(each, point) for each in meeting)],
@@ -73,13 +73,11 @@ def sweep_grid(
     return result.model_copy(update={"warnings": warnings})
 
 
-def _outcome(
-    grid: Grid, point: Point, plan_at: PointPlanner, start: NeighbourStart, gates: Gates, baseline: Plan | None
-) -> _Outcome:
+def _outcome(grid: Grid, point: Point, plan_at: PointPlanner, start: NeighbourStart, gates: Gates) -> _Outcome:
     settings = grid.settings(point)
     try:
         planned = plan_at(point, start)
-        failed = [each.gate for each in check_gates(planned.plan, gates, baseline) if not each.passed]
+        failed = [each.gate for each in check_gates(planned.plan, gates) if not each.passed]
     except NoPlanError as error:
         return _Outcome(SweepRow(settings=settings, error=error.message))
     except InputError as error:

@@ -11,12 +11,13 @@ from typing import Any
 from urllib.parse import quote
 
 import httpx
-from pydantic import BaseModel
 
 from partita.api.client.connection import Connection, error_from
 from partita.api.client.upload_names import MODEL_FILE, data_file_name, upload_digest
+from partita.api.options import Options
 from partita.api.request import PartitionRequest
 from partita.basics.errors import InputError, PartitaError, printable, quoted
+from partita.basics.options.parsing import options_json
 from partita.basics.progress import Progress
 from partita.basics.quantities import size
 from partita.bundles.bundle import sha256_of
@@ -103,18 +104,9 @@ def _upload(server: Connection, files: Mapping[str, Path], progress: Progress) -
 
 
 def _body(request: PartitionRequest, digest: str) -> dict[str, Any]:
-    costs = request.costs
-    tables = {
-        "costs": [_dumped(table) for table in costs.tables],
-        "preferred_costs": costs.preferred and _dumped(costs.preferred),
-        "fallback_costs": costs.fallback and _dumped(costs.fallback),
-    }
-    return {"model": digest, **_dumped(request.devices), **_dumped(request.options), **tables}
-
-
-def _dumped(value: BaseModel) -> dict[str, Any]:
-    """Only what differs from the defaults, so that an older server takes it too."""
-    return value.model_dump(mode="json", exclude_defaults=True)
+    """The request as JSON. Defaults are left out, so that an older server takes it too."""
+    devices = request.devices.model_dump(mode="json", exclude_defaults=True)
+    return {"model": digest, **devices, **options_json(Options, request.options)}
 
 
 def _run_job(server: Connection, body: dict[str, Any], progress: Progress) -> str:

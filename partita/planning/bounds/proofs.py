@@ -23,7 +23,7 @@ def first_bound(problem: IndexedProblem) -> float:
 
 def proved_bound(problem: IndexedProblem, known_bound_ms: float, plan_ms: float, clock: Clock) -> float:
     """At least `known_bound_ms`, given a valid plan that takes `plan_ms`. Its counted work grows with effort."""
-    effort, bound = problem.options.effort, known_bound_ms
+    effort, bound = problem.options["effort"], known_bound_ms
     if not bound < min(_CLOSE, 1 - _SMALL_GAP / max(1.0, effort) ** 2) * plan_ms < math.inf or clock.is_out:
         return known_bound_ms
     # numpy and HiGHS are slow to import, which easy problems are spared.

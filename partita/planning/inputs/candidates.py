@@ -10,8 +10,8 @@ from partita.modelgraph.graph import Graph, Node
 from partita.planning.inputs.fallback_rules import apply_rules
 from partita.planning.inputs.instances import Instance
 from partita.planning.inputs.pins import apply_pins
-from partita.planning.inputs.plan_options import PlanOptions
-from partita.planning.inputs.state_pairs import StatePair, state_pairs
+from partita.planning.inputs.plan_options import PlanOptions, StatePair
+from partita.planning.inputs.state_pairs import state_pairs
 from partita.planning.inputs.topology import Topology
 
 RestrictionKind = Literal["rule", "pinned", "group", "state", "last-resort", "shape-arithmetic"]
@@ -46,8 +46,8 @@ def find_candidates(
     graph: Graph, topology: Topology, instances: Sequence[Instance], options: PlanOptions
 ) -> Candidates:
     whole = replace(graph, nodes=graph.nodes + graph.weight_nodes)
-    forced, rule_warnings = apply_rules(whole, options.partition_config)
-    pins, pin_warnings = apply_pins(whole, instances, options.pin)
+    forced, rule_warnings = apply_rules(whole, options["partition_config"])
+    pins, pin_warnings = apply_pins(whole, instances, options["pin"])
     found = Candidates(_supporting(graph, instances), {}, rule_warnings + pin_warnings, {})
 
     def restrict(node: int, keep: frozenset[int], kind: RestrictionKind, detail: str) -> None:
@@ -69,15 +69,15 @@ def find_candidates(
         restrict(node, fallback, "rule", rule)
     for node, node_pins in pins.items():
         for pin in node_pins:
-            restrict(node, pin.instances, "pinned", pin.text)
+            restrict(node, pin.instances, "pinned", str(pin.pin))
     for members in topology.groups:
         shared = frozenset.intersection(*(frozenset(found.allowed[node]) for node in members))
         if not shared:
             raise _split_group([graph.nodes[node] for node in members])
         for node in members:
             restrict(node, shared, "group", graph.nodes[node].group or "")
-    if options.state:
-        found.state.update(topology.nodes_of(state_pairs(graph, options.state)))
+    if options["state"]:
+        found.state.update(topology.nodes_of(state_pairs(graph, options["state"])))
         _join_state(graph, topology, instances, found, restrict)
     grouped = {node for members in found.groups for node in members}
     for node, keep, kind in _preferences(graph, instances, found.allowed):

@@ -64,7 +64,7 @@ class IndexedProblem:
 
     @property
     def objective(self) -> Objective:
-        return self.options.objective
+        return Objective(self.options["objective"])
 
     @property
     def fallback(self) -> int:

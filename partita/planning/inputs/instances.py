@@ -53,7 +53,7 @@ def instances_of(
             device=device,
             device_index=index,
             is_fallback=index == last,
-            min_subgraph_size=device.min_subgraph_size or (1 if index == last else options.min_subgraph_size),
+            min_subgraph_size=device.min_subgraph_size or (1 if index == last else options["min_subgraph_size"]),
             link=cost.link,
             launch_ms=cost.launch_ms,
             node_ms=cost.node_ms,

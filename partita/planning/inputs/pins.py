@@ -1,4 +1,4 @@
-"""Pins: PATTERN=DEVICE, where the pattern is a node's name, an operator, or a glob over names."""
+"""Finds the nodes that each pin matches: by a node's name, by an operator, or by a glob over names."""
 
 import fnmatch
 import re
@@ -9,16 +9,20 @@ from dataclasses import dataclass
 from partita.basics.errors import InputError, did_you_mean, quoted
 from partita.modelgraph.graph import Graph
 from partita.planning.inputs.instances import Instance
+from partita.planning.inputs.plan_options import Pin
 
 _BY_NAME, _BY_GLOB, _BY_OPERATOR = range(3)
 _WILDCARD = re.compile(r"[*?\[]")
 _MOST_WARNINGS = 10
+# How many names a misspelt pattern is compared with. More would find a few more hints, and slow down a large model.
 _NAMES_COMPARED = 1000
 
 
 @dataclass(frozen=True, slots=True)
-class Pin:
-    text: str
+class ResolvedPin:
+    """A pin, with the positions of the instances that its device stands for."""
+
+    pin: Pin
     instances: frozenset[int]
 
 
@@ -27,54 +31,45 @@ def instances_named(name: str, instances: Sequence[Instance]) -> frozenset[int]:
 
 
 def apply_pins(
-    graph: Graph, instances: Sequence[Instance], texts: Sequence[str]
-) -> tuple[dict[int, list[Pin]], list[str]]:
-    """Each pinned node's pins, and warnings of those that match none.
+    graph: Graph, instances: Sequence[Instance], pins: Sequence[Pin]
+) -> tuple[dict[int, list[ResolvedPin]], list[str]]:
+    """The pins of each pinned node, by its position, and warnings about the pins that match no node.
 
     The narrowest kind wins, so that `Conv=npu` can have exceptions: a name, then a glob, then an operator.
     """
-    if not texts:
+    if not pins:
         return {}, []
-    finder = _Finder(graph)
+    finder = _NodeFinder(graph)
     targets: dict[str, frozenset[int]] = {}
-    ranked: dict[int, dict[int, list[Pin]]] = {}
-    idle = []
-    for text in dict.fromkeys(texts):
-        pattern, target = _parse(text)
-        if target not in targets:
-            targets[target] = _target(target, text, instances)
-        rank, nodes = finder.matches(pattern)
-        pin = Pin(text, targets[target])
+    ranked: dict[int, dict[int, list[ResolvedPin]]] = {}
+    unmatched = []
+    for pin in dict.fromkeys(pins):
+        if pin.device not in targets:
+            targets[pin.device] = _instances_of(pin, instances)
+        rank, nodes = finder.matches(pin.pattern)
+        resolved = ResolvedPin(pin, targets[pin.device])
         for position in nodes:
-            ranked.setdefault(position, {}).setdefault(rank, []).append(pin)
+            ranked.setdefault(position, {}).setdefault(rank, []).append(resolved)
         if not nodes:
-            idle.append((text, pattern))
+            unmatched.append(pin)
     warnings = [
-        f"The pin {quoted(text)} matches no node.{finder.hint(pattern)}" for text, pattern in idle[:_MOST_WARNINGS]
+        f"The pin {quoted(str(pin))} matches no node.{finder.hint(pin.pattern)}" for pin in unmatched[:_MOST_WARNINGS]
     ]
-    if len(idle) > _MOST_WARNINGS:
-        warnings.append(f"{len(idle):,} pins match no node in all.")
-    return {position: pins[min(pins)] for position, pins in ranked.items()}, warnings
+    if len(unmatched) > _MOST_WARNINGS:
+        warnings.append(f"{len(unmatched):,} pins match no node in all.")
+    return {position: by_rank[min(by_rank)] for position, by_rank in ranked.items()}, warnings
 
 
-def _parse(text: str) -> tuple[str, str]:
-    pattern, _, target = (part.strip() for part in text.rpartition("="))
-    if not pattern:
-        message = f"Can't read the pin {quoted(text)}. Write it like conv_0=npu, Softmax=cpu or /encoder/*=npu:1."
-        raise InputError("bad-option", message, "pin")
-    return pattern, target
-
-
-def _target(target: str, text: str, instances: Sequence[Instance]) -> frozenset[int]:
-    chosen = instances_named(target, instances)
+def _instances_of(pin: Pin, instances: Sequence[Instance]) -> frozenset[int]:
+    chosen = instances_named(pin.device, instances)
     if not chosen:
         names = [name for each in instances for name in (each.name, each.device.name)]
-        hint = did_you_mean(target, names) or " Use a name from the devices file."
-        raise InputError("bad-option", f"The pin {quoted(text)} names no device.{hint}", "pin")
+        hint = did_you_mean(pin.device, names) or " Use a name from the devices file."
+        raise InputError("bad-option", f"The pin {quoted(str(pin))} names no device.{hint}", "pin")
     return chosen
 
 
-class _Finder:
+class _NodeFinder:
     def __init__(self, graph: Graph) -> None:
         self._removed = graph.removed_nodes
         self._by_name: dict[str, list[int]] = {}
@@ -87,6 +82,7 @@ class _Finder:
         self._names = sorted(self._by_name)
 
     def matches(self, pattern: str) -> tuple[int, list[int]]:
+        """The kind of match, of which the lowest wins, and the positions of the matching nodes."""
         if pattern in self._by_name:
             return _BY_NAME, self._by_name[pattern]
         # Exporters name a node after its operator, so `op:` says that all of that type are meant.
@@ -106,6 +102,7 @@ class _Finder:
         return _BY_GLOB, [position for name in names for position in self._by_name[name]]
 
     def hint(self, pattern: str) -> str:
+        """A sentence, with a leading space, on why the pattern matches nothing. It may be empty."""
         if pattern in self._removed:
             return f" That node is {self._removed[pattern]}."
         place = bisect_left(self._names, pattern)

@@ -4,52 +4,46 @@ import re
 import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from partita.basics.errors import InputError, did_you_mean, printable, quoted
 from partita.modelgraph.graph import Graph, Tensor
+from partita.planning.inputs.plan_options import AUTO_STATE, StatePair
 
 # An output's name, and its input's: Optimum and onnxruntime's exporters first, then those of recurrent models.
 _USUAL_NAMES = (
-    "present*=past_key_values*",
-    "present*=past*",
-    "new_*=*",
-    "next_*=*",
-    "out_*=in_*",
-    "out_*=*",
-    "*_out=*_in",
-    "*_out=*",
-    "*_new=*",
-    "*_next=*",
-    "*N=*",
-    "*n=*0",
-    "*n=*",
+    StatePair("present*", "past_key_values*"),
+    StatePair("present*", "past*"),
+    StatePair("new_*", "*"),
+    StatePair("next_*", "*"),
+    StatePair("out_*", "in_*"),
+    StatePair("out_*", "*"),
+    StatePair("*_out", "*_in"),
+    StatePair("*_out", "*"),
+    StatePair("*_new", "*"),
+    StatePair("*_next", "*"),
+    StatePair("*N", "*"),
+    StatePair("*n", "*0"),
+    StatePair("*n", "*"),
 )
 # Names like image_out=image say nothing of state, so the input's name must.
 _STATE_WORDS = re.compile(r"past|cache|state|hidden|cell|mem|(^|_)([hck]0?|v|kv)(_|\d|$)", re.IGNORECASE)
 _CROSS_ATTENTION = re.compile(r"past.*(encoder|cross)")
 
 
-class StatePair(NamedTuple):
-    output: str | None
-    """None for an input that is given when a sequence starts, and stays."""
-    input: str
-
-    def __str__(self) -> str:
-        return self.input if self.output is None else f"{self.output}={self.input}"
-
-
-def state_pairs(graph: Graph, texts: Sequence[str]) -> list[StatePair]:
-    """In the order of the model's inputs. What is named outright wins over `auto`."""
-    named = [text.strip() for text in texts if text.strip().lower() != "auto"]
+def state_pairs(graph: Graph, patterns: Sequence[StatePair]) -> list[StatePair]:
+    """The pairs that the `state` option matches, in the order of the model's inputs. A named pair wins over `auto`."""
     found: dict[str, StatePair] = {}
-    for text in named:
-        for pair in list(_matches(graph, text)) or _unmatched(graph, text):
+    for pattern in patterns:
+        if pattern == AUTO_STATE:
+            continue
+        if not (matches := list(_matches(graph, pattern))):
+            raise _no_match_error(graph, pattern)
+        for pair in matches:
             if fault := _fault(graph, pair) or (pair.output and _merged_fault(graph, pair)):
                 raise _bad(f"{quoted(str(pair))} can't be state: {fault}")
             if found.setdefault(pair.input, pair) != pair:
                 raise _bad(f"Two different state settings name the input {quoted(pair.input)}. Remove one.")
-    if len(named) < len(texts):
+    if AUTO_STATE in patterns:
         usual = [pair for pair in _usually_named(graph) if pair.input not in found]
         if not (usual or found):
             raise _bad("--state auto found no output that is named after an input. Write --state OUTPUT=INPUT.")
@@ -64,13 +58,13 @@ def state_pairs(graph: Graph, texts: Sequence[str]) -> list[StatePair]:
 
 
 def usual_pairs(graph: Graph) -> list[StatePair]:
-    """What `auto` would give. Nothing, if it would fail."""
+    """The pairs that `auto` would find, or none if it would fail."""
     pairs = _usually_named(graph)
     return [] if any(_fault(graph, pair) or _merged_fault(graph, pair) for pair in pairs) else pairs
 
 
 def growing_axes(graph: Graph, pairs: Sequence[StatePair]) -> dict[str, list[int]]:
-    """By input that is renewed: the open axes along which its new value is longer."""
+    """For each input that is renewed, the open axes along which its new value is longer than its old one."""
     state = {pair.input for pair in pairs}
     fed = {size for name in graph.inputs if name not in state for size in graph.tensors[name].shape or ()}
 
@@ -98,8 +92,8 @@ def growing_axes(graph: Graph, pairs: Sequence[StatePair]) -> dict[str, list[int
 
 def _usually_named(graph: Graph) -> list[StatePair]:
     found: dict[str, StatePair] = {}
-    for text in _USUAL_NAMES:
-        for pair in _matches(graph, text):
+    for pattern in _USUAL_NAMES:
+        for pair in _matches(graph, pattern):
             if _STATE_WORDS.search(pair.input) and pair.input not in graph.fixed_values:
                 found.setdefault(pair.input, pair)
     # A decoder that reads a cross-attention cache doesn't renew it, though a merged one has empty outputs of its name.
@@ -108,33 +102,32 @@ def _usually_named(graph: Graph) -> list[StatePair]:
     return list(found.values())
 
 
-def _matches(graph: Graph, text: str) -> Iterator[StatePair]:
-    output, equals, name = (part.strip() for part in text.rpartition("="))
-    if not name or (equals and (not output or output.count("*") != name.count("*"))) or name.count("*") > 1:
-        raise _bad(f"Can't read the state {quoted(text)}. Write it like h_out=h_in, present.*=past.*, cache or auto.")
-    before, star, after = name.partition("*")
+def _matches(graph: Graph, pattern: StatePair) -> Iterator[StatePair]:
+    """The pairs that fit the pattern, whose * stands for the same text in the output's name as in the input's."""
+    before, star, after = pattern.input.partition("*")
     outputs = set(graph.outputs)
-    for each in graph.inputs:
-        middle = each[len(before) : len(each) - len(after)] if star else ""
-        if each == before + middle + after:
-            renewed_by = output.replace("*", middle) if equals else None
-            if renewed_by is None or (renewed_by in outputs and renewed_by != each):
-                yield StatePair(renewed_by, each)
+    for name in graph.inputs:
+        middle = name[len(before) : len(name) - len(after)] if star else ""
+        if name == before + middle + after:
+            renewed_by = pattern.output and pattern.output.replace("*", middle)
+            if renewed_by is None or (renewed_by in outputs and renewed_by != name):
+                yield StatePair(renewed_by, name)
 
 
-def _unmatched(graph: Graph, text: str) -> list[StatePair]:
-    output, _, name = (part.strip() for part in text.rpartition("="))
+def _no_match_error(graph: Graph, pattern: StatePair) -> InputError:
+    output, name, shown = pattern.output or "", pattern.input, quoted(str(pattern))
     if "*" in name:
-        raise _bad(f"The state {quoted(text)} matches no input{' that has such an output' * bool(output)}.")
+        return _bad(f"The state {shown} matches no input{' that has such an output' * bool(output)}.")
     if output == name:
-        raise _bad(f"The state {quoted(text)} never changes. Write only {quoted(name)}.")
+        return _bad(f"The state {shown} never changes. Write only {quoted(name)}.")
     if name in graph.outputs and output in graph.inputs:
-        raise _bad(f"The state {quoted(text)} is the wrong way round. Write {quoted(f'{name}={output}')}.")
+        return _bad(f"The state {shown} is the wrong way round. Write {quoted(f'{name}={output}')}.")
     role, wrong, names = ("output", output, graph.outputs) if name in graph.inputs else ("input", name, graph.inputs)
-    raise _bad(f"The model has no {role} {quoted(wrong)}, which --state names.{did_you_mean(wrong, names)}")
+    return _bad(f"The model has no {role} {quoted(wrong)}, which --state names.{did_you_mean(wrong, names)}")
 
 
 def _fault(graph: Graph, pair: StatePair) -> str | None:
+    """Why the pair can't be state, as a clause that follows a colon. None if it can."""
     old, new = graph.tensors[pair.input], graph.tensors[pair.output or pair.input]
     if pair.input in graph.fixed_values:
         return "its value is fixed. Remove that --value."

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 
 from partita.modelgraph.graph import Graph
-from partita.planning.inputs.state_pairs import StatePair
+from partita.planning.inputs.plan_options import StatePair
 
 NO_WRITER = -1
 

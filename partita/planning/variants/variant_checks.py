@@ -5,7 +5,7 @@ from itertools import combinations, pairwise
 
 from partita.basics.errors import InputError, NoPlanError, printable, quoted
 from partita.modelgraph.graph import Graph
-from partita.planning.inputs.state_pairs import StatePair
+from partita.planning.inputs.plan_options import StatePair
 from partita.planning.plan import Plan
 
 

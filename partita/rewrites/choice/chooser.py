@@ -40,13 +40,13 @@ def plan_with_rewrites(
 
     costs = price_graph(model.graph, devices, tables)
     constraints = UserConstraints(model.graph, devices, instances_of(devices, costs, options), options)
-    found = Offers(model, devices, constraints, options.approximate, progress)
+    found = Offers(model, devices, constraints, options["approximate"], progress)
     reasons = dict(found.reasons)
     trials = Trials(model, found.all, constraints, problem_of)
     offers, rewritten = _holding_in_place(devices.devices, model, found.all, reasons)
     progress("planning", None)
-    screening = Screen(trials, offers, options.effort, progress)
-    best = _best(trials, offers, rewritten, partitioner, screening, Clock(options.deadline_s))
+    screening = Screen(trials, offers, options["effort"], progress)
+    best = _best(trials, offers, rewritten, partitioner, screening, Clock(options["deadline_s"]))
     if best is None:
         raise _no_plan(trials.failure(compatible(offers), partitioner), reasons)
     for offer in reversed(offers):
@@ -74,7 +74,7 @@ def models_to_ask_about(
     """Rewritten models that have, among them, the new nodes of every rewrite that `plan_with_rewrites` would weigh."""
     instances = instances_of(devices, price_graph(model.graph, devices, tables), options)
     constraints = UserConstraints(model.graph, devices, instances, options)
-    offers = Offers(model, devices, constraints, options.approximate, progress).all
+    offers = Offers(model, devices, constraints, options["approximate"], progress).all
     return (rewritten for _, rewritten in _batches(model, offers))
 
 

@@ -114,7 +114,7 @@ def _within(problem: Problem, deadline_s: float | None) -> Problem:
     """A copy for the search alone, since the bundle records the user's own deadline."""
     if deadline_s is None:
         return problem
-    options = problem.options.model_copy(update={"deadline_s": deadline_s})
+    options = problem.options | {"deadline_s": deadline_s}
     return Problem(problem.graph, problem.devices, problem.costs, options, problem.progress, problem.topology)
 
 

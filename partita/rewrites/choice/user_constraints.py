@@ -7,15 +7,15 @@ from partita.modelgraph.graph import Graph, Node
 from partita.planning.inputs.fallback_rules import apply_rules
 from partita.planning.inputs.instances import Instance
 from partita.planning.inputs.pins import apply_pins, instances_named
-from partita.planning.inputs.plan_options import PlanOptions
+from partita.planning.inputs.plan_options import Pin, PlanOptions
 
 
 class UserConstraints:
     def __init__(self, graph: Graph, devices: DeviceList, instances: Sequence[Instance], options: PlanOptions) -> None:
         self._graph, self._instances, self._options = graph, instances, options
         names = [node.name for node in graph.nodes]
-        self._forced = {names[node] for node in apply_rules(graph, options.partition_config)[0]}
-        self._pins = {names[node]: pins for node, pins in apply_pins(graph, instances, options.pin)[0].items()}
+        self._forced = {names[node] for node in apply_rules(graph, options["partition_config"])[0]}
+        self._pins = {names[node]: pins for node, pins in apply_pins(graph, instances, options["pin"])[0].items()}
         self._listed = {name for device in devices.devices for name in device.nodes}
 
     def objection(self, node: Node, device: int) -> str | None:
@@ -35,29 +35,27 @@ class UserConstraints:
 
     def names_a_tensor_of(self, nodes: Sequence[Node]) -> bool:
         """Whether a rule of the partition config could stop matching if these tensors went."""
-        config = self._options.partition_config
+        config = self._options["partition_config"]
         return bool(config) and any(name in config for node in nodes for name in (*node.inputs, *node.outputs))
 
     def barred_operators(self, device: int) -> set[str]:
         """Those that the user keeps off the device, so that no rewrite may make them for it."""
         own = {index for index, instance in enumerate(self._instances) if instance.device_index == device}
         barred = set()
-        for text in self._options.pin:
-            pattern, _, target = (part.strip() for part in text.rpartition("="))
+        for pattern, target in self._options["pin"]:
             if own.isdisjoint(instances_named(target, self._instances)):
                 barred.add(pattern.removeprefix("op:"))
         if not self._instances[min(own)].is_fallback:
-            barred |= {rule.strip(": ") for rule in self._options.partition_config.replace("|", "\n").splitlines()}
+            barred |= {rule.strip(": ") for rule in self._options["partition_config"].replace("|", "\n").splitlines()}
         return barred
 
     def options_after(self, rewritten: Graph, replaced: Sequence[Node]) -> PlanOptions:
         """The options in which each pin still covers its nodes, though their operators are gone."""
-        pinned = [(node, pin) for node in replaced for pin in self._pins.get(node.name, ())]
+        pinned = [(node, each.pin) for node in replaced for each in self._pins.get(node.name, ())]
         if not pinned:
             return self._options
-        by_name = [f"{node.name}={pin.text.rpartition('=')[2].strip()}" for node, pin in pinned]
-        used = {pin.text for _, pin in pinned}
-        texts = dict.fromkeys([*self._options.pin, *by_name])
-        spent = {text for text in used if apply_pins(rewritten, self._instances, [text])[1]}
-        spent |= {text for text, (node, _) in zip(by_name, pinned, strict=True) if node.name in rewritten.removed_nodes}
-        return self._options.model_copy(update={"pin": [text for text in texts if text not in spent]})
+        by_name = [Pin(node.name, pin.device) for node, pin in pinned]
+        spent = {pin for pin in {pin for _, pin in pinned} if apply_pins(rewritten, self._instances, [pin])[1]}
+        spent |= {pin for pin in by_name if pin.pattern in rewritten.removed_nodes}
+        pins = dict.fromkeys([*self._options["pin"], *by_name])
+        return self._options | {"pin": [pin for pin in pins if pin not in spent]}

@@ -66,7 +66,7 @@ class Population:
         self._dice = random.Random(0)
         self._room = room_of(problem)
         self._lasting_bytes = sum(problem.topology.lasting_bytes().values())
-        count, effort = len(problem.nodes), problem.options.effort
+        count, effort = len(problem.nodes), problem.options["effort"]
         # Effort goes into both longer runs and more rounds. Hard problems need the long runs most.
         self._work = float(np.interp(count, _NODES, _WORK)) * max(effort, math.sqrt(effort))
         self._pace = _POLISHING[problem.objective] if problem.known_layouts else _Pace()

@@ -4,14 +4,14 @@ const TOKEN_KEY = "partita-token";
 const UNREACHABLE = "The server can't be reached. Check that it is running, and try again.";
 
 /** A failure, with the request's field at fault if there is one. */
-export class Fault extends Error {
+export class PageError extends Error {
   constructor(message, field, code, status) {
     super(message);
     Object.assign(this, { field, code, status });
   }
 
   /** Whether the same call may work later. */
-  get isPassing() {
+  get isTemporary() {
     return this.code === "unreachable" || this.status >= 500;
   }
 }
@@ -25,25 +25,25 @@ function credentials() {
   return bytes ? { Authorization: `Bearer ${bytes}` } : {};
 }
 
-function faultOf(status, body) {
-  if (status === 401) return new Fault("The token is wrong. Use the server's PARTITA_TOKEN.", "token");
+function errorFromReply(status, body) {
+  if (status === 401) return new PageError("The token is wrong. Use the server's PARTITA_TOKEN.", "token");
   try {
     const problem = JSON.parse(body);
-    if (problem.detail) return new Fault(problem.detail, problem.field, problem.code, status);
+    if (problem.detail) return new PageError(problem.detail, problem.field, problem.code, status);
   } catch {
     // A proxy's own error page isn't JSON.
   }
-  return new Fault(`The server answered with status ${status}.`, null, null, status);
+  return new PageError(`The server answered with status ${status}.`, null, null, status);
 }
 
-/** `as` is the method that reads the reply. The connection may also break while it does. */
+/** Sends a request, and reads the reply with its method named `as`. The connection may also break while it does. */
 async function call(path, as, method = "GET", headers = {}) {
   try {
     const reply = await fetch(path, { method, headers: { ...credentials(), ...headers } });
-    if (!reply.ok) throw faultOf(reply.status, await reply.text());
+    if (!reply.ok) throw errorFromReply(reply.status, await reply.text());
     return await reply[as]();
   } catch (error) {
-    throw error instanceof Fault ? error : new Fault(UNREACHABLE, null, "unreachable");
+    throw error instanceof PageError ? error : new PageError(UNREACHABLE, null, "unreachable");
   }
 }
 
@@ -65,11 +65,11 @@ export function post(path, fields, { signal, onProgress, headers } = {}) {
     for (const header of Object.entries({ ...credentials(), ...headers })) request.setRequestHeader(...header);
     request.upload.onprogress = (event) => onProgress?.(event.loaded / event.total);
     request.onabort = () => reject(signal.reason);
-    request.onerror = () => reject(new Fault(UNREACHABLE, null, "unreachable"));
+    request.onerror = () => reject(new PageError(UNREACHABLE, null, "unreachable"));
     request.onload = () =>
       request.status < 300
         ? resolve(request.response)
-        : reject(faultOf(request.status, JSON.stringify(request.response)));
+        : reject(errorFromReply(request.status, JSON.stringify(request.response)));
     request.send(form);
   });
 }

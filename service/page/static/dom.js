@@ -8,7 +8,7 @@ export function element(tag, properties, ...children) {
   return made;
 }
 
-/** A user's text, whose writing direction doesn't reorder the text around it. */
+/** Wraps a user's text, so that its writing direction doesn't reorder the text around it. */
 export const named = (text) => element("bdi", {}, text);
 export const note = (...children) => element("p", { className: "muted note" }, ...children);
 export const joined = (parts, separator) => parts.filter(Boolean).flatMap((part) => [separator, part]).slice(1);

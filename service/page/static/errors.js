@@ -8,10 +8,10 @@ export const FLAG = /"(?:[^"\\]|\\.)*"|(?<![\w'=-])--[a-z][a-z-]*/g;
 const labelled = [...byId("request").querySelectorAll("[name]")].map(({ name, labels }) => [name, labels[0].textContent]);
 /** What the form calls each flag. The server's own flags, such as --max-effort, have no field. */
 export const LABELS = Object.fromEntries(
-  [...Object.entries(ROLES), ...labelled].map(([name, label]) => [`--${name.replaceAll("_", "-")}`, `“${label}”`]),
+  [...ROLES.map(({ name, label }) => [name, label]), ...labelled].map(([name, label]) => [`--${name.replaceAll("_", "-")}`, `“${label}”`]),
 );
 
-export const inFormWords = (text) => text.replace(FLAG, (found) => LABELS[found] ?? found);
+export const flagsAsLabels = (text) => text.replace(FLAG, (found) => LABELS[found] ?? found);
 
 export function clearErrors(scope = document) {
   for (const note of scope.querySelectorAll(".error[id]")) note.hidden = true;
@@ -19,11 +19,12 @@ export function clearErrors(scope = document) {
 }
 
 function showError(error, otherwise = "request") {
-  const name = !byId(`${error.field}-error`) && Object.hasOwn(ROLES, error.field) ? "model" : error.field;
+  const isAboutFile = !byId(`${error.field}-error`) && ROLES.some(({ name }) => name === error.field);
+  const name = isAboutFile ? "model" : error.field;
   const beside = byId(`${name}-error`);
   const note = beside ?? byId(`${otherwise}-error`);
   const control = beside && byId(name);
-  note.textContent = inFormWords(error.message);
+  note.textContent = flagsAsLabels(error.message);
   note.hidden = false;
   note.closest("details")?.setAttribute("open", "");
   control?.setAttribute("aria-invalid", "true");
@@ -31,7 +32,7 @@ function showError(error, otherwise = "request") {
   note.scrollIntoView({ block: "nearest" });
 }
 
-/** `action` as an event handler whose failure the user sees. */
+/** Wraps `action` as an event handler whose failure the user sees: beside its field, or else beside `otherwise`. */
 export const guarded = (action, otherwise) => async (event) => {
   try {
     await action(event);

@@ -30,7 +30,7 @@ export async function go(fragment) {
 }
 
 /** Moves to a view's heading. A job that ends while the user is typing leaves the cursor where it is. */
-export function arriveAt(heading) {
+export function focusHeading(heading) {
   if (document.activeElement.matches("textarea")) return;
   heading.focus({ preventScroll: true });
   heading.closest("main").scrollIntoView();
@@ -42,7 +42,7 @@ export function showTables(title, ...children) {
   const heading = element("h2", { tabIndex: -1 }, title);
   byId("table-view").replaceChildren(heading, ...children.filter(Boolean));
   byId("table-view").hidden = false;
-  arriveAt(heading);
+  focusHeading(heading);
 }
 
 addEventListener("hashchange", showView);

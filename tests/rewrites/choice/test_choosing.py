@@ -91,7 +91,7 @@ def test_the_searches_share_one_deadline(tmp_path, monkeypatch):
     given, place = [], CostBased.place
 
     def use_it_all(self, problem):
-        given.append(problem.options.deadline_s)
+        given.append(problem.options["deadline_s"])
         return place(self, problem)
 
     monkeypatch.setattr(CostBased, "place", use_it_all)

@@ -1,7 +1,6 @@
 import pytest
 
 from benchmarks.rewrite_models import lstm_tagger, mobilenet_v3
-from partita.api.options import Options
 from partita.api.request import PartitionRequest
 from partita.basics.progress import no_progress
 from partita.devices.devices_file import devices_from
@@ -19,9 +18,9 @@ def test_the_forecast_is_what_rewriting_offers(tmp_path, preset):
     for proto in (mobilenet_v3(32), lstm_tagger(2, 4)):
         request = PartitionRequest(saved(proto, tmp_path), devices_from(preset))
         model, devices = request.read(), request.devices
-        instances = instances_of(devices, request.problem(model.graph).costs, Options())
+        instances = instances_of(devices, request.problem(model.graph).costs, request.options)
         offers = Offers(
-            model, devices, UserConstraints(model.graph, devices, instances, Options()), False, no_progress
+            model, devices, UserConstraints(model.graph, devices, instances, request.options), False, no_progress
         ).all
         assert offers
         assert rewritable_nodes(model.graph, devices.devices[0]).keys() == {offer.nodes[0].name for offer in offers}

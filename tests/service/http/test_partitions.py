@@ -256,7 +256,7 @@ def test_the_examples_presets_and_schemas_fit_together(http):
 def test_every_option_is_in_the_description_and_the_docs_page_needs_no_other_host(http):
     schemas = http.get("/openapi.json").json()["components"]["schemas"]
     for form in ("PartitionJson", "PartitionForm"):
-        assert {*Options.model_fields, "require_device"} <= schemas[form]["properties"].keys()
+        assert {*Options.__annotations__, "require_device"} <= schemas[form]["properties"].keys()
     page = http.get("/docs").text
     assert "//" not in page
     assert "docs/swagger-ui-bundle.js" in page

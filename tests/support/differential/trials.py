@@ -15,6 +15,7 @@ from onnx import shape_inference
 from partita.api.options import Options
 from partita.api.request import PartitionRequest, partition_into
 from partita.basics.errors import InputError
+from partita.basics.options.parsing import parse_options
 from partita.devices.devices_file import devices_from
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
@@ -101,7 +102,7 @@ def check(trial):
         bundle = Path(scratch, "bundle")
         bundle.mkdir()
         devices = devices_from({"devices": trial.devices})
-        request = PartitionRequest(saved(trial.model, Path(scratch)), devices, Options(**trial.options))
+        request = PartitionRequest(saved(trial.model, Path(scratch)), devices, parse_options(Options, trial.options))
         try:
             partition_into(request, bundle)
         except InputError:

@@ -2,23 +2,23 @@
 
 import { byId } from "../dom.js";
 import { clearErrors } from "../errors.js";
-import { browserMemory, tabMemory } from "../memory.js";
+import { browserStorage, tabStorage } from "../storage.js";
 
 const form = byId("request");
 const controls = [...form.querySelectorAll("[name]")];
 const watchers = [];
 // Each tab keeps its own draft. A new tab starts from the latest of any.
-let current = tabMemory.get("draft") ?? browserMemory.get("draft") ?? { values: { devices: "nnapi" }, files: [] };
+let current = tabStorage.get("draft") ?? browserStorage.get("draft") ?? { values: { devices: "nnapi" }, files: [] };
 
 export const draft = () => current;
 export const onDraft = (watcher) => watchers.push(watcher);
 export const withValues = (old, values) => ({ ...old, values: { ...old.values, ...values } });
 export const linesOf = (text = "") => text.split("\n").map((line) => line.trim()).filter(Boolean);
 
-/** `typedIn` is the control that already shows its new value. */
+/** Saves the draft and shows it in the form. `typedIn` is the control being typed in, which already shows its value. */
 export function setDraft(next, typedIn = null) {
   current = next;
-  for (const memory of [tabMemory, browserMemory]) memory.set("draft", next);
+  for (const storage of [tabStorage, browserStorage]) storage.set("draft", next);
   for (const control of typedIn ? [] : controls) {
     control.type === "checkbox"
       ? (control.checked = Boolean(next.values[control.name]))

@@ -1,8 +1,8 @@
-// A draft with a piece of advice followed, or with the settings of a sweep's row.
+// Applies a piece of advice, or the settings of a sweep's row, to a draft.
 
 import { post } from "../api.js";
 import { linesOf, withValues } from "./draft.js";
-import { contentOf, sideEntries } from "./files.js";
+import { contentOf, optionEntries } from "./files.js";
 
 const asTyped = (value) => (Array.isArray(value) ? value.join("\n") : String(value || ""));
 
@@ -10,7 +10,7 @@ async function withEditedDevices(old, query, more = []) {
   return withValues(old, { devices: await post(`page/devices${query}`, [["devices", old.values.devices ?? ""], ...more]) });
 }
 
-/** A line for a name that the list already has takes that one's place. */
+/** Adds NAME=VALUE lines to a field. Each replaces the line that has the same name, if there is one. */
 function withLines(old, field, added) {
   const nameOf = (line) => line.replace(/\s*=[^=]*$/, "");
   const kept = linesOf(old.values[field]).filter((line) => !added.map(nameOf).includes(nameOf(line)));
@@ -28,6 +28,6 @@ export function withSettings(old, settings) {
   const dims = lines.filter((line) => line.startsWith("dim."));
   const next = withLines(old, "dim", dims.map((line) => line.slice("dim.".length)));
   // A link's other figure may come from a cost table.
-  const tables = sideEntries(old.files).map((entry) => [entry.role, contentOf(entry)]);
+  const tables = optionEntries(old.files).map((entry) => [entry.role, contentOf(entry)]);
   return dims.length === lines.length ? next : withEditedDevices(next, "", [...lines.map((line) => ["vary", line]), ...tables]);
 }

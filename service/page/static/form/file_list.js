@@ -9,7 +9,7 @@ import { ROLES } from "./roles.js";
 import { replaceDraft } from "./undo.js";
 
 function row(entry, files) {
-  const options = Object.entries(ROLES).map(([role, label]) => new Option(label, role, false, role === entry.role));
+  const options = ROLES.map(({ name, label }) => new Option(label, name, false, name === entry.role));
   const roles = element("select", { id: `role-${entry.id}`, ariaLabel: `Role of ${entry.name}` }, ...options);
   roles.addEventListener("change", guarded(() => {
     const role = roles.value;

@@ -1,16 +1,15 @@
 // Tells from a file's content what it is for. A role is the name of the request's field that takes the file.
 
-export const ROLES = {
-  model: "Model",
-  data: "Weight data",
-  devices: "Devices",
-  costs: "Cost table",
-  preferred_costs: "Preferred costs",
-  fallback_costs: "Fallback costs",
-  baseline: "Baseline plan",
-  partition_config: "Partition config",
-  unused: "Not used",
-};
+import { byId } from "../dom.js";
+
+export const ROLES = [
+  { name: "model", label: "Model" },
+  { name: "data", label: "Weight data", repeated: true },
+  { name: "devices", label: "Devices", typed: true },
+  // The server lists the options that take a file.
+  ...JSON.parse(byId("files").dataset.roles),
+  { name: "unused", label: "Not used", repeated: true },
+];
 const LARGEST_TEXT_BYTES = 64 << 20;
 const SNIFFED_BYTES = 4096;
 // An ONNX file opens with the tag of its IR version, that version, and the tag of one of ModelProto's other fields.
@@ -40,7 +39,7 @@ function keysOf(text) {
 }
 
 /** The file's role, and its text unless it is binary or huge. */
-export async function examine(file) {
+export async function detectRole(file) {
   const [tag, version, next] = new Uint8Array(await file.slice(0, 3).arrayBuffer());
   if (tag === 8 && version < 32 && ONNX_TAGS.includes(next)) return { role: "model" };
   const isWhole = file.size <= LARGEST_TEXT_BYTES;
@@ -51,7 +50,7 @@ export async function examine(file) {
   return { role, text: isWhole ? text : null };
 }
 
-/** For a damaged file, so that the user hears what is wrong with it. */
+/** Guesses a damaged file's role from its name, so that it is sent and the user hears what is wrong with it. */
 function roleByName(name, text) {
   if (/\.onnx(te?xt)?$/i.test(name)) return "model";
   if (/\.ya?ml$/i.test(name) && text === null) return "devices";

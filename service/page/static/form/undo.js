@@ -2,11 +2,11 @@
 
 import { byId } from "../dom.js";
 import { clearErrors } from "../errors.js";
-import { tabMemory } from "../memory.js";
+import { tabStorage } from "../storage.js";
 import { draft, setDraft } from "./draft.js";
 
 const MOST_STEPS = 30;
-const steps = tabMemory.get("steps") ?? { undo: [], redo: [] };
+const steps = tabStorage.get("steps") ?? { undo: [], redo: [] };
 
 function show(notice) {
   byId("changes").hidden = !steps.undo.length && !steps.redo.length;
@@ -15,7 +15,7 @@ function show(notice) {
 }
 
 function moveTo(next, notice) {
-  tabMemory.set("steps", steps);
+  tabStorage.set("steps", steps);
   clearErrors(byId("request"));
   setDraft(next);
   show(notice);

@@ -1,11 +1,11 @@
-// Every strategy on the form's request.
+// Runs every strategy on the form's request, and shows the results as a table.
 
 import { post } from "../api.js";
 import { element, named, note, rowButton, table } from "../dom.js";
-import { guarded, inFormWords } from "../errors.js";
+import { guarded, flagsAsLabels } from "../errors.js";
 import { ASSUMED_TIMES, duration, number, size } from "../figures.js";
 import { draft, withValues } from "../form/draft.js";
-import { tabMemory } from "../memory.js";
+import { tabStorage } from "../storage.js";
 import { go, route, showTables } from "../router.js";
 import { partitionWith } from "../work/jobs.js";
 import { showProgress, withProgress } from "../work/progress.js";
@@ -20,7 +20,7 @@ export async function compare() {
     return post("v1/comparisons", fields, { signal });
   }));
   if (!comparison) return;
-  tabMemory.set("comparison", { comparison, sent });
+  tabStorage.set("comparison", { comparison, sent });
   await go("comparison");
 }
 
@@ -37,7 +37,7 @@ function planWith(sent, partitioner) {
 }
 
 route(/^#comparison$/, () => {
-  const { comparison, sent } = tabMemory.get("comparison") ?? {};
+  const { comparison, sent } = tabStorage.get("comparison") ?? {};
   if (!comparison) return showTables("Strategies", note("“Compare strategies” tries each one on the form's request."));
   const rows = comparison.results.map(({ partitioner, figures, planning_s }) => [
     element(partitioner === comparison.best ? "strong" : "span", {}, partitioner),
@@ -52,6 +52,6 @@ route(/^#comparison$/, () => {
     element("p", {}, `Best for ${objective}: ${best}. No plan is below ${duration(lower_bound_ms)}.`),
     comparison.basis === "assumed" && note(ASSUMED_TIMES),
     table(HEADINGS, rows),
-    ...comparison.results.map(({ partitioner, error }) => error && note(`${partitioner}: ${inFormWords(error)}`)),
+    ...comparison.results.map(({ partitioner, error }) => error && note(`${partitioner}: ${flagsAsLabels(error)}`)),
   );
 });

@@ -1,11 +1,11 @@
-// What changed from one stored plan to another.
+// Shows what changed from one stored plan to another.
 
 import { getJson } from "../api.js";
 import { element, named, note, table } from "../dom.js";
-import { inFormWords } from "../errors.js";
+import { flagsAsLabels } from "../errors.js";
 import { ASSUMED_TIMES, duration, number, shortId, signed } from "../figures.js";
 import { route, showTables } from "../router.js";
-import { factsOf, outlineOf, titleOf } from "./outlines.js";
+import { detailsOf, summaryOf, titleOf } from "./plan_summaries.js";
 
 const TIMES = {
   latency_ms: "Latency",
@@ -24,7 +24,7 @@ function totals({ before, after }) {
 }
 
 function movedRow({ before, after, reason, earlier_reason }) {
-  const clause = (when, why) => why && element("p", {}, `${when}, `, named(why.device), `: ${inFormWords(why.message)}`);
+  const clause = (when, why) => why && element("p", {}, `${when}, `, named(why.device), `: ${flagsAsLabels(why.message)}`);
   const name = before.name === after.name ? [named(after.name)] : [named(before.name), " → ", named(after.name)];
   const why = element("div", {}, clause("Before", earlier_reason), clause("After", reason));
   const move = [after.op, before.instance, after.instance].map(named);
@@ -52,10 +52,10 @@ function sections(difference) {
 }
 
 async function side(label, id) {
-  const plan = await outlineOf(id);
+  const plan = await summaryOf(id);
   const link = element("a", { href: `#${id}` }, named(titleOf(id, plan)));
-  const facts = element("span", { className: "muted" }, ` ${shortId(id)} `, ...(plan ? factsOf(plan) : []));
-  return element("p", {}, `${label}: `, link, facts);
+  const details = element("span", { className: "muted" }, ` ${shortId(id)} `, ...(plan ? detailsOf(plan) : []));
+  return element("p", {}, `${label}: `, link, details);
 }
 
 route(/^#([0-9a-f]+)\.\.([0-9a-f]+)$/, async (signal, before, after) => {

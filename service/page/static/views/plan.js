@@ -3,28 +3,28 @@
 import { getText, token } from "../api.js";
 import { byId, element, named } from "../dom.js";
 import { save } from "../downloads.js";
-import { FLAG, LABELS, guarded, inFormWords } from "../errors.js";
+import { FLAG, LABELS, guarded, flagsAsLabels } from "../errors.js";
 import { replaceDraft } from "../form/undo.js";
-import { browserMemory } from "../memory.js";
-import { arriveAt, go, route } from "../router.js";
-import { deletePlan, factsOf, outlineOf, titleOf } from "./outlines.js";
+import { browserStorage } from "../storage.js";
+import { focusHeading, go, route } from "../router.js";
+import { deletePlan, detailsOf, summaryOf, titleOf } from "./plan_summaries.js";
 
 let openId = null;
 
 /** The draft that made the open plan, and its gates' results, if this browser made it. */
-export const howItWasMade = () => browserMemory.get(`made:${openId}`);
+export const openPlanRequest = () => browserStorage.get(`made:${openId}`);
 export const reportWindow = () => byId("frame").firstChild?.contentWindow;
 
 function verdict({ gate, passed, message }) {
   const word = element("strong", { className: passed ? "good" : "error" }, `${passed ? "Passed" : "Failed"} ${gate}: `);
-  return element("li", {}, word, inFormWords(message));
+  return element("li", {}, word, flagsAsLabels(message));
 }
 
 function showToolbar(id, plan) {
   byId("plan-title").replaceChildren(named(titleOf(id, plan)));
-  byId("plan-facts").replaceChildren(...(plan ? factsOf(plan) : []));
-  byId("edit").hidden = !howItWasMade();
-  byId("verdicts").replaceChildren(...(howItWasMade()?.gates ?? []).map(verdict));
+  byId("plan-facts").replaceChildren(...(plan ? detailsOf(plan) : []));
+  byId("edit").hidden = !openPlanRequest();
+  byId("verdicts").replaceChildren(...(openPlanRequest()?.gates ?? []).map(verdict));
   for (const link of byId("toolbar").querySelectorAll("a")) {
     link.href = `v1/partitions/${id}${link.dataset.path}`;
     link.download = { "/bundle": `${id}.zip`, "/report": `${id}.html` }[link.dataset.path] ?? "plan.json";
@@ -33,12 +33,12 @@ function showToolbar(id, plan) {
 
 route(/^#([0-9a-f]+)$/, async (signal, id) => {
   byId("frame").replaceChildren();
-  const plan = await outlineOf(id);
+  const plan = await summaryOf(id);
   signal.throwIfAborted();
   openId = id;
   showToolbar(id, plan);
   byId("plan-view").hidden = byId("waiting").hidden = false;
-  arriveAt(byId("plan-title"));
+  focusHeading(byId("plan-title"));
   const report = await getText(`v1/partitions/${id}/report`).catch((error) => {
     signal.throwIfAborted();
     byId("waiting").hidden = true;
@@ -68,6 +68,6 @@ byId("toolbar").addEventListener("click", guarded(downloadWithToken, "result"));
 byId("print").addEventListener("click", () => reportWindow()?.postMessage("print", "*"));
 byId("delete").addEventListener("click", guarded(async () => (await deletePlan(openId)) && go(""), "result"));
 byId("edit").addEventListener("click", guarded(() => {
-  replaceDraft(howItWasMade().draft, "The plan's request replaced the form.");
+  replaceDraft(openPlanRequest().draft, "The plan's request replaced the form.");
   byId("model").focus();
 }));

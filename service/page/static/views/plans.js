@@ -3,8 +3,8 @@
 import { byId, element, named, note, rowButton } from "../dom.js";
 import { guarded } from "../errors.js";
 import { moment, shortId } from "../figures.js";
-import { arriveAt, go, route } from "../router.js";
-import { deletePlan, factsOf, outlines, resultOf, titleOf } from "./outlines.js";
+import { focusHeading, go, route } from "../router.js";
+import { deletePlan, detailsOf, fetchSummaries, resultOf, titleOf } from "./plan_summaries.js";
 import { listJobs } from "./running.js";
 
 const FIRST_PAGE = "v1/partitions?limit=20";
@@ -27,7 +27,7 @@ function row(plan, checked) {
     "li",
     { id: `plan-${plan.id}` },
     element("input", { type: "checkbox", value: plan.id, checked, ariaLabel: `Diff ${about}` }),
-    element("div", {}, link, " ", made, note(...factsOf(plan))),
+    element("div", {}, link, " ", made, note(...detailsOf(plan))),
     element("div", { className: "result" }, time, note(subgraphs)),
     removal,
   );
@@ -43,7 +43,7 @@ function showControls() {
 }
 
 async function listPlans(page) {
-  const { items, next } = await outlines(page);
+  const { items, next } = await fetchSummaries(page);
   const kept = ticked();
   if (page === FIRST_PAGE) byId("plans").replaceChildren();
   byId("plans").append(...items.filter(({ id }) => !byId(`plan-${id}`)).map((plan) => row(plan, kept.includes(plan.id))));
@@ -60,7 +60,7 @@ route(/^$/, async (signal) => {
 byId("home").addEventListener("click", async (event) => {
   event.preventDefault();
   await go("");
-  arriveAt(byId("plans-title"));
+  focusHeading(byId("plans-title"));
 });
 byId("plans").addEventListener("change", showControls);
 byId("diff").addEventListener("click", () => ticked().length === 2 && go(ticked().reverse().join("..")));

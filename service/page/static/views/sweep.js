@@ -1,13 +1,13 @@
-// The rows of a sweep. They are in its job, which the server keeps for some days.
+// Shows the rows of a sweep. They are in its job, which the server keeps for some days.
 
 import { getJson } from "../api.js";
 import { element, joined, named, note, rowButton, table } from "../dom.js";
 import { save } from "../downloads.js";
-import { guarded, inFormWords } from "../errors.js";
+import { guarded, flagsAsLabels } from "../errors.js";
 import { ASSUMED_TIMES, counted, duration, number, size } from "../figures.js";
 import { withValues } from "../form/draft.js";
 import { withSettings } from "../form/edits.js";
-import { browserMemory } from "../memory.js";
+import { browserStorage } from "../storage.js";
 import { route, showTables } from "../router.js";
 import { partitionWith } from "../work/jobs.js";
 
@@ -29,7 +29,7 @@ function figures({ error, latency_ms, period_ms, subgraphs, instances_used }) {
 }
 
 function remark({ has_gates, least }, { settings, error, failed_gates, planned_at }) {
-  if (error) return element("details", {}, element("summary", {}, "No plan"), note(inFormWords(error)));
+  if (error) return element("details", {}, element("summary", {}, "No plan"), note(flagsAsLabels(error)));
   const gates = failed_gates.length
     ? element("span", { className: "error" }, `Fails ${failed_gates.join(", ")}`)
     : has_gates && element("span", { className: "good" }, "Meets the gates");
@@ -45,7 +45,7 @@ async function planAt(sent, { partitioner, objective }, row) {
 
 route(/^#sweep-([0-9a-f]+)$/, async (signal, id) => {
   const { sweep, model_name, state } = await getJson(`v1/jobs/${id}`);
-  const sent = browserMemory.get(`made:sweep-${id}`)?.draft;
+  const sent = browserStorage.get(`made:sweep-${id}`)?.draft;
   const title = element("span", {}, "Sweep of ", named(model_name || "a model"));
   signal.throwIfAborted();
   if (!sweep) return showTables(title, note(`It has no rows. Its job's state is “${state}”.`));
@@ -63,6 +63,6 @@ route(/^#sweep-([0-9a-f]+)$/, async (signal, id) => {
     sweep.basis === "assumed" && note(ASSUMED_TIMES),
     table([...sweep.varied.map(({ name }) => named(name)), ...HEADINGS], rows),
     element("p", {}, element("button", { onclick }, "Save with a plot")),
-    ...sweep.warnings.map((warning) => note(inFormWords(warning))),
+    ...sweep.warnings.map((warning) => note(flagsAsLabels(warning))),
   );
 });

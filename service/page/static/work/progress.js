@@ -1,6 +1,6 @@
-// The one piece of work that the form is waiting for, with its progress and its Cancel button.
+// Tracks the one request that the form is waiting for, with its progress bar and its Cancel button.
 
-import { Fault } from "../api.js";
+import { PageError } from "../api.js";
 import { byId } from "../dom.js";
 import { clearErrors } from "../errors.js";
 
@@ -19,12 +19,12 @@ function setRunning(controller) {
   for (const button of byId("actions").children) button.ariaDisabled = running ? "true" : null;
 }
 
-/** For a button outside the form, which would change the form and then start nothing. */
+/** Throws while a request runs. A button outside the form would otherwise change the form, and then start nothing. */
 export function requireIdle() {
-  if (running) throw new Fault("An earlier request was still running. Let it end or cancel it, and then try again.");
+  if (running) throw new PageError("An earlier request was still running. Let it end or cancel it, and then try again.");
 }
 
-/** What `work(signal)` gives, or nothing if other work is under way. */
+/** Runs `work(signal)` under the progress bar, and gives its result. It does nothing while other work is under way. */
 export async function withProgress(work) {
   if (running) return;
   clearErrors();

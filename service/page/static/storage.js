@@ -1,9 +1,10 @@
-// What outlives a reload. When the browser's storage is full, the oldest entries make room.
+// Keeps JSON values across reloads. When the browser's storage is full, the oldest entries make room.
 
 const PREFIX = "partita:";
+// Browsers allow about 5 million characters in all. A larger value would push most others out, so it lasts only until a reload.
 const LARGEST_CHARACTERS = 2_000_000;
 
-function memoryIn(storage) {
+function jsonStorage(storage) {
   const unsaved = new Map();
   const entry = (name) => JSON.parse(storage.getItem(name));
 
@@ -34,5 +35,5 @@ function memoryIn(storage) {
   };
 }
 
-export const tabMemory = memoryIn(sessionStorage);
-export const browserMemory = memoryIn(localStorage);
+export const tabStorage = jsonStorage(sessionStorage);
+export const browserStorage = jsonStorage(localStorage);

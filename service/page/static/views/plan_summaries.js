@@ -1,9 +1,9 @@
-// What tells one stored plan from another, in words.
+// Fetches the summaries of stored plans, and puts into words what tells one plan from another.
 
 import { getJson, remove } from "../api.js";
 import { joined, named } from "../dom.js";
 import { counted, duration, shortId } from "../figures.js";
-import { browserMemory } from "../memory.js";
+import { browserStorage } from "../storage.js";
 
 const MOST_NAMES = 4;
 const seen = new Map();
@@ -11,15 +11,15 @@ const seen = new Map();
 const some = (names) => [...joined(names.slice(0, MOST_NAMES).map(named), ", "), names.length > MOST_NAMES ? ", …" : ""];
 const settings = (values) => Object.entries(values).map(([name, value]) => `${name}=${value}`);
 
-export async function outlines(page) {
+export async function fetchSummaries(page) {
   const { items, next } = await getJson(page);
   for (const plan of items) seen.set(plan.id, plan);
   return { items, next: next?.replace(/^\//, "") };
 }
 
-/** Null for a plan that is older than the pages of the list which have been read. */
-export async function outlineOf(id) {
-  if (!seen.has(id)) await outlines("v1/partitions?limit=50");
+/** The plan's summary, or undefined if the plan is older than the pages of the list that have been read. */
+export async function summaryOf(id) {
+  if (!seen.has(id)) await fetchSummaries("v1/partitions?limit=50");
   return seen.get(id);
 }
 
@@ -37,23 +37,23 @@ function sizesOf({ shapes, assume, up_to, values, variants }) {
   return Object.entries(lists).filter(([, list]) => list.length).map(([label, list]) => [`${label} `, ...some(list)]);
 }
 
-export function factsOf(plan) {
-  const facts = [["on ", ...some(plan.instances)], ...(plan.sizes ? sizesOf(plan.sizes) : [])];
-  return joined([...facts, `${plan.partitioner} for ${plan.objective}`], " · ").flat();
+export function detailsOf(plan) {
+  const details = [["on ", ...some(plan.instances)], ...(plan.sizes ? sizesOf(plan.sizes) : [])];
+  return joined([...details, `${plan.partitioner} for ${plan.objective}`], " · ").flat();
 }
 
-/** Assumed speeds say nothing of a real device, so their times are left out. */
+/** The plan's time and its number of subgraphs. A time from assumed speeds says nothing of a device, and is left out. */
 export function resultOf({ objective, predicted, subgraphs }) {
   const time = objective === "latency" ? `latency ${duration(predicted.latency_ms)}` : `period ${duration(predicted.period_ms)}`;
   return [predicted.basis === "assumed" ? "" : time, counted(subgraphs, "subgraph")];
 }
 
-/** Whether the user agreed. */
+/** Asks the user, deletes the plan if they agree, and says whether they did. */
 export async function deletePlan(id) {
   if (!confirm(`Delete the plan ${shortId(id)} and its bundle from the server? Its uploaded model stays.`)) return false;
   await remove(`v1/partitions/${id}`).catch((error) => {
     if (error.code !== "plan-not-found") throw error;
   });
-  browserMemory.forget(`made:${id}`);
+  browserStorage.forget(`made:${id}`);
   return true;
 }
