@@ -84,43 +84,38 @@ def _known(ranking: Ranking) -> list[Layout]:
 
 def _search(ranking: Ranking, starts: list[Layout], bound: float, clock: Clock) -> float:
     """Improve the ranking, and give a better bound."""
-    # Easy problems are spared the import of NumPy and LLVM.
+    # Easy problems are spared the import of NumPy.
+    from partita.partitioners.search.annealer.budget import budget_of
     from partita.partitioners.search.annealer.population import Population
+    from partita.partitioners.search.annealer.rounds import Rounds
 
     problem = ranking.problem
     threads = ThreadPoolExecutor(_THREADS, "search")
     try:
-        threads.submit(warm_up)
         if not ranking.best:
             from partita.partitioners.search.weight_packer import packed
 
             if assignment := threads.submit(packed, problem, clock).result():
                 starts = [*starts, ranking.offer(group(problem, assignment)).layout]
-        proof, population = None, Population(ranking, threads, clock)
+        budget, proof = budget_of(problem), None
+        population, rounds = Population(ranking, budget, starts, threads, clock), Rounds(ranking, budget)
         # Loops over similar problems want their times, and not their bounds.
         prove = (lambda *_: bound) if problem.known_layouts else proved_bound
-        for turn, done in enumerate(population.search(starts)):
+        for turn, done in enumerate(rounds.run(population)):
             problem.progress("searching", done)
             # The solver shares the threads for a fixed number of rounds, so the result doesn't hang on its speed.
             if proof and turn >= _PROOF_DUE:
                 bound = proof.result()
-            population.bound_ms = bound
+            rounds.bound_ms = bound
             if (done and ranking.is_settled(bound)) or clock.is_out:
                 break
             if not proof and turn >= _PROOF_STARTS and ranking.fastest:
                 proof = threads.submit(prove, problem, bound, ranking.fastest.ms, clock)
         if not ranking.best:
-            walk_into_limits(ranking, population.nearest, problem.options["effort"], clock)
+            walk_into_limits(ranking, population.best_layout, problem.options["effort"], clock)
         if not proof and ranking.fastest and not (ranking.is_settled(bound) or clock.is_out):
             return prove(problem, bound, ranking.fastest.ms, clock)
         return proof.result() if proof else bound
     finally:
         clock.stop()
         threads.shutdown(cancel_futures=True)
-
-
-def warm_up() -> None:
-    """Import and compile now what the first search would wait for."""
-    from partita.partitioners.search.annealer.chain import anneal
-
-    anneal.compile()

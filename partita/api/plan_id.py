@@ -18,7 +18,7 @@ from partita.planning.plan import Plan
 from partita.runtime.provider_options import TrustedOptions
 
 _ID_DIGITS = 32
-_LIBRARIES = ("highspy", "llvmlite", "networkx", "numpy", "onnx", "protobuf", "pydantic")
+_LIBRARIES = ("highspy", "networkx", "numpy", "onnx", "protobuf", "pydantic")
 
 
 def request_id(model_digest: str, devices: DeviceList, options: Options, strategy: Strategy | None = None) -> str:
@@ -63,7 +63,8 @@ def _software() -> str:
     digest.update(repr((sys.version_info[:2], platform.machine(), *map(version, _LIBRARIES))).encode())
     # In a checkout, some subpackages are links.
     for folder, inner, names in os.walk(Path(__file__).parents[1], followlinks=True):
-        inner[:] = sorted(set(inner) - {"__pycache__"})
+        # Compiled or not, the search gives the same plans.
+        inner[:] = sorted(set(inner) - {"__pycache__", "_built"})
         for name in sorted(names):
             digest.update(Path(folder, name).read_bytes())
     return digest.hexdigest()

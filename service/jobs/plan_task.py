@@ -1,13 +1,11 @@
 """What a planning worker does with an order, and what the server keeps about the result."""
 
-import threading
 from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict
 
 from partita.api.request import partition_into
 from partita.bundles.plan_file import files_of
-from partita.partitioners.cost_based import warm_up
 from partita.planning.objective import Objective
 from partita.planning.plan import Predicted
 from partita.service.jobs.checked_requests import CheckedRequest
@@ -41,18 +39,8 @@ class PlanMetadata(BaseModel):
 
 
 def prepare_to_plan() -> None:
-    """A planning worker's first call, so that no request waits for an import or for the compiler."""
+    """A planning worker's first call, so that no request waits for an import."""
     import partita.modelgraph.onnx_model.onnx_reader  # noqa: F401
-
-    # Only cost-based needs this, so the worker takes requests meanwhile.
-    threading.Thread(target=_prepare_to_search, daemon=True).start()
-
-
-def _prepare_to_search() -> None:
-    warm_up()
-    import partita.partitioners.search.annealer.population
-    import partita.planning.bounds.latency_bound
-    import partita.planning.bounds.period_bound  # noqa: F401
 
 
 def plan_request(checked: CheckedRequest, folder: Path) -> tuple[str, str]:

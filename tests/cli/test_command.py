@@ -50,7 +50,7 @@ def test_help_and_json_graphs_import_neither_onnx_nor_onnxruntime(tmp_path, word
     imported = {line.rpartition("|")[2].strip() for line in outcome.err.splitlines()}
     assert outcome.status == 0
     assert "argparse" in imported
-    assert not imported & {"onnx", "onnxruntime", "llvmlite", "fastapi", "partita.service"}
+    assert not imported & {"onnx", "onnxruntime", "fastapi", "partita.service"}
 
 
 @pytest.mark.slow

@@ -136,7 +136,5 @@ def test_a_long_graph_needs_no_recursion():
 
 @pytest.mark.slow
 def test_importing_the_strategies_loads_no_compiler_or_solver():
-    code = (
-        "import sys, partita.partitioners.cost_based; sys.exit('llvmlite' in sys.modules or 'highspy' in sys.modules)"
-    )
+    code = "import sys, partita.partitioners.cost_based; sys.exit('numpy' in sys.modules or 'highspy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -12,12 +12,6 @@ from partita.partitioners import cost_based
 from partita.partitioners.branch_parallel import BranchParallel
 from partita.partitioners.cost_based import CostBased
 from partita.partitioners.greedy import GreedyFirstSupport
-from partita.partitioners.search.annealer.chain import Aim, anneal
-from partita.partitioners.search.annealer.levels import Level
-from partita.partitioners.search.annealer.network import room_of
-from partita.partitioners.search.annealer.state import BEST, HANDOVERS, Draft, state_of
-from partita.partitioners.search.coarse_graphs import coarsened
-from partita.partitioners.search.ranking import Ranking
 from partita.planning.limits.violations import violations
 from partita.planning.planner import solve
 from partita.planning.warnings import fallback_alone
@@ -199,48 +193,6 @@ def test_the_heuristic_comes_close_to_the_exact_search(objective, monkeypatch):
     monkeypatch.setattr(cost_based, "MOST_NODES", 0)
     found = [solve(problem, CostBased()).timing.of(problem.objective) for problem in problems]
     assert 1 - 1e-9 <= np.mean(np.divide(found, exact)) <= 1.02
-
-
-@OBJECTIVES
-@pytest.mark.parametrize("seed", range(4))
-def test_the_kernel_prices_as_the_simulator_does_after_many_moves(objective, seed):
-    problem = random_problem(seed, 80, objective, ("group", "max_weight_bytes"), most_instances=5)
-    ranking, room = Ranking(problem), room_of(problem) + 1e12
-    level = Level(ranking, coarsened(problem)[seed % 2])
-    order = np.arange(len(level.clusters))
-    best = level.draft(np.zeros_like(order), order)
-    state = state_of(level.network, best, room, seed)
-    anneal(level.network, state, best, Aim(objective == "latency", True, 50.0, 0.0, 0.0, 1.0, 0.4), np.ones(1), 3e5)
-    assert ranking.judge(level.layout(best)).ms == pytest.approx(state.totals[BEST])
-    afresh = state_of(level.network, Draft(*state[:4]), room, seed)
-    for kept, recounted in ((state.load, afresh.load), (state.used, afresh.used), (state.held, afresh.held)):
-        assert kept == pytest.approx(recounted, abs=1e-6)
-    assert state.totals[HANDOVERS] == pytest.approx(afresh.totals[HANDOVERS])
-
-
-@pytest.mark.parametrize(
-    ("objective", "is_scheduled"), [("latency", True), ("throughput", True), ("throughput", False)]
-)
-def test_the_compiled_kernel_gives_the_bits_that_python_does(objective, is_scheduled):
-    problem = random_problem(5, 20, objective, LIMITS, most_instances=4)
-    level = Level(Ranking(problem), coarsened(problem)[0])
-    order, ends = np.arange(20), []
-    for function in (anneal, anneal.python):
-        best = level.draft(np.zeros_like(order), order)
-        state = state_of(level.network, best, room_of(problem), 1)
-        aim = Aim(objective == "latency", is_scheduled, 50.0, 0.01, 0.01, 1.0, 0.4)
-        function(level.network, state, best, aim, np.array([5.0, 0.5]), 8e3)
-        ends.append([array.tolist() for array in (*state, *best)])
-    assert ends[0] == ends[1]
-    assert len(set(best.where)) > 1
-
-
-def test_groups_that_share_a_cluster_form_one_ring():
-    sketch = Sketch()
-    for index, name in enumerate("abcdbadeec"):
-        sketch.add(f"n{index}", "x", group=name)
-    network = Level(Ranking(sketch.problem([CPU])), [[0], [1], [2, 3], [4, 5], [6], [7], [8], [9]]).network
-    assert network.mate.tolist() == [1, 3, 4, 0, 7, 6, 5, 2]
 
 
 @pytest.mark.slow

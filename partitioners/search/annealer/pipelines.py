@@ -6,9 +6,9 @@ import random
 
 import numpy as np
 
+from partita.partitioners.search.annealer.candidate import Candidate
+from partita.partitioners.search.annealer.cluster_graph import ClusterGraph, Floats, Integers, group_leaders, rows
 from partita.partitioners.search.annealer.levels import Level
-from partita.partitioners.search.annealer.network import Floats, Integers, Network, rows, units
-from partita.partitioners.search.annealer.state import Draft
 
 _MOST_STATES = 200
 _MOST_CELLS = 2e7
@@ -44,23 +44,23 @@ def depth_first_order(level: Level, seed: int) -> Integers:
     return np.array(list(order), np.int32)
 
 
-def pipeline(level: Level, order: Integers, room: Floats, is_latency: bool, handover_ms: float) -> Draft | None:
+def pipeline(level: Level, order: Integers, capacity: Floats, is_latency: bool, handover_ms: float) -> Candidate | None:
     """The stages with the least sum of times, or the least maximum. None if they can't fit.
 
     A dynamic program over (cut, instances used of each kind), as in PipeDream (Narayanan et al., 2019), in
-    O(cuts² x states). It leaves groups, and clusters that a stage's instance can't run, to `Level.draft`.
+    O(cuts² x states). It leaves groups, and clusters that a stage's instance can't run, to `Level.candidate`.
     """
-    network = level.network
+    graph = level.graph
     kinds: dict[bytes, list[int]] = {}
-    for instance in range(len(room)):
-        columns = (network.ms, network.allowed, network.move, network.launch[None], room.T)
+    for instance in range(len(capacity)):
+        columns = (graph.ms, graph.allowed, graph.transfer_ms, graph.launch_ms[None], capacity.T)
         kinds.setdefault(b"".join(column[:, instance].tobytes() for column in columns), []).append(instance)
     # More instances of a kind with no limit don't shorten a sum.
-    twins = [same[: 2 if is_latency and np.isinf(room[same[0]]).all() else len(order)] for same in kinds.values()]
+    twins = [same[: 2 if is_latency and np.isinf(capacity[same[0]]).all() else len(order)] for same in kinds.values()]
     steps = _steps(twins)
     cuts = max(2, min(_MOST_CUTS, int(math.sqrt(_MOST_CELLS / sum(map(len, steps))))))
-    stretch = _stretches(network, order, cuts)
-    costs = [_stage_costs(level, stretch, same[0], room[same[0]], handover_ms) for same in twins]
+    stretch = _stretches(graph, order, cuts)
+    costs = [_stage_costs(level, stretch, same[0], capacity[same[0]], handover_ms) for same in twins]
     combine = np.add if is_latency else np.maximum
     best = [np.where(np.arange(len(costs[0])) == 0, 0.0, np.inf)]
     for options in steps:
@@ -80,7 +80,7 @@ def pipeline(level: Level, order: Integers, room: Floats, is_latency: bool, hand
     unused = [iter(same) for same in twins]
     for start, end, kind in reversed(stages):
         instance_of[start:end] = next(unused[kind])
-    return level.draft(instance_of[stretch], order)
+    return level.candidate(instance_of[stretch], order)
 
 
 def _steps(twins: list[list[int]]) -> list[list[tuple[int, int]]]:
@@ -95,14 +95,14 @@ def _steps(twins: list[list[int]]) -> list[list[tuple[int, int]]]:
     ]
 
 
-def _stretches(network: Network, order: Integers, most: int) -> Integers:
+def _stretches(graph: ClusterGraph, order: Integers, most: int) -> Integers:
     """Each cluster's stretch of the order. They part at the narrowest cuts, and keep a group's near members whole."""
     count, position = len(order), np.argsort(order).astype(np.int32)
-    made = network.writer >= 0
+    made = graph.writer >= 0
     last_read = np.zeros(len(made), np.int32)
-    np.maximum.at(last_read, network.reads, position[rows(network.read_start)])
-    width = _crossing(count, position[network.writer[made]], last_read[made], network.handovers[made])
-    unit = units(network.mate)[order]
+    np.maximum.at(last_read, graph.reads, position[rows(graph.read_start)])
+    width = _crossing(count, position[graph.writer[made]], last_read[made], graph.tensor_handovers[made])
+    unit = group_leaders(graph.next_in_group)[order]
     ranked = np.argsort(unit, kind="stable")
     is_near = (np.diff(unit[ranked]) == 0) & (np.diff(ranked) <= _NEAR * count)
     cuts = np.flatnonzero(_crossing(count, ranked[:-1][is_near], ranked[1:][is_near], 1.0) == 0)[1:]
@@ -119,32 +119,32 @@ def _crossing(count: int, firsts: np.ndarray, lasts: np.ndarray, values: Floats 
     return changes.cumsum()[:-1]
 
 
-def _stage_costs(level: Level, stretch: Integers, instance: int, room: Floats, handover_ms: float) -> Floats:
+def _stage_costs(level: Level, stretch: Integers, instance: int, capacity: Floats, handover_ms: float) -> Floats:
     """By end and start: the time of that run of stretches on `instance`. An empty one is free."""
-    network, count = level.network, int(stretch.max()) + 1
-    made = np.flatnonzero(network.writer >= 0)
-    source = np.full(len(network.writer), -1)
-    source[made] = stretch[network.writer[made]]
-    reader = stretch[rows(network.read_start)]
+    graph, count = level.graph, int(stretch.max()) + 1
+    made = np.flatnonzero(graph.writer >= 0)
+    source = np.full(len(graph.writer), -1)
+    source[made] = stretch[graph.writer[made]]
+    reader = stretch[rows(graph.read_start)]
     last_read = np.zeros(len(source), np.int32)
-    np.maximum.at(last_read, network.reads, reader)
-    move, tidiness = network.move[:, instance], handover_ms * network.handovers
-    ms = np.where(network.allowed[:, instance], network.ms[:, instance], level.fastest_ms)
+    np.maximum.at(last_read, graph.reads, reader)
+    move, tidiness = graph.transfer_ms[:, instance], handover_ms * graph.tensor_handovers
+    ms = np.where(graph.allowed[:, instance], graph.ms[:, instance], level.fastest_ms)
     cost = _Table(count)
     cost.add_each(stretch, ms)
-    cost.add_once(network.reads, reader, source, move + tidiness)
-    for last, values in ((np.where(network.is_output, count, last_read), move), (last_read, tidiness)):
+    cost.add_once(graph.reads, reader, source, move + tidiness)
+    for last, values in ((np.where(graph.is_output, count, last_read), move), (last_read, tidiness)):
         cost.add(np.zeros_like(made), source[made], source[made], last[made], values[made])
-    times: Floats = cost.totals() + network.launch[instance] + handover_ms
-    for kind in np.flatnonzero(np.isfinite(room)):
+    times: Floats = cost.totals() + graph.launch_ms[instance] + handover_ms
+    for kind in np.flatnonzero(np.isfinite(capacity)):
         used = _Table(count)
-        used.add_each(stretch, network.demand[:, kind] * network.allowed[:, instance])
-        users = rows(network.share_start)
-        own = network.allowed[users, instance]
-        sizes = network.share_demand[:, kind]
-        used.add_once(network.shares[own], stretch[users[own]], np.full(len(sizes), -1), sizes)
-        times[used.totals() > room[kind]] = np.inf
-    if not network.max_subgraphs[instance] or not network.allowed[:, instance].any():
+        used.add_each(stretch, graph.own_bytes[:, kind] * graph.allowed[:, instance])
+        users = rows(graph.shared_start)
+        own = graph.allowed[users, instance]
+        sizes = graph.shared_bytes[:, kind]
+        used.add_once(graph.shared_items[own], stretch[users[own]], np.full(len(sizes), -1), sizes)
+        times[used.totals() > capacity[kind]] = np.inf
+    if not graph.max_subgraphs[instance] or not graph.allowed[:, instance].any():
         times[:] = np.inf
     times[np.triu_indices(count + 1)] = np.inf
     np.fill_diagonal(times, 0.0)

@@ -138,14 +138,6 @@ def test_memory_that_earlier_requests_left_is_not_held_against_the_next(server):
     assert (refused.status_code, "--worker-memory" in refused.json()["error"]) == (422, True)
 
 
-def test_the_planning_worker_loads_the_compiler_and_the_solver_unasked(server):
-    def is_warm(worker):
-        libraries = " ".join(each.path for each in worker.memory_maps())
-        return "llvmlite" in libraries and "highspy" in libraries
-
-    eventually(lambda: any(map(is_warm, server.workers())), 60)
-
-
 def test_without_file_descriptors_the_server_says_so_once_serves_on_and_recovers(server):
     path = post_model(server.http, layers("descriptors")).headers["location"]
     process, lines = psutil.Process(server.process.pid), len(server.logs())

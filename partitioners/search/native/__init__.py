@@ -1,1 +1,0 @@
-"""Turns a numeric inner loop, written in plain Python, into machine code."""
