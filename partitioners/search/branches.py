@@ -28,7 +28,7 @@ def offer_branches(ranking: Ranking) -> None:
     promised = math.inf
     for branches in reversed(list(_levels(problem))):
         scheduler = ListScheduler(problem, branches)
-        if scheduler.deal() and scheduler.latency_ms < promised * _WORTHWHILE:
+        if scheduler.schedule() and scheduler.latency_ms < promised * _WORTHWHILE:
             promised = scheduler.latency_ms
             if not _offer(ranking, group(problem, scheduler.assignment), branches):
                 with suppress(NoPlanError):

@@ -53,7 +53,7 @@ class ListScheduler:
         self.assignment = [-1] * len(problem.nodes)
         self.latency_ms = 0.0
 
-    def deal(self) -> bool:
+    def schedule(self) -> bool:
         """False if some node found no room."""
         return all(self._place(self._branches[branch]) for branch in self._by_way_to_go())
 

@@ -46,6 +46,48 @@ def test_the_roofline_takes_the_slower_of_arithmetic_and_memory():
     assert (cpu.priced_by, cpu.assumed) == ({"roofline": 2}, {})
 
 
+@pytest.mark.parametrize("changed", [0, 1], ids=["on the first", "on the fallback"])
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"max_memory_bytes": "1GiB"},
+        {"max_weight_bytes": "1GiB"},
+        {"max_subgraphs": 4},
+        {"min_subgraph_size": 2},
+        {"launch_ms": 0.1},
+        {"core_share": 0.5},
+        {"last_resort": True},
+        {"ask_timeout_s": 5},
+        {"runtime": {"threads": 2, "fuser": "basic", "provider": "CPUExecutionProvider"}},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_a_limit_or_a_setting_makes_neither_of_two_cpus_faster(field, changed):
+    devices = [{**CPU, "name": "other"}, dict(CPU)]
+    devices[changed] |= field
+    assert [cost.assumed for cost in price(devices=devices)] == [{"gflops": 50, "memory_gb_per_s": 10}] * 2
+
+
+@pytest.mark.parametrize(
+    "field",
+    [
+        {"except_ops": ["Erf"]},
+        {"static_shapes_only": True},
+        {"tops": 4},
+        {"link": {"gb_per_s": 4}},
+        {"runtime": {"provider": "cuda"}},
+    ],
+    ids=lambda field: next(iter(field)),
+)
+def test_other_support_speeds_a_link_or_a_provider_show_an_accelerator(field):
+    assert price(devices=[{**CPU, "name": "other", **field}, CPU])[0].assumed["gflops"] == 1000
+
+
+def test_the_speed_of_a_link_does_not_tell_two_devices_apart():
+    devices = [{**CPU, "name": name, "link": {"gb_per_s": speed}} for name, speed in (("a", 1), ("b", 2))]
+    assert [cost.assumed["gflops"] for cost in price(devices=devices)] == [50, 50]
+
+
 def test_assumed_speeds_are_stated_and_only_a_true_accelerator_is_faster():
     npu, twin, cpu = price(devices=[{**NPU, "memory_gb_per_s": 5}, {**CPU, "name": "other"}, CPU])
     assert npu.assumed == {"gflops": 1000}

@@ -19,9 +19,9 @@ from partita.planning.bounds.quick_bound import quick_bound
 from partita.planning.bounds.set_search import SetSearch
 from partita.planning.bounds.work_bound import work_bound
 from partita.planning.clock import Clock
-from partita.planning.layout import Subgraph
 from partita.planning.simulation.simulator import simulate
 from tests.support.brute_force import least_ms
+from tests.support.drawn_devices import random_layout
 from tests.support.search_problems import CPU, MB, Sketch, random_problem
 
 NPU = {"name": "npu", "ops": "*", "link": {"gb_per_s": 1}}
@@ -51,19 +51,6 @@ def proved(problem, plan_ms):
 def dear_bounds(problem, plan_ms, work):
     bounds = [work_bound(problem, plan_ms, budget(work)), period_bound(problem, 0.0, plan_ms, budget(work))]
     return bounds + [latency_bound(problem, plan_ms, budget(work))] * (problem.objective == "latency")
-
-
-def random_layout(problem, dice):
-    """In a random running order, with any number of subgraphs on an instance."""
-    layout, done, stays = [], set(), dice.random()
-    while len(done) < len(problem.nodes):
-        ready = [node for node, before in enumerate(problem.topology.predecessors) if done.issuperset(before)]
-        node = dice.choice([node for node in ready if node not in done])
-        if not layout or dice.random() > stays:
-            layout.append(Subgraph(dice.randrange(len(problem.instances)), []))
-        layout[-1].nodes.append(node)
-        done.add(node)
-    return layout
 
 
 def meets(condition, nodes):

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, cast
 
 from partita.analysis.advice.static_shapes import with_fixed_inputs
-from partita.analysis.advice.support_gaps import changed_devices, instruction, keeping_speeds
+from partita.analysis.advice.support_gaps import changed_devices, instruction, keeping_speeds, lost_speeds
 from partita.analysis.phrases import op_counts
 from partita.analysis.results import DeviceChange, Kind
 from partita.basics.errors import NoPlanError, listed, printable, quoted
@@ -89,6 +89,9 @@ def more_hardware(problem: Problem, layout: Layout) -> Iterator[Proposal]:
         if costs.link:
             link = costs.link.model_copy(update={"gb_per_s": 2 * costs.link.gb_per_s})
             change = keeping_speeds(problem, DeviceChange(device=device.name, set_fields={"link": link.model_dump()}))
+            # An edit is to one device, so it can't state the speeds of another.
+            if lost_speeds(problem, change).keys() - {device.name}:
+                continue
             priced = [replace(each, link=link) if at == index else each for at, each in enumerate(problem.costs)]
             made = partial(Problem, problem.graph, problem.devices, priced, problem.options, topology=problem.topology)
             title = printable(f"Double the speed of the link to {device.name}, to {link.gb_per_s:.4g} GB/s")

@@ -1,7 +1,7 @@
 """The gaps in a device's support, and the edits to the devices file that close them."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from typing import Literal, NamedTuple
 
@@ -11,8 +11,7 @@ from partita.analysis.results import DeviceChange
 from partita.basics.errors import printable
 from partita.basics.field_types import operator_name
 from partita.bundles.opened_plan import OpenedPlan
-from partita.devices.cost_tables import CostLayers
-from partita.devices.node_prices import price_graph
+from partita.devices.node_prices import assumed_speeds
 from partita.devices.rules import as_yaml
 from partita.devices.spec import Device, DeviceList
 from partita.devices.support import Support
@@ -139,15 +138,23 @@ def changed_devices(devices: DeviceList, change: DeviceChange) -> DeviceList:
     return devices.model_copy(update={"devices": listed})
 
 
+def lost_speeds(problem: Problem, change: DeviceChange) -> dict[str, Mapping[str, float]]:
+    """The assumed speeds that would hold no more after the change, by the device's name.
+
+    They depend on whether a device is the same hardware as the fallback, and an edit can change that.
+    """
+    before, after = problem.devices.devices, changed_devices(problem.devices, change).devices
+    return {
+        old.name: costs.assumed
+        for old, new, costs in zip(before, after, problem.costs, strict=True)
+        if costs.assumed and not costs.assumed.items() <= assumed_speeds(new, after[-1]).items()
+    }
+
+
 def keeping_speeds(problem: Problem, change: DeviceChange) -> DeviceChange:
-    """A device that differs from the fallback is assumed to be faster. An edit that ends that states the speeds."""
-    index = [device.name for device in problem.devices.devices].index(change.device)
-    sample = replace(problem.graph, nodes=problem.graph.nodes[:1])
-    assumed = problem.costs[index].assumed
-    after = price_graph(sample, changed_devices(problem.devices, change), CostLayers())[index].assumed
-    if not assumed or after == assumed:
-        return change
-    return change.model_copy(update={"set_fields": {**change.set_fields, **assumed}})
+    """`change`, which also states the device's assumed speeds if it would otherwise alter them."""
+    speeds = lost_speeds(problem, change).get(change.device)
+    return change.model_copy(update={"set_fields": {**change.set_fields, **speeds}}) if speeds else change
 
 
 def _in_yaml(value: float | dict[str, float]) -> str:
