@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 from partita.api.options import Options, check_variants_fit_dims
 from partita.api.plan_id import request_id, result_id
 from partita.basics.errors import InputError, listed, quoted
-from partita.basics.options.parsing import parse_options
+from partita.basics.options.declaration import default_options
 from partita.basics.progress import Progress, no_progress
 from partita.bundles.bundle_files import write_files
 from partita.bundles.plan_file import PLAN_FILE
@@ -36,7 +36,7 @@ from partita.runtime.provider_options import TrustedOptions
 class PartitionRequest:
     model: Path | dict[str, Any]
     devices: DeviceList
-    options: Options = field(default_factory=lambda: parse_options(Options, {}))
+    options: Options = field(default_factory=lambda: default_options(Options))
     trusted: bool = False
     """False on a server. Where it is true, links are followed and a partitioner may be a file."""
     max_nodes: int = MAX_NODES
@@ -66,14 +66,9 @@ class PartitionRequest:
         return self.strategy.create(self.options["partitioner_option"])
 
     def _read_options(self) -> ReadOptions:
-        options, devices = self.options, self.devices.devices
+        devices = self.devices.devices
         return ReadOptions(
-            shapes=options["shape"],
-            dims=options["dim"],
-            assume=options["assume"],
-            up_to=options["up_to"],
-            values=options["value"],
-            types=options["tensor_type"],
+            inputs=self.options,
             targets=tuple(dict.fromkeys(device.target for device in devices if device.opset or device.max_ir_version)),
             max_nodes=self.max_nodes,
             follow_links=self.trusted,

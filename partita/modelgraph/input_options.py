@@ -2,14 +2,32 @@
 
 import json
 import re
-from typing import Annotated, Any, Generic, Never, TypedDict
+from typing import Annotated, Any, Generic, NamedTuple, Never, TypedDict
 
-from partita.basics.errors import InputError
+from partita.basics.errors import InputError, quoted
 from partita.basics.options.declaration import Option, Unparsed
 from partita.basics.options.syntax import Entries
 from partita.basics.text_files import check_nesting, parse_json
 
 LARGEST_DIMENSION = 2**40
+_TENSOR_TYPE = re.compile(r"(\w+)\s*(?:\[(.*)\])?")
+_STATED_SIZE = re.compile(r"[0-9]{1,12}|\?|-1")
+
+
+class TensorType(NamedTuple):
+    dtype: str
+    shape: tuple[int | None, ...] | None
+    """None where the rank is unknown. A size is None where it is unknown."""
+
+    def __str__(self) -> str:
+        if self.shape is None:
+            return self.dtype
+        return f"{self.dtype}[{'x'.join('?' if size is None else str(size) for size in self.shape)}]"
+
+
+def bad_tensor_type(name: str, text: str, hint: str = "") -> InputError:
+    message = f"Can't read the type {quoted(text)} for tensor {quoted(name)}.{hint}"
+    return InputError("bad-tensor-type", f"{message} Write it like float32 or float32[1x?x3].", "tensor_type")
 
 
 def _size(given: Any) -> int:
@@ -53,6 +71,22 @@ class _Values(Entries):
     def text(self, name: str, value: Any) -> str:
         # The last = ends the name.
         return f"{name}=" + json.dumps(value).replace("=", "\\u003d")
+
+
+class _TensorTypes(Entries):
+    """The data type's name is checked when the model is read, since only onnx knows them all."""
+
+    def parse_value(self, name: str, given: Any, option: Option) -> TensorType:
+        text = super().parse_value(name, given, option)
+        match = _TENSOR_TYPE.fullmatch(text.lower())
+        sizes = [size.strip() for size in re.split("[x,]", match[2])] if match and match[2] else []
+        if not match or not all(map(_STATED_SIZE.fullmatch, sizes)):
+            raise bad_tensor_type(name, text)
+        shape = tuple(int(size) if size.isdigit() else None for size in sizes)
+        return TensorType(match[1], None if match[2] is None else shape)
+
+    def value_json(self, value: TensorType) -> str:
+        return str(value)
 
 
 class InputKeywords(TypedDict, Generic[Unparsed], total=False):
@@ -112,14 +146,14 @@ class InputKeywords(TypedDict, Generic[Unparsed], total=False):
         ),
     ]
     tensor_type: Annotated[
-        dict[str, str] | Unparsed,
+        dict[str, TensorType] | Unparsed,
         Option(
             "NAME=float32[1x3]",
             "Gives the type of a tensor that a custom operator makes. The shape may be left out.",
             example="y=float32[1x3]",
             label="Tensor types",
             group="sizes",
-            syntax=Entries(),
+            syntax=_TensorTypes(),
         ),
     ]
 

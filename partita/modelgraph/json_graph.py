@@ -12,9 +12,11 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
 from partita.basics.field_docs import describe_fields
+from partita.basics.options.declaration import default_options
 from partita.basics.text_files import decode, parse_json, read_bytes
 from partita.basics.validation import validated
 from partita.modelgraph.graph import Graph, Node, Tensor
+from partita.modelgraph.input_options import InputOptions
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.running_order import running_order
 from partita.modelgraph.trees import flatten
@@ -89,9 +91,8 @@ def read_json_graph(source: Path | dict[str, Any], options: ReadOptions) -> Json
         if isinstance(source, Path)
         else source
     )
-    sizes = {"shape": options.shapes, "dim": options.dims, "assume": options.assume, "up_to": options.up_to}
-    for name, given in (*sizes.items(), ("value", options.values)):
-        if given:
+    for name, default in default_options(InputOptions).items():
+        if options.inputs.get(name) != default:
             raise InputError(
                 "bad-option", f"The {name} option is for ONNX models, not JSON graphs. Leave it out.", name
             )

@@ -2,9 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
+from partita.basics.options.declaration import default_options
 from partita.modelgraph.graph import Graph
+from partita.modelgraph.input_options import InputOptions
 
 MAX_NODES = 1_000_000
 
@@ -24,18 +26,8 @@ class Target:
 
 @dataclass(frozen=True, slots=True)
 class ReadOptions:
-    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    """The fixed shapes, by input name."""
-    dims: Mapping[str, int] = field(default_factory=dict)
-    """The fixed sizes, by dimension name."""
-    assume: Mapping[str, int] = field(default_factory=dict)
-    """The sizes that open dimensions are priced at, by dimension name."""
-    up_to: Mapping[str, int] = field(default_factory=dict)
-    """The largest sizes of open dimensions, by dimension name."""
-    values: Mapping[str, Any] = field(default_factory=dict)
-    """The fixed values, as JSON, by input name."""
-    types: Mapping[str, str] = field(default_factory=dict)
-    """The types of what custom operators make, such as "float32" or "float32[1x3]", by tensor name."""
+    inputs: InputOptions = field(default_factory=lambda: default_options(InputOptions))
+    """What the user says of the model: its inputs' sizes and values, and its tensors' types."""
     targets: tuple[Target, ...] = ()
     max_nodes: int = MAX_NODES
     follow_links: bool = True

@@ -52,11 +52,11 @@ def fixing_options(graph: Graph) -> dict[str, list[str]]:
 def check_stated_sizes(graph: Graph, options: ReadOptions) -> None:
     """Refuse `assume` and `up_to` settings that name no open dimension, or that contradict each other."""
     known = open_sizes(graph)
-    for field, stated in (("assume", options.assume), ("up_to", options.up_to)):
+    for field, stated in (("assume", options.inputs["assume"]), ("up_to", options.inputs["up_to"])):
         for name in stated:
             if name in known:
                 continue
-            if name in options.dims:
+            if name in options.inputs["dim"]:
                 message = f"The dimension {quoted(name)} is fixed, so it can't be left open too. Remove one setting."
             else:
                 hint = f" Those left open are {listed(known, 10)}." if known else " None is open: remove the setting."

@@ -11,7 +11,7 @@ from partita.api.options import Options
 from partita.api.plan_id import request_id, request_key
 from partita.api.request import PartitionRequest, cost_layers
 from partita.basics.errors import InputError
-from partita.basics.options.parsing import parse_options
+from partita.basics.options.declaration import default_options
 from partita.bundles.bundle import read_plan
 from partita.devices.devices_file import devices_from
 from partita.devices.spec import DeviceList
@@ -60,7 +60,7 @@ class CheckedRequest:
 
 def prepare_to_check() -> None:
     """A reading worker's first call, so that no request waits for the hash of Partita's sources."""
-    request_id("", devices_from([{"name": "cpu", "ops": "*"}]), parse_options(Options, {}))
+    request_id("", devices_from([{"name": "cpu", "ops": "*"}]), default_options(Options))
 
 
 def check_request(upload: Upload, folder: Path, limits: RequestLimits) -> CheckedRequest:

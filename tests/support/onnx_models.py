@@ -8,6 +8,10 @@ import onnx
 import onnx.parser
 from onnx import numpy_helper
 
+from partita.api.arguments import known_keywords
+from partita.api.keywords import parse_keywords
+from partita.modelgraph.input_options import InputOptions
+from partita.modelgraph.model import ReadOptions
 from tests.support.command import partita, partition, write_json
 from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
 
@@ -20,6 +24,11 @@ def model_from(text, opset=18, ir_version=10, domains=(), **weights):
     model = onnx.parser.parse_model(f"<ir_version: {ir_version}, opset_import: [{imports}]>\n{text}")
     model.graph.initializer.extend(numpy_helper.from_array(np.asarray(value), name) for name, value in weights.items())
     return model
+
+
+def read_options(targets=(), **keywords):
+    """The `ReadOptions` for these keywords of `partita.partition`."""
+    return ReadOptions(parse_keywords(InputOptions, known_keywords(keywords, InputOptions)), targets)
 
 
 def floats(*shape, seed=0):

@@ -10,7 +10,7 @@ from partita.analysis.gates.baseline import added_fallback_nodes, other_sizes, p
 from partita.analysis.gates.gate_options import Gates
 from partita.analysis.known_facts import how_to_get_times
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
-from partita.basics.options.parsing import parse_options
+from partita.basics.options.declaration import default_options
 from partita.basics.quantities import counted, duration
 from partita.planning.plan import Plan
 
@@ -28,7 +28,7 @@ class GateResult(BaseModel):
 
 
 def has_gates(gates: Gates) -> bool:
-    return gates != parse_options(Gates, {})
+    return gates != default_options(Gates)
 
 
 def refuse_bad_gates(gates: Gates, device_names: Collection[str]) -> None:

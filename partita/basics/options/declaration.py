@@ -7,8 +7,9 @@ also the type of Python's keywords, and of the parsed options that the rest of P
 from collections.abc import Mapping
 from functools import cache, reduce
 from operator import or_
-from typing import Any, Literal, NamedTuple, TypeVar, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeVar, cast, get_args, get_origin
 
+_Options = TypeVar("_Options", bound=Mapping[str, Any])
 Unparsed = TypeVar("Unparsed")
 """The other forms that a caller may give an option in. It is `AnyForm` for keywords, and `Never` once parsed."""
 
@@ -100,6 +101,9 @@ class Option(NamedTuple):
             return ""
         return f"{self.default:g}" if isinstance(self.default, float) else str(self.default)
 
+    def default_value(self) -> Any:
+        return self.parse([]) if self.is_repeated else self.default
+
     def parse(self, given: Any) -> Any:
         return self.syntax.parse([given] if self.is_repeated and not isinstance(given, list) else given, self)
 
@@ -115,6 +119,11 @@ def declared_options(declaration: type) -> dict[str, Option]:
         kind, option = get_args(annotation)
         options[name] = option._replace(name=name, type=_parsed_type(kind))
     return options
+
+
+def default_options(declaration: type[_Options]) -> _Options:
+    """The TypedDict with every option at its default."""
+    return cast(_Options, {name: option.default_value() for name, option in declared_options(declaration).items()})
 
 
 def _parsed_type(kind: Any) -> Any:

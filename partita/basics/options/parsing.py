@@ -1,12 +1,12 @@
 """Checks the values of declared options, and turns them into JSON and back."""
 
 from collections.abc import Mapping
-from functools import cache, partial
+from functools import cache
 from typing import Annotated, Any, TypeVar, cast
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, create_model
 
-from partita.basics.options.declaration import Option, declared_options
+from partita.basics.options.declaration import declared_options
 from partita.basics.validation import validated
 
 _Options = TypeVar("_Options", bound=Mapping[str, Any])
@@ -24,7 +24,7 @@ def options_json(declaration: type[_Options], values: _Options) -> dict[str, Any
     return {
         name: option.to_json(values[name])
         for name, option in declared_options(declaration).items()
-        if values[name] != _default(option)
+        if values[name] != option.default_value()
     }
 
 
@@ -48,9 +48,5 @@ def _validator(declaration: type) -> type[BaseModel]:
         kind = option.type if option.syntax.is_checked_by_type else Any
         bounds: Mapping[str, Any] = option.bounds
         checked = Annotated[kind, Field(**bounds), BeforeValidator(option.parse)]  # type: ignore[valid-type]
-        fields[name] = checked, Field(default_factory=partial(_default, option))
+        fields[name] = checked, Field(default_factory=option.default_value)
     return create_model(declaration.__name__, __config__=ConfigDict(allow_inf_nan=False), **fields)
-
-
-def _default(option: Option) -> Any:
-    return option.parse([]) if option.is_repeated else option.default

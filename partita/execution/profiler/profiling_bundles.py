@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from partita.basics.options.parsing import parse_options
+from partita.basics.options.declaration import default_options
 from partita.basics.progress import no_progress
 from partita.bundles.bundle import Bundle
 from partita.bundles.bundle_files import write_files
@@ -121,7 +121,7 @@ def plan_cut(model: Model, cut: Cut) -> Planned:
     inputs = [name for name in graph.inputs if name in read]
     graph = replace(graph, inputs=tuple(inputs), input_tree=inputs)
     devices = DeviceList(devices=[Device(name=_DEVICE, count=max(cut.sides) + 1, ops="*")])
-    problem = Problem(graph, devices, price_graph(graph, devices, CostLayers()), parse_options(PlanOptions, {}))
+    problem = Problem(graph, devices, price_graph(graph, devices, CostLayers()), default_options(PlanOptions))
     solution = solve(problem, _GivenCut(cut))
     return Planned(model, problem, solution, plan_of(problem, _GivenCut.name, solution))
 

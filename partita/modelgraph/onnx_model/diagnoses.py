@@ -37,7 +37,7 @@ def unfit_inputs_error(graph: Graph, name: str, failure: str, options: ReadOptio
     node = next(node for node in graph.nodes if name in (node.name, *(member.name for member in node.members)))
     operands = (graph.tensors[tensor.name] for tensor in node.operands[:4] if tensor)
     shapes = ", ".join(shape_text(tensor.shape) for tensor in operands if tensor.shape is not None)
-    field = "shape" if options.shapes else "dim" if options.dims else "value"
+    field = "shape" if options.inputs["shape"] else "dim" if options.inputs["dim"] else "value"
     message = (
         f"The model can't run with this {field}: node {quoted(name)} ({printable(node.op)}) gets {printable(shapes)}. "
         f"{brief(failure)}. Give sizes that the model accepts."

@@ -45,7 +45,8 @@ class OnnxModel:
 
     def with_dims(self, dims: Mapping[str, int]) -> "OnnxModel":
         """Run the passes on the original again, with these dimensions fixed too. The file isn't read again."""
-        options = replace(self.original.options, dims={**self.original.options.dims, **dims})
+        inputs = self.original.options.inputs
+        options = replace(self.original.options, inputs=inputs | {"dim": {**inputs["dim"], **dims}})
         return load_model(replace(self.original, options=options, schemas=SchemaInference()), self.wait_for_digest)
 
     def replaced(self, replacements: Sequence[Replacement]) -> "OnnxModel":
@@ -96,7 +97,8 @@ def _check_fixed_inputs(model: OnnxModel) -> None:
     if not (model.ir.failures and model.ir.has_fixed_inputs):
         return
     options = model.original.options
-    unfixed = replace(model.original, options=replace(options, shapes={}, dims={}, values={}))
+    open_inputs = options.inputs | {"shape": {}, "dim": {}, "value": {}}
+    unfixed = replace(model.original, options=replace(options, inputs=open_inputs))
     failing_anyway = run_passes(unfixed, READING_PASSES).shapes.failing_nodes()
     for name, failure in model.ir.failures.items():
         if name not in failing_anyway:

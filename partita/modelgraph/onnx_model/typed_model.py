@@ -58,7 +58,7 @@ class TypedModel(ir.Model):
     @property
     def has_fixed_inputs(self) -> bool:
         """Whether the user fixed a shape, a dimension or a value."""
-        return bool(self.options.shapes or self.options.dims or self.options.values)
+        return bool(self.options.inputs["shape"] or self.options.inputs["dim"] or self.options.inputs["value"])
 
     @cached_property
     def nodes_by_name(self) -> Mapping[str, ir.Node]:

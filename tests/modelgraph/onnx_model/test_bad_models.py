@@ -8,11 +8,11 @@ from onnx import printer
 
 from partita.basics.errors import PartitaError
 from partita.basics.progress import no_progress
-from partita.modelgraph.model import Piece, ReadOptions, Target
+from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.command import partition
-from tests.support.onnx_models import floats, model_from, npu, refusal
+from tests.support.onnx_models import floats, model_from, npu, read_options, refusal
 from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
 
 GOOD = model_from(
@@ -132,7 +132,7 @@ def test_a_damaged_file_is_read_or_refused_but_never_a_crash(tmp_path, changes):
     for position, byte in changes:
         data[position % len(data)] = byte
     try:
-        model = read_onnx(written(tmp_path, data), ReadOptions(dims={"n": 2}, targets=(Target(13),)))
+        model = read_onnx(written(tmp_path, data), read_options(dim={"n": 2}, targets=(Target(13),)))
         graph = model.graph
         piece = Piece("piece.onnx", tuple(node.name for node in graph.nodes), graph.inputs, graph.outputs, Target())
         assert list(write_pieces([(model, [piece])], tmp_path, no_progress).sha256) == ["piece.onnx"]

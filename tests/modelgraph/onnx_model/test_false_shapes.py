@@ -5,7 +5,7 @@ import pytest
 
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
-from tests.support.onnx_models import cut, floats, model_from, npu, saved
+from tests.support.onnx_models import cut, floats, model_from, npu, read_options, saved
 from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
 
 
@@ -41,7 +41,7 @@ def test_the_plan_has_onnxruntimes_shape_and_the_pieces_pass_the_checker(tmp_pat
     model = model_from(text, w=floats(2, 2, 3), none=np.zeros(0, np.int64), flat=[-1])
     devices = npu("MaxPool", "ConvTranspose", "Squeeze", "Neg", "Reshape")
     result = cut(tmp_path, model, devices, {"x": floats(1, 2, 5)}, "--dim", "n=5")
-    assert list(read_onnx(result.model, ReadOptions(dims={"n": 5})).graph.tensors["b"].shape) == shape
+    assert list(read_onnx(result.model, read_options(dim={"n": 5})).graph.tensors["b"].shape) == shape
 
 
 def test_a_static_device_gets_no_node_whose_true_shape_fails_the_checker(tmp_path):

@@ -11,7 +11,7 @@ from partita.modelgraph.onnx_model import loaded_model
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from partita.modelgraph.onnx_model.passes.pipeline import READING_PASSES
 from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement, replace_nodes
-from tests.support.onnx_models import floats, model_from, saved
+from tests.support.onnx_models import floats, model_from, read_options, saved
 from tests.support.onnx_oracle import assert_same, run_whole
 
 # Each pass has work here: an input to fix, a dead node, an If that a size decides, and a rearranged quantized weight.
@@ -26,7 +26,7 @@ BUSY = """g (float[n,3] x, float gain) => (float[n,4] y) {
     w = Transpose(d)
     product = MatMul(picked, w)
     [last] y = Mul(product, gain) }"""
-OPTIONS = ReadOptions(dims={"n": 1}, values={"gain": 2.0}, types={"product": "float32"})
+OPTIONS = read_options(dim={"n": 1}, value={"gain": 2.0}, tensor_type={"product": "float32"})
 
 
 @pytest.fixture
@@ -87,7 +87,7 @@ def test_a_new_pass_has_shapes_wherever_it_is_listed(path, tmp_path, monkeypatch
 
 
 def test_a_variant_is_the_same_whatever_variant_came_before(path, tmp_path):
-    alone = written(read_onnx(path, ReadOptions(dims={"n": 2})), tmp_path).read_bytes()
+    alone = written(read_onnx(path, read_options(dim={"n": 2})), tmp_path).read_bytes()
     model = read_onnx(path, ReadOptions())
     model.with_dims({"n": 1})
     assert written(model.with_dims({"n": 2}), tmp_path).read_bytes() == alone

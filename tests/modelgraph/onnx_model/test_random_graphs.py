@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
-from tests.support.onnx_models import CPU, cut, floats, model_from, saved
+from tests.support.onnx_models import CPU, cut, floats, model_from, read_options, saved
 from tests.support.onnx_oracle import contradictions, run_whole, with_every_tensor_as_output
 
 pytestmark = pytest.mark.slow
@@ -110,7 +109,7 @@ def shape_programs(draw):
 def test_inferred_sizes_hold_for_every_input(tmp_path, model, rows, columns, fixed):
     model, sizes = with_every_tensor_as_output(model), {"rows": rows, "columns": columns}
     values = run_whole(model, {"t0": floats(rows, columns)})
-    read = read_onnx(saved(model, tmp_path), ReadOptions(dims={name: sizes[name] for name in fixed}))
+    read = read_onnx(saved(model, tmp_path), read_options(dim={name: sizes[name] for name in fixed}))
     written = {size for tensor in read.graph.tensors.values() for size in tensor.shape if isinstance(size, str)}
     assert not contradictions(read.graph, values, {size: eval(size, {}, sizes) for size in written})
     for name, value in values.items():

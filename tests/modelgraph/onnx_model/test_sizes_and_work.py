@@ -3,9 +3,8 @@
 import numpy as np
 import pytest
 
-from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
-from tests.support.onnx_models import cut, floats, model_from, npu, saved
+from tests.support.onnx_models import cut, floats, model_from, npu, read_options, saved
 
 HEADS = """g (float[batch,length,8] x) => (float[batch,length,2,4] y) {
     a = Relu(x)  s = Shape(a)  lead = Slice(s, zero, two)  t = Concat <axis = 0> (lead, two, minus)  r = Reshape(a, t)
@@ -14,7 +13,7 @@ HEADS_WEIGHTS = {"zero": [0], "two": [2], "minus": [-1], "last": 2}
 
 
 def graph_of(folder, model, **options):
-    return read_onnx(saved(model, folder), ReadOptions(**options)).graph
+    return read_onnx(saved(model, folder), read_options(**options)).graph
 
 
 def test_sizes_are_followed_through_a_computed_reshape(tmp_path):
@@ -137,10 +136,10 @@ def test_what_follows_a_custom_operator_is_assumed_to_have_its_declared_size(tmp
 @pytest.mark.parametrize(
     ("name", "settings", "is_fixed", "length"),
     [
-        ("past + sequence_length", {"dims": {"past": 8, "sequence_length": 4}}, True, 12),
-        ("past + sequence_length", {"shapes": {"old": (8,), "new": (4,)}}, True, 12),
-        ("past + sequence_length", {"dims": {"past": 8}}, False, 136),
-        ("past + 1", {"dims": {"past": 8, "sequence_length": 4}}, False, 12),
+        ("past + sequence_length", {"dim": {"past": 8, "sequence_length": 4}}, True, 12),
+        ("past + sequence_length", {"shape": {"old": (8,), "new": (4,)}}, True, 12),
+        ("past + sequence_length", {"dim": {"past": 8}}, False, 136),
+        ("past + 1", {"dim": {"past": 8, "sequence_length": 4}}, False, 12),
     ],
 )
 def test_a_size_named_as_a_sum_follows_its_terms(tmp_path, name, settings, is_fixed, length):

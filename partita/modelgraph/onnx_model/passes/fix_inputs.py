@@ -32,15 +32,17 @@ def fix_inputs(model: TypedModel) -> TypedModel:
     main, options = model.graph, model.options
     infos = _declared_inputs(main)
     names = list(dict.fromkeys(str(s) for info in infos.values() for s in info.shape or () if isinstance(s, Symbolic)))
-    _fix_unnamed(infos, options.dims, names)
-    values = {name: _tensor(name, _input(model, infos, name, "value"), v) for name, v in options.values.items()}
-    shapes = {name: (shape, "shape") for name, shape in options.shapes.items()}
+    _fix_unnamed(infos, options.inputs["dim"], names)
+    values = {
+        name: _tensor(name, _input(model, infos, name, "value"), v) for name, v in options.inputs["value"].items()
+    }
+    shapes = {name: (shape, "shape") for name, shape in options.inputs["shape"].items()}
     for name, tensor in values.items():
         if shapes.setdefault(name, (tuple(tensor.dims), "value"))[0] != tuple(tensor.dims):
             raise InputError(
                 "bad-value", f"The value and the shape given for {quoted(name)} differ. Remove one.", "value"
             )
-    sizes = _implied_sizes(model, infos, shapes) | dict(options.dims)
+    sizes = _implied_sizes(model, infos, shapes) | dict(options.inputs["dim"])
     sizes = _sums(names, sizes) | sizes
     for name, info in infos.items():
         if name in shapes:
@@ -73,7 +75,7 @@ def _implied_sizes(
     implied: dict[str, set[int]] = {}
     for name, (shape, field) in shapes.items():
         declared = _input(model, infos, name, field).shape
-        _check_shape(name, shape, declared, model.options.dims, field)
+        _check_shape(name, shape, declared, model.options.inputs["dim"], field)
         for size, fixed in zip(declared or (), shape, strict=False):
             if isinstance(size, Symbolic):
                 implied.setdefault(str(size), set()).add(fixed)

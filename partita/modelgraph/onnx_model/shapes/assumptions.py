@@ -45,12 +45,12 @@ def assume(model: ir.Model, inferred: Scope, options: ReadOptions, schemas: Sche
         inference = _AssumingInference(model, options.max_nodes, inferred, schemas)
         known = {name: inferred.infos[name] for name in model.graph.constants}
         inputs = [name for name in model.graph.inputs if name not in known]
-        known |= inference.assume_inputs(inputs, stated, options.up_to)
+        known |= inference.assume_inputs(inputs, stated, options.inputs["up_to"])
         return inference.run(model.graph, model.opsets, known), inference
 
-    priced, inference_as_priced = infer_at({**options.up_to, **options.assume})
+    priced, inference_as_priced = infer_at({**options.inputs["up_to"], **options.inputs["assume"]})
     is_largest = inference_as_priced.limits.items() <= inference_as_priced.assumed.items()
-    largest = priced if is_largest else infer_at({**options.assume, **inference_as_priced.limits})[0]
+    largest = priced if is_largest else infer_at({**options.inputs["assume"], **inference_as_priced.limits})[0]
     return Assumed(priced, largest, inference_as_priced.assumed, inference_as_priced.limits)
 
 
