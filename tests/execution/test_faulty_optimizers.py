@@ -1,0 +1,132 @@
+"""Pieces on which onnxruntime's own optimizers crash, miscompute or fail to load."""
+
+import itertools
+
+import numpy as np
+import onnx
+import pytest
+
+import partita
+from partita.execution import faulty_optimizers
+from partita.execution.piece_settings import PieceSettings
+from partita.runtime import sessions
+from tests.support.bundles import bundle_of, npz
+from tests.support.command import partita_process
+from tests.support.onnx_models import CPU, floats, model_from, npu
+from tests.support.onnx_oracle import assert_same, run_whole
+
+
+def assert_runs_and_verifies(folder, model, devices, feed, **options):
+    bundle = bundle_of(folder, model, devices)
+    assert_same(dict(partita.run(bundle, feed, **options)), run_whole(model, feed))
+    assert partita.verify(bundle, model, feed, **options).ok
+
+
+def product(body, shape="3, 3, 8", dtype="float16", **weights):
+    model = model_from(f"g ({dtype}[{shape}] x) => (y) {{ {body} }}", **weights)
+    return onnx.shape_inference.infer_shapes(model)
+
+
+def quantized(op, opset):
+    text = f"g (float[2, 3] x) => (y) {{ q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) y = {op} }}"
+    return onnx.shape_inference.infer_shapes(model_from(text, opset, s=np.float32(0.1), z=np.int8(1), flat=[6]))
+
+
+@pytest.mark.slow
+def test_a_float16_transpose_before_a_matmul_ends_no_process(tmp_path):
+    weights = {"w": floats(8, 8).astype("e"), "b": floats(8).astype("e")}
+    model = product("t = Transpose<perm = [1, 0, 2]>(x) m = MatMul(t, w) y = Add(m, b)", **weights)
+    bundle, feed = bundle_of(tmp_path, model, [CPU]), {"x": floats(3, 3, 8).astype("e")}
+    ran = partita_process("run", bundle, "--inputs", npz(tmp_path / "in.npz", **feed), "--out", tmp_path / "out.npz")
+    assert ran.status == 0
+    assert_same(dict(np.load(tmp_path / "out.npz")), run_whole(model, feed))
+    assert partita_process("verify", bundle, "--model", tmp_path / "model.onnx").status == 0
+    assert partita_process("bench", bundle, "--model", tmp_path / "model.onnx", "--seconds", 0.01).status == 0
+
+
+@pytest.mark.parametrize("fuser", [None, "all"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "t = Transpose<perm = [1, 0, 2]>(x) c = Cast<to = 1>(t) v = Cast<to = 1>(w) y = MatMul(c, v)",
+        "a = Transpose<perm = [2, 0, 1]>(x) t = Transpose(a) y = MatMul(t, w)",
+        "a = Transpose<perm = [1, 0, 2]>(x) t = Mul(a, two) y = MatMul(t, w)",
+        """some = ReduceMax<keepdims = 0>(x) c = Cast<to = 9>(some) y = If(c) <
+            then_branch = a () => (float16[3, 3, 8] p) { t = Transpose<perm = [1, 0, 2]>(x) p = MatMul(t, w) },
+            else_branch = b () => (float16[3, 3, 8] q) { q = Neg(x) }
+        >""",
+    ],
+)
+def test_a_transpose_may_reach_the_matmul_in_other_ways(tmp_path, body, fuser):
+    model = product(body, w=floats(8, 8).astype("e"), two=np.float16(2))
+    assert_runs_and_verifies(tmp_path, model, [CPU], {"x": floats(3, 3, 8).astype("e")}, fuser=fuser)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["float16", "float"])
+@pytest.mark.parametrize("perm", [(1, 0), (0, 2, 1), (1, 0, 2), (1, 2, 0), (1, 2, 0, 3), (1, 2, 3, 0)])
+def test_any_transposed_operand_gives_the_right_product(tmp_path, dtype, perm):
+    array_type, shape = np.dtype("e" if dtype == "float16" else "f"), [3] * len(perm)
+    for rank, operands in itertools.product(range(1, 5), ("t, w", "w, t")):
+        body = f"t = Transpose<perm = {list(perm)}>(x) y = MatMul({operands})"
+        model = product(body, str(shape)[1:-1], dtype, w=floats(*[3] * rank, seed=1).astype(array_type))
+        assert_runs_and_verifies(tmp_path, model, [CPU], {"x": floats(*shape).astype(array_type)})
+
+
+def test_attention_keeps_its_fused_transpose(tmp_path, monkeypatch):
+    def keep_graph(self, options):
+        options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+
+    monkeypatch.setattr(PieceSettings, "adjust", keep_graph)
+    body = """q = Transpose<perm = [1, 0, 2]>(x) r = Relu(q) k = Transpose<perm = [0, 2, 1]>(x)
+        s = MatMul(r, k) y = MatMul(s, w)"""
+    partita.Executor.open(bundle_of(tmp_path, product(body, dtype="float", w=floats(3, 5)), [CPU])).close()
+    assert "FusedMatMul" in [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
+
+
+@pytest.mark.parametrize("op", ["Transpose(d)", "Reshape(d, flat)"])
+@pytest.mark.parametrize("fuser", [None, "extended"])
+def test_int8_pieces_load_at_opset_21(tmp_path, op, fuser):
+    devices = npu("QuantizeLinear", "DequantizeLinear", "Transpose", "Reshape", opset=21)
+    assert_runs_and_verifies(tmp_path, quantized(op, 17), devices, {"x": floats(2, 3)}, fuser=fuser)
+    assert onnx.load(tmp_path / "bundle" / "subgraph_000.onnx").opset_import[0].version == 21
+
+
+def breaking_optimizers(monkeypatch, level):
+    """Makes every session fail to load that is optimized beyond `level`."""
+    session = sessions.ort.InferenceSession
+
+    def broken(source, options, **keywords):
+        if int(options.graph_optimization_level) > level:
+            raise RuntimeError("An optimizer broke the graph")
+        return session(source, options, **keywords)
+
+    monkeypatch.setattr(sessions.ort, "InferenceSession", broken)
+
+
+@pytest.mark.parametrize("level", [0, 1])
+def test_by_default_a_piece_loads_with_fewer_optimizations_if_it_must(tmp_path, monkeypatch, level):
+    bundle, feed = bundle_of(tmp_path, product("y = Neg(x)", "2", "float"), [CPU]), {"x": floats(2)}
+    breaking_optimizers(monkeypatch, level)
+    assert_same(partita.run(bundle, feed)["y"], -feed["x"])
+
+
+def test_verify_fails_a_piece_that_run_can_not_load(tmp_path, monkeypatch):
+    model = product("y = Neg(x)", "2", "float")
+    bundle = bundle_of(tmp_path, model, [{**CPU, "runtime": {"fuser": "all"}}])
+    breaking_optimizers(monkeypatch, 0)
+    with pytest.raises(partita.PartitaError, match="An optimizer broke") as caught:
+        partita.run(bundle, {"x": floats(2)})
+    result = partita.verify(bundle, model)
+    assert (result.ok, result.culprit.message) == (False, caught.value.message)
+
+
+def test_verify_fails_a_piece_that_an_optimizer_miscomputes(tmp_path, monkeypatch):
+    model, feed = product("t = Transpose(x) y = MatMul(t, w)", "3, 3", "float", w=floats(3)), {"x": floats(3, 3)}
+    bundle = bundle_of(tmp_path, model, [CPU])
+    monkeypatch.setattr(faulty_optimizers, "faulty_optimizers", lambda model: [])
+    if np.allclose(partita.run(bundle, feed)["y"], run_whole(model, feed)["y"]):
+        pytest.skip("This onnxruntime fuses it rightly")
+    result = partita.verify(bundle, model, feed)
+    assert (result.ok, result.culprit.tensor, "the cut is right" in result.text()) == (False, "y", True)
+    assert partita.verify(bundle, model, feed, fuser="none").ok

@@ -1,0 +1,74 @@
+"""verify allows for the rounding of onnxruntime's optimizations, and for nothing else."""
+
+import numpy as np
+import pytest
+
+import partita
+from partita.execution import loaded_piece
+from tests.support.bundles import bundle_of, dealt
+from tests.support.onnx_models import floats, model_from, saved
+
+FEED = {"x": floats(64)}
+
+
+def scaled(last, gain=1):
+    """Under `dealt(["Mul"])`, subgraph 0 makes m, and subgraph 1 does `last`."""
+    text = f"g (float[64] x) => (float[64] y) {{ m = Mul(x, gain) {last} }}"
+    return model_from(text, gain=np.float32(gain), tiny=np.float32(1e-3))
+
+
+@pytest.fixture
+def optimizer_error(monkeypatch):
+    """Sets a factor on m, which only an optimized session applies."""
+
+    def set_factor(factor):
+        run = loaded_piece.LoadedPiece.run
+
+        def changed(piece, inputs, options):
+            made = run(piece, inputs, options)
+            is_optimized = int(piece.session.get_session_options().graph_optimization_level) > 0
+            return (
+                [made[0] * np.float32(factor)] if is_optimized and piece.session.get_outputs()[0].name == "m" else made
+            )
+
+        monkeypatch.setattr(loaded_piece.LoadedPiece, "run", changed)
+
+    return set_factor
+
+
+def verified(folder, model, **keywords):
+    return partita.verify(bundle_of(folder, model, dealt(["Mul"])), model, FEED, **keywords)
+
+
+def test_rounding_beyond_the_tolerance_passes_by_the_gates(tmp_path, optimizer_error):
+    optimizer_error(1.001)
+    result = verified(tmp_path, scaled("y = Neg(m)"))
+    assert (result.ok, result.fuser, result.outputs["y"].by_gates) == (True, "default", True)
+    assert result.outputs["y"].sqnr_db == pytest.approx(60, abs=0.1)
+    assert not verified(tmp_path, scaled("y = Neg(m)"), rtol=1e-4).ok
+
+
+def test_the_same_error_in_a_weight_fails(tmp_path):
+    bundle = bundle_of(tmp_path, scaled("y = Neg(m)", 1.001), dealt(["Mul"]))
+    result = partita.verify(bundle, saved(scaled("y = Neg(m)"), tmp_path, "exact.onnx"), FEED)
+    assert (result.ok, result.fuser, result.culprit.tensor) == (False, "none", "m")
+
+
+@pytest.mark.parametrize("factor", [1.5, np.nan])
+def test_an_optimized_piece_that_is_wrong_fails(tmp_path, optimizer_error, factor):
+    optimizer_error(factor)
+    result = verified(tmp_path, scaled("y = Neg(m)"))
+    assert (result.ok, result.fuser, result.culprit.subgraph, result.culprit.tensor) == (False, "default", 0, "m")
+
+
+def test_amplified_rounding_passes_if_each_piece_is_right(tmp_path, optimizer_error):
+    optimizer_error(1.001)
+    model = scaled("d = Div(m, tiny) y = Sin(d)")
+    result = verified(tmp_path, model)
+    assert (result.ok, "amplifies their rounding" in result.text()) == (True, True)
+    assert not verified(tmp_path, model, min_sqnr_db=30).ok
+
+
+def test_rounding_that_ends_in_a_nan_fails(tmp_path, optimizer_error):
+    optimizer_error(1.001)
+    assert not verified(tmp_path, scaled("r = Div(m, x) y = Acos(r)")).ok
