@@ -39,6 +39,13 @@ def _op_entry(value: Any) -> str | OpRule:
 _OP_ENTRIES = TypeAdapter(list[Annotated[Any, PlainValidator(_op_entry)]])
 
 
+NUMERIC_FIELDS: dict[str, Literal["lower", "higher"] | None] = {
+    **dict.fromkeys(("count", "gflops", "tops", "memory_gb_per_s", "link.gb_per_s"), "lower"),
+    **dict.fromkeys(("max_weight_bytes", "max_memory_bytes", "max_subgraphs"), "lower"),
+    **dict.fromkeys(("launch_ms", "link.latency_ms", "min_subgraph_size", "core_share"), "higher"),
+    **dict.fromkeys(("opset", "max_ir_version", "runtime.threads", "ask_timeout_s")),
+}
+"""The fields that a sweep can vary, each with the values that mean less hardware, if any do."""
 _HARDWARE_FIELDS = (
     *("preset", "ops", "ops_file", "nodes", "ask_provider", "answers", "except_ops", "require"),
     *("static_shapes_only", "opset", "max_ir_version"),

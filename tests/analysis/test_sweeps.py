@@ -46,6 +46,15 @@ def test_rows_come_in_the_order_given_and_the_least_cannot_be_weakened(tmp_path)
     assert lines[-2:] == ["  npu.count=4, npu.launch_ms=1", "  npu.count=2, npu.launch_ms=0"]
 
 
+@pytest.mark.parametrize("field", ["max_memory_bytes", "max_subgraphs", "min_subgraph_size", "runtime.threads"])
+def test_varying_a_limit_or_a_setting_makes_neither_of_two_cpus_faster(field):
+    values = [10**9, 10**10] if field.endswith("bytes") else [1, 2]
+    devices = [{**CPU, "name": "other"}, CPU]
+    rows = sweep(two_products(), devices, vary={f"other.{field}": values}, partitioner=GREEDY).rows
+    alone_ms = partition(two_products(), [CPU]).predicted.latency_ms
+    assert [row.latency_ms for row in rows] == [alone_ms, alone_ms]
+
+
 def test_a_point_where_nothing_fits_is_a_row(tmp_path):
     vary = {"npu.max_weight_bytes": ["1KiB", "2 kib", 4096], "npu.count": [1, 2]}
     result = sweep(GRAPH, [npu("a")], vary=vary)

@@ -9,7 +9,9 @@ import random
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import combinations
 
+import numpy as np
 import pytest
 
 from partita.analysis.advice import proposals
@@ -23,8 +25,15 @@ from partita.devices.spec import Device, DeviceList, Link
 from partita.partitioners.branch_parallel import BranchParallel
 from partita.partitioners.cost_based import CostBased
 from partita.partitioners.greedy import GreedyFirstSupport
+from partita.partitioners.search.annealer import pipelines
+from partita.partitioners.search.annealer.candidate import usage_of
+from partita.partitioners.search.annealer.cluster_graph import WEIGHTS, capacity_of
+from partita.partitioners.search.annealer.levels import Level
+from partita.partitioners.search.annealer.runs import Run
+from partita.partitioners.search.annealer.settings import Settings
 from partita.partitioners.search.list_scheduler import ListScheduler
 from partita.partitioners.search.node_sets import NodeSets
+from partita.partitioners.search.ranking import Ranking
 from partita.partitioners.search.timetable import joined, reordered
 from partita.partitioners.search.weight_packer import packed
 from partita.planning.bounds.budget import Budget
@@ -263,3 +272,41 @@ def test_no_least_memory_is_above_the_simulators_peak():
         for at, nodes in layout:
             leanest = sets.of(sum(1 << node for node in nodes), at)
             assert leanest.peak_bytes <= memory.tensor_bytes[at], seed
+
+
+def node_level(problem):
+    return Level(Ranking(problem), [[node] for node in range(len(problem.nodes))])
+
+
+def test_the_annealer_prices_as_the_simulator_does_and_never_above_it_under_overlap():
+    checked = 0
+    for seed, drawn, start in drawn_layouts():
+        for problem in (drawn, without_overlap(drawn)):
+            level = node_level(problem)
+            settings = Settings(not problem.objective.is_streamed, True, 1.0, 0.0, 0.0, 1.0)
+            run = Run(level, level.adopt(start), capacity_of(problem) + math.inf).priced(settings)
+            layout = run.layout(settings)
+            held = usage_of(level.graph, run.candidate).used_bytes[:, WEIGHTS]
+            for room, own, expected in zip(problem.weight_room, held, weight_bytes(problem, layout), strict=True):
+                assert room == math.inf or own == expected, seed
+            if {each.limit for each in violations(problem, layout)}.isdisjoint(["min_subgraph_size", "max_subgraphs"]):
+                least = simulate(without_overlap(problem), layout).of(problem.objective)
+                assert least - 1e-9 <= run.cost <= simulate(problem, layout).of(problem.objective) + 1e-9, seed
+                checked += 1
+    assert checked >= len(SEEDS)
+
+
+def test_a_pipelines_stage_takes_what_the_simulator_says():
+    checked = 0
+    for seed in SEEDS:
+        problem = problem_of(seed)
+        level, count = node_level(problem), len(problem.nodes)
+        for at in np.flatnonzero(level.graph.allowed.all(axis=0) & (level.graph.max_subgraphs > 0)).tolist():
+            times = pipelines._stage_costs(level, np.arange(count), at, np.full(2, math.inf), 0.0)
+            other = (at + 1) % len(problem.instances)
+            for start, end in combinations(range(count + 1), 2):
+                stages = [(other, range(start)), (at, range(start, end)), (other, range(end, count))]
+                busy_ms = simulate(problem, [Subgraph(*stage) for stage in stages]).busy_ms
+                assert times[end, start] == pytest.approx(busy_ms[at], abs=1e-9), seed
+                checked += 1
+    assert checked >= len(SEEDS)

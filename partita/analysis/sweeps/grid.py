@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import cycle, islice, product
-from typing import Annotated, Any, Literal, TypeAlias
+from typing import Annotated, Any, TypeAlias
 
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
@@ -13,7 +13,7 @@ from partita.analysis.sweeps.sweep_results import Settings, VariedField
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
 from partita.devices.cost_tables import CostLayers
 from partita.devices.node_prices import link_of
-from partita.devices.spec import MAX_INSTANCES, Device, DeviceList, Link
+from partita.devices.spec import MAX_INSTANCES, NUMERIC_FIELDS, Device, DeviceList, Link
 from partita.modelgraph.input_options import LARGEST_DIMENSION
 from partita.runtime.runtime_settings import Runtime
 
@@ -22,13 +22,6 @@ MAX_POINTS = 256
 Point: TypeAlias = tuple[int | float, ...]
 """A value for each axis."""
 
-# The numeric fields of a device, and which of their values mean less hardware.
-_WEAKER: dict[str, Literal["lower", "higher"] | None] = {
-    **dict.fromkeys(("count", "gflops", "tops", "memory_gb_per_s", "link.gb_per_s"), "lower"),
-    **dict.fromkeys(("max_weight_bytes", "max_memory_bytes", "max_subgraphs"), "lower"),
-    **dict.fromkeys(("launch_ms", "link.latency_ms", "min_subgraph_size", "core_share"), "higher"),
-    **dict.fromkeys(("opset", "max_ir_version", "runtime.threads", "ask_timeout_s")),
-}
 _OWNERS: dict[str, type[BaseModel]] = {"": Device, "link": Link, "runtime": Runtime}
 _DIMENSION = Annotated[int, Field(ge=0, le=LARGEST_DIMENSION)]
 
@@ -166,20 +159,21 @@ def _axis(name: str, given: Sequence[int | float | str], devices: DeviceList) ->
             raise _bad(f"{printable(name)} can't be {quoted(str(value), 40)}: {_fault(error)}") from None
         if values[-1] in values[:-1]:
             raise _bad(f"{printable(name)} has the value {quoted(str(value), 40)} twice. Remove one.")
-    return Axis(name=name, values=values, weaker=None if device is None else _WEAKER[field], device=device, field=field)
+    weaker = None if device is None else NUMERIC_FIELDS[field]
+    return Axis(name=name, values=values, weaker=weaker, device=device, field=field)
 
 
 def _target(name: str, devices: DeviceList) -> tuple[int | None, str]:
     """A device's name may have dots of its own, so the field is what is matched."""
     positions = {device.name: position for position, device in enumerate(devices.devices)}
-    for field in _WEAKER:
+    for field in NUMERIC_FIELDS:
         if name.endswith(f".{field}") and (owner := name.removesuffix(f".{field}")) in positions:
             return positions[owner], field
     if name.startswith("dim."):
         return None, name.removeprefix("dim.")
-    known = [f"{device}.{field}" for device in positions for field in _WEAKER]
+    known = [f"{device}.{field}" for device in positions for field in NUMERIC_FIELDS]
     if any(name.startswith(f"{device}.") for device in positions):
-        hint = f"The fields that can vary are {', '.join(_WEAKER)}."
+        hint = f"The fields that can vary are {', '.join(NUMERIC_FIELDS)}."
     else:
         hint = f"It starts with a device's name ({listed(list(positions))}), or with dim."
     raise _bad(f"{quoted(name)} is not a numeric field of a device.{did_you_mean(name, known)} {hint}")
