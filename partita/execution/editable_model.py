@@ -11,7 +11,7 @@ from partita.execution.faulty_optimizers import faulty_optimizers
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore, extent_of, is_stored, tensors_in
 from partita.modelgraph.onnx_model.files.wire import refer
-from partita.modelgraph.onnx_model.piece_builder import nested_nodes
+from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.modelgraph.onnx_model.random_operators import give_seed, may_be_random
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session, path_text

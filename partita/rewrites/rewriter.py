@@ -163,7 +163,7 @@ class Rewriter:
             model = load_model(replace_nodes(TypedModel.of(parsed, self._options, self._schemas), [replacement]))
         except InputError as error:
             raise NotCoveredError(f"what it would become is not valid: {error.message.rstrip('.')}") from None
-        for why in model.ir.failures.values():
+        for why in model.failures.values():
             raise NotCoveredError(f"what it would become is not valid: {why.rstrip('.')}")
         return model
 

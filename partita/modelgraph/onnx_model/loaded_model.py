@@ -56,6 +56,7 @@ class OnnxModel:
 
     @property
     def failures(self) -> Mapping[str, str]:
+        """The nodes whose inputs don't fit them, each with the reason."""
         return self.ir.failures
 
     def node_proto(self, name: str) -> NodeProto:
@@ -67,9 +68,11 @@ class OnnxModel:
         return set(operators_in([self.node_proto(name)], self.ir))
 
     def type_of(self, tensor: str) -> TypeProto:
+        """Return the type and shape that a tensor has for every input."""
         return to_type(self.ir.shapes.infos[tensor])
 
     def value_of(self, tensor: str) -> Array | None:
+        """Return a dense weight's value, read from the disk or computed if need be, or one that inference found."""
         return self.values.find(tensor)
 
 

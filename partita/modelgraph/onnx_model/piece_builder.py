@@ -14,8 +14,7 @@ from onnx import (
 from partita.basics.errors import InputError, quoted
 from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.protos import graphs_of
-from partita.modelgraph.onnx_model.protos import nested_nodes as nested_nodes
+from partita.modelgraph.onnx_model.protos import graphs_of, nested_nodes
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo, to_type
 

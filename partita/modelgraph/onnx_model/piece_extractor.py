@@ -70,7 +70,7 @@ class PieceExtractor:
 
     @cached_property
     def _computed_weights(self) -> frozenset[str]:
-        return frozenset(name for node in self._model.weight_nodes for name in node.outputs)
+        return frozenset(name for node in self._model.shapes.weight_nodes for name in node.outputs)
 
     @cached_property
     def _tensor_names(self) -> frozenset[str]:

@@ -27,7 +27,7 @@ def planning_graph(
     nodes, weight_nodes = list[Node](), list[Node]()
     for node in planned_nodes(main, units):
         planned = _planning_node(model, node, units.get(node.name), builder, converters)
-        (weight_nodes if node in model.weight_nodes else nodes).append(planned)
+        (weight_nodes if node in model.shapes.weight_nodes else nodes).append(planned)
     inputs_and_outputs = {name: builder.tensor(name) for name in (*main.inputs, *main.outputs)}
     return Graph(
         nodes=tuple(nodes),
@@ -55,6 +55,8 @@ def _planning_node(
     planned = unit_node(unit, builder) if unit else builder.node(node)
     if model.options.with_signatures:
         planned = replace(planned, signature=signature_of(planned, node.proto, model, model.shapes.infos))
+    if not converters:
+        return planned
     members = unit.nodes if unit else (node,)
     obstacles = {key: obstacle for key, converter in converters.items() if (obstacle := converter.obstacle(members))}
     return replace(planned, obstacles=obstacles) if obstacles else planned

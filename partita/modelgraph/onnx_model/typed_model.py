@@ -10,7 +10,7 @@ from partita.modelgraph.onnx_model.shapes.inference import Inference
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
-from partita.modelgraph.onnx_model.weights.weight_nodes import mark_weights, weight_nodes_of
+from partita.modelgraph.onnx_model.weights.weight_nodes import mark_weights
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -63,11 +63,6 @@ class TypedModel(ir.Model):
     @cached_property
     def nodes_by_name(self) -> Mapping[str, ir.Node]:
         return {node.name: node for node in self.graph.nodes}
-
-    @cached_property
-    def weight_nodes(self) -> frozenset[ir.Node]:
-        """The nodes that compute weights from other weights."""
-        return frozenset(weight_nodes_of(self.shapes))
 
     @cached_property
     def failures(self) -> Mapping[str, str]:

@@ -68,7 +68,8 @@ def test_the_shapes_that_passes_keep_are_those_of_a_fresh_inference(path):
     for name, fresh in copy.shapes.infos.items():
         kept = model.shapes.infos[name]
         assert (kept.dtype, kept.shape, kept.constant) == (fresh.dtype, fresh.shape, fresh.constant), name
-    assert [node.op for node in copy.graph.nodes if node in copy.weight_nodes] == ["Transpose", "DequantizeLinear"]
+    assert copy.shapes.weight_nodes == model.shapes.weight_nodes
+    assert {node.op for node in copy.shapes.weight_nodes} == {"Transpose", "DequantizeLinear"}
 
 
 @pytest.mark.parametrize("position", range(1, len(READING_PASSES) + 1))

@@ -118,6 +118,8 @@ class _Scanner:
         at = position - self._window_start
         if at < 0 or at + 10 > len(self._window):
             self._window, self._window_start, at = self._read(position, position + _WINDOW), position, 0
+        if at < len(self._window) and (first := self._window[at]) < 0x80:
+            return first, position + 1  # Most tags and lengths are one byte.
         value = 0
         for count, byte in enumerate(self._window[at : at + 10]):
             value |= (byte & 0x7F) << 7 * count

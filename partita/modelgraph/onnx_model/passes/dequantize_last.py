@@ -35,10 +35,10 @@ def dequantize_last(model: TypedModel) -> TypedModel:
     Requires: `simplify` has removed the copies that exporters put between such nodes.
     Ensures: every tensor that the model had keeps its name and value, if it is still read. The shapes are up to date.
     """
-    if not any(node.op in DEQUANTIZE for node in model.weight_nodes):
+    if not any(node.op in DEQUANTIZE for node in model.shapes.weight_nodes):
         return model
-    main, infos, weight_nodes = model.graph, dict(model.shapes.infos), set(model.weight_nodes)
-    scope = replace(model.shapes, infos=infos)
+    main, infos, weight_nodes = model.graph, dict(model.shapes.infos), set(model.shapes.weight_nodes)
+    scope = replace(model.shapes, infos=infos, weight_nodes=weight_nodes)
     tensors = ir.Names(ir.tensor_names(main))
     node_names = ir.Names([*(node.name for node in main.nodes), *model.removed])
     readers = Counter([*main.outputs, *(name for node in main.nodes for name in node.reads)])
@@ -65,6 +65,7 @@ def dequantize_last(model: TypedModel) -> TypedModel:
                 weight_nodes.update(new)
         nodes |= dict.fromkeys(new)
         dequantizers |= {each.outputs[0]: each for each in new if each.op in DEQUANTIZE and each in weight_nodes}
+    weight_nodes.intersection_update(nodes)
     scope.graph = replace(main, nodes=list(nodes))
     return model.with_shapes(scope)
 

@@ -1,4 +1,4 @@
-"""One node by itself on onnxruntime, and values to try it on."""
+"""Runs one node by itself on onnxruntime, and makes up values to try it on."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -18,7 +18,7 @@ from partita.runtime.random_tensors import random_tensor
 from partita.runtime.reference import SessionError
 
 MAX_TRIED_ELEMENTS = 1 << 22
-"""A node whose operands and results have more is not run on made-up values."""
+"""A node whose tensors have more elements is not run on made-up values. More would check more, slowly."""
 CRASH_ON_EMPTY = ("Einsum", "GRU", "InstanceNormalization", "LSTM", "STFT")
 TRIED_EMPTY = ("Flatten", "Reshape", "Slice", "Split", "Squeeze", "Unsqueeze")
 """Only these are tried on empty tensors, where their forms can differ. Others may never get one from the model."""
@@ -35,7 +35,7 @@ class LoneNode:
     """A node in a session of its own. It is loaded without its names and sizes, so that equal nodes share one."""
 
     def __init__(self, node: NodeProto, operands: Operands, opsets: Mapping[str, int]) -> None:
-        """Raises SessionError if onnxruntime doesn't load it. It must have no bodies."""
+        """Load the node, which must have no bodies. Raises SessionError if onnxruntime refuses it."""
         self._node = node
         domain = ir.domain_of(node.domain)
         self._runner = _runner(
@@ -48,9 +48,9 @@ class LoneNode:
             raise SessionError(self._runner)
 
     def run(self, values: Sequence[Array | None]) -> list[Any]:
-        """Its results by position, with None for those left out. Raises SessionError."""
+        """Return the node's results by position, with None for those left out. Raises SessionError."""
         assert not isinstance(self._runner, str)
-        if _ends_the_process(self._node.op_type, values):
+        if _would_crash(self._node.op_type, values):
             raise SessionError("onnxruntime would crash on these operands.")
         results = iter(self._runner({f"in{n}": value for n, value in enumerate(values) if value is not None}))
         return [next(results) if name else None for name in self._node.output]
@@ -60,6 +60,7 @@ class LoneNode:
 def _runner(
     head: bytes, operands: tuple[_Type | None, ...], outputs: tuple[bool, ...], opsets: tuple[tuple[str, int], ...]
 ) -> Runner | str:
+    """Load a node whose operator and attributes are serialized in `head`, or return why that failed."""
     model = ModelProto(ir_version=IR_VERSION, opset_import=[helper.make_opsetid(*opset) for opset in opsets])
     node = model.graph.node.add()
     node.MergeFromString(head)
@@ -79,7 +80,8 @@ def _runner(
         return str(error)
 
 
-def _ends_the_process(op: str, values: Sequence[Array | None]) -> bool:
+def _would_crash(op: str, values: Sequence[Array | None]) -> bool:
+    """Whether onnxruntime would kill the process on these operands, as it does on an integer division by 0."""
     given = [value for value in values if value is not None]
     if op in ("Div", "Mod") and given[-1].dtype.kind in "iu":
         left, right = given
@@ -93,7 +95,7 @@ def is_random(node: NodeProto, operands: Operands) -> bool:
 
 
 def made_up(dtype: int, shape: Sequence[int], integers: Sequence[int], seed: int) -> Array:
-    """The same values on every call. Integers and booleans are drawn from `integers`."""
+    """Make up a tensor, with the same values on every call. Integers and booleans are drawn from `integers`."""
     if dtype not in NAMES:
         raise SessionError("An operand's type is unknown.")
     random, count = np.random.default_rng(seed), min(math.prod(shape), _PERIOD)

@@ -75,6 +75,8 @@ class Scope:
     """The nonconforming nodes that ONNX's inference accepts, but gives another shape than onnxruntime does."""
     any_rank: set[str] = field(default_factory=set)
     """The tensors whose rank depends on the inputs, whatever the model declares."""
+    weight_nodes: set[ir.Node] = field(default_factory=set)
+    """The nodes that compute weights from other weights. `mark_weights` finds them, in the main graph only."""
 
     def failing_nodes(self) -> set[str]:
         """Return the names in `failures`, and those of the scopes inside this one."""

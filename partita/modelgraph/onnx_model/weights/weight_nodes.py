@@ -9,7 +9,7 @@ from partita.modelgraph.onnx_model.shapes.scope import Scope
 
 
 def mark_weights(scope: Scope) -> None:
-    """Mark as `constant` the results of the main graph's nodes that depend on weights alone.
+    """Find the main graph's `weight_nodes`, which depend on weights alone, and mark their results as `constant`.
 
     One walk finds them. If a sequence among them reaches an ordinary node, its writer is ruled out and the walk
     repeated.
@@ -29,12 +29,7 @@ def mark_weights(scope: Scope) -> None:
         ordinary |= escaping
     for name in made:
         infos[name] = infos[name]._replace(constant=True)
-
-
-def weight_nodes_of(scope: Scope) -> list[ir.Node]:
-    """Return the nodes whose results `mark_weights` marked, in topological order."""
-    infos = scope.infos
-    return [node for node in scope.graph.nodes if any(infos[name].constant for name in node.outputs if name)]
+    scope.weight_nodes = found
 
 
 def _checked_on_loading(scope: Scope) -> set[str]:

@@ -17,7 +17,6 @@ from partita.modelgraph.onnx_model.node_runner import loaded
 from partita.modelgraph.onnx_model.piece_builder import build_piece
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.tensor_info import Array, TensorInfo
-from partita.modelgraph.onnx_model.weights.weight_nodes import weight_nodes_of
 from partita.runtime.reference import SessionError
 
 _SCRATCH = "../computed"
@@ -59,7 +58,7 @@ class WeightValues:
     def __init__(self, model: ir.Model, scope: Scope) -> None:
         self._model = model
         self._infos = scope.infos
-        self.nodes = weight_nodes_of(scope)
+        self.nodes = list(filter(scope.weight_nodes.__contains__, scope.graph.nodes))
         self._writers = {name: position for position, node in enumerate(self.nodes) for name in node.outputs if name}
         self._computed: dict[str, TensorProto] = {}
         self._chunks = model.store.chunks
