@@ -80,8 +80,8 @@ class Columns:
         `among_refusals` says that the table lists unsupported operators, so that only an explicit yes counts.
         """
         answers = {at: self._status(row, at) for at in self._statuses}
-        for at, is_supported in answers.items():
-            if is_supported is None:
+        for at, status in answers.items():
+            if status is None:
                 return f"{quoted(row.cell(at), 30)} under {self._name(at)} is neither yes nor no"
         if len(set(answers.values())) > 1:
             return f"{' and '.join(map(self._name, list(answers)[:3]))} disagree, so keep only your device's column"
@@ -140,10 +140,10 @@ class Columns:
         cell = row.cell(column)
         if not cell:
             return self._statuses[column] or None
-        is_supported = words.yes_or_no(cell)
-        if is_supported is None or not words.is_refusal_header(self._header.cell(column)):
-            return is_supported
-        return not is_supported and words.is_mark(cell)
+        is_yes = words.yes_or_no(cell)
+        if is_yes is None or not words.is_refusal_header(self._header.cell(column)):
+            return is_yes
+        return not is_yes and words.is_mark(cell)
 
     def _name(self, column: int) -> str:
         return quoted(words.plain(self._header.cell(column)) or f"column {column + 1}", 30)

@@ -47,16 +47,15 @@ class ProviderProbe:
         """
         declined = {node.name: why for node in nodes if (why := _why_not_asked(model, node))}
         runtime = self._runtimes[0].model_copy(update={"fuser": "none"})
-        return declined | self._find_declined(
-            model, [node for node in nodes if node.name not in declined], runtime, False
-        )
+        askable = [node for node in nodes if node.name not in declined]
+        return declined | self._find_declined(model, askable, runtime, must_take_all=False)
 
     def check_piece(self, model: OnnxModel, nodes: Sequence[Node], piece: Piece, instance: int) -> dict[str, str]:
         """Loads a piece as it will be run, with the CPU forbidden.
 
         If that fails, it returns the nodes to blame, and why.
         """
-        return self._find_declined(model, nodes, self._runtimes[instance], True, piece)
+        return self._find_declined(model, nodes, self._runtimes[instance], must_take_all=True, piece=piece)
 
     def _find_declined(
         self, model: OnnxModel, nodes: Sequence[Node], runtime: Runtime, must_take_all: bool, piece: Piece | None = None

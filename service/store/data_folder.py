@@ -70,7 +70,7 @@ def _refuse_foreign_files(root: Path) -> None:
 def repair(root: Path, database: Database) -> set[int]:
     """Removes the folders that have no row in the index, and returns the positions of the rows that have no folder.
 
-    A row is committed only after its folder is complete, so no client was ever told of a folder that lacks one.
+    A folder without a row was either deleted or never acknowledged to a client.
     """
     rows = database.rows("SELECT kind, id, position FROM entries")
     positions = {root / kind / entry_id: position for kind, entry_id, position in rows}

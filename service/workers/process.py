@@ -26,8 +26,7 @@ from partita.service.workers.worker import FRAME_HEADER, encode_frame, main
 _WATCH_INTERVAL_S = 0.05
 # Finding a worker's children reads every process's status. Until the next scan, a new child's memory goes uncounted.
 _CHECKS_PER_CHILD_SCAN = 20
-# Long enough for a worker's imports on an overloaded machine. A worker that hangs at its start holds its calls this
-# long.
+# A longer limit allows for slower imports on a busy machine, and lets a hung worker hold its calls for longer.
 _START_LIMIT_S = 300
 
 
