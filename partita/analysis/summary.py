@@ -70,7 +70,8 @@ def _notes(plan: Plan) -> Iterator[str]:
     if plan.rewrites:
         rules = Counter(rewrite.rule for rewrite in plan.rewrites)
         yield f"Rewrites: {_some([f'{count} {rule}' for rule, count in rules.most_common()])}."
-    errors = {rewrite.rule: rewrite.max_error for rewrite in plan.rewrites if rewrite.max_error}
+    every = [rewrite for variant in plan.by_variant().values() for rewrite in variant.rewrites]
+    errors = {rewrite.rule: rewrite.max_error for rewrite in every if rewrite.max_error}
     if errors:
         yield f"Approximate: {_some([f'{rule}, by up to {error:.2g}' for rule, error in errors.items()])}."
     if plan.state:

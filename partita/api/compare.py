@@ -16,8 +16,9 @@ from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result
 from partita.partitioners.registry import describe_partitioners, strategy_of
 from partita.planning.objective import Objective
-from partita.planning.planner import Planned
+from partita.planning.plan import Plan, Rewrite
 from partita.planning.problem import Problem
+from partita.planning.variants.variant import Planned
 from partita.planning.warnings import fallback_alone
 
 
@@ -67,25 +68,27 @@ def compare_strategies(
         return float(f"{ms:.9g}"), figures.subgraphs
 
     best = min(plans, key=rank)
-    # The plan's devices hold what the providers answered.
-    problems = [each.problem for each in planned[best].variants] or [
-        replace(request, devices=planned[best].problem.devices).problem(model.graph)
-    ]
     # Under --rewrite each strategy may plan another graph, and a bound holds for one graph.
-    bounded = [plan for plan in plans.values() if plan.rewrites == plans[best].rewrites]
+    bounded = [plan for plan in plans.values() if _rewrites(plan) == _rewrites(plans[best])]
     return ComparisonResult(
         objective=objective,
         results=[result for result, _ in runs],
         best=best,
         basis=plans[best].predicted.basis,
         lower_bound_ms=max(sum(each.predicted.lower_bound_ms for each in p.by_variant().values()) for p in bounded),
-        fallback_alone=_uncut(problems),
+        fallback_alone=_uncut([each.unrewritten for each in planned[best].variants]),
     )
 
 
-def _uncut(problems: Sequence[Problem]) -> Figures | None:
+def _rewrites(plan: Plan) -> list[list[Rewrite]]:
+    return [each.rewrites for each in plan.by_variant().values()]
+
+
+def _uncut(variants: Sequence[Problem | None]) -> Figures | None:
+    """The figures of the model as it is, on the fallback alone. None if that can't run every variant."""
+    problems = list(filter(None, variants))
     timings = list(filter(None, map(fallback_alone, problems)))
-    if len(timings) < len(problems):
+    if len(timings) < len(variants):
         return None
     return Figures(
         latency_ms=sum(timing.latency_ms for timing in timings),

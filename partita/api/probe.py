@@ -18,7 +18,7 @@ from partita.basics.records import Record, Result
 from partita.basics.text_tables import text_table
 from partita.devices.answers import Answers
 from partita.devices.spec import Device, DeviceList
-from partita.planning.planner import Planned
+from partita.planning.variants.variant import Planned
 
 
 class Probed(Record):
@@ -76,25 +76,23 @@ def probe(
         strategy, read = request.partitioner(), request.read(progress)
         with planner_for(request, read, progress, by_signature=True) as plan:
             planned = plan(request, strategy, progress)
-        listed = saved(planned.problem.devices)
+        listed = saved(planned.devices)
         if file:
             file.write(devices_yaml(listed))
-    probed = {
-        each.name: _probed(planned, each, each.answers) for each in planned.problem.devices.devices if each.answers
-    }
+    probed = {each.name: _probed(planned, each, each.answers) for each in planned.devices.devices if each.answers}
     return ProbeResult(
         devices=listed, out=str(target) if target else None, answers=probed, warnings=planned.plan.warnings
     )
 
 
 def _probed(planned: Planned, device: Device, answers: Answers) -> Probed:
-    accepted, nodes = set(answers.accepted), [node for part in planned.parts for node in part.problem.nodes]
+    accepted, nodes = set(answers.accepted), [node for part in planned.variants for node in part.problem.nodes]
     return Probed(
         provider=answers.provider,
         version=answers.version,
         accepted_nodes=sum(node.signature in accepted for node in nodes),
         refused_nodes=sum(node.signature in answers.refused for node in nodes),
         pieces=sum(
-            each.subgraphs for part in planned.parts for each in part.plan.instances if each.device == device.name
+            each.subgraphs for part in planned.variants for each in part.plan.instances if each.device == device.name
         ),
     )

@@ -1,11 +1,11 @@
 """A partition request, and the way from it to a bundle: read, plan, write."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from partita.api.options import Options, check_variants_fit_dims
 from partita.api.plan_id import request_id, result_id
@@ -25,11 +25,14 @@ from partita.partitioners.registry import Strategy, find_strategy
 from partita.planning.contract import ModelPartitioner
 from partita.planning.inputs.state_pairs import state_pairs
 from partita.planning.plan import Plan
-from partita.planning.planner import Planned, plan_of, solve
 from partita.planning.problem import Problem
-from partita.planning.variants.joint_planner import plan_variants
+from partita.planning.variants.joint_problem import plan_variants
+from partita.planning.variants.variant import Planned, Variant
 from partita.planning.variants.variant_checks import check_distinct, check_fixed_state
 from partita.runtime.provider_options import TrustedOptions
+
+if TYPE_CHECKING:
+    from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 
 
 @dataclass(frozen=True)
@@ -90,8 +93,7 @@ def partition_into(request: PartitionRequest, folder: Path | None, progress: Pro
     with planner_for(request, model, progress, folder) as plan_with:
         planned = plan_with(request, partitioner, progress)
     plan = write_files(planned, folder, progress) if folder else planned.plan
-    # The plan's devices hold what the providers answered.
-    identity = request_id(model.digest, planned.problem.devices, request.options, request.strategy)
+    identity = request_id(model.digest, planned.devices, request.options, request.strategy)
     if request.options["deadline_s"] or request.own_strategy:
         identity = result_id(identity, plan)
     plan = plan.model_copy(update={"id": identity})
@@ -107,32 +109,23 @@ def planner_for(
     """A function that plans the model for this request, or for others that differ in nothing that a provider sees."""
     if request.options["approximate"] and not request.options["rewrite"]:
         raise InputError("bad-option", "--approximate only widens --rewrite. Add that, or remove it.", "approximate")
-    check_variants_fit_dims(request.options)
-    dims = request.options["variant"]
-    variants = _variants(model, dims, request.options) if dims else {}
-
-    def planned(each: PartitionRequest, partitioner: ModelPartitioner, progress: Progress) -> Planned:
-        if not variants:
-            return _planned(each, model, partitioner, progress)
-        progress("planning", None)
-        return plan_variants(variants, dims, each.devices, lambda graph: each.problem(graph, progress), partitioner)
-
+    variants = _variants(model, request.options)
     if not (answered := [device.name for device in request.devices.devices if device.is_answered]):
-        yield planned
+        yield partial(_planned, variants)
         return
     if not model.graph.runnable:
         message = f"A provider answers only for ONNX models. For a JSON graph, list the ops of {listed(answered)}."
         raise InputError("not-runnable", message, "model")
     # Imported here, since a JSON graph is planned without onnx.
     from partita.asking.support_query import open_support_query
-    from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 
     if any(device.ask_provider for device in request.devices.devices):
         progress("asking the provider", None)
-    models = [each for each in variants.values() or [model] if isinstance(each, OnnxModel)]
-    with open_support_query(models, request.devices, request.provider_options, scratch, by_signature) as support_query:
-        yield lambda each, partitioner, progress: support_query.planned(
-            lambda devices: planned(replace(each, devices=devices), partitioner, progress),
+    with open_support_query(
+        _as_onnx(variants), request.devices, request.provider_options, scratch, by_signature
+    ) as query:
+        yield lambda each, partitioner, progress: query.planned(
+            lambda devices: _planned(variants, replace(each, devices=devices), partitioner, progress),
             each.devices,
             each.costs,
             each.options,
@@ -140,36 +133,40 @@ def planner_for(
         )
 
 
-def _variants(model: Model, dims: dict[str, dict[str, int]], options: Options) -> dict[str, Model]:
-    if options["rewrite"]:
-        message = "Variants can't be rewritten, since they would no longer share their nodes. Remove --rewrite."
-        raise InputError("bad-option", message, "variant")
-    variants = {}
-    for name, sizes in dims.items():
+def _variants(model: Model, options: Options) -> list[Variant[Model]]:
+    if not options["variant"]:
+        return [Variant(model)]
+    check_variants_fit_dims(options)
+    variants = []
+    for name, dims in options["variant"].items():
         try:
-            variants[name] = model.with_dims(sizes)
+            variants.append(Variant(model.with_dims(dims), name, dims))
         except InputError as error:
             raise InputError(error.code, f"Variant {quoted(name)}: {error.message}", "variant") from None
-    graphs = {name: each.graph for name, each in variants.items()}
+    graphs = {each.name: each.model.graph for each in variants}
     check_distinct(graphs)
     check_fixed_state(graphs, state_pairs(model.graph, options["state"]))
     return variants
 
 
-def _planned(request: PartitionRequest, model: Model, partitioner: ModelPartitioner, progress: Progress) -> Planned:
+def _planned(
+    variants: Sequence[Variant[Model]], request: PartitionRequest, partitioner: ModelPartitioner, progress: Progress
+) -> Planned:
     options = request.options
-    if options["rewrite"] and model.graph.runnable:
+    if options["rewrite"] and variants[0].model.graph.runnable:
         # Imported here, since a JSON graph is planned without onnx.
-        from partita.modelgraph.onnx_model.loaded_model import OnnxModel
-        from partita.rewrites.choice.chooser import plan_with_rewrites
+        from partita.rewrites.choice.chooser import RewriteChooser
 
-        assert isinstance(model, OnnxModel)
-        return plan_with_rewrites(model, request.devices, request.costs, options, partitioner, progress)
+        chooser = RewriteChooser(_as_onnx(variants), request.devices, request.costs, options, progress)
+        return chooser.planned(partitioner)
     progress("planning", None)
-    problem = request.problem(model.graph, progress)
-    solution = solve(problem, partitioner)
-    plan = plan_of(problem, partitioner.name, solution)
+    planned = plan_variants(variants, request.devices, lambda graph: request.problem(graph, progress), partitioner)
     if options["rewrite"]:
         warning = "--rewrite did nothing: the nodes of a JSON graph are never rewritten."
-        plan = plan.model_copy(update={"warnings": [*plan.warnings, warning]})
-    return Planned(model, problem, solution, plan)
+        return planned.map(lambda each: each.with_warnings([warning]))
+    return planned
+
+
+def _as_onnx(variants: Sequence[Variant[Model]]) -> "Sequence[Variant[OnnxModel]]":
+    """For variants whose graphs are runnable, as only those of an ONNX model are."""
+    return cast("Sequence[Variant[OnnxModel]]", variants)

@@ -10,8 +10,8 @@ from partita.basics.quantities import counted
 from partita.devices.answers import Answers
 from partita.devices.spec import Device, DeviceList
 from partita.devices.support import NOT_ASKED, Support
-from partita.planning.planner import Planned
 from partita.planning.ports import pieces_of
+from partita.planning.variants.variant import PlannedModel
 from partita.runtime.provider_options import harmless_options
 from partita.runtime.runtime_settings import short_name
 
@@ -39,7 +39,7 @@ def devices_yaml(devices: list[dict[str, object]]) -> bytes:
     return (_HEADER + yaml.dump({"devices": devices}, Dumper=_Dumper, sort_keys=False, width=2**16)).encode()
 
 
-def answer_warnings(planned: Planned) -> Iterator[str]:
+def answer_warnings(planned: PlannedModel) -> Iterator[str]:
     fallback = planned.problem.devices.devices[-1]
     for device in planned.problem.devices.devices:
         if (answers := device.answers) is None:
@@ -58,7 +58,7 @@ def answer_warnings(planned: Planned) -> Iterator[str]:
             yield from _saved_answer_warnings(planned, device, answers)
 
 
-def _saved_answer_warnings(planned: Planned, device: Device, answers: Answers) -> Iterator[str]:
+def _saved_answer_warnings(planned: PlannedModel, device: Device, answers: Answers) -> Iterator[str]:
     problem, layout, name = planned.problem, planned.solution.layout, printable(device.name)
     support = Support(device)
     if new := [n.op for n in problem.nodes if (refusal := support.refusal(n)) and refusal.message == NOT_ASKED]:

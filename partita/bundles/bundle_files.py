@@ -8,21 +8,20 @@ from partita.bundles.problem_file import dump_problem, problem_file_of
 from partita.modelgraph.model import Written
 from partita.modelgraph.model_writer import write_pieces
 from partita.planning.plan import Plan, joined_variants
-from partita.planning.planner import Planned
 from partita.planning.ports import pieces_of
+from partita.planning.variants.variant import Planned, PlannedModel
 
 
 def write_files(planned: Planned, folder: Path, progress: Progress) -> Plan:
     """Write all but `plan.json`, and give the plan with what it must say of them."""
     progress("writing", None)
-    parts = planned.parts
-    models = [(each.model, pieces_of(each.problem, each.solution.layout, each.plan)) for each in parts]
+    models = [(each.model, pieces_of(each.problem, each.solution.layout, each.plan)) for each in planned.variants]
     written = write_pieces(models, folder, progress)
-    plan = joined_variants([_with_files(each, written, folder) for each in parts])
-    return plan.model_copy(update={"warnings": [*planned.plan.warnings, *written.warnings]})
+    plan = joined_variants([_with_files(each, written, folder) for each in planned.variants])
+    return plan.model_copy(update={"warnings": [*plan.warnings, *written.warnings]})
 
 
-def _with_files(planned: Planned, written: Written, folder: Path) -> Plan:
+def _with_files(planned: PlannedModel, written: Written, folder: Path) -> Plan:
     plan, record = planned.plan, dump_problem(planned.problem)
     (folder / problem_file_of(plan)).write_bytes(record)
     data = {file: list(names) for file, names in written.data_files.items()}

@@ -32,7 +32,7 @@ def open_plan(path: Path, field: str = "bundle", variant: str | None = None) -> 
 
 
 def open_variants(path: Path, field: str = "bundle", only: str | None = None) -> dict[str, OpenedPlan]:
-    """By name, as in `Plan.by_variant`."""
+    """Every variant, or `only` that one, by name as in `Plan.by_variant`."""
     plan = read_plan(path, field)
     chosen = plan if only is None else variant_named(plan, only)
     return {name: _opened(path, each, field) for name, each in chosen.by_variant().items()}

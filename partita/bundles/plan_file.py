@@ -126,7 +126,7 @@ def _variant_fault(plan: Plan) -> str | None:
 
 
 def variant_named(plan: Plan, name: str | None) -> Plan:
-    """As a plan of its own. Without a name, the first."""
+    """That variant as a plan of its own. Without a name, it is the first."""
     variants = plan.by_variant()
     if name is None:
         return next(iter(variants.values()))

@@ -40,7 +40,7 @@ _NODE_LISTS = ("nodes", "weight_nodes")
 
 def problem_file_of(plan: Plan) -> str:
     """The name of the plan's `problem.json`, which is that of its first variant if it has variants."""
-    return (plan.variants[0].file_prefix if plan.variants else "") + PROBLEM_FILE
+    return plan.variant.file_prefix + PROBLEM_FILE
 
 
 def dump_problem(problem: Problem) -> bytes:

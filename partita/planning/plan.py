@@ -1,6 +1,7 @@
 """The plan: `plan.json` in a bundle, and the body of the HTTP reply."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from partita.basics.records import Record
@@ -178,6 +179,8 @@ class PlannedVariant(Record):
     assumptions: Assumptions = Assumptions()
     priced_by: dict[str, dict[str, int]] = {}
     moves: list[Move] = []
+    rewrites: list[Rewrite] = []
+    skipped_rewrites: list[SkippedRewrite] = []
     unknown_ranks: list[str] = []
 
     def __str__(self) -> str:
@@ -232,9 +235,16 @@ class Plan(Record):
         return plans or {"": self}
 
     @property
+    def variant(self) -> PlannedVariant:
+        """The variant that the plan's own fields describe: the first, or one without a name, dims or file prefix."""
+        if self.variants:
+            return self.variants[0]
+        return PlannedVariant.model_construct(name="", dims={}, **{name: getattr(self, name) for name in _VARYING})
+
+    @property
     def all_subgraphs(self) -> list[PlannedSubgraph]:
-        """Those of each variant in turn. The executor and `compile` number them so."""
-        return [subgraph for each in self.variants for subgraph in each.subgraphs] or self.subgraphs
+        """The subgraphs of each variant in turn. The executor and `compile` number them so."""
+        return [subgraph for each in self.variants or [self.variant] for subgraph in each.subgraphs]
 
     @property
     def has_assumed_times(self) -> bool:
@@ -269,4 +279,13 @@ def joined_variants(plans: Sequence[Plan]) -> Plan:
     ]
     data_files = sorted({name for plan in plans for name in plan.data_files})
     sha256 = dict(sorted({name: digest for plan in plans for name, digest in plan.sha256.items()}.items()))
-    return plans[0].model_copy(update={"variants": variants, "data_files": data_files, "sha256": sha256})
+    joined = {"variants": variants, "data_files": data_files, "sha256": sha256, "warnings": list(_warnings(plans))}
+    return plans[0].model_copy(update=joined)
+
+
+def _warnings(plans: Sequence[Plan]) -> Iterator[str]:
+    """First the warnings that every variant has, then the others, each with its variant's name."""
+    counts = Counter(warning for plan in plans for warning in set(plan.warnings))
+    yield from (each for each in plans[0].warnings if counts[each] == len(plans))
+    for plan in plans:
+        yield from (f"Variant {plan.variant.name}: {each}" for each in plan.warnings if counts[each] < len(plans))

@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from partita.basics.errors import NoPlanError, PartitaError, describe_exception, quoted
-from partita.modelgraph.model import Model
 from partita.planning.bounds.quick_bound import quick_bound
 from partita.planning.contract import ModelPartitioner
 from partita.planning.layout import Layout
@@ -25,26 +24,9 @@ class Solution:
 
     fitted: Fitted
     layout: Layout
-    """`fitted.layout`, completed."""
+    """The layout of `fitted`, with a subgraph for the outputs that no node makes, if it needs one."""
     timing: Timing
     proved_bound_ms: float
-
-
-@dataclass(frozen=True)
-class Planned:
-    model: Model
-    """The one that `problem` is about: rewritten, if the request asked for that and it helped."""
-    problem: Problem
-    solution: Solution
-    plan: Plan
-    """It has no id or hashes yet."""
-    variants: tuple["Planned", ...] = ()
-    """Each variant by itself, if there are any. The other fields then describe the first, but `plan` has them all."""
-
-    @property
-    def parts(self) -> tuple["Planned", ...]:
-        """Each has one problem and one layout."""
-        return self.variants or (self,)
 
 
 def solve(problem: Problem, partitioner: ModelPartitioner, with_remedies: bool = True) -> Solution:

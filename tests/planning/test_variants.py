@@ -209,7 +209,6 @@ def test_damaged_wiring_in_a_later_variant_is_refused(made, tmp_path):
         ("--variant a:length=4 --variant b:length=4", "could fit both"),
         ("--variant a:length=4 --dim length=5", "for all variants"),
         ("--variant a:length=4 --up-to length=5", "is fixed"),
-        ("--variant a:length=4 --rewrite", "Remove --rewrite"),
     ],
 )
 def test_bad_variants_are_named(tmp_path, flags, cause):

@@ -56,7 +56,7 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
         proposals.dropped_constraints(problem),
         proposals.keeping_state(problem),
         proposals.fixed_shapes(problem),
-        () if opened.plan.variants else proposals.rewriting(problem),
+        proposals.rewriting(problem),
     )
     others = list(changes)
     trials = adviser.support_trials(len(others))

@@ -129,7 +129,7 @@ def rewriting(problem: Problem) -> Iterator[Proposal]:
     if not problem.graph.runnable or problem.options["rewrite"]:
         return
     # The rules take onnx along, which no JSON graph needs.
-    from partita.rewrites.choice.prospects import rewritable_nodes
+    from partita.rewrites.choice.estimates import rewritable_nodes
 
     *accelerators, fallback = problem.devices.devices
     found = [rewritable_nodes(problem.graph, device) for device in accelerators]

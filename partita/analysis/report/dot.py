@@ -26,7 +26,7 @@ def plan_dot(bundle: Path, nodes: bool = False, variant: str | None = None) -> b
         facts, prefix = subgraph_facts(opened), f"v{number}_" * bool(name)
         own = list(_nodes(opened, facts, prefix) if nodes else _subgraphs(facts, prefix))
         if name:
-            heading = _label(str(opened.plan.variants[0]))
+            heading = _label(str(opened.plan.variant))
             own = [f"subgraph cluster_v{number} {{", *(f"  {statement}" for statement in (*own, heading)), "}"]
         statements += own
     return "\n".join(["digraph plan {", *(f"  {statement}" for statement in statements), "}\n"]).encode()

@@ -16,7 +16,7 @@ from partita.basics.quantities import counted
 from partita.planning.contract import ModelPartitioner
 from partita.planning.objective import Objective
 from partita.planning.plan import Basis
-from partita.planning.planner import Planned
+from partita.planning.variants.variant import Planned
 
 PointPlanner: TypeAlias = Callable[[Point, ModelPartitioner], Planned]
 FamilyPlanner: TypeAlias = Callable[[Point], AbstractContextManager[PointPlanner]]
@@ -82,7 +82,7 @@ def _outcome(grid: Grid, point: Point, plan_at: PointPlanner, start: NeighbourSt
         return _Outcome(SweepRow(settings=settings, error=error.message))
     except InputError as error:
         raise InputError(error.code, f"At {settings_text(settings)}: {error.message}", error.field) from None
-    plan, figures, origin = planned.plan, figures_of(planned.plan), start.origin(planned.problem)
+    plan, figures, origin = planned.plan, figures_of(planned.plan), start.origin(planned.variants[0].problem)
     row = SweepRow(
         settings=settings,
         latency_ms=figures.latency_ms,
@@ -118,7 +118,7 @@ def _plan_warnings(grid: Grid, outcomes: Mapping[Point, _Outcome]) -> Iterator[s
 def _unused_speeds(grid: Grid, planned: Planned) -> Iterator[str]:
     for axis in grid.axes:
         if axis.device is not None and axis.field in _SPEEDS:
-            sources = planned.problem.costs[axis.device].priced_by
+            sources = planned.variants[0].problem.costs[axis.device].priced_by
             if "roofline" not in sources:
                 source = "its cost_ms" if "cost_ms" in sources else "a cost table"
                 yield f"{printable(axis.name)} changes nothing, since each node's time comes from {source}."

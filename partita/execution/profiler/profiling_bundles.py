@@ -23,8 +23,9 @@ from partita.modelgraph.model import Model
 from partita.planning.contract import ModelPartitioner
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.placement import Placement
-from partita.planning.planner import Planned, plan_of, solve
 from partita.planning.problem import Problem
+from partita.planning.variants.joint_problem import plan_variants
+from partita.planning.variants.variant import Planned, Variant
 from partita.runtime.runtime_settings import Runtime
 
 CustomOps = Sequence[str | os.PathLike[str]]
@@ -122,8 +123,7 @@ def plan_cut(model: Model, cut: Cut) -> Planned:
     graph = replace(graph, inputs=tuple(inputs), input_tree=inputs)
     devices = DeviceList(devices=[Device(name=_DEVICE, count=max(cut.sides) + 1, ops="*")])
     problem = Problem(graph, devices, price_graph(graph, devices, CostLayers()), default_options(PlanOptions))
-    solution = solve(problem, _GivenCut(cut))
-    return Planned(model, problem, solution, plan_of(problem, _GivenCut.name, solution))
+    return plan_variants([Variant(model)], devices, lambda _: problem, _GivenCut(cut))
 
 
 def write_cut(model: Model, cut: Cut, folder: Path) -> ProfilingBundle:

@@ -154,6 +154,12 @@ class IndexedProblem:
         """The same problem on devices that differ in support, limits or count, but not in cost."""
         return type(self)(self.graph, devices, self.costs, self.options, topology=self.topology)
 
+    def within(self, deadline_s: float | None) -> Self:
+        """The same problem with its share of the deadline, for one of several searches."""
+        limited = copy.copy(self)
+        limited.options = self.options | {"deadline_s": deadline_s}
+        return limited
+
     def starting_from(self, layouts: Iterable[Layout]) -> Self:
         """With good layouts of similar problems, which spare a search most of its work. They may be invalid here."""
         started = copy.copy(self)

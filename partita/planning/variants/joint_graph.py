@@ -1,8 +1,9 @@
 """The one graph that strategies plan in place of a model's variants.
 
-The variants have the same nodes, but for the few that one of them folds away or takes from another branch of an `If`.
-So the joint graph has each node once, with the sum of its times and of its tensors' bytes, and a strategy works on it
-as on any other. Its placement holds for every variant, which keeps each weight on one instance.
+The variants have the same nodes, but for the few that one of them folds away, takes from another branch of an `If`
+or rewrites in another way. So the joint graph has each node once, with the sum of its times and of its tensors' bytes,
+and a strategy works on it as on any other. Its placement holds for every variant, which keeps each weight on one
+instance.
 """
 
 from collections import Counter
@@ -16,15 +17,20 @@ from partita.devices.costs import DeviceCosts
 from partita.devices.spec import DeviceList
 from partita.devices.support import Support, variant_obstacle
 from partita.modelgraph.graph import Graph, Node, Tensor
+from partita.modelgraph.model import Model
 from partita.planning.problem import Problem
+from partita.planning.variants.variant import Variant
 
 _Named = TypeVar("_Named", Node, Tensor)
-# Smaller weights, such as a constant 1, are in each piece that reads them.
+# A smaller weight, such as a constant 1, is in each piece that reads it, so it ties no nodes to one instance.
 _TYING_BYTES = 4096
 
 
-def with_common_support(graphs: Mapping[str, Graph], devices: DeviceList) -> list[Graph]:
+def with_common_support(variants: Sequence[Variant[Model]], devices: DeviceList) -> list[Graph]:
     """Each variant's graph, in which a node is kept off the devices that refuse it in another variant."""
+    graphs = {variant.name: variant.model.graph for variant in variants}
+    if len(graphs) == 1:
+        return list(graphs.values())
     obstacles: dict[str, dict[str, str]] = {}
     for device in devices.devices:
         support, refused, taken = Support(device), dict[str, str](), set[str]()
@@ -44,8 +50,8 @@ def with_common_support(graphs: Mapping[str, Graph], devices: DeviceList) -> lis
 
 
 def joint_graph(problems: Sequence[Problem]) -> Graph:
-    """O(N log N + E) in the variants' nodes and edges together."""
-    graphs = _told_apart([problem.graph for problem in problems])
+    """The union of the problems' graphs, by name. It takes O(N log N + E) in all their nodes and edges together."""
+    graphs = _with_distinct_tensors([problem.graph for problem in problems])
     tensors = {
         name: _joint_tensor(forms)
         for name, forms in _by_name(chain.from_iterable(graph.tensors.values() for graph in graphs)).items()
@@ -64,7 +70,7 @@ def joint_graph(problems: Sequence[Problem]) -> Graph:
 
 
 def joint_costs(problems: Sequence[Problem], graph: Graph) -> list[DeviceCosts]:
-    """By device. Each variant pays for a launch and for a link's latency."""
+    """Each device's costs, summed over the variants: each pays for a launch, a wake-up and a link's latency."""
     joint = []
     for costs in zip(*(problem.costs for problem in problems), strict=True):
         node_ms = dict.fromkeys((node.name for node in graph.nodes), 0.0)
@@ -79,17 +85,17 @@ def joint_costs(problems: Sequence[Problem], graph: Graph) -> list[DeviceCosts]:
     return joint
 
 
-def _told_apart(graphs: Sequence[Graph]) -> list[Graph]:
+def _with_distinct_tensors(graphs: Sequence[Graph]) -> list[Graph]:
     """Renames the tensors that aren't the same in all: a mask of another size, or the result of another branch."""
-    meanings: dict[str, dict[Hashable, str]] = {}
+    versions: dict[str, dict[Hashable, str]] = {}
     apart = []
     for number, graph in enumerate(graphs):
         writers = {name: node.name for node in graph.nodes + graph.weight_nodes for name in node.outputs}
         names = {}
         for name, tensor in graph.tensors.items():
-            known = meanings.setdefault(name, {})
-            meaning = (writers.get(name), tensor if tensor.constant else None)
-            if (own := known.setdefault(meaning, f"{name} (variant {number})" if known else name)) != name:
+            known = versions.setdefault(name, {})
+            version = (writers.get(name), tensor if tensor.constant else None)
+            if (own := known.setdefault(version, f"{name} (variant {number})" if known else name)) != name:
                 names[name] = own
         apart.append(_renamed(graph, names, number))
     return apart
@@ -134,7 +140,7 @@ def _union(lists: Iterable[Iterable[str]]) -> tuple[str, ...]:
 
 
 def _joint_tensor(forms: Sequence[Tensor]) -> Tensor:
-    """Every variant moves it, and one at a time holds it."""
+    """Every variant moves the tensor, so those bytes add up. Only one at a time holds it in memory."""
     if forms[0].constant:
         return forms[0]
     return replace(forms[0], bytes=sum(t.bytes for t in forms), largest_bytes=max(t.memory_bytes for t in forms))
@@ -153,7 +159,7 @@ def _joint_node(forms: Sequence[Node]) -> Node:
 
 
 def _groups(problems: Sequence[Problem]) -> dict[str, str]:
-    """By node. Those that stand in for each other in different variants must share their weights and state."""
+    """Each node's group. Nodes that read one weight or state in different variants must share an instance."""
     presence = Counter(node.name for problem in problems for node in problem.nodes)
     users: dict[str, set[str]] = {}
     for problem in problems:

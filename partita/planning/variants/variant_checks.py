@@ -30,7 +30,7 @@ def check_distinct(graphs: Mapping[str, Graph]) -> None:
 
 
 def check_fixed_state(graphs: Mapping[str, Graph], pairs: Sequence[StatePair]) -> None:
-    """What one variant leaves, any other must take."""
+    """The state that one variant gives out must fit the input of every other."""
     for pair in pairs:
         if fault := _state_fault(graphs, pair):
             message = (
@@ -41,9 +41,10 @@ def check_fixed_state(graphs: Mapping[str, Graph], pairs: Sequence[StatePair]) -
             raise InputError("bad-option", message, "state")
 
 
-def check_same_keepers(plans: Mapping[str, Plan]) -> None:
+def check_state_stays(plans: Sequence[Plan]) -> None:
     """State that one variant leaves on an instance, any other must find there."""
-    for (one, first), (other, second) in pairwise(plans.items()):
+    for first, second in pairwise(plans):
+        one, other = first.variant.name, second.variant.name
         for ours, theirs in zip(first.state, second.state, strict=True):
             if ours.device != theirs.device:
                 message = (

@@ -18,7 +18,7 @@ class UserConstraints:
         self._pins = {names[node]: pins for node, pins in apply_pins(graph, instances, options["pin"])[0].items()}
         self._listed = {name for device in devices.devices for name in device.nodes}
 
-    def objection(self, node: Node, device: int) -> str | None:
+    def obstacle(self, node: Node, device: int) -> str | None:
         """Why the node must not be rewritten for that device."""
         if node.name in self._forced:
             return "the partition config names it"
@@ -39,7 +39,7 @@ class UserConstraints:
         return bool(config) and any(name in config for node in nodes for name in (*node.inputs, *node.outputs))
 
     def barred_operators(self, device: int) -> set[str]:
-        """Those that the user keeps off the device, so that no rewrite may make them for it."""
+        """The operators that the user keeps off the device, so that no rewrite may make them for it."""
         own = {index for index, instance in enumerate(self._instances) if instance.device_index == device}
         barred = set()
         for pattern, target in self._options["pin"]:
@@ -55,7 +55,7 @@ class UserConstraints:
         if not pinned:
             return self._options
         by_name = [Pin(node.name, pin.device) for node, pin in pinned]
-        spent = {pin for pin in {pin for _, pin in pinned} if apply_pins(rewritten, self._instances, [pin])[1]}
-        spent |= {pin for pin in by_name if pin.pattern in rewritten.removed_nodes}
+        unmatched = {pin for pin in {pin for _, pin in pinned} if apply_pins(rewritten, self._instances, [pin])[1]}
+        unmatched |= {pin for pin in by_name if pin.pattern in rewritten.removed_nodes}
         pins = dict.fromkeys([*self._options["pin"], *by_name])
-        return self._options | {"pin": [pin for pin in pins if pin not in spent]}
+        return self._options | {"pin": [pin for pin in pins if pin not in unmatched]}

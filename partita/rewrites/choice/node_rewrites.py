@@ -1,6 +1,6 @@
-"""Every rewrite that would bring a node onto a device that refuses it."""
+"""Every rewrite that would bring a node of one model onto a device that refuses it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from partita.basics.errors import printable
@@ -23,16 +23,20 @@ from partita.rewrites.unit_rewriter import UnitRewriter
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Offer:
+class NodeRewrite:
+    """New nodes that a device accepts, in place of one node or a few that it refuses."""
+
     device: int
     nodes: tuple[Node, ...]
     expansion: Expansion
     replacement: Replacement
     is_required: bool
-    """No device may run one of the nodes as it is."""
+    """Whether one of the nodes can't run as it is: no device takes it, or it is pinned to one that doesn't."""
 
 
-class Offers:
+class NodeRewrites:
+    """Tries the folds and the rules on each node that a device refuses."""
+
     def __init__(
         self, model: OnnxModel, devices: DeviceList, constraints: UserConstraints, approximate: bool, progress: Progress
     ) -> None:
@@ -45,35 +49,40 @@ class Offers:
             for node in graph.nodes
         }
         self.reasons: dict[str, str] = {}
-        """By node: why it has no offer, for the first device that has none."""
-        self.all: list[Offer] = []
+        """By node: why it has no rewrite, for the first device that has none."""
+        self.all: list[NodeRewrite] = []
         """In the devices' order."""
         rules = (*BUILT_IN_RULES, *installed_rules())
         for index, device in enumerate(self._devices):
-            settings = rules, approximate, _judge(device, constraints.barred_operators(index)), device.target
+            settings = rules, approximate, _support_check(device, constraints.barred_operators(index)), device.target
             rewriter, self._units = Rewriter(*settings, with_signatures=device.is_answered), UnitRewriter(*settings)
             self.all += self._for_device(index, rewriter, progress)
 
-    def _for_device(self, device: int, rewriter: Rewriter, progress: Progress) -> Iterator[Offer]:
+    def refuses(self, device: int, names: Iterable[str]) -> bool:
+        """Whether the model has one of these nodes, and the device refuses it."""
+        return any(device in self._refusing.get(name, ()) for name in names)
+
+    def _for_device(self, device: int, rewriter: Rewriter, progress: Progress) -> Iterator[NodeRewrite]:
+        """Chains that fold into one node come first, then each node that none of them covers."""
         graph = self._model.graph
         refused = {node.name: node for node in graph.nodes if device in self._refusing[node.name]}
         folded: set[str] = set()
         plain = {name: node for name, node in refused.items() if not node.members}
         for chains in (*foldable_chains(graph, plain), *([region] for region in masked_regions(graph, plain))):
-            if offer := next(filter(None, (self._offer(device, rewriter, chain) for chain in chains)), None):
-                folded.update(node.name for node in offer.nodes)
-                yield offer
+            if rewrite := next(filter(None, (self._rewrite(device, rewriter, chain) for chain in chains)), None):
+                folded.update(node.name for node in rewrite.nodes)
+                yield rewrite
         for position, node in enumerate(refused.values()):
             progress("rewriting", position / len(refused))
             is_open = node.name not in folded and rewriter.has_rule(self._model, node)
-            if is_open and (offer := self._offer(device, rewriter, [node])):
-                yield offer
+            if is_open and (rewrite := self._rewrite(device, rewriter, [node])):
+                yield rewrite
 
-    def _offer(self, device: int, rewriter: Rewriter, nodes: Sequence[Node]) -> Offer | None:
+    def _rewrite(self, device: int, rewriter: Rewriter, nodes: Sequence[Node]) -> NodeRewrite | None:
         try:
             for node in nodes:
-                if objection := self._objection(node, device):
-                    raise NotCoveredError(objection if len(nodes) == 1 else f"of the nodes to fold, {objection}")
+                if obstacle := self._obstacle(node, device):
+                    raise NotCoveredError(obstacle if len(nodes) == 1 else f"of the nodes to fold, {obstacle}")
             if nodes[0].members:
                 excerpt, expansion = self._units.expand(self._model, nodes[0])
             else:
@@ -92,23 +101,23 @@ class Offers:
             for node in nodes
             if device in self._refusing[node.name]
         )
-        return Offer(device, tuple(nodes), expansion, replacement, is_required)
+        return NodeRewrite(device, tuple(nodes), expansion, replacement, is_required)
 
-    def _objection(self, node: Node, device: int) -> str | None:
+    def _obstacle(self, node: Node, device: int) -> str | None:
         if node.name in self._model.failures:
             return "its inputs don't fit it"
-        return self._constraints.objection(node, device)
+        return self._constraints.obstacle(node, device)
 
 
-def _judge(device: Device, barred: set[str]) -> SupportCheck:
-    # New nodes are judged by what they are, whatever their names.
+def _support_check(device: Device, barred: set[str]) -> SupportCheck:
+    # New nodes are checked by what they are, whatever their names.
     support = Support(device.model_copy(update={"nodes": []}))
 
-    def judge(node: Node) -> str | None:
+    def refusal_of(node: Node) -> str | None:
         if node.op in barred:
             return "a pin or a rule keeps that off the device"
         refusal = support.refusal(node)
-        # What a provider has yet to see gets its chance. It is judged again inside the whole model.
+        # What a provider has yet to see gets its chance. It is checked again inside the whole model.
         return refusal.message if refusal and refusal.message != NOT_ASKED else None
 
-    return judge
+    return refusal_of

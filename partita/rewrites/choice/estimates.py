@@ -1,4 +1,4 @@
-"""What rewriting could likely do, judged from a planning graph alone."""
+"""Estimates what rewriting could do from a planning graph alone, for advice, which has no model."""
 
 from dataclasses import replace
 
@@ -9,8 +9,8 @@ from partita.rewrites.catalog import BUILT_IN_RULES
 from partita.rewrites.rule import BuiltInRule
 from partita.rewrites.rules.recurrent import has_few_steps
 
-# Other operators would meet the same fault.
-_HOPELESS = ("dynamic-shape", "control-flow-body")
+# After these refusals, the device would refuse the new nodes for the same reason.
+_NOT_REWRITABLE = ("dynamic-shape", "control-flow-body")
 _RECURRENT = ("RNN", "GRU", "LSTM")
 
 
@@ -30,7 +30,7 @@ def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) ->
     found: dict[str, str] = {}
     for node in graph.nodes:
         refusal = support.refusal(node) if node.op in by_op else None
-        if refusal is None or refusal.kind in _HOPELESS or not _is_open(node, device):
+        if refusal is None or refusal.kind in _NOT_REWRITABLE or not _rules_may_apply(node, device):
             continue
         if node.op == "Pad" and node.attributes.get("mode") == "constant" and after_pads.issuperset(node.outputs):
             found |= {node.name: "fold-pad"} if "Conv" in reachable else {}
@@ -42,7 +42,7 @@ def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) ->
     return found
 
 
-def _is_open(node: Node, device: Device) -> bool:
+def _rules_may_apply(node: Node, device: Device) -> bool:
     is_static = all(tensor.is_static for tensor in (*node.operands, *node.results) if tensor)
     return (
         not node.members

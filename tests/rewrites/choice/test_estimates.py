@@ -5,35 +5,37 @@ from partita.api.request import PartitionRequest
 from partita.basics.progress import no_progress
 from partita.devices.devices_file import devices_from
 from partita.planning.inputs.instances import instances_of
-from partita.rewrites.choice.offers import Offers
-from partita.rewrites.choice.prospects import rewritable_nodes
+from partita.rewrites.choice.estimates import rewritable_nodes
+from partita.rewrites.choice.node_rewrites import NodeRewrites
 from partita.rewrites.choice.user_constraints import UserConstraints
 from tests.support.onnx_models import model_from, npu, saved
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["nnapi", "coreml-mlprogram", "coreml-neuralnetwork"])
-def test_the_forecast_is_what_rewriting_offers(tmp_path, preset):
+def test_the_estimate_is_what_rewriting_finds(tmp_path, preset):
     """It goes by operators' names, so under the strict presets' conditions it may promise more."""
     for proto in (mobilenet_v3(32), lstm_tagger(2, 4)):
         request = PartitionRequest(saved(proto, tmp_path), devices_from(preset))
         model, devices = request.read(), request.devices
         instances = instances_of(devices, request.problem(model.graph).costs, request.options)
-        offers = Offers(
+        rewrites = NodeRewrites(
             model, devices, UserConstraints(model.graph, devices, instances, request.options), False, no_progress
         ).all
-        assert offers
-        assert rewritable_nodes(model.graph, devices.devices[0]).keys() == {offer.nodes[0].name for offer in offers}
+        assert rewrites
+        assert rewritable_nodes(model.graph, devices.devices[0]).keys() == {
+            rewrite.nodes[0].name for rewrite in rewrites
+        }
 
 
 def test_it_promises_nothing_that_the_device_cannot_do(tmp_path):
     model = model_from("g (float[n] x) => (float[n] y) { [a] t = HardSwish(x) [b] y = Erf(t) }")
     graph = PartitionRequest(saved(model, tmp_path), devices_from("nnapi")).read().graph
 
-    def forecast(*ops, approximate=False, **fields):
+    def estimate(*ops, approximate=False, **fields):
         return set(rewritable_nodes(graph, devices_from(npu(*ops, **fields)).devices[0], approximate))
 
-    assert forecast("Mul", "Add", "Tanh") == set()
-    assert forecast("Mul", "Add", "Tanh", "Clip") == {"a"}
-    assert forecast("Mul", "Add", "Tanh", approximate=True) == {"b"}
-    assert forecast("Mul", "Add", "Clip", static_shapes_only=True) == set()
+    assert estimate("Mul", "Add", "Tanh") == set()
+    assert estimate("Mul", "Add", "Tanh", "Clip") == {"a"}
+    assert estimate("Mul", "Add", "Tanh", approximate=True) == {"b"}
+    assert estimate("Mul", "Add", "Clip", static_shapes_only=True) == set()

@@ -1,0 +1,92 @@
+"""Plans all variants at once: a strategy places their joint graph, and each gets its part of that placement."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from partita.basics.errors import NoPlanError, quoted
+from partita.devices.spec import DeviceList
+from partita.modelgraph.graph import Graph
+from partita.modelgraph.model import Model
+from partita.planning.contract import ModelPartitioner
+from partita.planning.layout import Subgraph
+from partita.planning.limits.repair import Fitted
+from partita.planning.plan import Plan, PlannedVariant
+from partita.planning.planner import Solution, plan_of, solve
+from partita.planning.problem import Problem
+from partita.planning.simulation.in_flight import planned_in_flight
+from partita.planning.simulation.memory import weight_bytes
+from partita.planning.simulation.simulator import completed, simulate
+from partita.planning.variants.joint_graph import joint_costs, joint_graph, with_common_support
+from partita.planning.variants.variant import Planned, PlannedModel, Variant
+from partita.planning.variants.variant_checks import check_state_stays
+
+
+def plan_variants(
+    variants: Sequence[Variant[Model]],
+    devices: DeviceList,
+    problem_of: Callable[[Graph], Problem],
+    partitioner: ModelPartitioner,
+) -> Planned:
+    joint = JointProblem(variants, [problem_of(graph) for graph in with_common_support(variants, devices)])
+    return joint.planned(partitioner.name, solve(joint.problem, partitioner), joint.parts)
+
+
+class JointProblem:
+    """The problem that stands for all the variants. With one variant, that is its own problem."""
+
+    def __init__(self, variants: Sequence[Variant[Model]], parts: Sequence[Problem]) -> None:
+        """`parts` has each variant's problem, on its graph from `with_common_support`."""
+        self.variants, self.parts = variants, parts
+        self.problem = _joined(parts) if len(parts) > 1 else parts[0]
+
+    def planned(self, partitioner_name: str, solution: Solution, unrewritten: Sequence[Problem | None]) -> Planned:
+        """Each variant's plan, from a solution of `problem`. `unrewritten` is by variant too."""
+        in_flight = planned_in_flight(self.problem, solution.layout, solution.timing)
+        weights = weight_bytes(self.problem, solution.layout)
+        planned = []
+        for number, (variant, part, before) in enumerate(zip(self.variants, self.parts, unrewritten, strict=True)):
+            own = solution if part is self.problem else _part_of(self.problem, solution, part)
+            plan = plan_of(part, partitioner_name, own, before, in_flight)
+            plan = _labelled(plan, number, variant, weights) if variant.name else plan
+            planned.append(PlannedModel(variant.model, part, own, plan, before))
+        check_state_stays([each.plan for each in planned])
+        return Planned(tuple(planned))
+
+
+def _joined(parts: Sequence[Problem]) -> Problem:
+    first, graph = parts[0], joint_graph(parts)
+    joint = Problem(graph, first.devices, joint_costs(parts, graph), first.options, first.progress)
+    # What may run a node can differ with the sizes: whether it only computes on shapes, for one.
+    for part in parts:
+        for node, allowed in zip(part.nodes, part.allowed, strict=True):
+            position = joint.node_index[node.name]
+            if joint.allowed[position] != allowed:
+                joint.allowed[position] = tuple(each for each in joint.allowed[position] if each in allowed)
+            if not joint.allowed[position]:
+                message = f"No one device may run node {quoted(node.name)} in all the variants. Pin it to one."
+                raise NoPlanError("no-plan-exists", message, "variant", node.name)
+    return joint
+
+
+def _part_of(joint: Problem, solution: Solution, part: Problem) -> Solution:
+    """The joint subgraphs, without the nodes that only other variants have."""
+    own = {at: part.node_index[node.name] for at, node in enumerate(joint.nodes) if node.name in part.node_index}
+    subgraphs = (Subgraph(at, [own[node] for node in nodes if node in own]) for at, nodes in solution.layout)
+    moves = {own[node]: move for node, move in solution.fitted.moves.items() if node in own}
+    fitted = Fitted([subgraph for subgraph in subgraphs if subgraph.nodes], moves)
+    layout = completed(part, fitted.layout)
+    # The strategy's bound is on the sum, and says nothing of one variant.
+    return replace(solution, fitted=fitted, layout=layout, timing=simulate(part, layout), proved_bound_ms=0.0)
+
+
+def _labelled(plan: Plan, number: int, variant: Variant[Model], weights: Sequence[int]) -> Plan:
+    """The plan with the variant's name, file names of its own, and each instance's weights for all the variants."""
+    prefix = f"variant_{number}_" if number else ""
+    subgraphs = [each.model_copy(update={"file": f"{prefix}{each.file}"}) for each in plan.subgraphs]
+    instances = [
+        each.model_copy(update={"weight_bytes": size}) for each, size in zip(plan.instances, weights, strict=True)
+    ]
+    label = PlannedVariant(
+        name=variant.name, dims=dict(variant.dims), file_prefix=prefix, subgraphs=[], predicted=plan.predicted
+    )
+    return plan.model_copy(update={"subgraphs": subgraphs, "instances": instances, "variants": [label]})
