@@ -14,8 +14,10 @@ from partita.basics.field_types import Milliseconds, Name, Spec
 from partita.basics.text_files import decode, parse_json
 from partita.basics.validation import validated
 from partita.devices.spec import Device, Link, Share
+from partita.devices.stored_devices import StoredLink
 from partita.modelgraph.graph import Node, Tensor
 from partita.runtime.runtime_settings import Runtime
+from partita.runtime.stored_runtime import StoredRuntime
 
 FORMAT_VERSION = 1
 StandIn = Literal["cpu", "simulator"]
@@ -67,7 +69,7 @@ class KindCosts(Spec):
 
     kind: Name
     """It prices the devices with this kind, or with this name and no kind."""
-    runtime: Runtime | None = None
+    runtime: Annotated[Runtime, StoredRuntime.serializer()] | None = None
     """It prices only devices with these runtime settings. Without them, any."""
     source: str = ""
     """Where the figures come from, for people."""
@@ -75,7 +77,7 @@ class KindCosts(Spec):
     """What ran in the device's place, if anything did. Such times were not measured on the device."""
     launch_ms: Milliseconds | None = None
     """The time to start a subgraph, for devices that state none."""
-    link: Link | None = None
+    link: Annotated[Link, StoredLink.serializer()] | None = None
     """What handing a tensor over at a cut costs, for devices that state no link."""
     core_share: Share | None = None
     """The share of the machine's cores that an instance ran on, for devices that state none."""

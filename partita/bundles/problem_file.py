@@ -21,12 +21,13 @@ from partita.bundles.problem_schema import (
     StoredNode,
     StoredOptions,
     StoredProblem,
-    StoredSettings,
+    StoredProblem1,
+    StoredProblem2,
     StoredTensor,
 )
 from partita.devices.costs import DeviceCosts
 from partita.devices.spec import DeviceList, Link
-from partita.devices.stored_devices import StoredLink
+from partita.devices.stored_devices import StoredDeviceList, StoredLink
 from partita.modelgraph.graph import Graph, Member, Node, Tensor
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.plan import Plan
@@ -58,7 +59,7 @@ def dump_problem(problem: Problem) -> bytes:
     nodes = {key: tuple(map(stored_node, getattr(problem.graph, key))) for key in _NODE_LISTS}
     document = {
         **_settings_json(problem),
-        "costs": [_stored(StoredCosts, cost, link=cost.link and _link_json(cost.link)) for cost in problem.costs],
+        "costs": [_stored(StoredCosts, cost, link=cost.link and StoredLink.of(cost.link)) for cost in problem.costs],
         "graph": _stored(StoredGraph, problem.graph, tensors=tensors, **nodes),
         "tensors": [_stored(StoredTensor, tensor) for tensor in table],
     }
@@ -70,7 +71,7 @@ def load_problem(data: bytes) -> Problem:
         document = json.loads(data)
         if document["format_version"] > FORMAT_VERSION:
             raise _newer_format("")
-        stored = StoredProblem.model_validate(document)
+        stored = StoredProblem.model_validate(document).root
         devices, options = _settings_of(stored)
         return Problem(_graph_of(stored), devices, list(map(_costs_of, stored.costs)), options)
     except (ValueError, TypeError, LookupError, RecursionError):
@@ -81,23 +82,23 @@ def _settings_json(problem: Problem) -> dict[str, Any]:
     """The devices and the options, with the oldest format that can hold them."""
     devices = problem.devices.model_dump(mode="json", exclude_defaults=True)
     options = options_json(PlanOptions, problem.options)
-    if StoredSettings.fits({"devices": devices, "options": options}):
+    if StoredDeviceList.fits(devices) and StoredOptions.fits(options):
         return {"format_version": 1, "devices": devices, "options": StoredOptions(**options).model_dump()}
     return {"format_version": 2, "devices": devices, "options": options}
 
 
-def _settings_of(stored: StoredProblem) -> tuple[DeviceList, PlanOptions]:
-    devices, options = stored.devices, stored.options
-    if stored.format_version == 1:
-        # What the file leaves out has the defaults of its format.
-        settings = StoredSettings.model_validate({"devices": devices, "options": options})
-        devices, options = settings.devices.model_dump(), settings.options.model_dump()
-    elif unknown := sorted(options.keys() - declared_options(PlanOptions).keys()):
+def _settings_of(stored: StoredProblem1 | StoredProblem2) -> tuple[DeviceList, PlanOptions]:
+    if isinstance(stored, StoredProblem1):
+        # What the file leaves out gets the defaults of its format, whatever today's are.
+        devices, options = stored.devices.model_dump(), stored.options.model_dump()
+    else:
+        devices, options = stored.devices, stored.options
+    if unknown := sorted(options.keys() - declared_options(PlanOptions).keys()):
         raise _newer_format(f" It uses options that this one lacks: {listed(unknown)}.")
     try:
         return validated(DeviceList, devices, "devices", "Its devices"), parse_options(PlanOptions, options)
     except InputError as error:
-        # The file's checksum has been verified, so what this release can't read is another release's.
+        # The file matched its checksum, so a value of format 2 that can't be read is a later release's.
         raise (_damaged() if stored.format_version == 1 else _newer_format(f" {error}")) from None
 
 
@@ -111,17 +112,13 @@ def _damaged() -> InputError:
     return InputError("damaged-bundle", message, "bundle")
 
 
-def _link_json(link: Link) -> dict[str, Any]:
-    return StoredLink(gb_per_s=link.gb_per_s, latency_ms=link.latency_ms).model_dump()
-
-
 def _costs_of(stored: StoredCosts) -> DeviceCosts:
     link = stored.link and Link(gb_per_s=stored.link.gb_per_s, latency_ms=stored.link.latency_ms)
     converted: dict[str, Any] = {"link": link}
     return DeviceCosts(**vars(stored) | converted)
 
 
-def _graph_of(stored: StoredProblem) -> Graph:
+def _graph_of(stored: StoredProblem1 | StoredProblem2) -> Graph:
     table = [Tensor(**vars(tensor)) for tensor in stored.tensors]
 
     def node_of(node: StoredNode) -> Node:
@@ -137,7 +134,10 @@ def _graph_of(stored: StoredProblem) -> Graph:
 
 
 def _stored(schema: type[BaseModel], record: object, **converted: Any) -> dict[str, Any]:
-    """The schema's keys that differ from its defaults. Validating would double the time for a large graph."""
+    """The record's values for the schema's keys, without those at their defaults.
+
+    It doesn't validate them, which would double the time for a large graph.
+    """
     return {
         key: value
         for key, default in _defaults(schema)

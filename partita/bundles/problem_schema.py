@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, RootModel
 
 from partita.basics.stored_schemas import StoredSchema
 from partita.devices.stored_devices import StoredDeviceList, StoredLink
@@ -99,19 +99,31 @@ class StoredOptions(StoredSchema):
     approximate: bool = False
 
 
-class StoredSettings(StoredSchema):
-    """The devices and options of format 1. Format 2 has any that a JSON request can hold, in the same form."""
+class _StoredProblem(BaseModel):
+    """`costs` has an entry for each device. Each tensor stands once, and a field at its default is left out."""
 
+    costs: list[StoredCosts]
+    graph: StoredGraph
+    tensors: list[StoredTensor]
+
+
+class StoredProblem1(_StoredProblem):
+    """Format 1, which has only the device fields and the options that are listed here."""
+
+    format_version: Literal[1]
     devices: StoredDeviceList
     options: StoredOptions
 
 
-class StoredProblem(BaseModel):
-    """`costs` has an entry for each device. Each tensor stands once, and a field at its default is left out."""
+class StoredProblem2(_StoredProblem):
+    """Format 2, whose devices and options may hold whatever those of a JSON request can."""
 
-    format_version: int
+    format_version: Literal[2]
     devices: dict[str, Any]
     options: dict[str, Any]
-    costs: list[StoredCosts]
-    graph: StoredGraph
-    tensors: list[StoredTensor]
+
+
+class StoredProblem(RootModel[StoredProblem1 | StoredProblem2]):
+    """All that planning knew about a model and its devices."""
+
+    root: StoredProblem1 | StoredProblem2 = Field(discriminator="format_version")

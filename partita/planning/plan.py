@@ -2,12 +2,13 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from partita.basics.records import Record
 from partita.planning.flow_graph import tensor_flow
 from partita.planning.objective import Objective
 from partita.runtime.runtime_settings import Runtime
+from partita.runtime.stored_runtime import StoredRuntime
 
 if TYPE_CHECKING:
     from networkx import DiGraph
@@ -97,7 +98,7 @@ class PlannedInstance(Record):
     name: str
     device: str
     fallback: bool = False
-    runtime: Runtime = Runtime()
+    runtime: Annotated[Runtime, StoredRuntime.serializer()] = Runtime()
     compiled: CompiledFor | None = None
     resources: dict[str, float] = {}
     """Ray's custom resources, which its actor needs."""
