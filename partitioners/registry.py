@@ -35,20 +35,22 @@ class PartitionerInfo(BaseModel):
     name: str
     summary: str
     options: dict[str, Any]
-    """Its own options, for `partitioner_option`, with their defaults."""
+    """The strategy's own options, which `partitioner_option` sets, with their defaults."""
     uses: list[str] = []
-    """The request's options that steer it."""
+    """The request's options that steer the strategy."""
     error: str | None = None
     """Why a plug-in can't be loaded."""
 
 
 @dataclass(frozen=True, slots=True)
 class Strategy:
+    """A partitioner's class that has been found and checked, from which instances are created."""
+
     kind: type[ModelPartitioner]
     version: str
     """What a plan's id must cover besides Partita's own source."""
     instance: ModelPartitioner | None = None
-    """One that the caller made."""
+    """An instance that the caller made, which is used in place of a new one."""
 
     def create(self, settings: Mapping[str, Any] = {}) -> ModelPartitioner:
         """An instance whose constructor is given `settings`, the request's `partitioner_option`."""
@@ -61,17 +63,17 @@ class Strategy:
                 message = f"{quoted(name)} is no option of partitioner {quoted(self.kind.name)}. {known}"
                 raise InputError("bad-option", message, "partitioner_option")
         arguments = {name: _argument(name, value, defaults[name]) for name, value in settings.items()}
-        partitioner: ModelPartitioner = _guarded(self.kind.name, "created", partial(self.kind, **arguments))
+        partitioner: ModelPartitioner = _run_plug_in(self.kind.name, "created", partial(self.kind, **arguments))
         return partitioner
 
 
 def find_strategy(name: str, allow_files: bool = False) -> Strategy:
-    """`allow_files` is never for a server: it runs the code in FILE.py:Class."""
+    """The strategy of this name. A server must never set `allow_files`, which runs the code in FILE.py:Class."""
     if name in BUILT_IN:
         return Strategy(BUILT_IN[name], "")
     if name in _installed():
         point = _installed()[name]
-        return Strategy(_checked(name, _guarded(name, "loaded", point.load)), source_version(point))
+        return Strategy(_checked(name, _run_plug_in(name, "loaded", point.load)), source_version(point))
     file, _, class_name = name.rpartition(":")
     if file.endswith(".py") and allow_files:
         return _from_file(name, Path(file), class_name)
@@ -83,7 +85,7 @@ def find_strategy(name: str, allow_files: bool = False) -> Strategy:
 
 
 def strategy_of(given: object) -> Strategy:
-    """A caller's class or instance. Its source and state are unknown, so a plan's id must cover the plan."""
+    """Wraps a caller's class or instance. Its source and state are unknown, so a plan's id must cover the plan."""
     kind = given if isinstance(given, type) else type(given)
     return Strategy(
         _checked(kind.__name__, kind), kind.__qualname__, given if isinstance(given, ModelPartitioner) else None
@@ -116,7 +118,7 @@ def _from_file(name: str, path: Path, class_name: str) -> Strategy:
     module.__file__ = str(path)
     # Registered first, as dataclasses look their module up. The bytes that run are the bytes that were hashed.
     sys.modules[module.__name__] = module
-    _guarded(name, "loaded", lambda: exec(compile(source, path, "exec"), vars(module)))
+    _run_plug_in(name, "loaded", lambda: exec(compile(source, path, "exec"), vars(module)))
     if not hasattr(module, class_name):
         classes = [key for key, value in vars(module).items() if _is_strategy(value)]
         hint = f" It has {listed(classes)}." if classes else " It has no subclass of partita.ModelPartitioner."
@@ -141,7 +143,8 @@ def _checked(name: str, kind: Any) -> type[ModelPartitioner]:
     raise InputError("bad-partitioner", f"Partitioner {quoted(name)} {fault}.", "partitioner")
 
 
-def _guarded(name: str, verb: str, action: Callable[[], Any]) -> Any:
+def _run_plug_in(name: str, verb: str, action: Callable[[], Any]) -> Any:
+    """Runs a plug-in's code, and turns whatever it raises into an error that names the plug-in."""
     try:
         return action()
     except (Exception, SystemExit) as error:
@@ -151,6 +154,7 @@ def _guarded(name: str, verb: str, action: Callable[[], Any]) -> Any:
 
 @cache
 def _options_of(kind: type[ModelPartitioner]) -> dict[str, Any]:
+    """The defaults of the constructor's arguments. Each argument that has one is an option."""
     parameters = inspect.signature(kind).parameters.values()
     return {each.name: each.default for each in parameters if each.default is not inspect.Parameter.empty}
 

@@ -1,4 +1,4 @@
-"""What the functions take."""
+"""The types of the public functions' arguments."""
 
 import os
 from collections.abc import Mapping, Sequence

@@ -19,12 +19,12 @@ _Result = TypeVar("_Result")
 
 
 def job(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-    """Makes a full disk or a missing permission a `PartitaError`, like the caller's other faults."""
+    """Lets a public function take NumPy's numbers, and makes a full disk or a missing permission a `PartitaError`."""
 
     @wraps(function)
     def call(*arguments: _Arguments.args, **keywords: _Arguments.kwargs) -> _Result:
         for name, value in keywords.items():
-            # NumPy's, such as a tolerance that was computed from an array.
+            # A tolerance that was computed from an array, for example, is a NumPy number.
             if isinstance(value, Number) and hasattr(value, "item"):
                 keywords[name] = value.item()
         try:
@@ -38,7 +38,7 @@ def job(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result
 
 
 def known_keywords(given: Mapping[str, Any], kind: type) -> dict[str, Any]:
-    """Those that aren't None. A TypedDict tells only a type checker which there are."""
+    """The keywords that aren't None. It refuses one that the TypedDict lacks, which Python itself would let pass."""
     for name in given.keys() - kind.__annotations__:
         raise InputError(
             "bad-option", f"There is no option {quoted(name)}.{did_you_mean(name, kind.__annotations__)}", name
@@ -53,11 +53,12 @@ def as_path(value: object, field: str) -> Path:
 
 
 def as_list(value: Any) -> list[Any]:
-    """One item stands for a list of it."""
+    """The items of a list or a tuple. Any other value stands for a list of one."""
     return list(value) if isinstance(value, list | tuple) else [value]
 
 
 def paths_among(*values: object) -> list[Path]:
+    """The paths in these arguments, each of which may also be a list, or an object in memory."""
     return [Path(each) for value in values for each in as_list(value) if isinstance(each, str | os.PathLike)]
 
 
@@ -81,7 +82,7 @@ def as_json_value(value: Any, field: str) -> Any:
 
 
 def _plain(item: Any) -> Any:
-    """Other mappings, sets, ranges, paths, and NumPy's arrays and numbers, as the types that JSON has."""
+    """Turns any mapping, set, range or path, and NumPy's arrays and numbers, into the types that JSON has."""
     if isinstance(item, Mapping):
         return dict(item)
     if isinstance(item, os.PathLike):
@@ -93,7 +94,7 @@ def _plain(item: Any) -> Any:
 
 @contextmanager
 def model_file(model: AnyModel) -> Iterator[Path]:
-    """A model that is held in memory gets a temporary file, from which its weights are streamed like any others."""
+    """The model's path. One in memory gets a temporary file, from which its weights are streamed like any others."""
     if isinstance(model, str | os.PathLike):
         yield as_path(model, "model")
         return

@@ -12,7 +12,7 @@ from partita.bundles.opened_plan import open_variants
 
 class DifferenceResult(Difference, Result):
     variants: dict[str, "DifferenceResult"] = {}
-    """Each variant's, by name. The other fields are those of the first."""
+    """The result for each variant, by name. The other fields are those of the first variant."""
 
     def text(self, everything: bool = False) -> str:
         if self.variants:

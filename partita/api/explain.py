@@ -18,8 +18,9 @@ from partita.bundles.opened_plan import open_variants
 class ExplanationResult(Explanation, Result):
     advice: Advice | None = None
     is_whole: bool = Field(True, exclude=True)
+    """Whether all nodes were explained, rather than only those that were asked about."""
     variants: dict[str, "ExplanationResult"] = {}
-    """Each variant's, by name. The other fields are those of the first."""
+    """The result for each variant, by name. The other fields are those of the first variant."""
 
     def text(self, everything: bool = False) -> str:
         if self.variants:

@@ -22,7 +22,7 @@ _LIBRARIES = ("highspy", "networkx", "numpy", "onnx", "protobuf", "pydantic")
 
 
 def request_id(model_digest: str, devices: DeviceList, options: Options, strategy: Strategy | None = None) -> str:
-    """The id of the plan that this request gives. Under a deadline, `result_id` is."""
+    """The id of the plan that this request gives. Under a deadline, `result_id` makes the id from it."""
     settings = options_json(Options, options)
     # A plug-in is known by its source, wherever its file lies.
     name = options["partitioner"]
@@ -37,7 +37,10 @@ def request_id(model_digest: str, devices: DeviceList, options: Options, strateg
 
 
 def request_key(request: str, devices: DeviceList, given: TrustedOptions) -> str:
-    """What a server finds a stored plan by. It asks no provider, so it covers what decides their answers."""
+    """The key under which a server looks for a stored plan, before it has asked any provider.
+
+    A plan's id covers the providers' answers. The key covers what decides them: their versions and options.
+    """
     if not any(device.ask_provider for device in devices.devices):
         return request
     # These folders' names hold the versions. They are read anew, since each plan starts its provider anew.
@@ -46,7 +49,7 @@ def request_key(request: str, devices: DeviceList, given: TrustedOptions) -> str
 
 
 def result_id(request: str, plan: Plan) -> str:
-    """For a plan that its request does not settle: a search under a deadline, or a caller's own strategy object."""
+    """The id of a plan that its request doesn't determine, as under a deadline or with a caller's strategy object."""
     return _hashed(request, plan.model_dump(mode="json"))
 
 
@@ -56,7 +59,7 @@ def _hashed(*parts: object) -> str:
 
 @cache
 def _software() -> str:
-    """Partita's own source, which changes more often than its version number, and its libraries' versions."""
+    """A hash of Partita's own source, which changes more often than its version, and of its libraries' versions."""
     # onnxruntime comes under many names, such as onnxruntime-gpu, and its first file states its version.
     runtime = importlib.util.find_spec("onnxruntime")
     digest = hashlib.sha256(Path(runtime.origin).read_bytes() if runtime and runtime.origin else b"")

@@ -15,7 +15,7 @@ from partita.basics.errors import InputError, check_choice, quoted
 from partita.basics.output_files import atomic_file
 from partita.basics.progress import Progress, no_progress
 
-# A picture that isn't one, or a bundle's own file, is never what was meant.
+# HTML under the name of a picture, or over one of a bundle's own files, is never what was meant.
 _OTHER_SUFFIXES = (".json", ".onnx", ".zip", ".svg", ".png", ".pdf", ".md")
 
 

@@ -1,4 +1,4 @@
-"""`partita example`."""
+"""The command `partita example`, which gives a new user something to run."""
 
 import argparse
 import shlex

@@ -15,28 +15,29 @@ _NOT_KEYWORDS = ("command", "run", "main", "version", "json", "all")
 
 
 def run_job(arguments: argparse.Namespace) -> int:
+    """Calls the public function of the command's name with the flags as keywords, and returns the exit status."""
     job = arguments.command
     keywords = {
         name: value for name, value in vars(arguments).items() if value is not None and name not in _NOT_KEYWORDS
     }
     if job in ("run", "bench"):
-        keywords["on_trace"] = _remark
+        keywords["on_trace"] = _print_to_stderr
     if job == "report" and keywords["out"] == Path("-"):
         del keywords["out"]
     function = getattr(partita, job)
     with shown_progress() as progress:
         result = function(**keywords, progress=progress)
-    text = _OWN_TEXTS.get(job, _text)(result, arguments)
+    text = _FORMATTERS.get(job, _text)(result, arguments)
     # Nothing may follow the arrays that `run` wrote there.
     print(text, end="", flush=True, file=sys.stderr if keywords.get("out") == Path("/dev/stdout") else sys.stdout)
     for warning in getattr(result, "warnings", ()):
-        _remark(f"warning: {printable(warning)}")
+        _print_to_stderr(f"warning: {printable(warning)}")
     for gate in getattr(result, "gates", ()):
-        _remark(f"{'passed' if gate.passed else 'FAILED'} {gate.gate}: {gate.message}")
+        _print_to_stderr(f"{'passed' if gate.passed else 'FAILED'} {gate.gate}: {gate.message}")
     return 0 if getattr(result, "ok", True) else 1
 
 
-def _remark(text: str) -> None:
+def _print_to_stderr(text: str) -> None:
     print(text, file=sys.stderr)
 
 
@@ -70,8 +71,8 @@ def _report_text(report: Any, arguments: argparse.Namespace) -> str:
     if arguments.out == Path("-"):
         sys.stdout.buffer.write(report.content)
     else:
-        _remark(f"Wrote {printable(str(arguments.out))}.")
+        _print_to_stderr(f"Wrote {printable(str(arguments.out))}.")
     return ""
 
 
-_OWN_TEXTS = {"partition": _plan_text, "run": _outputs_text, "costs": _table_text, "report": _report_text}
+_FORMATTERS = {"partition": _plan_text, "run": _outputs_text, "costs": _table_text, "report": _report_text}

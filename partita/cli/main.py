@@ -19,9 +19,10 @@ from partita.cli.job_flags import JOBS
 from partita.cli.job_runner import run_job
 
 _INTERRUPTED = 128 + signal.SIGINT
-_READER_GONE = 141
-_OBJECTS_BETWEEN_COLLECTIONS = 1_000_000
-_IN_A_SERVER = 200_000
+_BROKEN_PIPE = 141
+# How many objects are made between runs of the cycle collector. More saves time, and keeps garbage for longer.
+_GC_THRESHOLD = 1_000_000
+_SERVER_GC_THRESHOLD = 200_000
 
 
 class _Parser(argparse.ArgumentParser):
@@ -32,12 +33,12 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     if argv is None:
-        signal.signal(signal.SIGTERM, _unwind)
+        signal.signal(signal.SIGTERM, _exit_on_signal)
         # A big graph is millions of objects that hold no cycles. By default, looking for some takes half the time.
-        gc.set_threshold(_IN_A_SERVER if words[:1] == ["serve"] else _OBJECTS_BETWEEN_COLLECTIONS)
-        # Or Python would free every class and function of every module, one by one, as it exits.
+        gc.set_threshold(_SERVER_GC_THRESHOLD if words[:1] == ["serve"] else _GC_THRESHOLD)
+        # Without this, Python would free every class and function of every module, one by one, as it exits.
         atexit.register(gc.freeze)
-        _accept_any_text()
+        _set_up_streams()
     try:
         status = _run(words)
         print(end="", flush=True)
@@ -48,8 +49,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:
         # Python flushes standard output again as it exits.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        # As for SIGPIPE, and not 0: a gate or a check may have failed.
-        return _READER_GONE
+        # The status is that of SIGPIPE. It can't be 0, since a gate or a check may have failed.
+        return _BROKEN_PIPE
     except MemoryError:
         print("error: out of memory. Give the process more, or use a smaller model or shapes.", file=sys.stderr)
         return PartitaError.exit_status
@@ -61,7 +62,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return _INTERRUPTED
 
 
-def _accept_any_text() -> None:
+def _set_up_streams() -> None:
     """Files and pipes get the same UTF-8 everywhere, as JSON must be. A terminal gets escapes for what it lacks."""
     for name in ("stdout", "stderr"):
         if getattr(sys, name) is None:
@@ -71,8 +72,8 @@ def _accept_any_text() -> None:
             stream.reconfigure(encoding=None if stream.isatty() else "utf-8", errors="backslashreplace", newline="\n")
 
 
-def _unwind(number: int, frame: FrameType | None) -> NoReturn:
-    """Lets a cancelled CI job clean up its half-written output."""
+def _exit_on_signal(number: int, frame: FrameType | None) -> NoReturn:
+    """Exits by an exception, so that a cancelled CI job cleans up its half-written output."""
     raise SystemExit(128 + number)
 
 

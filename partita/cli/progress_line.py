@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from partita.basics.progress import Progress
 
+# Work that ends sooner than this prints no progress at all.
 _QUIET_SECONDS = 2.0
 _TERMINAL_INTERVAL = 0.2
 _LOG_INTERVAL = 5.0
@@ -15,7 +16,7 @@ _LOG_INTERVAL = 5.0
 
 @contextmanager
 def shown_progress() -> Iterator[Progress]:
-    """A thread does the showing, so that the clock moves during steps that report nothing."""
+    """Yields the function that takes reports. A thread prints them, so the clock moves in steps that report nothing."""
     stream, started, ended = sys.stderr, time.monotonic(), threading.Event()
     on_terminal = stream.isatty()
     state = "starting"

@@ -1,4 +1,4 @@
-"""`partita serve`."""
+"""The command `partita serve`, whose flags come from the server's settings."""
 
 import argparse
 import os
@@ -59,7 +59,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _check_health(port: int) -> int:
-    """For an image that has no curl."""
+    """Asks the local server for its health, so that a container's image needs no curl."""
     try:
         with build_opener(ProxyHandler({})).open(f"http://127.0.0.1:{port}/healthz", timeout=4):
             return 0

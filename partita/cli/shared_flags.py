@@ -9,7 +9,7 @@ from partita.basics.options.declaration import GROUP_TITLES, Option, declared_op
 
 
 def flag(parser: Any, usage: str, meaning: str, **more: Any) -> None:
-    """`usage` is `--switch`, `--flag VALUE`, `--flag one|other`, or `--flag VALUE...` for a flag that may repeat."""
+    """Adds a flag. `usage` is `--switch`, `--flag VALUE`, `--flag one|other`, or `--flag VALUE...` if it may repeat."""
     name, _, value = usage.partition(" ")
     kind: dict[str, Any] = {"metavar": value.removesuffix("...")} if value else {"action": "store_true"}
     if value.endswith("..."):

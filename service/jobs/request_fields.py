@@ -48,7 +48,7 @@ class Fields:
             raise InputError("bad-graph", "The graph should be an object with inputs, outputs and nodes.", "graph")
 
     def stored_model(self) -> str | None:
-        """The digest that names the model. None if its file came with the request."""
+        """The digest by which the request names a stored model, or None if the model came with the request."""
         named = self._values.get("model")
         if self._model_files or self.graph is not None:
             if named is None:

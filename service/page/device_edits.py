@@ -17,7 +17,7 @@ from partita.service.jobs.upload import Upload
 
 
 def edited_devices(upload: Upload, folder: Path, change: str | None) -> str:
-    """The upload's `devices` as YAML, after the `DeviceChange` in JSON, or else with the values in its `vary`."""
+    """The upload's devices as YAML, edited by `change`, a `DeviceChange` in JSON, or else by the upload's `vary`."""
     fields = Fields(upload, folder)
     devices = fields.devices()
     if change:

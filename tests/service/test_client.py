@@ -69,7 +69,7 @@ def test_https_to_a_plain_server_fails_without_waiting():
 
 
 def test_a_wrong_address_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(connection, "PATIENCE_S", 0.2)
+    monkeypatch.setattr(connection, "UNREACHABLE_LIMIT_S", 0.2)
     command = [
         "partition",
         write_json(tmp_path / "g.json", chain("a")),

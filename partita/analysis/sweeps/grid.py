@@ -17,20 +17,23 @@ from partita.devices.spec import MAX_INSTANCES, NUMERIC_FIELDS, Device, DeviceLi
 from partita.modelgraph.input_options import LARGEST_DIMENSION
 from partita.runtime.runtime_settings import Runtime
 
+# Each point is a whole planning run, so this bounds the time of one sweep.
 MAX_POINTS = 256
 
 Point: TypeAlias = tuple[int | float, ...]
-"""A value for each axis."""
+"""One combination of the varied values: a value for each axis."""
 
 _OWNERS: dict[str, type[BaseModel]] = {"": Device, "link": Link, "runtime": Runtime}
 _DIMENSION = Annotated[int, Field(ge=0, le=LARGEST_DIMENSION)]
 
 
 class Axis(VariedField):
+    """One varied field or dimension, with its values."""
+
     device: int | None
-    """Its position in the list. None for a dimension."""
+    """The position of its device in the list, or None for a dimension."""
     field: str
-    """The path within the device, or the dimension's name."""
+    """The field's path within the device, such as link.gb_per_s, or the dimension's name."""
 
 
 @dataclass(frozen=True)
@@ -40,11 +43,14 @@ class Grid:
     tables: CostLayers
 
     def points(self) -> list[Point]:
-        """In the order given."""
+        """Every point, in the order in which the values were given. The last axis changes fastest."""
         return list(product(*(axis.values for axis in self.axes)))
 
     def families(self) -> list[list[Point]]:
-        """The points that differ only in how much hardware they have. Each comes after all that are weaker."""
+        """Groups the points that differ only in how much hardware they have, and so share one model.
+
+        Within a family, each point comes after all that are weaker.
+        """
         found: dict[Point, list[Point]] = {}
         for point in product(*map(_rising, self.axes)):
             key = tuple(value for axis, value in zip(self.axes, point, strict=True) if not axis.weaker)
@@ -52,12 +58,13 @@ class Grid:
         return list(found.values())
 
     def neighbours(self, point: Point) -> Iterator[Point]:
-        """One step back along each axis. `families` has them all before the point."""
+        """The points that are one step back along each axis. `families` lists them all before this point."""
         for position, values in enumerate(map(_rising, self.axes)):
             if step := values.index(point[position]):
                 yield (*point[:position], values[step - 1], *point[position + 1 :])
 
     def is_weaker(self, point: Point, other: Point) -> bool:
+        """Whether `point` has less hardware than `other` along some axis, and is no different in any other way."""
         return point != other and all(
             own == theirs or axis.weaker == ("lower" if own < theirs else "higher")
             for axis, own, theirs in zip(self.axes, point, other, strict=True)
@@ -84,6 +91,7 @@ class Grid:
             raise _bad(f"At {settings_text(self.settings(point))}, {_fault(error)}") from None
 
     def most_devices(self) -> DeviceList:
+        """The devices at the point that has the most hardware."""
         return self.devices_at(tuple(_rising(axis)[-1] for axis in self.axes))
 
     def _changed(self, device: Device, change: Settings) -> Device:
@@ -106,7 +114,7 @@ class Grid:
 
 
 def grid_of(vary: Axes, devices: DeviceList, tables: CostLayers) -> Grid:
-    """It refuses all that can be refused without the model."""
+    """Builds the grid, and refuses every fault in `vary` that shows without the model."""
     if not vary:
         raise _bad("A sweep needs something to vary. Write it like npu.count=1,2,4 or dim.batch_size=1,8.")
     # Each of these is a column of every row, even with one value.
@@ -119,7 +127,7 @@ def grid_of(vary: Axes, devices: DeviceList, tables: CostLayers) -> Grid:
 
 
 def value_text(name: str, value: int | float) -> str:
-    """As `--vary` takes it, so a size has a unit only where that is exact."""
+    """A value as `--vary` takes it, so a size has a unit only where that is exact."""
     if name.endswith("_bytes") and not name.startswith("dim.") and value:
         units = {"TiB": 2**40, "TB": 10**12, "GiB": 2**30, "GB": 10**9, "MiB": 2**20, "MB": 10**6, "KiB": 2**10}
         return next((f"{value // each}{unit}" for unit, each in units.items() if not value % each), str(value))
@@ -137,6 +145,7 @@ def _check_size(points: int) -> None:
 
 
 def _rising(axis: Axis) -> list[int | float]:
+    """The axis's values, from the least hardware to the most."""
     return sorted(axis.values, reverse=axis.weaker == "higher")
 
 
@@ -164,7 +173,7 @@ def _axis(name: str, given: Sequence[int | float | str], devices: DeviceList) ->
 
 
 def _target(name: str, devices: DeviceList) -> tuple[int | None, str]:
-    """A device's name may have dots of its own, so the field is what is matched."""
+    """The `device` and `field` of an axis. The field is matched from the end, as a device's name may have dots."""
     positions = {device.name: position for position, device in enumerate(devices.devices)}
     for field in NUMERIC_FIELDS:
         if name.endswith(f".{field}") and (owner := name.removesuffix(f".{field}")) in positions:

@@ -24,17 +24,19 @@ class KnownLayout(NamedTuple):
     layout: Layout
     devices: DeviceList
     origin: Point
-    """Where the strategy found it."""
+    """The point at which the strategy found the layout."""
 
 
 KnownLayouts: TypeAlias = Mapping[_GraphKey, KnownLayout]
-"""One point's. It has several where rewrites are tried."""
+"""The layouts that were found at one point, by graph. A point has several graphs where rewrites are tried."""
 
 
 class NeighbourStart(ModelPartitioner):
-    """Lets `strategy` start from its neighbours' layouts, and returns a weaker one's where that is still faster.
+    """A warm start: `strategy` begins from the layouts of neighbouring points, and so searches less.
 
-    A layout takes no longer on more hardware, so the figure of the objective can only fall along each axis.
+    Of its result and the weaker neighbours' layouts, the fastest on this point's devices is returned. A layout takes
+    no longer on more hardware, so the objective's time can only fall along each axis. That costs one simulation for
+    each axis.
     """
 
     def __init__(
@@ -46,7 +48,7 @@ class NeighbourStart(ModelPartitioner):
 
     def place(self, problem: Problem) -> Placement:
         key, devices = _key(problem), problem.devices
-        weaker, similar = (list(_carried(each, key, devices)) for each in (self._weaker, self._similar))
+        weaker, similar = (list(_carried_over(each, key, devices)) for each in (self._weaker, self._similar))
         valid = [each for each in weaker if _is_valid(problem, each.layout)]
         started = problem.starting_from(each.layout for each in (*weaker, *similar))
         try:
@@ -65,7 +67,7 @@ class NeighbourStart(ModelPartitioner):
         return problem.placement_of(self.found[key].layout)
 
     def origin(self, problem: Problem) -> Point:
-        """Where the plan of `problem` was found. A variant's problem is not the one that was placed."""
+        """The point at which the plan of `problem` was found. Variants share the one of their joint problem."""
         return (self.found.get(_key(problem)) or next(iter(self.found.values()))).origin
 
 
@@ -73,8 +75,8 @@ def _key(problem: Problem) -> _GraphKey:
     return tuple((node.name, node.inputs) for node in problem.nodes)
 
 
-def _carried(points: Sequence[KnownLayouts], key: _GraphKey, devices: DeviceList) -> Iterator[KnownLayout]:
-    """Their layouts of this graph, on these devices."""
+def _carried_over(points: Sequence[KnownLayouts], key: _GraphKey, devices: DeviceList) -> Iterator[KnownLayout]:
+    """The layouts that these points have for this graph, moved onto these devices."""
     for known in (point[key] for point in points if key in point):
         yield KnownLayout(on_devices(known.layout, known.devices, devices), devices, known.origin)
 

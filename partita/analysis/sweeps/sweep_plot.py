@@ -13,16 +13,19 @@ from partita.planning.objective import Measure
 
 # Okabe and Ito's, which people with a colour deficiency can tell apart.
 _COLOURS = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00")
+# The scale is logarithmic once the largest time is this many times the smallest, which a linear one would flatten.
 _LOGARITHMIC_FROM = 25
 _MOST_TICKS = 6
+# How many letters of labels fit under the narrowest panel. Labels are skipped to stay within it.
 _LABEL_LETTERS = 36
+# The share of the height, in percent, that stays free above the top tick for its label.
 _HEADROOM = 6
 
 
 class Mark(NamedTuple):
     x: float
     y: float | None
-    """None where there is no plan."""
+    """The distance from the top, or None where the point has no plan."""
     row: SweepRow
 
 
@@ -46,11 +49,11 @@ class Plot:
     is_logarithmic: bool
     limit: tuple[float, str] | None
     panels: dict[str, list[Series]]
-    """By title. They share their scales."""
+    """The lines of each panel, by its title. All panels share their scales."""
 
 
 def plots_of(sweep: Sweep) -> list[Plot]:
-    """Of the objective, and of the other time if it has a limit."""
+    """A plot of the objective's time, and one of the other time if a gate limits it."""
     if all(row.error for row in sweep.rows):
         return []
     limits: dict[Measure, float | None] = {"latency": sweep.max_latency_ms, "period": sweep.max_period_ms}
@@ -59,7 +62,7 @@ def plots_of(sweep: Sweep) -> list[Plot]:
 
 
 def _plot(sweep: Sweep, figure: Measure, limit: float | None) -> Plot:
-    """The field with the most values goes across, the next has a line for each, and the others a panel for each."""
+    """The field with the most values is the x axis. The next has a line for each value, and the rest make panels."""
     across, *rest = sorted(sweep.varied, key=lambda field: -len(field.values))
     rest = [field for field in rest if len(field.values) > 1]
     coloured, split = rest[:1], rest[1:]
@@ -104,7 +107,10 @@ def _colours(count: int) -> Sequence[str]:
 
 
 def _scale(times: Sequence[float]) -> tuple[Callable[[float], float], list[float], bool]:
-    """The distance of a time from the top, and round times to label. It starts at 0 unless it is logarithmic."""
+    """The y axis: a function from a time to its distance from the top, the ticks, and whether it is logarithmic.
+
+    A linear axis starts at 0, and its step is 1, 2 or 5 times a power of ten.
+    """
     low, high = min(times), max(times) or 1.0
     if is_logarithmic := low > 0 and high >= _LOGARITHMIC_FROM * low:
         first, last = math.floor(math.log10(low)), math.ceil(math.log10(high))

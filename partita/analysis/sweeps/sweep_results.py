@@ -13,7 +13,7 @@ class VariedField(Record):
     name: str
     """DEVICE.FIELD, or dim.NAME."""
     values: list[int | float]
-    """In the order given. Sizes are in bytes."""
+    """The values, in the order given. Sizes are in bytes."""
     weaker: Literal["lower", "higher"] | None
     """Which values mean less hardware. Null for what is not more or less of it, such as a dimension."""
 
@@ -22,7 +22,7 @@ class SweepRow(Record):
     settings: Settings
     """The value of each varied field."""
     latency_ms: float | None = None
-    """Null, like the other figures, where there is no plan. For variants, each figure is their sum."""
+    """The predicted latency. Each figure is null where there is no plan, and is the sum over any variants."""
     period_ms: float | None = None
     meets: bool = False
     """Whether there is a plan, and it passes every gate."""
@@ -47,11 +47,11 @@ class Sweep(Record):
     basis: Basis | None = None
     """The weakest source of any row's times."""
     rows: list[SweepRow]
-    """In the order given: the last field changes fastest."""
+    """A row for each combination, in the order given: the last field changes fastest."""
     least: list[Settings]
-    """The rows that meet the gates, where no row of weaker hardware does."""
+    """The settings of each row that meets the gates while no row with less hardware does."""
     warnings: list[str] = []
 
     def ms(self, row: SweepRow) -> float | None:
-        """The figure of the objective."""
+        """The row's time that the objective makes small."""
         return self.objective.ms(row)

@@ -60,6 +60,6 @@ def verdict(sweep: Sweep) -> str:
 
 
 def why_no_plan(sweep: Sweep) -> list[str]:
-    """For the last such row, which as values are usually given is the nearest to having one."""
+    """The error of the last row without a plan. Values usually rise, so that row is the nearest to having one."""
     failed = [row for row in sweep.rows if row.error][-1:]
     return [f"At {settings_text(row.settings)}: {' '.join((row.error or '').splitlines())}" for row in failed]

@@ -14,18 +14,20 @@ from partita.basics.errors import InputError, NoPlanError, PartitaError, printab
 from partita.basics.progress import Progress
 
 _Result = TypeVar("_Result")
-PATIENCE_S = 30.0
-"""How long a server may stay away."""
-BUSY_PATIENCE_S = 1800.0
-"""How long it may keep saying that it is busy."""
+UNREACHABLE_LIMIT_S = 30.0
+"""How long to retry a server that doesn't answer. More outlasts a slow restart, and delays news of a typo."""
+BUSY_LIMIT_S = 1800.0
+"""How long to retry a server that answers that it is busy. It is alive, so waiting usually pays."""
 _TIMEOUT = httpx.Timeout(300, connect=10)
 _BUSY = (429, 503)
-_AWAY = (408, 502, 504)
-# A bad certificate, and https:// for a server that speaks plain HTTP.
-_LASTING = re.compile("CERTIFICATE|WRONG_VERSION_NUMBER|record layer failure")
+_UNREACHABLE = (408, 502, 504)
+# No retry gets past a bad certificate, or https:// for a server that speaks plain HTTP.
+_PERMANENT = re.compile("CERTIFICATE|WRONG_VERSION_NUMBER|record layer failure")
 
 
-class _NotNowError(Exception):
+class _RetryableError(Exception):
+    """A reply whose status says that the same request may work later."""
+
     def __init__(self, reply: httpx.Response) -> None:
         super().__init__(f"status {reply.status_code}")
         wait = reply.headers.get("retry-after", "")
@@ -43,52 +45,53 @@ class Connection:
         self.http.close()
 
     def json(self, method: str, path: str, **options: Any) -> Any:
-        return self.patiently(lambda: self.parsed(self.http.request(method, path, **options)))
+        return self.with_retries(lambda: self.parsed(self.http.request(method, path, **options)))
 
-    def patiently(self, attempt: Callable[[], _Result]) -> _Result:
-        """Repeats `attempt`, with growing pauses, while the fault is one that passes."""
+    def with_retries(self, attempt: Callable[[], _Result]) -> _Result:
+        """Repeats `attempt` while its error is temporary, with exponential backoff and jitter, for a limited time."""
         pause_s = 0.1
         failing_since: dict[bool, float] = {}
         while True:
             try:
                 return attempt()
-            except (httpx.TransportError, _NotNowError) as error:
+            except (httpx.TransportError, _RetryableError) as error:
                 busy = getattr(error, "busy", False)
                 if busy:
                     failing_since.pop(False, None)
                 waited = time.monotonic() - failing_since.setdefault(busy, time.monotonic())
-                if waited >= (BUSY_PATIENCE_S if busy else PATIENCE_S) or _LASTING.search(str(error)):
+                if waited >= (BUSY_LIMIT_S if busy else UNREACHABLE_LIMIT_S) or _PERMANENT.search(str(error)):
                     cause = printable(str(error) or type(error).__name__)
                     message = f"No answer from {self._shown} ({cause}). Check the address, and that the server runs."
                     raise InputError("server-unreachable", message, "server") from None
                 self._progress("waiting for the server", None)
-                # Spread out, or clients that failed together would return together.
+                # Without jitter, clients that failed together would all return together.
                 time.sleep(getattr(error, "wait_s", 0) + pause_s * random.uniform(0.5, 1))
                 pause_s = min(2 * pause_s, 4)
 
     def check(self, reply: httpx.Response) -> None:
-        if reply.status_code in (*_BUSY, *_AWAY):
-            raise _NotNowError(reply)
+        """Raises the error that a failed reply stands for."""
+        if reply.status_code in (*_BUSY, *_UNREACHABLE):
+            raise _RetryableError(reply)
         if not reply.is_success:
             reply.read()
             with suppress(ValueError, KeyError, TypeError):
                 raise error_from(reply.json())
-            raise self._foreign(reply)
+            raise self._not_partita(reply)
 
     def parsed(self, reply: httpx.Response) -> Any:
         self.check(reply)
         try:
             return reply.json()
         except ValueError:
-            raise self._foreign(reply) from None
+            raise self._not_partita(reply) from None
 
-    def _foreign(self, reply: httpx.Response) -> InputError:
+    def _not_partita(self, reply: httpx.Response) -> InputError:
         message = f"{self._shown} gave a reply (status {reply.status_code}) that is not Partita's."
         return InputError("bad-server", f"{message} Check the address, and any proxy's limits.", "server")
 
 
 def error_from(problem: Any) -> PartitaError:
-    """Problem details as the error, and so the exit status, that the same fault has here."""
+    """Turns a server's problem details into the error, and so the exit status, that the same fault has locally."""
     code = str(problem["code"])
     kind = NoPlanError if code.startswith("no-plan") or code == "unsupported-node" else InputError
     detail = "\n".join(map(printable, str(problem["detail"]).split("\n")))

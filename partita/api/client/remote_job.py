@@ -25,8 +25,8 @@ from partita.bundles.plan_file import PLAN_FILE, files_of, parse_plan
 from partita.modelgraph.model_reader import is_json_graph
 from partita.planning.plan import Plan
 
-# Eviction, or a killed worker: another go at the whole job gets past each.
-_PASSING_CODES = ("model-not-found", "plan-not-found", "job-not-found", "worker-killed")
+# These come from an eviction or a killed worker, so doing the whole job again usually succeeds.
+_RETRYABLE_CODES = ("model-not-found", "plan-not-found", "job-not-found", "worker-killed")
 _RETRIES = 2
 _CHUNK_BYTES = 1 << 20
 
@@ -40,14 +40,14 @@ def partition_on_server(url: str, request: PartitionRequest, folder: Path, progr
         digest = f"sha256:{upload_digest({name: sha256_of(path) for name, path in files.items()})}"
 
         def attempt() -> Plan:
-            server.patiently(lambda: _ensure_model(server, digest, files, progress))
+            server.with_retries(lambda: _ensure_model(server, digest, files, progress))
             return _download(server, _run_job(server, _body(request, digest), progress), folder, progress)
 
         for _ in range(_RETRIES):
             try:
                 return attempt()
             except PartitaError as error:
-                if error.code not in _PASSING_CODES:
+                if error.code not in _RETRYABLE_CODES:
                     raise
             for partial_download in folder.iterdir():
                 partial_download.unlink()
@@ -73,7 +73,10 @@ def _ensure_model(server: Connection, digest: str, files: Mapping[str, Path], pr
 
 
 def _upload(server: Connection, files: Mapping[str, Path], progress: Progress) -> str:
-    """Writes the form itself: httpx would hold thousands of data files open at once, and report no progress."""
+    """Uploads the model's files, and returns their digest.
+
+    It writes the form itself, since httpx would hold thousands of data files open at once, and report no progress.
+    """
     boundary = secrets.token_hex(16)
 
     def heading(name: str, path: Path) -> bytes:
@@ -110,12 +113,13 @@ def _body(request: PartitionRequest, digest: str) -> dict[str, Any]:
 
 
 def _run_job(server: Connection, body: dict[str, Any], progress: Progress) -> str:
-    """The plan's id. A job needs no connection to stay open, and goes on across the server's restart."""
+    """Submits a job, polls it, and returns its plan's id. A job outlasts a lost connection and a server's restart."""
     job = server.json("POST", "v1/partitions", json=body, headers={"Prefer": "respond-async"})
     path, began = f"v1/jobs/{job['id']}", time.monotonic()
     try:
         while not job["ended"]:
             progress(printable(job["stage"] or job["state"]), job["done"])
+            # A tenth of the time so far: a short job ends promptly, and a long one is polled once a second.
             time.sleep(min(0.01 + (time.monotonic() - began) / 10, 1))
             job = server.json("GET", path)
     except (KeyboardInterrupt, SystemExit):
@@ -130,11 +134,11 @@ def _run_job(server: Connection, body: dict[str, Any], progress: Progress) -> st
 
 
 def _download(server: Connection, plan_id: str, folder: Path, progress: Progress) -> Plan:
-    """File by file, which needs no room for a zip at either end."""
+    """Downloads and checks the bundle file by file, which needs no room for a zip at either end."""
 
     def fetch(name: str, report: Callable[[float], None]) -> None:
         path = f"v1/partitions/{quote(plan_id, safe='')}/files/{quote(name, safe='')}"
-        server.patiently(partial(_fetch_rest, server, path, folder / name, report))
+        server.with_retries(partial(_resume_download, server, path, folder / name, report))
 
     fetch(PLAN_FILE, lambda _: None)
     plan = parse_plan((folder / PLAN_FILE).read_bytes(), "server's plan")
@@ -151,8 +155,9 @@ def _download(server: Connection, plan_id: str, folder: Path, progress: Progress
     return plan
 
 
-def _fetch_rest(server: Connection, path: str, target: Path, report: Callable[[float], None]) -> None:
-    """Carries on from where an earlier attempt broke off."""
+def _resume_download(server: Connection, path: str, target: Path, report: Callable[[float], None]) -> None:
+    """Downloads a file, from where an earlier attempt broke off if there was one."""
+    # The last byte is fetched again, since a server refuses an empty range.
     start = max(target.stat().st_size - 1, 0) if target.exists() else 0
     headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
     with server.http.stream("GET", path, headers=headers) as reply:

@@ -13,7 +13,7 @@ _LONGEST_NAME = 255
 
 
 def upload_digest(sha256_by_name: Mapping[str, str]) -> str:
-    """A lone file's SHA-256. With external data, that of `sha256sum`'s lines for all files, in order of name."""
+    """A model's digest: its file's SHA-256, or with external data, that of `sha256sum`'s lines in order of name."""
     if len(sha256_by_name) == 1:
         return sha256_by_name[MODEL_FILE]
     lines = "".join(f"{sha256}  {name}\n" for name, sha256 in sorted(sha256_by_name.items()))
@@ -22,12 +22,12 @@ def upload_digest(sha256_by_name: Mapping[str, str]) -> str:
 
 
 def bare_digest(text: str) -> str | None:
-    """The hex digits, if `text` is a digest."""
+    """The hex digits of a digest, without its prefix. None if `text` is no digest."""
     return text.strip()[-64:].lower() if re.fullmatch(DIGEST_PATTERN, text.strip()) else None
 
 
 def data_file_name(location: str) -> str:
-    """Where an external data file goes, inside the model's folder."""
+    """The path of an external data file inside the model's folder. It refuses a location that could leave it."""
     steps = [step for step in location.split("/") if step not in ("", ".")]
     if (
         not location.isprintable()
