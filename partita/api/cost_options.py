@@ -15,6 +15,11 @@ if TYPE_CHECKING:
 class _Table(File):
     """Its methods import what they need, so that `--help` doesn't load pydantic."""
 
+    def is_content(self, given: object) -> bool:
+        from partita.devices.cost_tables import CostTable
+
+        return isinstance(given, CostTable | Mapping)
+
     def load(self, path: Path, option: Option) -> list[Any]:
         from partita.devices.cost_tables import MAX_TABLE_BYTES
 

@@ -68,8 +68,8 @@ def _as_request_value(given: Any, option: Option) -> Any:
         return as_json_value(given, option.name) if option.is_repeated else given
     contents = []
     for each in as_list(given) if option.is_repeated else [given]:
-        if isinstance(each, os.PathLike) or (isinstance(each, str) and option.syntax.is_path(each)):
-            contents += option.syntax.load(as_path(each, option.name), option)
-        else:
+        if option.syntax.is_content(each):
             contents.append(each)
+        else:
+            contents += option.syntax.load(as_path(each, option.name), option)
     return contents if option.is_repeated else contents[0]

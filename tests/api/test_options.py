@@ -20,7 +20,7 @@ from partita.basics.options.syntax import File
 from partita.service.jobs.request_fields import DECLARED_FIELDS, Fields
 from partita.service.jobs.upload import Part, Upload
 from tests.support import command
-from tests.support.http_requests import chain, post_model
+from tests.support.http_requests import ASYNC, chain, graph_request, post_model
 from tests.support.onnx_models import CPU, floats, model_from, saved
 from tests.support.server import shared_server
 
@@ -236,11 +236,31 @@ def test_a_plug_in_gets_its_option_as_the_type_of_its_default(given, default, ex
         ("pin", {"Conv": 0}, '"Conv=0"'),
         ("state", {"a*": "b"}, "Can't read the state"),
         ("partitioner_option", ["steps"], "Write it like steps=4"),
-        ("partition_config", 3, "should be the rules as text"),
-        ("costs", [3], "not a cost table"),
+        ("partition_config", 3, "should be a path"),
+        ("baseline", object(), "should be a path"),
+        ("costs", [{}], "not a cost table"),
     ],
 )
 def test_a_bad_entry_is_named(name, value, cause):
     with pytest.raises(partita.PartitaError) as refused:
         partita.partition(chain("refused"), [CPU], **{name: value})
     assert (refused.value.field, cause in refused.value.message) == (name, True), refused.value.message
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "value", "code"),
+    [
+        ("partition_config", "rules.txt", "file-expected"),
+        ("partition_config", ["Conv"], "bad-option"),
+        ("costs", "costs.json", "file-expected"),
+        ("costs", [None], "bad-costs"),
+        ("baseline", 3, "bad-plan"),
+        ("pin", [None], "bad-option"),
+        ("variant", {"a": [1]}, "bad-option"),
+        ("tensor_type", {"y": 1}, "bad-option"),
+    ],
+)
+def test_a_server_refuses_a_bad_value_at_once(name, value, code):
+    reply = shared_server().http.post("/v1/partitions", json=graph_request("refused", **{name: value}), headers=ASYNC)
+    assert (reply.json().get("code"), reply.json().get("field")) == (code, name), reply.text

@@ -121,21 +121,23 @@ def problem(tmp_path):
 
 
 class LaterOptions(PlanOptions):
-    split: Annotated[bool, Option("", "An option of a later release.", default=False)]
+    later_option: Annotated[bool, Option("", "An option of a later release.", default=False)]
 
 
 class LaterDevice(Device):
-    computes_in: list[str] = []
+    later_field: list[str] = []
 
 
 class LaterDeviceList(DeviceList):
     devices: list[LaterDevice]
 
 
-def as_a_later_release(problem, split=False, computes_in=()):
+def as_a_later_release(problem, later_option=False, later_field=()):
     """The bytes of `problem.json` from a release that has one more option and one more field of a device."""
-    devices = [LaterDevice(**dict(device), computes_in=computes_in) for device in problem.devices.devices]
-    later = Problem(problem.graph, LaterDeviceList(devices=devices), problem.costs, problem.options | {"split": split})
+    devices = [LaterDevice(**dict(device), later_field=later_field) for device in problem.devices.devices]
+    later = Problem(
+        problem.graph, LaterDeviceList(devices=devices), problem.costs, problem.options | {"later_option": later_option}
+    )
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(problem_file, "PlanOptions", LaterOptions)
         patch.setattr(problem_file, "DeviceList", LaterDeviceList)
@@ -149,7 +151,7 @@ def test_an_option_or_a_field_that_is_not_used_changes_no_byte(problem, tmp_path
     assert as_a_later_release(problem) == (tmp_path / "bundle" / "problem.json").read_bytes()
 
 
-@pytest.mark.parametrize("used", [{"split": True}, {"computes_in": ["float16"]}], ids=str)
+@pytest.mark.parametrize("used", [{"later_option": True}, {"later_field": ["float16"]}], ids=str)
 def test_one_that_is_used_asks_for_an_upgrade(problem, tmp_path, used):
     stored, plan = as_a_later_release(problem, **used), json.loads((tmp_path / "bundle" / "plan.json").read_text())
     # Releases that read only format 1 go by this number.

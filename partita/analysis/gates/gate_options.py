@@ -25,6 +25,11 @@ class _Share(Syntax):
 class _StoredPlan(File):
     """Its methods import what they need, so that `--help` doesn't load pydantic."""
 
+    def is_content(self, given: object) -> bool:
+        from partita.planning.plan import Plan
+
+        return isinstance(given, Plan)
+
     def load(self, path: Path, option: Option) -> list[Any]:
         from partita.bundles.bundle import read_plan
 

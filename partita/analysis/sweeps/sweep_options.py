@@ -14,6 +14,7 @@ Axes: TypeAlias = dict[str, list[int | float | str]]
 class _Axes(Entries):
     """A value that is given as text stays text, since only the varied field knows whether it takes `8MiB`."""
 
+    noun = "values to vary"
     advice = " A dimension is varied like dim.batch_size=1,8."
 
     def parse_value(self, name: str, given: Any, option: Option) -> list[int | float | str]:

@@ -18,6 +18,8 @@ class Entries(Syntax):
     is_repeated = True
     is_checked_by_type = False
     separator = "="
+    noun = ""
+    """What an error calls an entry, if not by the option's name."""
     advice = ""
     """A sentence, with a leading space, to add to the error about an entry that can't be read."""
 
@@ -96,8 +98,8 @@ class Entries(Syntax):
         raise self._unreadable(self._joined(name, value), option)
 
     def _unreadable(self, text: str, option: Option) -> InputError:
-        message = f"Can't read the {option.name} {quoted(text)}. Write it like {option.example}.{self.advice}"
-        return InputError("bad-option", message, option.name)
+        message = f"Can't read the {self.noun or option.name} {quoted(text)}. Write it like {option.example}."
+        return InputError("bad-option", message + self.advice, option.name)
 
 
 class File(Syntax, ABC):
@@ -107,9 +109,9 @@ class File(Syntax, ABC):
     is_checked_by_type = False
     max_bytes: int | None = None
 
-    def is_path(self, text: str) -> bool:
-        """Whether a string from Python names a file, rather than being its content."""
-        return True
+    def is_content(self, given: object) -> bool:
+        """Whether a value from Python is for `parse_content` as it is. Any other must be a path."""
+        return False
 
     def load(self, path: Path, option: Option) -> list[Any]:
         """What `parse_content` takes, for each file that the path stands for."""

@@ -81,6 +81,8 @@ class _StatePairs(Entries):
 class _PlugInOptions(Entries):
     """Only the plug-in knows whether it wants `1.50` as a number or as text, so a value keeps its spelling."""
 
+    noun = "plug-in option"
+
     def split(self, text: str) -> tuple[str, str]:
         name, value = text.split("=", 1)
         return name.strip(), value.strip()
@@ -100,9 +102,9 @@ class _PlugInOptions(Entries):
 class _FallbackRules(File):
     max_bytes = 2**24
 
-    def is_path(self, text: str) -> bool:
-        # Unlike Path.is_file, this takes text that is too long to be a file's name.
-        return bool(FILE_NAME.fullmatch(text)) or os.path.isfile(text)  # noqa: PTH113
+    def is_content(self, given: object) -> bool:
+        # Unlike Path.is_file, isfile takes text that is too long to be a file's name.
+        return isinstance(given, str) and not (FILE_NAME.fullmatch(given) or os.path.isfile(given))  # noqa: PTH113
 
     def parse_content(self, content: Any, option: Option) -> str:
         # Imported here, so that `--help` doesn't load the planning graph.
