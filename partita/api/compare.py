@@ -1,4 +1,4 @@
-"""Every strategy on one model, which is read once."""
+"""Compares every strategy on one model, which is read once."""
 
 import time
 from collections.abc import Sequence
@@ -44,7 +44,7 @@ def compare(
 def compare_strategies(
     request: PartitionRequest, more: Sequence[AnyPartitioner] = (), progress: Progress = no_progress
 ) -> ComparisonResult:
-    """The built-in and installed strategies, the request's own with its options, and those in `more`."""
+    """Runs the built-in and installed strategies, the request's own with its options, and those in `more`."""
     asked = [request, *(_using(request, each) for each in more)]
     installed = [_using(request, each.name) for each in describe_partitioners()]
     requests = {each.options["partitioner"]: each for each in (*installed, *asked, request)}

@@ -32,12 +32,12 @@ class Probed(Record):
 
 class ProbeResult(Result):
     devices: list[dict[str, Any]] = Field(exclude=True)
-    """What the file holds, for the `devices` of `partition`."""
+    """The devices with their answers, as the file holds them. `partition` takes them as its `devices`."""
     out: str | None
     answers: dict[str, Probed]
-    """By device."""
+    """A summary of each device's answers, by the device's name."""
     warnings: list[str]
-    """The plan's."""
+    """The warnings of the plan that was made while asking."""
 
     def text(self) -> str:
         rows = [["device", "provider", "accepted nodes", "refused nodes", "pieces loaded"]]

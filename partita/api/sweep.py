@@ -1,4 +1,4 @@
-"""One model, which is read once, on many settings of its devices."""
+"""Plans one model, which is read once, on many settings of its devices."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext

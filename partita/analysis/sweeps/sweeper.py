@@ -20,14 +20,17 @@ from partita.planning.variants.variant import Planned
 
 PointPlanner: TypeAlias = Callable[[Point, ModelPartitioner], Planned]
 FamilyPlanner: TypeAlias = Callable[[Point], AbstractContextManager[PointPlanner]]
-"""Takes the strongest point of one of `Grid.families`, whose points share a model and what the providers answer."""
+"""Opens a planner for one of `Grid.families`, given its strongest point.
+
+A family's points share one model, and what the providers answer about it.
+"""
 
 _ROUNDING = 1e-9
 _SPEEDS = ("gflops", "tops", "memory_gb_per_s")
 
 
 class _Outcome(NamedTuple):
-    """What is kept of a point. Its plan is large."""
+    """What is kept of a planned point. The plan itself is too large to keep for every point."""
 
     row: SweepRow
     basis: Basis | None = None
@@ -42,6 +45,10 @@ def sweep_grid(
     gates: Gates,
     progress: Progress,
 ) -> Sweep:
+    """Plans each point once, from the weakest up, so that each can start from its neighbours' layouts.
+
+    The least settings are the Pareto front of the points that meet the gates. Finding it compares all pairs of them.
+    """
     points = grid.points()
     outcomes: dict[Point, _Outcome] = {}
     layouts: dict[Point, KnownLayouts] = {}
@@ -69,7 +76,7 @@ def sweep_grid(
         least=[grid.settings(point) for point in meeting if not any(grid.is_weaker(each, point) for each in meeting)],
     )
     figures = {point: result.ms(outcomes[point].row) for point in points}
-    warnings = [*_plan_warnings(grid, outcomes), *_other_gate(result), *_exceptions(grid, figures)]
+    warnings = [*_plan_warnings(grid, outcomes), *_other_objective_warnings(result), *_anomaly_warnings(grid, figures)]
     return result.model_copy(update={"warnings": warnings})
 
 
@@ -98,7 +105,10 @@ def _outcome(grid: Grid, point: Point, plan_at: PointPlanner, start: NeighbourSt
 
 
 def _plan_warnings(grid: Grid, outcomes: Mapping[Point, _Outcome]) -> Iterator[str]:
-    """Those that no amount of hardware ends. A cost table, for one, may fit only some sizes or threads."""
+    """The plans' warnings that hold at every point of a family, so that more hardware doesn't end them.
+
+    One that only some families have says where: a cost table, for example, may fit only some sizes or threads.
+    """
     planned = [[point for point in family if not outcomes[point].row.error] for family in grid.families()]
     families = list(filter(None, planned))
     found: dict[str, list[Point]] = {}
@@ -124,7 +134,7 @@ def _unused_speeds(grid: Grid, planned: Planned) -> Iterator[str]:
                 yield f"{printable(axis.name)} changes nothing, since each node's time comes from {source}."
 
 
-def _other_gate(sweep: Sweep) -> Iterator[str]:
+def _other_objective_warnings(sweep: Sweep) -> Iterator[str]:
     objective = sweep.objective.other
     figure = objective.measure
     if any(f"max-{figure}-ms" in row.failed_gates for row in sweep.rows):
@@ -134,8 +144,8 @@ def _other_gate(sweep: Sweep) -> Iterator[str]:
         )
 
 
-def _exceptions(grid: Grid, figures: Mapping[Point, float | None]) -> Iterator[str]:
-    """The first point that is worse than a weaker one, which takes one whose layout doesn't carry over."""
+def _anomaly_warnings(grid: Grid, figures: Mapping[Point, float | None]) -> Iterator[str]:
+    """Warns of the first point that does worse than a weaker one, as when that one's layout doesn't carry over."""
     for point, ms in figures.items():
         for other in grid.neighbours(point):
             before = figures[other]
