@@ -24,7 +24,7 @@ from partita.runtime.provider_options import ProviderOption
 class CompileResult(Result):
     out: str
     subgraphs: list[int]
-    """Those whose pieces were compiled. The others' were copied."""
+    """The subgraphs whose pieces were compiled. The other pieces were copied."""
     devices: dict[str, CompiledFor]
     declined: list[Declined]
     warnings: list[str]

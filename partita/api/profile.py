@@ -50,7 +50,7 @@ class DeviceTimes(Record):
 
 class ProfileResult(Result):
     table: CostTable = Field(exclude=True)
-    """For the `costs` of `partition`."""
+    """The cost table, which `partition` takes as `costs`."""
     out: str | None
     devices: dict[str, DeviceTimes]
     warnings: list[str]

@@ -23,7 +23,7 @@ from partita.runtime.value_text import form_of
 
 
 class ExecutorKeywords(TypedDict, total=False):
-    """As for `Executor.open`."""
+    """The keywords that are passed on to `Executor.open`."""
 
     fuser: Fuser | None
     executor: ExecutorKind
@@ -36,6 +36,8 @@ class ExecutorKeywords(TypedDict, total=False):
 
 
 class Outputs(dict[str, Any]):
+    """The model's outputs by name, with the nodes that providers left to the CPU."""
+
     declined: Sequence[Declined] = ()
 
     @property
@@ -87,7 +89,7 @@ def feed_of(inputs: AnyInputs | None, names: Sequence[str]) -> Mapping[str, Any]
 
 
 def executor_keywords(options: ExecutorKeywords, bundle: Path, *files: object) -> dict[str, Any]:
-    """The executor keeps its trace off the bundle's files. `files` are the job's others."""
+    """The keywords for `Executor.open`. The trace must overwrite none of `files`, which the job also uses."""
     keywords = dict.fromkeys(["on_trace", "on_warning"], lambda text: None) | known_keywords(options, ExecutorKeywords)
     if "trace" in keywords:
         trace = as_path(keywords["trace"], "trace")

@@ -17,7 +17,7 @@ from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.runtime.assignments import name_in_model
-from partita.runtime.load_reports import Declined, LoadReport
+from partita.runtime.load_reports import DeclinedNode, LoadReport
 from partita.runtime.provider_options import TrustedOptions
 from partita.runtime.provider_process import ProviderProcess
 from partita.runtime.runtime_settings import Runtime
@@ -150,7 +150,7 @@ def _reasons_by_node(nodes: Sequence[Node], report: LoadReport) -> dict[str, str
     return blamed if report.took_any or len(nodes) == 1 else {node.name: "" for node in nodes} | blamed
 
 
-def _reason(declined: Declined) -> str:
+def _reason(declined: DeclinedNode) -> str:
     """The provider's reason without the node's name, so that equal reasons can be grouped."""
     return _one_line(declined.reason.replace(f" `{declined.name}`", ""))
 

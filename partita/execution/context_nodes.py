@@ -17,7 +17,7 @@ def context_files(piece: Path) -> list[str] | None:
         with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
             if content.find(CONTEXT_OP.encode()) < 0:
                 return None
-    # Other pieces run without importing onnx.
+    # Only a piece that may have such a node pays for importing onnx.
     from partita.execution.editable_model import EditableModel
 
     nodes = [node for node in EditableModel(piece).nodes() if node.op_type == CONTEXT_OP]
@@ -34,7 +34,7 @@ def context_files(piece: Path) -> list[str] | None:
 
 
 def check_contained(piece: Path, data_files: Sequence[str]) -> None:
-    """`data_files` are known to be plain names. One may be a link only to where the piece itself really lies."""
+    """Refuses a piece whose EPContext nodes name a file that is not one of `data_files`, or links out of the bundle."""
     folders = piece.parent.resolve(), piece.resolve().parent
     for name in context_files(piece) or ():
         if name not in data_files or piece.with_name(name).resolve().parent not in folders:

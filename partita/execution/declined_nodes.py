@@ -23,7 +23,7 @@ class Declined(Record):
 def declined_on(
     device: str, runtime: Runtime, nodes: Iterable[AssignedNode], known: Collection[str], subgraph: int | None = None
 ) -> list[Declined]:
-    """Under their `known` names, where onnxruntime only added a suffix."""
+    """Records of the declined nodes. One to whose name onnxruntime added a suffix gets its `known` name back."""
     provider, strict = short_name(runtime.provider), bool(runtime.strict)
     return [
         Declined(device=device, provider=provider, strict=strict, node=name, op=node.op, subgraph=subgraph)
@@ -33,7 +33,7 @@ def declined_on(
 
 
 def fallback_messages(declined: Sequence[Declined]) -> list[str]:
-    """One for each device."""
+    """A message for each device that has declined nodes."""
     by_device: dict[str, list[Declined]] = {}
     for each in declined:
         by_device.setdefault(each.device, []).append(each)

@@ -69,7 +69,7 @@ class EditableModel:
 
 
 def _make_loadable(model: onnx.ModelProto) -> None:
-    """onnxruntime refuses repeated node names, and takes all dimensions named "?" to be equal."""
+    """Clears repeated node names, which onnxruntime refuses, and dimensions named "?", which it takes to be equal."""
     graphs = _graphs(model)
     for body in [*(graph.node for graph in graphs), *(function.node for function in model.functions)]:
         seen = set()

@@ -11,7 +11,7 @@ from partita.execution.declined_nodes import Declined
 from partita.runtime.runtime_settings import Runtime
 
 Recorder = Callable[[int, int, float, float], None]
-"""Takes a request's number, a subgraph's, and its start and end in seconds."""
+"""It is called with a request's number, a subgraph's number, and that subgraph's start and end in seconds."""
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
 
 DEFAULT_TRACE = "partita-trace.json"
-# Each request asks, and a system call would show in a small model's latency.
+# Each request checks the process id, and a system call would show in a small model's latency.
 _process_id = cache(os.getpid)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_process_id.cache_clear)

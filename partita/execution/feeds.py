@@ -39,7 +39,7 @@ class FeedChecker:
             name for name, spec in self._specs.items() if spec.kind != "optional" and name not in plan.fixed_values
         } - {*self._unread, *optional}
         self._accepted: dict[str, tuple[np.dtype[Any], tuple[int, ...]]] = {}
-        """By input: the last type and shape that passed as they were."""
+        """The last type and shape of each input that passed, so that a feed like the last one is not checked again."""
 
     def checked(self, feed: Mapping[str, Any], copy: bool = False) -> list[Any]:
         """The model's inputs in declared order. With `copy`, the caller may go on to change its arrays."""
@@ -55,7 +55,7 @@ class FeedChecker:
             if value is None and name in self._optional:
                 pass
             elif value is None and name in self._unread:
-                # The whole model, which `verify` runs, wants it all the same.
+                # No piece reads it, but the whole model, which `verify` runs, needs a value.
                 shape = [size if isinstance(size, int) and size >= 0 else 1 for size in spec.shape or ()]
                 value = np.zeros(shape, self._dtypes[name])
             elif type(value) is not np.ndarray or self._accepted.get(name) != (value.dtype, value.shape):
@@ -66,7 +66,7 @@ class FeedChecker:
         return values
 
     def copy_of(self, name: str, value: Any) -> Any:
-        """One input, checked."""
+        """A checked copy of one input."""
         return self._value(self._specs[name], value, copy=True)
 
     def _check_names(self, feed: Mapping[str, Any]) -> None:
@@ -136,6 +136,7 @@ class FeedChecker:
 
 
 def check_up_to(plan: Plan, spec: PlannedTensor, shape: Sequence[int]) -> None:
+    """Refuses an input that is larger than `--up-to` allowed."""
     for axis, name in open_axes(spec.name, spec.shape) if plan.up_to else ():
         if shape[axis] > plan.up_to.get(name, shape[axis]):
             raise _wrong(
@@ -182,7 +183,7 @@ def _array(name: str, value: Any, dtype: np.dtype[Any] | None, copy: bool) -> Ar
 
 
 def _converted(array: Array, dtype: np.dtype[Any], typed: bool) -> Array | None:
-    """The array as `dtype`, where it had no way to be of that type already: a plain list, or an .npz file's array."""
+    """The array as `dtype`, or None. It converts only what couldn't have that type: a list, or an array from a file."""
     if dtype.kind == "O":
         return _strings(array)
     if array.dtype.newbyteorder() == dtype and not is_narrow(array.dtype):

@@ -15,40 +15,40 @@ from partita.planning.plan import Plan
 
 @dataclass(frozen=True)
 class Bindings:
-    """One subgraph's indexes."""
+    """The tensor indexes that one subgraph reads and writes, and which of those tensors stay on its device."""
 
     reads: list[int]
-    """For each of its `input_names`."""
+    """The index that it reads for each of its `input_names`."""
     host_outputs: list[str]
     """The outputs that it gives on the host."""
     device_tensors: list[str]
     """The inputs and outputs that it leaves on its instance."""
     writes: list[int]
-    """For `host_outputs`, and then for `device_tensors`."""
+    """The indexes of `host_outputs`, and then those of `device_tensors`."""
     is_bound: bool
-    """Whether it reads or leaves anything on its instance."""
+    """Whether it needs IO binding, because it reads or leaves a tensor on its instance."""
 
 
 def state_indexes(plan: Plan) -> list[int]:
-    """By state: the output index of its next value. State that stays has one beyond the model's outputs."""
+    """The output index of each state's next value. State that no output renews gets one beyond the model's outputs."""
     positions: dict[str | None, int] = {name: position for position, name in enumerate(plan.outputs)}
     return [-positions.get(each.output, len(plan.outputs) + at) - 1 for at, each in enumerate(plan.state)]
 
 
 def with_state_on_devices(plan: Plan, all_bindings: list[Bindings], with_memory: Collection[str]) -> list[Bindings]:
-    """`all_bindings`, but with the state left on those instances."""
+    """The subgraphs' bindings, changed so that state stays on the instances in `with_memory`."""
     own = [
         (each, index) for each, index in zip(plan.state, state_indexes(plan), strict=True) if each.device in with_memory
     ]
     inputs, renewed = {each.input for each, _ in own}, {index for each, index in own if each.output}
-    staying = {each.input: index for each, index in own if not each.output}
+    unchanging = {each.input: index for each, index in own if not each.output}
     changed = []
     for subgraph, bindings in zip(plan.subgraphs, all_bindings, strict=True):
         written = list(zip([*bindings.host_outputs, *bindings.device_tensors], bindings.writes, strict=True))
         outputs, device_tensors = written[: len(bindings.host_outputs)], written[len(bindings.host_outputs) :]
         host_outputs = [each for each in outputs if each[1] not in renewed]
         device_tensors += [each for each in outputs if each[1] in renewed]
-        device_tensors += [(name, staying.pop(name)) for name in subgraph.input_names if name in staying]
+        device_tensors += [(name, unchanging.pop(name)) for name in subgraph.input_names if name in unchanging]
         changed.append(
             Bindings(
                 bindings.reads,
@@ -62,7 +62,7 @@ def with_state_on_devices(plan: Plan, all_bindings: list[Bindings], with_memory:
 
 
 def bindings_of(plan: Plan, with_memory: Collection[str]) -> list[Bindings]:
-    """`with_memory` are the instances that have memory of their own. O(edges)."""
+    """Each subgraph's bindings, in O(edges). `with_memory` names the instances that have memory of their own."""
     last_readers: dict[int, dict[str, int]] = {}
     for number, subgraph in enumerate(plan.subgraphs):
         for index in subgraph.input_indexes:

@@ -26,11 +26,13 @@ from partita.runtime.device_values import on_host
 from partita.runtime.sessions import run_options
 from partita.runtime.values import for_python, for_session
 
-# Moving a lane costs it a wake-up, which is about 1% of this.
+# A lane moves to another worker only after a task this long. Moving costs a wake-up, which is about 1% of it.
 _MOVABLE_SECONDS = 0.01
 
 
 class _Request:
+    """One request's tensors, by index, and how much of it is left to run."""
+
     def __init__(
         self,
         scheduler: "Scheduler",
@@ -51,8 +53,8 @@ class _Request:
         self.options = run_options()
         self.error: BaseException | None = None
         self.finished = False
-        self.gate = threading.Lock()
-        self.gate.acquire()
+        self.end_signal = threading.Lock()
+        self.end_signal.acquire()
 
     def done(self) -> bool:
         return self.finished
@@ -61,11 +63,12 @@ class _Request:
         return [for_python(on_host(value)) for value in self.raw_outputs()[: self.scheduler.output_count]]
 
     def raw_outputs(self) -> list[Any]:
+        """Waits for the outputs, which may still be on a device."""
         # A signal that comes just before the wait, or to another thread, doesn't interrupt it.
         while not self.finished:
             if self.cancel_event and self.cancel_event.is_set():
                 self.cancel()
-            self.gate.acquire(timeout=BRIEF_SECONDS)
+            self.end_signal.acquire(timeout=BRIEF_SECONDS)
         if self.error:
             raise self.error
         outputs, self.outputs = self.outputs, []
@@ -81,9 +84,12 @@ class _Request:
 
 
 _Work = tuple[_Request, Task]
+"""One task of one request."""
 
 
 class Scheduler:
+    """The engine that runs pieces in this process. `variants` has the tasks of each variant."""
+
     def __init__(
         self,
         variants: Sequence[Sequence[Task]],
@@ -101,14 +107,14 @@ class Scheduler:
 
         self._lock = threading.Lock()
         self._ready: list[list[tuple[int, _Request, Task]]] = [[] for _ in range(lanes)]
-        """A heap for each lane. A request has at most one task in it."""
+        """The ready tasks of each lane, in a heap by request. A request has at most one task in each."""
         self._running: dict[int, tuple[_Request, int]] = {}
-        """By lane: the request, and the thread."""
+        """The request and the thread that each busy lane is running."""
         self._startable: dict[int, None] = {}
-        """Lanes that are free and have a ready task."""
+        """The lanes that are free and have a ready task, as an ordered set."""
         self._queued: deque[_Request] = deque()
         self._active: set[_Request] = set()
-        self._sleepers: list[threading.Lock] = []
+        self._idle_workers: list[threading.Lock] = []
         self._submitted = 0
         self._closed = False
         self._workers = [threading.Thread(target=self._work, name="partita-worker", daemon=True) for _ in range(lanes)]
@@ -125,7 +131,7 @@ class Scheduler:
         return {name: copy.copy(for_python(on_host(value))) for name, value in state.items()}
 
     def release(self, state: Mapping[str, Any]) -> None:
-        """A value is freed with its last reference."""
+        """There is nothing to do, since a value is freed with its last reference."""
 
     def _run(self, request: _Request, end: Callable[[_Request], Sequence[Any]]) -> Sequence[Any]:
         try:
@@ -162,7 +168,7 @@ class Scheduler:
         try:
             if interrupted:
                 self._repair(request)
-            self._settle(request)
+            self._end_if_idle(request)
             self._admit()
             self._wake()
         finally:
@@ -177,7 +183,7 @@ class Scheduler:
             self._closed = True
             for request in [*self._queued, *self._active]:
                 request.fail(closed_error())
-                self._settle(request)
+                self._end_if_idle(request)
             self._queued.clear()
             self._first_tasks = []
             self._ready = [[] for _ in self._ready]
@@ -187,8 +193,8 @@ class Scheduler:
             worker.join()
 
     def _work(self) -> None:
-        alarm = threading.Lock()
-        alarm.acquire()
+        wake_signal = threading.Lock()
+        wake_signal.acquire()
         work: _Work | None = None
         while True:
             made = self._execute(*work) if work else []
@@ -198,12 +204,12 @@ class Scheduler:
                 del made
                 if self._closed:
                     return
-                work = self._take(work[1].lane, self._gives_way(*work)) if work else self._take()
+                work = self._take(work[1].lane, self._should_move(*work)) if work else self._take()
                 self._wake()
                 if work:
                     continue
-                self._sleepers.append(alarm)
-            alarm.acquire()
+                self._idle_workers.append(wake_signal)
+            wake_signal.acquire()
 
     def _execute(self, request: _Request, task: Task) -> list[Any]:
         try:
@@ -230,10 +236,11 @@ class Scheduler:
         self._admit()
 
     def _admit(self) -> None:
+        """Starts queued requests, the oldest first, while fewer than `in_flight` are active."""
         while self._queued and len(self._active) < self._queued[0].in_flight:
             request = self._queued[0]
             if request.error or not request.tasks_left:
-                self._settle(request)
+                self._end_if_idle(request)
             else:
                 self._active.add(request)
                 for task in self._first_tasks[request.variant]:
@@ -245,36 +252,36 @@ class Scheduler:
         if task.lane not in self._running:
             self._startable[task.lane] = None
 
-    def _gives_way(self, request: _Request, task: Task) -> bool:
-        """Whether the worker that ended this task should leave its lane to one that is idle."""
-        if task.last_seconds < _MOVABLE_SECONDS or not self._sleepers:
+    def _should_move(self, request: _Request, task: Task) -> bool:
+        """Whether the worker that ended this task should leave its lane to an idle one."""
+        if task.last_seconds < _MOVABLE_SECONDS or not self._idle_workers:
             return False
         waiting = self._ready[task.lane]
         return bool(waiting) and waiting[0][1] is not request
 
-    def _next_lane(self, last_lane: int, gives_way: bool) -> int | None:
-        """The lane that a worker just ran has its weights in that core's cache."""
-        if last_lane in self._startable and not gives_way:
+    def _next_lane(self, last_lane: int, should_move: bool) -> int | None:
+        """The lane to run next. A worker prefers the one that it just ran, whose weights are in its core's cache."""
+        if last_lane in self._startable and not should_move:
             return last_lane
         for lane in self._startable:
             if lane != last_lane:
                 return lane
         return None
 
-    def _take(self, last_lane: int = -1, gives_way: bool = False) -> _Work | None:
-        while (lane := self._next_lane(last_lane, gives_way)) is not None:
+    def _take(self, last_lane: int = -1, should_move: bool = False) -> _Work | None:
+        while (lane := self._next_lane(last_lane, should_move)) is not None:
             request = self._ready[lane][0][1]
             if not request.error:
                 return self._start(lane)
             heapq.heappop(self._ready[lane])
             if not self._ready[lane]:
                 del self._startable[lane]
-            self._settle(request)
+            self._end_if_idle(request)
             self._admit()
         return None
 
     def _take_own(self, request: _Request) -> _Work | None:
-        """A task for the request's caller. Workers are woken for the others."""
+        """Starts a brief task of this request for its caller to run, if one is ready. Workers take the rest."""
         work = None
         for lane in self._startable:
             _, owner, task = self._ready[lane][0]
@@ -297,10 +304,11 @@ class Scheduler:
         if not request.error:
             self._hand_over(request, task, made)
         if request.error or not request.tasks_left:
-            self._settle(request)
+            self._end_if_idle(request)
             self._admit()
 
     def _hand_over(self, request: _Request, task: Task, made: list[Any]) -> None:
+        """Stores a task's outputs, frees the tensors that it read last, and offers the tasks that became ready."""
         values, readers, waits = request.values, request.readers, request.waits
         for index, value in zip(task.writes, made, strict=False):
             if index < 0:
@@ -317,22 +325,22 @@ class Scheduler:
                 self._offer(request, follower)
         request.tasks_left -= 1
 
-    def _settle(self, request: _Request) -> None:
+    def _end_if_idle(self, request: _Request) -> None:
         """Ends a request that is complete or has failed, once none of its pieces reads the caller's arrays."""
         if request.finished or (request.error and any(owner is request for owner, _ in self._running.values())):
             return
         self._active.discard(request)
         request.values.clear()
         request.finished = True
-        request.gate.release()
+        request.end_signal.release()
 
     def _wake(self) -> None:
         count = len(self._workers if self._closed else self._startable)
-        while count and self._sleepers:
+        while count and self._idle_workers:
             # Released before it leaves the list: Ctrl-C between the two can then lose no worker.
-            if self._sleepers[-1].locked():
-                self._sleepers[-1].release()
-            self._sleepers.pop()
+            if self._idle_workers[-1].locked():
+                self._idle_workers[-1].release()
+            self._idle_workers.pop()
             count -= 1
 
     def _repair(self, request: _Request) -> None:

@@ -43,13 +43,13 @@ class StateSequence:
 
     @property
     def state(self) -> dict[str, Any]:
-        """A copy, by input name, which `Executor.sequence` can start from. Before the first step: what was given."""
+        """A copy of the state, by input name, to start a sequence from. Before the first step, it is what was given."""
         with self._lock:
             self._check_open()
             return self._engine.copied(self._state)
 
     def run(self, feed: Mapping[str, Any], *, cancel: threading.Event | None = None) -> dict[str, Any]:
-        """One step. It takes and gives all but the state. The first feed may also hold state to start from."""
+        """Runs one step. It takes and gives all but the state. The first feed may also hold state to start from."""
         return self.run_into(feed, lambda outputs, state_bytes: outputs, cancel=cancel)
 
     def run_into(
@@ -59,7 +59,7 @@ class StateSequence:
         *,
         cancel: threading.Event | None = None,
     ) -> _Accepted:
-        """`accept` takes the outputs and the new state's size in bytes. If it raises, the step is undone."""
+        """Runs one step, and gives `accept` the outputs and the new state's bytes. If it raises, the step is undone."""
         with self._lock:
             self._check_open()
             values, variant = self._feeds.checked(feed)
@@ -123,7 +123,7 @@ class StateSequence:
 
 
 def starting_state(plan: Plan, given: Mapping[str, Any], feed: Mapping[str, Any]) -> dict[str, Any]:
-    """`given`, and zeros for the rest: none along an axis that grows, and as many as the feed has along the others."""
+    """The state in `given`, and zeros for the rest. An axis that grows starts empty, and the feed sizes the others."""
     specs = input_specs(plan)
     read = {name: value for name, value in feed.items() if specs[name].readers and hasattr(value, "shape")}
     known = {**read, **given}

@@ -10,6 +10,7 @@ from partita.basics.output_files import atomic_file
 from partita.basics.text_tables import text_table
 from partita.planning.plan import Plan
 
+# More events make a longer trace, and take more memory.
 MAX_EVENTS = 200_000
 
 
@@ -24,7 +25,7 @@ class Trace:
         self._events.append((request, subgraph, start, end))
 
     def table(self) -> str:
-        """Each subgraph's predicted and median measured time. Empty if none has run."""
+        """A table of each subgraph's predicted and median measured time. It is empty if none has run."""
         spans: dict[int, list[float]] = {}
         for _, number, start, end in list(self._events):
             spans.setdefault(number, []).append(1e3 * (end - start))
@@ -36,7 +37,7 @@ class Trace:
         return text_table(rows, text_columns=2) if spans else ""
 
     def write(self, path: Path) -> None:
-        """In the Trace Event Format, which counts in microseconds. A thread there is an instance here."""
+        """Writes the Trace Event Format, which counts in microseconds. Each instance is shown as a thread."""
         subgraphs, seen = self._subgraphs, list(self._events)
         lanes = {name: lane for lane, name in enumerate(dict.fromkeys(each.device for each in subgraphs), 1)}
         events: list[dict[str, Any]] = [{"ph": "M", "pid": 1, "name": "process_name", "args": {"name": "partita"}}]

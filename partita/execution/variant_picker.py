@@ -19,7 +19,7 @@ class VariantPicker:
     """Only the sizes in which the variants differ are looked at. The chosen variant's `FeedChecker` does the rest."""
 
     def __init__(self, plan: Plan, optional: Collection[str] = ()) -> None:
-        """`optional` is as for `FeedChecker`."""
+        """The inputs in `optional` may be left out."""
         self._variants, plans = plan.variants, plan.by_variant().values()
         self.checkers = [FeedChecker(each, optional) for each in plans]
         specs = [input_specs(each) for each in plans]
@@ -31,18 +31,18 @@ class VariantPicker:
         }
 
     def checked(self, feed: Mapping[str, Any], copy: bool = False) -> tuple[list[Any], int]:
-        """The inputs, as `FeedChecker` gives them, and their variant."""
+        """The inputs, as `FeedChecker` gives them, and the position of their variant."""
         variant = self.pick(feed)
         return self.checkers[variant].checked(feed, copy), variant
 
     def pick(self, feed: Mapping[str, Any]) -> int:
-        """A position in `Plan.by_variant`."""
+        """The position in `Plan.by_variant` of the first variant that the feed fits."""
         if not self._shapes or not isinstance(feed, Mapping):
             return 0
         given = {name: shape for name in self._shapes if (shape := _shape_of(feed.get(name))) is not None}
         fitting = [
             number
-            for number in range(len(self._variants))
+            for number in range(len(self.checkers))
             if all(fits(shape, self._shapes[name][number]) for name, shape in given.items())
         ]
         # No piece reads an input of which only the shape is used, so the checker wouldn't miss it.
@@ -62,7 +62,7 @@ class VariantPicker:
 
 
 def _shape_of(value: Any) -> tuple[int, ...] | None:
-    """None for what is missing or no array, of which the checker says more."""
+    """The shape, or None for a value that is missing or is no array. `FeedChecker` reports those."""
     try:
         return None if value is None else tuple(value.shape()) if isinstance(value, ort.OrtValue) else np.shape(value)
     except (ValueError, TypeError):

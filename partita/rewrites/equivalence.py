@@ -21,15 +21,16 @@ from partita.runtime.random_tensors import random_tensor
 
 MAX_BYTES = 256 << 20
 MAX_FLOPS = 10e9
-"""Larger nodes are not run."""
+"""Larger nodes are not run. Higher limits check more rewrites, and make planning take more memory and time."""
 
 # Two threads that each restore the filters that they found would leave the caller's warnings off for good.
 _WARNING_FILTERS = threading.Lock()
 
 _Runner: TypeAlias = Callable[[dict[str, Array]], Sequence[Any]]
+# The size of every open dimension. It is small, for speed, and odd, so that it seldom equals a fixed one.
 _FREE_SIZE = 7
 _EXTREMES = (100.0, -100.0, math.nan, math.inf, -math.inf, 0.0, 1e4, -1e4, 3e9, -3e9)
-# Elsewhere one NaN spreads, and just how far is no part of the operator's meaning.
+# Only these are tried on extremes. In others one NaN spreads, and just how far is no part of the operator's meaning.
 _ELEMENTWISE = frozenset(
     {"Abs", "Celu", "Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min", "Mish", "Neg"}
     | {"Pow", "PRelu", "Reciprocal", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Sub", "Swish", "Tanh"}
@@ -37,7 +38,10 @@ _ELEMENTWISE = frozenset(
 
 
 def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[TensorProto], max_error: float) -> bool:
-    """Whether the two could be compared. Raises NotCoveredError if they differ."""
+    """Raises NotCoveredError if `nodes` give other results than the excerpt. Returns whether the two could be compared.
+
+    They run on onnxruntime, or on ONNX's reference evaluator if onnxruntime doesn't run the original.
+    """
     size = sum(tensor.bytes * _growth(tensor) for tensor in excerpt.tensors.values())
     work = sum(node.flops * max((_growth(t) for t in node.results if t), default=1) for node in excerpt.originals)
     inputs = [excerpt.tensors[name] for name in excerpt.inputs]
@@ -47,14 +51,14 @@ def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[Tensor
     large = {t.name: _weight(excerpt, t, random) for t in inputs if t.constant and t.name not in excerpt.small_values}
     original, rewritten = excerpt.model(excerpt.nodes, [], large), excerpt.model(nodes, weights, large)
     feeds = list(_feeds(excerpt, [value.name for value in original.graph.input], random))
-    for start in (loaded, _on_reference):
+    for start in (loaded, _on_evaluator):
         wanted = _results(start, original, [feed for feed, _ in feeds])
         runnable = [(*feed, want) for feed, want in zip(feeds, wanted, strict=True) if want is not None]
         if not runnable:
             continue
         results = _results(start, rewritten, [feed for feed, _, _ in runnable])
         for (feed, is_extreme, want), got in zip(runnable, results, strict=True):
-            if got is None and start is _on_reference:
+            if got is None and start is _on_evaluator:
                 return False
             if got is None:
                 raise NotCoveredError("onnxruntime runs the node, but not what it would become")
@@ -73,12 +77,12 @@ def _free_shape(tensor: Tensor, empty_axis: int | None = None) -> Sequence[int]:
 
 
 def _growth(tensor: Tensor) -> float:
-    """Its size in the check, over the size that its costs assume."""
+    """The tensor's size in the check, divided by the size that its costs assume."""
     return math.prod(_free_shape(tensor)) / max(1, math.prod(tensor.assumed_shape or ()))
 
 
 def _weight(excerpt: Excerpt, tensor: Tensor, random: np.random.Generator) -> Array:
-    """A rewrite that didn't look at the weights holds for any, so they needn't be read."""
+    """A weight's value. A rewrite that didn't look at the weights holds for any, so random ones save reading them."""
     value = excerpt.value_of(tensor.name) if excerpt.has_read_weights else None
     return _made_up(tensor, tensor.assumed_shape or (), random, 0.1) if value is None else value
 
@@ -91,7 +95,7 @@ def _made_up(tensor: Tensor, shape: Sequence[int], random: np.random.Generator, 
 
 
 def _feeds(excerpt: Excerpt, names: list[str], random: np.random.Generator) -> Iterator[tuple[dict[str, Array], bool]]:
-    """Each with whether it holds extreme values. The node may refuse some: it alone knows what its integers mean."""
+    """The feeds, each with whether it holds extreme values. The node may refuse some for their integers."""
     tensors = [excerpt.tensors[name] for name in names]
     op = excerpt.originals[0].op
 
@@ -101,8 +105,8 @@ def _feeds(excerpt: Excerpt, names: list[str], random: np.random.Generator) -> I
 
     first = feed(_free_shape, 3.0, 2)
     yield first, False
-    is_modest = sum(t.bytes for t in tensors) <= MAX_BYTES // 64
-    yield feed((lambda t: t.assumed_shape or ()) if is_modest else _free_shape, 0.5, 1), False
+    is_small = sum(t.bytes for t in tensors) <= MAX_BYTES // 64
+    yield feed((lambda t: t.assumed_shape or ()) if is_small else _free_shape, 0.5, 1), False
     open_axes = {axis for t in tensors for axis, size in enumerate(t.shape or ()) if not isinstance(size, int)}
     for axis in sorted(open_axes) if op in TRIED_EMPTY else ():
         yield feed(partial(_free_shape, empty_axis=axis), 3.0, 2), False
@@ -117,7 +121,7 @@ def _feeds(excerpt: Excerpt, names: list[str], random: np.random.Generator) -> I
 
 
 def _results(start: Callable[[ModelProto], _Runner], model: ModelProto, feeds: list[dict[str, Array]]) -> list[Any]:
-    """None for each feed that fails. Neither runner's errors share a narrower class."""
+    """The outputs for each feed, or None for one that fails. Neither runner's errors share a narrower class."""
     results: list[Any] = [None] * len(feeds)
     try:
         run = start(model)
@@ -135,7 +139,7 @@ def _results(start: Callable[[ModelProto], _Runner], model: ModelProto, feeds: l
     return results
 
 
-def _on_reference(model: ModelProto) -> _Runner:
+def _on_evaluator(model: ModelProto) -> _Runner:
     from onnx.reference import ReferenceEvaluator
 
     for node in model.graph.node:
@@ -152,13 +156,13 @@ def _on_reference(model: ModelProto) -> _Runner:
 
 
 def _is_plain_recurrence(node: NodeProto) -> bool:
-    """The reference evaluator ignores the other attributes, and the lengths."""
+    """Whether the reference evaluator can run it. That ignores the lengths, and all other attributes."""
     plain = {"hidden_size", "layout", "direction", "linear_before_reset"}
     return not any(node.input[4:5]) and all(attribute.name in plain for attribute in node.attribute)
 
 
 def _without_overflow(x: Array, got: Array, want: Array) -> Array:
-    """A rewrite needn't overflow where the original does, as onnxruntime's Softplus of 100 does in float16."""
+    """`want`, with the rewrite's values where the original overflows, as Softplus of 100 does in float16."""
     return (
         np.where(np.isfinite(x) & np.isinf(want), got, want).astype(want.dtype)
         if x.shape == got.shape == want.shape

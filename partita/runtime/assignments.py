@@ -10,9 +10,9 @@ _SUFFIX = re.compile(r"(_token_\d+|/duplicated|/\w+(Fusion|Transformer)/?)+$")
 @dataclass(frozen=True)
 class AssignedNode:
     name: str
-    """As it is after optimization, which may have made the node, or added a suffix such as `_token_3`."""
+    """Its name after optimization, which may have made the node, or added a suffix such as `_token_3`."""
     op: str
-    """With its domain, if that isn't ONNX's own: `com.microsoft:Gelu`."""
+    """Its operator, with the domain if that isn't ONNX's own: `com.microsoft:Gelu`."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Assignment:
 
 
 def assignment_of(session: Any) -> Assignment:
-    """For a session from `open_session` on any provider but the CPU."""
+    """Reads the assignment of a session that `open_session` made on any provider but the CPU."""
     provider = session.get_providers()[0]
     partitions, declined = [], list[AssignedNode]()
     for entry in session.get_provider_graph_assignment_info():
@@ -40,7 +40,7 @@ def assignment_of(session: Any) -> Assignment:
 
 
 def name_in_model(name: str) -> str:
-    """Without what onnxruntime added. A fused node has the name of one part."""
+    """A node's name without the suffixes that onnxruntime added. A fused node has the name of one of its parts."""
     return _SUFFIX.sub("", name)
 
 

@@ -105,7 +105,7 @@ class IoBindingRunner:
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
-    """Of a tensor in any form, with no copy."""
+    """The shape of an array, an `OrtValue` or a `DeviceValue`. Nothing is copied."""
     return tuple(value.shape() if isinstance(value, ort.OrtValue) else value.shape)
 
 

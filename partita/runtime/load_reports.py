@@ -10,17 +10,17 @@ class ProviderFacts:
 
 
 @dataclass(frozen=True)
-class Declined:
+class DeclinedNode:
     name: str
-    """As it is in the session: onnxruntime may have made the node, or renamed it."""
+    """Its name in the session. onnxruntime may have made the node, or renamed it."""
     op: str
     reason: str
-    """The provider's own, or empty."""
+    """The reason that the provider gave, if any."""
 
 
 @dataclass(frozen=True)
 class LoadReport:
-    declined: tuple[Declined, ...] = ()
+    declined: tuple[DeclinedNode, ...] = ()
     took_any: bool = True
     failure: str | None = None
     """Why the model didn't load."""

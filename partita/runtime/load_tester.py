@@ -11,7 +11,7 @@ from pathlib import Path
 
 from partita.basics.errors import InputError, PartitaError
 from partita.runtime.assignments import assignment_of
-from partita.runtime.load_reports import Declined, LoadReport, ProviderFacts
+from partita.runtime.load_reports import DeclinedNode, LoadReport, ProviderFacts
 from partita.runtime.provider_options import checked_options
 from partita.runtime.providers import find_provider
 from partita.runtime.runtime_settings import Runtime, TrustedRuntime, short_name
@@ -37,7 +37,10 @@ def main() -> None:
 
 
 def _facts(runtime: Runtime, sample: Path) -> ProviderFacts:
-    """A provider that can't even load `sample` has bad settings, and must not pass for one that declines all."""
+    """The provider's version and options.
+
+    One that can't even load `sample` has bad settings, and must not pass for one that declines every node.
+    """
     options, provider = checked_options(runtime), find_provider(runtime.provider)
     if failure := _load(runtime, sample, False).failure:
         message = f"{provider.name} doesn't start: {failure} Check the device's runtime.options."
@@ -61,12 +64,12 @@ def _load(runtime: Runtime, model: Path, must_take_all: bool) -> LoadReport:
             text = str(error).replace(str(model), "the subgraph").replace(str(model.parent), "")
             return LoadReport(failure=cause_of(RuntimeError(text)))
         reasons = _reasons(Path(traces))
-    declined = tuple(Declined(node.name, node.op, reasons.get(node.name, "")) for node in assignment.declined)
+    declined = tuple(DeclinedNode(node.name, node.op, reasons.get(node.name, "")) for node in assignment.declined)
     return LoadReport(declined, took_any=bool(assignment.partitions))
 
 
 def _tracing(runtime: Runtime, folder: str) -> Runtime:
-    """Only QNN gives its reasons."""
+    """The runtime with the options that make its provider write why it declines nodes. Only QNN has any."""
     if short_name(runtime.provider) != "qnn":
         return runtime
     options = {"enable_framework_op_trace": "1", "framework_op_trace_dir": folder}

@@ -49,9 +49,10 @@ class _Guess:
     integers: tuple[int, int] = (1, 50)
     positive: bool = False
     batch: int = 1
-    """What looks like a batch may be a count of boxes or points, of which the model needs several."""
+    """The size of a first axis. What looks like a batch may be a count of boxes, of which the model needs several."""
 
 
+# They are tried in this order. Each that fails costs a run of the model, so small and likely ones come first.
 _GUESSES = (
     _Guess(),
     _Guess(integers=(0, 2)),

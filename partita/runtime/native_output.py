@@ -12,7 +12,7 @@ _REDIRECTING = threading.RLock()
 
 @contextmanager
 def printing_to_stderr() -> Iterator[None]:
-    """It holds for the whole process, so it is only for loading and compiling."""
+    """Sends standard output to standard error. That affects the whole process, so it is only for loading a model."""
     flush = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None).fflush
     with _REDIRECTING, ExitStack() as undo:
         # A daemon may have closed either.

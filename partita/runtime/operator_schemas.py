@@ -9,7 +9,7 @@ from typing import Any
 
 @cache
 def runtime_schemas() -> list[Any]:
-    """Oldest first, and empty where the build leaves them out. Only an unusual operator pays for the import."""
+    """The schemas, oldest first, or none if the build leaves them out. Only an unusual operator pays for the import."""
     try:
         from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
     except ImportError:

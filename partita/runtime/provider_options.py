@@ -48,7 +48,7 @@ class TrustedOptions:
 
     @classmethod
     def parse(cls, given: ProviderOption | None, devices: Collection[str] | None = None) -> Self:
-        """`devices` are the names that may be used. A server can't know them beforehand."""
+        """`devices` are the names that may be used. A server, which can't know them beforehand, gives None."""
         if isinstance(given, Mapping):
             given = [f"{key}={int(value) if isinstance(value, bool) else value}" for key, value in given.items()]
         by_device: dict[str, dict[str, str]] = {}
@@ -77,7 +77,7 @@ class TrustedOptions:
 
 
 def options_for(devices: Collection[str], given: Sequence[str]) -> list[str]:
-    """Those of a server's options that are for one request's devices."""
+    """The server's options that are for one request's devices."""
     return [entry for entry in given if entry.startswith(tuple(f"{name}." for name in devices))]
 
 

@@ -81,7 +81,7 @@ class Provider:
         return [device for device in ort.get_ep_devices() if device.ep_name == self.name]
 
     def _is_plug_in(self) -> bool:
-        """A program may also have registered the library itself."""
+        """Whether it is a plug-in: an installed package, or a library that the program registered itself."""
         return self.package is not None or any("library_path" in each.ep_metadata for each in self._devices())
 
     def _device(self, options: dict[str, str]) -> Any:
@@ -104,12 +104,12 @@ def find_provider(name: str) -> Provider:
 
 
 def device_memory(provider: str) -> str | None:
-    """None for a provider whose inputs and outputs are in the host's memory."""
+    """IO binding's name for the provider's own memory, or None if its inputs and outputs are in the host's."""
     return _MEMORY.get(short_name(provider))
 
 
 def provider_lock(provider: str) -> AbstractContextManager[object]:
-    """To hold while using the provider. WebGPU's sessions share a device that only one thread at a time may use."""
+    """A lock to hold while using the provider. WebGPU's sessions share a device that one thread at a time may use."""
     return _WEBGPU_LOCK if short_name(provider) == "webgpu" else nullcontext()
 
 
@@ -129,7 +129,7 @@ def _found(name: str) -> Provider:
 
 
 def _installed_plug_ins() -> dict[str, str]:
-    """Their packages, by provider. Nothing else is imported, since the name may come from a request."""
+    """Each plug-in's package, by its provider. Nothing else is imported, since the name may come from a request."""
     return {
         short_name(module.name.removeprefix(_PLUG_IN_PREFIX).removeprefix("onnxruntime_")): module.name
         for module in pkgutil.iter_modules()

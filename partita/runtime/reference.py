@@ -5,12 +5,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from partita.basics.errors import PartitaError
-from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import cause_of, run_options
 from partita.runtime.values import SessionRunner, for_python, for_session
-
-AS_WRITTEN = Runtime(threads=1, fuser="none")
-"""The settings for a few nodes: each runs its own kernel, and no thread is started."""
 
 
 class SessionError(Exception):

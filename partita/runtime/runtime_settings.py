@@ -60,6 +60,10 @@ class TrustedRuntime(Runtime):
     trusted_options: dict[str, str]
 
 
+AS_WRITTEN = Runtime(threads=1, fuser="none")
+"""The settings for running a few nodes: each runs its own kernel, and no thread is started."""
+
+
 def short_name(provider: str) -> str:
-    """`cuda` from `CUDAExecutionProvider`. A package's name may have underscores, which its provider's lacks."""
+    """A provider's short name: `cuda` for `CUDAExecutionProvider`. Underscores go, since a package's name has them."""
     return provider.strip().lower().replace("_", "").removesuffix("executionprovider")

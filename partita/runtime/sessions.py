@@ -46,7 +46,7 @@ def usable_cores() -> int:
 
 
 def _session_options(runtime: Runtime, alone: bool, disabled: Sequence[str]) -> Any:
-    """The settings of a piece, which shares cores and memory with many others; or, if `alone`, onnxruntime's own."""
+    """The options for a piece, which shares cores and memory with many others; or, if `alone`, onnxruntime's own."""
     options = ort.SessionOptions()
     options.log_severity_level = _FATAL_ONLY
     options.intra_op_num_threads = runtime.threads or usable_cores()
@@ -79,7 +79,7 @@ def keep_memory(options: Any, as_pattern: bool = True) -> None:
 
 
 def never_spin(options: Any) -> None:
-    """For a piece that shares its cores: a spinning thread would take them from one that has work."""
+    """Keeps idle threads from spinning, which would take shared cores from threads that have work."""
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
 
 

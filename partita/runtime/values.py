@@ -49,7 +49,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 
 def element_of(declared: str) -> str:
-    """`float` from onnxruntime's `seq(tensor(float))`."""
+    """The element type in one of onnxruntime's type names: `float` for `seq(tensor(float))`."""
     match = _ELEMENT.search(declared)
     return match.group(1).lower() if match else ""
 
@@ -148,7 +148,7 @@ class SessionRunner:
 
 
 def _own(value: Any) -> Any:
-    """The array may be the caller's. `for_python` copies an `OrtValue`."""
+    """A copy, since an array may be the caller's. An `OrtValue` is copied later, by `for_python`."""
     return value if isinstance(value, ort.OrtValue) else copy.deepcopy(value)
 
 
@@ -157,7 +157,7 @@ def _wrapped(value: Any, declared: str) -> Any:
         return value
     if isinstance(value, np.ndarray) and value.dtype != object:
         return ort.OrtValue.ortvalue_from_numpy(value)
-    return _by_models().wrapped(value, element_of(declared))
+    return _wrapped_values().wrapped(value, element_of(declared))
 
 
 def _unwrapped(value: Any, declared: str) -> Any:
@@ -166,11 +166,11 @@ def _unwrapped(value: Any, declared: str) -> Any:
         return None
     if element_of(declared) in _NARROW:
         return value
-    return value.numpy() if value.is_tensor() else _by_models().unwrapped(value)
+    return value.numpy() if value.is_tensor() else _wrapped_values().unwrapped(value)
 
 
-def _by_models() -> Any:
-    """Few models need it, and the others run without importing onnx."""
+def _wrapped_values() -> Any:
+    """Imports `wrapped_values`. Few models need it, and the others run without importing onnx."""
     from partita.runtime import wrapped_values
 
     return wrapped_values

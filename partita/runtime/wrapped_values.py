@@ -5,12 +5,12 @@ from typing import Any
 
 from onnx import GraphProto, TensorProto, helper, numpy_helper, parser
 
-from partita.runtime.runtime_settings import Runtime
+from partita.runtime.runtime_settings import AS_WRITTEN
 from partita.runtime.sessions import open_session
 
 
 def wrapped(value: Any, element: str) -> Any:
-    """`element` is onnxruntime's name for the type of its tensors."""
+    """The value as an `OrtValue`. `element` is onnxruntime's name for the type of its tensors."""
     arrays = value if isinstance(value, list) else [value]
     constants = [numpy_helper.from_array(array, str(position)) for position, array in enumerate(arrays)]
     if constants:
@@ -29,4 +29,4 @@ def unwrapped(value: Any) -> Any:
 
 def _session_of(graph: GraphProto) -> Any:
     model = helper.make_model(graph, ir_version=8, opset_imports=[helper.make_opsetid("", 16)])
-    return open_session(model.SerializeToString(), Runtime(threads=1, fuser="none"))
+    return open_session(model.SerializeToString(), AS_WRITTEN)

@@ -41,9 +41,9 @@ MODEL = """g (float[N, 8] x, int64 i) => (float[N, 8] y, string[8] row, seq(floa
 }"""
 
 
-def stages():
+def actors():
     # This skips a process that ends while it is being looked at.
-    named = {each for each in psutil.process_iter(["name"]) if each.info["name"].startswith("ray::Stage")}
+    named = {each for each in psutil.process_iter(["name"]) if each.info["name"].startswith("ray::Instance")}
     return [child for child in psutil.Process().children(recursive=True) if child in named]
 
 
@@ -152,7 +152,7 @@ class TestTwoNodes:
             with pytest.raises(PartitaError, match='state on "npu" is lost'):
                 sequence.run(steps[3][0])
             np.testing.assert_allclose(remote.sequence({"bias": BIAS}).run(steps[0][0])["y"], steps[0][1], atol=1e-5)
-        wait_for(lambda: not stages())
+        wait_for(lambda: not actors())
 
     def test_variants_share_the_actors_and_their_state_through_a_client_server(self, address, tmp_path):
         model = saved(variants.static_decoder(), tmp_path)
@@ -162,11 +162,11 @@ class TestTwoNodes:
         client = f"ray://127.0.0.1:{CLIENT_PORT}"
         with Executor.open(tmp_path / "b", engine="ray", ray_address=client) as remote, remote.sequence() as sequence:
             assert_same(variants.generated(sequence.run), variants.generated_whole(model))
-            assert len(stages()) == 2
-        wait_for(lambda: not stages())
+            assert len(actors()) == 2
+        wait_for(lambda: not actors())
 
     def test_each_instance_has_an_actor_on_the_node_with_its_resource(self, engines):
-        homes = [" ".join(stage.parent().cmdline()) for stage in stages()]
+        homes = [" ".join(stage.parent().cmdline()) for stage in actors()]
         assert sorted(("left," in home, "right," in home) for home in homes) == [(False, True), (True, False)]
 
     def test_the_nodes_that_a_provider_declined_are_named(self, engines):
@@ -198,14 +198,14 @@ class TestTwoNodes:
 
     def test_every_request_is_answered_once_and_in_order_when_actors_are_killed(self, engines):
         local, remote = engines
-        victims, got = stages(), []
+        victims, got = actors(), []
         for outputs in remote.stream(feeds(24), in_flight=4):
             got.append(outputs)
             if len(got) in (5, 14):
                 victims[len(got) == 14].kill()
         assert_equal(got, list(local.stream(feeds(24))))
-        assert len(stages()) == 2
-        assert not {stage.pid for stage in stages()} & {victim.pid for victim in victims}
+        assert len(actors()) == 2
+        assert not {stage.pid for stage in actors()} & {victim.pid for victim in victims}
 
     def test_an_actor_that_is_gone_for_good_is_named(self, engines):
         ray.kill(engines[1]._engine._actors["a"])

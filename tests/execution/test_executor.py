@@ -296,7 +296,7 @@ def test_only_a_long_stage_where_requests_queue_moves_to_an_idle_worker(
         if number == 0:
             began.append(number)
         else:
-            wait_for(lambda: len(began) == len(feeds) and executor._engine._sleepers)
+            wait_for(lambda: len(began) == len(feeds) and executor._engine._idle_workers)
             threads.append(threading.get_ident())
 
     before_piece(lag)
@@ -316,7 +316,7 @@ def test_a_request_that_keeps_no_other_waiting_stays_on_its_thread(tmp_path, mon
 
     def lag(number, inputs):
         threads[number] = threading.get_ident()
-        wait_for(lambda: number or (1 in threads and executor._engine._sleepers))
+        wait_for(lambda: number or (1 in threads and executor._engine._idle_workers))
 
     before_piece(lag)
     with Executor.open(tmp_path / "bundle") as executor:

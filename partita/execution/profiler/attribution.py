@@ -18,7 +18,7 @@ from partita.planning.inputs.topology import Topology
 
 # What optimizers add to the name of a node or, for the blocked layout, of a tensor.
 _ADDED = re.compile(r"(?:/\w+/|_(?:bn_|mul_)?nchwc|_quant)?(?:_token_\d+)*$")
-# The share of a node whose sizes are unknown or tiny.
+# A node whose sizes are unknown or tiny weighs this much, so that it still gets a share of its kernel's time.
 _LEAST_WEIGHT_MS = 1e-5
 # These take in the normalization and the activation that follow them, and keep their name.
 _ABSORBING = ("Conv", "Gemm")
@@ -27,11 +27,11 @@ _ABSORBING = ("Conv", "Gemm")
 @dataclass(frozen=True, slots=True)
 class Attribution:
     node_ms: list[float]
-    """In the graph's order. A node that was optimized away takes no time."""
+    """Each node's time, in the graph's order. A node that was optimized away takes no time."""
     providers: list[str]
     """The provider that ran each node."""
     traced: list[bool]
-    """Whether each kernel has a anchor."""
+    """Whether each kernel has an anchor."""
 
 
 def attribute(graph: Graph, kernels: Sequence[Kernel]) -> Attribution:
@@ -76,7 +76,7 @@ def _anchors(graph: Graph, kernels: Sequence[Kernel]) -> list[list[int]]:
 
 
 def _absorb(graph: Graph, kernels: Sequence[Kernel], members: list[list[int]]) -> list[int | None]:
-    """Adds the nodes that were fused to `members`. Gives each node's main kernel."""
+    """Adds the fused nodes to each kernel's `members`. Gives each node's main kernel, or None if it has none."""
     topology = Topology.of(graph)
     owner: list[int | None] = [None] * len(graph.nodes)
     fused = [False] * len(kernels)
@@ -100,7 +100,7 @@ def _absorb(graph: Graph, kernels: Sequence[Kernel], members: list[list[int]]) -
 
     for node in range(len(graph.nodes)):
         before = topology.predecessors[node]
-        if owner[node] is None and _is_light(graph, node):
+        if owner[node] is None and _is_elementwise(graph, node):
             only_here = [earlier for earlier in before if topology.successors[earlier] == [node]]
             join(node, [kernel for kernel in kernels_of(only_here) if absorbs_followers(kernel)])
     for node in reversed(range(len(graph.nodes))):
@@ -109,7 +109,7 @@ def _absorb(graph: Graph, kernels: Sequence[Kernel], members: list[list[int]]) -
     return owner
 
 
-def _is_light(graph: Graph, node: int) -> bool:
+def _is_elementwise(graph: Graph, node: int) -> bool:
     """Whether it works element by element, as all that can follow in a convolution's kernel does."""
     subject = graph.nodes[node]
     first = next((tensor for tensor in subject.operands if tensor and not tensor.constant), None)

@@ -56,7 +56,7 @@ class ProviderTime(MeasuredTime):
 
     provider: str
     speedup: float
-    """The plan's over it."""
+    """How many times faster the plan is."""
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class TimeComparison:
     speedup: float
     predicted_ms: float
     on_provider: dict[str, ProviderTime]
-    """By device."""
+    """The whole model's time on each device's provider, by the device's name."""
 
 
 def _comparison(
@@ -83,7 +83,7 @@ def _comparison(
 
 @dataclass(frozen=True)
 class WholeModelJobs:
-    """The whole model and its inputs."""
+    """Makes jobs that run the whole model on one feed."""
 
     file: EditableModel
     plan: Plan
@@ -112,7 +112,7 @@ class WholeModelJobs:
 
 
 def latency_baselines() -> list[Baseline]:
-    """The likeliest to win comes first."""
+    """The settings to try for the whole model's latency. The one most likely to be fastest comes first."""
     cores = usable_cores()
     counts = sorted({cores, max(1, cores // 2), min(cores, 4), 1}, reverse=True)
     return [Baseline(threads) for threads in counts] + [Baseline(cores, parallel_nodes=True)] * (cores > 1)
@@ -125,7 +125,7 @@ def streamed(executor: Executor, feed: Mapping[str, Any]) -> Job:
 def compare_times(
     executor: Executor, reference: WholeModelJobs, providers: Mapping[str, Runtime], in_flight: int, seconds: float
 ) -> tuple[TimeComparison, TimeComparison, list[str]]:
-    """The compare_times for latency and for throughput, and warnings. `providers` are by device."""
+    """Compares the latency and then the throughput, and gives warnings too. `providers` has each device's runtime."""
     feed, cores, predicted = reference.feed, usable_cores(), reference.plan.predicted
     served, warnings = _on_providers(reference, providers)
     jobs = {"plan": one_by_one(lambda: executor.run(feed)), **served}
@@ -143,7 +143,7 @@ def compare_times(
 
 
 def _on_providers(reference: WholeModelJobs, providers: Mapping[str, Runtime]) -> tuple[dict[str, Job], list[str]]:
-    """A model may be cut just because a provider can't run it whole."""
+    """A job for each provider that runs the whole model, and warnings. A model may be cut just because one can't."""
     served, warnings = {}, []
     for name, runtime in providers.items():
         if is_simulated(runtime):
@@ -158,6 +158,8 @@ def _on_providers(reference: WholeModelJobs, providers: Mapping[str, Runtime]) -
 
 
 def _shared(serve: Job, callers: int) -> Job:
+    """A job that shares its requests among several threads."""
+
     def job(count: int) -> None:
         with ThreadPoolExecutor(callers) as pool:
             deque(pool.map(serve, [len(range(caller, count, callers)) for caller in range(callers)]), maxlen=0)

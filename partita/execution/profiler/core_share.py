@@ -1,7 +1,7 @@
 """How much of the machine an instance on the CPU takes.
 
-Its threads over the cores is the least. Cores may be two threads of one physical core, or share a cache, memory or a
-host with others, so it is measured where that can matter: copies of the model that fill the machine run at once.
+It takes at least its threads divided by the cores. It can take more, since cores may be two threads of one physical
+core, or share a cache, memory or a host. Where that can matter, copies of the model that fill the machine are timed.
 """
 
 from collections.abc import Mapping
@@ -15,8 +15,9 @@ from partita.execution.profiler.stopwatch import slowdown_at_once
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
 
+# Copies that need more memory than this are not loaded, and the share is then not measured.
 _MOST_BYTES_OF_COPIES = 2**30
-# Less may be a passing state of the machine, which the table should not keep.
+# A smaller slowdown may be a passing state of the machine, which the table should not keep.
 _NOTICEABLE = 1.2
 
 

@@ -24,7 +24,7 @@ _MOST_EVENTS = 50_000
 def trace_kernels(
     bundle: ProfilingBundle, runtime: Runtime, feed: Mapping[str, Any], custom_ops: CustomOps, seconds: float
 ) -> list[Kernel]:
-    """The kernels of a bundle that has one piece."""
+    """Runs a bundle that has one piece, and gives its kernels with their times."""
     (subgraph,) = bundle.plan.subgraphs
     with tempfile.TemporaryDirectory(dir=bundle.folder) as scratch:
         optimized = Path(scratch, "optimized.onnx")

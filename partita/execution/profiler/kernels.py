@@ -20,10 +20,10 @@ _CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearc
 class Kernel:
     name: str
     op: str
-    """Without its domain."""
+    """Its operator, without the domain."""
     provider: str
     ms: float
-    """Its median time in one run, with its bodies'."""
+    """Its median time in one run, which includes that of its bodies."""
     input_shapes: frozenset[tuple[int, ...]] = frozenset()
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
@@ -82,7 +82,7 @@ def _kernels(events: list[Any]) -> list[Kernel]:
 
 
 def _outside_bodies(events: list[Any]) -> list[Any]:
-    """A body's kernels are recorded within their control-flow node's time, on its thread."""
+    """The events of the main graph. A body's kernels lie within their control-flow node's time, on its thread."""
     kept = []
     covered_until: dict[Any, float] = {}
     for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):

@@ -40,7 +40,7 @@ _MOST_PIECES = 1000
 
 @dataclass(frozen=True)
 class Measured:
-    """The model under one runtime."""
+    """What was measured of the model under one runtime."""
 
     runtime: Runtime
     whole_ms: float
@@ -118,14 +118,14 @@ def check_measurable(graph: Graph) -> None:
 
 
 def _as_run(device: Device) -> Runtime:
-    """Its first instance stands for it."""
+    """The device's runtime with its defaults filled in. Its first instance stands for all."""
     runtime = device.runtime
     settled = {"provider": find_provider(runtime.provider).name, "threads": runtime.threads or usable_cores()}
     return runtime.of_instance(0).model_copy(update=settled)
 
 
 def _trial_cut(model: Model, devices: DeviceList) -> profiling_bundles.Cut:
-    """Where the devices' support forces many cuts, those are the cuts that plans will have."""
+    """The cut to time: the one that the devices' support forces, if it has a useful size, or else equal slices."""
     forced = profiling_bundles.by_support(model.graph, devices)
     plan = profiling_bundles.plan_cut(model, forced).plan
     typed = all(tensor.dtype for tensor in plan.tensors if tensor.role == "internal")
@@ -146,12 +146,13 @@ class _Profiler:
     custom_ops: profiling_bundles.CustomOps
 
     def measure(self, runtime: Runtime, instances: int, seconds: float) -> Measured:
+        """Most of the time goes to the whole and the cut model, whose small difference is the noisiest figure."""
         with self.uncut.open(runtime, self.custom_ops) as first, self.cut.open(runtime, self.custom_ops) as second:
             wholes, cuts = timed_in_turns([lambda: first.run(self.feed), lambda: second.run(self.feed)], 0.6 * seconds)
             waking = rounded(wake_ms(lambda: first.run(self.feed), 0.1 * seconds))
         share = core_share(runtime, instances, self.uncut, self.feed, self.custom_ops, 0.2 * seconds)
         whole_ms, excess_ms = statistics.median(wholes), median_gap(cuts, wholes)
-        overheads = self.probe.measure(runtime, 0.1 * seconds).explaining(excess_ms, self.uncut, self.cut)
+        overheads = self.probe.measure(runtime, 0.1 * seconds).fitted_to(excess_ms, self.uncut, self.cut)
         kernels = trace_kernels(self.uncut, runtime, self.feed, self.custom_ops, 0.2 * seconds)
         nodes_ms = max(whole_ms - overheads.of(self.uncut), whole_ms / 2)
         node_ms = attribute(self.graph, calibrated(kernels, nodes_ms)).node_ms

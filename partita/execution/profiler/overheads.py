@@ -21,6 +21,7 @@ from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from partita.runtime.runtime_settings import Runtime
 
+# More nodes lift the fixed costs further above the noise, and take longer to load.
 _PROBE_NODES = 24
 # The speed of a link whose cost was too small to measure.
 _FREE_GB_PER_S = 1000.0
@@ -36,7 +37,7 @@ class Overheads:
         moves_ms = bundle.moves * self.link.latency_ms + 1e-6 * bundle.moved_bytes / self.link.gb_per_s
         return bundle.launches * self.launch_ms + moves_ms
 
-    def explaining(self, excess_ms: float, uncut: ProfilingBundle, cut: ProfilingBundle) -> "Overheads":
+    def fitted_to(self, excess_ms: float, uncut: ProfilingBundle, cut: ProfilingBundle) -> "Overheads":
         """These fixed costs, and the link speed at which `cut` takes `excess_ms` longer than `uncut`."""
         left_ms = excess_ms - (self.of(cut) - self.of(uncut))
         more_bytes = cut.moved_bytes - uncut.moved_bytes
@@ -47,7 +48,7 @@ class Overheads:
 
 
 class OverheadProbe:
-    """A chain of one-element nodes, all of which the last one reads."""
+    """Measures the fixed costs on a chain of one-element nodes, all of which the last node reads."""
 
     def __init__(self, folder: Path) -> None:
         names = ["x", *(f"t{index}" for index in range(_PROBE_NODES))]

@@ -26,7 +26,7 @@ def open_shapes(graph: Graph, feed: Mapping[str, Any]) -> dict[str, tuple[int, .
 def working_feed(
     graph: Graph, uncut: ProfilingBundle, runtime: Runtime, custom_ops: CustomOps, given: Mapping[str, Any] | None
 ) -> dict[str, Any]:
-    """`given`, checked, or else made-up inputs. The model has run on them."""
+    """The given inputs, checked, or else made-up ones. The model has run on them."""
     (subgraph,) = uncut.plan.subgraphs
     whole = WholeModel(EditableModel(uncut.folder / str(subgraph.file)), uncut.plan, runtime, custom_ops)
     if given is None:

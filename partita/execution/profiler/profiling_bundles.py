@@ -62,7 +62,7 @@ class ProfilingBundle(Bundle):
 @dataclass(frozen=True)
 class Cut:
     sides: Sequence[int]
-    """Each node's instance."""
+    """The instance of each node, by their positions."""
     in_order: bool = False
     """Whether each run of nodes on one side is a subgraph. If not, they are grouped into few."""
 
@@ -72,7 +72,7 @@ def whole(graph: Graph) -> Cut:
 
 
 def slices(graph: Graph, count: int) -> Cut:
-    """Equal runs of nodes, on two instances in turn. No run ends while a tensor of unknown type is live."""
+    """A cut into equal runs of nodes, on two instances in turn. None ends while a tensor of unknown type is live."""
     last_reader = {name: position for position, node in enumerate(graph.nodes) for name in node.inputs}
     sides: list[int] = []
     side = current = 0
@@ -88,7 +88,7 @@ def slices(graph: Graph, count: int) -> Cut:
 
 
 def by_support(graph: Graph, devices: DeviceList) -> Cut:
-    """Each node on the first device that supports it, or else on the last."""
+    """A cut that puts each node on the first device that supports it, or else on the last."""
     supports = [Support(device) for device in devices.devices[:-1]]
     return Cut(
         [

@@ -9,9 +9,11 @@ from functools import partial
 from threading import Event
 
 Job = Callable[[int], object]
-"""Serves that many requests."""
+"""A function that serves as many requests as it is told."""
 
+# In a round, each job has one turn. More rounds give steadier medians, and make a slow model overrun its time.
 _FEWEST_ROUNDS, _FEWEST_PAIRED_ROUNDS = 5, 3
+# Shorter turns share a change in load more evenly. Longer ones lose less to caches that the last job left cold.
 _TURN_SECONDS = 0.06
 _MOST_IN_A_TURN = 10_000
 # After a run, onnxruntime's default pool spins for tens of milliseconds, on the cores that the next job needs.
@@ -20,7 +22,7 @@ _IDLE_SECONDS, _IDLE_TRIES = 0.004, 50
 
 @dataclass(frozen=True)
 class MeasuredTime:
-    """Milliseconds a request: the median turn's, and the quartiles."""
+    """The median and the quartiles, over the turns, of the milliseconds that a request took."""
 
     median_ms: float
     low_ms: float
@@ -29,7 +31,7 @@ class MeasuredTime:
 
 
 def timed(jobs: Mapping[str, Job], seconds: float, fewest_in_a_turn: int = 1) -> dict[str, MeasuredTime]:
-    """Takes about `seconds`, or as long as five turns of each job need."""
+    """Times the jobs. That takes about `seconds`, or as long as five turns of each job need."""
     counts = {}
     for name, job in jobs.items():
         job(1)
@@ -43,13 +45,13 @@ def timed(jobs: Mapping[str, Job], seconds: float, fewest_in_a_turn: int = 1) ->
 
 
 def turn_means(jobs: Mapping[str, Job], counts: Mapping[str, int], seconds: float) -> dict[str, list[float]]:
-    """Each job's milliseconds a request in each round, in which it serves its count of them."""
+    """Each job's mean milliseconds for a request, in each round. `counts` says how many it serves in a turn."""
     turns = [partial(_mean_ms, job, counts[name]) for name, job in jobs.items()]
     return dict(zip(jobs, _rounds(turns, seconds, _FEWEST_ROUNDS), strict=True))
 
 
 def timed_in_turns(requests: Sequence[Callable[[], object]], seconds: float) -> list[list[float]]:
-    """For each way to serve one request, its median milliseconds in each round. No thread may spin after one."""
+    """For each way to serve one request, its median milliseconds in each round. None may leave a thread spinning."""
     for request in requests:
         request()
     turn = min(_TURN_SECONDS, seconds / len(requests) / _FEWEST_PAIRED_ROUNDS)

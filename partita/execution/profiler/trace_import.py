@@ -32,7 +32,10 @@ def import_profile(graph: Graph, kernels: Sequence[Kernel], kind: str, provider:
 
 
 def with_planning_names(kernels: Sequence[Kernel], model: Path) -> list[Kernel]:
-    """Both onnxruntime and Partita call a nameless node by its place, but onnxruntime doesn't count Constant nodes."""
+    """The kernels under the names that Partita gives to nameless nodes.
+
+    Both onnxruntime and Partita call such a node by its position, but onnxruntime doesn't count Constant nodes.
+    """
     nodes = load(model, follow_links=True)[0].graph.node
     counted = [(position, node) for position, node in enumerate(nodes) if node.op_type != "Constant"]
     names = {
@@ -55,7 +58,7 @@ def _chosen_provider(kernels: Sequence[Kernel], wanted: str | None) -> str:
 
 
 def _check_same_model(kernels: Sequence[Kernel], traced: Sequence[bool]) -> None:
-    """Most kernels can be traced to a node, apart from those that onnxruntime added or a provider compiled."""
+    """Refuses a profile in which most kernels, but for added and compiled ones, can't be traced to a node."""
     plain = [
         found
         for kernel, found in zip(kernels, traced, strict=True)
@@ -70,7 +73,7 @@ def _check_same_model(kernels: Sequence[Kernel], traced: Sequence[bool]) -> None
 
 
 def _check_shapes(graph: Graph, kernels: Sequence[Kernel]) -> None:
-    """Times filed under other shapes than they were measured at would be wrong, and nothing would show it."""
+    """Refuses a profile of other input shapes. Its times would be filed under the wrong shapes."""
     seen = {shape for kernel in kernels for shape in kernel.input_shapes}
     # Shape and Size may have been folded away.
     read = {

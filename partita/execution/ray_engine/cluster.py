@@ -24,7 +24,7 @@ Needs = Mapping[str, Mapping[str, float]]
 _CONNECT_SECONDS = 5
 # Nodes may be about to join. If the cluster is large enough and merely busy, the wait is longer.
 _TOO_SMALL_SECONDS, _BUSY_SECONDS = 5, 120
-# Resources of a local Ray are only counted. Several executors can share it.
+# A local Ray claims this many times what a plan needs, so that several executors can share it. It only counts them.
 _PLENTY = 64
 
 

@@ -17,10 +17,10 @@ def caller_number(variant: int) -> int:
 @dataclass(frozen=True)
 class TensorBatch:
     writer: int
-    """A subgraph's number, or a `caller_number`."""
+    """The number of the subgraph that makes the tensors, or a `caller_number`."""
     readers: frozenset[int]
     indexes: tuple[int, ...]
-    """Negative ones are model inputs if the caller writes it, and model outputs if the caller reads it."""
+    """The tensors. Negative indexes are model inputs if the caller writes them, and outputs if it reads them."""
 
 
 def batches_of(plan: Plan, first: int, host: int) -> list[TensorBatch]:

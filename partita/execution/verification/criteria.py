@@ -37,9 +37,9 @@ class Criteria:
     gates: AccuracyGates
     top_k: int
     needs_tolerance: bool
-    """If not, a value that meets the gates passes without it."""
+    """Whether a value must be within the tolerance. If not, one that meets the gates passes too."""
     needs_gates: bool
-    """Whether the user set them. If not, a value that is within the tolerance passes without them."""
+    """Whether a value must meet the gates, as it must if the user set them. If not, the tolerance is enough."""
     quantized: Mapping[str, PlannedTensor]
     """The tensors that are compared as the real numbers that they stand for."""
     notes: Sequence[str]

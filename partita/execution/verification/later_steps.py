@@ -56,7 +56,7 @@ def _steps_from(whole: WholeModel, plan: Plan, first: Sample) -> list[Sample]:
 
 
 def _next_feed(plan: Plan, last: Sample) -> dict[str, Any]:
-    """The same inputs and the new state. Where that grew, so does a decoder's mask, and its positions move on."""
+    """The last step's inputs with the new state. If that grew, a decoder's mask grows, and its positions move on."""
     state = {each.input: last.wanted[each.output] for each in plan.state if each.output}
     growth = max(
         [

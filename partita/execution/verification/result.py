@@ -40,7 +40,7 @@ class VerifyResult(Result):
     accuracy_gates: AccuracyGates
     top_k: int
     fuser: Fuser
-    """The pieces' optimization level: with several, that of the first which is not on the CPU."""
+    """The optimization level at which the pieces gave `outputs`. With several, it is the first accelerator's."""
     declined: list[Declined]
     warnings: list[str]
     made_up_inputs: bool

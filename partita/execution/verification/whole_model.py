@@ -34,7 +34,7 @@ class WholeModel:
         adjust: Callable[[Any], None] | None = None,
         alone: bool = False,
     ) -> None:
-        _check_same_ends(file, plan)
+        _check_same_inputs_and_outputs(file, plan)
         try:
             self.model = ReferenceModel(partial(file.open, runtime, custom_ops, adjust, alone))
         except SessionError as error:
@@ -54,7 +54,7 @@ class WholeModel:
         if as_priced or plan.assumptions.stated:
             with suppress(InputError):
                 return self.made_up(
-                    {name: _assumed(name, spec.shape, plan) for name, spec in input_specs(plan).items()}
+                    {name: _assumed_shape(name, spec.shape, plan) for name, spec in input_specs(plan).items()}
                 )
         return self.made_up()
 
@@ -72,14 +72,14 @@ class WholeModel:
             raise InputError("bad-input", message, "inputs") from None
 
 
-def _assumed(name: str, shape: Shape | None, plan: Plan) -> Shape | None:
+def _assumed_shape(name: str, shape: Shape | None, plan: Plan) -> Shape | None:
     sizes = plan.assumptions.dimensions
     return shape and [
         size if isinstance(size, int) else sizes.get(size or f"{name}[{axis}]", size) for axis, size in enumerate(shape)
     ]
 
 
-def _check_same_ends(file: EditableModel, plan: Plan) -> None:
+def _check_same_inputs_and_outputs(file: EditableModel, plan: Plan) -> None:
     graph = file.proto.graph
     weights = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
     inputs = {each.name for each in graph.input} - weights

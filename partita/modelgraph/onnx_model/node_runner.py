@@ -5,7 +5,8 @@ from typing import Any, TypeAlias
 
 from onnx import FunctionProto, ModelProto, NodeProto, helper
 
-from partita.runtime.reference import AS_WRITTEN, ReferenceModel
+from partita.runtime.reference import ReferenceModel
+from partita.runtime.runtime_settings import AS_WRITTEN
 from partita.runtime.sessions import open_session
 from partita.runtime.values import Array
 
@@ -30,6 +31,6 @@ def run_nodes(
 
 
 def loaded(model: ModelProto) -> Runner:
-    """The model on the CPU, with one thread and no optimization. Loading and running raise SessionError."""
+    """Loads the model on the CPU, with one thread and no optimization. Loading and running raise SessionError."""
     reference = ReferenceModel(lambda: open_session(model.SerializeToString(), AS_WRITTEN))
     return lambda feed: list(reference.run(feed).values())

@@ -160,9 +160,9 @@ def test_what_a_cut_costs_beyond_the_fixed_overheads_sets_the_links_speed():
     uncut = SimpleNamespace(launches=1, moves=2, moved_bytes=10**6)
     cut = SimpleNamespace(launches=11, moves=22, moved_bytes=5 * 10**6)
     fixed = Overheads(0.1, Link(gb_per_s=1000, latency_ms=0.05))
-    fitted = fixed.explaining(4.0, uncut, cut)
+    fitted = fixed.fitted_to(4.0, uncut, cut)
     assert (fitted.launch_ms, fitted.link.gb_per_s) == pytest.approx((0.1, 2))
-    assert fixed.explaining(0.0, uncut, cut) == fixed
+    assert fixed.fitted_to(0.0, uncut, cut) == fixed
 
 
 def test_inputs_fix_the_shapes_and_scratch_files_go(profiled, tmp_path, monkeypatch):

@@ -16,26 +16,30 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import Array, Operands, Te
 from partita.runtime.reference import SessionError
 
 
-class _Trial(NamedTuple):
+class _FeedRecipe(NamedTuple):
+    """The size of every open dimension in one feed, and the values that its integers are drawn from."""
+
     size: int
-    """Of every dimension that isn't fixed."""
     integers: tuple[int, ...]
 
 
 # The original may refuse some of these: it alone knows what its integers mean.
-_TRIALS = (_Trial(7, (1, 2)), _Trial(6, (-2, -1, 1, 2)), _Trial(2, (0, 1)), _Trial(1, (-1, 0)))
-_EMPTY = _Trial(0, (0,))
+_RECIPES = (_FeedRecipe(7, (1, 2)), _FeedRecipe(6, (-2, -1, 1, 2)), _FeedRecipe(2, (0, 1)), _FeedRecipe(1, (-1, 0)))
+_EMPTY = _FeedRecipe(0, (0,))
 
 
 class ConversionCheck:
-    """A node that onnxruntime doesn't load as it is can't be judged. One that is too large to run need only load."""
+    """Checks that converted nodes give the results of their originals.
+
+    A node that onnxruntime doesn't load as it is can't be checked. One that is too large to run need only load.
+    """
 
     def __init__(self, opsets: Mapping[str, int], target: int) -> None:
         self._source, self._target = opsets, {**opsets, "": target}
         self._passed: set[Hashable] = set()
 
     def require_same(self, node: NodeProto, infos: Mapping[str, TensorInfo], draft: DraftNode | None) -> None:
-        """Without a draft, the operator is the same in both opsets, and the node need only load."""
+        """Raises ObstacleError if `draft` differs. Without one, the operator is unchanged, and need only load."""
         operands = _operands(node, infos)
         try:
             original = LoneNode(node, operands, self._source)
@@ -48,7 +52,7 @@ class ConversionCheck:
             raise ObstacleError("onnxruntime has no kernel for it there") from None
         if draft is None or is_random(node, operands) or any(info.container for info in operands if info):
             return
-        key = _key(node, operands)
+        key = _cache_key(node, operands)
         if key in self._passed:
             return
         for feed in _feeds(node, infos):
@@ -72,22 +76,22 @@ def _operands(node: NodeProto, infos: Mapping[str, TensorInfo]) -> Operands:
     return [infos[name] if name else None for name in node.input]
 
 
-def _key(node: NodeProto, operands: Operands) -> Hashable:
+def _cache_key(node: NodeProto, operands: Operands) -> Hashable:
     def value(info: TensorInfo) -> Hashable:
-        return None if info.value is None else tuple(_at(size, 7) for size in info.value.flat)
+        return None if info.value is None else tuple(_size_at(size, 7) for size in info.value.flat)
 
     attributes = tuple(attribute.SerializeToString() for attribute in node.attribute)
-    shapes = ((f.dtype, f.shape and tuple(_at(s, -7) for s in f.shape), value(f)) if f else None for f in operands)
+    shapes = ((f.dtype, f.shape and tuple(_size_at(s, -7) for s in f.shape), value(f)) if f else None for f in operands)
     return node.op_type, attributes, tuple(map(bool, node.output)), *shapes
 
 
-def _at(size: Size, free: int) -> int | None:
-    """Its value when every dimension that isn't fixed is `free`."""
+def _size_at(size: Size, free: int) -> int | None:
+    """The value of a size when every open dimension is `free`."""
     return size.evaluate(dict.fromkeys(size.labels, free)) if isinstance(size, Symbolic) else size
 
 
 def _shape(info: TensorInfo, free: int) -> Sequence[int]:
-    sizes = (_at(size, free) for size in ((None, None) if info.shape is None else info.shape))
+    sizes = (_size_at(size, free) for size in ((None, None) if info.shape is None else info.shape))
     return [free if size is None else max(size, 0) for size in sizes]
 
 
@@ -95,18 +99,18 @@ def _feeds(node: NodeProto, infos: Mapping[str, TensorInfo]) -> Iterator[dict[st
     inputs = {name: infos[name] for name in node.input if name}
     tensors = [*inputs.values(), *(infos[name] for name in node.output if name)]
     varies = any(f.numbers is None and (f.dtype not in FLOATS or f.static_shape is None) for f in inputs.values())
-    trials = (*_TRIALS, _EMPTY) if node.op_type in TRIED_EMPTY else _TRIALS
-    for trial in trials if varies else trials[:1]:
-        if sum(math.prod(_shape(info, trial.size)) for info in tensors) <= MAX_TRIED_ELEMENTS:
-            yield {name: _value(info, trial, seed) for seed, (name, info) in enumerate(inputs.items())}
+    recipes = (*_RECIPES, _EMPTY) if node.op_type in TRIED_EMPTY else _RECIPES
+    for recipe in recipes if varies else recipes[:1]:
+        if sum(math.prod(_shape(info, recipe.size)) for info in tensors) <= MAX_TRIED_ELEMENTS:
+            yield {name: _value(info, recipe, seed) for seed, (name, info) in enumerate(inputs.items())}
 
 
-def _value(info: TensorInfo, trial: _Trial, seed: int) -> Array:
+def _value(info: TensorInfo, recipe: _FeedRecipe, seed: int) -> Array:
     if info.numbers is not None:
         return info.numbers
     if info.value is None:
-        return made_up(info.dtype, _shape(info, trial.size), trial.integers, seed)
-    sizes = [trial.size if size is None else _at(size, trial.size) for size in info.value.flat]
+        return made_up(info.dtype, _shape(info, recipe.size), recipe.integers, seed)
+    sizes = [recipe.size if size is None else _size_at(size, recipe.size) for size in info.value.flat]
     return (
         np.array(sizes, object)
         .astype(np.int64)
