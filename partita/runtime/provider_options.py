@@ -5,7 +5,7 @@ anyone, is held to a list of options that are known to be none of these. It impo
 """
 
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -49,20 +49,14 @@ class TrustedOptions:
     @classmethod
     def parse(cls, given: ProviderOption | None, devices: Collection[str] | None = None) -> Self:
         """`devices` are the names that may be used. A server, which can't know them beforehand, gives None."""
-        if isinstance(given, Mapping):
-            given = [f"{key}={int(value) if isinstance(value, bool) else value}" for key, value in given.items()]
         by_device: dict[str, dict[str, str]] = {}
-        for entry in [given] if isinstance(given, str) else given or ():
-            target, equals, value = str(entry).partition("=")
+        for target, value in _entries(given):
             # Both a device's name and a key may have dots.
             owners = [name for name in devices or () if target.startswith(f"{name}.")]
             device = max(owners, key=len, default=target.partition(".")[0])
             key = target[len(device) + 1 :].strip()
-            if not (equals and device and key):
-                message = (
-                    f"Write a provider option as DEVICE.KEY=VALUE, such as npu.vtcm_mb=8, not {quoted(str(entry))}."
-                )
-                raise InputError("bad-option", message, "provider_option")
+            if not (device and key):
+                raise _unreadable(f"{target}={value}")
             if devices is not None and not owners:
                 hint = did_you_mean(device, devices) or f" The devices are {listed(sorted(devices))}."
                 message = f"A provider option is for {quoted(device)}, which is no device.{hint}"
@@ -74,6 +68,24 @@ class TrustedOptions:
         """`runtime` with the options that were given for these names: a device's, and then its instance's."""
         options = {key: value for name in names for key, value in self.by_device.get(name, {}).items()}
         return TrustedRuntime(**{**dict(runtime), "trusted_options": options}) if options else runtime
+
+
+def _entries(given: ProviderOption | None) -> Iterator[tuple[str, str]]:
+    """Each DEVICE.KEY with its value as text, which is all that providers take."""
+    if isinstance(given, Mapping):
+        for target, value in given.items():
+            yield str(target), str(int(value) if isinstance(value, bool) else value)
+        return
+    for entry in [given] if isinstance(given, str) else given or ():
+        target, equals, text = str(entry).partition("=")
+        if not equals:
+            raise _unreadable(target)
+        yield target, text
+
+
+def _unreadable(entry: str) -> InputError:
+    message = f"Write a provider option as DEVICE.KEY=VALUE, such as npu.vtcm_mb=8, not {quoted(entry)}."
+    return InputError("bad-option", message, "provider_option")
 
 
 def options_for(devices: Collection[str], given: Sequence[str]) -> list[str]:

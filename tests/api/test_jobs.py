@@ -15,7 +15,7 @@ import onnx
 import pytest
 
 import partita
-from partita.rewrites.equivalence import _on_reference
+from partita.rewrites.equivalence import _on_evaluator
 from tests.support import command
 from tests.support.json_graphs import chain
 from tests.support.onnx_models import CPU, floats, model_from, npu, saved
@@ -159,7 +159,7 @@ def test_jobs_run_on_any_thread_and_leave_the_caller_alone(model, tmp_path):
 
 def test_rewrites_that_are_checked_on_two_threads_leave_the_warning_filters(model, monkeypatch):
     monkeypatch.setattr("onnx.reference.ReferenceEvaluator.run", lambda self, names, seconds: time.sleep(seconds))
-    evaluate, before = _on_reference(model), list(warnings.filters)
+    evaluate, before = _on_evaluator(model), list(warnings.filters)
     with ThreadPoolExecutor(2) as pool:
         list(pool.map(evaluate, (0.05, 0.1)))
     assert warnings.filters == before

@@ -17,6 +17,7 @@ from partita.api.options import Options
 from partita.basics.options.declaration import declared_options
 from partita.basics.options.parsing import options_json, parse_options
 from partita.basics.options.syntax import File
+from partita.runtime.provider_options import TrustedOptions
 from partita.service.jobs.request_fields import DECLARED_FIELDS, Fields
 from partita.service.jobs.upload import Part, Upload
 from tests.support import command
@@ -165,6 +166,11 @@ def test_names_in_a_dict_may_hold_the_separators(tmp_path):
     assert [each.ops for each in plan.subgraphs if each.device == "npu=1"] == [["MatMul"]]
     assert partita.partition(model, devices, **options, server=shared_server().url) == plan
     assert partita.explain(tmp_path / "bundle", "Mul").nodes[0].reasons[0].cause == "pinned"
+
+
+def test_so_may_a_device_that_gets_a_provider_option():
+    given = TrustedOptions.parse({"npu=1.path": "a=b", "npu=1.fast": True}, ["npu=1"])
+    assert given.by_device == {"npu=1": {"path": "a=b", "fast": "1"}}
 
 
 NAMES = st.text("ab =,:x", min_size=1, max_size=5)
