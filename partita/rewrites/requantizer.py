@@ -87,29 +87,20 @@ def requantized(excerpt: Excerpt, expansion: Expansion, dtype: str) -> Expansion
     weights = {name: value for name, value in fixed.items() if value is not None}
     weights |= {weight.name: numpy_helper.to_array(weight) for weight in expansion.weights}
     ranges, constants = _observe(excerpt, expansion.nodes, integer_inputs, weights)
-    params_by_name = _inherited_params(
-        expansion.nodes, {name: _params_of(t) for name, t in integer_inputs.items()}, results
-    )
+    input_params = {name: _params_of(tensor) for name, tensor in integer_inputs.items()}
+    params_by_name = _inherited_params(expansion.nodes, input_params, results)
     wanted = _to_quantize(excerpt, expansion.nodes, integer_inputs, ranges, constants)
-    # Samples reach the ends of an elementwise function's range, but not those of a sum's. 16 bits have room to spare.
-    has_sums = any(re.search("Reduce|MatMul|Gemm|Conv|Pool|Norm", node.op_type) for node in expansion.nodes)
-    # Headroom trades precision for less clipping.
-    headroom = 1 if not has_sums else 2 if "16" in dtype else 1.25
-    is_exact = True
+    reusable = [params for params in input_params.values() if params and params.dtype != "int32"]
+    headroom, is_exact = _headroom(expansion.nodes, dtype), True
     for name in dict.fromkeys(name for names in wanted for name in names.values()):
         if name in constants:
-            known = (
-                params
-                for tensor in integer_inputs.values()
-                if (params := _params_of(tensor)) and params.dtype != "int32"
-            )
-            params_by_name[name] = next(
-                (each for each in known if each.is_exact_for(constants[name])), _params_for_range(ranges[name], dtype)
-            )
+            exact = (params for params in reusable if params.is_exact_for(constants[name]))
+            params_by_name[name] = next(exact, _params_for_range(ranges[name], dtype))
             is_exact &= params_by_name[name].is_exact_for(constants[name])
         elif name not in params_by_name:
             low, high = ranges[name]
-            params_by_name[name], is_exact = _params_for_range((low * headroom, high * headroom), dtype), False
+            params_by_name[name] = _params_for_range((low * headroom, high * headroom), dtype)
+            is_exact = False
     domain = next(member.op for member in unit.members if member.op in DEQUANTIZE).rpartition(":")[0]
     nodes, parameters = _with_qdq_nodes(excerpt, expansion.nodes, wanted, params_by_name, domain)
     result = replace(expansion, nodes=nodes, weights=(*expansion.weights, *parameters))
@@ -118,6 +109,16 @@ def requantized(excerpt: Excerpt, expansion: Expansion, dtype: str) -> Expansion
     weights |= {weight.name: numpy_helper.to_array(weight) for weight in parameters}
     error = _largest_error(excerpt, nodes, integer_inputs, weights, results, dtype)
     return replace(result, rules=(*result.rules, ESTIMATED), max_error=error)
+
+
+def _headroom(nodes: Sequence[NodeProto], dtype: str) -> float:
+    """Return the factor by which observed ranges are widened, which trades precision for less clipping.
+
+    Samples reach the ends of an elementwise function's range, but not those of a sum's. 16 bits have room to spare.
+    """
+    if not any(re.search("Reduce|MatMul|Gemm|Conv|Pool|Norm", node.op_type) for node in nodes):
+        return 1
+    return 2 if "16" in dtype else 1.25
 
 
 def _params_of(tensor: Tensor | None) -> _QuantParams | None:

@@ -145,7 +145,7 @@ def _decided_branch(node: ir.Node, scope: Scope) -> ir.Graph | None:
 def _is_shape_arithmetic(node: ir.Node, scope: Scope, folded: set[str]) -> bool:
     """Whether a node with known results should be folded. Arithmetic on float weights alone is kept."""
     results = (scope.infos[name] for name in node.outputs if name)
-    return bool(node.origins) or not folded.isdisjoint(node.reads) or all(f.dtype not in FLOATS for f in results)
+    return bool(node.origins) or not folded.isdisjoint(node.reads) or all(info.dtype not in FLOATS for info in results)
 
 
 def _is_known(node: ir.Node, scope: Scope) -> bool:

@@ -48,10 +48,10 @@ def assume(model: ir.Model, inferred: Scope, options: ReadOptions, schemas: Sche
         known |= inference.assume_inputs(inputs, stated, options.inputs["up_to"])
         return inference.run(model.graph, model.opsets, known), inference
 
-    priced, inference_as_priced = infer_at({**options.inputs["up_to"], **options.inputs["assume"]})
-    is_largest = inference_as_priced.limits.items() <= inference_as_priced.assumed.items()
-    largest = priced if is_largest else infer_at({**options.inputs["assume"], **inference_as_priced.limits})[0]
-    return Assumed(priced, largest, inference_as_priced.assumed, inference_as_priced.limits)
+    priced, pricing = infer_at({**options.inputs["up_to"], **options.inputs["assume"]})
+    is_largest = pricing.limits.items() <= pricing.assumed.items()
+    largest = priced if is_largest else infer_at({**options.inputs["assume"], **pricing.limits})[0]
+    return Assumed(priced, largest, pricing.assumed, pricing.limits)
 
 
 class _AssumingInference(Inference):
@@ -72,7 +72,9 @@ class _AssumingInference(Inference):
     ) -> dict[str, TensorInfo]:
         """Return the inputs with a number for every size, and record those in `assumed`."""
         infos = {name: self._inferred.infos[name] for name in names}
-        places = [(name, axis, f.shape) for name, f in infos.items() if f.shape for axis in range(len(f.shape))]
+        places = [
+            (name, axis, info.shape) for name, info in infos.items() if info.shape for axis in range(len(info.shape))
+        ]
         fixed = self._fixed_sizes(names)
         earlier = ChainMap(self.assumed, fixed)
         # Sums such as "past + new" come after their terms.
@@ -93,7 +95,10 @@ class _AssumingInference(Inference):
                     most = sum(int(t) if t.isdecimal() else self.limits.get(t, fixed.get(t, 0)) for t in terms)
                     self.limits[label] = up_to.get(label, most)
                 self._bind(size, self.assumed[label])
-        return {n: f._replace(shape=tuple(map(self._evaluate, f.shape))) if f.shape else f for n, f in infos.items()}
+        return {
+            n: info._replace(shape=tuple(map(self._evaluate, info.shape))) if info.shape else info
+            for n, info in infos.items()
+        }
 
     def _fixed_sizes(self, inputs: list[str]) -> dict[str, int]:
         """Return the named sizes that the user's settings fixed."""
@@ -146,7 +151,7 @@ class _AssumingInference(Inference):
         shape = declared and from_type(declared, lambda written: symbol(written, True)).shape
         if not shape or len(shape) != rank:
             return None
-        knows_nothing = ":" in node.op or not any(f and f.shape is not None for f in scope.operands(node)[:1])
+        knows_nothing = ":" in node.op or not any(info and info.shape is not None for info in scope.operands(node)[:1])
         return self._evaluate(shape[axis]) if knows_nothing or isinstance(shape[axis], Symbolic) else None
 
     def _evaluate(self, size: Size) -> int | None:

@@ -120,7 +120,7 @@ def _scan(inference: BodyRunner, node: ir.Node, scope: Scope, operands: list[Ten
     inner = inference.run_inner(node.bodies["body"], inputs, scope)
     scope.inner[node] = [inner]
     stacked = enumerate(inner.outputs[states:])
-    return [*inputs[:states], *(_stacked(f, output_axes.get(index, 0), length) for index, f in stacked)]
+    return [*inputs[:states], *(_stacked(each, output_axes.get(index, 0), length) for index, each in stacked)]
 
 
 def _stacked(info: TensorInfo, axis: int, length: Size) -> TensorInfo:

@@ -64,8 +64,8 @@ def computed(
     except SessionError:
         return None  # The fault is onnxruntime's to report, when the piece runs.
     return [
-        f if value is None else TensorInfo(f.dtype, value.shape, value)
-        for f, value in zip(results, values, strict=True)
+        each if value is None else TensorInfo(each.dtype, value.shape, value)
+        for each, value in zip(results, values, strict=True)
     ]
 
 

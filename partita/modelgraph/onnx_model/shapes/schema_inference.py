@@ -58,8 +58,10 @@ class SchemaInference:
             return results, failure
         back = {stand_in: size for size, stand_in in symbols.items()}
         return [
-            TensorInfo(f.dtype, tuple([back[s] if isinstance(s, Symbolic) else s for s in f.shape])) if f.shape else f
-            for f in results
+            TensorInfo(each.dtype, tuple([back[s] if isinstance(s, Symbolic) else s for s in each.shape]))
+            if each.shape
+            else each
+            for each in results
         ], failure
 
 
@@ -70,7 +72,10 @@ def node_key(node: ir.Node, operands: Operands, opsets: Mapping[str, int]) -> Ha
         opsets.get(node.op.rpartition(":")[0]),
         tuple([attribute.SerializeToString() for attribute in node.proto.attribute]),
         tuple(map(bool, node.outputs)),
-        *[f and (f.dtype, f.shape, f.container, None if f.value is None else _items(f.value)) for f in operands],
+        *[
+            info and (info.dtype, info.shape, info.container, None if info.value is None else _items(info.value))
+            for info in operands
+        ],
     )
 
 
@@ -83,8 +88,10 @@ def as_runtime_reads(node: ir.Node, operands: Operands) -> list[TensorInfo | Non
     infos = list(operands)
     if node.op == "Range":
         return [
-            TensorInfo(f.dtype, (), None if f.value is None else f.value.reshape(())) if f and f.shape == (1,) else f
-            for f in infos
+            TensorInfo(info.dtype, (), None if info.value is None else info.value.reshape(()))
+            if info and info.shape == (1,)
+            else info
+            for info in infos
         ]
     if node.op == "STFT" and infos and infos[0] and infos[0].shape and len(infos[0].shape) == 2:
         return [TensorInfo(infos[0].dtype, (*infos[0].shape, 1)), *infos[1:]]
@@ -122,8 +129,10 @@ def _infer_checked(node: ir.Node, operands: Operands, opsets: Mapping[str, int])
     if failure or node.op in _SHAPES_IGNORE_VALUES or all(isinstance(size, int) for shape in shapes for size in shape):
         return results, failure
     numeric = [
-        f._replace(shape=tuple(s if isinstance(s, int) else _PROBE_SIZE for s in f.shape)) if f and f.shape else f
-        for f in operands
+        each._replace(shape=tuple(s if isinstance(s, int) else _PROBE_SIZE for s in each.shape))
+        if each and each.shape
+        else each
+        for each in operands
     ]
     checked = []
     for info, probed in zip(results, _infer(node, numeric, opsets, {})[0], strict=True):
@@ -158,12 +167,16 @@ def _infer(
         return _by_constraints(node, operands, schema), None
     types = {name: to_type(info, lambda size: None) for name, info in captured.items()}
     types |= {name: to_type(info) for name, info in zip(node.inputs, operands, strict=True) if info}
-    values = {name: f.value for name, f in zip(node.inputs, operands, strict=True) if f and f.value is not None}
+    values = {
+        name: each.value for name, each in zip(node.inputs, operands, strict=True) if each and each.value is not None
+    }
     try:
         found = infer_types(node.proto, schema, types, values, opsets)
     except ONNX_ERRORS as error:
         return _by_constraints(node, operands, schema), str(error)
-    stand_ins = {str(size): size for f in operands if f for size in f.shape or () if isinstance(size, Symbolic)}
+    stand_ins = {
+        str(size): size for each in operands if each for size in each.shape or () if isinstance(size, Symbolic)
+    }
     results = [from_type(found[name], stand_ins.get) if name in found else UNKNOWN for name in node.outputs]
     if all(info.is_typed for info in results):
         return results, None
