@@ -72,3 +72,10 @@ def test_amplified_rounding_passes_if_each_piece_is_right(tmp_path, optimizer_er
 def test_rounding_that_ends_in_a_nan_fails(tmp_path, optimizer_error):
     optimizer_error(1.001)
     assert not verified(tmp_path, scaled("r = Div(m, x) y = Acos(r)")).ok
+
+
+@pytest.mark.parametrize(("factor", "passes"), [(1.25, True), (-1, False)])
+def test_a_quantized_model_may_move_further(tmp_path, optimizer_error, factor, passes):
+    optimizer_error(factor)
+    model = scaled("q, scale, zero = DynamicQuantizeLinear(m) y = DequantizeLinear(q, scale, zero)")
+    assert verified(tmp_path, model).ok == passes

@@ -62,7 +62,7 @@ class BundleCheck:
         """Checks pieces that the CPU runs with optimizations, which round otherwise than the whole model does.
 
         If they miss the tolerance, they are run again without. That run shows whether the cut is right, and must meet
-        it. The optimized run must then meet the gates of a device that rounds. Where the model amplifies rounding
+        it. The optimized run must then meet gates that allow for rounding. Where the model amplifies rounding
         beyond those, each optimized piece must meet them on the whole model's own tensors.
         """
         # These are the whole model's settings. Under another thread count, a sum may round differently.
@@ -76,7 +76,7 @@ class BundleCheck:
         if not unoptimized.passed or self.changed_files:
             return unoptimized
 
-        optimized = self._with_culprit(self._compare(run, self._criteria(without_optimization, all_round=True)))
+        optimized = self._with_culprit(self._compare(run, self._criteria(without_optimization, is_optimized=True)))
         if optimized.passed:
             return replace(
                 optimized, notes=[f"{_RIGHT_UNOPTIMIZED}. With it they round differently, within the gates."]
@@ -91,8 +91,8 @@ class BundleCheck:
         )
         return replace(unoptimized, notes=[note])
 
-    def _criteria(self, options: EngineOptions, all_round: bool = False) -> Criteria:
-        return criteria_for(self.bundle.plan, options.runtimes, self.expected.request.wanted, self.user, all_round)
+    def _criteria(self, options: EngineOptions, is_optimized: bool = False) -> Criteria:
+        return criteria_for(self.bundle.plan, options.runtimes, self.expected.request.wanted, self.user, is_optimized)
 
     def _run(self, options: EngineOptions) -> BundleRun:
         self.progress("running the pieces", None)

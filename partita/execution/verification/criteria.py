@@ -25,6 +25,9 @@ _BY_PRECISION = {
     "float16": AccuracyGates(min_cosine=0.999, min_sqnr_db=30, max_error_share=0.05),
     "int8": AccuracyGates(min_cosine=0.98, min_sqnr_db=15, max_error_share=0.25),
 }
+# Where optimization moves one value across a quantization step, later layers spread that: a quantized MiniLM then falls
+# to 14 dB on some inputs. A run without optimization has checked the cut, so these need only catch a broken kernel.
+_OPTIMIZED_INT8 = AccuracyGates(min_cosine=0.9, min_sqnr_db=7)
 # These compute float32 as float32. Others may not: CUDA multiplies in TF32, which is as precise as float16.
 _FULL_PRECISION = ("cpu", "azure", "webgpu", "xnnpack")
 # Quantized weights alone round nothing that the whole model doesn't.
@@ -72,22 +75,29 @@ class UserCriteria:
 
 
 def criteria_for(
-    plan: Plan, runtimes: Mapping[str, Runtime], wanted: Mapping[str, Any], user: UserCriteria, all_round: bool = False
+    plan: Plan,
+    runtimes: Mapping[str, Runtime],
+    wanted: Mapping[str, Any],
+    user: UserCriteria,
+    is_optimized: bool = False,
 ) -> Criteria:
-    """What the user gave, or else the defaults. With `all_round`, the CPU is allowed the rounding of an accelerator."""
+    """What the user gave, or else the defaults. `is_optimized` allows for the rounding of the CPU's optimizations."""
     tolerance, notes = _default_tolerance(plan, runtimes, wanted)
     if user.atol is not None:
         tolerance = Tolerance(tolerance.rtol, user.atol)
     if user.rtol is not None:
         tolerance = replace(tolerance, rtol=user.rtol)
     has_tolerance, has_gates = user.rtol is not None or user.atol is not None, user.gates != AccuracyGates()
-    precision = None if user.sets_limits else _lowest_precision(plan, runtimes, all_round)
-    if precision and not all_round:
+    precision = None if user.sets_limits else _lowest_precision(plan, runtimes, is_optimized)
+    gates = _BY_PRECISION[precision] if precision else user.gates
+    if is_optimized and precision == "int8":
+        gates = _OPTIMIZED_INT8
+    if precision and not is_optimized:
         notes.append(f"A device may compute in {precision}, so an output beyond the tolerance may pass by the gates.")
     needs_tolerance = has_tolerance or not (has_gates or precision)
     return Criteria(
         tolerance,
-        _BY_PRECISION[precision] if precision else user.gates,
+        gates,
         user.top_k,
         needs_tolerance,
         needs_gates=has_gates,
@@ -96,9 +106,9 @@ def criteria_for(
     )
 
 
-def _lowest_precision(plan: Plan, runtimes: Mapping[str, Runtime], all_round: bool) -> str | None:
+def _lowest_precision(plan: Plan, runtimes: Mapping[str, Runtime], is_optimized: bool) -> str | None:
     """The key of `_BY_PRECISION` for the pieces that round otherwise than the whole model does, if any may."""
-    rounding = {name for name, runtime in runtimes.items() if all_round or not runtime.is_cpu}
+    rounding = {name for name, runtime in runtimes.items() if is_optimized or not runtime.is_cpu}
     pieces = [subgraph for subgraph in plan.subgraphs if subgraph.device in rounding]
     if any(word in op for subgraph in pieces for op in subgraph.ops for word in _QUANTIZED):
         return "int8"
@@ -107,7 +117,7 @@ def _lowest_precision(plan: Plan, runtimes: Mapping[str, Runtime], all_round: bo
     narrows = any(short_name(runtimes[name].provider) not in _FULL_PRECISION for name in rounding)
     # The CPU may quantize this one's activations too.
     has_blocks = any(op.endswith("MatMulNBits") for subgraph in pieces for op in subgraph.ops)
-    return "float16" if all_round or has_halves or narrows or has_blocks else None
+    return "float16" if is_optimized or has_halves or narrows or has_blocks else None
 
 
 def _default_tolerance(
