@@ -64,7 +64,9 @@ class ClusterGraph(NamedTuple):
     shared_bytes: Floats
     """By shared item, such as a tied weight: the bytes that an instance needs once if any of its clusters has it."""
     launch_ms: Floats
-    """By instance, as are the limits on subgraphs that follow."""
+    """By instance, as are the fields that follow."""
+    core_share: Floats
+    """The share of the host's cores that it takes. All are zero where running at once costs nothing."""
     min_size: Integers
     max_subgraphs: Integers
 
@@ -118,6 +120,7 @@ def cluster_graph_of(ranking: Ranking, clusters: Sequence[Sequence[int]]) -> Clu
         *_compressed(shared_items),
         shared_bytes,
         np.array([each.launch_ms for each in instances], float),
+        np.array([each.core_share if problem.overlap_costs else 0.0 for each in instances], float),
         np.array([min(each.min_subgraph_size, _UNLIMITED) for each in instances], np.int32),
         np.array([_UNLIMITED if most is None else min(most, _UNLIMITED) for most in most_subgraphs], np.int32),
     )

@@ -107,6 +107,7 @@ class MarkovChain:
     shared_items: IntVector
     shared_bytes: FloatMatrix
     launch_ms: FloatVector
+    core_share: FloatVector
     min_size: IntVector
     max_subgraphs: IntVector
     capacity: FloatMatrix
@@ -191,7 +192,11 @@ class MarkovChain:
         self.tensor_handovers = _view(graph.tensor_handovers)
         self.own_bytes, self.shared_bytes = _view(graph.own_bytes), _view(graph.shared_bytes)
         self.shared_start, self.shared_items = _view(graph.shared_start), _view(graph.shared_items)
-        self.launch_ms, self.capacity = _view(graph.launch_ms), _view(capacity)
+        self.launch_ms, self.core_share, self.capacity = (
+            _view(graph.launch_ms),
+            _view(graph.core_share),
+            _view(capacity),
+        )
         self.min_size, self.max_subgraphs = _view(graph.min_size), _view(graph.max_subgraphs)
         self.cluster_count, self.instance_count = clusters, instances
 
@@ -611,17 +616,22 @@ class MarkovChain:
     def _cost_and_energy(self, latency: float, temperature: float) -> tuple[float, float]:
         """What the candidate costs, and the smoother function of it that the walk follows.
 
+        The cost is the simulator's where subgraphs don't slow each other. Where they do, it is a lower bound: the
+        host's cores count as one more busy instance (see `core_work_ms`), and waking threads is left to the ranking.
+
         Most moves change neither a critical path nor the busiest instance. So the energy of a latency adds a share
         of all the work, and that of a period is a soft maximum (log-sum-exp), which sharpens as the walk cools.
         """
-        period, total, subgraphs = 0.0, 0.0, 0.0
+        period, total, core_work, subgraphs = 0.0, 0.0, 0.0, 0.0
         for instance in range(self.instance_count):
             count = self.subgraph_count[instance] if self.is_scheduled else self.stretches[instance]
             busy = self.load_ms[instance] + count * self.launch_ms[instance]
             self.busy_ms[instance] = busy
             period = max(period, busy)
             total += busy
+            core_work += self.core_share[instance] * busy
             subgraphs += count
+        period, latency = max(period, core_work), max(latency, core_work)
         handover_cost = self.handover_ms * (subgraphs + self.handovers[0])
         if self.is_latency:
             cost = (latency if self.is_scheduled else total) + self.period_weight * period + handover_cost
@@ -631,6 +641,8 @@ class MarkovChain:
             # Beyond 12 widths, the term is too small to be worth an `exp`.
             if period - self.busy_ms[instance] < 12 * width:
                 weights += exp((self.busy_ms[instance] - period) / width)
+        if core_work and period - core_work < 12 * width:
+            weights += exp((core_work - period) / width)
         cost = period + handover_cost
         return cost, cost + width * log(max(1.0, weights))
 
