@@ -13,6 +13,7 @@ from partita.partitioners.search.annealer.candidate import usage_of
 from partita.partitioners.search.annealer.cluster_graph import capacity_of
 from partita.partitioners.search.annealer.levels import Level
 from partita.partitioners.search.annealer.loader import markov_chain_class
+from partita.partitioners.search.annealer.pipelines import pipeline
 from partita.partitioners.search.annealer.settings import Settings
 from partita.partitioners.search.coarse_graphs import coarsened
 from partita.partitioners.search.ranking import Ranking
@@ -135,3 +136,21 @@ def test_groups_that_share_a_cluster_form_one_ring():
         sketch.add(f"n{index}", "x", group=name)
     graph = Level(Ranking(sketch.problem([CPU])), [[0], [1], [2, 3], [4, 5], [6], [7], [8], [9]]).graph
     assert graph.next_in_group.tolist() == [1, 3, 4, 0, 7, 6, 5, 2]
+
+
+def test_a_pipeline_uses_a_device_that_is_like_one_that_may_have_no_subgraph():
+    sketch = Sketch()
+    sketch.chain("a", "x", 6, ms={"barred": 1, "npu": 1, "cpu": 100})
+    problem = sketch.problem([{"name": "barred", "ops": "*", "max_subgraphs": 0}, {"name": "npu", "ops": "*"}, CPU])
+    level = Level(Ranking(problem), [[node] for node in range(6)])
+    found = pipeline(level, np.arange(6), capacity_of(problem), is_latency=True, handover_ms=0.0)
+    assert found.instance.tolist() == [1] * 6
+
+
+def test_the_search_gives_shared_cores_the_work_that_they_can_do():
+    sketch = Sketch()
+    sketch.chain("a", "x", 40, ms=1)
+    devices = [{"name": "npu", "ops": "*"}, {**CPU, "count": 3, "core_share": 1}]
+    plan = make_plan(sketch.problem(devices, objective="throughput", effort=0.1), CostBased())
+    # The three CPUs can only do the work of one.
+    assert plan.predicted.period_ms == pytest.approx(20)

@@ -1,4 +1,7 @@
-"""The best way to cut one order of the clusters into stages, with one stage an instance."""
+"""Cuts one order of the clusters into the best pipeline: consecutive stages, each on an instance of its own.
+
+The order is first divided into *segments*, and stages are made of whole segments.
+"""
 
 import itertools
 import math
@@ -10,20 +13,28 @@ from partita.partitioners.search.annealer.candidate import Candidate
 from partita.partitioners.search.annealer.cluster_graph import ClusterGraph, Floats, Integers, group_leaders, rows
 from partita.partitioners.search.annealer.levels import Level
 
+# With more mixes of instances than this, only the priority order is tried. More finds better mixes, in linear time.
 _MOST_STATES = 200
+# The most segments, and the most cells (segments² x steps between states) of the program. More of either allows
+# finer cuts, which the annealer would mostly find anyway.
+_MOST_SEGMENTS = 500
 _MOST_CELLS = 2e7
-_MOST_CUTS = 500
+# No cut parts two clusters of a group that are within this share of the order. More breaks fewer groups, but a group
+# that spans the model, such as a tied weight's, would leave nowhere to cut.
 _NEAR = 0.05
 
 
 def depth_first_order(level: Level, seed: int) -> Integers:
-    """An order that finishes each branch before it starts another. Seed 0 takes the longest branch first."""
+    """A topological order that finishes each branch before it starts another, so that few tensors cross each cut.
+
+    It is a depth-first search back from the outputs. Seed 0 takes the longest branch first, and others a random one.
+    """
     before, after = level.predecessors, level.successors
-    dice = random.Random(seed)
+    draws = random.Random(seed)
     depth = [0.0] * len(before)
     for cluster, earlier in enumerate(before):
         depth[cluster] = 1 + max([depth[each] for each in earlier], default=0)
-    urgency = [value * (dice.random() if seed and value > 1 else 1) for value in depth]
+    urgency = [value * (draws.random() if seed and value > 1 else 1) for value in depth]
     waiting = [len(earlier) for earlier in before]
     stack = sorted((cluster for cluster, later in enumerate(after) if not later), key=depth.__getitem__)
     order: dict[int, None] = {}
@@ -45,29 +56,30 @@ def depth_first_order(level: Level, seed: int) -> Integers:
 
 
 def pipeline(level: Level, order: Integers, capacity: Floats, is_latency: bool, handover_ms: float) -> Candidate | None:
-    """The stages with the least sum of times, or the least maximum. None if they can't fit.
+    """The stages with the least sum of times for a latency, or else the least maximum. None if they can't fit.
 
     A dynamic program over (cut, instances used of each kind), as in PipeDream (Narayanan et al., 2019), in
     O(cuts² x states). It leaves groups, and clusters that a stage's instance can't run, to `Level.candidate`.
     """
     graph = level.graph
-    kinds: dict[bytes, list[int]] = {}
-    for instance in range(len(capacity)):
-        columns = (graph.ms, graph.allowed, graph.transfer_ms, graph.launch_ms[None], capacity.T)
-        kinds.setdefault(b"".join(column[:, instance].tobytes() for column in columns), []).append(instance)
     # More instances of a kind with no limit don't shorten a sum.
-    twins = [same[: 2 if is_latency and np.isinf(capacity[same[0]]).all() else len(order)] for same in kinds.values()]
+    twins = [
+        same[: 2 if is_latency and np.isinf(capacity[same[0]]).all() else len(order)]
+        for same in _kinds(graph, capacity)
+    ]
     steps = _steps(twins)
-    cuts = max(2, min(_MOST_CUTS, int(math.sqrt(_MOST_CELLS / sum(map(len, steps))))))
-    stretch = _stretches(graph, order, cuts)
-    costs = [_stage_costs(level, stretch, same[0], capacity[same[0]], handover_ms) for same in twins]
+    cuts = max(2, min(_MOST_SEGMENTS, int(math.sqrt(_MOST_CELLS / sum(map(len, steps))))))
+    segment = _segments(graph, order, cuts)
+    costs = [_stage_costs(level, segment, same[0], capacity[same[0]], handover_ms) for same in twins]
     combine = np.add if is_latency else np.maximum
+    # `best[state][end]` is the least time of the first `end` segments, on the instances that `state` has used.
     best = [np.where(np.arange(len(costs[0])) == 0, 0.0, np.inf)]
     for options in steps:
         best.append(np.min([combine(best[state], costs[kind]).min(axis=1) for state, kind in options], axis=0))
     state, end = len(steps), len(costs[0]) - 1
     if np.isinf(best[state][end]):
         return None
+    # Trace the choices back from the last segment.
     stages = []
     while end:
         times = np.array([combine(best[earlier], costs[kind][end]) for earlier, kind in steps[state - 1]])
@@ -80,7 +92,17 @@ def pipeline(level: Level, order: Integers, capacity: Floats, is_latency: bool, 
     unused = [iter(same) for same in twins]
     for start, end, kind in reversed(stages):
         instance_of[start:end] = next(unused[kind])
-    return level.candidate(instance_of[stretch], order)
+    return level.candidate(instance_of[segment], order)
+
+
+def _kinds(graph: ClusterGraph, capacity: Floats) -> list[list[int]]:
+    """The instances, in sets of those on which every stage costs the same."""
+    is_usable = graph.max_subgraphs > 0
+    tables = (graph.ms, graph.allowed, graph.transfer_ms, graph.launch_ms[None], is_usable[None], capacity.T)
+    kinds: dict[bytes, list[int]] = {}
+    for instance in range(len(capacity)):
+        kinds.setdefault(b"".join(table[:, instance].tobytes() for table in tables), []).append(instance)
+    return list(kinds.values())
 
 
 def _steps(twins: list[list[int]]) -> list[list[tuple[int, int]]]:
@@ -95,8 +117,8 @@ def _steps(twins: list[list[int]]) -> list[list[tuple[int, int]]]:
     ]
 
 
-def _stretches(graph: ClusterGraph, order: Integers, most: int) -> Integers:
-    """Each cluster's stretch of the order. They part at the narrowest cuts, and keep a group's near members whole."""
+def _segments(graph: ClusterGraph, order: Integers, most: int) -> Integers:
+    """The segment of each cluster. There are at most `most`, and they part where the fewest tensors cross."""
     count, position = len(order), np.argsort(order).astype(np.int32)
     made = graph.writer >= 0
     last_read = np.zeros(len(made), np.int32)
@@ -119,30 +141,34 @@ def _crossing(count: int, firsts: np.ndarray, lasts: np.ndarray, values: Floats 
     return changes.cumsum()[:-1]
 
 
-def _stage_costs(level: Level, stretch: Integers, instance: int, capacity: Floats, handover_ms: float) -> Floats:
-    """By end and start: the time of that run of stretches on `instance`. An empty one is free."""
-    graph, count = level.graph, int(stretch.max()) + 1
+def _stage_costs(level: Level, segment: Integers, instance: int, capacity: Floats, handover_ms: float) -> Floats:
+    """By end and start: the time of the stage of those segments on `instance`, or infinity if it breaks a limit.
+
+    An empty stage is free. A cluster that the instance can't run counts with its time on the fastest one that can.
+    """
+    graph, count = level.graph, int(segment.max()) + 1
     made = np.flatnonzero(graph.writer >= 0)
     source = np.full(len(graph.writer), -1)
-    source[made] = stretch[graph.writer[made]]
-    reader = stretch[rows(graph.read_start)]
+    source[made] = segment[graph.writer[made]]
+    reader = segment[rows(graph.read_start)]
     last_read = np.zeros(len(source), np.int32)
     np.maximum.at(last_read, graph.reads, reader)
-    move, tidiness = graph.transfer_ms[:, instance], handover_ms * graph.tensor_handovers
+    move, handover_cost = graph.transfer_ms[:, instance], handover_ms * graph.tensor_handovers
     ms = np.where(graph.allowed[:, instance], graph.ms[:, instance], level.fastest_ms)
-    cost = _Table(count)
-    cost.add_each(stretch, ms)
-    cost.add_once(graph.reads, reader, source, move + tidiness)
-    for last, values in ((np.where(graph.is_output, count, last_read), move), (last_read, tidiness)):
+    cost = _StageSums(count)
+    cost.add_each(segment, ms)
+    # A stage moves in what it reads from before it, and moves out what is read after it or is an output.
+    cost.add_once(graph.reads, reader, source, move + handover_cost)
+    for last, values in ((np.where(graph.is_output, count, last_read), move), (last_read, handover_cost)):
         cost.add(np.zeros_like(made), source[made], source[made], last[made], values[made])
     times: Floats = cost.totals() + graph.launch_ms[instance] + handover_ms
     for kind in np.flatnonzero(np.isfinite(capacity)):
-        used = _Table(count)
-        used.add_each(stretch, graph.own_bytes[:, kind] * graph.allowed[:, instance])
+        used = _StageSums(count)
+        used.add_each(segment, graph.own_bytes[:, kind] * graph.allowed[:, instance])
         users = rows(graph.shared_start)
         own = graph.allowed[users, instance]
         sizes = graph.shared_bytes[:, kind]
-        used.add_once(graph.shared_items[own], stretch[users[own]], np.full(len(sizes), -1), sizes)
+        used.add_once(graph.shared_items[own], segment[users[own]], np.full(len(sizes), -1), sizes)
         times[used.totals() > capacity[kind]] = np.inf
     if not graph.max_subgraphs[instance] or not graph.allowed[:, instance].any():
         times[:] = np.inf
@@ -151,8 +177,12 @@ def _stage_costs(level: Level, stretch: Integers, instance: int, capacity: Float
     return times
 
 
-class _Table:
-    """Sums over all runs of stretches at once: each term is a rectangle of (first, last), kept as its corners."""
+class _StageSums:
+    """A sum for each stage, in O(terms + segments²) for all of them.
+
+    The stages that a term counts in form a rectangle of (end, start). Only its corners are recorded, and cumulative
+    sums along both axes fill it in: a difference array in two dimensions.
+    """
 
     def __init__(self, count: int) -> None:
         self._corners = np.zeros((count + 2, count + 1))
@@ -161,7 +191,7 @@ class _Table:
     def add(
         self, least: np.ndarray, most: np.ndarray, reached: np.ndarray, missed: np.ndarray | int, values: Floats
     ) -> None:
-        """To runs that start from `least` to `most`, and hold stretch `reached` but not `missed`."""
+        """Add each value to the stages that start from `least` to `most`, and hold `reached` but not `missed`."""
         for end, start, sign in (
             (reached, least, 1),
             (reached, most + 1, -1),
@@ -170,15 +200,17 @@ class _Table:
         ):
             np.add.at(self._corners, (np.add(end, 1), start), sign * values)
 
-    def add_each(self, stretch: Integers, values: Floats) -> None:
-        self.add(np.zeros_like(stretch), stretch, stretch, self._count, values)
+    def add_each(self, segment: Integers, values: Floats) -> None:
+        """Add each value to the stages that hold its segment."""
+        self.add(np.zeros_like(segment), segment, segment, self._count, values)
 
-    def add_once(self, items: Integers, stretch: Integers, source: np.ndarray, values: Floats) -> None:
-        """Each item's value, to runs that use it and start after its `source`."""
-        ranked = np.lexsort((stretch, items))
-        items, stretch = items[ranked], stretch[ranked]
-        previous = np.where(np.diff(items, prepend=-1) == 0, np.roll(stretch, 1), source[items])
-        self.add(previous + 1, stretch, stretch, self._count, values[items])
+    def add_once(self, items: Integers, segment: Integers, source: np.ndarray, values: Floats) -> None:
+        """Add each item's value once to each stage that uses it and starts after the segment `source` that makes it."""
+        ranked = np.lexsort((segment, items))
+        items, segment = items[ranked], segment[ranked]
+        # A use counts in the stages in which it is the first, which start after the use before.
+        previous = np.where(np.diff(items, prepend=-1) == 0, np.roll(segment, 1), source[items])
+        self.add(previous + 1, segment, segment, self._count, values[items])
 
     def totals(self) -> Floats:
         return self._corners.cumsum(axis=0).cumsum(axis=1)[:-1]
