@@ -17,28 +17,33 @@ _ABOUT_SIZES = re.compile("get shape|dynamic shape|must be static", re.IGNORECAS
 
 @dataclass(frozen=True, slots=True)
 class Refusal:
+    """Why a device can't run a node."""
+
     kind: RefusalKind
     message: str
     """A clause about the node, to follow the device's name: "not in its ops"."""
     op: str
-    """The operator at fault: for a control-flow node, the one in its body."""
+    """The operator at fault. For a control-flow node, it is the one in its body."""
 
 
 class Support:
-    """One device's answers. It takes a resolved device, and time in proportion to a node's operands and body."""
+    """Decides which nodes one device supports. The device's preset and `ops_file` must already be expanded.
+
+    A node takes time in proportion to its operands, its body and the rules for its operator.
+    """
 
     def __init__(self, device: Device) -> None:
         self._all_ops = device.ops == "*"
         self._nodes = frozenset(device.nodes)
         self._excepted = frozenset(device.except_ops)
         self._static_only = device.static_shapes_only
-        self._target = device.target.key
-        self._in_other_variants = variant_obstacle(device)
-        self._plain: set[str] = set()
+        self._target_key = device.target.key
+        self._variant_key = variant_obstacle(device)
+        self._unconditional_ops: set[str] = set()
         self._rules: dict[str, list[OpRule]] = {}
         for entry in [] if device.ops == "*" else device.ops:
             if isinstance(entry, str):
-                self._plain.add(entry)
+                self._unconditional_ops.add(entry)
             else:
                 self._rules.setdefault(entry.op, []).append(entry)
         self._opset = device.opset
@@ -47,26 +52,26 @@ class Support:
             self._required.setdefault(rule.op, []).append(rule)
         self._is_answered, self._answers = device.is_answered, device.answers
         self._accepted = frozenset(device.answers.accepted if device.answers else ())
-        self._verdicts: dict[str, Refusal | list[OpRule] | None] = {}
+        self._lookups: dict[str, Refusal | list[OpRule] | None] = {}
 
     def refusal(self, node: Node) -> Refusal | None:
-        """None if the device supports the node. Of several reasons, the one that is hardest to lift."""
+        """Why the device can't run the node, or None if it can. Of several reasons, it gives the hardest to remove."""
         if refusal := self._by_operator(node) or self._by_requirements(node):
             return refusal
         for inner in node.body:
             if inner.op != "Constant" and (refusal := self._by_operator(inner) or self._by_requirements(inner)):
                 message = f"{printable(inner.op)} in its body: {refusal.message}"
                 return Refusal("control-flow-body", message, inner.op)
-        if node.obstacles and self._target in node.obstacles:
-            return Refusal("opset", node.obstacles[self._target], node.op)
+        if node.obstacles and self._target_key in node.obstacles:
+            return Refusal("opset", node.obstacles[self._target_key], node.op)
         if self._static_only and (refusal := _dynamic_shape(node)):
             return refusal
-        if node.obstacles and self._in_other_variants in node.obstacles:
-            return Refusal("variant", node.obstacles[self._in_other_variants], node.op)
+        if node.obstacles and self._variant_key in node.obstacles:
+            return Refusal("variant", node.obstacles[self._variant_key], node.op)
         return self._by_provider(node) if self._is_answered else None
 
     def judges_by_name(self, op: str) -> bool:
-        """Whether all nodes of this operator get one answer, but for those with a body, members or obstacles."""
+        """Whether all nodes of this operator get one answer, apart from those with a body, members or obstacles."""
         name = operator_name(op)
         is_ruled = name in self._rules or name in self._required or "*" in self._required
         return not (self._nodes or self._static_only or self._is_answered or is_ruled)
@@ -84,7 +89,7 @@ class Support:
 
     def _by_provider(self, node: Node) -> Refusal | None:
         # Only advice gives such a device ops or nodes, to see what they would gain.
-        if self._all_ops or operator_name(node.op) in self._plain or node.name in self._nodes:
+        if self._all_ops or operator_name(node.op) in self._unconditional_ops or node.name in self._nodes:
             return None
         reason = self._answers.reason_against(node.signature, node.name) if self._answers else None
         if reason is None:
@@ -99,14 +104,14 @@ class Support:
         if node.members and (excepted := self._excepted.intersection(node.computed_ops[1:])):
             return Refusal("operator", f"the {min(excepted)} in its quantized unit is in its except_ops", min(excepted))
         try:
-            verdict = self._verdicts[node.op]
+            listed = self._lookups[node.op]
         except KeyError:
-            verdict = self._verdicts[node.op] = self._verdict(node.op)
-        if not isinstance(verdict, list):
-            return verdict
+            listed = self._lookups[node.op] = self._look_up(node.op)
+        if not isinstance(listed, list):
+            return listed
         # The rule that the node comes closest to meeting gives the most useful reason.
         missed = []
-        for rule in verdict:
+        for rule in listed:
             if not (found := list(faults(rule, node, self._opset))):
                 return None
             missed.append(found)
@@ -115,11 +120,12 @@ class Support:
         other = next((found[0][1] for found in missed if len(found) == 1 and found[0][0] != kind), None)
         return Refusal(kind, f"{message}, or else {other}" if other else message, node.op)
 
-    def _verdict(self, op: str) -> Refusal | list[OpRule] | None:
+    def _look_up(self, op: str) -> Refusal | list[OpRule] | None:
+        """What the device's lists say of an operator: a refusal, rules of which one must hold, or None for yes."""
         name = operator_name(op)
         if name in self._excepted:
             return Refusal("operator", "in its except_ops", op)
-        if self._all_ops or self._is_answered or name in self._plain:
+        if self._all_ops or self._is_answered or name in self._unconditional_ops:
             return None
         return self._rules.get(name) or Refusal("operator", "not in its ops", op)
 

@@ -1,6 +1,6 @@
 """The figures by which strategies are compared."""
 
-from partita.analysis.known_facts import bytes_at_cuts
+from partita.analysis.offloading import bytes_at_cuts
 from partita.basics.records import Record
 from partita.planning.objective import Objective
 from partita.planning.plan import Basis, Plan
@@ -12,14 +12,14 @@ class Figures(Record):
     subgraphs: int
     fallback_nodes: int
     moved_bytes: int
-    """Passed between subgraphs on different instances, in one request."""
+    """The bytes that pass between subgraphs on different instances in one request."""
 
 
 class StrategyResult(Record):
     partitioner: str
     figures: Figures | None = None
     error: str | None = None
-    """Why it has no figures."""
+    """Why the strategy found no plan, and so has no figures."""
     planning_s: float = 0.0
 
 
@@ -29,15 +29,15 @@ class Comparison(Record):
     best: str
     """The partitioner with the least objective, and then the fewest subgraphs."""
     lower_bound_ms: float
-    """The best that any of them proved."""
+    """The highest lower bound that any of the partitioners proved."""
     fallback_alone: Figures | None = None
-    """Null where that is no valid plan."""
+    """The figures with every node on the fallback. It is null where that is no valid plan."""
     basis: Basis | None = None
     """What the best plan's times rest on."""
 
 
 def figures_of(plan: Plan) -> Figures:
-    """For variants, the sums."""
+    """A plan's figures, summed over its variants."""
     plans = plan.by_variant().values()
     return Figures(
         latency_ms=sum(each.predicted.latency_ms for each in plans),

@@ -28,12 +28,12 @@ CAUSE_LABELS: Mapping[Cause, str] = {
 
 
 def user_name(node: Node) -> str:
-    """The one name by which its user knows a planning node."""
+    """The name in the user's model of a planning node. If the node stands for several, it is the first of them."""
     return node.name if node.name in node.user_names else node.user_names[0]
 
 
 def some(items: Sequence[str], most: int = 6) -> str:
-    """ "A, B and C", or "A, B and 5 more"."""
+    """Joins items as in "A, B and C", or "A, B and 5 more"."""
     shown = [*items[:most], f"{len(items) - most:,} more"] if len(items) > most else list(items)
     return shown[0] if len(shown) == 1 else f"{', '.join(shown[:-1])} and {shown[-1]}"
 

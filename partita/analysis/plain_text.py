@@ -11,9 +11,10 @@ from partita.basics.errors import printable, quoted
 from partita.basics.quantities import counted, duration, size
 from partita.basics.text_tables import text_table
 
-_MOST_ROWS = 8
-_MOST_NODES = 20
-_MOST_SUGGESTIONS = 5
+# How much is shown without --all. More tells more, and pushes what matters most off the terminal's screen.
+_MAX_ROWS = 8
+_MAX_NODES = 20
+_MAX_SUGGESTIONS = 5
 _FLOOR = "a floor, since the full search may gain more; see --replan"
 _BASES = {
     "replanned": "planned again",
@@ -27,22 +28,22 @@ def _text(lines: Iterable[str]) -> str:
 
 
 def _table(rows: Sequence[Sequence[str]], text_columns: int, last: Sequence[str] = ()) -> list[str]:
-    """`last` is a column of prose, which follows the numbers."""
+    """The lines of a table. `last` is a column of prose, which follows the numbers."""
     lines = text_table(rows, text_columns).split("\n")
     width = max(map(len, lines))
     return [f"{line:{width}}  {prose}".rstrip() for line, prose in zip(lines, last, strict=True)] if last else lines
 
 
-def _more(count: int, shown: int | None, noun: str) -> list[str]:
+def _more_line(count: int, shown: int | None, noun: str) -> list[str]:
     return [f"... and {counted(count - shown, f'more {noun}')}. --all lists them."] if shown and count > shown else []
 
 
 def explanation_text(explanation: Explanation, everything: bool = False) -> str:
-    """The groups, under a heading for each device and cause."""
-    most = None if everything else _MOST_ROWS
+    """Lists the groups of reasons, under a heading for each device and cause."""
+    most = None if everything else _MAX_ROWS
     sections: dict[tuple[str, str], list[ReasonGroup]] = {}
     for group in explanation.groups:
-        # That the fallback wasn't needed is no news, but what a search found too slow is.
+        # A device of lower priority that simply wasn't needed is left out. One that a search found too slow is shown.
         if everything or group.passed_over or group.cause == "cost":
             sections.setdefault((group.device, CAUSE_LABELS[group.cause]), []).append(group)
     lines = [f"Plan {explanation.plan_id} by {explanation.partitioner}."]
@@ -53,15 +54,15 @@ def explanation_text(explanation: Explanation, everything: bool = False) -> str:
         rows = [(op_counts(group.ops, 3), f"{len(group.nodes):,}", duration(group.ms)) for group in groups[:most]]
         lines += ["", f"Not on {device}, {label}: {total}, {duration(sum(group.ms for group in groups))}"]
         table = _table(rows, 1, [group.message for group in groups[:most]])
-        lines += [f"  {line}" for line in table + _more(len(groups), most, "group")]
+        lines += [f"  {line}" for line in table + _more_line(len(groups), most, "group")]
     return _text([*lines, *([""] if explanation.notes else []), *explanation.notes])
 
 
 def nodes_text(explanation: Explanation, everything: bool = False) -> str:
-    """Node by node."""
-    most = None if everything else _MOST_NODES
+    """Lists each node with where it is, and why it is not on each other device."""
+    most = None if everything else _MAX_NODES
     lines = [line for node in explanation.nodes[:most] for line in _node_lines(node)]
-    return _text(lines + _more(len(explanation.nodes), most, "node"))
+    return _text(lines + _more_line(len(explanation.nodes), most, "node"))
 
 
 def _node_lines(node: NodeReasons) -> Iterator[str]:
@@ -79,30 +80,36 @@ def _clause(reason: Reason) -> str:
 
 
 def advice_text(advice: Advice, everything: bool = False) -> str:
-    most = None if everything else _MOST_SUGGESTIONS
+    most = None if everything else _MAX_SUGGESTIONS
     start = f"a {advice.objective.measure} of {duration(advice.ms)} in {counted(advice.subgraphs, 'subgraph')}"
-    lines = [f"Advice, from {_counts(advice) if advice.assumed_times else start}:"]
+    lines = [f"Advice, from {_subgraphs_and_fallback_nodes(advice) if advice.assumed_times else start}:"]
     lines += [f"warning: {warning}" for warning in advice.warnings]
     # The best of each kind is shown, however many operators rank above it.
-    firsts = {each.kind: number for number, each in reversed(list(enumerate(advice.suggestions)))}.values()
-    shown = [each for number, each in enumerate(advice.suggestions) if not most or number < most or number in firsts]
+    best_of_each_kind = {each.kind: number for number, each in reversed(list(enumerate(advice.suggestions)))}.values()
+    shown = [
+        each
+        for number, each in enumerate(advice.suggestions)
+        if not most or number < most or number in best_of_each_kind
+    ]
     for number, each in enumerate(shown, 1):
         basis = _FLOOR if each.is_floor and not advice.assumed_times else _BASES[each.basis]
         lines += [f"{number:2}. {each.title}", f"    {_outcome(advice, each)}; {basis}.", f"    {each.how}"]
-    lines += _more(len(advice.suggestions), len(shown), "suggestion") if shown else ["No change that was tried helps."]
+    lines += (
+        _more_line(len(advice.suggestions), len(shown), "suggestion") if shown else ["No change that was tried helps."]
+    )
     return _text([*lines, *advice.notes])
 
 
 def _outcome(advice: Advice, each: Suggestion) -> str:
     if advice.assumed_times:
-        return f"Leaves {_counts(each)}"
+        return f"Leaves {_subgraphs_and_fallback_nodes(each)}"
     if not each.saves_time:
         return f"Saves {counted(each.subgraphs_saved, 'subgraph')}, and leaves {each.subgraphs:,}"
     gain = f"Gains {'at least ' * each.is_floor}{duration(each.gain_ms)} ({each.gain_ms / advice.ms:.1%})"
     return f"{gain}: {duration(each.after_ms)} in {counted(each.subgraphs, 'subgraph')}"
 
 
-def _counts(plan: Advice | Suggestion) -> str:
+def _subgraphs_and_fallback_nodes(plan: Advice | Suggestion) -> str:
     return f"{counted(plan.subgraphs, 'subgraph')} and {counted(plan.fallback_nodes, 'node')} on the fallback"
 
 
@@ -140,27 +147,30 @@ def difference_text(difference: Difference, everything: bool = False) -> str:
     renamed = f" {difference.renamed:,} have new names, and were matched by structure." if difference.renamed else ""
     caveat = [ASSUMED_TIMES] * (before.assumed_times or after.assumed_times)
     lines = [*caveat, *_table(table, 1), f"Nodes: {tally}.{renamed}"]
-    most = None if everything else _MOST_ROWS
-    routes: dict[tuple[str, str], list[MovedNode]] = {}
+    most = None if everything else _MAX_ROWS
+    by_route: dict[tuple[str, str], list[MovedNode]] = {}
     for move in sorted(difference.moved, key=lambda move: -abs(move.after.ms - move.before.ms)):
-        routes.setdefault((move.before.instance, move.after.instance), []).append(move)
-    for (source, target), moves in routes.items():
+        by_route.setdefault((move.before.instance, move.after.instance), []).append(move)
+    for (source, target), moves in by_route.items():
         change = signed(sum(move.after.ms - move.before.ms for move in moves))
         lines += ["", f"From {source} to {target}: {_ops([move.after for move in moves])}, {change} in nodes"]
         rows = [(_names(move), move.after.op, signed(move.after.ms - move.before.ms)) for move in moves[:most]]
         why = [_why_moved(move) for move in moves[:most]]
-        lines += [f"  {line}" for line in _table(rows, 2, why) + _more(len(moves), most, "node")]
+        lines += [f"  {line}" for line in _table(rows, 2, why) + _more_line(len(moves), most, "node")]
     for verb, nodes in (("Added", difference.added), ("Removed", difference.removed)):
         if nodes:
             lines += ["", f"{verb}: {_ops(nodes)}, {duration(sum(node.ms for node in nodes))}"]
             largest = sorted(nodes, key=lambda node: -node.ms)[:most]
             listing = _table([(node.name, node.op, node.instance, duration(node.ms)) for node in largest], 3)
-            lines += [f"  {line}" for line in listing + _more(len(nodes), most, "node")]
+            lines += [f"  {line}" for line in listing + _more_line(len(nodes), most, "node")]
     return _text(lines)
 
 
 def _why_moved(move: MovedNode) -> str:
-    """Whichever plan had no say tells more: a node that became supported went up by mere priority."""
+    """The more informative of the two plans' reasons, which is a constraint sooner than a cost or mere priority.
+
+    For a node that became supported, the old plan's refusal says more than the new plan's order of priority.
+    """
     sides = [(prefix, reason) for prefix, reason in (("", move.reason), ("was ", move.earlier_reason)) if reason]
     sides.sort(key=lambda side: (side[1].cause == "priority", side[1].cost_ms is not None))
     return sides[0][0] + _clause(sides[0][1]) if sides else ""

@@ -37,24 +37,26 @@ class Reason(Record):
     cost_ms: float | None = None
     """For "cost" and "choice": how much the objective would rise with the node moved there."""
     estimated: bool = False
-    """True where `cost_ms` only adds up the times that the move changes, and no whole plan was simulated."""
+    """Whether `cost_ms` only adds up the times that the move changes, without simulating a whole plan."""
 
 
 class NodeReasons(Record):
+    """Where a node is, and why it is not on each of the other devices."""
+
     name: str
-    """The user's name for it. The nodes of a quantized unit or of a rewrite each have an entry."""
+    """The node's name in the user's model. The nodes of a quantized unit or of a rewrite each have an entry."""
     op: str
-    """Empty for a removed node, whose operator the bundle doesn't keep."""
+    """The node's operator. It is empty for a removed node, whose operator the bundle doesn't keep."""
     planned_as: str | None = None
-    """The quantized unit or rewritten node that stands for it. A node that several stand for has an entry for each."""
+    """The quantized unit or rewritten node that stands for this node. If there are several, each gets an entry."""
     instance: str | None = None
     subgraph: int | None = None
     ms: float = 0.0
-    """The predicted time, where it is, of what it is planned as."""
+    """The predicted time on its instance of the node, or of what it is planned as."""
     removed: str | None = None
-    """Why it runs nowhere: constant, folded, unused or inlined."""
+    """Why the node runs nowhere: constant, folded, unused or inlined."""
     reasons: list[Reason] = []
-    """One for each other device, in priority order."""
+    """A reason for each other device, in priority order."""
 
 
 class ReasonGroup(Record):
@@ -68,9 +70,9 @@ class ReasonGroup(Record):
     """How many nodes of each operator, commonest first. A quantized unit counts once."""
     nodes: list[str]
     ms: float
-    """Their predicted time where they are."""
+    """The nodes' total predicted time on the instances that they are on."""
     passed_over: bool
-    """Whether they went to a device of lower priority. These are the groups that people ask about."""
+    """Whether the nodes went to a device of lower priority. These are the groups that people ask about."""
 
 
 class Explanation(Record):
@@ -78,7 +80,7 @@ class Explanation(Record):
     partitioner: str
     objective: Objective
     groups: list[ReasonGroup]
-    """Those passed over come first, and then those that take the most time."""
+    """The groups of reasons: first those that are `passed_over`, and then by time, longest first."""
     nodes: list[NodeReasons]
     notes: list[str] = []
 
@@ -92,34 +94,39 @@ class DeviceChange(Record):
     remove_require: list[OpRule] = []
     remove_fields: list[str] = []
     set_fields: dict[str, int | float | dict[str, float]] = {}
-    """Each replaces the device's field of that name. `link` is given whole."""
+    """New values for the device's fields, by name. `link` is given whole."""
 
 
 class Suggestion(Record):
+    """One change to the devices or the options, with what it would gain."""
+
     kind: Kind
     title: str
     how: str
     """What to edit or which flags to give, in a sentence."""
     change: DeviceChange | None = None
     flags: list[str] = []
-    """To add to `partita partition`, each quoted for a shell."""
+    """The flags to add to `partita partition`, each quoted for a shell."""
     add_options: dict[str, list[str]] = {}
-    """By a request's field, such as `dim`: the entries to add to that list."""
+    """Entries to add to the request's fields that are lists, such as `dim`, by field."""
     set_options: dict[str, bool | int | str | list[str | dict[str, str]]] = {}
-    """By a request's field: its new value. With `change` and `add_options`, this is all that following it takes."""
+    """New values for the request's fields. With `change` and `add_options`, this is the whole suggestion."""
     basis: Literal["replanned", "screened", "estimate"]
-    """replanned: following it gives these very figures. screened: they are those of a valid plan, which a full search
-    was not run to improve on. estimate: the bundle lacks what it takes to be sure."""
+    """How sure the figures are.
+
+    "replanned": following the suggestion gives exactly these. "screened": they are those of a valid plan, but no full
+    search was run to improve on it. "estimate": the bundle lacks what it takes to be sure.
+    """
     is_floor: bool = False
     """Whether the gain is the least to expect: a plan with it exists, and the full search may find a far better one."""
     after_ms: float
     gain_ms: float
     saves_time: bool = True
-    """False where the gain is under 1%, which is not worth showing. It is then listed for the subgraphs it saves."""
+    """Whether the gain is at least 1%. If not, the suggestion is listed for the subgraphs that it saves."""
     subgraphs: int
     subgraphs_saved: int
     fallback_nodes: int = 0
-    """How many nodes it leaves on the fallback."""
+    """How many nodes are still on the fallback after the change."""
 
 
 class Advice(Record):
@@ -129,11 +136,11 @@ class Advice(Record):
     """The plan's latency, or its period if the objective is throughput."""
     subgraphs: int
     fallback_alone_ms: float | None = None
-    """Null where the fallback alone is no valid plan."""
+    """The same time with every node on the fallback. It is null where that is no valid plan."""
     fallback_nodes: int = 0
     assumed_times: bool = False
     """Whether the times rest on assumed speeds. They then only rank the suggestions, and the text leaves them out."""
     warnings: list[str] = []
     suggestions: list[Suggestion] = []
-    """Those that save time come first: by basis, the surest first, and then by gain. Each stands alone."""
+    """The suggestions, whose gains don't add up. Those that save time come first, by surest basis and then by gain."""
     notes: list[str] = []

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from partita.analysis.known_facts import how_to_get_times, known_facts
+from partita.analysis.offloading import how_to_get_times, offloading_text
 from partita.basics.errors import printable
 from partita.basics.quantities import counted, duration, size
 from partita.basics.text_tables import text_table
 from partita.planning.plan import Plan, PlannedInstance
 
-_MOST_LISTED = 6
+_MAX_LISTED = 6
 
 
 def summary(plan: Plan, with_warnings: bool = True) -> str:
@@ -17,8 +17,8 @@ def summary(plan: Plan, with_warnings: bool = True) -> str:
     lines = [
         f"Plan {plan.id} by {printable(plan.partitioner)}: {counted(len(plan.subgraphs), 'subgraph')}",
         text_table([row[:-1] if plan.has_assumed_times else row for row in (header, *map(_row, plan.instances))]),
-        known_facts(plan),
-        times_of(plan),
+        offloading_text(plan),
+        times_text(plan),
         *_notes(plan),
         *_variants(plan),
         *(f"warning: {printable(warning)}" for warning in plan.warnings if with_warnings),
@@ -52,7 +52,8 @@ def _row(instance: PlannedInstance) -> tuple[str, ...]:
     )
 
 
-def times_of(plan: Plan) -> str:
+def times_text(plan: Plan) -> str:
+    """A sentence with the predicted times, or with why there are none to show."""
     if plan.has_assumed_times:
         names = f" of {_some(list(plan.assumptions.speeds))}" if plan.assumptions.speeds else ""
         return f"No times are shown, since the speeds{names} had to be assumed. {how_to_get_times(plan)}"
@@ -87,5 +88,5 @@ def _notes(plan: Plan) -> Iterator[str]:
 
 
 def _some(items: list[str]) -> str:
-    more = f", and {len(items) - _MOST_LISTED} more" if len(items) > _MOST_LISTED else ""
-    return printable(", ".join(items[:_MOST_LISTED])) + more
+    more = f", and {len(items) - _MAX_LISTED} more" if len(items) > _MAX_LISTED else ""
+    return printable(", ".join(items[:_MAX_LISTED])) + more

@@ -10,7 +10,7 @@ from partita.api.argument_types import AnyDevices, AnyModel, AnyPath
 from partita.api.arguments import as_path, job, known_keywords, paths_among
 from partita.api.keywords import AnyPartitioner, PlanningKeywords, request_of
 from partita.api.request import planner_for
-from partita.asking.saved_answers import devices_yaml, saved
+from partita.asking.saved_answers import devices_yaml, with_saved_answers
 from partita.basics.errors import InputError, printable
 from partita.basics.output_files import atomic_file, check_out
 from partita.basics.progress import Progress, no_progress
@@ -76,7 +76,7 @@ def probe(
         strategy, read = request.partitioner(), request.read(progress)
         with planner_for(request, read, progress, by_signature=True) as plan:
             planned = plan(request, strategy, progress)
-        listed = saved(planned.devices)
+        listed = with_saved_answers(planned.devices)
         if file:
             file.write(devices_yaml(listed))
     probed = {each.name: _probed(planned, each, each.answers) for each in planned.devices.devices if each.answers}

@@ -124,7 +124,7 @@ def planner_for(
     with open_support_query(
         _as_onnx(variants), request.devices, request.provider_options, scratch, by_signature
     ) as query:
-        yield lambda each, partitioner, progress: query.planned(
+        yield lambda each, partitioner, progress: query.plan_with_answers(
             lambda devices: _planned(variants, replace(each, devices=devices), partitioner, progress),
             each.devices,
             each.costs,

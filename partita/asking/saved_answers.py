@@ -1,4 +1,4 @@
-"""Answers in a devices file: writing one, and the warnings of a plan that rests on answers."""
+"""Writes providers' answers into a devices file, and warns where a plan rests on doubtful or outdated answers."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ _HEADER = "# The answers were written by `partita probe`. Planning with this fil
 
 
 class _Dumper(yaml.SafeDumper):
-    """PyYAML leaves 1e3 bare, which is text in its YAML 1.1 and a number in our 1.2."""
+    """Quotes text that doesn't start with a letter. PyYAML would leave 1e3 bare, which YAML 1.2 reads as a number."""
 
 
 _Dumper.add_representer(
@@ -28,7 +28,7 @@ _Dumper.add_representer(
 )
 
 
-def saved(devices: DeviceList) -> list[dict[str, object]]:
+def with_saved_answers(devices: DeviceList) -> list[dict[str, object]]:
     """The devices as a file lists them, with their answers in place of `ask_provider`."""
     return [
         device.model_dump(mode="json", exclude_defaults=True, exclude={"ask_provider"}) for device in devices.devices
@@ -40,6 +40,7 @@ def devices_yaml(devices: list[dict[str, object]]) -> bytes:
 
 
 def answer_warnings(planned: PlannedModel) -> Iterator[str]:
+    """Warns of answers that are probably not the device's, and of saved answers that don't cover this plan."""
     fallback = planned.problem.devices.devices[-1]
     for device in planned.problem.devices.devices:
         if (answers := device.answers) is None:
@@ -72,7 +73,7 @@ def _saved_answer_warnings(planned: PlannedModel, device: Device, answers: Answe
         if problem.instances[instance].device.name == device.name
     }
     runtime = device.runtime.of_instance(0)
-    # Any others came from --provider-option, which planning from a file needn't repeat.
+    # Other options in the answers came from --provider-option, which planning from a file needn't repeat.
     keys = {*harmless_options(answers.provider), *runtime.options}
     is_changed = any(runtime.options.get(key) != answers.options.get(key) for key in keys)
     if is_changed or short_name(runtime.provider) != short_name(answers.provider):

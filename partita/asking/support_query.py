@@ -27,26 +27,39 @@ _Planner: TypeAlias = Callable[[DeviceList], Planned]
 
 
 class SupportQuery:
-    """The providers of the devices that have `ask_provider`, held for any number of plans of one model."""
+    """Plans a model on what its devices' providers take. It keeps the providers loaded for any number of plans."""
 
     def __init__(self, variants: Variants, probes: dict[str, ProviderProbe], by_signature: bool) -> None:
         self._variants, self._probes, self._by_signature = variants, probes, by_signature
 
-    def planned(
+    def plan_with_answers(
         self, plan: _Planner, devices: DeviceList, tables: CostLayers, options: PlanOptions, progress: Progress
     ) -> Planned:
-        """The plan's devices hold the answers. `tables` and `options` are those that `plan` uses."""
-        planned = self._repaired(plan, devices, tables, options, progress) if self._probes else plan(devices)
+        """Calls `plan` with devices that hold their providers' answers, and adds the warnings about those answers.
+
+        `tables` and `options` must be the ones that `plan` uses.
+        """
+        planned = (
+            self._plan_until_pieces_load(plan, devices, tables, options, progress) if self._probes else plan(devices)
+        )
         return planned.map(lambda each: each.with_warnings(answer_warnings(each)))
 
-    def _repaired(
+    def _plan_until_pieces_load(
         self, plan: _Planner, listed: DeviceList, tables: CostLayers, options: PlanOptions, progress: Progress
     ) -> Planned:
-        """A plan whose pieces all load. It ends, since each round learns of a new kind of node or refuses one more."""
+        """Plans again and again, until every piece loads on its provider.
+
+        A provider's answer about a node can depend on the nodes around it and on the optimizations, so one question
+        about the whole model gives only a first guess. Each round plans on the answers so far, and loads each piece as
+        it will be run. The nodes that are declined there count as unsupported in the next round.
+
+        The loop ends, since every round but the last refuses another node or asks about a new signature. Pieces that
+        are the same as in an earlier round are not loaded again.
+        """
         digest = self._variants[0].model.digest
         caches = {name: SupportCache(probe, self._by_signature) for name, probe in self._probes.items()}
 
-        def answered(pieces: dict[str, list[str]]) -> DeviceList:
+        def answered_devices(pieces: dict[str, list[str]]) -> DeviceList:
             filled = {name: cache.answers(digest, pieces.get(name, ())) for name, cache in caches.items()}
             return DeviceList(
                 devices=[
@@ -55,24 +68,25 @@ class SupportQuery:
                 ]
             )
 
-        def learned(models: Iterable[OnnxModel]) -> bool:
+        def ask_about_new_nodes_in(models: Iterable[OnnxModel]) -> bool:
             progress("asking the provider", None)
             return sum(cache.ask_about_new_nodes(each) for each in models for cache in caches.values()) > 0
 
-        def rewritten() -> Iterator[OnnxModel]:
-            return RewriteChooser(self._variants, answered({}), tables, options, progress).models_to_ask_about()
+        def rewritten_models() -> Iterator[OnnxModel]:
+            return RewriteChooser(self._variants, answered_devices({}), tables, options, progress).models_to_ask_about()
 
-        learned(each.model for each in self._variants)
+        ask_about_new_nodes_in(each.model for each in self._variants)
         while True:
             # A rule's new nodes may be declined in turn, and then another rule gets its chance.
-            while options["rewrite"] and learned(rewritten()):
+            while options["rewrite"] and ask_about_new_nodes_in(rewritten_models()):
                 pass
-            planned = plan(answered({}))
+            planned = plan(answered_devices({}))
             pieces: dict[str, list[str]] = {}
-            is_known = not learned(map(_model_of, planned.variants))
-            if is_known and all(_loads(each, caches, pieces, progress) for each in planned.variants):
+            # A rewrite may have brought in nodes that the providers have not been asked about.
+            is_known = not ask_about_new_nodes_in(map(_model_of, planned.variants))
+            if is_known and all(_check_pieces(each, caches, pieces, progress) for each in planned.variants):
                 break
-        devices = answered(pieces)
+        devices = answered_devices(pieces)
         return planned.map(lambda each: replace(each, problem=each.problem.with_devices(devices)))
 
 
@@ -80,7 +94,7 @@ class SupportQuery:
 def open_support_query(
     variants: Variants, devices: DeviceList, trusted: TrustedOptions, scratch: Path | None, by_signature: bool
 ) -> Iterator[SupportQuery]:
-    """Starts a process for each device to ask. Their files go into a temporary folder, in `scratch` if given."""
+    """Starts a process for each device that has `ask_provider`. Their files go into a temporary folder in `scratch`."""
     with ExitStack() as stack:
         made = tempfile.TemporaryDirectory(prefix="partita-", dir=scratch, ignore_cleanup_errors=True)
         folder = Path(stack.enter_context(made)).absolute()
@@ -98,10 +112,13 @@ def _model_of(planned: PlannedModel) -> OnnxModel:
     return planned.model
 
 
-def _loads(
+def _check_pieces(
     planned: PlannedModel, caches: dict[str, SupportCache], fingerprints: dict[str, list[str]], progress: Progress
 ) -> bool:
-    """Adds the fingerprints of each device's pieces. If one doesn't load, its device's cache has the refusals."""
+    """Loads the pieces of the devices that are asked, and returns whether all of them load.
+
+    It records the declined nodes in `caches`, and adds the pieces' fingerprints to `fingerprints`, by device.
+    """
     model, problem, layout = _model_of(planned), planned.problem, planned.solution.layout
     all_load = True
     for position, (piece, (index, members)) in enumerate(

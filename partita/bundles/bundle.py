@@ -17,7 +17,8 @@ from partita.basics.text_files import read_bytes
 from partita.bundles import plan_file
 from partita.planning.plan import Plan
 
-# A zip may unpack to the larger of these two. Weights hardly compress; a zip bomb does.
+# A zip may unpack to this many times its size, or to `ALWAYS_UNPACKED_BYTES` if that is more. Real weights hardly
+# compress, but weights of zeros do. Higher limits admit more of those, and let a zip bomb fill more of the disk.
 MAX_ZIP_EXPANSION = 200
 ALWAYS_UNPACKED_BYTES = 2**30
 ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, RuntimeError, ValueError)
@@ -25,6 +26,8 @@ ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImple
 
 @dataclass(frozen=True)
 class Bundle:
+    """A bundle whose files are in a folder on disk."""
+
     folder: Path
     plan: Plan
 
@@ -44,20 +47,23 @@ def sha256_of(path: Path) -> str:
 
 @contextmanager
 def open_bundle(path: str | os.PathLike[str]) -> Iterator[Bundle]:
-    """The bundle with its files on disk. A zip is unpacked into a temporary folder, which goes at exit."""
+    """Opens a bundle, and checks that its files exist.
+
+    A zip is unpacked into a temporary folder until the block ends.
+    """
     path = Path(path)
     plan = read_plan(path)
     if not _is_zip(path):
-        yield _complete(Bundle(_folder_of(path), plan))
+        yield _with_files_checked(Bundle(_folder_of(path), plan))
         return
     # Windows doesn't remove a file that a session still maps.
     with tempfile.TemporaryDirectory(prefix="partita-", ignore_cleanup_errors=True) as folder:
         _unpack(path, plan, Path(folder))
-        yield _complete(Bundle(Path(folder), plan))
+        yield _with_files_checked(Bundle(Path(folder), plan))
 
 
 def read_plan(path: str | os.PathLike[str], field: str = "bundle") -> Plan:
-    """The plan of a bundle, or the plan in a JSON file of any name."""
+    """Reads the plan of a bundle, or the plan in a JSON file of any name."""
     path = Path(path)
     if path.is_dir() or _is_zip(path):
         return plan_file.parse_plan(read_bundle_file(path, plan_file.PLAN_FILE, field), field)
@@ -71,7 +77,7 @@ def read_plan(path: str | os.PathLike[str], field: str = "bundle") -> Plan:
 
 
 def read_bundle_file(path: str | os.PathLike[str], name: str, field: str = "bundle") -> bytes:
-    """One of a bundle's small files, without unpacking the rest."""
+    """Reads one of a bundle's small files, without unpacking the rest."""
     path = Path(path)
     if plan_file.is_plain_name(name) and _is_zip(path):
         with _opened_zip(path) as (archive, members):
@@ -89,7 +95,7 @@ def read_bundle_file(path: str | os.PathLike[str], name: str, field: str = "bund
 
 
 def bundle_paths(path: Path, plan: Plan) -> list[Path]:
-    """The zip at `path`, or else each file of the folder."""
+    """The files that a bundle consists of on disk: the zip at `path`, or each file in its folder."""
     return [path] if _is_zip(path) else [_folder_of(path) / name for name in plan_file.files_of(plan)]
 
 
@@ -104,7 +110,7 @@ def _is_zip(path: Path) -> bool:
         return file.read(2) == b"PK"
 
 
-def _complete(bundle: Bundle) -> Bundle:
+def _with_files_checked(bundle: Bundle) -> Bundle:
     missing = [name for name in plan_file.files_to_run(bundle.plan) if not (bundle.folder / name).is_file()]
     if missing:
         raise plan_file.damaged("bundle", f"it lacks {listed(missing)}")
@@ -113,7 +119,10 @@ def _complete(bundle: Bundle) -> Bundle:
 
 @contextmanager
 def _opened_zip(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, zipfile.ZipInfo]]]:
-    """The zip and its members by name. `zip -r` puts them in one folder, which is looked through."""
+    """Opens a zip, and gives its members by name.
+
+    If they are all in one folder, as `zip -r` puts them, it looks there.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
             plans = [name for name in archive.namelist() if name.rpartition("/")[2] == plan_file.PLAN_FILE]
@@ -127,7 +136,7 @@ def _opened_zip(path: Path) -> Iterator[tuple[zipfile.ZipFile, dict[str, zipfile
 
 
 def _unpack(path: Path, plan: Plan, folder: Path) -> None:
-    """Writes only files that the plan names, so no name in the zip becomes a path."""
+    """Unpacks only the files that the plan names, so that no name from the zip becomes a path."""
     with _opened_zip(path) as (archive, members):
         wanted = {name: members[name] for name in plan_file.files_of(plan) if name in members}
         size = sum(member.file_size for member in wanted.values())

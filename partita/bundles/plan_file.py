@@ -6,6 +6,7 @@ from typing import Any
 from partita.basics.errors import InputError, listed, quoted
 from partita.basics.text_files import decode
 from partita.basics.validation import validated
+from partita.migrations.plan_file import migrate_plan
 from partita.planning.plan import FORMAT_VERSION, Plan
 
 PLAN_FILE = "plan.json"
@@ -27,7 +28,7 @@ def parse_plan(data: bytes, field: str) -> Plan:
             "Upgrade Partita, or partition the model again."
         )
         raise InputError("newer-format", message, field)
-    plan = validated(Plan, document, field, f"The {field}'s {PLAN_FILE}")
+    plan = validated(Plan, migrate_plan(document), field, f"The {field}'s {PLAN_FILE}")
     fault = _wiring_fault(plan) or _table_fault(plan) or _variant_fault(plan) or _file_name_fault(plan)
     if fault:
         raise damaged(field, fault)

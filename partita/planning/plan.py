@@ -131,7 +131,7 @@ class Predicted(Record):
     """Times can be compared only between plans with the same one. It is 0 in a plan that doesn't record it."""
     basis: Basis | None = None
     """The weakest source of any of the plan's times: cost tables (measured), the devices file or `cost_ms` (stated), or
-    Partita's own defaults (assumed). Null in plans from before it was recorded."""
+    Partita's own defaults (assumed). It is null if the plan doesn't record it, and assumed no speeds."""
 
 
 class Assumptions(Record):
@@ -249,7 +249,7 @@ class Plan(Record):
 
     @property
     def has_assumed_times(self) -> bool:
-        return self.predicted.basis == "assumed" if self.predicted.basis else bool(self.assumptions.speeds)
+        return self.predicted.basis == "assumed"
 
     def to_json(self) -> bytes:
         """The bytes of `plan.json`."""

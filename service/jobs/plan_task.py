@@ -1,4 +1,4 @@
-"""What a planning worker does with an order, and what the server keeps about the result."""
+"""What a planning worker does with a request, and what the server keeps about the plan."""
 
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from partita.service.workers.worker import report_progress
 
 
 class PlanOutline(BaseModel):
+    """What the list of plans shows about each."""
+
     model_config = ConfigDict(use_attribute_docstrings=True)
 
     model_name: str
@@ -24,13 +26,16 @@ class PlanOutline(BaseModel):
     subgraphs: int
     predicted: Predicted
     runnable: bool
-    """False for a JSON graph."""
+    """Whether the plan can be run. One of a JSON graph can't."""
     sizes: PlanSizes | None
-    """Null only if the plan's file can't be read."""
+    """The sizes that the plan was made for. It is null only if the plan's file couldn't be read."""
 
 
 class PlanMetadata(BaseModel):
-    """Kept in the index, so that listing and downloading never read a plan."""
+    """What the index keeps about a plan, so that listing and downloading never parse one.
+
+    A change needs a migration.
+    """
 
     outline: PlanOutline
     subgraph_files: list[str | None]
@@ -44,7 +49,7 @@ def prepare_to_plan() -> None:
 
 
 def plan_request(checked: CheckedRequest, folder: Path) -> tuple[str, str]:
-    """Makes `folder`, with the bundle in it. Gives the plan's id, and its `PlanMetadata` as JSON."""
+    """Creates `folder` and writes the bundle into it. It returns the plan's id, and its `PlanMetadata` as JSON."""
     folder.mkdir()
     plan = partition_into(checked.request(), folder, report_progress)
     outline = PlanOutline(

@@ -14,7 +14,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from partita import Executor
+from partita import Executor, load_plan
 from tests.support.command import partita, partition, write_json
 from tests.support.onnx_models import floats, model_from, npu, saved
 from tests.support.server import Server
@@ -43,6 +43,13 @@ def test_a_bundle_runs_and_is_explained(sample, tmp_path):
     assert "Relu" in partita("explain", bundle).out
     assert partita("report", bundle, "--out", tmp_path / "report.html").status == 0
     partition(model_in(tmp_path), DEVICES, tmp_path / "new", "--baseline", bundle, "--baseline-tolerance", 9)
+
+
+@each_release
+def test_a_plan_on_assumed_speeds_says_so(sample):
+    plan = load_plan(sample / "bundle.zip")
+    assert plan.assumptions.speeds
+    assert plan.predicted.basis == "assumed"
 
 
 @each_release

@@ -8,7 +8,7 @@ from partita.analysis.advice import proposals
 from partita.analysis.advice.other_strategies import better_strategies
 from partita.analysis.advice.replanner import COST_BASED, Outcome, Replanner, fallback_nodes
 from partita.analysis.advice.support_gaps import Gaps, Lift
-from partita.analysis.known_facts import how_to_get_times
+from partita.analysis.offloading import how_to_get_times
 from partita.analysis.phrases import some
 from partita.analysis.results import Advice, Suggestion
 from partita.basics.errors import PartitaError, printable, quoted

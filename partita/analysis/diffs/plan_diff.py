@@ -13,6 +13,8 @@ from partita.planning.objective import Objective
 
 
 class Totals(Record):
+    """The figures of one of the two plans."""
+
     plan_id: str
     partitioner: str
     objective: Objective
@@ -21,7 +23,7 @@ class Totals(Record):
     subgraphs: int
     nodes: int
     node_ms: float
-    """This and the next two add up to the busy time of all instances."""
+    """The time of all nodes. With `launch_ms` and `transfer_ms`, it adds up to the busy time of all instances."""
     launch_ms: float
     transfer_ms: float
     assumed_times: bool = False
@@ -38,9 +40,9 @@ class MovedNode(Record):
     before: PlacedNode
     after: PlacedNode
     reason: Reason | None = None
-    """Why the second plan doesn't have it on its old device."""
+    """Why the second plan doesn't have the node on its old device."""
     earlier_reason: Reason | None = None
-    """Why the first plan didn't have it on its new device."""
+    """Why the first plan didn't have the node on its new device."""
 
 
 class Difference(Record):
@@ -56,7 +58,7 @@ class Difference(Record):
     """How many nodes of both plans have another name in the second."""
 
 
-class _Where(NamedTuple):
+class _Place(NamedTuple):
     device: str
     number: str
 
@@ -72,8 +74,8 @@ def diff_plans(before: OpenedPlan, after: OpenedPlan) -> Difference:
         return MovedNode(
             before=olds[old],
             after=news[new],
-            reason=_about(reasons[new], old_places[old].device, olds[old].instance),
-            earlier_reason=_about(earlier[old], new_places[new].device, news[new].instance),
+            reason=_reason_about(reasons[new], old_places[old].device, olds[old].instance),
+            earlier_reason=_reason_about(earlier[old], new_places[new].device, news[new].instance),
         )
 
     matched = set(old_of.values())
@@ -90,7 +92,7 @@ def diff_plans(before: OpenedPlan, after: OpenedPlan) -> Difference:
     )
 
 
-def _about(reasons: list[Reason], *names: str) -> Reason | None:
+def _reason_about(reasons: list[Reason], *names: str) -> Reason | None:
     return next((reason for reason in reasons if reason.device in names), None)
 
 
@@ -102,10 +104,10 @@ def _placed(opened: OpenedPlan) -> list[PlacedNode]:
     ]
 
 
-def _places(opened: OpenedPlan) -> list[_Where]:
-    """`npu` is `npu:0`, so that a higher count moves nothing by itself."""
+def _places(opened: OpenedPlan) -> list[_Place]:
+    """Each node's device and instance number. `npu` counts as `npu:0`, so that a higher count alone moves no node."""
     places = [
-        _Where(each.device.name, each.name.removeprefix(each.device.name) or ":0") for each in opened.problem.instances
+        _Place(each.device.name, each.name.removeprefix(each.device.name) or ":0") for each in opened.problem.instances
     ]
     return [places[index] for index in assignment_of(opened.layout)]
 

@@ -1,4 +1,4 @@
-"""Gates for CI: conditions on a plan that fail a build."""
+"""Checks a plan against the gates: conditions that fail a build in CI."""
 
 import fnmatch
 from collections import Counter
@@ -8,13 +8,13 @@ from pydantic import BaseModel
 
 from partita.analysis.gates.baseline import added_fallback_nodes, other_sizes, placed_nodes
 from partita.analysis.gates.gate_options import Gates
-from partita.analysis.known_facts import how_to_get_times
+from partita.analysis.offloading import how_to_get_times
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
 from partita.basics.options.declaration import default_options
 from partita.basics.quantities import counted, duration
 from partita.planning.plan import Plan
 
-_ROUNDING = 1e-9
+_ROUNDING_TOLERANCE = 1e-9
 _ASSUMED = "Warning: these times rest on assumed speeds, and say nothing of a real device."
 _TIME_GATES = ("max-latency-ms", "max-period-ms", "baseline-time")
 
@@ -24,7 +24,7 @@ class GateResult(BaseModel):
     passed: bool
     message: str
     nodes: list[str] = []
-    """Those to blame."""
+    """The nodes that make the gate fail."""
 
 
 def has_gates(gates: Gates) -> bool:
@@ -32,7 +32,7 @@ def has_gates(gates: Gates) -> bool:
 
 
 def refuse_bad_gates(gates: Gates, device_names: Collection[str]) -> None:
-    """All that is known without a plan, so that a door can refuse it before a long search."""
+    """Refuses the mistakes in the gates that show without a plan, so that they are reported before a long search."""
     if gates["allow_fallback"] and not gates["require_device"]:
         message = "allow_fallback makes exceptions to require_device, which is not set. Add that, or leave both out."
         raise InputError("bad-option", message, "allow_fallback")
@@ -46,18 +46,18 @@ def refuse_bad_gates(gates: Gates, device_names: Collection[str]) -> None:
 
 
 def check_gates(plan: Plan, gates: Gates) -> list[GateResult]:
-    """Every variant must pass. A gate's message is that of the first which doesn't."""
+    """One result for each gate. Every variant must pass, and a message is about the first variant that fails."""
     refuse_bad_gates(gates, {name for each in plan.instances for name in (each.name, each.device)})
     baseline = gates["baseline"]
     found: dict[str, GateResult] = {}
     for name, variant in plan.by_variant().items():
-        for each in _checked(variant, gates, baseline and baseline.by_variant().get(name, baseline)):
+        for each in _check_variant(variant, gates, baseline and baseline.by_variant().get(name, baseline)):
             if each.gate not in found or (found[each.gate].passed and not each.passed):
                 found[each.gate] = each.model_copy(update={"message": f"Variant {name}: " * bool(name) + each.message})
     return list(found.values())
 
 
-def _checked(plan: Plan, gates: Gates, baseline: Plan | None) -> list[GateResult]:
+def _check_variant(plan: Plan, gates: Gates, baseline: Plan | None) -> list[GateResult]:
     results = [_required_device(plan, gates)] if gates["require_device"] else []
     if gates["max_subgraphs"] is not None:
         count = _accelerator_subgraphs(plan)
@@ -80,7 +80,7 @@ def _checked(plan: Plan, gates: Gates, baseline: Plan | None) -> list[GateResult
 
 
 def _within(value: float, limit: float) -> bool:
-    return value <= limit * (1 + _ROUNDING)
+    return value <= limit * (1 + _ROUNDING_TOLERANCE)
 
 
 def _accelerator_subgraphs(plan: Plan) -> int:
@@ -97,7 +97,7 @@ def _required_device(plan: Plan, gates: Gates) -> GateResult:
             text == each or fnmatch.fnmatchcase(text, each) for each in gates["allow_fallback"] for text in texts
         )
 
-    strays = {
+    elsewhere = {
         name: op
         for subgraph in plan.subgraphs
         if subgraph.device not in wanted
@@ -105,11 +105,13 @@ def _required_device(plan: Plan, gates: Gates) -> GateResult:
         if not is_allowed(name, op)
     }
     where = printable(" or ".join(gates["require_device"]))
-    if not strays:
+    if not elsewhere:
         exceptions = ", or is allowed to fall back" if gates["allow_fallback"] else ""
         return GateResult(gate="require-device", passed=True, message=f"Every node is on {where}{exceptions}.")
-    message = f"{counted(len(strays), 'node')} not on {where} ({_by_operator(strays)}): {listed(list(strays))}."
-    return GateResult(gate="require-device", passed=False, message=message, nodes=list(strays))
+    message = (
+        f"{counted(len(elsewhere), 'node')} not on {where} ({_by_operator(elsewhere)}): {listed(list(elsewhere))}."
+    )
+    return GateResult(gate="require-device", passed=False, message=message, nodes=list(elsewhere))
 
 
 def _by_operator(nodes: dict[str, str]) -> str:
@@ -117,9 +119,9 @@ def _by_operator(nodes: dict[str, str]) -> str:
 
 
 def _against_baseline(plan: Plan, baseline: Plan, factor: float) -> Iterator[GateResult]:
-    # Said each time, since a 5 that was meant as 5% lets nearly anything pass.
+    # Every message states the tolerance, since a 5 that was meant as 5% lets nearly anything pass.
     slack = f" The tolerance is {(factor - 1) * 100:,.4g}%." if factor > 1 else ""
-    added = added_fallback_nodes(baseline, plan, factor * (1 + _ROUNDING))
+    added = added_fallback_nodes(baseline, plan, factor * (1 + _ROUNDING_TOLERANCE))
     message = (
         f"More nodes fall back than in the baseline ({_by_operator(added)}): {listed(list(added))}."
         if added

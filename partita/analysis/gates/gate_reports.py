@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from xml.etree import ElementTree
 
 from partita.analysis.gates.gate_checks import GateResult
-from partita.analysis.known_facts import known_facts
-from partita.analysis.summary import times_of
+from partita.analysis.offloading import offloading_text
+from partita.analysis.summary import times_text
 from partita.basics.errors import PartitaError, printable
 from partita.basics.quantities import size
 from partita.planning.plan import Plan
 
-_MOST_NODES = 50
+_MAX_NODES = 50
 _PUNCTUATION = re.compile(r"[\\`*_{}\[\]<>|&~!#$@:]")
 
 
 def junit_xml(plan: Plan, results: Sequence[GateResult]) -> str:
-    """One test case for the plan itself, since some CI systems fail on an empty report, and one for each gate."""
+    """JUnit XML with a test case for each gate, and one for the plan, since some CI systems fail on an empty report."""
     made = GateResult(gate="plan", passed=True, message=f"Plan {plan.id} by {plan.partitioner}.")
     return _junit([made, *results])
 
@@ -26,7 +26,7 @@ def junit_without_plan(error: PartitaError) -> str:
 
 
 def markdown_without_plan(error: PartitaError) -> str:
-    return "\n\n".join(["## Partita: no plan", *(_text(line.strip()) for line in error.message.split("\n"))]) + "\n"
+    return "\n\n".join(["## Partita: no plan", *(_escaped(line.strip()) for line in error.message.split("\n"))]) + "\n"
 
 
 def _junit(results: Sequence[GateResult]) -> str:
@@ -52,28 +52,28 @@ def markdown_summary(plan: Plan, results: Sequence[GateResult]) -> str:
     lines = [
         f"## Partita: {verdict}",
         "",
-        f"Plan `{plan.id}` by {_text(plan.partitioner)}. {_text(known_facts(plan))} {_text(times_of(plan))}",
+        f"Plan `{plan.id}` " + _escaped(f"by {plan.partitioner}. {offloading_text(plan)} {times_text(plan)}"),
         "",
         "| device | nodes | subgraphs | weights | tensors moved |",
         "| --- | ---: | ---: | ---: | ---: |",
         *(
-            f"| {_text(row.name)} | {row.nodes} | {row.subgraphs} | {size(row.weight_bytes)} | {row.moved_tensors} |"
+            f"| {_escaped(row.name)} | {row.nodes} | {row.subgraphs} | {size(row.weight_bytes)} | {row.moved_tensors} |"
             for row in plan.instances
         ),
     ]
     if results:
         lines += ["", "| gate | result | |", "| --- | --- | --- |"]
-        lines += [f"| {r.gate} | {'passed' if r.passed else '**failed**'} | {_text(r.message)} |" for r in results]
+        lines += [f"| {r.gate} | {'passed' if r.passed else '**failed**'} | {_escaped(r.message)} |" for r in results]
     for result in results:
         if result.nodes:
             lines += ["", f"Nodes that fail {result.gate}:", ""]
-            lines += [f'- "{_text(name)}"' for name in result.nodes[:_MOST_NODES]]
-            lines += [f"- and {len(result.nodes) - _MOST_NODES} more"] * (len(result.nodes) > _MOST_NODES)
+            lines += [f'- "{_escaped(name)}"' for name in result.nodes[:_MAX_NODES]]
+            lines += [f"- and {len(result.nodes) - _MAX_NODES} more"] * (len(result.nodes) > _MAX_NODES)
     for warning in plan.warnings:
-        lines += ["", f"> Warning: {_text(warning)}"]
+        lines += ["", f"> Warning: {_escaped(warning)}"]
     return "\n".join(lines) + "\n"
 
 
-def _text(text: str) -> str:
-    """Users' text as character references, which no Markdown dialect takes for markup."""
+def _escaped(text: str) -> str:
+    """Writes the punctuation in users' text as character references, which no Markdown dialect takes for markup."""
     return _PUNCTUATION.sub(lambda match: f"&#{ord(match[0])};", printable(text))

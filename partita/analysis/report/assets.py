@@ -10,6 +10,7 @@ _SCRIPTS = ("shared.js", "timeline.js", "graph.js", "sheets.js", "nodes.js", "fr
 
 
 def theme() -> str:
+    """The colours and controls that the server's web page shares with the report."""
     return _joined("styles", _STYLES[:1])
 
 

@@ -8,13 +8,13 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from partita.analysis.advice.advisor import advise
-from partita.analysis.known_facts import bytes_at_cuts, how_to_get_times
+from partita.analysis.offloading import bytes_at_cuts, how_to_get_times
 from partita.analysis.phrases import CAUSE_LABELS
 from partita.analysis.reasons.node_reasons import explain_plan
 from partita.analysis.report import assets
 from partita.analysis.report.graph_picture import BOX_HEIGHT, BOX_WIDTH, draw, why_no_graph
 from partita.analysis.report.script_data import script_data
-from partita.analysis.report.subgraphs import brief_duration, colours_of, subgraph_facts
+from partita.analysis.report.subgraph_details import brief_duration, colours_of, subgraph_details
 from partita.analysis.report.verdict import verdict_of, warnings_of
 from partita.basics.errors import printable
 from partita.basics.progress import Progress, no_progress
@@ -24,11 +24,11 @@ from partita.bundles.opened_plan import open_plan
 
 
 def report_html(bundle: Path, title: str, progress: Progress = no_progress, variant: str | None = None) -> bytes:
-    """The same bytes for the same bundle and title. It lists all variants, and shows one in full."""
+    """Renders the report, which lists all variants and shows one in full. The same input gives the same bytes."""
     opened = open_plan(bundle, variant=variant)
     advice = advise(opened, progress)
     explanation = explain_plan(opened)
-    subgraphs = subgraph_facts(opened)
+    subgraphs = subgraph_details(opened)
     no_graph = why_no_graph()
     page = _environment().get_template("report.html")
     return page.render(
@@ -57,7 +57,7 @@ def _environment() -> Environment:
         loader=PackageLoader(__package__),
         autoescape=True,
         undefined=StrictUndefined,
-        finalize=_shown,
+        finalize=_escape_controls,
         trim_blocks=True,
         lstrip_blocks=True,
     )
@@ -68,6 +68,6 @@ def _environment() -> Environment:
     return environment
 
 
-def _shown(value: object) -> object:
-    """Autoescaping leaves control characters, and those that reverse the text around them."""
+def _escape_controls(value: object) -> object:
+    """Escapes control characters, and those that reverse the text around them, which autoescaping leaves alone."""
     return printable(value) if isinstance(value, str) and not isinstance(value, Markup) else value

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from importlib import import_module
 
 from partita.analysis.report.edges import edges_to_lay_out
-from partita.analysis.report.subgraphs import SubgraphFacts
+from partita.analysis.report.subgraph_details import SubgraphDetails
 
 BOX_WIDTH, BOX_HEIGHT = 252, 48
 _APT_PACKAGES = "libexpat1 libglib2.0-0 libx11-6 libxext6 libxrender1"
@@ -53,7 +53,7 @@ def why_no_graph() -> str | None:
     return None
 
 
-def draw(subgraphs: Sequence[SubgraphFacts]) -> Drawing:
+def draw(subgraphs: Sequence[SubgraphDetails]) -> Drawing:
     import pygraphviz
 
     edges = edges_to_lay_out([subgraph.sources for subgraph in subgraphs])

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from partita.analysis.report.node_rows import node_rows
-from partita.analysis.report.subgraphs import SubgraphFacts, colours_of
+from partita.analysis.report.subgraph_details import SubgraphDetails, colours_of
 from partita.analysis.results import Explanation
 from partita.basics.errors import printable
 from partita.bundles.opened_plan import OpenedPlan
 
 
-def script_data(opened: OpenedPlan, subgraphs: Sequence[SubgraphFacts], explanation: Explanation) -> dict[str, Any]:
+def script_data(opened: OpenedPlan, subgraphs: Sequence[SubgraphDetails], explanation: Explanation) -> dict[str, Any]:
     texts: dict[str, int] = {}
     instances = opened.problem.instances
 

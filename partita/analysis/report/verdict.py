@@ -3,13 +3,13 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from partita.analysis.known_facts import offloaded_share
-from partita.analysis.report.subgraphs import brief_duration
+from partita.analysis.offloading import offloaded_share
+from partita.analysis.report.subgraph_details import brief_duration
 from partita.basics.quantities import counted
 from partita.planning.plan import Plan
 
-# Predictions this close count as equal.
-_NOTICEABLY = 1.01
+# Predictions within this ratio count as equal. A lower one would announce gains that are only the model's error.
+_NOTICEABLE_RATIO = 1.01
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,14 +42,15 @@ def verdict_of(plan: Plan, ms: float, alone_ms: float | None) -> Verdict:
     each = " a result" if plan.objective.is_streamed else ""
     detail = f"{brief_duration(ms)} against {brief_duration(alone_ms)}{each}. {detail}"
     alone = f"{'one ' if sum(instance.fallback for instance in plan.instances) > 1 else ''}{fallback} alone"
-    if alone_ms > _NOTICEABLY * ms:
-        return Verdict("good", f"Predicted {_times(alone_ms / ms)} faster than {alone}", detail)
-    if ms > _NOTICEABLY * alone_ms:
-        return Verdict("bad", f"Predicted {_times(ms / alone_ms)} slower than {alone}", detail)
+    if alone_ms > _NOTICEABLE_RATIO * ms:
+        return Verdict("good", f"Predicted {_ratio_text(alone_ms / ms)} faster than {alone}", detail)
+    if ms > _NOTICEABLE_RATIO * alone_ms:
+        return Verdict("bad", f"Predicted {_ratio_text(ms / alone_ms)} slower than {alone}", detail)
     return Verdict("even", f"Predicted no faster than {alone}", detail)
 
 
 def warnings_of(plan: Plan, advised: list[str]) -> list[str]:
+    """The warnings of the plan and of its advice, and one for approximate rewrites."""
     warnings = [*plan.warnings, *(new for new in advised if new not in plan.warnings)]
     if errors := [each.max_error for each in plan.rewrites if each.max_error]:
         warnings.append(
@@ -59,5 +60,5 @@ def warnings_of(plan: Plan, advised: list[str]) -> list[str]:
     return warnings
 
 
-def _times(ratio: float) -> str:
+def _ratio_text(ratio: float) -> str:
     return f"{ratio:,.{2 if ratio < 2 else 1 if ratio < 20 else 0}f}\N{MULTIPLICATION SIGN}"

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from partita.analysis.report.edges import edges_to_draw
 from partita.analysis.report.graph_picture import BOX_HEIGHT, BOX_WIDTH, draw
-from partita.analysis.report.subgraphs import subgraph_facts
+from partita.analysis.report.subgraph_details import subgraph_details
 from partita.bundles.opened_plan import open_plan
 from tests.support.awkward_names import AWKWARD_NAMES, awkward_case
 from tests.support.command import partita, partition
@@ -62,19 +62,19 @@ def test_names_are_text_in_dot(tmp_path):
 def test_the_pictures_agree_with_the_plan(tmp_path, seed):
     devices = [npu("a", count=2, launch_ms=0.3, link={"gb_per_s": 1e-4, "latency_ms": 0.1}), CPU]
     plan = partition(random_graph(seed, 40), devices, tmp_path / "bundle", "--pin", "n*[13579]=cpu")
-    facts = subgraph_facts(open_plan(tmp_path / "bundle"))
+    details = subgraph_details(open_plan(tmp_path / "bundle"))
 
-    for each, planned in zip(facts, plan["subgraphs"], strict=True):
+    for each, planned in zip(details, plan["subgraphs"], strict=True):
         assert (each.start_ms, each.start_ms + each.ms) == pytest.approx((planned["start_ms"], planned["end_ms"]))
     passed = [tensor for tensor in plan["tensors"] if tensor["role"] == "internal"]
     edges = {(tensor["writer"], reader) for tensor in passed for reader in tensor["readers"]}
-    assert {(source, each.number) for each in facts for source in each.sources} == edges
+    assert {(source, each.number) for each in details for source in each.sources} == edges
 
-    path = [each for each in facts if each.critical]
+    path = [each for each in details if each.critical]
     assert sum(each.ms for each in path) == pytest.approx(plan["predicted"]["latency_ms"])
     assert all(a.number in b.sources or a.device == b.device for a, b in itertools.pairwise(path))
 
-    drawing = draw(facts)
+    drawing = draw(details)
     assert {(arrow.source, arrow.target) for arrow in drawing.arrows} == edges
     assert all(drawing.corners[source][1] < drawing.corners[target][1] for source, target in edges)
     assert all(

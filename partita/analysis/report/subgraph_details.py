@@ -11,27 +11,27 @@ from partita.bundles.opened_plan import OpenedPlan
 from partita.planning.inputs.instances import Instance
 from partita.planning.simulation.simulator import Timing
 
-_MOST_OPS = 4
+_MAX_OPS = 4
 _START = -1
 _MICROSECOND_MS = 0.001
 
 
 @dataclass(frozen=True, slots=True)
-class SubgraphFacts:
+class SubgraphDetails:
     number: int
     instance: int
     device: str
-    """The instance's name."""
+    """The name of the instance that runs the subgraph."""
     colour: str
     nodes: int
-    """A quantized unit counts once, as in the plan's instances."""
+    """The number of nodes. A quantized unit counts once, as in the plan's instances."""
     ops: str
-    """Its operators, those that take the most time first."""
+    """The subgraph's main operators as text, those that take the most time first."""
     start_ms: float
     phases_ms: tuple[float, float, float, float]
-    """Launch, moves in, nodes and moves out."""
+    """The times of the launch, the transfers in, the nodes and the transfers out."""
     sources: dict[int, int]
-    """The bytes that it reads from each earlier subgraph."""
+    """The bytes that the subgraph reads from each earlier one, by that one's number."""
     critical: bool
 
     @property
@@ -39,12 +39,12 @@ class SubgraphFacts:
         return sum(self.phases_ms)
 
 
-def subgraph_facts(opened: OpenedPlan) -> list[SubgraphFacts]:
+def subgraph_details(opened: OpenedPlan) -> list[SubgraphDetails]:
     problem = opened.problem
     colours = colours_of(problem.instances)
     critical = critical_path(opened.timing)
     made_by: dict[str, int] = {}
-    facts = []
+    details = []
     for number, ((where, nodes), step) in enumerate(zip(opened.layout, opened.timing.steps, strict=False)):
         instance = problem.instances[where]
         sources = Counter[int]()
@@ -58,8 +58,8 @@ def subgraph_facts(opened: OpenedPlan) -> list[SubgraphFacts]:
         moves_in, moves_out = (
             sum(instance.move_ms[tensor] for tensor in moved) for moved in (step.moved_in, step.moved_out)
         )
-        facts.append(
-            SubgraphFacts(
+        details.append(
+            SubgraphDetails(
                 number=number,
                 instance=where,
                 device=instance.name,
@@ -72,11 +72,14 @@ def subgraph_facts(opened: OpenedPlan) -> list[SubgraphFacts]:
                 critical=number in critical,
             )
         )
-    return facts
+    return details
 
 
 def critical_path(timing: Timing) -> set[int]:
-    """A chain of subgraphs that ends last, each of which waits for the one before: for its tensors or its instance."""
+    """The subgraphs that set the latency: the longest chain in which each waits for the one before.
+
+    A subgraph waits for those that write its inputs, and for the previous one on its instance.
+    """
     waits: nx.DiGraph[int] = nx.DiGraph()
     latest: dict[int, int] = {}
     for number, step in enumerate(timing.steps):
@@ -87,21 +90,22 @@ def critical_path(timing: Timing) -> set[int]:
 
 
 def brief_duration(milliseconds: float) -> str:
-    """Nanoseconds below a microsecond, where milliseconds would need an exponent. shared.js does the same."""
+    """Like `duration`, but in nanoseconds below a microsecond. shared.js formats times the same way."""
     return f"{milliseconds * 1e6:.4g} ns" if 0 < milliseconds < _MICROSECOND_MS else duration(milliseconds)
 
 
 def _some_ops(ops: list[str]) -> str:
-    more = f" and {counted(len(ops) - _MOST_OPS, 'other')}" if len(ops) > _MOST_OPS else ""
-    return ", ".join(ops[:_MOST_OPS]) + more
+    more = f" and {counted(len(ops) - _MAX_OPS, 'other')}" if len(ops) > _MAX_OPS else ""
+    return ", ".join(ops[:_MAX_OPS]) + more
 
 
+# The Okabe-Ito palette, whose colours stay distinct for colour-blind readers.
 _FALLBACK = "#e69f00"
 _ACCELERATORS = ("#0072b2", "#56b4e9", "#009e73", "#cc79a7", "#d55e00", "#f0e442")
 
 
 def colours_of(instances: Sequence[Instance]) -> list[str]:
-    """One for each instance. Where there are too few to go round, a device's instances share one."""
+    """A colour for each instance. If there are too few colours, the instances of a device share one."""
     enough = sum(not instance.is_fallback for instance in instances) <= len(_ACCELERATORS)
     return [
         _FALLBACK if each.is_fallback else _ACCELERATORS[(index if enough else each.device_index) % len(_ACCELERATORS)]

@@ -1,11 +1,11 @@
-"""What a plan shows whatever the devices' speeds are. It leads wherever those had to be assumed."""
+"""How much of a model a plan offloads, which is known even when the devices' speeds, and so the times, are not."""
 
 from partita.basics.quantities import counted, percent, size
 from partita.planning.plan import Plan
 
 
 def bytes_at_cuts(plan: Plan) -> int:
-    """Passed between subgraphs on different instances, in one request."""
+    """The bytes that pass between subgraphs on different instances in one request."""
     devices = [subgraph.device for subgraph in plan.subgraphs]
     return sum(
         tensor.bytes * len({devices[reader] for reader in tensor.readers} - {devices[tensor.writer]})
@@ -15,14 +15,14 @@ def bytes_at_cuts(plan: Plan) -> int:
 
 
 def offloaded_share(plan: Plan) -> str:
-    """Of the arithmetic; or of the nodes, for a plan that doesn't know that."""
+    """The share of the arithmetic that is off the fallback, in words. If the plan has no flops, it counts nodes."""
     field, noun = ("flops", "arithmetic") if any(each.flops for each in plan.instances) else ("nodes", "nodes")
     amounts = [(getattr(each, field), each.fallback) for each in plan.instances]
     offloaded = sum(amount for amount, is_fallback in amounts if not is_fallback)
     return f"{percent(offloaded, sum(amount for amount, _ in amounts))} of the {noun}"
 
 
-def known_facts(plan: Plan) -> str:
+def offloading_text(plan: Plan) -> str:
     pieces = counted(sum(each.subgraphs for each in plan.instances if not each.fallback), "subgraph")
     return f"Offloaded: {offloaded_share(plan)}, in {pieces}. {size(bytes_at_cuts(plan))} crosses the cuts."
 
