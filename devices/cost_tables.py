@@ -23,6 +23,7 @@ FORMAT_VERSION = 1
 StandIn = Literal["cpu", "simulator"]
 MAX_TABLE_BYTES = 64 * 2**20
 _LONGEST_ATTRIBUTE = 64
+"""A longer attribute is keyed by its hash. Stored tables hold such keys, so this must not change."""
 _TENSOR_TYPE = re.compile(r"(const )?(\w+|\?)\[(\?|\d+(x\d+)*)?\]")
 
 NodeKey = tuple[str, tuple[tuple[str, Any], ...], tuple[str, ...], tuple[str, ...]]

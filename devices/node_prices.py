@@ -1,16 +1,17 @@
 """Prices a graph's nodes on each device: from the graph itself, from cost tables, or by the roofline."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from partita.basics.errors import listed, quoted
-from partita.devices.cost_tables import CostLayers, CostTable, KindCosts, NodeKey, fastest, node_key
+from partita.devices.cost_tables import CostLayers, CostTable, KindCosts, NodeKey, StandIn, fastest, node_key
 from partita.devices.costs import DeviceCosts
 from partita.devices.spec import Device, DeviceList, Link
 from partita.migrations.cost_tables import earlier_forms
 from partita.modelgraph.graph import Graph, Node
 
+# The speeds of devices that state none. They are only meant to make an accelerator worth using.
 FALLBACK_SPEEDS = {"gflops": 50.0, "memory_gb_per_s": 10.0}
 ACCELERATOR_SPEEDS = {"gflops": 1000.0, "memory_gb_per_s": 50.0}
 UNSTATED_COST_MS = 1.0
@@ -41,12 +42,12 @@ def assumed_speeds(device: Device, fallback: Device) -> dict[str, float]:
 
 
 def roofline_ms(node: Node, gflops: float, memory_gb_per_s: float) -> float:
-    """The longer of its arithmetic and its memory traffic, which overlap (Williams et al., CACM 2009)."""
+    """The longer of the node's arithmetic and its memory traffic, which overlap (Williams et al., CACM 2009)."""
     return 1e-6 * max(node.flops / gflops, node.accessed_bytes / memory_gb_per_s)
 
 
 def link_of(device: Device, layers: CostLayers) -> Link | None:
-    """Its own, or else the one that the cost tables measured."""
+    """The device's own link, or else the one that the cost tables measured."""
     return _link(device, _layers_for(device, layers))
 
 
@@ -88,6 +89,7 @@ def _layers_for(device: Device, layers: CostLayers) -> list[_Layer]:
 def _price(
     graph: Graph, keys: list[list[NodeKey]], device: Device, stack: list[_Layer], defaults: dict[str, float]
 ) -> DeviceCosts:
+    """Turns a device's fields and its tables into the terms of time, which all of planning takes from here."""
     measured = {cost.key: (cost.ms, name) for name, kind in reversed(stack) for cost in kind.nodes}
     gflops = device.gflops or defaults["gflops"]
     memory_gb_per_s = device.memory_gb_per_s or defaults["memory_gb_per_s"]
@@ -103,30 +105,39 @@ def _price(
         sources.append(source)
     priced_by = dict(Counter(sources))
     unstated = {name: speed for name, speed in defaults.items() if getattr(device, name) is None}
-    stated: list[Device | KindCosts] = [device, *(kind for _, kind in stack)]
-    launch_ms = next((each.launch_ms for each in stated if each.launch_ms is not None), 0.0)
-    link = _link(device, stack)
-    share = next((each.core_share for each in stated if each.core_share is not None), 0.0)
-    wake_ms = next((kind.wake_ms for _, kind in stack if kind.wake_ms is not None), 0.0)
-    warnings = []
-    if measured and priced_by.keys() == {"roofline"}:
-        warnings.append(
+    kinds = [kind for _, kind in stack]
+    stand_ins = {kind.stand_in for name, kind in stack if name in priced_by and kind.stand_in}
+    is_unmatched = bool(measured) and priced_by.keys() == {"roofline"}
+    return DeviceCosts(
+        node_ms=tuple(times),
+        launch_ms=_first_stated(device.launch_ms, *(kind.launch_ms for kind in kinds)),
+        link=_link(device, stack),
+        core_share=_first_stated(device.core_share, *(kind.core_share for kind in kinds)),
+        wake_ms=_first_stated(*(kind.wake_ms for kind in kinds)),
+        priced_by=priced_by,
+        assumed=unstated if "roofline" in priced_by else {},
+        warnings=tuple(_table_warnings(device, is_unmatched, stand_ins)),
+        measured=tuple(index for index, key in enumerate(keys) if not measured.keys().isdisjoint(key)),
+        simulated="simulator" in stand_ins,
+    )
+
+
+def _first_stated(*values: float | None) -> float:
+    return next((value for value in values if value is not None), 0.0)
+
+
+def _table_warnings(device: Device, is_unmatched: bool, stand_ins: set[StandIn]) -> Iterator[str]:
+    if is_unmatched:
+        yield (
             f"The cost tables for {quoted(device.name)} hold none of this model's nodes, so the roofline priced them. "
             "Give the --shape or --dim that was profiled, or profile again."
         )
-    assumed = unstated if "roofline" in priced_by else {}
-    from_tables = tuple(index for index, key in enumerate(keys) if not measured.keys().isdisjoint(key))
-    stand_ins = {kind.stand_in for name, kind in stack if name in priced_by} - {None}
-    is_simulated = "simulator" in stand_ins
     if stand_ins:
-        place = "a simulator" if is_simulated else "the CPU"
-        warnings.append(
+        place = "a simulator" if "simulator" in stand_ins else "the CPU"
+        yield (
             f"The cost tables for {quoted(device.name)} were measured on {place} in its place. "
             "For a real device's times, profile there, or import its profile with `partita costs import`."
         )
-    return DeviceCosts(
-        tuple(times), launch_ms, link, priced_by, assumed, tuple(warnings), from_tables, is_simulated, share, wake_ms
-    )
 
 
 def _unused_tables(graph: Graph, devices: DeviceList, layers: CostLayers) -> list[str]:

@@ -10,7 +10,7 @@ from partita.runtime.runtime_settings import Runtime
 
 
 def node_costs(times: Iterable[tuple[Node, float]]) -> list[NodeCost]:
-    """An entry for each key. Nodes that share one get their mean, which keeps the model's total."""
+    """A table's entries for these times. Nodes with the same key get their mean, which keeps the model's total."""
     by_key: dict[NodeKey, list[float]] = {}
     for node, ms in times:
         by_key.setdefault(node_key(node), []).append(ms)
@@ -27,7 +27,7 @@ def node_costs(times: Iterable[tuple[Node, float]]) -> list[NodeCost]:
 
 
 def rounded(value: float) -> float:
-    """To more digits than any measurement has."""
+    """`value` to five digits, which is more than any measurement has."""
     return float(f"{value:.5g}")
 
 

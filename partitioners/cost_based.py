@@ -12,7 +12,7 @@ from partita.partitioners.branch_parallel import rank_branches
 from partita.partitioners.search.exact import MOST_NODES, solve_exactly
 from partita.partitioners.search.limit_walk import walk_into_limits
 from partita.partitioners.search.ranking import Ranking
-from partita.planning.bounds.proofs import first_bound, proved_bound
+from partita.planning.bounds.search_bounds import first_bound, proved_bound
 from partita.planning.clock import Clock
 from partita.planning.contract import ModelPartitioner
 from partita.planning.layout import Layout

@@ -37,6 +37,8 @@ def on_devices(layout: Layout, before: DeviceList, after: DeviceList) -> Layout:
 
 
 class Relocator:
+    """Moves nodes of one layout to other instances, and estimates what that does to the instances' times."""
+
     def __init__(self, problem: Problem, layout: Layout) -> None:
         self.problem = problem
         self.layout = [subgraph for subgraph in layout if subgraph.nodes]
@@ -58,7 +60,7 @@ class Relocator:
         return min(instances, key=lambda instance: (-near[instance], self.busy_ms[instance]))
 
     def layouts(self, moves: Mapping[int, int]) -> list[Layout]:
-        """With each node of `moves` on its new instance: cut out where it stands, and with all grouped afresh."""
+        """Two layouts with the nodes of `moves` on their new instances: cut out in place, and grouped afresh."""
         assignment = list(self.assignment)
         for node, instance in moves.items():
             assignment[node] = instance
@@ -75,7 +77,7 @@ class Relocator:
         return [cut, group(self.problem, assignment)]
 
     def time_changes(self, nodes: Collection[int], target: int) -> dict[int, float]:
-        """By instance: how its busy time changes with `nodes` on `target`. It looks only at their own tensors.
+        """How each instance's busy time changes with `nodes` on `target`. It looks only at their own tensors.
 
         Node times and transfers are exact. Launches are judged from their neighbours.
         """

@@ -10,7 +10,7 @@ _Key = TypeVar("_Key", bound=Hashable)
 
 
 def tensor_flow(nodes: Mapping[_Key, dict[str, Any]], flows: Iterable[tuple[_Key, _Key, str, int]]) -> "DiGraph[_Key]":
-    """A flow is a writer, a reader, a tensor and its bytes."""
+    """A graph with an edge for each pair that tensors flow between. A flow is a writer, a reader, a name and bytes."""
     import networkx
 
     graph: DiGraph[_Key] = networkx.DiGraph()

@@ -8,6 +8,7 @@ from partita.devices.spec import Device
 from partita.planning.problem import Problem
 
 _NAMES_COMPARED = 2000
+"""Looking for a near miss among more names would take longer than planning."""
 
 
 def mismatched_names(problem: Problem) -> Iterator[str]:
@@ -24,16 +25,16 @@ def _cost_keys(problem: Problem) -> Iterator[str]:
     """A time for a device that isn't listed is fine, unless one that may run the node has none."""
     names = {device.name for device in problem.devices.devices}
     devices = {allowed: {problem.instances[each].device.name for each in allowed} for allowed in set(problem.allowed)}
-    doubtful = [
+    suspect = [
         (node.name, node.cost_ms.keys() - names, untimed)
         for node, allowed in zip(problem.nodes, problem.allowed, strict=True)
         if node.cost_ms and not names.issuperset(node.cost_ms) and (untimed := devices[allowed] - node.cost_ms.keys())
     ]
-    if doubtful:
-        unknown = sorted({key for _, keys, _ in doubtful for key in keys})
-        lacking = sorted({name for _, _, untimed in doubtful for name in untimed})
+    if suspect:
+        unknown = sorted({key for _, keys, _ in suspect for key in keys})
+        lacking = sorted({name for _, _, untimed in suspect for name in untimed})
         yield (
-            f"For {counted(len(doubtful), 'node')}, such as {quoted(doubtful[0][0])}, cost_ms has times for "
+            f"For {counted(len(suspect), 'node')}, such as {quoted(suspect[0][0])}, cost_ms has times for "
             f"{listed(unknown)} and none for {listed(lacking)}, where 1 ms is assumed."
             f"{did_you_mean(unknown[0], lacking)}"
         )

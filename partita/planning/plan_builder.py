@@ -28,6 +28,7 @@ from partita.planning.warnings import grown_weights, plan_warnings, slower_than_
 _ROUNDING = 1e-6
 # Bounds keep a margin for rounding, which a tight one should not show.
 _SAME = 2e-9
+# A node's context hashes this many neighbours. All of them would take quadratic time around a hub.
 _MOST_NEIGHBOURS = 8
 
 

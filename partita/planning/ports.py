@@ -58,7 +58,7 @@ def wire(problem: Problem, layout: Layout) -> tuple[list[Ports], list[PlannedTen
 
 
 def weights_of_piece(problem: Problem, subgraph: Subgraph, ports: Ports) -> list[str]:
-    """Those that its nodes read, and those that it hands out as the model's outputs."""
+    """The weights that the subgraph's nodes read, and those that it gives out as the model's outputs."""
     handed_out = (name for name, _ in ports.outputs if problem.graph.tensors[name].constant)
     return [*(name for node in subgraph.nodes for name in problem.nodes[node].weights), *handed_out]
 

@@ -64,25 +64,25 @@ def _changes_ahead(topology: Topology, assignment: Sequence[int]) -> list[int]:
 
 
 def _take_turns(topology: Topology, assignment: Sequence[int], ahead: list[int], eager: set[int]) -> list[Subgraph]:
-    """`eager` instances take a turn whenever they can."""
+    """The turns of any number of instances, the most urgent first. `eager` ones take a turn whenever they can."""
     successors = topology.successors
     waiting = [len(before) for before in topology.predecessors]
     ready: dict[int, list[int]] = {}
-    claims: list[tuple[bool, int, int, int]] = []
+    urgent: list[tuple[bool, int, int, int]] = []
     taken = [False] * len(assignment)
 
     def offer(node: int) -> None:
         instance = assignment[node]
         ready.setdefault(instance, []).append(node)
-        heapq.heappush(claims, (instance not in eager, -ahead[node], instance, node))
+        heapq.heappush(urgent, (instance not in eager, -ahead[node], instance, node))
 
     for node, count in enumerate(waiting):
         if not count:
             offer(node)
     layout = []
     while ready:
-        *_, instance, claimant = heapq.heappop(claims)
-        if taken[claimant]:
+        *_, instance, first = heapq.heappop(urgent)
+        if taken[first]:
             continue
         nodes = ready.pop(instance)
         for node in nodes:  # grows as nodes become ready

@@ -9,7 +9,7 @@ from partita.planning.plan import Basis
 
 
 def weakest_basis(problem: IndexedProblem, layout: Layout, with_fallback_alone: bool) -> Basis:
-    """Of the nodes where they run, and of all on the fallback too if the plan is compared with that."""
+    """The least reliable source of any time in the plan, or on the fallback alone if the plan is compared with that."""
     placed: dict[int, set[int]] = {}
     for instance, nodes in layout:
         placed.setdefault(problem.instances[instance].device_index, set()).update(nodes)

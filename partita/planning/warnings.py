@@ -22,6 +22,7 @@ from partita.planning.problem import Problem
 from partita.planning.simulation.simulator import Timing, simulate
 
 _Moves = Mapping[int, tuple[int, MoveReason]]
+# The thresholds for a warning. Lower ones would warn of more that doesn't matter.
 _NOTICEABLY = 1.01
 _MUCH_SLOWER = 1.1
 _MUCH_LARGER = 3
@@ -73,7 +74,7 @@ def _moving_state(problem: Problem) -> Iterator[str]:
 
 
 def _unread_state(problem: Problem) -> Iterator[str]:
-    """As in the branch of a merged decoder that is for the prompt."""
+    """Warns if no node reads the state, as in the branch of a merged decoder that is for the prompt."""
     read = {name for node in problem.graph.nodes for name in node.inputs} if problem.state else set()
     if problem.state and not any(pair.input in read for pair in problem.state):
         yield (
@@ -83,7 +84,7 @@ def _unread_state(problem: Problem) -> Iterator[str]:
 
 
 def _open_switches(graph: Graph) -> Iterator[str]:
-    """A merged decoder is one If, with a whole model in each branch."""
+    """Warns if most of the model is in one If. A merged decoder has a whole model in each branch."""
     for node in graph.nodes:
         switch = node.operands[0] if node.op == "If" and node.operands else None
         if switch and switch.name in graph.inputs and len(node.body) > len(graph.nodes):
@@ -142,7 +143,7 @@ def _shared_cores(problem: Problem, layout: Layout) -> Iterator[str]:
 
 
 def grown_weights(problem: Problem, layout: Layout, ports: Sequence[Ports]) -> Iterator[str]:
-    """For each device: the weights that are stored at several times the size of what they are computed from."""
+    """Warns of each device's weights that are stored at several times the size of what they are computed from."""
     graph = problem.graph
     writers = {name: node for node in graph.weight_nodes for name in node.outputs}
     stored: dict[str, dict[str, None]] = {}
@@ -218,7 +219,7 @@ def _why_idle(problem: Problem, device: Device, moves: _Moves) -> str:
 
 
 def _lenient_presets(problem: Problem, layout: Layout) -> Iterator[str]:
-    """Where a preset's strict form would refuse nodes that the plan gives to the device."""
+    """Warns where a preset's strict form would refuse nodes that the plan gives to the device."""
     placed: dict[int, list[int]] = {}
     for instance, nodes in layout if problem.graph.runnable else ():
         placed.setdefault(problem.instances[instance].device_index, []).extend(nodes)
@@ -266,7 +267,7 @@ def _spills(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:
 
 
 def _without_room(problem: Problem, layout: Layout, assignment: list[int], known: dict[int, int]) -> dict[int, int]:
-    """Nodes on the fallback whose weights fit on no accelerator that may run them, each with its first."""
+    """The nodes on the fallback whose weights fit on no accelerator that may run them, each with the first of those."""
     if min(problem.weight_room) == math.inf:
         return {}
     ledger = WeightLedger(problem, layout)

@@ -16,9 +16,11 @@ from partita.planning.problem import Problem
 from partita.planning.subgraph_groups import group
 
 # At each level, a side branch with less than this share of the work stays with its fork or its join.
+# More levels would try more ways to divide the graph, at one list schedule each.
 _LEAST_SHARES = (0.0, *(4.0**-power for power in range(7, 0, -1)))
 # Finer branches are laid out only if they promise this share of the time that coarser ones do.
 _WORTHWHILE = 0.995
+# A join with more inputs isn't tested for being a residual connection, which keeps the contraction near-linear.
 _MOST_COMPARED = 8
 
 
@@ -71,7 +73,7 @@ class _Branching(Contraction):
         return min(self._loss(tail, head, self.before, self.after), self._loss(head, tail, self.after, self.before))
 
     def _loss(self, side: int, main: int, behind: list[dict[int, int]], ahead: list[dict[int, int]]) -> float:
-        """Of giving `side` to `main`, if that is all that lies ahead of it."""
+        """The parallel work lost by merging `side` into `main`. Infinite unless `main` is all that lies ahead of it."""
         if len(ahead[side]) > 1:
             return math.inf
         others = behind[main]

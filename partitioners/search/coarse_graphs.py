@@ -6,8 +6,9 @@ from partita.partitioners.search.contraction import Contraction
 from partita.planning.problem import Problem
 
 _FEWEST_CLUSTERS = 24
+"""The size of the coarsest level. Fewer clusters would be searched faster, but leave too few places to cut."""
 _LARGEST_SHARE = 0.25
-"""Of an instance's fair part of the work, or of its room."""
+"""The most that a cluster has of an instance's fair part of the work, or of its room. Larger ones balance badly."""
 
 
 def coarsened(problem: Problem) -> list[list[list[int]]]:
@@ -23,7 +24,7 @@ def coarsened(problem: Problem) -> list[list[list[int]]]:
 
 
 class _Coarsening(Contraction):
-    """Merges light clusters across heavy tensors first, as multilevel graph partitioners do."""
+    """Merges light clusters across heavy tensors first, like the heavy-edge matching of multilevel partitioners."""
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem.topology)
@@ -34,7 +35,8 @@ class _Coarsening(Contraction):
         room = min((limit for limit in problem.weight_room if limit), default=math.inf)
         weights = [topology.bytes_of_weights(own) / room for own in topology.weights]
         self._size = [max(time / fair_ms, weight) for time, weight in zip(ms, weights, strict=True)]
-        self._speck = 0.01 * sum(self._size) / len(ms) + 1e-12
+        self._tiny = 0.01 * sum(self._size) / len(ms) + 1e-12
+        """The size of a node that takes next to no time or room, such as a Reshape."""
         self._few_bytes = 0.01 * sum(topology.tensor_bytes) / max(1, len(topology.tensor_bytes)) + 1
         masks = {allowed: sum(1 << each for each in allowed) for allowed in set(problem.allowed)}
         # Clusters that must share an instance form a unit, which has the size and the choices of them all.
@@ -49,13 +51,13 @@ class _Coarsening(Contraction):
         one, other = self._unit(tail), self._unit(head)
         sizes = (self._size[tail], self._size[head]) if one == other else (self._unit_size[one], self._unit_size[other])
         shared = self._choices[one] & self._choices[other]
-        if not shared or (sum(sizes) > _LARGEST_SHARE and min(sizes) > self._speck):
+        if not shared or (sum(sizes) > _LARGEST_SHARE and min(sizes) > self._tiny):
             return math.inf
-        loss = (sizes[0] + self._speck) * (sizes[1] + self._speck) / (self.after[tail][head] + self._few_bytes)
+        loss = (sizes[0] + self._tiny) * (sizes[1] + self._tiny) / (self.after[tail][head] + self._few_bytes)
         for unit in (one, other):
             if self._choices[unit] != shared:
-                # Only a speck gives up instances for its neighbour's sake.
-                loss *= 100 if self._unit_size[unit] <= 10 * self._speck else math.inf
+                # Only a tiny cluster gives up instances for its neighbour's sake.
+                loss *= 100 if self._unit_size[unit] <= 10 * self._tiny else math.inf
         return loss * 1e-3 if one == other else loss
 
     def absorb(self, kept: int, gone: int) -> None:

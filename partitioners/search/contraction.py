@@ -23,7 +23,7 @@ class Contraction(ABC):
         count = len(topology.reads)
         self.members = {node: [node] for node in range(count)}
         self.before: list[dict[int, int]] = [{} for _ in range(count)]
-        """By cluster: the bytes that it reads from each other one."""
+        """For each cluster, the bytes that it reads from each other one."""
         self.after: list[dict[int, int]] = [{} for _ in range(count)]
         for tail, tensors in enumerate(topology.writes):
             for tensor in tensors:
@@ -56,7 +56,7 @@ class Contraction(ABC):
                 self._rate(tail, head)
 
     def clusters(self) -> list[list[int]]:
-        """In an order that runs, as are each one's nodes."""
+        """The clusters in an order that runs, each with its nodes in such an order."""
         last = {cluster: max(nodes) for cluster, nodes in self.members.items()}
         return [sorted(self.members[cluster]) for cluster in topological_order(last, self.after)]
 

@@ -15,15 +15,16 @@ from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.problem import Problem
 
 _WORK = 3e5
-"""Steps x nodes."""
+"""Steps times nodes, at the default effort. More finds a plan under tighter limits, and delays the error otherwise."""
 _STEPS_A_COOLING = 60
-"""For each node."""
+"""The steps of one cooling, for each node. Slower coolings find more, but leave time for fewer restarts."""
 _HOT, _COLD = 0.05, 0.003
+"""The first and last temperature. A step that breaks one more limit is common at the first, and rare at the last."""
 _BROKEN = 0.02
 """The energy of any broken limit, on top of the share by which it is broken."""
 
 
-class _Line(NamedTuple):
+class _NodeOrder(NamedTuple):
     """A layout as one order of the nodes. A subgraph ends where the instance changes, or before one of `cuts`."""
 
     order: list[int]
@@ -41,21 +42,21 @@ class _Line(NamedTuple):
 
 def walk_into_limits(ranking: Ranking, start: Layout, effort: float, clock: Clock) -> None:
     """Cool again and again, until one cooling has found a valid layout. The rest of that one makes it faster."""
-    problem, dice = ranking.problem, random.Random(0)
+    problem, rng = ranking.problem, random.Random(0)
     units = {node: unit for unit in problem.units for node in unit}
-    line = _Line([node for _, nodes in start for node in nodes], assignment_of(start), frozenset())
-    steps = round(_WORK * effort / len(line.order))
-    cooling, energy = min(steps, _STEPS_A_COOLING * len(line.order)), math.inf
+    current = _NodeOrder([node for _, nodes in start for node in nodes], assignment_of(start), frozenset())
+    steps = round(_WORK * effort / len(current.order))
+    cooling, energy = min(steps, _STEPS_A_COOLING * len(current.order)), math.inf
     for step in range(steps):
         if clock.is_out or (ranking.best and step % cooling == 0):
             return
-        changed = _changed(problem, line, units, dice)
-        if changed == line:
+        changed = _changed(problem, current, units, rng)
+        if changed == current:
             continue
         candidate = ranking.offer(changed.layout())
         temperature = _HOT * (_COLD / _HOT) ** (step % cooling / cooling)
-        if (new := _energy(ranking, candidate)) <= energy + temperature * dice.expovariate(1):
-            line, energy = changed, new
+        if (new := _energy(ranking, candidate)) <= energy + temperature * rng.expovariate(1):
+            current, energy = changed, new
 
 
 def _energy(ranking: Ranking, candidate: ScoredLayout) -> float:
@@ -67,22 +68,22 @@ def _energy(ranking: Ranking, candidate: ScoredLayout) -> float:
     return energy
 
 
-def _changed(problem: Problem, line: _Line, units: dict[int, Sequence[int]], dice: random.Random) -> _Line:
-    """With a cut made or removed, a node run at another time, or a stretch of nodes sent to another instance."""
-    order, where, kind = line.order.copy(), line.where.copy(), dice.random()
-    position = dice.randrange(len(order))
+def _changed(problem: Problem, current: _NodeOrder, units: dict[int, Sequence[int]], rng: random.Random) -> _NodeOrder:
+    """A random neighbour: a cut made or removed, a node run at another time, or some nodes sent elsewhere."""
+    order, where, kind = current.order.copy(), current.where.copy(), rng.random()
+    position = rng.randrange(len(order))
     node = order[position]
     if kind < 0.15:
-        return line._replace(cuts=line.cuts ^ {node})
+        return current._replace(cuts=current.cuts ^ {node})
     if kind < 0.55:
         order.remove(node)
         first = max([order.index(each) + 1 for each in problem.topology.predecessors[node]], default=0)
         last = min(map(order.index, problem.topology.successors[node]), default=len(order))
-        order.insert(position := dice.randint(first, last), node)
+        order.insert(position := rng.randint(first, last), node)
     if kind > 0.35:
-        target = dice.choice(problem.allowed[node])
-        length = 1 if kind < 0.8 else round(len(order) ** dice.random() ** 2) + 1
+        target = rng.choice(problem.allowed[node])
+        length = 1 if kind < 0.8 else round(len(order) ** rng.random() ** 2) + 1
         for other in order[position : position + length]:
             for member in units[other] if target in problem.allowed[other] else ():
                 where[member] = target
-    return _Line(order, where, line.cuts)
+    return _NodeOrder(order, where, current.cuts)

@@ -1,4 +1,4 @@
-"""Deals a graph's branches out to instances."""
+"""Assigns a graph's branches to instances, by list scheduling."""
 
 import math
 from bisect import bisect_left, insort
@@ -31,10 +31,13 @@ class _Inputs:
 
 
 class ListScheduler:
-    """Gives each branch, longest way to go first, to the instance that would end it soonest.
+    """Gives each branch, longest remaining path first, to the instance that would end it soonest.
 
     This is HEFT (Topcuoglu et al., 2002) in O(N x devices). A branch leaves its first device only to avoid a wait,
     and its nodes that the chosen instance can't take go to the first device that can.
+
+    Its times are estimates from the instances' tables, without the costs of overlapping. The simulator prices the
+    result.
     """
 
     def __init__(self, problem: Problem, branches: Sequence[Sequence[int]]) -> None:
@@ -46,26 +49,26 @@ class ListScheduler:
         sets = {allowed: frozenset(allowed) for allowed in set(problem.allowed)}
         self._allowed = [sets[allowed] for allowed in problem.allowed]
         self._queues = [list(twins) for twins in dict.fromkeys(problem.twins)]
-        """By device: its instances, in the order in which they are free."""
+        """Each device's instances, in the order in which they are free."""
         self._kinds = cache(self._alike)
-        self._mates = {node: members for members in problem.topology.groups for node in members}
+        self._groups = {node: members for members in problem.topology.groups for node in members}
         self._end = [0.0] * len(problem.nodes)
         self.assignment = [-1] * len(problem.nodes)
         self.latency_ms = 0.0
 
     def schedule(self) -> bool:
-        """False if some node found no room."""
-        return all(self._place(self._branches[branch]) for branch in self._by_way_to_go())
+        """Fill in `assignment` and `latency_ms`. False if some node found no room."""
+        return all(self._place(self._branches[branch]) for branch in self._by_remaining_path())
 
-    def _by_way_to_go(self) -> list[int]:
+    def _by_remaining_path(self) -> list[int]:
         problem, branch_of = self._problem, cluster_of(self._branches)
-        way_to_go = [0.0] * len(self._branches)
+        remaining_ms = [0.0] * len(self._branches)
         for branch in reversed(range(len(self._branches))):
             nodes = self._branches[branch]
-            way_to_go[branch] += sum([problem.instances[problem.allowed[node][0]].node_ms[node] for node in nodes])
+            remaining_ms[branch] += sum([problem.instances[problem.allowed[node][0]].node_ms[node] for node in nodes])
             for earlier in {branch_of[before] for node in nodes for before in problem.topology.predecessors[node]}:
-                way_to_go[earlier] = max(way_to_go[earlier], way_to_go[branch])
-        return sorted(range(len(way_to_go)), key=lambda branch: -way_to_go[branch])
+                remaining_ms[earlier] = max(remaining_ms[earlier], remaining_ms[branch])
+        return sorted(range(len(remaining_ms)), key=lambda branch: -remaining_ms[branch])
 
     def _place(self, nodes: Sequence[int]) -> bool:
         topology = self._problem.topology
@@ -73,26 +76,28 @@ class ListScheduler:
         near = set(by_source)
         weights = topology.weights_of(nodes) if self._is_limited else set()
         kinds = self._kinds(frozenset(self._allowed[node] for node in nodes))
-        lanes = self._distinct(islice(kinds.items(), 1), near, weights)
-        if not any(self._free[lane] <= arriving.ready_ms and self._ledger.fits(lane, weights) for lane in lanes):
-            lanes += self._distinct(islice(kinds.items(), 1, None), near, weights)
+        targets = self._distinct(islice(kinds.items(), 1), near, weights)
+        if not any(
+            self._free[target] <= arriving.ready_ms and self._ledger.fits(target, weights) for target in targets
+        ):
+            targets += self._distinct(islice(kinds.items(), 1, None), near, weights)
         options = []
-        for lane in lanes:
-            if where := self._spread(nodes, lane):
+        for target in targets:
+            if where := self._spread(nodes, target):
                 end, busy = self._estimate(nodes, where, arriving, by_source)
-                options.append((end, lane not in near, lane, where, busy))
+                options.append((end, target not in near, target, where, busy))
         if not options:
             return False
-        end, _, lane, where, busy = min(options)
+        end, _, target, where, busy = min(options)
         for instance, ms in busy.items():
             # Other branches' nodes can run in the gaps that this one leaves on a helping instance.
-            self._occupy(instance, end if instance == lane else self._free[instance] + ms)
+            self._occupy(instance, end if instance == target else self._free[instance] + ms)
         for node, instance in zip(nodes, where, strict=True):
             self._end[node] = end
-            for mate in self._mates.get(node, (node,)) if self.assignment[node] < 0 else ():
-                self.assignment[mate] = instance
+            for member in self._groups.get(node, (node,)) if self.assignment[node] < 0 else ():
+                self.assignment[member] = instance
                 if self._is_limited:
-                    self._ledger.add(instance, topology.weights_of([mate]))
+                    self._ledger.add(instance, topology.weights_of([member]))
         self.latency_ms = max(self.latency_ms, end)
         return True
 
@@ -121,34 +126,34 @@ class ListScheduler:
         insort(queue, instance, key=turn)
 
     def _alike(self, choices: frozenset[frozenset[int]]) -> dict[int, list[set[int]]]:
-        """By device, in priority order: the instances among `choices`, in sets that are in the same ones."""
+        """Each device's instances among `choices`, in sets whose members may run the same nodes. In priority order."""
         kinds: dict[int, dict[tuple[bool, ...], set[int]]] = {}
-        for lane in sorted(set().union(*choices)):
-            of_device = kinds.setdefault(self._problem.instances[lane].device_index, {})
-            of_device.setdefault(tuple([lane in allowed for allowed in choices]), set()).add(lane)
+        for target in sorted(set().union(*choices)):
+            of_device = kinds.setdefault(self._problem.instances[target].device_index, {})
+            of_device.setdefault(tuple([target in allowed for allowed in choices]), set()).add(target)
         return {device: list(found.values()) for device, found in kinds.items()}
 
     def _distinct(self, kinds: Iterable[tuple[int, list[set[int]]]], near: set[int], weights: set[int]) -> list[int]:
-        """Of instances that are alike to this branch, only the one that is free first: one with room, one without."""
+        """The instances to try: those `near` the inputs, and each set's first free one with room and without."""
         room, whole = self._ledger.left, self._problem.topology.bytes_of_weights(weights)
-        lanes: list[int] = []
+        targets: list[int] = []
         for device, sets in kinds:
             queue = self._queues[device]
             for alike in sets:
-                roomy = (lane for lane in queue if self._ledger.fits(lane, weights))
-                full = (lane for lane in queue if room[lane] < whole and not self._ledger.fits(lane, weights))
-                lanes += near & alike
+                roomy = (target for target in queue if self._ledger.fits(target, weights))
+                full = (target for target in queue if room[target] < whole and not self._ledger.fits(target, weights))
+                targets += near & alike
                 for found in (roomy, full) if whole else (roomy,):
-                    lanes += islice((lane for lane in found if lane in alike and lane not in near), 1)
-        return lanes
+                    targets += islice((target for target in found if target in alike and target not in near), 1)
+        return targets
 
     def _in_turn(self, allowed: frozenset[int]) -> Iterator[int]:
-        """By priority, and a device's instances as they are free."""
+        """The `allowed` instances by their devices' priority, and within a device by when they are free."""
         for device in self._kinds(frozenset([allowed])):
             yield from filter(allowed.__contains__, self._queues[device])
 
-    def _spread(self, nodes: Sequence[int], lane: int) -> list[int]:
-        """Each node's instance, if the branch goes to `lane` and then to others in turn. Empty if one finds no room."""
+    def _spread(self, nodes: Sequence[int], target: int) -> list[int]:
+        """Each node's instance, if the branch goes to `target` and then to others. Empty if one finds no room."""
         problem, instances = self._problem, self._problem.instances
         fronts: dict[frozenset[int], list[int]] = {}
         taken: dict[int, int] = {}
@@ -156,9 +161,9 @@ class ListScheduler:
         for node in nodes:
             if node in decided or self.assignment[node] >= 0:
                 continue
-            allowed, unit = self._allowed[node], self._mates.get(node, (node,))
+            allowed, unit = self._allowed[node], self._groups.get(node, (node,))
             if allowed not in fronts:
-                fronts[allowed] = [lane if lane in allowed else next(self._in_turn(allowed))]
+                fronts[allowed] = [target if target in allowed else next(self._in_turn(allowed))]
             front = fronts[allowed]
             if not self._is_limited:
                 decided.update(dict.fromkeys(unit, front[0]))

@@ -8,12 +8,14 @@ from partita.planning.layout import Subgraph
 from partita.planning.limits.violations import is_bound_to_device
 from partita.planning.problem import Problem
 
-# In steps of the exact search. A wide graph has 2^n sets of nodes, and 3^n states in all to order them.
+# What each counts for, in steps of the exact search. A wide graph has 2^n sets of nodes, and 3^n states in
+# all to order them.
 _STEPS_A_SET, _STEPS_A_STATE = 0.1, 0.5
 
 
 @lru_cache(maxsize=2**15)
 def members(mask: int) -> tuple[int, ...]:
+    """The positions of the bits that are set."""
     return tuple(bit for bit in range(mask.bit_length()) if mask >> bit & 1)
 
 
@@ -24,9 +26,10 @@ class NodeSet:
     needs: int
     """The nodes outside that it reads from."""
     is_bound: bool
+    """Whether one of its nodes may run on only one device, so that the minimum size gives way."""
     weight_bytes: int
     peak_bytes: int
-    """Of the tensors that it reads and makes, and the weights that it computes."""
+    """The least peak of the tensors that it reads and makes, and the weights that it computes."""
 
 
 class NodeSets:
@@ -58,12 +61,12 @@ class NodeSets:
             order, needs = members(nodes), 0
             for node in order:
                 needs |= self.before[node] & ~nodes
-            peak, order = self._leanest(nodes, instance) if self.limits_memory else (0, order)
+            peak, order = self._least_peak(nodes, instance) if self.limits_memory else (0, order)
             weights = problem.topology.weight_bytes_of(order)
             self._known[key] = NodeSet(order, needs, is_bound_to_device(problem, Subgraph(0, order)), weights, peak)
         return self._known[key]
 
-    def _leanest(self, nodes: int, instance: int) -> tuple[int, tuple[int, ...]]:
+    def _least_peak(self, nodes: int, instance: int) -> tuple[int, tuple[int, ...]]:
         """The least peak and its order, by a dynamic program over the sets of nodes that have run."""
         problem, topology, sizes = self._problem, self._problem.topology, self._sizes
         own = {node: sum(sizes[each] for each in topology.writes[node]) for node in members(nodes)}

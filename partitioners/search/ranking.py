@@ -21,7 +21,9 @@ OTHER_OBJECTIVE = 0.05
 TOLERANCE = 1e-9
 """Times within this share of each other are equal."""
 _SMALLEST_GAP = 1.5e-4
+"""A plan within this share of the bound ends a search. Less would spend seconds on gains that nobody could measure."""
 _HEAVIEST_TENSOR = 8.0
+"""The most hand-overs that one tensor counts as, so that a huge one doesn't hide the number of cuts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,10 +31,11 @@ class ScoredLayout:
     layout: Layout
     timing: Timing
     ms: float
-    """The objective."""
+    """The time that the objective measures."""
     handovers: float
-    """One a subgraph, and about one for each tensor that an instance takes from another; on top of the usual."""
+    """One for each subgraph and about one for each tensor passed between instances, plus those that support causes."""
     score: float
+    """The time, with a penalty for hand-overs. Lower is better."""
     broken: list[Violation]
 
 
@@ -42,6 +45,7 @@ class Ranking:
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.handover_penalty = _REAL_MODEL[problem.objective] if problem.graph.runnable else _TIE_BREAKING
+        """The power of its hand-overs by which a plan's time is multiplied."""
         sizes, writer = problem.topology.tensor_bytes, problem.topology.writer
         typical = max(1.0, sum(sizes) / max(1, len(sizes)))
         self.tensor_handovers = [
@@ -86,7 +90,7 @@ class Ranking:
         return len(timing.steps) + crossing
 
     def keep(self, candidate: ScoredLayout, is_baseline: bool = False) -> None:
-        """Unless it is invalid, or another beats it on both time and score."""
+        """Keep the candidate, unless it is invalid or another beats it on both time and score."""
         if candidate.broken:
             return
         ms, score = candidate.ms, candidate.score

@@ -11,15 +11,15 @@ from partita.planning.simulation.simulator import simulate
 
 
 def reordered(problem: Problem, layout: Layout) -> Layout:
-    """List scheduling: a free instance takes its ready subgraph with the longest way to go. O(E log N)."""
+    """List scheduling: a free instance takes its ready subgraph with the longest remaining path. O(E log N)."""
     steps = simulate(problem, layout).steps[: len(layout)]
     followers: list[list[int]] = [[] for _ in steps]
-    way_to_go = [0.0] * len(steps)
+    remaining_ms = [0.0] * len(steps)
     for position in reversed(range(len(steps))):
-        way_to_go[position] += steps[position].duration_ms
+        remaining_ms[position] += steps[position].duration_ms
         for earlier in steps[position].after:
             followers[earlier].append(position)
-            way_to_go[earlier] = max(way_to_go[earlier], way_to_go[position])
+            remaining_ms[earlier] = max(remaining_ms[earlier], remaining_ms[position])
     waiting = [len(step.after) for step in steps]
     ready: list[list[tuple[float, int]]] = [[] for _ in problem.instances]
     is_busy = [False] * len(ready)
@@ -30,7 +30,7 @@ def reordered(problem: Problem, layout: Layout) -> Layout:
     now = 0.0
     while len(ordered) < len(steps):
         for position in freed:
-            heapq.heappush(ready[steps[position].instance], (-way_to_go[position], position))
+            heapq.heappush(ready[steps[position].instance], (-remaining_ms[position], position))
             woken.append(steps[position].instance)
         for instance in woken:
             if ready[instance] and not is_busy[instance]:
@@ -49,7 +49,7 @@ def reordered(problem: Problem, layout: Layout) -> Layout:
 
 
 @dataclass(slots=True)
-class _Run:
+class _Joined:
     """Subgraphs that were joined."""
 
     instance: int
@@ -66,7 +66,8 @@ def joined(problem: Problem, layout: Layout, slack: float = 0.0) -> Layout:
     """Join each subgraph to its instance's previous one, where the latency grows by at most the share `slack`.
 
     A backward pass finds how late each may end. A forward pass joins two if the pair still ends by then, and no
-    other instance has started on the first one's results. O(N + E).
+    other instance has started on the first one's results. O(N + E). The limit on the latency holds where overlapping is
+    free. Elsewhere it is an estimate.
     """
     timing = simulate(problem, layout)
     steps = timing.steps[: len(layout)]
@@ -80,9 +81,9 @@ def joined(problem: Problem, layout: Layout, slack: float = 0.0) -> Layout:
         for earlier in step.after:
             if steps[earlier].instance != step.instance:
                 awaited[earlier] = min(awaited[earlier], next_start[step.instance])
-    runs: list[_Run] = []
-    run_of: list[_Run] = []
-    current: dict[int, _Run] = {}
+    runs: list[_Joined] = []
+    run_of: list[_Joined] = []
+    current: dict[int, _Joined] = {}
     for position, step in enumerate(steps):
         others = [run_of[earlier] for earlier in step.after if steps[earlier].instance != step.instance]
         ready = max([other.start_ms + other.duration_ms for other in others], default=0.0)
@@ -95,7 +96,7 @@ def joined(problem: Problem, layout: Layout, slack: float = 0.0) -> Layout:
             or run.is_read
             or max(run.start_ms, ready) + run.duration_ms + added > min(run.awaited_ms, latest[position])
         ):
-            run = current[step.instance] = _Run(step.instance, run.start_ms + run.duration_ms if run else 0.0)
+            run = current[step.instance] = _Joined(step.instance, run.start_ms + run.duration_ms if run else 0.0)
             runs.append(run)
             added = step.duration_ms
         run.start_ms = max(run.start_ms, ready)

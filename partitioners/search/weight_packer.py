@@ -8,6 +8,7 @@ from partita.planning.clock import Clock
 from partita.planning.problem import Problem
 
 _MOST_CHOICES = 4000
+"""The most units times instances in the program. More would cover lighter units too, and slow the solver sharply."""
 
 
 def packed(problem: Problem, clock: Clock) -> list[int] | None:

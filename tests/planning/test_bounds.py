@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from partita.planning.bounds.budget import Budget
-from partita.planning.bounds.busy_loads import busy_loads
-from partita.planning.bounds.latency_accounts import LatencyAccounts
+from partita.planning.bounds.busy_terms import busy_relaxation
 from partita.planning.bounds.latency_bound import latency_bound
-from partita.planning.bounds.loads import loads_of
+from partita.planning.bounds.latency_terms import LatencyTerms
 from partita.planning.bounds.path_bound import long_paths, path_bound
 from partita.planning.bounds.period_bound import period_bound
-from partita.planning.bounds.proofs import first_bound, proved_bound
 from partita.planning.bounds.quick_bound import quick_bound
+from partita.planning.bounds.relaxation import relaxation_of
+from partita.planning.bounds.search_bounds import first_bound, proved_bound
 from partita.planning.bounds.set_search import SetSearch
 from partita.planning.bounds.work_bound import work_bound
 from partita.planning.clock import Clock
@@ -48,7 +48,7 @@ def proved(problem, plan_ms):
     return proved_bound(problem, first_bound(problem), plan_ms, Clock(None))
 
 
-def dear_bounds(problem, plan_ms, work):
+def solver_bounds(problem, plan_ms, work):
     bounds = [work_bound(problem, plan_ms, budget(work)), period_bound(problem, 0.0, plan_ms, budget(work))]
     return bounds + [latency_bound(problem, plan_ms, budget(work))] * (problem.objective == "latency")
 
@@ -65,23 +65,23 @@ def meets(condition, nodes):
 def test_no_bound_is_above_the_best_plan(objective, seed, limits, work, slack):
     problem = random_problem(seed, 5, objective, limits)
     if 0 < (best := least_ms(problem)) < math.inf:
-        assert max(first_bound(problem), *dear_bounds(problem, slack * best, work)) <= best
+        assert max(first_bound(problem), *solver_bounds(problem, slack * best, work)) <= best
 
 
 @pytest.mark.slow
 @examples(60)
 @given(seed=SEEDS, size=st.integers(4, 12))
-def test_the_accounts_of_any_plan_add_up_to_no_more_than_its_latency(seed, size):
+def test_the_sums_of_any_plan_add_up_to_no_more_than_its_latency(seed, size):
     problem, dice = random_problem(seed, size, "latency", most_instances=4), random.Random(seed)
-    accounts = LatencyAccounts(problem, dice.choice(long_paths(problem)))
+    sums = LatencyTerms(problem, dice.choice(long_paths(problem)))
     used = sorted({problem.instances[index].device_index for allowed in problem.allowed for index in allowed})
     for _ in range(10):
-        layout, totals = random_layout(problem, dice), np.zeros(len(accounts.stages))
+        layout, totals = random_layout(problem, dice), np.zeros(len(sums.stages))
         for index, instance in enumerate(problem.instances):
             nodes = {node for subgraph in layout if subgraph.instance == index for node in subgraph.nodes}
-            for condition, ms, account in accounts.charges if instance.device_index in used else ():
-                totals[account] += ms[used.index(instance.device_index)] if meets(condition, nodes) else 0
-        largest = [totals[np.equal(accounts.stages, stage)].max() for stage in set(accounts.stages)]
+            for condition, ms, sum_index in sums.terms if instance.device_index in used else ():
+                totals[sum_index] += ms[used.index(instance.device_index)] if meets(condition, nodes) else 0
+        largest = [totals[np.equal(sums.stages, stage)].max() for stage in set(sums.stages)]
         assert sum(largest) <= simulate(problem, layout).latency_ms + 1e-9
 
 
@@ -90,14 +90,14 @@ def test_the_accounts_of_any_plan_add_up_to_no_more_than_its_latency(seed, size)
 @given(seed=SEEDS, objective=st.sampled_from(["latency", "throughput"]), work=st.sampled_from([0, 1e4, 1e7]))
 def test_the_search_finds_the_cheapest_set_of_each_size(seed, objective, work):
     problem, dice = random_problem(seed, 8, objective, ["group"]), np.random.default_rng(seed)
-    accounts = LatencyAccounts(problem, long_paths(problem)[0])
-    loads = loads_of(problem, accounts.charges, 50, accounts.forks)
-    loads = loads if objective == "latency" else busy_loads(problem, 50, math.inf)
-    # With little work to spend, it forgets charges.
-    search, units = SetSearch(loads, 0, budget(work)), loads.may_run.shape[1]
+    sums = LatencyTerms(problem, long_paths(problem)[0])
+    relaxed = relaxation_of(problem, sums.terms, 50, sums.forks)
+    relaxed = relaxed if objective == "latency" else busy_relaxation(problem, 50, math.inf)
+    # With little work to spend, it forgets terms.
+    search, units = SetSearch(relaxed, 0, budget(work)), relaxed.may_run.shape[1]
     sizes, gains = dice.integers(0, 3, units), dice.uniform(0, 0.05, units)
-    sets = np.array(list(itertools.product(*[[False, True][: 1 + may] for may in loads.may_run[0].tolist()])))
-    costs = loads.charged(sets) @ search.times - sets @ gains
+    sets = np.array(list(itertools.product(*[[False, True][: 1 + may] for may in relaxed.may_run[0].tolist()])))
+    costs = relaxed.terms_met(sets) @ search.times - sets @ gains
     at_least = search.table(np.array([0, *[math.inf] * 4]), sizes, 1.0, gains)
     assert at_least.least == pytest.approx([costs[sets @ sizes >= size].min(initial=math.inf) for size in range(5)])
     below = search.table(np.array([math.inf, 0, 0, 0, 0]), sizes, 1.0, gains)

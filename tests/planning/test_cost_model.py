@@ -39,11 +39,11 @@ from partita.partitioners.search.weight_packer import packed
 from partita.planning.bounds.budget import Budget
 from partita.planning.bounds.latency_bound import latency_bound
 from partita.planning.bounds.period_bound import period_bound
-from partita.planning.bounds.proofs import first_bound
+from partita.planning.bounds.search_bounds import first_bound
 from partita.planning.bounds.work_bound import work_bound
 from partita.planning.clock import Clock
 from partita.planning.layout import Subgraph, assignment_of
-from partita.planning.limits.violations import violations
+from partita.planning.limits.violations import LIMITS, Limit, violations
 from partita.planning.limits.weight_ledger import WeightLedger
 from partita.planning.objective import Objective
 from partita.planning.planner import solve
@@ -52,6 +52,7 @@ from partita.planning.simulation.memory import plan_memory, weight_bytes
 from partita.planning.simulation.simulator import simulate
 from tests.support.brute_force import every_layout
 from tests.support.drawn_devices import DRAWS, PRICED, SUPPORT, UNPRICED, drawn_case, random_layout
+from tests.support.search_problems import CPU, Sketch
 
 SEEDS = range(60)
 
@@ -310,3 +311,18 @@ def test_a_pipelines_stage_takes_what_the_simulator_says():
                 assert times[end, start] == pytest.approx(busy_ms[at], abs=1e-9), seed
                 checked += 1
     assert checked >= len(SEEDS)
+
+
+def test_a_new_cap_needs_only_an_entry_in_the_table_of_limits(monkeypatch):
+    def largest_subgraphs(problem, layout):
+        return {at: len(nodes) for at, nodes in sorted(layout, key=lambda subgraph: len(subgraph.nodes))}
+
+    # The field stands in for a new one, which caps the nodes in a subgraph.
+    monkeypatch.setitem(LIMITS, "opset", Limit("out-of-memory", usage=largest_subgraphs))
+    sketch = Sketch()
+    sketch.chain("n", "x", 5, ms={"npu": 1, "cpu": 10})
+    problem = sketch.problem([{"name": "npu", "ops": "*", "opset": 2, "launch_ms": 0.5}, CPU])
+    greedy, exact = (solve(problem, strategy()) for strategy in (GreedyFirstSupport, CostBased))
+    assert [(at, len(nodes)) for at, nodes in greedy.layout] == [(0, 2), (1, 3)]
+    assert exact.timing.latency_ms == pytest.approx(exact.proved_bound_ms) == 5 + 3 * 0.5
+    assert [each.title for each in proposals.raised_limits(problem)] == ["Raise opset to 5 on npu"]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from partita.analysis.advice import proposals
 from partita.analysis.advice.other_strategies import better_strategies
 from partita.analysis.advice.replanner import COST_BASED, Outcome, Replanner, fallback_nodes
-from partita.analysis.advice.support_gaps import Gaps, Lift
+from partita.analysis.advice.support_gaps import Gap, SupportGaps
 from partita.analysis.offloading import how_to_get_times
 from partita.analysis.phrases import some
 from partita.analysis.results import Advice, Suggestion
@@ -20,15 +20,19 @@ from partita.planning.layout import Layout
 from partita.planning.warnings import slower_than_fallback
 
 MAX_REPLANS = 20
+# Budgets for the three stages, in the units of `work_to_plan`. More tries more changes, or prices more of them in full,
+# and makes the user wait longer.
 _SCREENING_WORK = 300_000
+_SHORT_SEARCH_WORK = 600_000
 _REPLANNING_WORK = 150_000
-_CLOSER_WORK = 600_000
-_MOST_CLOSER_LOOKS = 6
+_MOST_SHORT_SEARCHES = 6
 _FEWEST_TRIALS, _MOST_TRIALS = 4, 200
 _MOST_DEVICES = 8
+# Single operators get this share of the trials, since they are the easiest advice to follow. Sets get the rest.
 _SHARE_FOR_SINGLES = 0.7
 # A set is worth naming if this share of its time, or half of its subgraphs, comes only from having all of it.
 _TOGETHER = 0.1
+# Differences below 1% are within what a search varies by.
 _NOTICEABLY = 1.01
 _LEAST_GAIN = 0.01
 # These pay by spreading the nodes anew, which the screen doesn't try.
@@ -37,18 +41,21 @@ _ROUNDING = 1e-9
 _BASES = ("replanned", "screened", "estimate")
 
 
-class _Trial(NamedTuple):
+class _TriedChange(NamedTuple):
     proposal: proposals.Proposal
     suggestion: Suggestion
     layout: Layout
 
 
 def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | None = None) -> Advice:
-    """Work is counted, so a plan always gets the same advice.
+    """Try each change, and list those that help, the best first.
+
+    Every change is screened by a cheap estimate. Those that it may have misjudged get a short search, and the best are
+    planned in full. Work is counted and never timed, so a plan always gets the same advice.
 
     `replan` is how many of the best screened changes get a full search. The default is what a few seconds allow.
     """
-    adviser = _Adviser(opened, progress)
+    advisor = _Advisor(opened, progress)
     problem = opened.problem
     changes = chain(
         proposals.raised_limits(problem),
@@ -59,11 +66,11 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
         proposals.rewriting(problem),
     )
     others = list(changes)
-    trials = adviser.support_trials(len(others))
-    trials += filter(None, map(adviser.tried, others))
-    suggestions = adviser.confirmed(adviser.looked_at_closer(trials), replan)
+    trials = advisor.support_trials(len(others))
+    trials += filter(None, map(advisor.tried, others))
+    suggestions = advisor.confirmed(advisor.rechecked(trials), replan)
     for name, outcome in better_strategies(opened, search=bool(replan)):
-        suggestions.append(adviser.suggestion(proposals.other_strategy(problem, name), outcome))
+        suggestions.append(advisor.suggestion(proposals.other_strategy(problem, name), outcome))
     suggestions.sort(key=_rank)
     return Advice(
         plan_id=opened.plan.id,
@@ -75,7 +82,7 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
         assumed_times=opened.plan.has_assumed_times,
         warnings=list(_warnings(opened, suggestions)),
         suggestions=suggestions,
-        notes=[*adviser.notes, *_notes(opened, suggestions)],
+        notes=[*advisor.notes, *_notes(opened, suggestions)],
     )
 
 
@@ -84,12 +91,12 @@ def _helps(suggestion: Suggestion) -> bool:
 
 
 def _rank(each: Suggestion) -> tuple[bool, int, float, int]:
-    """A floor is as sure as a plan that was made in full."""
-    doubt = 0 if each.is_floor else _BASES.index(each.basis)
-    return not each.saves_time, doubt, -each.gain_ms * each.saves_time, -each.subgraphs_saved
+    """The sort key: surer gains first, and then larger ones. A floor is as sure as a plan that was made in full."""
+    uncertainty = 0 if each.is_floor else _BASES.index(each.basis)
+    return not each.saves_time, uncertainty, -each.gain_ms * each.saves_time, -each.subgraphs_saved
 
 
-class _Adviser:
+class _Advisor:
     def __init__(self, opened: OpenedPlan, progress: Progress) -> None:
         self._opened = opened
         self._progress = progress
@@ -125,35 +132,39 @@ class _Adviser:
             fallback_nodes=outcome.fallback_nodes,
         )
 
-    def tried(self, proposal: proposals.Proposal) -> _Trial | None:
+    def tried(self, proposal: proposals.Proposal) -> _TriedChange | None:
         try:
             outcome = self._replanner.screened(proposal.problem())
         except PartitaError:
             return None
-        return _Trial(proposal, self.suggestion(proposal, outcome), outcome.layout) if outcome else None
+        return _TriedChange(proposal, self.suggestion(proposal, outcome), outcome.layout) if outcome else None
 
-    def _lifted(self, gaps: Gaps, lifts: frozenset[Lift]) -> _Trial | None:
+    def _closed(self, device_gaps: SupportGaps, gaps: frozenset[Gap]) -> _TriedChange | None:
         return self.tried(
-            proposals.device_proposal(self._opened.problem, "support", gaps.title(lifts), gaps.change(lifts))
+            proposals.device_proposal(
+                self._opened.problem, "support", device_gaps.title(gaps), device_gaps.change(gaps)
+            )
         )
 
-    def support_trials(self, others: int) -> list[_Trial]:
-        """`others` is how many more changes will be tried with the same screen."""
+    def support_trials(self, others: int) -> list[_TriedChange]:
+        """Screen the gaps in each accelerator's support. `others` is how many more changes share the budget."""
         accelerators = range(len(self._opened.problem.devices.devices) - 1)
-        devices = [Gaps(self._opened, index) for index in accelerators[:_MOST_DEVICES]]
-        singles = _in_turns([[(gaps, lifts) for lifts in gaps.singles()] for gaps in devices])
-        sets = _in_turns([[(gaps, lifts) for lifts in gaps.sets()] for gaps in devices])
+        devices = [SupportGaps(self._opened, index) for index in accelerators[:_MOST_DEVICES]]
+        singles = _in_turns([[(device_gaps, gaps) for gaps in device_gaps.singles()] for device_gaps in devices])
+        sets = _in_turns([[(device_gaps, gaps) for gaps in device_gaps.sets()] for device_gaps in devices])
         self._replanner.choose_screen(len(singles) + len(sets) + max(1, others), _SCREENING_WORK)
         most = min(_MOST_TRIALS, max(_FEWEST_TRIALS, int(_SCREENING_WORK / self._replanner.screen_work)))
         queue = singles[: max(round(most * _SHARE_FOR_SINGLES), most - len(sets))]
         queue += sorted(sets[: most - len(queue)], key=lambda each: len(each[1]))
-        kept: list[tuple[Gaps, frozenset[Lift], _Trial]] = []
-        for done, (gaps, lifts) in enumerate(queue):
+        kept: list[tuple[SupportGaps, frozenset[Gap], _TriedChange]] = []
+        for done, (device_gaps, gaps) in enumerate(queue):
             self._progress("advising", done / len(queue))
-            parts = [(less, trial.suggestion) for owner, less, trial in kept if owner is gaps and less < lifts]
-            if (trial := self._lifted(gaps, lifts)) and (len(lifts) == 1 or _pays_together(trial.suggestion, parts)):
-                kept.append((gaps, lifts, trial))
-        if useless := [lift.op for _, lifts, each in kept for lift in lifts if lift.op and not _helps(each.suggestion)]:
+            parts = [(less, trial.suggestion) for owner, less, trial in kept if owner is device_gaps and less < gaps]
+            if (trial := self._closed(device_gaps, gaps)) and (
+                len(gaps) == 1 or _pays_together(trial.suggestion, parts)
+            ):
+                kept.append((device_gaps, gaps, trial))
+        if useless := [gap.op for _, gaps, each in kept for gap in gaps if gap.op and not _helps(each.suggestion)]:
             self.notes.append(
                 printable(
                     f"Alone, these save no subgraph and under 1% of the time: {some(list(dict.fromkeys(useless)), 12)}."
@@ -161,17 +172,21 @@ class _Adviser:
             )
         if skipped := len(singles) + len(sets) - len(queue):
             self.notes.append(f"To bound the work, {counted(skipped, 'less promising change')} went untried.")
-        if devices and len(lifts := devices[0].everything()) > 1 and (trial := self._lifted(devices[0], lifts)):
+        if devices and len(gaps := devices[0].everything()) > 1 and (trial := self._closed(devices[0], gaps)):
             whole, name = trial.suggestion, printable(devices[0].device.name)
             time = "" if self._opened.plan.has_assumed_times else f"{duration(whole.after_ms)} in "
             figures = f"{time}{counted(whole.subgraphs, 'subgraph')} ({whole.basis})"
-            self.notes.append(f"If {name} supported all {len(lifts)} things that it lacks: {figures}.")
+            self.notes.append(f"If {name} supported all {len(gaps)} things that it lacks: {figures}.")
         return [trial for _, _, trial in kept]
 
-    def looked_at_closer(self, trials: list[_Trial]) -> list[_Trial]:
-        """Those that help, after the strategy has had a go at the ones that the screen may have misjudged most."""
+    def rechecked(self, trials: list[_TriedChange]) -> list[_TriedChange]:
+        """The changes that help, once the strategy has planned those that the screen may have misjudged most."""
         replanner = self._replanner
-        left = min(_MOST_CLOSER_LOOKS, int(_CLOSER_WORK / replanner.closer_work)) if replanner.partitioner else 0
+        left = (
+            min(_MOST_SHORT_SEARCHES, int(_SHORT_SEARCH_WORK / replanner.short_search_work))
+            if replanner.partitioner
+            else 0
+        )
         found = []
         for trial in sorted(trials, key=lambda each: (each.proposal.kind not in _RESHAPING, -each.suggestion.gain_ms)):
             proposal, suggestion, layout = trial
@@ -179,9 +194,9 @@ class _Adviser:
                 if left:
                     left -= 1
                     self._progress("searching again", None)
-                    if not (outcome := replanner.closer(proposal.problem(), layout)):
+                    if not (outcome := replanner.short_search(proposal.problem(), layout)):
                         continue
-                    trial = _Trial(proposal, self.suggestion(proposal, outcome), outcome.layout)
+                    trial = _TriedChange(proposal, self.suggestion(proposal, outcome), outcome.layout)
                 elif proposal.kind in _RESHAPING and not _helps(suggestion):
                     self.notes.append(
                         f"{proposal.title}: to bound the work, that got only a quick trial. A sweep tells more."
@@ -189,8 +204,8 @@ class _Adviser:
             found.append(trial)
         return [trial for trial in found if _helps(trial.suggestion)]
 
-    def confirmed(self, trials: list[_Trial], replan: int | None) -> list[Suggestion]:
-        """The best screened ones are planned in full."""
+    def confirmed(self, trials: list[_TriedChange], replan: int | None) -> list[Suggestion]:
+        """The suggestions that still help, once the best screened ones have been planned in full."""
         left = min(MAX_REPLANS, int(_REPLANNING_WORK / self._replanner.full_work)) if replan is None else replan
         suggestions = []
         for proposal, suggestion, _ in sorted(trials, key=lambda trial: -trial.suggestion.gain_ms):
@@ -204,13 +219,13 @@ class _Adviser:
         return list(filter(_helps, suggestions))
 
 
-def _in_turns(lists: list[list[tuple[Gaps, frozenset[Lift]]]]) -> list[tuple[Gaps, frozenset[Lift]]]:
+def _in_turns(lists: list[list[tuple[SupportGaps, frozenset[Gap]]]]) -> list[tuple[SupportGaps, frozenset[Gap]]]:
     return [item for turn in zip_longest(*lists) for item in turn if item]
 
 
-def _pays_together(whole: Suggestion, parts: list[tuple[frozenset[Lift], Suggestion]]) -> bool:
+def _pays_together(whole: Suggestion, parts: list[tuple[frozenset[Gap], Suggestion]]) -> bool:
     """Whether a set beats both its operators' own gains added up, and each smaller set in it."""
-    singles = [part for lifts, part in parts if len(lifts) == 1]
+    singles = [part for gaps, part in parts if len(gaps) == 1]
     ms = max([sum(max(0.0, part.gain_ms) for part in singles), *(part.gain_ms for _, part in parts)])
     saved = max([sum(max(0, part.subgraphs_saved) for part in singles), *(part.subgraphs_saved for _, part in parts)])
     return _helps(whole) and (ms < (1 - _TOGETHER) * whole.gain_ms or 2 * saved < whole.subgraphs_saved)

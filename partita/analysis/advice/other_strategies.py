@@ -9,11 +9,12 @@ from partita.partitioners.registry import find_strategy
 from partita.planning.layout import Layout, Subgraph
 
 _WORK = 100_000
+"""The most that another strategy may take, in the units of `work_to_plan`. Above it, an estimate stands in."""
 _NOTICEABLY = 0.99
 
 
 def better_strategies(opened: OpenedPlan, search: bool) -> Iterator[tuple[str, replanner.Outcome]]:
-    """Each one that beats the plan and the simpler ones. Without `search`, cost-based runs only on small graphs."""
+    """The strategies that beat the plan and each simpler one. Without `search`, only small graphs are searched."""
     problem, best = opened.problem, opened.ms
     own = problem.options["partitioner"]
     if own == replanner.COST_BASED:

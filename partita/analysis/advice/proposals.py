@@ -23,6 +23,7 @@ from partita.planning.limits.violations import amount_text, caps_of, peak_usage
 from partita.planning.problem import Problem
 from partita.planning.warnings import shape_flags
 
+# Each pin or device costs a trial, so only the first few are tried.
 _MOST_PINS = 4
 _MOST_DEVICES = 4
 # Beyond this, one more instance is under 1% more hardware.
@@ -35,7 +36,7 @@ class Proposal:
     title: str
     how: str
     problem: Callable[[], Problem]
-    """Made when it is tried, and not kept: a large graph's is large."""
+    """Makes the changed problem. It is not kept, since that of a large graph takes much memory."""
     change: DeviceChange | None = None
     flags: list[str] = field(default_factory=list)
     add_options: dict[str, list[str]] = field(default_factory=dict)
@@ -50,7 +51,7 @@ def device_proposal(problem: Problem, kind: Kind, title: str, change: DeviceChan
 
 
 def raised_limits(problem: Problem) -> Iterator[Proposal]:
-    """For each accelerator: its limits, raised to what it needs to take all that it may."""
+    """Proposes to raise each accelerator's limits to what it needs to take all that it may."""
     limited = [(index, device) for index, device in enumerate(problem.devices.devices[:-1]) if caps_of(device)]
     for index, device in limited[:_MOST_DEVICES]:
         stated = caps_of(device)
@@ -73,7 +74,7 @@ def raised_limits(problem: Problem) -> Iterator[Proposal]:
 
 
 def more_hardware(problem: Problem, layout: Layout) -> Iterator[Proposal]:
-    """Another instance of each device whose instances all have work, and each link at twice its speed."""
+    """Proposes another instance of each device whose instances all have work, and each link at twice its speed."""
     used = Counter(problem.instances[instance].device_index for instance in {instance for instance, _ in layout})
     for index, (device, costs) in enumerate(zip(problem.devices.devices[:_MOST_DEVICES], problem.costs, strict=False)):
         # Nobody adds to the host, or to a device that they have said nothing about.
@@ -125,7 +126,7 @@ def dropped_constraints(problem: Problem) -> Iterator[Proposal]:
 
 
 def rewriting(problem: Problem) -> Iterator[Proposal]:
-    """As if each device supported the nodes that could be rewritten for it, in the time that they would take whole."""
+    """Proposes --rewrite. It is priced as if each device supported the nodes that could be rewritten for it."""
     if not problem.graph.runnable or problem.options["rewrite"]:
         return
     # The rules take onnx along, which no JSON graph needs.

@@ -28,6 +28,7 @@ _SOLVED_WITHOUT_SEARCH = 8
 _SEARCH_WORK_A_NODE = 600
 _LEAST_SEARCH_WORK = 100_000
 _SHORT_SEARCH = 0.1
+# The screen makes the moves that save this share of what the best one does. Each share costs two simulations.
 _SHARES = (0.3, 0.0)
 
 
@@ -49,6 +50,7 @@ class _Move(NamedTuple):
 
 
 def work_to_plan(problem: Problem, strategy: str) -> float:
+    """About how long the strategy takes, in nodes that greedy-first-support could plan in that time."""
     count = max(1, len(problem.nodes))
     if strategy == BRANCH_PARALLEL:
         # It prices each branch on every device.
@@ -63,7 +65,7 @@ def work_to_plan(problem: Problem, strategy: str) -> float:
 
 
 def replanned(problem: Problem, partitioner: ModelPartitioner) -> Outcome | None:
-    """None if it finds no plan."""
+    """What the partitioner makes of `problem`, or None if it finds no plan."""
     try:
         solution = solve(problem, partitioner, with_remedies=False)
     except PartitaError:
@@ -79,7 +81,7 @@ def replanned(problem: Problem, partitioner: ModelPartitioner) -> Outcome | None
 
 
 def best_of(problem: Problem, layouts: Sequence[Layout], baselines: Sequence[Layout]) -> Outcome | None:
-    """The valid one that a search would pick: it weighs hand-overs too, but is never slower than a baseline."""
+    """The valid layout that a search would pick: it weighs hand-overs, but is never slower than a baseline."""
     ranking = Ranking(problem)
     for position, layout in enumerate([*baselines, *layouts]):
         if is_supported(problem, layout):
@@ -93,6 +95,8 @@ def best_of(problem: Problem, layouts: Sequence[Layout], baselines: Sequence[Lay
 
 
 class Replanner:
+    """Prices changed problems at three levels of effort: a screen, a short search, and in full."""
+
     def __init__(self, opened: OpenedPlan) -> None:
         self._opened = opened
         options = opened.problem.options
@@ -104,7 +108,7 @@ class Replanner:
             self.partitioner = None
         self.full_work = work_to_plan(opened.problem, options["partitioner"])
         self.is_search = bool(self.partitioner) and options["partitioner"] == COST_BASED
-        self.closer_work = self.full_work * (_SHORT_SEARCH if self.is_search else 1)
+        self.short_search_work = self.full_work * (_SHORT_SEARCH if self.is_search else 1)
         self.screen_work: float = _SCREEN_WORK_A_NODE * max(1, len(opened.problem.nodes))
         self._is_cheap = False
 
@@ -116,12 +120,15 @@ class Replanner:
     def in_full(self, problem: Problem) -> Outcome | None:
         return replanned(problem, self.partitioner) if self.partitioner else None
 
-    def closer(self, problem: Problem, screened: Layout) -> Outcome | None:
-        """By the strategy itself. A search is cut short, by starting from the screen's layout."""
+    def short_search(self, problem: Problem, screened: Layout) -> Outcome | None:
+        """Plan with the strategy itself. A search is cut short, by starting from the screen's layout."""
         return self.in_full(problem.starting_from([screened]) if self.is_search else problem)
 
     def screened(self, problem: Problem) -> Outcome | None:
-        """`problem` has the plan's instances or more, and its nodes or some of them."""
+        """A cheap estimate, which moves the nodes that gain from the change and leaves the rest where they are.
+
+        `problem` has the plan's instances or more, and its nodes or some of them.
+        """
         if self._is_cheap:
             return self.in_full(problem)
         old = self._opened.problem
@@ -142,7 +149,7 @@ class Replanner:
         return best_of(problem, layouts, self._greedy(problem))
 
     def _greedy(self, problem: Problem) -> list[Layout]:
-        """The built-in searches are never slower than greedy-first-support. Of a plug-in, nothing is known."""
+        """Greedy's layout, as a baseline for the built-in searches, which are never slower. A plug-in may be."""
         if problem.options["partitioner"] not in (BRANCH_PARALLEL, COST_BASED):
             return []
         try:
@@ -151,7 +158,7 @@ class Replanner:
             return []
 
     def _moves(self, relocator: Relocator, before: list[tuple[int, ...]]) -> Iterator[_Move]:
-        """Each connected run that a device may now take more of goes there, if that saves time."""
+        """A move for each connected run of nodes that a device may take more of after the change, if it saves time."""
         problem = relocator.problem
         gained: dict[int, set[int]] = {}
         for node, (was, now) in enumerate(zip(before, problem.allowed, strict=True)):

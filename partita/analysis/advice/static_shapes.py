@@ -11,7 +11,7 @@ _READ_ONLY_SHAPES = ("Shape", "Size")
 
 
 def with_fixed_inputs(problem: Problem) -> Problem:
-    """Sizes that follow from the inputs' become the assumed ones, and the arithmetic on them is folded away."""
+    """The problem with the assumed sizes fixed wherever they follow from the inputs', and their arithmetic folded."""
     graph = problem.graph
     unfixable = _sized_by_data(graph)
     outputs = set(graph.outputs)
@@ -52,7 +52,7 @@ def with_fixed_inputs(problem: Problem) -> Problem:
 
 
 def _given_fixed_sizes(device: Device, before: Graph, after: Graph) -> Device:
-    """A provider is taken to accept the nodes that it declined for sizes which are now fixed."""
+    """The device, if its provider accepted the nodes that it declined for sizes which `after` has fixed."""
     if not device.is_answered:
         return device
     support = Support(device)

@@ -20,18 +20,19 @@ from partita.planning.layout import assignment_of
 from partita.planning.problem import Problem
 
 _LARGEST_SET = 8
+"""The most gaps in one suggestion. A longer list would be a project, and not advice."""
 
 
-class Lift(NamedTuple):
-    """One thing for a device to learn."""
+class Gap(NamedTuple):
+    """One thing that a device lacks: an operator, dynamic shapes, the model's opset, or leave to break a rule."""
 
     kind: Literal["op", "dynamic-shape", "opset", "require"]
     op: str = ""
     rule: int = 0
-    """Its position under `require`."""
+    """The rule's position under `require`."""
 
 
-class Gaps:
+class SupportGaps:
     """What keeps the nodes that other devices run off one device."""
 
     def __init__(self, opened: OpenedPlan, device_index: int) -> None:
@@ -47,7 +48,7 @@ class Gaps:
         self._outside = [node for node, at in enumerate(self._where) if at.device_index != device_index]
         self._needs = {node: needs for node in self._outside if (needs := frozenset(self._of(problem.nodes[node])))}
 
-    def _of(self, node: Node) -> Iterator[Lift]:
+    def _of(self, node: Node) -> Iterator[Gap]:
         if (refusal := self._support.refusal(node)) is None:
             return
         # What a provider declines for its open sizes is left to the advice to fix those.
@@ -55,23 +56,23 @@ class Gaps:
             return
         for inner in (node, *(inner for inner in node.body if inner.op != "Constant")):
             if self._by_op.refusal(replace(inner, body=(), obstacles={})):
-                yield Lift("op", operator_name(inner.op))
+                yield Gap("op", operator_name(inner.op))
             for rule, _ in self._support.unmet(inner):
-                yield Lift("require", rule.op, self.device.require.index(rule))
+                yield Gap("require", rule.op, self.device.require.index(rule))
         if self._any_op.refusal(node):
-            yield Lift("opset")
+            yield Gap("opset")
         if self._by_shape.refusal(node):
-            yield Lift("dynamic-shape")
+            yield Gap("dynamic-shape")
 
-    def everything(self) -> frozenset[Lift]:
+    def everything(self) -> frozenset[Gap]:
         return frozenset().union(*self._needs.values())
 
-    def singles(self) -> list[frozenset[Lift]]:
-        """Each lift that is all that some node needs, the most promising first."""
-        return [lifts for lifts in self._ranked([[node] for node in self._needs]) if len(lifts) == 1]
+    def singles(self) -> list[frozenset[Gap]]:
+        """Each gap that alone keeps some node off the device, the most promising first."""
+        return [gaps for gaps in self._ranked([[node] for node in self._needs]) if len(gaps) == 1]
 
-    def sets(self) -> list[frozenset[Lift]]:
-        """What one node, a connected run of nodes or a whole subgraph needs, the most promising first."""
+    def sets(self) -> list[frozenset[Gap]]:
+        """The gaps of one node, of a connected run of nodes or of a whole subgraph, the most promising set first."""
         topology = self._opened.problem.topology
         runs = [
             *([node] for node in self._needs),
@@ -79,47 +80,47 @@ class Gaps:
             *connected_runs(topology, self._outside),
             *(list(nodes) for _, nodes in self._opened.layout),
         ]
-        return [lifts for lifts in self._ranked(runs) if 1 < len(lifts) <= _LARGEST_SET]
+        return [gaps for gaps in self._ranked(runs) if 1 < len(gaps) <= _LARGEST_SET]
 
-    def _ranked(self, runs: list[list[int]]) -> list[frozenset[Lift]]:
-        """By the share of the time and of the runs that need just those lifts."""
-        promise: dict[frozenset[Lift], float] = {}
+    def _ranked(self, runs: list[list[int]]) -> list[frozenset[Gap]]:
+        """The runs' sets of gaps, ordered by the share of the time and of the runs that have just that set."""
+        promise: dict[frozenset[Gap], float] = {}
         total = sum(self._opened.timing.busy_ms) or 1.0
         for run in runs:
             refused = [node for node in run if node in self._needs]
-            lifts = frozenset().union(*(self._needs[node] for node in refused))
+            gaps = frozenset().union(*(self._needs[node] for node in refused))
             ms = sum(self._where[node].node_ms[node] for node in refused)
-            promise[lifts] = promise.get(lifts, 0.0) + ms / total + 1 / len(runs)
-        return sorted(promise, key=lambda lifts: (-promise[lifts], sorted(lifts)))
+            promise[gaps] = promise.get(gaps, 0.0) + ms / total + 1 / len(runs)
+        return sorted(promise, key=lambda gaps: (-promise[gaps], sorted(gaps)))
 
-    def change(self, lifts: Collection[Lift]) -> DeviceChange:
+    def change(self, gaps: Collection[Gap]) -> DeviceChange:
         device = self.device
-        ops = sorted(lift.op for lift in lifts if lift.kind == "op")
-        fields = ["static_shapes_only"] if Lift("dynamic-shape") in lifts else []
-        if Lift("opset") in lifts:
+        ops = sorted(gap.op for gap in gaps if gap.kind == "op")
+        fields = ["static_shapes_only"] if Gap("dynamic-shape") in gaps else []
+        if Gap("opset") in gaps:
             fields += [name for name in ("opset", "max_ir_version") if getattr(device, name) is not None]
         return DeviceChange(
             device=device.name,
             add_ops=[] if device.ops == "*" else [op for op in ops if op not in device.ops],
             remove_except_ops=[op for op in ops if op in device.except_ops],
-            remove_require=[device.require[lift.rule] for lift in sorted(lifts) if lift.kind == "require"],
+            remove_require=[device.require[gap.rule] for gap in sorted(gaps) if gap.kind == "require"],
             remove_fields=fields,
         )
 
-    def title(self, lifts: Collection[Lift]) -> str:
+    def title(self, gaps: Collection[Gap]) -> str:
         ruled = {entry.op for entry in self.device.ops if not isinstance(entry, str)}
-        parts = [self._named(lift, lift.op in ruled) for lift in sorted(lifts)]
-        count = Counter(needs.issubset(lifts) for needs in self._needs.values())[True]
+        parts = [self._named(gap, gap.op in ruled) for gap in sorted(gaps)]
+        count = Counter(needs.issubset(gaps) for needs in self._needs.values())[True]
         nodes = f"{count:,} more {'node' if count == 1 else 'nodes'}"
         return printable(f"Support {some(parts, _LARGEST_SET)} on {self.device.name} ({nodes})")
 
-    def _named(self, lift: Lift, is_ruled: bool) -> str:
-        if lift.kind == "op":
-            return f"all forms of {lift.op}" if is_ruled else lift.op
-        if lift.kind == "require":
-            conditions = self.device.require[lift.rule].model_dump(exclude_defaults=True, exclude={"op"})
-            return f"{'nodes' if lift.op == '*' else lift.op} beyond the required {' and '.join(conditions)}"
-        return "dynamic shapes" if lift.kind == "dynamic-shape" else "the model's own opset"
+    def _named(self, gap: Gap, is_ruled: bool) -> str:
+        if gap.kind == "op":
+            return f"all forms of {gap.op}" if is_ruled else gap.op
+        if gap.kind == "require":
+            conditions = self.device.require[gap.rule].model_dump(exclude_defaults=True, exclude={"op"})
+            return f"{'nodes' if gap.op == '*' else gap.op} beyond the required {' and '.join(conditions)}"
+        return "dynamic shapes" if gap.kind == "dynamic-shape" else "the model's own opset"
 
 
 def changed_devices(devices: DeviceList, change: DeviceChange) -> DeviceList:
@@ -164,7 +165,7 @@ def _in_yaml(value: float | dict[str, float]) -> str:
 
 
 def instruction(change: DeviceChange, is_answered: bool = False) -> str:
-    """No edit to the devices file makes a provider take an operator."""
+    """Tells the user how to make the change. No edit to the devices file makes a provider take an operator."""
     if is_answered and change.add_ops:
         declined = [op for op in change.add_ops if op not in change.remove_except_ops]
         rest = change.model_copy(update={"add_ops": []})

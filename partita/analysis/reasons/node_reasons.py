@@ -1,4 +1,4 @@
-"""For each node and each device that didn't get it: why not."""
+"""Says why each node is not on each of the other devices."""
 
 import fnmatch
 from bisect import bisect_left, bisect_right
@@ -30,7 +30,7 @@ _NOT_TRIED = "the move was not tried: ask about one node"
 
 
 def explain_plan(opened: OpenedPlan, pattern: str | None = None) -> Explanation:
-    """All nodes, or those that `pattern` names: a node, an operator, or a glob over names."""
+    """Explain all nodes, or those that `pattern` names: a node, an operator, or a glob over names."""
     plan, problem = opened.plan, opened.problem
     chosen, removed = _selected(opened, pattern)
     reasons = reasons_of(opened, list(chosen))
@@ -158,7 +158,7 @@ class _Reasoner:
         return {node: [reason for reason in reasons.values() if reason] for node, reasons in found.items()}
 
     def _evident(self, position: int) -> Iterator[tuple[int, Reason | None]]:
-        """By device. None where it takes trying the move."""
+        """Each other device's index and reason. The reason is None where only trying the move can tell."""
         problem, node = self._problem, self._problem.nodes[position]
         own = problem.instances[self._assignment[position]]
         allowed = self._devices[problem.allowed[position]]

@@ -1,4 +1,4 @@
-"""Thousands of reasons as a few lines."""
+"""Sums up thousands of reasons in a few lines."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence

@@ -23,7 +23,7 @@ class MoveVerdict(NamedTuple):
     cost_ms: float = 0.0
     estimated: bool = False
     nodes: int = 1
-    """How many had to move together."""
+    """How many nodes had to move together."""
 
 
 class WhatIf:
@@ -36,7 +36,7 @@ class WhatIf:
         self._simulations_left = max(
             _FEWEST_SIMULATED, _SIMULATED_NODES // max(1, len(problem.nodes)) - len(problem.instances) // 8
         )
-        self._mates = {node: members for members in problem.topology.groups for node in members}
+        self._groups = {node: members for members in problem.topology.groups for node in members}
         self._ledger = WeightLedger(problem, layout)
         self._busiest = sorted(range(len(problem.instances)), key=self._relocator.busy_ms.__getitem__, reverse=True)
         self._subgraphs = Counter(subgraph.instance for subgraph in layout)
@@ -44,10 +44,10 @@ class WhatIf:
         self._verdicts: dict[tuple[int, int, int], MoveVerdict] = {}
 
     def moved(self, node: int, instances: Sequence[int]) -> MoveVerdict:
-        """`instances` are those of one device that may run the node."""
-        verdict = self._judged(self._mates.get(node, [node]), instances)
+        """What moving the node to one device would do. `instances` are those of that device which may run it."""
+        verdict = self._judged(self._groups.get(node, [node]), instances)
         if verdict.limit in ("min_subgraph_size", "max_subgraphs"):
-            # Alone it would be an island. With all its neighbours that could go too, it may be none.
+            # Alone it would be a subgraph of its own. With the neighbours that could go too, it may keep the limits.
             return self._judged(self._run_of(node, instances[0]), instances)
         return verdict
 
@@ -61,7 +61,7 @@ class WhatIf:
             ]
             self._runs[instance] = {}
             for run in connected_runs(problem.topology, outside):
-                whole = sorted({mate for each in run for mate in self._mates.get(each, (each,))})
+                whole = sorted({member for each in run for member in self._groups.get(each, (each,))})
                 self._runs[instance].update(dict.fromkeys(run, whole))
         return self._runs[instance][node]
 

@@ -1,4 +1,7 @@
-"""The linear program that suggests prices. No bound rests on its accuracy, since each holds at any prices."""
+"""The linear program that suggests prices: the restricted master problem of column generation.
+
+No bound rests on its accuracy, since each holds at any prices.
+"""
 
 from dataclasses import dataclass
 
@@ -6,12 +9,14 @@ import highspy
 import numpy as np
 
 from partita.planning.bounds.budget import Budget
-from partita.planning.bounds.loads import Flags, Floats
+from partita.planning.bounds.relaxation import Flags, Floats
 from partita.planning.bounds.solver import new_solver, run_solver
 
+# The last solution stays feasible when columns are added, so the primal method can carry on from it.
 _PRIMAL_SIMPLEX = 4
+# A solve that is cut short gives worse prices, but leaves the budget for another pass.
 _MOST_PIVOTS = 2000
-# What each takes, in the budget's microseconds.
+# What a solve takes, and a pivot for each entry of the matrix, in the budget's microseconds.
 _SOLVE, _PIVOT_FACTOR = 1000, 0.003
 
 
@@ -21,7 +26,7 @@ class Cover:
     unit_prices: Floats
     limit_prices: Floats
     amounts: Floats
-    """By column, in the order added."""
+    """How much of each set is used, in the order in which they were added."""
 
 
 class CoverProgram:
@@ -39,7 +44,7 @@ class CoverProgram:
         self._highs.addCols(self._units, penalties, 0 * ones, np.inf * ones, self._units, each, each, ones)
 
     def add(self, sets: Flags, uses: Floats, cost: float = 0.0) -> Flags:
-        """Gives which were added: those that would pay at the last prices."""
+        """Add those of the sets that would lower the cost at the last prices, and tell which they are."""
         factors = np.hstack([sets, uses])
         pays = np.full(len(sets), True) if self._duals is None else (factors * self._duals).sum(axis=1) > cost + 1e-8
         factors, sets = factors[pays], sets[pays]
@@ -50,7 +55,7 @@ class CoverProgram:
         return pays
 
     def allow(self, is_allowed: Flags) -> None:
-        """By column, in the order added."""
+        """Allow only some of the sets, which are in the order in which they were added."""
         columns = np.arange(len(is_allowed), dtype=np.int32) + self._units
         self._highs.changeColsBounds(len(columns), columns, np.zeros(len(columns)), np.where(is_allowed, np.inf, 0))
 

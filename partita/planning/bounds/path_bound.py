@@ -10,8 +10,9 @@ from partita.planning.bounds.quick_bound import ROUNDING
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.inputs.topology import NO_WRITER
 
-# How much a path's weights and its moves count beside its time, when it is chosen.
+# How much a path's weights and its moves count beside its time, when it is chosen. Each mix adds a path to try.
 _MIXES = ((0.0, 0.0), (1.0, 0.0), (0.0, 1.0), (4.0, 0.1))
+# The bisection's steps for the multiplier. Each takes a pass along the path, and later ones gain next to nothing.
 _HALVINGS = 12
 
 
@@ -19,7 +20,7 @@ def path_bound(problem: IndexedProblem) -> float:
     """The best time for a few long paths, each cut into stretches that fit an instance. O(E x devices).
 
     Each cut pays a move out, a launch and a move in. Where the path outweighs all limited instances together, room
-    gets a price, and all that there is is credited back: a Lagrangian relaxation, valid at any price.
+    gets a Lagrange multiplier, and all that there is is credited back. The bound holds at any multiplier.
     """
     room = problem.weight_room
     if min(room) == math.inf:
@@ -35,10 +36,10 @@ def path_bound(problem: IndexedProblem) -> float:
         bound = max(bound, free_ms)
         low, high = 0.0, 100 * free_ms / max(1.0, all_room)
         for _ in range(_HALVINGS if used > all_room else 0):
-            price = math.sqrt(low * high) or high / 100
-            ms, used = path.least(price)
-            bound = max(bound, ms * (1 - 1e-9) - price * all_room)
-            low, high = (price, high) if used > all_room else (low, price)
+            multiplier = math.sqrt(low * high) or high / 100
+            ms, used = path.least(multiplier)
+            bound = max(bound, ms * (1 - 1e-9) - multiplier * all_room)
+            low, high = (multiplier, high) if used > all_room else (low, multiplier)
     return bound * ROUNDING * (1 - 1e-9)
 
 
@@ -74,6 +75,8 @@ def long_paths(problem: IndexedProblem) -> list[tuple[int, ...]]:
 
 
 class _Path:
+    """One path, with each device's times along it, and how much of it fits on one instance."""
+
     def __init__(
         self, problem: IndexedProblem, nodes: Sequence[int], units: Sequence[int], weights: Sequence[set[int]]
     ) -> None:
@@ -91,6 +94,7 @@ class _Path:
             [sum([device.move_ms[each] for each in tensors]) for tensors in (inputs, *passed, outputs)]
             for device in self._devices
         ]
+        # A group can't be cut.
         for position in range(1, len(nodes)):
             for moves in self._move_ms if units[position] == units[position - 1] else ():
                 moves[position] = math.inf
@@ -101,10 +105,13 @@ class _Path:
             self._new_bytes[position] = topology.bytes_of_weights(weights[unit] - seen)
             seen |= weights[unit]
 
-    def least(self, price: float) -> tuple[float, float]:
-        """The least time, with `price` for each byte on a limited instance; and those bytes."""
+    def least(self, multiplier: float) -> tuple[float, float]:
+        """The least time, with `multiplier` added for each byte on a limited instance; and those bytes.
+
+        It is a dynamic program over the cuts, with a sliding-window minimum for each device: O(nodes x devices).
+        """
         best = (0.0, 0.0)
-        # By device: the starts that a stretch ending here could have, each cheaper than those after it.
+        # For each device, the starts that a stretch ending here could have, each cheaper than those after it.
         starts: list[deque[tuple[float, float, int]]] = [deque() for _ in self._devices]
         spent, loaded = [0.0] * len(starts), [0.0] * len(starts)
         for position, node in enumerate(self._nodes):
@@ -117,7 +124,7 @@ class _Path:
                 while queue and queue[0][2] < self._earliest[index][position]:
                     queue.popleft()
                 added = self._new_bytes[position] * self._is_limited[index]
-                spent[index] += device.node_ms[node] + price * added
+                spent[index] += device.node_ms[node] + multiplier * added
                 loaded[index] += added
                 if queue:
                     options.append(
@@ -132,7 +139,7 @@ class _Path:
 def _earliest_starts(
     problem: IndexedProblem, nodes: Sequence[int], units: Sequence[int], weights: Sequence[set[int]], instance: int
 ) -> list[int]:
-    """For each position on a path: how far back a stretch that ends there can start, on this instance's device."""
+    """For each position on a path, how far back a stretch that ends there can start, on this instance's device."""
     room, device = problem.weight_room[instance], problem.instances[instance].device_index
     unit_counts: Counter[int] = Counter()
     weight_counts: Counter[int] = Counter()

@@ -6,13 +6,16 @@ from itertools import count
 import numpy as np
 
 from partita.planning.bounds.budget import Budget
-from partita.planning.bounds.busy_loads import busy_loads
+from partita.planning.bounds.busy_terms import busy_relaxation
 from partita.planning.bounds.cover_program import CoverProgram
-from partita.planning.bounds.loads import Floats, Loads
+from partita.planning.bounds.relaxation import Floats, Relaxation
 from partita.planning.bounds.set_search import SetSearch, most_units
 from partita.planning.inputs.indexed_problem import IndexedProblem
 
 _CLOSE = 1e-4
+"""The bisection ends at an interval of this share of the plan's time."""
+# Units are left out until the budget covers the fewest passes. The tables are sized to leave time for the larger
+# number: finer tables round the prices less, and more passes find better ones.
 _FEWEST_PASSES, _PASSES = 20, 50
 _PATIENCE = 3
 """After this many passes that find no new set, the target is taken to be out of reach."""
@@ -24,11 +27,12 @@ def period_bound(problem: IndexedProblem, known_ms: float, plan_ms: float, budge
     In a plan they do earn them all, and none is busy for less than its nodes, its moves and one launch. So this holds
     at any prices. Column generation finds good ones: for a target time, it tries to cover the units by sets that take
     less, and raises the prices of the units that it can't cover. This is the dual of the configuration linear program.
+    Each pass takes one `SetSearch` table for each device, and the target moves by bisection.
     """
-    loads = busy_loads(problem, plan_ms, most_units(problem, budget.left / _FEWEST_PASSES))
-    if not loads.conditions:
+    relaxed = busy_relaxation(problem, plan_ms, most_units(problem, budget.left / _FEWEST_PASSES))
+    if not relaxed.conditions:
         return 0.0
-    pricer = _PeriodPricer(loads, budget)
+    pricer = _PeriodPricer(relaxed, budget)
     low, high = known_ms / plan_ms, 1.0
     target, idle = (low + high) / 2, 0
     prices, best = pricer.first_prices, None
@@ -36,8 +40,8 @@ def period_bound(problem: IndexedProblem, known_ms: float, plan_ms: float, budge
         if budget.is_spent or high - low < _CLOSE:
             break
         known_sets = len(pricer.times)
-        offer = pricer.offer(prices, target, turn)
-        low = max(low, offer.bound)
+        coverage = pricer.coverage(prices, target, turn)
+        low = max(low, coverage.bound)
         idle = idle + 1 if len(pricer.times) == known_sets else 0
         if idle > _PATIENCE:
             high, idle = target, 0
@@ -45,7 +49,7 @@ def period_bound(problem: IndexedProblem, known_ms: float, plan_ms: float, budge
             target = target if low < target < high else (low + high) / 2
             pricer.program.allow(pricer.times < target)
             if (cover := pricer.program.solve()).cost > 1e-9:
-                best = offer if not best or offer.shortfall(target) > best.shortfall(target) else best
+                best = coverage if not best or coverage.shortfall(target) > best.shortfall(target) else best
                 # The program's own prices swing too far.
                 prices = (best.prices + np.append(cover.unit_prices, cover.limit_prices)) / 2
                 break
@@ -54,14 +58,14 @@ def period_bound(problem: IndexedProblem, known_ms: float, plan_ms: float, budge
 
 
 @dataclass(frozen=True, slots=True)
-class _Offer:
+class _Coverage:
     """What the instances could earn at some prices."""
 
     prices: Floats
     times: Floats
-    """Ascending."""
+    """The times at which some device could earn more, in ascending order."""
     lacking: Floats
-    """What they can't earn in less than each time, and then in any time."""
+    """What the instances can't earn in less than each of the times, and last, what they can't in any time."""
 
     @property
     def bound(self) -> float:
@@ -75,32 +79,36 @@ class _Offer:
 class _PeriodPricer:
     """Prices are one row: those of the units, and then for each device, those of an instance and of its room."""
 
-    def __init__(self, loads: Loads, budget: Budget) -> None:
-        self._counts, self._own = np.array(loads.counts), np.minimum(loads.own_times(), 2)
-        self._searches = [SetSearch(loads, device, budget) for device in range(len(loads.counts))]
-        self._points = min(search.widest(budget.left / _PASSES / len(loads.counts)) for search in self._searches)
-        self._room = loads.room_uses()
+    def __init__(self, relaxed: Relaxation, budget: Budget) -> None:
+        self._counts, self._own = np.array(relaxed.counts), np.minimum(relaxed.own_times(), 2)
+        self._searches = [SetSearch(relaxed, device, budget) for device in range(len(relaxed.counts))]
+        self._points = min(search.widest(budget.left / _PASSES / len(relaxed.counts)) for search in self._searches)
+        self._room = relaxed.room_uses()
         fastest = self._own.min(axis=0) + 1e-9
-        self.first_prices = np.append(fastest, np.zeros(3 * len(loads.counts)))
+        self.first_prices = np.append(fastest, np.zeros(3 * len(relaxed.counts)))
         self.program = CoverProgram(fastest + 0.1 * fastest.mean(), np.repeat(self._counts, 3) * 1.0, budget)
         self.times = np.zeros(0)
-        """By column of the program."""
+        """The time of each set in the program."""
 
-    def offer(self, all_prices: Floats, target: float, turn: int) -> _Offer:
-        """It also gives the program the sets that it finds. Prices are rounded to whole points before any use.
+    def coverage(self, all_prices: Floats, target: float, turn: int) -> _Coverage:
+        """What the instances could earn at these prices. The best sets below `target` are added to the program.
 
-        An instance pays a rent for the room that its units take, and is given that for all its room.
+        Prices are rounded to whole points before any use. The room that an instance's units take is deducted at its
+        multipliers, and all its room is credited back.
         """
-        prices, rents = all_prices[: self._own.shape[1]], all_prices[self._own.shape[1] :].reshape(-1, 3)[:, 1:]
+        prices = all_prices[: self._own.shape[1]]
+        multipliers = all_prices[self._own.shape[1] :].reshape(-1, 3)[:, 1:]
         # An instance that could earn more than its share of all prices ends the proof anyway.
         most = np.minimum(1.3 * prices.sum() / self._counts, [_most_earned(prices, own) for own in self._own])
         scale = self._points / most.max()
         points = np.diff(np.rint(np.cumsum(prices * scale)), prepend=0)
         times, earned = [], []
         for device, search in enumerate(self._searches):
-            rent = np.floor((rents[device][:, None] * self._room[device]).sum(axis=0) * scale)
+            room_cost = np.floor((multipliers[device][:, None] * self._room[device]).sum(axis=0) * scale)
             full = int(1.05 * most[device] * scale) + 2
-            table = search.table(np.append(0, np.full(full, np.inf)), np.maximum(points - rent, 0).astype(int), 1, 0)
+            table = search.table(
+                np.append(0, np.full(full, np.inf)), np.maximum(points - room_cost, 0).astype(int), 1, 0
+            )
             times.append(table.least[1:])
             earned.append(np.append(np.full(full - 1, self._counts[device]), points.sum()))
             sizes = (table.cells < (target - table.rests)[:, None]).sum(axis=1) - 1
@@ -111,12 +119,12 @@ class _PeriodPricer:
             is_added = self.program.add(sets, uses.reshape(len(sets), 3 * len(self._counts)))
             self.times = np.append(self.times, (table.cells[ends, sizes[ends]] + table.rests[ends])[is_added])
         order = np.argsort(np.concatenate(times), kind="stable")
-        given = (self._counts * np.floor(rents.sum(axis=1) * scale + 1e-6)).sum()
+        given = (self._counts * np.floor(multipliers.sum(axis=1) * scale + 1e-6)).sum()
         lacking = points.sum() - given - np.append(0, np.concatenate(earned)[order].cumsum())
-        return _Offer(all_prices, np.concatenate(times)[order], lacking / scale)
+        return _Coverage(all_prices, np.concatenate(times)[order], lacking / scale)
 
 
 def _most_earned(prices: Floats, times: Floats) -> float:
-    """In the plan's time, if units could be divided and cuts were free."""
+    """The most that one instance could earn in the plan's time, if units could be divided and cuts were free."""
     order = np.argsort(times / (prices + 1e-30), kind="stable")
     return float(np.interp(1, np.append(0, times[order].cumsum()), np.append(0, prices[order].cumsum())))

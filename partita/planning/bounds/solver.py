@@ -12,6 +12,8 @@ import numpy as np
 
 from partita.planning.clock import Clock
 
+# How often the solver may check in, for a program with the reference number of entries. More decide more packings, and
+# delay the error for those that stay undecided.
 _QUESTIONS = 250
 _REFERENCE_SIZE = 4000
 
@@ -57,7 +59,7 @@ class IntegerProgram:
         self._starts.append(len(self._factors))
 
     def solve(self, effort: float, clock: Clock) -> SolverResult:
-        """Work is counted in how often the solver asks whether to go on, which it does at fixed points."""
+        """Solve it, within a limit on how often the solver asks whether to go on, which it does at fixed points."""
         outcome = self._run(effort, clock)
         # Presolve can lose every solution where factors span many powers of ten, so its "no" is checked.
         return self._run(effort, clock, presolve="off") if outcome.is_infeasible else outcome

@@ -16,10 +16,11 @@ from partita.planning.inputs.topology import Topology
 
 RestrictionKind = Literal["rule", "pinned", "group", "state", "last-resort", "shape-arithmetic"]
 _LARGEST_SHAPE_BYTES = 256
+"""A result of up to 32 int64 values is taken for a shape. A larger one may be real work, such as a mask."""
 
 
 class Restriction(NamedTuple):
-    """What took instances from a node, though they support it."""
+    """A reason why some instances may not run a node, though they support it."""
 
     kind: RestrictionKind
     detail: str
@@ -30,10 +31,11 @@ class Restriction(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Candidates:
     allowed: list[tuple[int, ...]]
+    """The instances that may run each node, in priority order."""
     restrictions: dict[int, list[Restriction]]
     warnings: list[str]
     barred_copies: dict[str, frozenset[int]]
-    """By weight node: the instances that a rule or a pin keeps its copies off."""
+    """For each weight node, the instances that a rule or a pin keeps its copies off."""
     state: dict[StatePair, list[int]] = field(default_factory=dict)
     """Each state's readers and writer."""
     split_state: dict[StatePair, str] = field(default_factory=dict)
@@ -163,16 +165,16 @@ def _supporting(graph: Graph, instances: Sequence[Instance]) -> list[tuple[int, 
             if is_plain and node.op in settled:
                 by_operator[node.op] = choice
         allowed.append(choice)
-    orphans = [node for node, left in zip(graph.nodes, allowed, strict=True) if not left]
-    if orphans:
-        first = orphans[0]
+    unsupported = [node for node, left in zip(graph.nodes, allowed, strict=True) if not left]
+    if unsupported:
+        first = unsupported[0]
         reasons = "".join(
             f" {printable(device.name)}: {refusal.message.rstrip('.')}."
             for device, support in zip(devices, supports, strict=True)
             if (refusal := support.refusal(first))
         )
-        operators = list(dict.fromkeys(node.op for node in orphans[1:]))
-        more = f" The same goes for {len(orphans) - 1} more ({listed(operators)})." if operators else ""
+        operators = list(dict.fromkeys(node.op for node in unsupported[1:]))
+        more = f" The same goes for {len(unsupported) - 1} more ({listed(operators)})." if operators else ""
         message = f'No device supports {_named(first)}.{reasons}{more} Add a fallback device with ops: "*".'
         raise NoPlanError("unsupported-node", message, "devices", first.name)
     return allowed

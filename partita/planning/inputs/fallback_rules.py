@@ -5,12 +5,13 @@ from collections.abc import Iterator
 from partita.basics.errors import did_you_mean, quoted
 from partita.modelgraph.graph import Graph
 
+# The ways to read a rule grow with its colons, so a line with thousands would take long.
 _MOST_COLONS = 64
 _MOST_WARNINGS = 10
 
 
 def plain_rules(config: str) -> str:
-    """Each rule once, without comments, blank lines or margins, so that those don't change a plan's id."""
+    """Each rule of the config once, without comments, blank lines or margins, which mustn't change a plan's id."""
     rules: dict[str, None] = {}
     for number, line in enumerate(config.lstrip("\ufeff").splitlines(), 1):
         rule = line.strip()
@@ -27,20 +28,20 @@ def apply_rules(graph: Graph, config: str) -> tuple[dict[int, str], list[str]]:
         return {}, []
     index = _index(graph)
     forced: dict[int, str] = {}
-    idle = []
+    unmatched = []
     for rule in _rules(config, index):
         nodes = {node for keys in _readings(rule) for node in _having(keys, index)}
         for node in nodes:
             forced.setdefault(node, rule)
         if not nodes:
-            idle.append(rule)
+            unmatched.append(rule)
     operators = {name for role, name in index if role == "op"}
     warnings = [
         f"The partition config's rule {quoted(rule)} matches no node.{_hint(rule, operators)}"
-        for rule in idle[:_MOST_WARNINGS]
+        for rule in unmatched[:_MOST_WARNINGS]
     ]
-    if len(idle) > _MOST_WARNINGS:
-        warnings.append(f"{len(idle):,} rules of the partition config match no node in all.")
+    if len(unmatched) > _MOST_WARNINGS:
+        warnings.append(f"{len(unmatched):,} rules of the partition config match no node in all.")
     return forced, warnings
 
 

@@ -43,23 +43,25 @@ class IndexedProblem:
         self.instances = instances_of(devices, costs, options, self.topology.tensor_bytes)
         found = find_candidates(graph, self.topology, self.instances, options)
         self.allowed = found.allowed
+        """The instances that may run each node, in priority order."""
         self.restrictions = found.restrictions
         self.warnings = found.warnings
         self.state = found.state
         self.split_state = found.split_state
         if kept := {pair: nodes for pair, nodes in found.state.items() if pair not in found.split_state}:
-            self.topology = self.topology.keeping(kept, found.groups)
+            self.topology = self.topology.with_state_kept(kept, found.groups)
         self.weight_room = tuple(_weight_room(instance.device) for instance in self.instances)
         """The most bytes of weights that each instance's limits could allow. Infinite where it has none."""
         self._barred_copies = found.barred_copies
         self._copies: dict[int, WeightCopies] = {}
         is_limited = min(self.weight_room) < math.inf
         if graph.weight_nodes and (is_limited or self.topology.has_stored_forms):
-            self.topology = self.topology.holding(graph, list(map(self._limited_weights, range(len(graph.nodes)))))
+            stored = [self._limited_weights(node) for node in range(len(graph.nodes))]
+            self.topology = self.topology.with_weights(graph, stored)
 
     @property
     def nodes(self) -> Sequence[Node]:
-        """In an order that runs."""
+        """The graph's nodes, in an order that runs."""
         return self.graph.nodes
 
     @property
@@ -130,7 +132,7 @@ class IndexedProblem:
         return self._copies[index]
 
     def held_bytes(self, instance: int, nodes: Sequence[int]) -> int:
-        """The weights that the instance stores for these nodes, each once."""
+        """The size of the weights that the instance stores for these nodes, each once."""
         if self.graph.weight_nodes and not self._is_limited(instance):
             stored = self.copies(instance).stored({name for node in nodes for name in self.nodes[node].weights})
             own = sum(self.nodes[node].weight_bytes for node in nodes)
@@ -139,13 +141,13 @@ class IndexedProblem:
 
     def computed_weight_bytes(self, instance: int, node: int) -> int:
         """The size of the weights that the piece makes for `node`, as by dequantizing. They are live while it runs."""
-        return self.copies(instance).made_bytes(self.nodes[node].weights) if self.graph.weight_nodes else 0
+        return self.copies(instance).computed_bytes(self.nodes[node].weights) if self.graph.weight_nodes else 0
 
     def _is_limited(self, instance: int) -> bool:
         return self.weight_room[instance] < math.inf
 
     def _limited_weights(self, node: int) -> Iterable[str]:
-        """What counts against limits. Searches need one answer for all devices, so each form that one stores counts."""
+        """The node's weights as limits count them. Searches need one answer, so every limited device's form counts."""
         weights = self.nodes[node].weights
         limited = {self.copies(instance): None for instance in self.allowed[node] if self._is_limited(instance)}
         return dict.fromkeys(name for copies in limited for name in copies.stored(weights)) or weights
@@ -161,7 +163,7 @@ class IndexedProblem:
         return limited
 
     def starting_from(self, layouts: Iterable[Layout]) -> Self:
-        """With good layouts of similar problems, which spare a search most of its work. They may be invalid here."""
+        """The same problem with good layouts of similar ones, which shorten a search. They may be invalid here."""
         started = copy.copy(self)
         started.known_layouts = tuple(layouts)
         return started

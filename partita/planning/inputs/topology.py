@@ -1,4 +1,4 @@
-"""A planning graph's connections as integer indexes, for the hot loops."""
+"""A planning graph's connections and sizes, under integer indexes. Every count of memory starts from these sizes."""
 
 from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,19 +18,20 @@ class Topology:
 
     tensor_names: list[str]
     tensor_bytes: list[int]
+    """Each tensor's size at the dimensions that times are predicted for."""
     memory_bytes: list[int]
-    """By tensor: at the largest sizes allowed, where `tensor_bytes` is at those that it is priced at."""
+    """Each tensor's size at the largest dimensions allowed, which is what counts against a memory limit."""
     writer: list[int]
-    """By tensor. `NO_WRITER` for a model input."""
+    """The node that writes each tensor, or `NO_WRITER` for a model input."""
     readers: list[list[int]]
     is_output: list[bool]
     reads: list[list[int]]
-    """By node: tensors."""
+    """The tensors that each node reads."""
     writes: list[list[int]]
     predecessors: list[list[int]]
     successors: list[list[int]]
     weights: list[list[int]]
-    """By node. Nodes may share a weight."""
+    """The weights that each node reads. Nodes may share one."""
     weight_bytes: list[int]
     groups: list[list[int]]
     """Each set of two or more nodes that must share an instance."""
@@ -38,9 +39,9 @@ class Topology:
     """Model inputs that are model outputs too."""
     constant_outputs: list[str]
     state: dict[int, list[int]] = field(default_factory=dict)
-    """By node: the old and new values of the state that its instance keeps. They are in memory, and never move."""
+    """The old and new values of each kept state, under its last node. They take memory there, and never move."""
     state_readers: dict[int, list[int]] = field(default_factory=dict)
-    """By node: the old values that it reads. They are not among its `reads`."""
+    """The old values of kept states that each node reads. They are not among its `reads`."""
     has_stored_forms: bool = False
     """Whether `weights` are the forms that some devices store, and not the nodes' own."""
 
@@ -101,8 +102,8 @@ class Topology:
             found[pair] = self.readers[number[pair.input]] + [writer] * (writer != NO_WRITER)
         return found
 
-    def keeping(self, kept: dict[StatePair, list[int]], groups: list[list[int]]) -> "Topology":
-        """With these states out of the flow, so that nothing which prices a move has to know of them."""
+    def with_state_kept(self, kept: dict[StatePair, list[int]], groups: list[list[int]]) -> "Topology":
+        """The same graph without the edges of these states, so that nothing which prices a move has to know of them."""
         number = {name: tensor for tensor, name in enumerate(self.tensor_names)}
         readers, is_output = list(self.readers), list(self.is_output)
         state: dict[int, list[int]] = {}
@@ -146,7 +147,7 @@ class Topology:
         """The size of the state that one sequence holds during a step, on the instance of these nodes."""
         return sum([self.memory_bytes[tensor] for node in nodes for tensor in self.state.get(node, ())])
 
-    def holding(self, graph: Graph, names: Sequence[Iterable[str]]) -> "Topology":
+    def with_weights(self, graph: Graph, names: Sequence[Iterable[str]]) -> "Topology":
         """The same connections, with these weights for each node."""
         weights, weight_bytes = _number_weights(graph, names)
         return replace(self, weights=weights, weight_bytes=weight_bytes, has_stored_forms=True)

@@ -7,11 +7,11 @@ from partita.devices.support import Support
 from partita.modelgraph.graph import Graph, Node
 
 MAX_COPIES = 256
-"""For one weight. Without a limit, each reader along a chain would get a copy of all that comes before."""
+"""The most nodes copied for one weight. Without a limit, each reader along a chain would copy all that is before it."""
 
 
 class WeightCopies:
-    """For one device. A node is copied if the device supports it, and no reader there needs a literal result."""
+    """The weight nodes that one device's pieces get copies of: those it supports, unless a reader needs a literal."""
 
     def __init__(self, graph: Graph, device: Device, readers: Iterable[Node], barred: Collection[str]) -> None:
         """`readers` are the nodes that the device may run. Pins or rules keep the `barred` weight nodes off it."""
@@ -44,11 +44,12 @@ class WeightCopies:
         read = (*weights, *(name for node in self.nodes_for(weights) for name in node.weights))
         return [name for name in dict.fromkeys(read) if name not in self._makers]
 
-    def made_bytes(self, weights: Iterable[str]) -> int:
-        """The size of those that the piece itself makes."""
+    def computed_bytes(self, weights: Iterable[str]) -> int:
+        """The size of those of `weights` that the piece itself computes."""
         return sum(self._graph.tensors[name].bytes for name in weights if name in self._makers)
 
     def _literals(self, node: Node) -> Iterator[str]:
+        """The computed weights that the device can take only as finished tensors, where `node` reads them."""
         for name in filter(self._computed.__contains__, node.weights):
             positions = {at for at, tensor in enumerate(node.operands) if tensor and tensor.name == name}
             is_setting = not positions.issubset(node.data_operands)

@@ -8,12 +8,13 @@ from partita.basics.errors import NoPlanError, quoted
 from partita.planning.inputs.indexed_problem import IndexedProblem
 from partita.planning.limits.weight_ledger import WeightLedger
 
-# A node with less than this share of an instance's room stays with its neighbours.
+# A node with less than this share of an instance's room stays with its neighbours. A larger share would make
+# fewer cuts, and leave more room unused.
 _LIGHT_SHARE = 0.01
 
 
 def _peers_of(problem: IndexedProblem) -> list[range]:
-    """For each instance: its twins, and those of the interchangeable devices with limited room that are next to it."""
+    """For each instance, its twins, and those of the interchangeable devices with limited room that are next to it."""
     runs: list[range] = []
     for twins in dict.fromkeys(problem.twins):
         device, before = problem.instances[twins.start].device, problem.instances[twins.start - 1].device
@@ -41,12 +42,12 @@ def pack(
         for allowed in set(problem.allowed)
     }
     for unit in sorted(problem.units, key=lambda unit: freedom[problem.allowed[unit[0]]]):
-        wish, weights = preferred[unit[0]], topology.weights_of(unit)
+        wanted, weights = preferred[unit[0]], topology.weights_of(unit)
         whole, is_shared = topology.bytes_of_weights(weights), not placed.isdisjoint(weights)
         # Every bias and Relu would fit back on a full instance, at the price of two cuts each.
-        is_light = whole <= light[wish]
-        start = overflow.get(wish, wish) if is_light else wish
-        for instance in _in_turn(choices[unit[0]], wish, start, peers[wish].stop):
+        is_light = whole <= light[wanted]
+        start = overflow.get(wanted, wanted) if is_light else wanted
+        for instance in _in_turn(choices[unit[0]], wanted, start, peers[wanted].stop):
             needed = ledger.new_bytes(instance, weights) if is_shared else whole
             if needed <= ledger.left[instance]:
                 break
@@ -57,15 +58,15 @@ def pack(
         if weights:
             ledger.add(instance, weights)
         placed |= weights
-        if (instance != start or not is_light) and instance in peers[wish] and wish in choices[unit[0]]:
-            overflow[wish] = instance
+        if (instance != start or not is_light) and instance in peers[wanted] and wanted in choices[unit[0]]:
+            overflow[wanted] = instance
         for node in unit:
             assignment[node] = instance
     return assignment
 
 
-def _in_turn(choices: tuple[int, ...], wish: int, start: int, next_device: int) -> tuple[int, ...]:
-    """The peers from `start` on, and then from `wish`; later devices; and earlier ones last."""
-    at_wish, at_start = bisect_left(choices, wish), bisect_left(choices, start)
+def _in_turn(choices: tuple[int, ...], wanted: int, start: int, next_device: int) -> tuple[int, ...]:
+    """The order to try: the peers from `start` on and then from `wanted`, later devices, and last the earlier ones."""
+    at_wish, at_start = bisect_left(choices, wanted), bisect_left(choices, start)
     at_next = bisect_left(choices, next_device)
     return choices[at_start:at_next] + choices[at_wish:at_start] + choices[at_next:] + choices[:at_wish]

@@ -1,4 +1,4 @@
-"""Says why nothing fits."""
+"""Says why no plan fits the limits, and proves it where a simple count can."""
 
 import math
 from collections.abc import Sequence
@@ -43,7 +43,7 @@ def explain_misfit(problem: IndexedProblem, partitioner_name: str, error: NoPlan
 
 
 def _confined(problem: IndexedProblem) -> list[tuple[int, Sequence[int]]]:
-    """The nodes and groups that only instances with a limit may run, after their weights, the heaviest first."""
+    """The nodes and groups that only instances with a limit may run, each with its weights' size, heaviest first."""
     room = problem.weight_room
     limited = {allowed for allowed in set(problem.allowed) if all(room[instance] < math.inf for instance in allowed)}
     units = [unit for unit in problem.units if problem.allowed[unit[0]] in limited]
@@ -56,7 +56,7 @@ def _named(problem: IndexedProblem, unit: Sequence[int]) -> str:
 
 
 def _too_large(problem: IndexedProblem, confined: list[tuple[int, Sequence[int]]]) -> str | None:
-    """A node or group that no instance could hold even alone."""
+    """A sentence about a node or group that no instance could hold even alone, if there is one."""
     room, topology = problem.weight_room, problem.topology
     memory = [math.inf if (limit := each.device.max_memory_bytes) is None else limit for each in problem.instances]
     offers = {allowed: {(room[each], memory[each]) for each in allowed} for allowed in set(problem.allowed)}
@@ -70,16 +70,15 @@ def _too_large(problem: IndexedProblem, confined: list[tuple[int, Sequence[int]]
 
 
 def _too_many(problem: IndexedProblem, confined: list[tuple[int, Sequence[int]]]) -> str | None:
-    """Weights that are more than all the instances which may run them can hold together."""
+    """A sentence about weights that all the instances which may run them can't hold together, if there are any."""
     room = problem.weight_room
     by_choice: dict[frozenset[int], list[int]] = {}
     choices = {allowed: frozenset(allowed) for allowed in set(problem.allowed)}
     for _, unit in confined:
         by_choice.setdefault(choices[problem.allowed[unit[0]]], []).extend(unit)
     for choice in by_choice:
-        needed = problem.topology.weight_bytes_of(
-            [node for other, nodes in by_choice.items() if other <= choice for node in nodes]
-        )
+        inside = [node for other, nodes in by_choice.items() if other <= choice for node in nodes]
+        needed = problem.topology.weight_bytes_of(inside)
         if needed > (available := sum(room[instance] for instance in choice)):
             names = ", ".join(dict.fromkeys(printable(problem.instances[each].device.name) for each in sorted(choice)))
             return f"{size(needed)} of weights may run only on {names}, with room for {size(available)} in all."

@@ -12,6 +12,7 @@ from partita.planning.layout import Layout
 from partita.planning.limits.repair import fit
 from partita.planning.limits.violations import caps_of, peak_usage
 
+# More devices or instances would find a remedy for rarer cases, and delay every error.
 _MOST_DEVICES_TRIED = 3
 _MOST_COUNT = 256
 # An error should come quickly, so a search for one figure may pack the graph only so often. Then it is less tight.
@@ -20,7 +21,7 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 16, 500
 
 
 def remedies(problem: IndexedProblem) -> list[str]:
-    """Each reads like "count: 3 on npu"."""
+    """The changes that make the problem fit, each worded like "count: 3 on npu"."""
     problem.progress("looking for limits that fit", None)
     devices = problem.devices.devices
     limited = [index for index, device in enumerate(devices) if caps_of(device)]
@@ -28,7 +29,7 @@ def remedies(problem: IndexedProblem) -> list[str]:
     found += [
         f"no last_resort on {printable(devices[index].name)}"
         for index in [index for index, device in enumerate(devices) if device.last_resort][-_MOST_DEVICES_TRIED:]
-        if _Trials(problem).fitted({index: {"last_resort": False}})
+        if _ChangeTester(problem).fitted({index: {"last_resort": False}})
     ]
     if found:
         return found
@@ -39,7 +40,7 @@ def remedies(problem: IndexedProblem) -> list[str]:
         ("none of these limits", no_limits),
         ("none of these limits and no minimum subgraph size", no_limits | no_minimum),
     ):
-        if _Trials(problem).fitted(dict.fromkeys(range(len(devices)), change)):
+        if _ChangeTester(problem).fitted(dict.fromkeys(range(len(devices)), change)):
             return [remedy]
     return []
 
@@ -48,14 +49,14 @@ def _for_device(problem: IndexedProblem, index: int) -> Iterator[str]:
     device = problem.devices.devices[index]
     name = printable(device.name)
     for limit, cap in caps_of(device).items():
-        trials = _Trials(problem)
+        tester = _ChangeTester(problem)
         # What the device takes without the limit is a figure to start from.
-        if unlimited := trials.fitted({index: {limit: None}}):
-            works = partial(trials.works, index, limit)
+        if unlimited := tester.fitted({index: {limit: None}}):
+            works = partial(tester.works, index, limit)
             if value := _least(cap, peak_usage(*unlimited, index, limit), works):
                 yield f"{limit}: {value} on {name}"
     most = min(_MOST_COUNT, device.count + MAX_INSTANCES - len(problem.instances))
-    works, failing = partial(_Trials(problem).works, index, "count"), device.count
+    works, failing = partial(_ChangeTester(problem).works, index, "count"), device.count
     while failing < most:
         if count := _least(failing, min(most, 4 * failing), works):
             yield f"count: {count} on {name}"
@@ -63,7 +64,7 @@ def _for_device(problem: IndexedProblem, index: int) -> Iterator[str]:
         failing *= 4
 
 
-class _Trials:
+class _ChangeTester:
     """Tries changes with greedy-first-support, which the other strategies fall back on, until its rounds are spent."""
 
     def __init__(self, problem: IndexedProblem) -> None:

@@ -1,4 +1,4 @@
-"""Turns a wish for each node's instance into a layout that keeps every limit."""
+"""Turns each node's preferred instance into a layout that keeps every limit."""
 
 import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -13,10 +13,11 @@ from partita.planning.limits.violations import LIMITS, Violation, is_bound_to_de
 from partita.planning.plan import MoveReason
 from partita.planning.subgraph_groups import group
 
-# Each round takes O(N + E), so their number must not grow with the graph. The patient ones take the least that might
-# do. The hasty ones take half of an instance's nodes off its device, and later ones all that can go.
-_PATIENT_ROUNDS = 24
-_HASTY_ROUNDS = 36
+# Each round takes O(N + E), so their number must not grow with the graph. The first ones move the least that might
+# do. The next take half of an instance's nodes off its device, and the last all that can go. More of the first kind
+# keep more nodes where they were wanted, and take longer.
+_GENTLE_ROUNDS = 24
+_HALVING_ROUNDS = 36
 _MOST_ROUNDS = 48
 # Subgraphs may merge where they land, so the first rounds move them by one instance only.
 _STEPWISE_ROUNDS = 8
@@ -28,7 +29,7 @@ _LEAST_ROOM_KEPT = 0.8
 class Fitted:
     layout: Layout
     moves: Mapping[int, tuple[int, MoveReason]] = field(default_factory=dict)
-    """For each node that didn't get its wish: the instance that it wished for, and why not."""
+    """For each node that is not on its preferred instance: that instance, and the reason."""
 
 
 def fit(problem: IndexedProblem, preferred: Sequence[int], may_repeat: Callable[[], bool] = lambda: True) -> Fitted:
@@ -44,7 +45,7 @@ def fit(problem: IndexedProblem, preferred: Sequence[int], may_repeat: Callable[
         if not broken:
             return Fitted(layout, repair.moves(assignment))
         is_spent = rounds >= _MOST_ROUNDS + len(problem.devices.devices)
-        if is_spent or not may_repeat() or not repair.answer(broken, layout, rounds):
+        if is_spent or not may_repeat() or not repair.respond(broken, layout, rounds):
             break
     raise NoPlanError("no-plan-found", f"The nodes can't move elsewhere, and {broken[0].describe(problem)}.", "devices")
 
@@ -82,40 +83,41 @@ class _Repair:
         for twins, limit in limits.items():
             self._bar([node for node, size in enumerate(sizes) if size > limit], twins, "out-of-memory")
 
-    def answer(self, broken: list[Violation], layout: Layout, rounds: int) -> bool:
-        """Take something away for each violation. False if there is nothing left to take."""
+    def respond(self, broken: list[Violation], layout: Layout, rounds: int) -> bool:
+        """Take room or choices away for each violation. False if there is nothing left to take."""
         held: list[list[Subgraph]] = [[] for _ in self._twins]
         for subgraph in layout:
             held[subgraph.instance].append(subgraph)
         # Spilling changes the subgraphs, so their sizes are judged only once memory is settled.
         broken = [violation for violation in broken if violation.limit == "max_memory_bytes"] or broken
-        if rounds > _HASTY_ROUNDS:
+        if rounds > _HALVING_ROUNDS:
             faults = {self._twins[violation.instance]: LIMITS[violation.limit].reason for violation in broken}
             if sum(self._bar(range(len(self._choices)), twins, reason) for twins, reason in faults.items()):
                 return True
         changed = False
         for violation in broken:
             if violation.limit == "max_memory_bytes":
-                changed |= self._relieve(violation, held[violation.instance], rounds <= _PATIENT_ROUNDS)
+                changed |= self._free_memory(violation, held[violation.instance], rounds <= _GENTLE_ROUNDS)
             elif violation.limit == "max_subgraphs":
-                changed |= self._thin_out(violation, held, rounds <= _STEPWISE_ROUNDS)
+                changed |= self._drop_subgraphs(violation, held, rounds <= _STEPWISE_ROUNDS)
             elif violation.nodes:
                 changed |= self._bar(violation.nodes, self._twins[violation.instance], LIMITS[violation.limit].reason)
             else:
                 changed |= self._halve(violation, held[violation.instance])
         return changed
 
-    def _relieve(self, violation: Violation, own: list[Subgraph], is_patient: bool) -> bool:
+    def _free_memory(self, violation: Violation, own: list[Subgraph], is_gentle: bool) -> bool:
+        """Relieve an instance that is over its memory limit, by moving its largest tensors or some of its weights."""
         problem, instance = self._problem, violation.instance
         nodes = [node for subgraph in own for node in subgraph.nodes]
-        if not is_patient and self._bar(nodes[len(nodes) // 2 :], self._twins[instance], "out-of-memory"):
+        if not is_gentle and self._bar(nodes[len(nodes) // 2 :], self._twins[instance], "out-of-memory"):
             return True
         if violation.nodes and self._bar(violation.nodes, [instance], "out-of-memory"):
             return True
         if not violation.nodes and (weights := problem.topology.weight_bytes_of(nodes)):
             # A weight that several subgraphs load frees more than its size.
             loaded = sum(problem.topology.weight_bytes_of(subgraph.nodes) for subgraph in own)
-            least = int(weights * _LEAST_ROOM_KEPT) if is_patient and problem.objective.is_streamed else 0
+            least = int(weights * _LEAST_ROOM_KEPT) if is_gentle and problem.objective.is_streamed else 0
             self._room[instance] = max(least, weights - math.ceil(violation.excess * weights / loaded))
             return True
         return self._halve(violation, own)
@@ -126,8 +128,8 @@ class _Repair:
         instance, reason = [violation.instance], LIMITS[violation.limit].reason
         return self._bar(nodes[len(nodes) // 2 :], instance, reason) or self._bar(nodes, instance, reason)
 
-    def _thin_out(self, violation: Violation, held: list[list[Subgraph]], is_stepwise: bool) -> bool:
-        """Keep the subgraphs that do the most work. The rest go one instance on, or are dealt to all its twins."""
+    def _drop_subgraphs(self, violation: Violation, held: list[list[Subgraph]], is_stepwise: bool) -> bool:
+        """Keep the subgraphs that do the most work. The rest go one instance on, or are spread over its twins."""
         problem, instance = self._problem, violation.instance
         node_ms, most = problem.instances[instance].node_ms, len(held[instance]) - violation.excess
         ranked = sorted(
@@ -160,9 +162,9 @@ class _Repair:
 
     def moves(self, assignment: Sequence[int]) -> dict[int, tuple[int, MoveReason]]:
         found: dict[int, tuple[int, MoveReason]] = {}
-        for node, (wish, instance) in enumerate(zip(self._preferred, assignment, strict=True)):
-            if wish != instance:
+        for node, (wanted, instance) in enumerate(zip(self._preferred, assignment, strict=True)):
+            if wanted != instance:
                 leader = self._leader.get(node, node)
-                is_led = wish != self._preferred[leader]
-                found[node] = (wish, "group" if is_led else self._reasons.get(leader, "out-of-memory"))
+                is_led = wanted != self._preferred[leader]
+                found[node] = (wanted, "group" if is_led else self._reasons.get(leader, "out-of-memory"))
         return found

@@ -10,20 +10,23 @@ from partita.planning.simulation.memory import plan_memory
 from partita.planning.simulation.simulator import Timing, dependencies
 
 _TOLERANCE = 1.01
+"""How near the period a stream must come. Nearer would take more requests, and so more memory, for little gain."""
+# A round is one result for each request in flight. More rounds give a steadier period, and take longer to simulate.
 _WARM_UP_ROUNDS = 2
 _MEASURED_ROUNDS = 4
 _MOST_EVENTS = 1_000_000
+"""The most subgraph runs to simulate, which take a few seconds. Beyond that, the count is a generous guess."""
 
 
 def fewest_conceivable(timing: Timing, objective: Objective) -> int:
-    """What Little's law asks for: latency / period."""
+    """The fewest requests in flight that could reach the period. By Little's law, that is latency / period."""
     if not objective.is_streamed or timing.period_ms <= 0:
         return 1
     return max(1, math.ceil(timing.latency_ms / timing.period_ms / _TOLERANCE))
 
 
 def requests_in_flight(timing: Timing, objective: Objective) -> int:
-    """The fewest that come within 1% of the period, found by simulating the stream.
+    """The fewest requests in flight that come within 1% of the period, found by simulating the stream.
 
     A plan that returns to an instance needs more than `fewest_conceivable`, since its requests wait for each other.
     """
@@ -44,7 +47,7 @@ def requests_in_flight(timing: Timing, objective: Objective) -> int:
 
 
 def planned_in_flight(problem: IndexedProblem, layout: Layout, timing: Timing) -> int:
-    """What the period needs, and for a pipeline one more, if the memory limits leave room for it.
+    """The requests that the period needs, and for a pipeline one more, if the memory limits leave room for it.
 
     Real times vary. Without a request to spare, each stage waits whenever another is late.
     """

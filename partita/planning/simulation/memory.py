@@ -12,18 +12,18 @@ from partita.planning.simulation.simulator import Timing
 @dataclass(frozen=True, slots=True)
 class Memory:
     loaded_weight_bytes: list[int]
-    """By instance: each weight once for each subgraph that loads it."""
+    """The weights on each instance. A weight counts once for each subgraph that loads it."""
     tensor_bytes: list[int]
-    """By instance: the peak of live tensors."""
+    """The peak of the live tensors on each instance."""
     live_at_node: list[int]
-    """By node: the tensors that are live on its instance while it runs."""
+    """The size of the tensors that are live on each node's instance while the node runs."""
 
     def peak_bytes(self, instance: int) -> int:
         return self.loaded_weight_bytes[instance] + self.tensor_bytes[instance]
 
 
 def weight_bytes(problem: IndexedProblem, layout: Layout) -> list[int]:
-    """By instance: each weight once."""
+    """The size of the weights that each instance holds, each once."""
     held: list[list[int]] = [[] for _ in problem.instances]
     for instance, nodes in layout:
         held[instance] += nodes
@@ -41,15 +41,15 @@ def plan_memory(problem: IndexedProblem, layout: Layout, timing: Timing, in_flig
     topology = problem.topology
     slots = _Slots(problem, layout, timing)
     changes = [[0] * (count + 2) for count in slots.last]
-    keepers: dict[int, int] = {}
+    state_instances: dict[int, int] = {}
     for node, tensors in topology.state.items():
-        keeper = layout[slots.home[node]].instance
-        keepers |= dict.fromkeys(tensors, keeper)
-        changes[keeper][0] += topology.state_bytes([node])
+        state_instance = layout[slots.home[node]].instance
+        state_instances |= dict.fromkeys(tensors, state_instance)
+        changes[state_instance][0] += topology.state_bytes([node])
     for tensor, size in enumerate(topology.memory_bytes):
         if size:
             for instance, (first, last) in slots.lifetimes(tensor).items():
-                if instance != keepers.get(tensor):
+                if instance != state_instances.get(tensor):
                     changes[instance][first] += size
                     changes[instance][last + 1] -= size
     live = [list(accumulate(change)) for change in changes]
@@ -90,7 +90,7 @@ class _Slots:
         self._surely_done = self._first_dependents(timing)
 
     def _first_dependents(self, timing: Timing) -> list[dict[int, int]]:
-        """For each subgraph and instance: the rest before the instance's first subgraph that must wait for it."""
+        """For each subgraph and instance, the rest slot before the instance's first subgraph that waits for it."""
         found: list[dict[int, int]] = [{} for _ in self._instance]
         following: dict[int, dict[int, int]] = {}
         for position in reversed(range(len(self._instance))):

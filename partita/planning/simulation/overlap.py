@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 
 class Demand(NamedTuple):
+    """What one subgraph asks of the host."""
+
     instance: int
     duration_ms: float
     core_share: float
@@ -17,7 +19,9 @@ class Demand(NamedTuple):
 def overlapped_spans(
     demands: Sequence[Demand], needs: Sequence[int], followers: Sequence[Sequence[int]]
 ) -> list[tuple[float, float]]:
-    """Each subgraph's start and end, in O(edges + subgraphs x log instances). None is sooner, so bounds stay valid.
+    """Each subgraph's start and end, in O(edges + subgraphs x log instances).
+
+    None is sooner than it would be without these costs, so a bound that ignores them stays valid.
 
     A thread that ends a subgraph goes on to one that this made ready, and wakes other threads for the rest.
 

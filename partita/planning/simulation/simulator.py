@@ -1,7 +1,7 @@
-"""The one model of what a plan costs.
+"""Predicts the times of a layout. Everything else that prices a plan is tested against this.
 
-It is that of Tarnawski et al., "Efficient Algorithms for Device Placement of DNN Graph Operators" (NeurIPS 2020),
-plus launch cost, link latency and the costs of overlapping.
+The model is that of Tarnawski et al., "Efficient Algorithms for Device Placement of DNN Graph Operators"
+(NeurIPS 2020), plus launch cost, link latency and the costs of overlapping.
 """
 
 from collections.abc import Sequence
@@ -21,10 +21,11 @@ class TimedSubgraph:
     instance: int
     start_ms: float
     duration_ms: float
-    """With nothing else on its cores."""
+    """Its time with nothing else on its cores."""
     moved_in: list[int]
     """Tensors that it reads and that its instance didn't hold yet."""
     moved_out: list[int]
+    """Tensors that it writes and that another instance reads, or that are outputs of the model."""
     after: list[int]
     """The subgraphs that make its inputs."""
     end_ms: float
@@ -36,7 +37,7 @@ class Timing:
     period_ms: float
     steps: list[TimedSubgraph]
     busy_ms: list[float]
-    """By instance."""
+    """The sum of the durations on each instance."""
 
     def of(self, objective: Objective) -> float:
         return objective.ms(self)
@@ -68,6 +69,7 @@ def simulate(problem: IndexedProblem, layout: Layout, own_cores: bool = False) -
 
 
 def _independent(problem: IndexedProblem, layout: Layout) -> Timing:
+    """The times if overlapping were free. A subgraph starts once its instance is free and its inputs are made."""
     topology = problem.topology
     writer, readers = topology.writer, topology.readers
     assignment = assignment_of(layout)
@@ -108,7 +110,7 @@ def _independent(problem: IndexedProblem, layout: Layout) -> Timing:
 
 
 def dependencies(steps: Sequence[TimedSubgraph]) -> tuple[list[int], list[list[int]]]:
-    """For each subgraph: how many it waits for, and those that wait for it."""
+    """How many subgraphs each one waits for, and which subgraphs wait for each."""
     needs = []
     followers: list[list[int]] = [[] for _ in steps]
     previous: dict[int, int] = {}

@@ -1,4 +1,4 @@
-"""What a search asks of the bounds: a cheap one before it starts, and dearer ones once it has a plan."""
+"""The bounds that a search asks for: a cheap one before it starts, and costlier ones once it has a plan."""
 
 import math
 
@@ -9,9 +9,11 @@ from partita.planning.clock import Clock
 from partita.planning.inputs.indexed_problem import IndexedProblem
 
 _CLOSE = 0.9999
+"""A bound that reaches this share of the plan's time is taken to meet it."""
 _SMALL_GAP = 0.015
 """At the default effort, a gap below this is not worth the time."""
 _WORK = 200_000
+"""The budget at the default effort, in about microseconds. More gives tighter bounds, and takes longer."""
 _THOROUGH = 5.0
 """Up to this effort, the work grows faster than the effort does."""
 
@@ -22,7 +24,7 @@ def first_bound(problem: IndexedProblem) -> float:
 
 
 def proved_bound(problem: IndexedProblem, known_bound_ms: float, plan_ms: float, clock: Clock) -> float:
-    """At least `known_bound_ms`, given a valid plan that takes `plan_ms`. Its counted work grows with effort."""
+    """A bound of at least `known_bound_ms`, given a valid plan that takes `plan_ms`. Its work grows with the effort."""
     effort, bound = problem.options["effort"], known_bound_ms
     if not bound < min(_CLOSE, 1 - _SMALL_GAP / max(1.0, effort) ** 2) * plan_ms < math.inf or clock.is_out:
         return known_bound_ms
