@@ -1,13 +1,11 @@
 """What planning makes small: the time of one request, or the time between results in a stream."""
 
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar, get_args
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypeVar
 
 if TYPE_CHECKING:
     from pydantic_core import CoreSchema
 
-ObjectiveName = Literal["latency", "throughput"]
-"""An objective as callers write it. A type checker takes no plain string for an `Objective`."""
 Measure = Literal["latency", "period"]
 
 _Ms_co = TypeVar("_Ms_co", covariant=True)
@@ -53,6 +51,13 @@ class Objective(StrEnum):
         from pydantic_core import core_schema
 
         # Pydantic would dump an enum's member, which YAML can't write, and describe it behind a reference.
-        names = core_schema.literal_schema(list(get_args(ObjectiveName)))
+        names = core_schema.literal_schema([objective.value for objective in cls])
         as_name = core_schema.plain_serializer_function_ser_schema(str, return_schema=names)
         return core_schema.no_info_after_validator_function(cls, names, serialization=as_name)
+
+
+# An objective as callers give it. To a type checker, a name is no `Objective` and an `Objective` is no name.
+if TYPE_CHECKING:
+    ObjectiveName: TypeAlias = Literal["latency", "throughput"] | Objective
+else:
+    ObjectiveName = Literal["latency", "throughput"]

@@ -23,6 +23,7 @@ def test_an_objective_is_its_name_to_plug_ins_and_in_every_dump(name):
     for objective in (*seen, plan.objective, pickle.loads(pickle.dumps(plan.objective))):
         assert (objective, {name: 1}[objective], f"{objective}", repr(objective)) == (name, 1, name, repr(name))
     assert len(seen) == 1
+    assert partition(chain("a"), [CPU], objective=plan.objective).objective == name
     assert json.loads(plan.model_dump_json())["objective"] == name
     assert yaml.safe_dump(plan.model_dump(include={"objective"})) == f"objective: {name}\n"
 
