@@ -20,7 +20,7 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
-from tests.support.differential.trials import check, draw_trial
+from tests.support.differential.cases import check, draw_case
 
 _MOST_SECONDS = 60
 
@@ -31,11 +31,11 @@ def work(seeds: list[int], log: Path, seed_now: Synchronized, is_checking: Synch
     for seed in seeds:
         signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
         seed_now.value, is_checking.value = seed, False
-        trial = draw_trial(seed)
+        case = draw_case(seed)
         is_checking.value = True
         try:
-            if trial and check(trial):
-                note(log, seed, "same", ops=trial.ops, feeds=len(trial.runs))
+            if case and check(case):
+                note(log, seed, "same", ops=case.ops, feeds=len(case.runs))
             else:
                 note(log, seed, "not valid")
         except Exception as error:
@@ -64,11 +64,11 @@ def run_all(seeds: range, log: Path) -> list[dict]:
 
 
 def show(seed: int) -> None:
-    trial = draw_trial(seed)
-    print(onnx.printer.to_text(trial.model), trial.devices, trial.options, sep="\n")
-    print(*({name: value.shape for name, value in feed.items()} for feed, _ in trial.runs), sep="\n")
+    case = draw_case(seed)
+    print(onnx.printer.to_text(case.model), case.devices, case.options, sep="\n")
+    print(*({name: value.shape for name, value in feed.items()} for feed, _ in case.runs), sep="\n")
     try:
-        check(trial)
+        check(case)
     except Exception:
         traceback.print_exc()
 

@@ -66,7 +66,7 @@ def test_a_json_graphs_basis_is_its_cost_ms(cost_ms, basis):
     assert partita.partition(chain("a", "b", cost_ms=cost_ms), npu("a")).predicted.basis == basis
 
 
-def test_assumed_speeds_give_facts_and_no_times(tmp_path):
+def test_assumed_speeds_give_counts_and_no_times(tmp_path):
     plan = partita.partition(MODEL, npu("MatMul"), out=tmp_path / "bundle", markdown=tmp_path / "summary.md")
     advice = str(partita.explain(tmp_path / "bundle")).partition("Advice")[2]
     report = words_of(partita.report(tmp_path / "bundle").content.decode()).partition("Timeline One request")[0]

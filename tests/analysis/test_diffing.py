@@ -13,7 +13,7 @@ def difference(folder, before, after):
 
 
 def renamed(graph, seed):
-    """The graph with its nodes' names dealt out anew and their order shuffled, and each new name's old one."""
+    """The graph with its nodes' names and their order shuffled, and each new name's old one."""
     dice = random.Random(seed)
     olds = [each["name"] for each in graph["nodes"]]
     names = dict(zip(olds, dice.sample(olds, len(olds)), strict=True))

@@ -30,7 +30,7 @@ TABLE = {"format_version": 1, "kinds": [{"kind": "npu", "launch_ms": 2}]}
 
 
 class Received(BaseException):
-    """Ends a call, with the options that reached the end of its door."""
+    """Ends a call, with the options that it had parsed."""
 
 
 def example_of(option, folder):
@@ -58,7 +58,7 @@ def received_by(call):
 
 
 @pytest.mark.parametrize("name", [*declared_options(Options), *declared_options(Gates)])
-def test_every_door_gives_an_option_the_same_value(name, tmp_path, monkeypatch):
+def test_every_interface_gives_an_option_the_same_value(name, tmp_path, monkeypatch):
     def stop(gates, request):
         raise Received({**request.options, **gates})
 
@@ -67,7 +67,7 @@ def test_every_door_gives_an_option_the_same_value(name, tmp_path, monkeypatch):
         return {**fields.options(), **fields.gates()}
 
     words, value, content = example_of(DECLARED_FIELDS[name], tmp_path)
-    graph = command.write_json(tmp_path / "graph.json", chain("doors"))
+    graph = command.write_json(tmp_path / "graph.json", chain("interfaces"))
     monkeypatch.setattr("partita.api.partition.check_gates_fit", stop)
     expected = received_by(lambda: partita.partition(graph, "nnapi", **{name: value}))
     defaults = received_by(lambda: partita.partition(graph, "nnapi"))
@@ -113,7 +113,7 @@ def recurrent_model():
 
 
 @pytest.mark.slow
-def test_one_request_has_one_id_through_every_door(tmp_path):
+def test_one_request_has_one_id_through_every_interface(tmp_path):
     model, server = recurrent_model(), shared_server()
     texts = {
         "variant": ["one:batch=1", "two: batch = 2"],

@@ -5,7 +5,7 @@ import pytest
 
 from partita import Executor, PartitaError
 from partita.bundles import bundle as bundles
-from tests.support.bundles import bundle_of, contents, dealt, edit_plan, layers, npz, plan_of
+from tests.support.bundles import bundle_of, contents, devices_for, edit_plan, layers, npz, plan_of
 from tests.support.command import partita, partition
 from tests.support.onnx_models import floats, model_from
 from tests.support.onnx_oracle import assert_same, run_whole
@@ -15,7 +15,7 @@ FEED = {"x": floats(2, 8)}
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    return bundle_of(tmp_path_factory.mktemp("original"), layers(), dealt(["MatMul"]))
+    return bundle_of(tmp_path_factory.mktemp("original"), layers(), devices_for(["MatMul"]))
 
 
 @pytest.fixture
@@ -86,7 +86,7 @@ def test_a_plan_that_cannot_run_is_refused(bundle, change, said):
 def test_a_bundle_of_links_into_a_content_store_runs(tmp_path):
     text = "g (float[1, 1024] x) => (float[1, 1024] y) { a = MatMul(x, w) t = Tanh(a) y = MatMul(t, w) }"
     model, feed = model_from(text, w=floats(1024, 1024) / 32), {"x": floats(1, 1024)}
-    bundle = bundle_of(tmp_path, model, dealt(["MatMul"]))
+    bundle = bundle_of(tmp_path, model, devices_for(["MatMul"]))
     assert plan_of(bundle)["data_files"]
     for number, path in enumerate(list(bundle.iterdir())):
         (tmp_path / str(number)).mkdir()
@@ -131,5 +131,5 @@ def test_only_the_files_of_the_plan_are_unpacked(bundle):
 
 def test_a_json_graph_cannot_be_run(tmp_path):
     graph = {"inputs": ["x"], "outputs": ["y"], "nodes": [{"name": "n", "op": "f", "inputs": ["x"], "outputs": ["y"]}]}
-    partition(graph, dealt(), tmp_path / "bundle")
+    partition(graph, devices_for(), tmp_path / "bundle")
     assert "JSON graph" in refusal(tmp_path / "bundle")

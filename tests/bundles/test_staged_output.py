@@ -14,13 +14,15 @@ from partita import PartitaError
 from partita.basics.output_files import atomic_file
 from partita.bundles.bundle import open_bundle
 from partita.bundles.staged_output import staged_bundle
-from tests.support.bundles import bundle_of, contents, dealt, layers
+from tests.support.bundles import bundle_of, contents, devices_for, layers
 
 
 @pytest.fixture(scope="module")
 def versions(tmp_path_factory):
     """The files of two bundles. The first has more."""
-    return [contents(bundle_of(tmp_path_factory.mktemp("v"), layers(), dealt(*ops))) for ops in ([["MatMul"]], [])]
+    return [
+        contents(bundle_of(tmp_path_factory.mktemp("v"), layers(), devices_for(*ops))) for ops in ([["MatMul"]], [])
+    ]
 
 
 def write(out, files, then=lambda: None):

@@ -177,7 +177,7 @@ def test_any_value_in_any_field_loads_or_is_an_input_error(field, value):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", PRESET_NAMES)
-def test_a_preset_is_the_same_through_every_door(name):
+def test_a_preset_is_the_same_however_it_is_given(name):
     devices = load_devices(name)
     assert [(device.name, device.ops == "*") for device in devices.devices] == [(name, False), ("cpu", True)]
     assert devices == parse_devices(f"{name.upper()}\r\n".encode()) == devices_from(name)

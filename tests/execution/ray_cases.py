@@ -22,7 +22,7 @@ from partita import Executor, PartitaError, partition
 from partita.execution.ray_engine import cluster as ray_cluster
 from partita.execution.ray_engine.local_node import on_loopback_alone
 from tests.support import variants
-from tests.support.bundles import bundle_of, dealt, layers, npz, wait_for
+from tests.support.bundles import bundle_of, devices_for, layers, npz, wait_for
 from tests.support.command import partita
 from tests.support.decoders import BIAS, recurrent, recurrent_steps
 from tests.support.onnx_models import floats, model_from, npu, saved
@@ -62,7 +62,7 @@ class TestLocalStart:
     """First, since it looks at all the namespace's sockets and processes."""
 
     def test_an_address_where_nothing_listens_is_a_quick_error(self, tmp_path):
-        bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
+        bundle = bundle_of(tmp_path, layers(), devices_for(["MatMul"]))
         with socket.socket() as unused:
             unused.bind(("127.0.0.1", 0))
             with pytest.raises(PartitaError, match="Can't reach a Ray cluster"):
@@ -70,7 +70,7 @@ class TestLocalStart:
 
     def test_run_starts_ray_on_loopback_probes_nothing_and_stops_it(self, tmp_path, monkeypatch):
         model = model_from("g (bfloat16[2] x) => (float[2] y) { wide = Cast<to = 1>(x) y = Neg(wide) }")
-        bundle = bundle_of(tmp_path, model, dealt(["Cast"], resources={"npu": 1}))
+        bundle = bundle_of(tmp_path, model, devices_for(["Cast"], resources={"npu": 1}))
         inputs = npz(tmp_path / "in.npz", x=np.array([1, 2], ml_dtypes.bfloat16))
         listening, commands, shutdown = set(), [], ray.shutdown
 
@@ -117,7 +117,7 @@ def address():
 def engines(address, tmp_path_factory):
     # This provider declines every node. Loading refuses the option unless the caller's own replaces it.
     runtime = {"provider": "azure", "threads": 1, "options": {"cache": "theirs"}}
-    devices = dealt(["MatMul", "Cast"], resources={"left": 1}, runtime=runtime)
+    devices = devices_for(["MatMul", "Cast"], resources={"left": 1}, runtime=runtime)
     devices[1]["resources"] = {"right": 1}
     bundle = bundle_of(tmp_path_factory.mktemp("two"), model_from(MODEL, w=floats(8, 8)), devices)
     opened = partial(Executor.open, bundle, provider_option="a.cache=ours", on_warning=print)
@@ -140,8 +140,8 @@ class TestTwoNodes:
                     with pytest.raises(PartitaError, match="failed"):
                         sequence.run({**feed, "pick": np.array(9)})
                     np.testing.assert_allclose(sequence.run(feed)["y"], y, atol=1e-5)
-            parcels = [item for item in fetched if isinstance(item, dict)]
-            assert {index for item in parcels for index in item if isinstance(item[index], np.ndarray)} == {-1}
+            batches = [item for item in fetched if isinstance(item, dict)]
+            assert {index for item in batches for index in item if isinstance(item[index], np.ndarray)} == {-1}
             np.testing.assert_allclose(sequence.state["h"], steps[2][2], atol=1e-5)
             np.testing.assert_equal(sequence.state["bias"], BIAS)
             stateless = remote.run({**steps[3][0], **sequence.state})
@@ -214,6 +214,6 @@ class TestTwoNodes:
 
     def test_a_resource_that_no_node_has_is_named(self, address, engines, tmp_path, monkeypatch):
         monkeypatch.setattr(ray_cluster, "_TOO_SMALL_SECONDS", 0)
-        bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"], resources={"npu": 1}))
+        bundle = bundle_of(tmp_path, layers(), devices_for(["MatMul"], resources={"npu": 1}))
         with pytest.raises(PartitaError, match=r'No node .* "a" needs: 1 of "CPU" and 1 of "npu"'):
             Executor.open(bundle, engine="ray", ray_address=address)

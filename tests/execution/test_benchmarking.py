@@ -4,13 +4,13 @@ import threading
 import pytest
 
 from partita.execution.profiler import stopwatch
-from tests.support.bundles import bundle_of, dealt, layers, plan_of
+from tests.support.bundles import bundle_of, devices_for, layers, plan_of
 from tests.support.command import partita
 
 
 @pytest.mark.slow
 def test_bench_gives_both_figures_with_their_spread_at_the_size_that_was_priced(tmp_path):
-    bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
+    bundle = bundle_of(tmp_path, layers(), devices_for(["MatMul"]))
     command = ("bench", bundle, "--model", tmp_path / "model.onnx", "--seconds", 0.02, "--in-flight", 2)
     result = partita(*command, "--json").json()
     assert result["inputs"] == {"x": f"float32 [{plan_of(bundle)['assumptions']['dimensions']['N']}, 8]"}

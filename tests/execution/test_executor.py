@@ -28,7 +28,7 @@ from tests.support.bundles import (
     bundle_of,
     contents,
     counting,
-    dealt,
+    devices_for,
     layers,
     lookup,
     npz,
@@ -46,12 +46,12 @@ BRANCHES = "g (float[3] x) => (float[3] y) { left = Neg(x) right = Abs(x) y = Ad
 
 @pytest.fixture(scope="module")
 def chain(tmp_path_factory):
-    return bundle_of(tmp_path_factory.mktemp("chain"), layers(), dealt(["MatMul"]))
+    return bundle_of(tmp_path_factory.mktemp("chain"), layers(), devices_for(["MatMul"]))
 
 
 @pytest.fixture(scope="module")
 def endless(tmp_path_factory):
-    return bundle_of(tmp_path_factory.mktemp("endless"), counting(), dealt(["Neg"]))
+    return bundle_of(tmp_path_factory.mktemp("endless"), counting(), devices_for(["Neg"]))
 
 
 @pytest.fixture(scope="module")
@@ -92,7 +92,7 @@ def test_random_graphs_on_random_devices(tmp_path_factory, data):
     model = model_from(
         f"g (float[N, 8] x) => ({', '.join(f'float[N, 8] {o}' for o in outputs)}) {{ {' '.join(lines)} }}"
     )
-    bundle = bundle_of(tmp_path_factory.mktemp("random"), model, dealt(["Add"], ["Sub"], ["Max"]))
+    bundle = bundle_of(tmp_path_factory.mktemp("random"), model, devices_for(["Add"], ["Sub"], ["Max"]))
     kind = data.draw(st.sampled_from(["simple", "parallel"]))
     movable = patch.object(scheduler, "_MOVABLE_SECONDS", data.draw(st.sampled_from([0, 60])))
     with movable, Executor.open(bundle, executor=kind, in_flight=data.draw(st.integers(1, 4))) as executor:
@@ -112,7 +112,7 @@ def test_several_threads_share_an_executor(chain, wanted, monkeypatch, in_flight
 def test_independent_subgraphs_overlap(tmp_path, before_piece):
     meeting = threading.Barrier(2, timeout=30)
     before_piece(lambda number, inputs: number < 2 and meeting.wait())
-    with Executor.open(bundle_of(tmp_path, model_from(BRANCHES), dealt(["Neg"], ["Abs"]))) as executor:
+    with Executor.open(bundle_of(tmp_path, model_from(BRANCHES), devices_for(["Neg"], ["Abs"]))) as executor:
         for _ in range(3):
             assert executor.run({"x": [-1, 0, 1]})["y"].tolist() == [2, 0, 0]
 
@@ -204,7 +204,7 @@ def test_a_long_chain_frees_each_tensor_after_its_last_reader_and_copies_none(tm
             alive.append(sum(tensor() is not None for tensor in seen))
 
     before_piece(look)
-    with Executor.open(bundle_of(tmp_path, model, dealt(["Neg"]))) as executor:
+    with Executor.open(bundle_of(tmp_path, model, devices_for(["Neg"]))) as executor:
         for _ in range(2):
             assert executor.run({"t0": -np.ones(1000, np.float32)})["t40"].sum() == 1000
     assert alive == [1] * 78
@@ -231,7 +231,7 @@ def test_a_stream_takes_feeds_as_needed_and_lets_them_be_reused(chain):
 )
 def test_an_error_comes_in_its_place_and_the_executor_goes_on(tmp_path, bad, said):
     good = {"x": [1, 2, 3, 4], "i": 2}
-    with Executor.open(bundle_of(tmp_path, lookup(), dealt(["Neg"], ["Gather"])), in_flight=4) as executor:
+    with Executor.open(bundle_of(tmp_path, lookup(), devices_for(["Neg"], ["Gather"])), in_flight=4) as executor:
         stream = executor.stream([good, good, good | bad, good])
         assert [next(stream)["y"] for _ in range(2)] == [3, 3]
         with pytest.raises(PartitaError, match=said):
@@ -275,7 +275,7 @@ def test_no_piece_starts_after_cancel(chain, before_piece):
 
 def test_two_callers_fill_a_pipeline(tmp_path, before_piece):
     bundle = bundle_of(
-        tmp_path, layers(), dealt(["MatMul"], gflops=50, memory_gb_per_s=10), "--objective", "throughput"
+        tmp_path, layers(), devices_for(["MatMul"], gflops=50, memory_gb_per_s=10), "--objective", "throughput"
     )
     meeting, turns = threading.Barrier(2, timeout=30), itertools.count()
     before_piece(lambda number, inputs: next(turns) in (1, 2) and meeting.wait())
@@ -300,7 +300,7 @@ def test_only_a_long_stage_where_requests_queue_moves_to_an_idle_worker(
             threads.append(threading.get_ident())
 
     before_piece(lag)
-    with Executor.open(bundle_of(tmp_path, model, dealt(["Neg"])), in_flight=len(feeds)) as executor:
+    with Executor.open(bundle_of(tmp_path, model, devices_for(["Neg"])), in_flight=len(feeds)) as executor:
         assert_same(list(executor.stream(feeds)), [run_whole(model, feed) for feed in feeds])
     assert sum(a != b for a, b in itertools.pairwise(threads)) == moves
 
@@ -310,8 +310,10 @@ def test_a_request_that_keeps_no_other_waiting_stays_on_its_thread(tmp_path, mon
     path = saved(
         model_from("g (float[1] x) => (float[1] b, float[1] c) { a = Neg(x) b = Exp(x) c = Abs(a) }"), tmp_path
     )
-    trial = write_cut(read_model(path, ReadOptions(), no_progress), Cut([0, 1, 0], in_order=True), tmp_path / "bundle")
-    (trial.folder / "plan.json").write_bytes(trial.plan.to_json())
+    written = write_cut(
+        read_model(path, ReadOptions(), no_progress), Cut([0, 1, 0], in_order=True), tmp_path / "bundle"
+    )
+    (written.folder / "plan.json").write_bytes(written.plan.to_json())
     threads = {}
 
     def lag(number, inputs):
@@ -390,7 +392,7 @@ with Executor.open(sys.argv[1]) as executor:
         sys.exit()
     print(os.wait()[1], executor.run({"x": [-1, 0, 1]})["y"])
 """
-    bundle = bundle_of(tmp_path, model_from(BRANCHES), dealt(["Neg"], runtime={"threads": 2}))
+    bundle = bundle_of(tmp_path, model_from(BRANCHES), devices_for(["Neg"], runtime={"threads": 2}))
     done = subprocess.run([sys.executable, "-c", script, bundle], capture_output=True, text=True, check=False)
     assert done.stdout == "executor-forked\n0 [2. 0. 0.]\n", done.stderr
 
@@ -402,7 +404,7 @@ def test_a_stream_of_one_feed_is_refused_by_name(chain):
 
 @pytest.mark.parametrize("name", ["bundle/plan.json", "bundle/subgraph_000.onnx", "bundle", "in.npz", "out.npz"])
 def test_a_trace_replaces_no_other_file_of_the_run(tmp_path, name):
-    bundle, inputs = bundle_of(tmp_path, layers(), dealt()), npz(tmp_path / "in.npz", **FEEDS[0])
+    bundle, inputs = bundle_of(tmp_path, layers(), devices_for()), npz(tmp_path / "in.npz", **FEEDS[0])
     before = contents(bundle), inputs.read_bytes()
     outcome = partita("run", bundle, "--inputs", inputs, "--out", tmp_path / "out.npz", "--trace", tmp_path / name)
     assert (outcome.status, contents(bundle), inputs.read_bytes()) == (2, *before)
@@ -427,7 +429,7 @@ def test_default_threads_keep_to_a_containers_quota(tmp_path, monkeypatch, files
 
 
 def test_an_interrupt_in_any_line_of_the_scheduler_leaves_it_working(tmp_path):
-    bundle = bundle_of(tmp_path, model_from(BRANCHES), dealt(["Neg"], ["Abs"]))
+    bundle = bundle_of(tmp_path, model_from(BRANCHES), devices_for(["Neg"], ["Abs"]))
     assert len(plan_of(bundle)["subgraphs"]) == 3
     source, interrupts = Path(scheduler.__file__).read_text().splitlines(), 0
 

@@ -5,7 +5,7 @@ import pytest
 from partita import Executor, PartitaError
 from partita.execution import loaded_piece, local_engine, piece_settings
 from partita.service.inference import loaded_plans
-from tests.support.bundles import bundle_of, dealt
+from tests.support.bundles import bundle_of, devices_for
 from tests.support.command import partition
 from tests.support.onnx_models import model_from, saved
 
@@ -78,7 +78,7 @@ def test_many_pieces_keep_their_buffers_only_if_those_are_known_to_be_small(tmp_
     layers = " ".join(f"m{n} = MatMul(t{n}, w{n}) t{n + 1} = Tanh(m{n})" for n in range(4))
     weights = {f"w{n}": np.full((800, 800), n, np.float32) for n in range(4)}
     model = model_from(f"g (float[{rows}, 800] t0) => (float[{rows}, 800] t4) {{ {layers} }}", **weights)
-    with Executor.open(bundle_of(tmp_path, model, dealt(["MatMul"], max_memory_bytes=limit))):
+    with Executor.open(bundle_of(tmp_path, model, devices_for(["MatMul"], max_memory_bytes=limit))):
         assert [session.get_session_options().enable_cpu_mem_arena for session in sessions] == keeps
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks.loopback import isolated_python
-from tests.support.bundles import bundle_of, dealt, layers, npz
+from tests.support.bundles import bundle_of, devices_for, layers, npz
 from tests.support.command import partita
 
 pytestmark = pytest.mark.slow
@@ -36,7 +36,7 @@ def test_without_the_extra_the_error_says_how_to_install_it(tmp_path, monkeypatc
     for name in [name for name in sys.modules if name.startswith("partita.execution.ray_engine.")]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "ray", None)
-    bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
+    bundle = bundle_of(tmp_path, layers(), devices_for(["MatMul"]))
     inputs = npz(tmp_path / "in.npz", x=np.ones((1, 8), np.float32))
     outcome = partita("run", bundle, "--inputs", inputs, "--out", tmp_path / "out.npz", "--engine", "ray")
     assert outcome.status == 2

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 from partita import Executor, PartitaError
-from tests.support.bundles import bundle_of, dealt, npz, plan_of
+from tests.support.bundles import bundle_of, devices_for, npz, plan_of
 from tests.support.command import partita
 from tests.support.onnx_models import floats, model_from
 from tests.support.onnx_oracle import assert_same, run_whole
@@ -37,7 +37,7 @@ def test_types_that_numpy_lacks(tmp_path, name, dtype):
     }}"""
     model = model_from(text, opset=21)
     model.graph.node[3].name = "last"
-    bundle = bundle_of(tmp_path, model, dealt(["Neg"], nodes=["last"]))
+    bundle = bundle_of(tmp_path, model, devices_for(["Neg"], nodes=["last"]))
     assert any(each["role"] == "internal" and each["dtype"] == dtype for each in plan_of(bundle)["tensors"])
     x = X.astype(getattr(ml_dtypes, dtype))
     with Executor.open(bundle) as executor:
@@ -71,7 +71,7 @@ def test_sequences_optionals_strings_and_scalars(tmp_path, items, maybe, beside_
         # Both pieces then have an output that only an OrtValue can hold.
         more = "b = Cast<to = 16>(half2) narrow = Transpose(b)"
         model = model_from(MIXED.replace("kept) {", "kept, bfloat16 narrow) {") % more)
-    bundle = bundle_of(tmp_path, model, dealt(["Identity", "Cast"]))
+    bundle = bundle_of(tmp_path, model, devices_for(["Identity", "Cast"]))
     with Executor.open(bundle) as executor:
         outputs = executor.run(feed)
     assert outputs.pop("narrow", -1.5) == -1.5
@@ -90,7 +90,7 @@ def test_maps(tmp_path):
         row = ai.onnx.ml.DictVectorizer<int64_vocabulary = [1, 2]>(counts)
         y = ai.onnx.ml.ZipMap<classlabels_int64s = [7, 8]>(row)
     }"""
-    bundle = bundle_of(tmp_path, model_from(text, domains=["ai.onnx.ml"]), dealt(["ai.onnx.ml:ZipMap"]))
+    bundle = bundle_of(tmp_path, model_from(text, domains=["ai.onnx.ml"]), devices_for(["ai.onnx.ml:ZipMap"]))
     saved = run_file(bundle, **{"counts.keys()": [2], "counts.values()": [0.5]})
     assert {key: array.tolist() for key, array in saved.items()} == {"y[0].keys()": [7, 8], "y[0].values()": [0, 0.5]}
     assert verified(bundle)
@@ -98,14 +98,14 @@ def test_maps(tmp_path):
 
 def test_an_input_that_is_an_output_beside_bfloat16_is_copied(tmp_path):
     model = model_from("g (float[3] x) => (float[3] x, bfloat16[3] y) { y = Cast<to = 16>(x) }")
-    with Executor.open(bundle_of(tmp_path, model, dealt())) as executor:
+    with Executor.open(bundle_of(tmp_path, model, devices_for())) as executor:
         got = executor.run({"x": X})["x"]
     assert (got.tolist(), np.shares_memory(got, X)) == (X.tolist(), False)
 
 
 def test_outputs_that_are_inputs_or_weights_belong_to_the_caller(tmp_path):
     model = model_from("g (float[3] file) => (float[3] file, float[3] w) {}", w=X)
-    bundle = bundle_of(tmp_path, model, dealt())
+    bundle = bundle_of(tmp_path, model, devices_for())
     with Executor.open(bundle) as executor:
         for _ in range(2):
             outputs = executor.run({"file": X})
@@ -120,7 +120,7 @@ def strict(tmp_path_factory):
         scale = Cast<to = 1>(rate) scaled = Mul(pixels, scale) y = Add(scaled, bias)
     }"""
     model = model_from(text, bias=np.float32([1, 1]))
-    return bundle_of(tmp_path_factory.mktemp("strict"), model, dealt(["Mul"]), "--value", "rate=3")
+    return bundle_of(tmp_path_factory.mktemp("strict"), model, devices_for(["Mul"]), "--value", "rate=3")
 
 
 PIXELS = np.float32([[1, 2], [3, 4]])

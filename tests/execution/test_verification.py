@@ -7,7 +7,7 @@ import pytest
 from onnx import numpy_helper
 
 from benchmarks.real_models import download
-from tests.support.bundles import bundle_of, contents, dealt, edit_plan, layers, lookup, npz, plan_of
+from tests.support.bundles import bundle_of, contents, devices_for, edit_plan, layers, lookup, npz, plan_of
 from tests.support.command import partita
 from tests.support.onnx_models import floats, model_from, saved
 
@@ -30,7 +30,7 @@ def alter(bundle, number, change, recorded):
 
 
 def test_a_right_bundle_passes_and_the_terms_are_stated(tmp_path):
-    outcome = verify(bundle_of(tmp_path, layers(), dealt(["MatMul"]), "--shape", "x=5x8"))
+    outcome = verify(bundle_of(tmp_path, layers(), devices_for(["MatMul"]), "--shape", "x=5x8"))
     assert outcome.status == 0
     for said in ("y: identical", "x float32 [5, 8]", "rtol 0.0001, atol 1e-05", "Optimization level: default"):
         assert said in outcome.out
@@ -40,7 +40,7 @@ def test_a_right_bundle_passes_and_the_terms_are_stated(tmp_path):
 @pytest.mark.parametrize("recorded", [False, True])
 @pytest.mark.parametrize("layer", [0, 1, 2])
 def test_an_altered_weight_is_traced_to_its_piece(tmp_path, layer, recorded):
-    bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
+    bundle = bundle_of(tmp_path, layers(), devices_for(["MatMul"]))
     alter(bundle, 2 * layer, lambda weight: weight + np.eye(8, dtype=np.float32) * (np.arange(8) == 3), recorded)
     outcome = verify(bundle, "--save-repro", tmp_path / "repro")
     assert outcome.status == 1
@@ -54,7 +54,7 @@ def test_an_altered_weight_is_traced_to_its_piece(tmp_path, layer, recorded):
 
 def test_an_error_too_small_to_fail_where_it_is_made_is_traced_there(tmp_path):
     text = "g (float[4] x) => (float[4] y) { m = Mul(x, one) d = Sub(m, x) y = Div(d, tiny) }"
-    bundle = bundle_of(tmp_path, model_from(text, one=np.float32(1), tiny=np.float32(1e-6)), dealt(["Mul"]))
+    bundle = bundle_of(tmp_path, model_from(text, one=np.float32(1), tiny=np.float32(1e-6)), devices_for(["Mul"]))
     alter(bundle, 0, lambda weight: np.asarray(weight + np.float32(1e-6)), recorded=True)
     outcome = verify(bundle)
     assert outcome.status == 1
@@ -65,7 +65,7 @@ def test_an_error_too_small_to_fail_where_it_is_made_is_traced_there(tmp_path):
 @pytest.mark.parametrize("gain", [1, 1e6])
 def test_a_model_that_fails_against_itself_is_said_to(tmp_path, gain):
     model = model_from("g (float[9] x) => (float[9] y) { m = Mul(x, gain) y = Sin(m) }", gain=np.float32(gain))
-    bundle = bundle_of(tmp_path, model, dealt(["Mul"]))
+    bundle = bundle_of(tmp_path, model, devices_for(["Mul"]))
     alter(bundle, 0, lambda weight: np.asarray(-weight), recorded=True)
     outcome = verify(bundle)
     assert (outcome.status, "amplifies" in outcome.out, "differs from itself" in outcome.out) == (1, False, gain > 1)
@@ -73,7 +73,7 @@ def test_a_model_that_fails_against_itself_is_said_to(tmp_path, gain):
 
 def test_a_change_that_the_inputs_do_not_show_still_fails(tmp_path):
     model = model_from("g (int64 i) => (float y) { g = Gather(w, i) y = Neg(g) }", w=floats(4))
-    bundle = bundle_of(tmp_path, model, dealt(["Gather"]))
+    bundle = bundle_of(tmp_path, model, devices_for(["Gather"]))
     alter(bundle, 0, lambda weight: weight * np.float32([1, 1, 1, 2]), recorded=False)
     outcome = verify(bundle, "--inputs", npz(tmp_path / "in.npz", i=0))
     assert outcome.status == 1
@@ -81,7 +81,7 @@ def test_a_change_that_the_inputs_do_not_show_still_fails(tmp_path):
 
 
 def test_a_piece_that_does_not_load_is_named(tmp_path):
-    bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
+    bundle = bundle_of(tmp_path, layers(), devices_for(["MatMul"]))
     (bundle / "subgraph_003.onnx").write_bytes(b"junk")
     outcome = verify(bundle)
     assert outcome.status == 1
@@ -89,14 +89,14 @@ def test_a_piece_that_does_not_load_is_named(tmp_path):
 
 
 def test_tolerances_can_be_set(tmp_path):
-    bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
+    bundle = bundle_of(tmp_path, layers(), devices_for(["MatMul"]))
     alter(bundle, 0, lambda weight: weight + 1e-3, recorded=True)
     assert [verify(bundle, *flags).status for flags in ((), ("--atol", 1), ("--rtol", "nan"))] == [1, 0, 2]
 
 
 def test_an_approximated_bundle_is_judged_by_its_own_error(tmp_path):
     model = model_from("g (float[64] x) => (float[64] y) { a = Mul(x, x) g = Gelu(a) y = Add(g, x) }", opset=20)
-    devices = dealt(["Mul", "Add", "Tanh", "Pow"], launch_ms=1)
+    devices = devices_for(["Mul", "Add", "Tanh", "Pow"], launch_ms=1)
     bundle = bundle_of(tmp_path, model, devices, "--rewrite", "--approximate")
     result = verify(bundle, "--json").json()
     assert 0 < result["outputs"]["y"]["max_error"] < result["tolerance"]["atol"]
@@ -106,7 +106,7 @@ def test_an_approximated_bundle_is_judged_by_its_own_error(tmp_path):
 
 def test_a_random_model_is_said_to_be_and_is_still_checked(tmp_path):
     text = "g (float[9] x) => (float[9] y) { r = RandomNormalLike(x) s = Add(x, r) y = Mul(s, w) }"
-    bundle = bundle_of(tmp_path, model_from(text, w=floats(9)), dealt(["Mul"]))
+    bundle = bundle_of(tmp_path, model_from(text, w=floats(9)), devices_for(["Mul"]))
     outcome = verify(bundle)
     assert (outcome.status, "random (RandomNormalLike)" in outcome.out) == (0, True)
     alter(bundle, 1, np.negative, recorded=True)
@@ -115,7 +115,7 @@ def test_a_random_model_is_said_to_be_and_is_still_checked(tmp_path):
 
 def test_a_float16_cut_that_overflows_is_explained(tmp_path):
     text = "g (float16[2] x) => (float16[2] y) { big = Mul(x, x) y = Div(big, x) }"
-    bundle = bundle_of(tmp_path, model_from(text), dealt(["Mul"]))
+    bundle = bundle_of(tmp_path, model_from(text), devices_for(["Mul"]))
     outcome = verify(bundle, "--inputs", npz(tmp_path / "in.npz", x=np.float16([3, 1000])))
     assert 'cuts at float16 ("big")' in outcome.out
     assert "rtol 0.01" in outcome.out
@@ -130,14 +130,14 @@ def test_made_up_inputs_suit_a_decoder_with_past_keys(tmp_path, total):
         present = Concat<axis = 2>(past_key, key) t = Transpose<perm = [0, 1, 3, 2]>(present)
         y = Mul(t, attention_mask)
     }}"""
-    bundle = bundle_of(tmp_path, model_from(text, table=floats(20, 4), one=[1]), dealt(["Concat"]))
+    bundle = bundle_of(tmp_path, model_from(text, table=floats(20, 4), one=[1]), devices_for(["Concat"]))
     shapes = verify(bundle, "--json").json()["inputs"]
     assert (shapes["past_key"], shapes["attention_mask"]) == ("float32 [1, 1, 4, 4]", "float32 [1, 12]")
 
 
 def test_a_model_whose_names_onnxruntime_would_refuse(tmp_path):
     model = model_from('g (float["?", "?"] x) => (float["?", "?"] y) { [n] t = Transpose(x) [n] y = Neg(t) }')
-    assert verify(bundle_of(tmp_path, model, dealt(["Neg"]))).status == 0
+    assert verify(bundle_of(tmp_path, model, devices_for(["Neg"]))).status == 0
 
 
 def test_names_repeated_inside_a_branch(tmp_path):
@@ -145,13 +145,13 @@ def test_names_repeated_inside_a_branch(tmp_path):
         then_branch = a () => (float[3] p) { [n] q = Abs(t) [n] p = Neg(q) },
         else_branch = b () => (float[3] r) { r = Abs(t) }
     > }"""
-    outcome = verify(bundle_of(tmp_path, model_from(text), dealt(["Neg"])))
+    outcome = verify(bundle_of(tmp_path, model_from(text), devices_for(["Neg"])))
     assert outcome.status == 0, outcome
 
 
 def test_a_wrong_piece_is_found_also_when_the_outputs_are_tiny(tmp_path):
     text = "g (float[9] x) => (float[9] y) { m = Mul(x, w) y = Div(m, large) }"
-    bundle = bundle_of(tmp_path, model_from(text, w=floats(9), large=np.float32(1e7)), dealt(["Mul"]))
+    bundle = bundle_of(tmp_path, model_from(text, w=floats(9), large=np.float32(1e7)), devices_for(["Mul"]))
     assert verify(bundle).status == 0
     alter(bundle, 0, np.negative, recorded=True)
     outcome = verify(bundle)
@@ -161,7 +161,7 @@ def test_a_wrong_piece_is_found_also_when_the_outputs_are_tiny(tmp_path):
 
 @pytest.mark.parametrize("name", ["bundle", "."])
 def test_a_reproduction_replaces_neither_the_bundle_nor_other_files(tmp_path, name):
-    bundle = bundle_of(tmp_path, layers(), dealt(["MatMul"]))
+    bundle = bundle_of(tmp_path, layers(), devices_for(["MatMul"]))
     alter(bundle, 0, np.negative, recorded=True)
     before, outcome = contents(bundle), verify(bundle, "--save-repro", tmp_path / name)
     assert (outcome.status, "--save-repro" in outcome.err, contents(bundle)) == (2, True, before)
@@ -169,13 +169,13 @@ def test_a_reproduction_replaces_neither_the_bundle_nor_other_files(tmp_path, na
 
 def test_a_fixed_value_reaches_the_whole_model(tmp_path):
     text = "g (float[2] x, float gain) => (float[2] y) { m = Mul(x, gain) y = Neg(m) }"
-    bundle = bundle_of(tmp_path, model_from(text), dealt(["Mul"]), "--value", "gain=0.1")
+    bundle = bundle_of(tmp_path, model_from(text), devices_for(["Mul"]), "--value", "gain=0.1")
     assert verify(bundle).status == 0
     assert verify(bundle, "--inputs", npz(tmp_path / "in.npz", x=floats(2), gain=np.float32(0.1))).status == 0
 
 
 def test_faults_of_the_model_or_inputs_are_bad_input(tmp_path):
-    bundle = bundle_of(tmp_path, lookup(), dealt(["Neg"]))
+    bundle = bundle_of(tmp_path, lookup(), devices_for(["Neg"]))
     (tmp_path / "junk.onnx").write_bytes(b"\xff\x01 junk")
     outcomes = {
         "not of this model": verify(bundle, model=saved(layers(), tmp_path, "other.onnx")),
@@ -190,12 +190,12 @@ def test_made_up_inputs_suit_a_model_that_needs_several_rows(tmp_path, shape, k)
     model = model_from(
         f"g (float[{shape}] x) => (float y) {{ t, i = TopK(x, k) y = ReduceSum<keepdims = 0>(t) }}", k=[k]
     )
-    assert verify(bundle_of(tmp_path, model, dealt(["TopK"]))).status == 0
+    assert verify(bundle_of(tmp_path, model, devices_for(["TopK"]))).status == 0
 
 
 def test_a_model_that_no_guess_suits_asks_for_inputs(tmp_path):
     model = model_from("g (float[N] x) => (float[7, 11] y) { y = Reshape(x, shape) }", shape=[7, 11])
-    outcome = verify(bundle_of(tmp_path, model, dealt()))
+    outcome = verify(bundle_of(tmp_path, model, devices_for()))
     assert (outcome.status, "--inputs" in outcome.err) == (2, True)
 
 
@@ -204,7 +204,7 @@ def test_external_data_behind_links_and_the_text_form(tmp_path):
         (tmp_path / name).mkdir()
     onnx.save(layers(), tmp_path / "view/m.onnx", save_as_external_data=True, location="w.bin", size_threshold=0)
     (tmp_path / "view/w.bin").symlink_to((tmp_path / "view/w.bin").rename(tmp_path / "blobs/0af3"))
-    bundle = bundle_of(tmp_path, tmp_path / "view/m.onnx", dealt(["MatMul"]))
+    bundle = bundle_of(tmp_path, tmp_path / "view/m.onnx", devices_for(["MatMul"]))
     assert verify(bundle, model=tmp_path / "view/m.onnx").status == 0
     (tmp_path / "m.onnxtxt").write_text(onnx.printer.to_text(layers()), encoding="utf-8-sig")
     assert verify(bundle, model=tmp_path / "m.onnxtxt").status == 0
@@ -219,7 +219,7 @@ def test_custom_operators_come_from_their_library(tmp_path):
     text = "g (float[3] x) => (float[3] y) { a = Abs(x) s = Sub(x, a) n, p = ai.onnx.contrib.NegPos(s) y = Add(n, x) }"
     model, library = model_from(text, domains=["ai.onnx.contrib"]), ("--custom-ops", get_library_path())
     types = ("--tensor-type", "n=float32[3]", "--tensor-type", "p=float32[3]")
-    bundle = bundle_of(tmp_path, model, dealt(["ai.onnx.contrib:NegPos"]), *types)
+    bundle = bundle_of(tmp_path, model, devices_for(["ai.onnx.contrib:NegPos"]), *types)
     run = ("run", bundle, "--inputs", npz(tmp_path / "in.npz", x=np.float32([-1, 0, 2])), "--out", tmp_path / "out.npz")
     assert "--custom-ops" in partita(*run).err
     assert "--custom-ops" in verify(bundle).err

@@ -5,7 +5,7 @@ import pytest
 
 import partita
 from partita.execution import loaded_piece
-from tests.support.bundles import bundle_of, dealt
+from tests.support.bundles import bundle_of, devices_for
 from tests.support.onnx_models import floats, model_from, saved
 
 FEED = {"x": floats(64)}
@@ -37,7 +37,7 @@ def optimizer_error(monkeypatch):
 
 
 def verified(folder, model, **keywords):
-    return partita.verify(bundle_of(folder, model, dealt(["Mul"])), model, FEED, **keywords)
+    return partita.verify(bundle_of(folder, model, devices_for(["Mul"])), model, FEED, **keywords)
 
 
 def test_rounding_beyond_the_tolerance_passes_by_the_gates(tmp_path, optimizer_error):
@@ -49,7 +49,7 @@ def test_rounding_beyond_the_tolerance_passes_by_the_gates(tmp_path, optimizer_e
 
 
 def test_the_same_error_in_a_weight_fails(tmp_path):
-    bundle = bundle_of(tmp_path, scaled("y = Neg(m)", 1.001), dealt(["Mul"]))
+    bundle = bundle_of(tmp_path, scaled("y = Neg(m)", 1.001), devices_for(["Mul"]))
     result = partita.verify(bundle, saved(scaled("y = Neg(m)"), tmp_path, "exact.onnx"), FEED)
     assert (result.ok, result.fuser, result.culprit.tensor) == (False, "none", "m")
 

@@ -101,7 +101,7 @@ def test_the_example_prices_placements_and_takes_an_option(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_entry_point_works_at_both_doors(tmp_path):
+def test_an_entry_point_works_in_the_command_and_the_server(tmp_path):
     project = tomllib.loads((EXAMPLE / "pyproject.toml").read_text())["project"]
     [(group, points)] = project["entry-points"].items()
     installed = tmp_path / "site" / "example-1.0.dist-info"

@@ -18,14 +18,14 @@ def bundle_of(folder, model, devices, *flags):
     return folder / "bundle"
 
 
-def dealt(*ops, **fields):
+def devices_for(*ops, **fields):
     """A device for each list of operators, named a, b, c..., then a CPU."""
     devices = [{"name": chr(ord("a") + n), "ops": list(own), "runtime": {"threads": 1}} for n, own in enumerate(ops)]
     return [*({**device, **fields} for device in devices), {"name": "cpu", "ops": "*", "runtime": {"threads": 1}}]
 
 
 def layers():
-    """Three MatMuls with a Tanh after each: six subgraphs under `dealt(["MatMul"])`."""
+    """Three MatMuls with a Tanh after each: six subgraphs under `devices_for(["MatMul"])`."""
     text = """g (float[N, 8] x) => (float[N, 8] y) {
         m0 = MatMul(x, w0) t0 = Tanh(m0) m1 = MatMul(t0, w1) t1 = Tanh(m1) m2 = MatMul(t1, w2) y = Tanh(m2)
     }"""
@@ -33,12 +33,12 @@ def layers():
 
 
 def lookup():
-    """Under `dealt(["Neg"], ["Gather"])`, subgraph 1 fails for an index beyond 3."""
+    """Under `devices_for(["Neg"], ["Gather"])`, subgraph 1 fails for an index beyond 3."""
     return model_from("g (float[4] x, int64 i) => (float y) { n = Neg(x) g = Gather(n, i) y = Abs(g) }")
 
 
 def counting():
-    """Adds 1 to -x, n times, in a loop that is subgraph 1 under `dealt(["Neg"])`."""
+    """Adds 1 to -x, n times, in a loop that is subgraph 1 under `devices_for(["Neg"])`."""
     return model_from("""g (float x, int64 n) => (float y) {
         start = Neg(x)
         y = Loop(n, "", start) <body = b (int64 i, bool c, float v) => (bool c2, float v2) {

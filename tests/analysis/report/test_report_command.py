@@ -39,7 +39,7 @@ def test_the_verdict_compares_with_the_fallback_alone(tmp_path, ms, device, expe
     assert words.count("slower than the fallback alone") == ("slower" in expected)
 
 
-def test_a_fallback_that_cannot_run_the_model_is_no_yardstick(tmp_path):
+def test_a_fallback_that_cannot_run_the_model_is_not_compared_with(tmp_path):
     partition(chain("a", "b", **ONE_MS), [npu("a"), {"name": "cpu", "ops": ["b"]}], tmp_path / "bundle")
     assert "Predicted latency 2 ms, on 2 instances" in words_of(report_of(tmp_path / "bundle"))
 
@@ -133,7 +133,7 @@ def test_bad_input_is_named_and_nothing_is_lost(tmp_path, bundle, source, out, f
 
 
 @pytest.mark.slow
-def test_both_doors_give_the_same_report_and_dot(tmp_path):
+def test_the_command_and_the_server_give_the_same_report_and_dot(tmp_path):
     http = shared_server().http
     plan = http.post("/v1/partitions", json={"graph": chain("a", "c", "a"), "devices": [npu("a"), CPU]}).json()
     address = f"/v1/partitions/{plan['id']}"

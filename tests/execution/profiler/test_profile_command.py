@@ -128,8 +128,8 @@ def test_the_kernels_that_are_traced_are_those_that_the_executor_runs(tmp_path):
     text = "g (float[1, 4, 8] x) => (float[1, 4, 8] y) { m = MatMul(x, w) y = Add(m, b) }"
     path = saved(model_from(text, w=np.eye(8, dtype="f"), b=np.ones(8, "f")), tmp_path)
     model = read_model(path, ReadOptions(), no_progress)
-    trial = write_cut(model, whole(model.graph), tmp_path / "trial")
-    kernels = trace_kernels(trial, Runtime(), {"x": np.ones((1, 4, 8), "f")}, (), 0)
+    written = write_cut(model, whole(model.graph), tmp_path / "bundle")
+    kernels = trace_kernels(written, Runtime(), {"x": np.ones((1, 4, 8), "f")}, (), 0)
     assert [kernel.op for kernel in kernels] == ["MatMul", "Add"]
 
 

@@ -28,10 +28,10 @@ def _webgpu():
     require("webgpu")
 
 
-class Dealt(partita.ModelPartitioner):
+class AsGiven(partita.ModelPartitioner):
     """Each node is a subgraph, on the instance that is given for it."""
 
-    name = "dealt"
+    name = "as-given"
 
     def __init__(self, instances):
         self.instances = instances
@@ -43,7 +43,7 @@ class Dealt(partita.ModelPartitioner):
 
 def node_by_node(folder, model, instances, **fields):
     devices = [{"name": "gpu", "ops": "*", "runtime": WEBGPU, **fields}, {"name": "cpu", "ops": "*"}]
-    return partita.partition(saved(model, folder), devices, partitioner=Dealt(instances), out=folder / "bundle")
+    return partita.partition(saved(model, folder), devices, partitioner=AsGiven(instances), out=folder / "bundle")
 
 
 def chain(length):

@@ -86,8 +86,8 @@ def test_a_node_converted_down_and_up_again_gives_the_same_outputs(tmp_path, ops
 def test_light_models(tmp_path, path):
     # They make their weights with ConstantOfShape, which stays with the operators that read weights.
     ops = list(dict.fromkeys(node.op_type for node in onnx.load(path).graph.node))
-    dealt = [op for op in ops if op not in ("ConstantOfShape", "Conv", "Gemm")][::2]
+    on_npu = [op for op in ops if op not in ("ConstantOfShape", "Conv", "Gemm")][::2]
     feed = {
         value.name: np.random.default_rng(0).random(value.shape, np.float32) for value in session(path).get_inputs()
     }
-    assert len(cut(tmp_path, path, npu(*dealt), feed).subgraphs) > 2
+    assert len(cut(tmp_path, path, npu(*on_npu), feed).subgraphs) > 2

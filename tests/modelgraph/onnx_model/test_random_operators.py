@@ -6,7 +6,7 @@ from onnx import helper
 import partita
 from partita.modelgraph.onnx_model.random_operators import RANDOM_OPERATORS, give_seed, may_be_random
 from partita.runtime.operator_schemas import runtime_schemas
-from tests.support.bundles import bundle_of, dealt
+from tests.support.bundles import bundle_of, devices_for
 from tests.support.onnx_models import model_from
 
 
@@ -41,5 +41,5 @@ def test_only_a_node_that_takes_a_seed_and_has_none_is_given_one():
 def test_a_training_dropout_verifies(tmp_path):
     text = "g (float[99] x) => (float[99] y) { n = Neg(x) y = Dropout(n, ratio, training) }"
     model = model_from(text, ratio=np.float32(0.5), training=True)
-    result = partita.verify(bundle_of(tmp_path, model, dealt(["Neg"])), model)
+    result = partita.verify(bundle_of(tmp_path, model, devices_for(["Neg"])), model)
     assert (result.ok, result.random_operators) == (True, ["Dropout"])

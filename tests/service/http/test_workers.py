@@ -1,4 +1,4 @@
-"""A server with one small worker of each kind: pipelines, clients that leave, and shortages."""
+"""A server with one small worker of each kind: pipelines, clients that leave, and no disk or descriptors."""
 
 import json
 import socket

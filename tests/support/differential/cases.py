@@ -1,4 +1,4 @@
-"""One trial: a random model, cut under random devices and flags, against onnxruntime on the whole model."""
+"""One case: a random model, cut under random devices and flags, against onnxruntime on the whole model."""
 
 import contextlib
 import copy
@@ -30,7 +30,7 @@ _BASIC = "Add Cast Clip Concat Conv Div Exp Gemm MatMul Max Min Mul Neg ReduceMe
 
 
 @dataclass
-class Trial:
+class Case:
     model: object
     devices: list
     options: dict
@@ -42,7 +42,7 @@ class Trial:
         return sorted({node.op_type for node in nested(self.model.graph.node)})
 
 
-def draw_trial(seed, op=None):
+def draw_case(seed, op=None):
     """None if onnxruntime doesn't run the whole model, though it ran each node."""
     dice = Dice(seed)
     model, feeds = draw_model(dice, op)
@@ -54,9 +54,9 @@ def draw_trial(seed, op=None):
                 runs.append((feed, run(model, feed)))
         except RefusedError:
             continue
-    trial = Trial(model, [], options, runs)
-    trial.devices = [*(_device(dice, n, trial) for n in range(dice.choice((1, 1, 2)))), CPU]
-    return trial if runs and model.graph.output else None
+    case = Case(model, [], options, runs)
+    case.devices = [*(_device(dice, n, case) for n in range(dice.choice((1, 1, 2)))), CPU]
+    return case if runs and model.graph.output else None
 
 
 def _options(dice, model, feed):
@@ -86,48 +86,48 @@ def _keeps(feed, first, fixed):
     return is_new and all(feed[name].shape[axis] == first[name].shape[axis] for name, axis in fixed)
 
 
-def _device(dice, number, trial):
+def _device(dice, number, case):
     share = dice.choice((0.5, 0.8, 1))
-    ops = {op for op in trial.ops if dice.chance(share)} | {"Identity"}
-    if trial.options["rewrite"]:
+    ops = {op for op in case.ops if dice.chance(share)} | {"Identity"}
+    if case.options["rewrite"]:
         ops = {op for op in ops if dice.chance(0.5)} | {op for op in _BASIC.split() if dice.chance(0.9)}
         ops |= {"Abs", "Erf", "Greater", "Less", "Log", "Pow", "Shape", "Sqrt", "Transpose", "Where"}
     device = {"name": f"npu{number}", "ops": sorted(ops), "static_shapes_only": dice.chance(0.3)}
     return device | ({"opset": dice.choice(OPSETS)} if dice.chance(0.5) else {})
 
 
-def check(trial):
+def check(case):
     """Whether the model is valid. Raises if Partita refuses it, a piece fails, or a result or a size is wrong."""
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch, "bundle")
         bundle.mkdir()
-        devices = devices_from({"devices": trial.devices})
-        request = PartitionRequest(saved(trial.model, Path(scratch)), devices, parse_options(Options, trial.options))
+        devices = devices_from({"devices": case.devices})
+        request = PartitionRequest(saved(case.model, Path(scratch)), devices, parse_options(Options, case.options))
         try:
             partition_into(request, bundle)
         except InputError:
-            if _breaks_the_standard(trial):
+            if _breaks_the_standard(case):
                 return False
             raise
         planned = json.loads((bundle / "plan.json").read_text())["tensors"]
         sessions = {}
-        for feed, want in trial.runs:
+        for feed, want in case.runs:
             got = run_bundle(bundle, feed, sessions)
             try:
                 assert_same(got, want)
             except AssertionError:
-                if _is_defined(trial.model, feed, want):
+                if _is_defined(case.model, feed, want):
                     raise
             for tensor in planned:
                 _check_sizes(tensor, want.get(tensor["name"]), want.get(f"{tensor['name']}_Shape"))
     return True
 
 
-def _breaks_the_standard(trial):
+def _breaks_the_standard(case):
     """At the sizes of its first feed, by ONNX's own checker. Then Partita is right to refuse those sizes."""
-    model = copy.deepcopy(trial.model)
+    model = copy.deepcopy(case.model)
     for value in model.graph.input:
-        for dim, size in zip(value.type.tensor_type.shape.dim, trial.runs[0][0][value.name].shape, strict=True):
+        for dim, size in zip(value.type.tensor_type.shape.dim, case.runs[0][0][value.name].shape, strict=True):
             dim.dim_value = size
     try:
         shape_inference.infer_shapes(model, strict_mode=True, data_prop=True)
