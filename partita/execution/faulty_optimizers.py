@@ -9,12 +9,12 @@ from collections.abc import Mapping
 from onnx import GraphProto, ModelProto, NodeProto
 
 _MATMULS = ("MatMul", "FusedMatMul")
-# onnxruntime removes a node, or moves a Transpose past it, in many cases, but never in these.
+# onnxruntime may remove a node, or move a Transpose past it, but not if it is one of these.
 _KEEP_TRANSPOSES_APART = (*_MATMULS, "Conv", "Gemm", "LSTM", "GRU", "RNN")
 
 
 def faulty_optimizers(model: ModelProto) -> list[str]:
-    """Their names. It takes O(nodes + edges)."""
+    """The names of the optimizers to leave out of this model, found in O(nodes + edges)."""
     return ["MatmulTransposeFusion"] if _breaks_transpose_fusion(model.graph, ChainMap()) else []
 
 
@@ -42,7 +42,7 @@ def _breaks_transpose_fusion(graph: GraphProto, outer_ranks: ChainMap[str, int])
 
 
 def _moves_first_axis(node: NodeProto, ranks: Mapping[str, int]) -> bool:
-    """Whether it is a Transpose of over two axes that does so. Without `perm`, a Transpose reverses the axes."""
+    """Whether it is a Transpose of over two axes that moves the first. Without `perm`, it reverses the axes."""
     if node.op_type != "Transpose":
         return False
     perm = next((each.ints for each in node.attribute if each.name == "perm"), None)

@@ -2,9 +2,8 @@
 
 import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from partita.basics.errors import InputError, PartitaError, RunError, listed, printable, quoted
 from partita.bundles.bundle import Bundle
@@ -20,6 +19,9 @@ from partita.runtime.reference import SessionError
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import cause_of, open_session
 from partita.runtime.values import SessionRunner
+
+if TYPE_CHECKING:
+    from partita.execution.editable_model import EditableModel
 
 _TRANSPOSE_OR_BODY = frozenset({"Transpose", "If", "Loop", "Scan", "SequenceMap"})
 
@@ -114,32 +116,42 @@ def _open(
     custom_ops: Sequence[str | os.PathLike[str]],
     adjust: Callable[[Any], None],
 ) -> Any:
-    """Opens the file itself where it can. Seeds, linked data and repeated node names need an edited copy.
-
-    The imports are late, since most pieces load without onnx.
-    """
+    """Opens the file itself where it can. Seeds, linked data and repeated node names need an edited copy."""
     disabled = list(settings.slow_fusions if runtime.is_cpu and runtime.fuser == "default" else ())
-    if not settings.is_seeded and not any((path.parent / name).is_symlink() for name in subgraph.data_files):
-        if runtime.fuser != "none" and not _TRANSPOSE_OR_BODY.isdisjoint(subgraph.ops):
-            from partita.execution.faulty_optimizers import faulty_optimizers
-            from partita.modelgraph.onnx_model.files.model_parser import load
-
-            with suppress(InputError):  # onnxruntime says what is wrong with the file.
-                disabled += faulty_optimizers(load(path, follow_links=True)[0])
+    if settings.is_seeded and (model := _editable(path)).seed():
+        return model.open(runtime, custom_ops, adjust, disabled_optimizers=disabled)
+    if not any((path.parent / name).is_symlink() for name in subgraph.data_files):
+        faulty = [] if runtime.fuser == "none" else _faulty_optimizers(path, subgraph)
         try:
-            return open_session(path, runtime, custom_ops, adjust, disabled_optimizers=disabled)
+            return open_session(path, runtime, custom_ops, adjust, disabled_optimizers=disabled + faulty)
         except Exception as error:
             if "two nodes with same node name" not in str(error):
                 raise
+    return _editable(path).open(runtime, custom_ops, adjust, disabled_optimizers=disabled)
+
+
+def _editable(path: Path) -> "EditableModel":
+    # Most pieces load without importing onnx.
     from partita.execution.editable_model import EditableModel
 
     try:
-        model = EditableModel(path)
+        return EditableModel(path)
     except InputError as error:
         raise SessionError(str(error)) from None
-    if settings.is_seeded:
-        model.seed()
-    return model.open(runtime, custom_ops, adjust, disabled_optimizers=disabled)
+
+
+def _faulty_optimizers(path: Path, subgraph: PlannedSubgraph) -> list[str]:
+    """Only a piece that may have a Transpose is read for this, and without its weights."""
+    if _TRANSPOSE_OR_BODY.isdisjoint(subgraph.ops):
+        return []
+    from partita.execution.faulty_optimizers import faulty_optimizers
+    from partita.modelgraph.onnx_model.files.model_parser import load
+
+    try:
+        return faulty_optimizers(load(path, follow_links=True)[0])
+    except InputError:
+        # onnxruntime will say what is wrong with the file.
+        return []
 
 
 def load_fault(error: Exception) -> str:

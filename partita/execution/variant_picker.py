@@ -20,7 +20,8 @@ class VariantPicker:
 
     def __init__(self, plan: Plan, optional: Collection[str] = ()) -> None:
         """The inputs in `optional` may be left out."""
-        self._variants, plans = plan.variants, plan.by_variant().values()
+        plans = plan.by_variant().values()
+        self._variants = [each.variant for each in plans]
         self.checkers = [FeedChecker(each, optional) for each in plans]
         specs = [input_specs(each) for each in plans]
         self._shapes = {
