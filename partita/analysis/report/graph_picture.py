@@ -45,6 +45,8 @@ def why_no_graph() -> str | None:
     """A message if Graphviz can't be loaded. Its Linux wheel needs system libraries that a bare container lacks."""
     try:
         import_module("pygraphviz")
+    except ModuleNotFoundError:
+        return "The graph of subgraphs is left out, since pygraphviz is not installed, as on Windows on Arm."
     except ImportError as error:
         return (
             f"The graph of subgraphs is left out, since Graphviz didn't load ({error}). "

@@ -217,7 +217,7 @@ def test_the_verdict_and_the_graph_need_no_script(browser, long_chain):
 def test_without_graphviz_the_timeline_and_the_table_open_subgraphs(shown, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "pygraphviz", None)
     tab = shown(report_file(tmp_path, chain("a", "b", "a"), [npu("a"), CPU]))
-    expect(tab.locator("#canvas")).to_contain_text("apt-get install")
+    expect(tab.locator("#canvas")).to_contain_text("pygraphviz is not installed")
     tab.click('[data-subgraph="1"]')
     expect(tab.locator("#detail h3")).to_have_text("Subgraph 1 on cpu")
     tab.locator("#rows button").last.click()
