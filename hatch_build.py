@@ -73,11 +73,12 @@ def _build(source: Path, folder: Path) -> Path:
         stale.unlink(missing_ok=True)
     try:
         compiler = _compiler()
-        with TemporaryDirectory() as scratch:
+        # In the same folder, so that the module appears whole or not at all.
+        with TemporaryDirectory(dir=folder) as scratch:
             shutil.copy(source, Path(scratch, f"{name}.py"))
             # A source that Cython refuses is a bug and no fault of the machine, so it fails the build.
             subprocess.run([sys.executable, "-m", "cython", f"{name}.py"], cwd=scratch, check=True)
-            shutil.move(_compile(compiler, Path(scratch, f"{name}.c")), module)
+            _compile(compiler, Path(scratch, f"{name}.c")).replace(module)
     except CompileError as error:
         print(f"warning: The search will run as Python, because {error}", file=sys.stderr)
         failure.write_text(str(error), encoding="utf-8")
