@@ -76,11 +76,11 @@ class Backend:
     async def check(self, upload: Upload, folder: Lease, admitted: bool = False) -> AsyncIterator[LeasedRequest]:
         """Has a worker check an upload, and leases the stored model that it names until the block ends."""
         checked = await self.readers.run(check_request, upload, folder.folder, self.limits, admitted=admitted)
-        with ExitStack() as leased:
+        with ExitStack() as stack:
             leases = [folder]
             if checked.stored_model:
                 model, lease = self.open_model(checked.stored_model)
-                leases.append(leased.enter_context(lease))
+                leases.append(stack.enter_context(lease))
                 checked = replace(checked, model_folder=lease.folder, model_name=model.metadata()["name"])
             yield LeasedRequest(checked, tuple(leases))
 
