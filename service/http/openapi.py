@@ -63,10 +63,10 @@ def _form_field(option: Option, in_json: dict[str, Any]) -> dict[str, Any]:
     """An option's schema in a form, which has files, but neither objects nor null."""
     if option.is_uploaded:
         return _files(option.description) if option.is_repeated else _file(option.description)
-    plain = {key: value for key, value in in_json.items() if key != "anyOf"}
+    plain = {key: value for key, value in in_json.items() if key != "anyOf" and value is not None}
     if isinstance(option.syntax, Entries):
         return {**plain, "type": "array", "items": {"type": "string"}}
-    if "default" in in_json:
+    if "default" in plain:
         return in_json
     # It starts blank, where /docs would make a value up.
     return {**in_json.get("anyOf", [{}])[0], "example": "", **plain}

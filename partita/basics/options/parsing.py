@@ -33,10 +33,11 @@ def options_schema(declaration: type) -> dict[str, dict[str, Any]]:
     by_type = _validator(declaration).model_json_schema()["properties"]
     schemas = {}
     for name, option in declared_options(declaration).items():
-        schema = option.syntax.json_schema(option) or by_type[name]
+        own = option.syntax.json_schema(option)
         default = [] if option.is_repeated else option.default
-        schemas[name] = {**schema, "title": option.title, "description": option.description}
-        if default is not None:
+        schemas[name] = {**(own or by_type[name]), "title": option.title, "description": option.description}
+        # A syntax's own schema doesn't allow null, so null can't be its default.
+        if default is not None or own is None:
             schemas[name]["default"] = default
     return schemas
 
