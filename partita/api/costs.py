@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Unpack
 
-from partita.api.argument_types import AnyModel, AnyPath, AnyTable
+from partita.api.argument_types import AnyForm, AnyModel, AnyPath, AnyTable
 from partita.api.arguments import as_list, as_path, job, known_keywords, paths_among
 from partita.api.cost_options import CostOptions
-from partita.api.keywords import InputKeywords, parse_keywords, request_of
+from partita.api.keywords import parse_keywords, request_of
 from partita.basics.errors import InputError, quoted
 from partita.basics.output_files import atomic_file, check_out
 from partita.basics.progress import Progress, no_progress
@@ -16,6 +16,7 @@ from partita.devices.cost_tables import CostTable
 from partita.devices.table_builder import merge_tables, table_json
 from partita.execution.profiler.kernels import MAX_TRACE_BYTES, read_kernels
 from partita.execution.profiler.trace_import import import_profile, with_planning_names
+from partita.modelgraph.input_options import InputKeywords
 
 
 @job
@@ -28,7 +29,7 @@ def costs(
     provider: str | None = None,
     out: AnyPath | None = None,
     progress: Progress = no_progress,
-    **options: Unpack[InputKeywords],
+    **options: Unpack[InputKeywords[AnyForm]],
 ) -> CostTable:
     """Merges `tables`, keeping the fastest of each time; or imports a `profile` of `model` for devices of `kind`."""
     if target := None if out is None else as_path(out, "out"):

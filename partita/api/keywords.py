@@ -14,17 +14,12 @@ from partita.basics.options.declaration import Option, declared_options
 from partita.basics.options.parsing import parse_options
 from partita.basics.options.syntax import File
 from partita.devices.devices_file import devices_from, load_devices
-from partita.modelgraph import input_options
 from partita.partitioners.registry import strategy_of
 from partita.planning.contract import ModelPartitioner
 from partita.runtime.provider_options import ProviderOption, TrustedOptions
 
 AnyPartitioner: TypeAlias = str | ModelPartitioner | type[ModelPartitioner]
 _Options = TypeVar("_Options", bound=Mapping[str, Any])
-
-
-class InputKeywords(input_options.InputKeywords[AnyForm]):
-    """The keywords of a function that only reads a model."""
 
 
 class PlanningKeywords(RequestKeywords[AnyForm], total=False):

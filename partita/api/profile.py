@@ -7,9 +7,9 @@ from typing import Unpack
 
 from pydantic import Field
 
-from partita.api.argument_types import LONGEST_SECONDS, AnyDevices, AnyInputs, AnyModel, AnyPath
+from partita.api.argument_types import LONGEST_SECONDS, AnyDevices, AnyForm, AnyInputs, AnyModel, AnyPath
 from partita.api.arguments import as_list, as_path, check_number, job, known_keywords, paths_among
-from partita.api.keywords import InputKeywords, request_of
+from partita.api.keywords import request_of
 from partita.api.run import feed_of
 from partita.basics.errors import listed, printable, quoted
 from partita.basics.output_files import atomic_file, check_out
@@ -24,6 +24,7 @@ from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.profiler.measurement import DEFAULT_SECONDS, Measured, measure_costs
 from partita.execution.profiler.profile_inputs import open_shapes
 from partita.modelgraph.graph import Graph
+from partita.modelgraph.input_options import InputKeywords
 from partita.modelgraph.open_sizes import open_sizes
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Runtime
@@ -78,7 +79,7 @@ def profile(
     custom_ops: Sequence[AnyPath] = (),
     provider_option: ProviderOption = (),
     progress: Progress = no_progress,
-    **options: Unpack[InputKeywords],
+    **options: Unpack[InputKeywords[AnyForm]],
 ) -> ProfileResult:
     """Measures for about `seconds` under each device's runtime settings. The cost table goes to `out`, if given."""
     check_number(seconds, "seconds", 1e-6, LONGEST_SECONDS)

@@ -82,7 +82,7 @@ class Fields:
         return parse_devices(given) if isinstance(given, bytes) else devices_from(given)
 
     def options(self) -> Options:
-        defaults = sweep_defaults(self.gates()) if "vary" in self._values else {}
+        defaults = sweep_defaults(self.gates()) if self.vary() else {}
         return parse_options(Options, defaults | self._values)
 
     def gates(self) -> Gates:

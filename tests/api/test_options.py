@@ -270,3 +270,9 @@ def test_a_bad_entry_is_named(name, value, cause):
 def test_a_server_refuses_a_bad_value_at_once(name, value, code):
     reply = shared_server().http.post("/v1/partitions", json=graph_request("refused", **{name: value}), headers=ASYNC)
     assert (reply.json().get("code"), reply.json().get("field")) == (code, name), reply.text
+
+
+@pytest.mark.slow
+def test_a_partition_that_varies_nothing_keeps_its_own_defaults():
+    reply = shared_server().http.post("/v1/partitions", json=graph_request("no-sweep", vary=[]))
+    assert reply.json()["partitioner"] == "greedy-first-support"
