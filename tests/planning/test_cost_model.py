@@ -49,6 +49,7 @@ from partita.planning.objective import Objective
 from partita.planning.planner import solve
 from partita.planning.problem import Problem
 from partita.planning.simulation.memory import plan_memory, weight_bytes
+from partita.planning.simulation.overlap import core_work_ms
 from partita.planning.simulation.simulator import simulate
 from tests.support.brute_force import every_layout
 from tests.support.drawn_devices import DRAWS, PRICED, SUPPORT, UNPRICED, drawn_case, random_layout
@@ -291,7 +292,9 @@ def test_the_annealer_prices_as_the_simulator_does_and_never_above_it_under_over
             for room, own, expected in zip(problem.weight_room, held, weight_bytes(problem, layout), strict=True):
                 assert room == math.inf or own == expected, seed
             if {each.limit for each in violations(problem, layout)}.isdisjoint(["min_subgraph_size", "max_subgraphs"]):
-                least = simulate(without_overlap(problem), layout).of(problem.objective)
+                apart = simulate(without_overlap(problem), layout)
+                shares = [instance.core_share for instance in problem.instances]
+                least = max(apart.of(problem.objective), core_work_ms(shares, apart.busy_ms))
                 assert least - 1e-9 <= run.cost <= simulate(problem, layout).of(problem.objective) + 1e-9, seed
                 checked += 1
     assert checked >= len(SEEDS)
