@@ -3,6 +3,10 @@ ARG BASE=python:3.12-slim
 
 FROM ${BASE} AS build
 ARG PIP_INDEX_URL=""
+# The search is compiled against Python's headers, which Debian's own Python leaves to another package.
+# hadolint ignore=DL3008,DL3009
+RUN test -e "$(python3 -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h" \
+    || { apt-get update && apt-get install --yes --no-install-recommends libpython3-dev; }
 COPY . /source
 RUN python3 -m venv /opt/partita \
     && /opt/partita/bin/python -m pip install --no-cache-dir /source \

@@ -99,7 +99,11 @@ step The report and the rewrites find their libraries
 inside partita report other --out report.html
 inside partita partition model.onnx --devices devices.yaml --rewrite --out rewritten
 
-step The search compiles its inner loop there too
+step The search has its compiled loop, and the image has no compiler
+inside python3 -c 'import inspect
+from partita.partitioners.search.annealer.loader import markov_chain_class
+assert not inspect.isfunction(markov_chain_class().anneal)' || fail "the loop runs as Python"
+if inside python3 -c 'import ziglang' 2>/dev/null; then fail "Zig stayed in the image"; fi
 python_program='import json
 nodes = [{"name": f"n{n}", "op": "op", "inputs": [f"t{n // 2}"], "outputs": [f"t{n + 1}"],
           "cost_ms": {"npu": 1 + n * n % 7 / 3, "cpu": 3.1}} for n in range(40)]
