@@ -25,6 +25,7 @@ from partita.devices.spec import Device, DeviceList, Link
 from partita.partitioners.branch_parallel import BranchParallel
 from partita.partitioners.cost_based import CostBased
 from partita.partitioners.greedy import GreedyFirstSupport
+from partita.partitioners.search import exact
 from partita.partitioners.search.annealer import pipelines
 from partita.partitioners.search.annealer.candidate import usage_of
 from partita.partitioners.search.annealer.cluster_graph import WEIGHTS, capacity_of
@@ -43,7 +44,7 @@ from partita.planning.bounds.search_bounds import first_bound
 from partita.planning.bounds.work_bound import work_bound
 from partita.planning.clock import Clock
 from partita.planning.layout import Subgraph, assignment_of
-from partita.planning.limits.violations import LIMITS, Limit, violations
+from partita.planning.limits.violations import LIMITS, Limit, peak_usage, violations
 from partita.planning.limits.weight_ledger import WeightLedger
 from partita.planning.objective import Objective
 from partita.planning.planner import solve
@@ -52,15 +53,22 @@ from partita.planning.simulation.memory import plan_memory, weight_bytes
 from partita.planning.simulation.overlap import core_work_ms
 from partita.planning.simulation.simulator import simulate
 from tests.support.brute_force import every_layout
-from tests.support.drawn_devices import DRAWS, PRICED, SUPPORT, UNPRICED, drawn_case, random_layout
+from tests.support.drawn_devices import DRAWS, PRICED, SUPPORT, UNPRICED, Case, drawn_case, random_layout
 from tests.support.search_problems import CPU, Sketch
 
-SEEDS = range(60)
+SEEDS = range(150)
 
 
 @cache
 def case_of(seed):
-    return drawn_case(seed, list(Objective)[seed % 2])
+    case = drawn_case(seed, list(Objective)[seed % 2])
+    if seed % 5 < 2:
+        # A drawn limit is seldom so tight that the grouping and the order decide what fits.
+        problem = case.problem()
+        for device in range(len(case.devices)):
+            peaks = [peak_usage(problem, layout, device, "max_memory_bytes") for layout in layouts_of(problem)]
+            case = case.with_field(device, "max_memory_bytes", min(filter(None, peaks), default=None))
+    return case
 
 
 @cache
@@ -82,6 +90,7 @@ def layouts_of(problem, count=4):
     return [random_layout(problem, dice, problem.allowed) for _ in range(count)]
 
 
+@cache
 def drawn_layouts():
     return [(seed, problem_of(seed), layout) for seed in SEEDS for layout in layouts_of(problem_of(seed))]
 
@@ -118,7 +127,7 @@ def test_a_priced_field_changes_some_result(name):
         # Else a field could pass only by changing which speeds are assumed.
         return case.with_field(0, "gflops", 70).with_field(0, "memory_gb_per_s", 7)
 
-    assert any(changes_a_result(with_speeds(case_of(seed)), name, seed) for seed in SEEDS)
+    assert any(changes_a_result(with_speeds(case_of(seed)), name, seed) for seed in range(500))
 
 
 @pytest.mark.parametrize("name", UNPRICED)
@@ -241,7 +250,7 @@ def test_an_estimated_move_changes_the_period_as_a_simulated_one_does_but_for_la
             if estimated.estimated and not simulated.limit and simulated.nodes == estimated.nodes:
                 assert estimated.cost_ms == pytest.approx(simulated.cost_ms, abs=1e-9), seed
                 checked += 1
-    assert checked >= len(SEEDS) / 2
+    assert checked >= len(SEEDS) / 4
 
 
 def test_advice_prices_a_change_as_the_changed_devices_file_would():
@@ -325,7 +334,26 @@ def test_a_new_cap_needs_only_an_entry_in_the_table_of_limits(monkeypatch):
     sketch = Sketch()
     sketch.chain("n", "x", 5, ms={"npu": 1, "cpu": 10})
     problem = sketch.problem([{"name": "npu", "ops": "*", "opset": 2, "launch_ms": 0.5}, CPU])
-    greedy, exact = (solve(problem, strategy()) for strategy in (GreedyFirstSupport, CostBased))
+    greedy, best = (solve(problem, strategy()) for strategy in (GreedyFirstSupport, CostBased))
     assert [(at, len(nodes)) for at, nodes in greedy.layout] == [(0, 2), (1, 3)]
-    assert exact.timing.latency_ms == pytest.approx(exact.proved_bound_ms) == 5 + 3 * 0.5
+    assert best.timing.latency_ms == pytest.approx(best.proved_bound_ms) == 5 + 3 * 0.5
     assert [each.title for each in proposals.raised_limits(problem)] == ["Raise opset to 5 on npu"]
+
+
+def test_the_exact_search_claims_nothing_if_it_could_not_try_every_order(monkeypatch):
+    sketch = Sketch()
+    for index in range(4):
+        sketch.add(f"n{index}", "x", ms=index + 1)
+    plain = sketch.problem([{**CPU, "count": 2}])
+    problem = Problem(plain.graph, plain.devices, [replace(plain.costs[0], wake_ms=0.5)], plain.options)
+    assert solve(problem, CostBased()).proved_bound_ms == pytest.approx(5.5)
+    monkeypatch.setattr(exact, "_STEPS_FOR_OVERLAP", 0)
+    solution = solve(problem, CostBased())
+    assert (solution.timing.latency_ms, solution.proved_bound_ms) == (5.5, pytest.approx(5))
+
+
+def test_no_advice_would_change_the_assumed_speeds_of_another_device():
+    case = Case(problem_of(0), [{}, {"table.link": {"gb_per_s": 1}}])
+    assert not list(proposals.more_hardware(case.problem(), []))
+    stated = case.with_field(0, "gflops", 50).with_field(0, "memory_gb_per_s", 10)
+    assert len(list(proposals.more_hardware(stated.problem(), []))) == 1

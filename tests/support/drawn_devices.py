@@ -135,19 +135,22 @@ def drawn_case(seed, objective, size=4):
     """It has at most three instances, so that all its layouts can be tried."""
     dice = random.Random(seed)
     plain = _plain_problem(dice, objective, size)
-    devices = [
-        {
-            name: draw(dice, plain.nodes)
-            for name, draw in DRAWS.items()
-            if dice.random() < (0.07 if name in _RARE else 0.35)
-        }
-        for _ in range(dice.choice((2, 2, 2, 3)))
-    ]
+    devices = [dict(_drawn_fields(seed, index, plain.nodes)) for index in range(dice.choice((2, 2, 2, 3)))]
     devices[-1] = {name: value for name, value in devices[-1].items() if name not in SUPPORT}
     for fields in devices:
         if sum(each.get("count", 1) for each in devices) > 3:
             fields.pop("count", None)
     return Case(plain, devices)
+
+
+def _drawn_fields(seed, device, nodes):
+    for name, draw in DRAWS.items():
+        # Each field has dice of its own, so that a new one leaves the others as they were.
+        dice = random.Random(f"{seed} {device} {name}")
+        # A case has a field on none, some or all of its devices, since some faults need it on all.
+        chance = 0.07 if name in _RARE else random.Random(f"{seed} {name}").choice((0, 0, 0.5, 1))
+        if dice.random() < chance:
+            yield name, draw(dice, nodes)
 
 
 def _plain_problem(dice, objective, size):

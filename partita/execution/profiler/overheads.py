@@ -34,7 +34,7 @@ class Overheads:
 
     def of(self, bundle: ProfilingBundle) -> float:
         """What the simulator adds to the times of a bundle's nodes."""
-        moves_ms = bundle.moves * self.link.latency_ms + 1e-6 * bundle.moved_bytes / self.link.gb_per_s
+        moves_ms = self.link.transfer_ms(bundle.moved_bytes, bundle.moves)
         return bundle.launches * self.launch_ms + moves_ms
 
     def fitted_to(self, excess_ms: float, uncut: ProfilingBundle, cut: ProfilingBundle) -> "Overheads":
