@@ -56,7 +56,8 @@ from tests.support.brute_force import every_layout
 from tests.support.drawn_devices import DRAWS, PRICED, SUPPORT, UNPRICED, Case, drawn_case, random_layout
 from tests.support.search_problems import CPU, Sketch
 
-SEEDS = range(150)
+# In the last, a plan is found only if schedules with equal times are told apart by their memory.
+SEEDS = [*range(150), 411]
 
 
 @cache
