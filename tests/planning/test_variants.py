@@ -120,6 +120,27 @@ def test_variants_that_take_different_branches_keep_their_weight_together(tmp_pa
     assert list(partita.explain(tmp_path / "b", "Gemm").variants) == ["prompt"]
 
 
+@pytest.mark.parametrize("partitioner", [*STRATEGIES, Alternating])
+def test_branches_may_have_the_same_node_names_in_another_order(tmp_path, partitioner):
+    text = """g (float[length, 64] x) => (float[length, 64] y) {
+        n = Size(x)
+        is_one = Equal(n, width)
+        h = If(is_one) <
+            then_branch = token () => (float[?, 64] b) { [dense] a = MatMul(x, w) [wave] b = Sin(a) },
+            else_branch = prompt () => (float[?, 64] d) { [wave] c = Sin(x) [dense] d = MatMul(c, w) }>
+        y = Relu(h)
+    }"""
+    model = saved(model_from(text, w=floats(64, 64), width=np.array(64)), tmp_path)
+    options = {"variant": ["token:length=1", "prompt:length=5"], "partitioner": partitioner, "pin": {"wave": "cpu"}}
+    plan = partita.partition(model, static_npu(count=2), out=tmp_path / "b", **options)
+    assert homes(plan.variants[0]) == homes(plan.variants[1])
+    assert homes(plan)["wave"] == "cpu"
+    with partita.Executor.open(tmp_path / "b") as executor:
+        for length in (1, 5):
+            feed = {"x": floats(length, 64)}
+            assert_same(executor.run(feed), run_whole(model, feed))
+
+
 @pytest.mark.slow
 def test_a_provider_is_asked_about_every_variant_and_its_answers_are_saved(tmp_path, monkeypatch):
     use_mock(monkeypatch, lacks=["Erf"], lacks_at_a_cut=["Neg"])

@@ -49,40 +49,72 @@ def with_common_support(variants: Sequence[Variant[Model]], devices: DeviceList)
     return [replace(graph, nodes=tuple(map(barred, graph.nodes))) for graph in graphs.values()]
 
 
-def joint_graph(problems: Sequence[Problem]) -> Graph:
-    """The union of the problems' graphs, by name. It takes O(N log N + E) in all their nodes and edges together."""
-    graphs = _with_distinct_tensors([problem.graph for problem in problems])
+def joint_graph(problems: Sequence[Problem]) -> tuple[Graph, list[list[int]]]:
+    """The union of the problems' graphs, by name, and for each problem its nodes' positions in that union.
+
+    It takes O(N log N + E) in all their nodes and edges together.
+    """
+    own_graphs = _without_joint_cycles([problem.graph for problem in problems])
+    graphs = _with_distinct_tensors(own_graphs)
     tensors = {
         name: _joint_tensor(forms)
         for name, forms in _by_name(chain.from_iterable(graph.tensors.values() for graph in graphs)).items()
     }
     nodes = [_joint_node(forms) for forms in _by_name(node for graph in graphs for node in graph.nodes).values()]
     if any(len(graph.nodes) < len(nodes) for graph in graphs):
-        groups = _groups(problems)
+        groups = _groups(problems, own_graphs)
         nodes = [replace(node, group=groups.get(node.name)) for node in nodes]
-    return replace(
+    joint = replace(
         graphs[0],
         nodes=_in_running_order(nodes),
         tensors=tensors,
         outputs=_union(graph.outputs for graph in graphs),
         weight_nodes=tuple({node.name: node for graph in graphs for node in graph.weight_nodes}.values()),
     )
+    positions = {node.name: position for position, node in enumerate(joint.nodes)}
+    return joint, [[positions[node.name] for node in graph.nodes] for graph in graphs]
 
 
-def joint_costs(problems: Sequence[Problem], graph: Graph) -> list[DeviceCosts]:
+def joint_costs(problems: Sequence[Problem], graph: Graph, positions: Sequence[Sequence[int]]) -> list[DeviceCosts]:
     """Each device's costs, summed over the variants: each pays for a launch, a wake-up and a link's latency."""
     joint = []
     for costs in zip(*(problem.costs for problem in problems), strict=True):
-        node_ms = dict.fromkeys((node.name for node in graph.nodes), 0.0)
-        for problem, cost in zip(problems, costs, strict=True):
-            for node, ms in zip(problem.nodes, cost.node_ms, strict=True):
-                node_ms[node.name] += ms
+        node_ms = [0.0] * len(graph.nodes)
+        for own, cost in zip(positions, costs, strict=True):
+            for position, ms in zip(own, cost.node_ms, strict=True):
+                node_ms[position] += ms
         first, count = costs[0], len(costs)
         link = first.link and first.link.model_copy(update={"latency_ms": count * first.link.latency_ms})
-        times = tuple(node_ms.values())
+        times = tuple(node_ms)
         launch_ms, wake_ms = count * first.launch_ms, count * first.wake_ms
         joint.append(replace(first, node_ms=times, launch_ms=launch_ms, wake_ms=wake_ms, link=link, measured=()))
     return joint
+
+
+def _without_joint_cycles(graphs: Sequence[Graph]) -> list[Graph]:
+    """Renames the nodes that would lie on a cycle of the union, so that each variant keeps its own.
+
+    Two branches of an `If` may use the same node names in another order. A node that can be sorted neither from the
+    inputs nor from the outputs is on such a cycle, or between two.
+    """
+    numbers = {name: at for at, name in enumerate(_union((node.name for node in graph.nodes) for graph in graphs))}
+    successors: list[set[int]] = [set() for _ in numbers]
+    predecessors: list[set[int]] = [set() for _ in numbers]
+    for graph in graphs:
+        writers = {name: numbers[node.name] for node in graph.nodes for name in node.outputs}
+        for node in graph.nodes:
+            for name in filter(writers.__contains__, node.inputs):
+                successors[writers[name]].add(numbers[node.name])
+                predecessors[numbers[node.name]].add(writers[name])
+    keys = {at: at for at in numbers.values()}
+    sortable = {*topological_order(keys, successors), *topological_order(keys, predecessors)}
+
+    def apart(node: Node, variant: int) -> Node:
+        if numbers[node.name] in sortable:
+            return node
+        return replace(node, name=f"{node.name} (variant {variant})", origins=node.user_names)
+
+    return [replace(graph, nodes=tuple(apart(node, at) for node in graph.nodes)) for at, graph in enumerate(graphs)]
 
 
 def _with_distinct_tensors(graphs: Sequence[Graph]) -> list[Graph]:
@@ -158,18 +190,18 @@ def _joint_node(forms: Sequence[Node]) -> Node:
     )
 
 
-def _groups(problems: Sequence[Problem]) -> dict[str, str]:
+def _groups(problems: Sequence[Problem], graphs: Sequence[Graph]) -> dict[str, str]:
     """Each node's group. Nodes that read one weight or state in different variants must share an instance."""
-    presence = Counter(node.name for problem in problems for node in problem.nodes)
+    presence = Counter(node.name for graph in graphs for node in graph.nodes)
     users: dict[str, set[str]] = {}
-    for problem in problems:
-        for node in problem.nodes:
+    for problem, graph in zip(problems, graphs, strict=True):
+        for node in graph.nodes:
             for name in node.weights:
-                if problem.graph.tensors[name].bytes >= _TYING_BYTES:
+                if graph.tensors[name].bytes >= _TYING_BYTES:
                     users.setdefault(name, set()).add(node.name)
         for pair, positions in problem.state.items():
             if pair not in problem.split_state:
-                users.setdefault(pair.input, set()).update(problem.nodes[at].name for at in positions)
+                users.setdefault(pair.input, set()).update(graph.nodes[at].name for at in positions)
     members: dict[str, tuple[str, set[str]]] = {}
     for name, nodes in users.items():
         if any(presence[node] < len(problems) for node in nodes):

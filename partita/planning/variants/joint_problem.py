@@ -37,15 +37,21 @@ class JointProblem:
     def __init__(self, variants: Sequence[Variant[Model]], parts: Sequence[Problem]) -> None:
         """`parts` has each variant's problem, on its graph from `with_common_support`."""
         self.variants, self.parts = variants, parts
-        self.problem = _joined(parts) if len(parts) > 1 else parts[0]
+        self.problem, self._positions = _joined(parts) if len(parts) > 1 else (parts[0], [])
+
+    def split(self, solution: Solution) -> list[Solution]:
+        """Each variant's part of a solution of `problem`."""
+        if len(self.parts) == 1:
+            return [solution]
+        return [_part_of(solution, part, own) for part, own in zip(self.parts, self._positions, strict=True)]
 
     def planned(self, partitioner_name: str, solution: Solution, unrewritten: Sequence[Problem | None]) -> Planned:
         """Each variant's plan, from a solution of `problem`. `unrewritten` is by variant too."""
         in_flight = planned_in_flight(self.problem, solution.layout, solution.timing)
         weights = weight_bytes(self.problem, solution.layout)
         planned = []
-        for number, (variant, part, before) in enumerate(zip(self.variants, self.parts, unrewritten, strict=True)):
-            own = solution if part is self.problem else _part_of(self.problem, solution, part)
+        by_variant = zip(self.variants, self.parts, self.split(solution), unrewritten, strict=True)
+        for number, (variant, part, own, before) in enumerate(by_variant):
             plan = plan_of(part, partitioner_name, own, before, in_flight)
             plan = _labelled(plan, number, variant, weights) if variant.name else plan
             planned.append(PlannedModel(variant.model, part, own, plan, before))
@@ -53,24 +59,24 @@ class JointProblem:
         return Planned(tuple(planned))
 
 
-def _joined(parts: Sequence[Problem]) -> Problem:
-    first, graph = parts[0], joint_graph(parts)
-    joint = Problem(graph, first.devices, joint_costs(parts, graph), first.options, first.progress)
+def _joined(parts: Sequence[Problem]) -> tuple[Problem, list[list[int]]]:
+    """The joint problem, and for each part its nodes' positions there."""
+    first, (graph, positions) = parts[0], joint_graph(parts)
+    joint = Problem(graph, first.devices, joint_costs(parts, graph, positions), first.options, first.progress)
     # What may run a node can differ with the sizes: whether it only computes on shapes, for one.
-    for part in parts:
-        for node, allowed in zip(part.nodes, part.allowed, strict=True):
-            position = joint.node_index[node.name]
+    for part, own in zip(parts, positions, strict=True):
+        for node, allowed, position in zip(part.nodes, part.allowed, own, strict=True):
             if joint.allowed[position] != allowed:
                 joint.allowed[position] = tuple(each for each in joint.allowed[position] if each in allowed)
             if not joint.allowed[position]:
                 message = f"No one device may run node {quoted(node.name)} in all the variants. Pin it to one."
                 raise NoPlanError("no-plan-exists", message, "variant", node.name)
-    return joint
+    return joint, positions
 
 
-def _part_of(joint: Problem, solution: Solution, part: Problem) -> Solution:
+def _part_of(solution: Solution, part: Problem, positions: Sequence[int]) -> Solution:
     """The joint subgraphs, without the nodes that only other variants have."""
-    own = {at: part.node_index[node.name] for at, node in enumerate(joint.nodes) if node.name in part.node_index}
+    own = {position: node for node, position in enumerate(positions)}
     subgraphs = (Subgraph(at, [own[node] for node in nodes if node in own]) for at, nodes in solution.layout)
     moves = {own[node]: move for node, move in solution.fitted.moves.items() if node in own}
     fitted = Fitted([subgraph for subgraph in subgraphs if subgraph.nodes], moves)
