@@ -62,7 +62,9 @@ class RewrittenPlan:
 
     @cached_property
     def score(self) -> Score:
-        return Score(self.joint.problem.objective.ms(self.solution.timing), len(self.solution.layout))
+        # The variants' own times are what the plan reports. The joint problem's time only comes near their sum.
+        ms = sum(self.joint.problem.objective.ms(each.timing) for each in self.joint.split(self.solution))
+        return Score(ms, len(self.solution.layout))
 
     @cached_property
     def places(self) -> NodePlaces:

@@ -108,6 +108,25 @@ def test_a_node_that_one_variant_cannot_rewrite_stays_in_all_and_the_plan_names_
     assert all("in the variant t100" in variant.skipped_rewrites[0].reason for variant in plan.variants)
 
 
+def test_rewrites_are_judged_by_the_times_that_the_variants_really_take():
+    """In the joint graph, the branches seem to run side by side, so a rewrite in the shorter one seems to be free."""
+    text = """g (float[length, 64] x) => (float[length, 64] y) {
+        n = Size(x)
+        is_one = Equal(n, width)
+        y = If(is_one) <
+            then_branch = token () => (float[?, 64] b) { a = Tanh(x) s = HardSwish(a) b = Tanh(s) },
+            else_branch = prompt () => (float[?, 64] c) { c = MatMul(x, w) }>
+    }"""
+    model = model_from(text, w=floats(WIDTH, WIDTH), width=np.array(WIDTH))
+    slow = {"name": "slow", "ops": ["Tanh", "Add", "Mul", "Div", "Clip"], "gflops": 0.01, "launch_ms": 0}
+
+    def total_ms(**options):
+        plan = partita.partition(model, [slow, {**CPU, "gflops": 1}], variant=of_lengths(1, 64), **options)
+        return sum(variant.predicted.latency_ms for variant in plan.variants)
+
+    assert total_ms(rewrite=True) <= total_ms()
+
+
 def test_a_pin_holds_for_the_new_nodes_of_every_variant():
     options = {"variant": of_lengths(2, 3), "rewrite": True, "pin": {"LSTM": "npu:1"}}
     plan = partita.partition(lstm("forward"), devices(count=2), **options)
