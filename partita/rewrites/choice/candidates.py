@@ -160,7 +160,7 @@ def _named_apart(forms: dict[str, NodeRewrite], variants: int) -> dict[str, Node
     """Gives each variant's new nodes names of their own, unless all variants have the same new nodes.
 
     The joint graph takes nodes of one name for one node. An LSTM that is unrolled to two lengths would otherwise have
-    nodes of one name in two roles, which can make a cycle.
+    nodes of one name in two roles, which would be placed together and have their times added up.
     """
     if len(forms) == variants and len({_wiring(form.replacement) for form in forms.values()}) == 1:
         return forms
