@@ -60,6 +60,9 @@ def request_of(
 
 def _as_request_value(given: Any, option: Option) -> Any:
     if not isinstance(option.syntax, File):
+        if isinstance(given, Mapping):
+            # JSON refuses NumPy's numbers as keys, and variants are often named by their sizes.
+            given = {name if isinstance(name, str) else str(name): value for name, value in given.items()}
         return as_json_value(given, option.name) if option.is_repeated else given
     contents = []
     for each in as_list(given) if option.is_repeated else [given]:

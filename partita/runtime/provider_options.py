@@ -5,7 +5,7 @@ anyone, is held to a list of options that are known to be none of these. It impo
 """
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -76,7 +76,9 @@ def _entries(given: ProviderOption | None) -> Iterator[tuple[str, str]]:
         for target, value in given.items():
             yield str(target), str(int(value) if isinstance(value, bool) else value)
         return
-    for entry in [given] if isinstance(given, str) else given or ():
+    if given is None:
+        return
+    for entry in given if isinstance(given, Iterable) and not isinstance(given, str) else [given]:
         target, equals, text = str(entry).partition("=")
         if not equals:
             raise _unreadable(target)

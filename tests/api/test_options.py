@@ -198,6 +198,11 @@ def test_a_dict_goes_in_as_it_is_and_survives_json(keywords):
     assert repr(parse_options(Options, json.loads(json.dumps(options_json(Options, options))))) == repr(options)
 
 
+def test_a_variant_may_be_named_by_a_numpy_number():
+    options = parse_keywords(Options, {"variant": {size: {"n": size} for size in np.array([1, 8])}})
+    assert options["variant"] == {"1": {"n": 1}, "8": {"n": 8}}
+
+
 @pytest.mark.parametrize(
     ("given", "default", "expected"),
     [
@@ -245,6 +250,7 @@ def test_a_plug_in_gets_its_option_as_the_type_of_its_default(given, default, ex
         ("partition_config", 3, "should be a path"),
         ("baseline", object(), "should be a path"),
         ("costs", [{}], "not a cost table"),
+        ("provider_option", 3, "DEVICE.KEY=VALUE"),
     ],
 )
 def test_a_bad_entry_is_named(name, value, cause):
