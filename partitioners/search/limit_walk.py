@@ -62,6 +62,7 @@ def walk_into_limits(ranking: Ranking, start: Layout, effort: float, clock: Cloc
 def _energy(ranking: Ranking, candidate: ScoredLayout) -> float:
     best = ranking.best
     energy = math.log(candidate.score / best.score) if best else 0.0
+    # Once a valid layout is known, straying from the limits costs five times as much.
     for violation in candidate.broken:
         limit = getattr(ranking.problem.instances[violation.instance].device, violation.limit, None) or 1
         energy += (_BROKEN + violation.excess / (violation.excess + limit)) * (5 if best else 1)
@@ -73,6 +74,7 @@ def _changed(problem: Problem, current: _NodeOrder, units: dict[int, Sequence[in
     order, where, kind = current.order.copy(), current.where.copy(), rng.random()
     position = rng.randrange(len(order))
     node = order[position]
+    # Of 100 steps, 15 change a cut, 20 only reorder, 20 reorder and send, 25 send one node and 20 send several.
     if kind < 0.15:
         return current._replace(cuts=current.cuts ^ {node})
     if kind < 0.55:

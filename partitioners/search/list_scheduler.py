@@ -36,8 +36,7 @@ class ListScheduler:
     This is HEFT (Topcuoglu et al., 2002) in O(N x devices). A branch leaves its first device only to avoid a wait,
     and its nodes that the chosen instance can't take go to the first device that can.
 
-    Its times are estimates from the instances' tables, without the costs of overlapping. The simulator prices the
-    result.
+    Its times are estimates from the instances' tables, without overlapping costs. The simulator prices the result.
     """
 
     def __init__(self, problem: Problem, branches: Sequence[Sequence[int]]) -> None:

@@ -14,7 +14,7 @@ _LIGHT_SHARE = 0.01
 
 
 def _peers_of(problem: IndexedProblem) -> list[range]:
-    """For each instance, its twins, and those of the interchangeable devices with limited room that are next to it."""
+    """The instances that each one spills to first: its twins, and those of interchangeable limited neighbours."""
     runs: list[range] = []
     for twins in dict.fromkeys(problem.twins):
         device, before = problem.instances[twins.start].device, problem.instances[twins.start - 1].device
@@ -67,6 +67,6 @@ def pack(
 
 def _in_turn(choices: tuple[int, ...], wanted: int, start: int, next_device: int) -> tuple[int, ...]:
     """The order to try: the peers from `start` on and then from `wanted`, later devices, and last the earlier ones."""
-    at_wish, at_start = bisect_left(choices, wanted), bisect_left(choices, start)
+    at_wanted, at_start = bisect_left(choices, wanted), bisect_left(choices, start)
     at_next = bisect_left(choices, next_device)
-    return choices[at_start:at_next] + choices[at_wish:at_start] + choices[at_next:] + choices[:at_wish]
+    return choices[at_start:at_next] + choices[at_wanted:at_start] + choices[at_next:] + choices[:at_wanted]
