@@ -305,6 +305,8 @@ def test_the_annealer_prices_as_the_simulator_does_and_never_above_it_under_over
                 apart = simulate(without_overlap(problem), layout)
                 shares = [instance.core_share for instance in problem.instances]
                 least = max(apart.of(problem.objective), core_work_ms(shares, apart.busy_ms))
+                if problem.objective.is_streamed and len(set(shares) - {0}) <= 1:
+                    least = simulate(problem, layout).period_ms
                 assert least - 1e-9 <= run.cost <= simulate(problem, layout).of(problem.objective) + 1e-9, seed
                 checked += 1
     assert checked >= len(SEEDS)

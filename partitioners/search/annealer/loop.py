@@ -618,6 +618,7 @@ class MarkovChain:
 
         The cost is the simulator's where subgraphs don't slow each other. Where they do, it is a lower bound: the
         host's cores count as one more busy instance (see `core_work_ms`), and waking threads is left to the ranking.
+        A period is still exact if all instances that share cores have the same share.
 
         Most moves change neither a critical path nor the busiest instance. So the energy of a latency adds a share
         of all the work, and that of a period is a soft maximum (log-sum-exp), which sharpens as the walk cools.
@@ -631,7 +632,8 @@ class MarkovChain:
             total += busy
             core_work += self.core_share[instance] * busy
             subgraphs += count
-        period, latency = max(period, core_work), max(latency, core_work)
+        if core_work:
+            period, latency = max(period, core_work, self._slowed_period()), max(latency, core_work)
         handover_cost = self.handover_ms * (subgraphs + self.handovers[0])
         if self.is_latency:
             cost = (latency if self.is_scheduled else total) + self.period_weight * period + handover_cost
@@ -645,6 +647,20 @@ class MarkovChain:
             weights += exp((core_work - period) / width)
         cost = period + handover_cost
         return cost, cost + width * log(max(1.0, weights))
+
+    @cython.cfunc
+    @cython.nogil
+    @cython.exceptval(check=False)
+    def _slowed_period(self) -> float:
+        """The time of the busiest instance that shares cores, as the others slow it. See `shared_period_ms`."""
+        own_ms, own_share, slowed_ms = 0.0, 0.0, 0.0
+        for instance in range(self.instance_count):
+            if self.core_share[instance] > 0 and self.busy_ms[instance] > own_ms:
+                own_ms, own_share = self.busy_ms[instance], self.core_share[instance]
+        for instance in range(self.instance_count):
+            slowed_ms += max(0.0, own_share + self.core_share[instance] - 1) * self.busy_ms[instance]
+        # The sum counted the instance as slowing itself.
+        return own_ms + slowed_ms - max(0.0, 2 * own_share - 1) * own_ms
 
     @cython.cfunc
     @cython.nogil
