@@ -39,7 +39,7 @@ class Case:
 
     @property
     def ops(self):
-        return sorted({node.op_type for node in nested(self.model.graph.node)})
+        return sorted({f"{node.domain}:{node.op_type}".lstrip(":") for node in nested(self.model.graph.node)})
 
 
 def draw_case(seed, op=None):

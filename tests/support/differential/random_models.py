@@ -4,21 +4,30 @@ import itertools
 import math
 from dataclasses import dataclass, field, replace
 from functools import cache
+from types import SimpleNamespace
 
 import numpy as np
 from onnx import AttributeProto, ModelProto, TensorProto, defs, helper, numpy_helper
 
 from partita.modelgraph.onnx_model.shapes.lone_node import CRASH_ON_EMPTY
+from partita.runtime.operator_schemas import runtime_schemas
+from tests.support.differential.contrib_recipes import CONTRIB_RECIPES, DOMAIN
 from tests.support.differential.recipes import ANY, RECIPES, SWITCHES, WORDS, Dice
 from tests.support.onnx_oracle import run_whole
 
 OPSETS = (7, 8, 9, 9, 10, 10, 11, 11, 12, 13, 13, 14, 15, 16, 17, 18, 18, 19, 20, 21, 21, 22, 23, 23, 24, 25, 26)
-# float16 is left out: onnxruntime computes it in float32, so a cut adds a rounding that the whole model lacks.
 _DTYPES = {"float": 14, "int64": 4, "double": 1, "int32": 2, "bool": 1, "uint8": 1, "int8": 0.5, "string": 0.1}
 _NUMPY = {name: np.dtype({"float": "float32", "string": "object"}.get(name, name)) for name in _DTYPES}
+_HALF = np.dtype("float16")
+_RECIPES = RECIPES | CONTRIB_RECIPES
 _RANDOM = ("Bernoulli", "Multinomial", "Random")
 # Shape arithmetic is made of these, and so is most of a real model.
 _COMMON = "Add Cast Concat Conv Div Equal Expand Gather MatMul Mul Range Reshape Shape Slice Sub Unsqueeze Where"
+# onnxruntime's optimizers fuse, move or remove these.
+_FUSED = (
+    "Add BatchNormalization Cast Clip Conv DequantizeLinear Div Dropout Gemm Identity LayerNormalization MatMul "
+    "MaxPool Mul Not Pad QuantizeLinear Relu Reshape Sigmoid Softmax Transpose Transpose Where"
+)
 _MOST_ELEMENTS = 6000
 _OPTIONAL, _VARIADIC = defs.OpSchema.FormalParameterOption.Optional, defs.OpSchema.FormalParameterOption.Variadic
 
@@ -71,12 +80,38 @@ def _schemas(opset):
     return {name: schema for name, schema in found.items() if not schema.deprecated}
 
 
+@cache
+def _contrib_schemas():
+    """onnxruntime's own schemas by `domain:operator`, with the attributes that ONNX's have."""
+
+    def formal(given):
+        option = defs.OpSchema.FormalParameterOption(given.option.value)
+        return SimpleNamespace(name=given.name, type_str=given.typeStr, types=given.types, option=option)
+
+    return {
+        name: SimpleNamespace(
+            name=name,
+            inputs=list(map(formal, schema.inputs)),
+            outputs=list(map(formal, schema.outputs)),
+            min_output=schema.min_output,
+            attributes={
+                key: SimpleNamespace(required=spec.required, type=spec.type.value)
+                for key, spec in schema.attributes.items()
+            },
+        )
+        for schema in runtime_schemas()
+        if (name := f"{schema.domain}:{schema.name}") in CONTRIB_RECIPES
+    }
+
+
 @dataclass
 class Graph:
     """The main graph or a body, with the value that each tensor has on one feed."""
 
     dice: Dice
     opset: int
+    float_type: np.dtype = _NUMPY["float"]
+    has_contrib: bool = False
     values: dict = field(default_factory=dict)
     inputs: list = field(default_factory=list)
     weights: list = field(default_factory=list)
@@ -87,9 +122,10 @@ class Graph:
     depth: int = 0
 
     def grow(self, count, wanted=None):
-        schemas = _schemas(self.opset)
+        schemas = _schemas(self.opset) | _contrib_schemas()
+        kinds = (list(_schemas(self.opset)), _COMMON.split(), _FUSED.split(), ("If", "Loop", "Scan"), ("",))
         for _ in range(count):
-            kind = self.dice.choices((list(schemas), _COMMON.split(), ("If", "Loop", "Scan"), ("",)), (28, 10, 2, 1))[0]
+            kind = self.dice.choices((*kinds, list(CONTRIB_RECIPES)), (26, 9, 9, 2, 2, 40 * self.has_contrib))[0]
             op = wanted or self.dice.choice(kind)
             for _ in range(4 if op in schemas or not op else 0):
                 nodes, visible = len(self.nodes), len(self.visible)
@@ -101,12 +137,13 @@ class Graph:
 
     def add(self, op, inputs, outputs=1, **attributes):
         names = [f"t{len(self.values) + position}" for position in range(outputs)]
-        node = helper.make_node(op, inputs, names, **attributes)
+        domain, _, op_type = op.rpartition(":")
+        node = helper.make_node(op_type, inputs, names, domain=domain or None, **attributes)
         feed = {name: self.values[name] for name in _reads([node]) if name in self.values}
         if any(not _arrays(value) for value in feed.values()):
             raise RefusedError("no type")
         # onnxruntime aborts on these.
-        filled = inputs if op in CRASH_ON_EMPTY else inputs[-1:] if op == "Resize" else []
+        filled = inputs if op in CRASH_ON_EMPTY else inputs[:3] if domain else inputs[-1:] if op == "Resize" else []
         if not all(feed[name].size for name in filled if name):
             raise RefusedError("empty")
         ends = [helper.make_empty_tensor_value_info(name) for name in names]
@@ -169,7 +206,7 @@ class Graph:
         return size if shape[axis] == wanted else self.add("Add", [size, self.weight(wanted - shape[axis])])
 
     def _operator(self, schema):
-        dice, (ranks, recipe) = self.dice, RECIPES.get(schema.name, (ANY, lambda r, x: {}))
+        dice, (ranks, recipe) = self.dice, _RECIPES.get(schema.name, (ANY, lambda r, x: {}))
         bound, first, shape = {}, None, ()
         if ranks and schema.inputs:
             first = self._first(schema.inputs[0], ranks)
@@ -180,9 +217,10 @@ class Graph:
             formals += formals[-1:] * (given.get("count", dice.randint(1, 3)) - 1)
         inputs = [first] if first else []
         for position, formal in list(enumerate(formals))[len(inputs) :]:
-            key = next((key for key in (f"{formal.name}!", formal.name, position) if key in given), None)
-            wanted = given.get(key, None if schema.name in RECIPES and formal.option == _OPTIONAL else ...)
-            if wanted is None or (formal.option == _OPTIONAL and key != f"{formal.name}!" and dice.chance(0.35)):
+            forced = (f"{formal.name}!", f"{position}!")
+            key = next((key for key in (*forced, formal.name, position) if key in given), None)
+            wanted = given.get(key, None if schema.name in _RECIPES and formal.option == _OPTIONAL else ...)
+            if wanted is None or (formal.option == _OPTIONAL and key not in forced and dice.chance(0.35)):
                 inputs.append("")
                 continue
             dtype = bound.setdefault(formal.type_str, self._dtype(formal.types))
@@ -206,7 +244,8 @@ class Graph:
         names = [name for name in _DTYPES if f"tensor({name})" in allowed]
         if not names:
             raise RefusedError("no type")
-        return _NUMPY[self.dice.choices(names, [_DTYPES[name] for name in names])[0]]
+        name = self.dice.choices(names, [_DTYPES[name] for name in names])[0]
+        return self.float_type if name == "float" and "tensor(float16)" in allowed else _NUMPY[name]
 
     def _first(self, formal, ranks):
         allowed = formal.types
@@ -214,7 +253,7 @@ class Graph:
             earlier = [name for name in self.visible if isinstance(self.values[name], list) and self.values[name]]
             items = [self.operand(shape, _NUMPY["float"]) for shape in [self.dice.shape(2)] * 2]
             return self.dice.choice(earlier) if earlier else self.add("SequenceConstruct", items)
-        dtypes = [dtype for name, dtype in _NUMPY.items() if f"tensor({name})" in allowed]
+        dtypes = [dtype for name, dtype in (*_NUMPY.items(), ("float16", _HALF)) if f"tensor({name})" in allowed]
         rank = self.dice.choice(ranks)
         # Some weights are too large for inference to follow, or to be read while planning.
         shape = (*[1] * (rank - 2), 66, 64) if rank > 1 and self.dice.chance(0.02) else self.dice.shape(rank)
@@ -328,12 +367,18 @@ def _made(nodes):
 
 def _model(graph, opset):
     imports = [helper.make_opsetid("", opset)]
-    return ModelProto(ir_version=max(4, helper.find_min_ir_version_for(imports)), graph=graph, opset_import=imports)
+    ir_version = max(4, helper.find_min_ir_version_for(imports))
+    if any(node.domain for node in nested(graph.node)):
+        imports.append(helper.make_opsetid(DOMAIN, 1))
+    return ModelProto(ir_version=ir_version, graph=graph, opset_import=imports)
 
 
 def draw_model(dice, op=None):
     """A model, and feeds for it. The first is the one it was drawn on; the others have other sizes, and may not run."""
     graph = Graph(dice, dice.choice([opset for opset in OPSETS if not op or op in _schemas(opset)]))
+    if not op:
+        graph.float_type = _HALF if dice.chance(0.25) else _NUMPY["float"]
+        graph.has_contrib = dice.chance(0.3)
     graph.grow(1 if op else dice.randint(2, 5), op)
     values, nodes = graph.values, graph.nodes
     made = [name for node in nodes for name in node.output if _arrays(values[name])]
@@ -359,7 +404,7 @@ def draw_model(dice, op=None):
     model = _model(helper.make_graph(nodes, "drawn", inputs, outputs, weights), graph.opset)
     feed = {name: values[name] for name in shapes}
     others = [_resized(dice, feed, shapes) for _ in range(3 if openness else 0)]
-    if any(node.op_type in CRASH_ON_EMPTY for node in nested(nodes)):
+    if any(node.domain or node.op_type in CRASH_ON_EMPTY for node in nested(nodes)):
         others = [other for other in others if all(value.size for value in other.values())]
     return model, [feed, *others]
 

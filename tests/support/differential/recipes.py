@@ -2,6 +2,7 @@
 
 A recipe takes the random source and the first operand's shape. It gives, by an input's position, a shape (a tuple)
 or the very values (an array); and by name, a setting that is an attribute in some opsets and an input in others.
+A key that ends in "!" is always given, even where the schema makes it optional.
 What it leaves out is drawn from the schema alone. It needn't always be right: onnxruntime judges every node.
 """
 
@@ -186,8 +187,8 @@ def _quantize(r, x):
     return {"axis!": axis if shape else None, 1: np.full(shape, 0.25), 2: shape}
 
 
-def _scales(*positions):
-    return {position: np.array(0.25) for position in positions} | {position + 1: () for position in positions}
+def quarter_scales(*positions):
+    return {position: np.array(0.25) for position in positions} | {f"{position + 1}!": () for position in positions}
 
 
 def _attention(r, x):
@@ -215,7 +216,7 @@ def _i(*values):
     return np.array(values, np.int64)
 
 
-def _each(names, ranks, recipe):
+def each(names, ranks, recipe):
     return dict.fromkeys(names.split(), (ranks, recipe))
 
 
@@ -224,21 +225,21 @@ _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
 
 # By operator: the ranks of its first operand, or None if the recipe gives that too; and its recipe.
 RECIPES = {
-    **_each("AveragePool LpPool MaxPool", IMAGES, _window),
-    **_each("GlobalAveragePool GlobalLpPool GlobalMaxPool", IMAGES, lambda r, x: {}),
-    **_each("ArgMax ArgMin Flatten Hardmax LogSoftmax LpNormalization Softmax Unique", SOME, lambda r, x: {}),
+    **each("AveragePool LpPool MaxPool", IMAGES, _window),
+    **each("GlobalAveragePool GlobalLpPool GlobalMaxPool", IMAGES, lambda r, x: {}),
+    **each("ArgMax ArgMin Flatten Hardmax LogSoftmax LpNormalization Softmax Unique", SOME, lambda r, x: {}),
     **{f"Reduce{kind}": (ANY, lambda r, x: {"axes": r.axes(len(x), 0)}) for kind in _REDUCTIONS.split()},
-    **_each("BatchNormalization", (2, *IMAGES), lambda r, x: {1: x[1:2], 2: x[1:2], 3: x[1:2], 4: np.ones(x[1])}),
-    **_each("InstanceNormalization", IMAGES, lambda r, x: {1: x[1:2], 2: x[1:2]}),
-    **_each("GroupNormalization", IMAGES, lambda r, x: {1: x[1:2], 2: x[1:2], "num_groups": r.choice((1, x[1]))}),
-    **_each("LayerNormalization RMSNormalization", SOME, _layer_norm),
-    **_each("GatherElements Scatter ScatterElements", SOME, _elements),
-    **_each("QuantizeLinear DequantizeLinear", ANY, _quantize),
-    **_each("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", MATRICES, _loss),
-    **_each("BlackmanWindow HammingWindow HannWindow", None, lambda r, x: {"size": r.randint(2, 6)}),
-    **_each("CumProd CumSum", SOME, lambda r, x: {"axis": r.axis(len(x))}),
-    **_each("DepthToSpace SpaceToDepth", (4,), lambda r, x: {"blocksize": r.choice((1, 2, 2))}),
-    **_each("SequenceAt SequenceErase", ANY, lambda r, x: {"position": r.randint(-1, 1)}),
+    **each("BatchNormalization", (2, *IMAGES), lambda r, x: {1: x[1:2], 2: x[1:2], 3: x[1:2], 4: np.ones(x[1])}),
+    **each("InstanceNormalization", IMAGES, lambda r, x: {1: x[1:2], 2: x[1:2]}),
+    **each("GroupNormalization", IMAGES, lambda r, x: {1: x[1:2], 2: x[1:2], "num_groups": r.choice((1, x[1]))}),
+    **each("LayerNormalization RMSNormalization", SOME, _layer_norm),
+    **each("GatherElements Scatter ScatterElements", SOME, _elements),
+    **each("QuantizeLinear DequantizeLinear", ANY, _quantize),
+    **each("NegativeLogLikelihoodLoss SoftmaxCrossEntropyLoss", MATRICES, _loss),
+    **each("BlackmanWindow HammingWindow HannWindow", None, lambda r, x: {"size": r.randint(2, 6)}),
+    **each("CumProd CumSum", SOME, lambda r, x: {"axis": r.axis(len(x))}),
+    **each("DepthToSpace SpaceToDepth", (4,), lambda r, x: {"blocksize": r.choice((1, 2, 2))}),
+    **each("SequenceAt SequenceErase", ANY, lambda r, x: {"position": r.randint(-1, 1)}),
     "Resize": (MATRICES, _resize),
     "Upsample": (MATRICES, lambda r, x: {"scales": [*[1.0] * (len(x) - 2), r.choice((1.0, 1.5)), 2.0]}),
     "AffineGrid": (None, lambda r, x: {0: (2, 2, 3), "size": [2, 1, r.size(), r.size()]}),
@@ -276,10 +277,10 @@ RECIPES = {
     "NonMaxSuppression": (None, lambda r, x: {0: (1, 4, 4), 1: (1, r.size(), 4), 2: _i(r.size()), 3: None, 4: None}),
     "OneHot": (ANY, lambda r, x: {"depth": r.choice((3, [2])), 2: (2,), "axis": r.axis(len(x) + 1)}),
     "Pad": (SOME, _pad),
-    "QLinearConv": (IMAGES, lambda r, x: _conv(r, x, 3) | _scales(1, 4, 6)),
-    "QLinearMatMul": (SOME, lambda r, x: {3: _right_matrix(r, x)} | _scales(1, 4, 6)),
+    "QLinearConv": (IMAGES, lambda r, x: _conv(r, x, 3) | quarter_scales(1, 4, 6)),
+    "QLinearMatMul": (SOME, lambda r, x: {3: _right_matrix(r, x)} | quarter_scales(1, 4, 6)),
     "RNN": ((3,), _recurrent(1)),
-    **_each("RandomNormal RandomUniform", None, lambda r, x: {"shape": list(r.shape(r.randint(1, 3)))}),
+    **each("RandomNormal RandomUniform", None, lambda r, x: {"shape": list(r.shape(r.randint(1, 3)))}),
     "Multinomial": ((2,), lambda r, x: {"sample_size": r.randint(1, 3)}),
     "Range": (None, lambda r, x: {"start": r.randint(-1, 2), "limit": r.size(), "delta": r.choice((1, 1, 2, -1, 0.3))}),
     "RegexFullMatch": (ANY, lambda r, x: {"pattern!": "a.*"}),
@@ -324,6 +325,7 @@ WORDS = {
 SWITCHES = frozenset(
     "align_corners allowzero antialias ceil_mode center_point_box count_include_pad detect_negative detect_positive "  # noqa: SIM905
     "exclude_outside exclusive fmod input_forget interleaved inverse is_causal keepdims largest linear_before_reset "
-    "new_axis noop_with_empty_axes onesided periodic reverse select_last_index storage_order upper".split()
+    "new_axis noop_with_empty_axes onesided periodic reverse select_last_index storage_order unidirectional "
+    "upper".split()
 )
 """Attributes that are 0 or 1."""
