@@ -18,12 +18,11 @@ from unittest.mock import patch
 
 import psutil
 
-from benchmarks.real_models import download, inputs_for
+from benchmarks.real_models import devices_by_name, download, inputs_for
 from benchmarks.towers import save_towers, tower_inputs
 from partita import Executor, partition
 from partita.bundles.bundle import read_plan
 from partita.cli.main import main as partita
-from partita.devices.devices_file import load_devices
 from partita.execution import piece_settings
 from partita.execution.editable_model import EditableModel
 from partita.execution.profiler.benchmark import Baseline, WholeModelJobs, latency_baselines, streamed
@@ -117,7 +116,7 @@ def pipeline(folder: Path, seconds: float) -> None:
 
 def opening(folder: Path, seconds: float) -> None:
     model, bundle, process = download("piper"), folder / "piper", psutil.Process()
-    pieces = len(partition(model, "nnapi", out=bundle).subgraphs)
+    pieces = len(partition(model, devices_by_name(), out=bundle).subgraphs)
     jobs = {
         "whole model": one_by_one(lambda: open_session(model, Runtime(), alone=True)),
         "plan": one_by_one(lambda: Executor.open(bundle).close()),
@@ -141,8 +140,7 @@ def opening(folder: Path, seconds: float) -> None:
 
 def cut(folder: Path, seconds: float) -> None:
     model, feed = download("minilm"), inputs_for("minilm", TOKENS)
-    names = sorted({op if isinstance(op, str) else op.op for op in load_devices("nnapi").devices[0].ops})
-    devices = [{"name": "npu", "ops": names}, {"name": "cpu", "ops": "*"}]
+    devices = devices_by_name()
     bundle = command("partition", model, devices, folder / "cut")
     fixed = command("partition", model, devices, folder / "fixed", *sized(TOKENS))
     plan = read_plan(bundle)

@@ -4,6 +4,7 @@ python -m benchmarks.partition_command [MODEL...] [--rounds N]
 """
 
 import argparse
+import json
 import os
 import statistics
 import subprocess
@@ -12,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.real_models import download
+from benchmarks.real_models import devices_by_name, download
 
 BASELINE = "import onnx, sys; onnx.save(onnx.shape_inference.infer_shapes(onnx.load(sys.argv[1])), sys.argv[2])"
 
@@ -31,21 +32,27 @@ def measure(*words: str | Path) -> tuple[float, float]:
     return seconds, usage.ru_maxrss * 1024 / 1e6
 
 
+def compare(name: str, devices: Path, count: int) -> None:
+    model = download(name)
+    ours = ("-m", "partita", "partition", model, "--devices", devices, "--out")
+    # In turns, after one round that fills the caches.
+    rounds = [(*measure(*ours), *measure("-c", BASELINE, model)) for _ in range(count + 1)][1:]
+    seconds, megabytes, base_seconds, base_megabytes = map(statistics.median, zip(*rounds, strict=True))
+    print(
+        f"{name}: {seconds:.2f} s / {base_seconds:.2f} s = {seconds / base_seconds:.2f}; "
+        f"{megabytes:.0f} MB / {base_megabytes:.0f} MB = {megabytes / base_megabytes:.2f}"
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=["kokoro"])
     parser.add_argument("--rounds", type=int, default=5)
     arguments = parser.parse_args()
-    for name in arguments.models:
-        model = download(name)
-        ours = ("-m", "partita", "partition", model, "--devices", "nnapi", "--out")
-        # In turns, after one round that fills the caches.
-        rounds = [(*measure(*ours), *measure("-c", BASELINE, model)) for _ in range(arguments.rounds + 1)][1:]
-        seconds, megabytes, base_seconds, base_megabytes = map(statistics.median, zip(*rounds, strict=True))
-        print(
-            f"{name}: {seconds:.2f} s / {base_seconds:.2f} s = {seconds / base_seconds:.2f}; "
-            f"{megabytes:.0f} MB / {base_megabytes:.0f} MB = {megabytes / base_megabytes:.2f}"
-        )
+    with tempfile.TemporaryDirectory() as scratch:
+        (devices := Path(scratch, "devices.json")).write_text(json.dumps(devices_by_name()))
+        for name in arguments.models:
+            compare(name, devices, arguments.rounds)
 
 
 if __name__ == "__main__":

@@ -23,14 +23,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.real_models import download, inputs_for
+from benchmarks.real_models import download, inputs_for, nnapi_operator_names
 from benchmarks.towers import save_towers, tower_inputs
 from partita.api.options import Options
 from partita.api.request import PartitionRequest, partition_into
 from partita.basics.options.parsing import parse_options
 from partita.basics.text_tables import text_table
 from partita.devices.devices_file import devices_from
-from partita.devices.presets import preset_ops
 from partita.devices.spec import DeviceList
 from partita.execution.executor import Executor
 from partita.execution.profiler.measurement import measure_costs
@@ -67,7 +66,7 @@ def minilm(devices: list[dict], **options: str) -> Case:
 
 
 def nnapi_cut(threads: int) -> Case:
-    ops = sorted({entry if isinstance(entry, str) else entry.op for entry in preset_ops("nnapi")})
+    ops = nnapi_operator_names()
     runtime = {"threads": threads}
     return minilm([{"name": "npu", "ops": ops, "runtime": runtime}, {"name": "cpu", "ops": "*", "runtime": runtime}])
 

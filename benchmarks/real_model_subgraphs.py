@@ -14,16 +14,11 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-from benchmarks.real_models import MODELS, download, inputs_for
-from partita.devices.presets import preset_ops
+from benchmarks.real_models import MODELS, download, inputs_for, nnapi_operator_names
 from tests.support.command import partita, partition
 
 ORT_SUBGRAPHS = {"minilm": 19, "minilm-quantized": 43, "kokoro": 85, "piper": 187}
 """What `onnxruntime_subgraphs` gives, for tests to compare with."""
-
-
-def nnapi_operator_names() -> list[str]:
-    return sorted({entry if isinstance(entry, str) else entry.op for entry in preset_ops("nnapi")})
 
 
 def onnxruntime_subgraphs(model: Path) -> int:

@@ -1,10 +1,13 @@
-"""The public models that benchmarks and tests download, and inputs for them."""
+"""The public models that benchmarks and tests download, with inputs for them and devices that cut them often."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from huggingface_hub import hf_hub_download
 from huggingface_hub.errors import LocalEntryNotFoundError
+
+from partita.devices.presets import preset_operators
 
 MODELS = {
     "minilm": ("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"),
@@ -32,3 +35,13 @@ def inputs_for(name: str, tokens: int = 16) -> dict[str, np.ndarray]:
         scales = np.array([0, 1, 0], np.float32)
         return {"input": ids, "input_lengths": np.array([tokens], np.int64), "scales": scales}
     return {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+
+
+def nnapi_operator_names() -> list[str]:
+    """NNAPI's operators without its conditions, under which it takes little of these models."""
+    return sorted(preset_operators("nnapi"))
+
+
+def devices_by_name() -> list[dict[str, Any]]:
+    """An `npu` that takes every form of NNAPI's operators, and a `cpu`."""
+    return [{"name": "npu", "ops": nnapi_operator_names()}, {"name": "cpu", "ops": "*"}]

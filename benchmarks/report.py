@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.real_models import download
+from benchmarks.real_models import devices_by_name, download
 from partita.api.examples import example_bytes
 from tests.support.browser import chromium, opened
 from tests.support.command import partita, partition
@@ -44,7 +44,7 @@ def main() -> None:
         baseline = None
         for name, model in {"example": example, **{name: download(name) for name in arguments.models}}.items():
             bundle, report = Path(scratch, name), Path(scratch, f"{name}.html")
-            plan = partition(model, "nnapi", bundle)
+            plan = partition(model, devices_by_name(), bundle)
             began = time.perf_counter()
             assert partita("report", bundle, "--out", report).status == 0
             writing = time.perf_counter() - began

@@ -106,7 +106,8 @@ def main() -> int:
     arguments = parser.parse_args(words[:end])
     print("| model | preset | rewrites | accelerator subgraphs | predicted ms | CPU s to partition | outputs match |")
     print("| --- " * 7 + "|")
-    cases = [(name, preset) for name in arguments.models for preset in arguments.preset or PRESET_NAMES]
+    presets = [name for name in PRESET_NAMES if not name.endswith("-strict")]
+    cases = [(name, preset) for name in arguments.models for preset in arguments.preset or presets]
     outcomes = [compare(name, preset, arguments, words[end + 1 :]) for name, preset in cases]
     return 0 if all(outcomes) else 1
 

@@ -2,7 +2,7 @@
 
     python -m benchmarks.search_scale [--models piper] [--verify] [--copies 10]
 
-The devices are two NNAPI accelerators behind a link, and a CPU.
+The devices are two accelerators with NNAPI's operators, in every form, behind a link, and a CPU.
 """
 
 import argparse
@@ -16,7 +16,7 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmarks.real_models import MODELS, download, inputs_for
+from benchmarks.real_models import MODELS, download, inputs_for, nnapi_operator_names
 from partita.api.options import Options
 from partita.api.request import PartitionRequest
 from partita.basics.options.parsing import parse_options
@@ -26,7 +26,13 @@ from partita.partitioners.registry import BUILT_IN
 from partita.planning.planner import plan_of, solve
 
 DEVICES = [
-    {"name": "npu", "count": 2, "preset": "nnapi", "launch_ms": 0.05, "link": {"gb_per_s": 8, "latency_ms": 0.01}},
+    {
+        "name": "npu",
+        "count": 2,
+        "ops": nnapi_operator_names(),
+        "launch_ms": 0.05,
+        "link": {"gb_per_s": 8, "latency_ms": 0.01},
+    },
     {"name": "cpu", "ops": "*"},
 ]
 

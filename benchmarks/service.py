@@ -55,11 +55,10 @@ def _post(http: httpx.Client, body: dict, status: int) -> httpx.Response:
 def repeated_request(http: httpx.Client, digest: str) -> None:
     """The first request names the model by digest too, so its upload is not counted."""
     request, names = {}, count()
+    npu, cpu = real_models.devices_by_name()
 
     def first() -> None:
-        request.update(
-            model=digest, devices=[{"name": f"npu{next(names)}", "preset": "nnapi"}, {"name": "cpu", "ops": "*"}]
-        )
+        request.update(model=digest, devices=[npu | {"name": f"npu{next(names)}"}, cpu])
         _post(http, request, 201)
 
     times = _median_ms(7, first, lambda: _post(http, request, 200))
@@ -96,7 +95,9 @@ def _embeddings(client: triton.InferenceServerClient, plan_id: str, feed: dict[s
 
 
 def inference(server: Server, digest: str, folder: Path) -> None:
-    plan_id = server.http.post("/v1/partitions", json={"model": digest, "devices": "nnapi"}).json()["id"]
+    plan_id = server.http.post(
+        "/v1/partitions", json={"model": digest, "devices": real_models.devices_by_name()}
+    ).json()["id"]
     (folder / "bundle.zip").write_bytes(server.http.get(f"/v1/partitions/{plan_id}/bundle").content)
     feed = real_models.inputs_for("minilm", tokens=128)
     with (

@@ -194,7 +194,9 @@ def soak(server: Server, seconds: float, kill_every_s: float, pause_s: float) ->
         return Stored(post_model(server.http, model, **fields).raise_for_status().content, model)
 
     shared = {
-        "minilm": stored(real_models.download("minilm").read_bytes(), devices="nnapi"),
+        "minilm": stored(
+            real_models.download("minilm").read_bytes(), devices=json.dumps(real_models.devices_by_name())
+        ),
         "pipeline": stored(layers("pipeline", _WIDTH).SerializeToString(), objective="throughput"),
         "state": stored(recurrent().SerializeToString(), state=["h_out=h", "bias"]),
     }

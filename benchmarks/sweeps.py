@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import partita
-from benchmarks.real_models import download
+from benchmarks.real_models import download, nnapi_operator_names
 
 NPU = {
     "name": "npu",
@@ -26,7 +26,7 @@ NPU = {
     "link": {"gb_per_s": 8, "latency_ms": 0.01},
 }
 CPU = {"name": "cpu", "ops": "*", "gflops": 50, "memory_gb_per_s": 10}
-NNAPI, ALL_OPS = {"preset": "nnapi"}, {"ops": "*"}
+NNAPI, ALL_OPS = {"ops": nnapi_operator_names()}, {"ops": "*"}
 COUNT_AND_LINK = {"npu.count": [1, 2, 3, 4], "npu.link.gb_per_s": [1, 2, 4, 8, 16]}
 
 

@@ -1,4 +1,4 @@
-"""Real models under `nnapi`: the tensors that depend only on weights and still cross a cut, found from the pieces.
+"""Real models cut by NNAPI's operators: the tensors that depend only on weights and still cross a cut.
 
 python -m benchmarks.weights_at_cuts [MODEL ...] [--fixed] [--earlier PARTITA] [--checker SCRIPT]
 
@@ -18,7 +18,7 @@ import numpy as np
 import onnx
 
 from benchmarks.real_model_subgraphs import matches
-from benchmarks.real_models import MODELS, download, inputs_for
+from benchmarks.real_models import MODELS, devices_by_name, download, inputs_for
 from tests.support.command import partition
 from tests.support.cut_weights import weights_at_cuts
 
@@ -44,7 +44,7 @@ def inputs_of_export(model: Path) -> dict[str, np.ndarray]:
 def counts(bundle: Path) -> tuple[int, int, int]:
     """Subgraphs on the accelerator, all subgraphs, and weights at cuts."""
     subgraphs = json.loads((bundle / "plan.json").read_text())["subgraphs"]
-    return sum(each["device"] == "nnapi" for each in subgraphs), len(subgraphs), len(weights_at_cuts(bundle))
+    return sum(each["device"] == "npu" for each in subgraphs), len(subgraphs), len(weights_at_cuts(bundle))
 
 
 def main() -> int:
@@ -54,7 +54,7 @@ def main() -> int:
     parser.add_argument("--earlier", type=Path)
     parser.add_argument("--checker", type=Path)
     arguments = parser.parse_args()
-    print("| model | subgraphs on nnapi | all subgraphs | weights at cuts | outputs match |\n" + "| --- " * 5 + "|")
+    print("| model | subgraphs on npu | all subgraphs | weights at cuts | outputs match |\n" + "| --- " * 5 + "|")
     all_good = True
     for name in arguments.models:
         model = download(name) if name in MODELS else Path(name)
@@ -65,12 +65,13 @@ def main() -> int:
             flags = [
                 f"--shape={key}={'x'.join(map(str, value.shape))}" for key, value in feed.items() if arguments.fixed
             ]
-            partition(model, "nnapi", bundle, *flags)
+            (devices := Path(scratch, "devices.json")).write_text(json.dumps(devices_by_name()))
+            partition(model, devices, bundle, *flags)
             now = counts(bundle)
             same = all(matches(model, bundle, inputs, checker) for checker in {None, arguments.checker})
             cells = list(map(str, now))
             if arguments.earlier:
-                command = [arguments.earlier, "partition", model, "--devices", "nnapi", "--out", Path(scratch, "old")]
+                command = [arguments.earlier, "partition", model, "--devices", devices, "--out", Path(scratch, "old")]
                 subprocess.run([*command, *flags], check=True, capture_output=True)
                 before = counts(Path(scratch, "old"))
                 cells = [f"{new} (was {old})" for new, old in zip(now, before, strict=True)]

@@ -38,10 +38,7 @@ def _is_misspelt(op: str, folded: set[str]) -> bool:
 
 
 def _is_in_a_preset(op: str) -> bool:
-    try:
-        return any(op in preset_operators(name) for name in PRESET_NAMES)
-    except InputError:
-        return False
+    return any(op in preset_operators(name) for name in PRESET_NAMES)
 
 
 @cache

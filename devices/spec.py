@@ -27,7 +27,9 @@ Share = Annotated[float, Field(ge=0, le=1), NotBoolean]
 MAX_INSTANCES = 1024
 MAX_CAVEATS = 16
 PRESET_FOLDER = Path(__file__).with_name("preset_files")
-PRESET_NAMES = tuple(sorted(path.stem for path in PRESET_FOLDER.glob("*.yaml")))
+_SECOND_NAMES = ("nnapi-strict", "coreml-mlprogram-strict", "coreml-neuralnetwork-strict")
+"""Each means the preset without "-strict"."""
+PRESET_NAMES = tuple(sorted([*(path.stem for path in PRESET_FOLDER.glob("*.yaml")), *_SECOND_NAMES]))
 
 _OPERATOR = TypeAdapter[str](Operator)
 

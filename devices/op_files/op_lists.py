@@ -10,9 +10,7 @@ from partita.basics.field_types import is_visible, operator_name
 from partita.basics.quantities import counted
 from partita.devices.op_files import vocabulary as words
 from partita.devices.op_files.columns import Columns, lists_refusals, operator_column
-from partita.devices.op_files.footnotes import entries_for, is_applied
 from partita.devices.op_files.tables import Row, Table, find_tables
-from partita.devices.rules import OpEntry
 
 # Corrections of mistakes in published lists, which users copy.
 _ERRATA = {"ai.onnx:Argmax": "ArgMax", "ai.onnx:Inverse": "com.microsoft:Inverse"}
@@ -28,10 +26,10 @@ _BETWEEN_NAMES = re.compile(r"[/,]")
 class OpList:
     """What was read from a list, and what could not be."""
 
-    entries: list[OpEntry] = field(default_factory=list)
+    entries: list[str] = field(default_factory=list)
     """The entries for a device's `ops`."""
     ignored_notes: list[str] = field(default_factory=list)
-    """One operator from each row that was taken although some of its notes were not understood."""
+    """One operator from each row that was taken although it has a note."""
     unclear_rows: list[tuple[int, str]] = field(default_factory=list)
     """The line of each row that was not taken because it is unclear, and what is unclear about it."""
     skipped_tables: int = 0
@@ -133,8 +131,8 @@ def _from_tables(tables: list[Table]) -> OpList:
         if conflicting := refused.intersection(operators):
             found.unclear_rows.append((line, f"another row refuses {quoted(min(conflicting), 40)}"))
         taken = [op for op in operators if op not in conflicting]
-        found.entries += [entry for op in taken for entry in entries_for(op, "|".join(notes))]
-        found.ignored_notes += [op for op in taken if _has_ignored_note(op, notes)][:1]
+        found.entries += taken
+        found.ignored_notes += taken[:1] if any(map(words.sentences, notes)) else []
     return found
 
 
@@ -197,10 +195,6 @@ def _operators_in(row: Row, columns: Columns, found: OpList) -> tuple[list[str],
         name if ":" in name else f"{domain}:{name}".lstrip(":") for name in names for domain in columns.domains(row)
     ]
     return list(dict.fromkeys(map(_corrected, qualified))), aside
-
-
-def _has_ignored_note(op: str, notes: list[str]) -> bool:
-    return not all(is_applied(op, sentence) for note in notes for sentence in words.sentences(note))
 
 
 def _corrected(name: str) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from partita.basics.errors import listed, printable, quoted
 from partita.basics.quantities import counted, duration, size
-from partita.devices.presets import with_strict_preset
 from partita.devices.spec import Device
 from partita.devices.support import Support
 from partita.modelgraph.graph import Graph, Node
@@ -45,7 +44,6 @@ def plan_warnings(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[s
     yield from mismatched_names(problem)
     for device in problem.devices.devices:
         yield from (printable(f"{device.name}: {caveat}") for caveat in device.caveats)
-    yield from _lenient_presets(problem, layout)
     used = {problem.instances[instance].device_index for instance, _ in layout}
     for index, device in enumerate(problem.devices.devices[:-1]):
         if index not in used and problem.nodes:
@@ -216,28 +214,6 @@ def _why_idle(problem: Problem, device: Device, moves: _Moves) -> str:
     if reasons:
         return _BARRED_BY[reasons.most_common(1)[0][0]]
     return "the partitioner chose other devices for all that it supports"
-
-
-def _lenient_presets(problem: Problem, layout: Layout) -> Iterator[str]:
-    """Warns where a preset's strict form would refuse nodes that the plan gives to the device."""
-    placed: dict[int, list[int]] = {}
-    for instance, nodes in layout if problem.graph.runnable else ():
-        placed.setdefault(problem.instances[instance].device_index, []).extend(nodes)
-    for index, positions in sorted(placed.items()):
-        device = problem.devices.devices[index]
-        if not (stricter := with_strict_preset(device)):
-            continue
-        preset, strict = stricter
-        support = Support(strict)
-        nodes_there = (problem.nodes[position] for position in positions)
-        if refused := [(node, refusal) for node in nodes_there if (refusal := support.refusal(node))]:
-            kinds = Counter(refusal.kind for _, refusal in refused)
-            node, refusal = max(refused, key=lambda each: kinds[each[1].kind])
-            yield printable(
-                f"The real provider would refuse {len(refused):,} of the {counted(len(positions), 'node')} on "
-                f"{device.name}, such as {quoted(node.name)} ({node.op}): {refusal.message.rstrip('.')}. "
-                f"The preset {preset} has its conditions."
-            )
 
 
 def _spills(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[str]:

@@ -51,15 +51,17 @@ def of_kind(advice, kind):
 @pytest.mark.downloads
 def test_following_the_first_advice_on_minilm_gives_its_gain(tmp_path):
     model = download("minilm")
-    advice = advice_on(tmp_path, model, "nnapi")
+    sizes = ["--dim", "batch_size=1", "--dim", "sequence_length=128"]
+    advice = advice_on(tmp_path, model, "qnn-htp", *sizes)
     first = advice["suggestions"][0]
     assert first["change"]["add_ops"] == ["Erf"]
     assert first["gain_ms"] > 0
-    assert_kept(tmp_path, advice, first, model, [{"name": "nnapi", "preset": "nnapi"}, CPU])
+    assert_kept(tmp_path, advice, first, model, [{"name": "qnn-htp", "preset": "qnn-htp"}, CPU], *sizes)
     (note,) = [note for note in advice["notes"] if "preset" in note]
     (tmp_path / "devices.yaml").write_text(note.partition("file: ")[2])
     assert (
-        partition(model, tmp_path / "devices.yaml", tmp_path / "noted")["predicted"]["latency_ms"] == first["after_ms"]
+        partition(model, tmp_path / "devices.yaml", tmp_path / "noted", *sizes)["predicted"]["latency_ms"]
+        == first["after_ms"]
     )
 
 

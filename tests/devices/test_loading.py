@@ -11,7 +11,7 @@ from partita.basics.errors import InputError
 from partita.devices.devices_file import devices_from, load_devices, parse_devices
 from partita.devices.operator_names import check_operators
 from partita.devices.plain_yaml import parse_yaml
-from partita.devices.presets import preset_file, preset_ops
+from partita.devices.presets import preset_file
 from partita.devices.spec import PRESET_NAMES, Device, DeviceList, Link, OpRule
 
 EVERY_FIELD = """\
@@ -184,11 +184,6 @@ def test_a_preset_is_the_same_however_it_is_given(name):
     assert devices == parse_devices(preset_file(name).encode())
     assert devices == DeviceList.model_validate(devices.model_dump()) == devices_from(devices.model_dump(mode="json"))
     assert (devices.devices[0].link, devices.devices[0].gflops) == (None, None)
-
-
-def test_the_slips_in_onnxruntimes_lists_are_corrected():
-    assert "ArgMax" in preset_ops("coreml-mlprogram")
-    assert "ReduceSum" in preset_ops("coreml-neuralnetwork")
 
 
 @pytest.mark.slow

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 
 from partita.basics.errors import InputError
 from partita.devices.op_files.op_lists import parse_op_list
-from partita.devices.rules import OpRule
 from tests.support.command import partita, partition
 from tests.support.onnx_models import model_from, saved
 
@@ -281,10 +280,7 @@ def test_one_form_in_brackets_is_refused_alone():
 
 
 def test_tables_that_were_always_read_keep_their_meaning():
-    assert read("|Conv|Only 2D Conv is supported.|\n\n|Abs|").entries == [
-        OpRule(op="Conv", input_ranks={1: [4]}),
-        "Abs",
-    ]
+    assert read("|Conv|Only 2D Conv is supported.|\n\n|Abs|").entries == ["Conv", "Abs"]
     assert read("# Our PyTorch NPU\n" + table("Op | Note", "aten::relu |")).entries == ["aten::relu"]
     assert read(table("What | Note", "conv2d |") + "\n\n" + table("More | Note", "relu |")).entries == [
         "conv2d",
@@ -295,7 +291,6 @@ def test_tables_that_were_always_read_keep_their_meaning():
         "com.acme:Warp",
     ]
     assert read("Abs # fast, fused op\nRelu").entries == ["Abs", "Relu"]
-    assert not list(read(table("Operator | Note", "Conv | Only 2D Conv is supported.")).caveats("ops"))
 
 
 @pytest.mark.parametrize(

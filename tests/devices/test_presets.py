@@ -53,13 +53,13 @@ def test_presets_name_only_operators_and_attributes_that_exist():
 @pytest.mark.parametrize(
     ("preset", "body", "taken", "refused"),
     [
-        ("nnapi-strict", "y = Relu(x)", "float[2, 4]", "float[N, 4]"),
-        ("nnapi-strict", "y = Relu(x)", "float[2, 4]", "double[2, 4]"),
-        ("nnapi-strict", "y = MatMul(x, w)", "float[2, 4]", "float[3, 2, 4]"),
-        ("coreml-mlprogram-strict", "y = Relu(x)", "float16[N, 1, 1, 1, 1]", "float16[1, 1, 1, 1, 1, 1]"),
-        ("coreml-mlprogram-strict", "y = Conv(x, k)", "float[N, 4, 16384]", "float[N, 4, 16385]"),
-        ("coreml-neuralnetwork-strict", "y = Relu(x)", "float[2]", "float16[2]"),
-        ("coreml-neuralnetwork-strict", "y = MatMul(x, w)", "float[N, 4]", "float[3, 2, 4]"),
+        ("nnapi", "y = Relu(x)", "float[2, 4]", "float[N, 4]"),
+        ("nnapi", "y = Relu(x)", "float[2, 4]", "double[2, 4]"),
+        ("nnapi", "y = MatMul(x, w)", "float[2, 4]", "float[3, 2, 4]"),
+        ("coreml-mlprogram", "y = Relu(x)", "float16[N, 1, 1, 1, 1]", "float16[1, 1, 1, 1, 1, 1]"),
+        ("coreml-mlprogram", "y = Conv(x, k)", "float[N, 4, 16384]", "float[N, 4, 16385]"),
+        ("coreml-neuralnetwork", "y = Relu(x)", "float[2]", "float16[2]"),
+        ("coreml-neuralnetwork", "y = MatMul(x, w)", "float[N, 4]", "float[3, 2, 4]"),
         ("qnn-htp", "y = Tanh(x)", "float[1, 1, 1, 2]", "float[1, 1, 1, 1, 2]"),
         ("qnn-htp", "y = Add(x, x)", "int32[2]", "uint8[2]"),
         ("rknn", "y = Softmax(x)", "float[1, 4]", "float[2, 4]"),
@@ -72,27 +72,18 @@ def test_a_presets_conditions(tmp_path, preset, body, taken, refused):
     assert is_offloaded(tmp_path, one(tmp_path, taken, body, taken.partition("[")[0]), preset)
     model = one(tmp_path, refused, body, refused.partition("[")[0])
     assert not is_offloaded(tmp_path, model, preset)
-    if preset.endswith("-strict"):
-        lenient = partition(model, preset.removesuffix("-strict"), tmp_path / "lenient")
-        assert [each["device"] for each in lenient["subgraphs"]] == [preset.removesuffix("-strict")]
-        assert any(f"The preset {preset} has" in warning for warning in lenient["warnings"])
 
 
 @pytest.mark.parametrize(("op", "is_taken"), [("Softmax", True), ("Tanh", False)])
 def test_nnapi_runs_only_some_operators_quantized(tmp_path, op, is_taken):
     model = one(tmp_path, "uint8[2, 4]", QUANTIZED.format(op), "uint8")
-    assert is_offloaded(tmp_path, model, "nnapi-strict") == is_taken
+    assert is_offloaded(tmp_path, model, "nnapi") == is_taken
 
 
-def test_the_strict_preset_is_named_only_where_it_changes_the_plan(tmp_path):
-    def warnings(given, devices):
-        plan = partition(one(tmp_path, given, "y = Relu(x)", given.partition("[")[0]), devices, tmp_path / "bundle")
-        return [warning for warning in plan["warnings"] if "-strict" in warning]
-
-    assert warnings("float[2]", "nnapi") == []
-    assert warnings("double[2]", [{"name": "npu", "preset": "nnapi", "ops": ["Relu"]}]) == []
-    (tmp_path / "written.yaml").write_text(preset_file("nnapi"))
-    assert "it takes float32, not float64" in warnings("double[2]", tmp_path / "written.yaml")[0]
+@pytest.mark.parametrize("name", ["nnapi", "coreml-mlprogram", "coreml-neuralnetwork"])
+def test_a_second_name_means_the_same(name):
+    first, second = (devices_from([{"name": "npu", "preset": each}]) for each in (name, f"{name}-strict"))
+    assert first == second
 
 
 def test_a_device_can_lift_what_its_preset_demands(tmp_path):

@@ -36,7 +36,7 @@ def explained(folder):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("grant", [{"ops": "*"}, {"ops": ["Relu", "Abs", "Neg"]}, {"preset": "nnapi"}])
+@pytest.mark.parametrize("grant", [{"ops": "*"}, {"ops": ["Relu", "Abs", "Neg"]}, {"preset": "tensorrt"}])
 def test_require_narrows_whatever_grants_support(tmp_path, grant):
     require = [{"op": "*", "max_rank": 5}, {"op": "Abs", "max_dim": 16384}, {"op": "Relu", "max_dim": 20000}]
     assert offloaded(tmp_path, WIDE, **grant, require=require) == ["Relu"]

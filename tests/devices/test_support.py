@@ -4,7 +4,6 @@ from dataclasses import replace
 import pytest
 
 from partita.devices.devices_file import devices_from
-from partita.devices.op_files.footnotes import _FOOTNOTES, entries_for
 from partita.devices.support import Refusal, Support
 from partita.modelgraph.graph import Member, Node, Tensor
 from partita.modelgraph.model import Target
@@ -12,7 +11,9 @@ from partita.modelgraph.model import Target
 IMAGE = Tensor("x", "float32", (1, 3, 8, 8))
 WEIGHT = Tensor("w", "float32", (4, 3, 3, 3), constant=True)
 INDICES = Tensor("i", "int64", (2,))
+MATRIX = Tensor("m", "float32", (4, 4))
 UNKNOWN = Tensor("u")
+UNSCALED = {"alpha": 1.0, "beta": 1.0, "transA": 0}
 
 
 def node(op, *operands, data=(0,), result=IMAGE, **fields):
@@ -150,36 +151,30 @@ def test_an_obstacle_stops_only_its_own_target():
 @pytest.mark.parametrize(
     ("preset", "subject", "expected"),
     [
-        ("nnapi", node("Conv", UNKNOWN, WEIGHT), None),
+        ("nnapi", node("Conv", IMAGE, WEIGHT), None),
         ("nnapi", node("Conv", IMAGE, IMAGE), "constant-input"),
         ("nnapi", node("Conv", IMAGE, replace(WEIGHT, shape=(4, 3, 3))), "rank"),
         ("coreml-mlprogram", node("Conv", IMAGE, replace(IMAGE, shape=(4, 3, 3))), None),
         ("nnapi", node("Gather", IMAGE, INDICES), "constant-input"),
         ("nnapi", node("Gather", IMAGE, replace(INDICES, dtype="int32")), None),
         ("nnapi", node("Gather", IMAGE, replace(INDICES, constant=True)), None),
-        ("nnapi", node("Gemm", IMAGE, IMAGE, attributes={"transB": 0}), "constant-input"),
-        ("nnapi", node("Gemm", IMAGE, IMAGE, attributes={"transB": 1}), None),
+        ("nnapi", node("Gemm", IMAGE, IMAGE, attributes={**UNSCALED, "transB": 0}), "constant-input"),
+        ("nnapi", node("Gemm", IMAGE, IMAGE, attributes={**UNSCALED, "transB": 1}), None),
         ("nnapi", node("Pad", IMAGE, WEIGHT, attributes={"mode": "reflect"}), "attribute"),
         ("nnapi", node("MatMul", IMAGE, IMAGE), None),
-        ("coreml-neuralnetwork", node("MatMul", IMAGE, IMAGE), "constant-input"),
+        ("coreml-neuralnetwork", node("MatMul", MATRIX, MATRIX), "constant-input"),
         ("coreml-neuralnetwork", node("Gather", IMAGE, replace(INDICES, shape=())), "rank"),
         ("coreml-mlprogram", node("Pow", IMAGE, INDICES), "data-type"),
     ],
 )
-def test_a_presets_footnotes(preset, subject, expected):
-    assert kind(subject, preset=preset) == expected
+def test_what_a_preset_demands(preset, subject, expected):
+    assert kind(replace(subject, opset=18), preset=preset) == expected
 
 
-def test_ops_extend_a_preset_past_its_footnotes():
+def test_ops_extend_a_preset_past_its_conditions():
     assert kind(node("Conv", IMAGE, IMAGE), preset="nnapi", ops=["Conv"]) is None
 
 
-def test_every_footnote_makes_a_valid_rule():
-    for ops, words, _ in _FOOTNOTES:
-        for op in ops.split():
-            assert all(entry.op == op for entry in entries_for(op, words))
-
-
 def test_two_rules_that_are_equally_close_both_give_their_fix():
-    found = refusal(node("Gather", WEIGHT, INDICES), preset="nnapi")
+    found = refusal(node("Gather", WEIGHT, INDICES, opset=18), preset="nnapi")
     assert found.message == "input 1 must be constant, or else input 1 must be int32, not int64"

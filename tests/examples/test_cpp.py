@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from benchmarks.real_models import download, inputs_for
+from benchmarks.real_models import devices_by_name, download, inputs_for
 from tests.support.command import partita, partition
 from tests.support.onnx_models import floats, model_from, npu, saved
 
@@ -56,6 +56,6 @@ def test_tensors_with_several_roles(program, tmp_path):
 
 @pytest.mark.downloads
 def test_minilm(program, tmp_path):
-    got, want = both_outputs(program, tmp_path, download("minilm"), "nnapi", inputs_for("minilm"))
+    got, want = both_outputs(program, tmp_path, download("minilm"), devices_by_name(), inputs_for("minilm"))
     # The two are different builds of onnxruntime.
     np.testing.assert_allclose(got["last_hidden_state"], want["last_hidden_state"], atol=1e-5)

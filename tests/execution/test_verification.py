@@ -6,7 +6,7 @@ import onnx
 import pytest
 from onnx import numpy_helper
 
-from benchmarks.real_models import download
+from benchmarks.real_models import devices_by_name, download
 from tests.support.bundles import bundle_of, contents, devices_for, edit_plan, layers, lookup, npz, plan_of
 from tests.support.command import partita
 from tests.support.onnx_models import floats, model_from, saved
@@ -233,4 +233,4 @@ def test_custom_operators_come_from_their_library(tmp_path):
 @pytest.mark.downloads
 def test_minilm(tmp_path):
     model = download("minilm-quantized")
-    assert verify(bundle_of(tmp_path, model, "nnapi"), model=model).status == 0
+    assert verify(bundle_of(tmp_path, model, devices_by_name()), model=model).status == 0

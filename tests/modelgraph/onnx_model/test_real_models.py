@@ -3,8 +3,8 @@
 import onnx
 import pytest
 
-from benchmarks.real_model_subgraphs import ORT_SUBGRAPHS, nnapi_operator_names
-from benchmarks.real_models import download, inputs_for
+from benchmarks.real_model_subgraphs import ORT_SUBGRAPHS
+from benchmarks.real_models import download, inputs_for, nnapi_operator_names
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.onnx_models import cut, npu
@@ -17,7 +17,9 @@ BOTH = pytest.mark.parametrize("name", ["minilm", "minilm-quantized"])
 @BOTH
 def test_the_nnapi_preset_with_a_cpu(tmp_path, name):
     assert cut(tmp_path, download(name), "nnapi", inputs_for(name), "--shape", "input_ids=1x16").on("nnapi")
-    assert cut(tmp_path, download(name), "nnapi", inputs_for(name, 7)).on("cpu")
+    dynamic = cut(tmp_path, download(name), "nnapi", inputs_for(name, 7))
+    # Only the quantized model's products of two scales have fixed shapes.
+    assert set(dynamic.ops_on("nnapi")) == ({"Mul"} if "quantized" in name else set())
 
 
 @BOTH

@@ -4,6 +4,7 @@ from benchmarks.rewrite_models import lstm_tagger, mobilenet_v3
 from partita.api.request import PartitionRequest
 from partita.basics.progress import no_progress
 from partita.devices.devices_file import devices_from
+from partita.devices.presets import preset_operators
 from partita.planning.inputs.instances import instances_of
 from partita.rewrites.choice.estimates import rewritable_nodes
 from partita.rewrites.choice.node_rewrites import NodeRewrites
@@ -14,9 +15,9 @@ from tests.support.onnx_models import model_from, npu, saved
 @pytest.mark.slow
 @pytest.mark.parametrize("preset", ["nnapi", "coreml-mlprogram", "coreml-neuralnetwork"])
 def test_the_estimate_is_what_rewriting_finds(tmp_path, preset):
-    """It goes by operators' names, so under the strict presets' conditions it may promise more."""
+    """It goes by operators' names, so under a preset's conditions it may promise more."""
     for proto in (mobilenet_v3(32), lstm_tagger(2, 4)):
-        request = PartitionRequest(saved(proto, tmp_path), devices_from(preset))
+        request = PartitionRequest(saved(proto, tmp_path), devices_from(npu(*sorted(preset_operators(preset)))))
         model, devices = request.read(), request.devices
         instances = instances_of(devices, request.problem(model.graph).costs, request.options)
         rewrites = NodeRewrites(

@@ -38,7 +38,7 @@ def whole(model, feed):
 @pytest.mark.downloads
 def test_tritonclient_gets_minilms_embeddings(http, client):
     path, feed = real_models.download("minilm"), real_models.inputs_for("minilm")
-    plan = post_model(http, path.read_bytes(), devices="nnapi").json()
+    plan = post_model(http, path.read_bytes(), devices=json.dumps(real_models.devices_by_name())).json()
     assert len(plan["subgraphs"]) > 10
     embeddings = client.infer(plan["id"], inputs(feed)).as_numpy("last_hidden_state")
     np.testing.assert_allclose(embeddings, whole(path, feed)[0], atol=1e-4)
