@@ -7,6 +7,7 @@ import threading
 import numpy as np
 import pytest
 
+import partita
 from partita.partitioners.cost_based import CostBased
 from partita.partitioners.search.annealer import loop, runs
 from partita.partitioners.search.annealer.candidate import usage_of
@@ -154,3 +155,19 @@ def test_the_search_gives_shared_cores_the_work_that_they_can_do():
     plan = make_plan(sketch.problem(devices, objective="throughput", effort=0.1), CostBased())
     # The three CPUs can only do the work of one.
     assert plan.predicted.period_ms == pytest.approx(20)
+
+
+def test_the_search_takes_tensors_whose_bytes_add_up_to_over_64_bits():
+    inputs = [f"x{index}" for index in range(2100)]
+    nodes = [
+        {"name": f"n{index}", "op": "a", "inputs": [f"t{index - 1}"] if index else inputs, "outputs": [f"t{index}"]}
+        for index in range(20)
+    ]
+    for index, node in enumerate(nodes):
+        node["cost_ms"] = {"npu": 1 + index % 3, "cpu": 2}
+    tensors = {name: {"bytes": 2**53} for name in inputs}
+    graph = {"inputs": inputs, "outputs": ["t19"], "nodes": nodes, "tensors": tensors}
+    devices = [{"name": "npu", "count": 2, "ops": "*", "launch_ms": 0.3}, CPU]
+    plan = partita.partition(graph, devices, partitioner="cost-based", effort=0.01)
+    # The NPU alone would take 39.3 ms.
+    assert plan.predicted.latency_ms < 39

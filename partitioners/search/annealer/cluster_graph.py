@@ -221,7 +221,7 @@ def _memory_needs(problem: Problem, clusters: Sequence[Sequence[int]]) -> tuple[
         shared_bytes.append(size)
 
     if is_memory_limited:
-        own_bytes[:, MEMORY] += [topology.state_bytes(nodes) for nodes in clusters]
+        own_bytes[:, MEMORY] += np.array([topology.state_bytes(nodes) for nodes in clusters], float)
         counted = {*lasting, *chain.from_iterable(topology.state.values())}
         working = [max([topology.working_bytes(node, counted) for node in nodes]) for nodes in clusters]
         # A maximum becomes a sum: each step between two sizes is an item, shared by the clusters that reach it.

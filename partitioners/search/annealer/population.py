@@ -58,7 +58,7 @@ class Population:
         self._is_latency = problem.objective is Objective.LATENCY
         self._random = random.Random(0)
         self._capacity = capacity_of(problem)
-        self._lasting_bytes = sum(problem.topology.lasting_bytes().values())
+        self._lasting_bytes = float(sum(problem.topology.lasting_bytes().values()))
         # A window is most of a small graph, and on a large one, building its level takes longer than the run.
         self._can_focus = 50 < len(problem.nodes) < budget.work / 500
         # A scheduled step takes about twice the clusters, so this is the most of which a run can still try each.
