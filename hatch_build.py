@@ -102,7 +102,15 @@ def _compiler() -> list[str]:
 
 def _system_compiler() -> list[str] | None:
     """The machine's own compiler, if it can build an extension module."""
-    command = shlex.split(os.environ.get("CC") or "cc", posix=os.name == "posix")
+    named = os.environ.get("CC") or "cc"
+    # CC is a program, whose path may hold spaces or quotes, or else a command line such as "ccache gcc".
+    if program := shutil.which(named):
+        command = [str(Path(program).absolute())]
+    else:
+        try:
+            command = shlex.split(named, posix=os.name == "posix")
+        except ValueError:
+            return None
     with TemporaryDirectory() as scratch:
         probe = Path(scratch, "probe.c")
         probe.write_text("#include <Python.h>\nPyMODINIT_FUNC PyInit_probe(void) { return PyLong_FromLong(0); }\n")

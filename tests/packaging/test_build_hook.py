@@ -1,5 +1,6 @@
 """What the build asks for, and what it leaves in a checkout."""
 
+import os
 import shutil
 import tomllib
 from pathlib import Path
@@ -26,7 +27,20 @@ def test_a_machine_with_a_compiler_needs_no_zig():
     assert get_requires_for_build_wheel() == []
 
 
-@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true"])
+@pytest.mark.slow
+@pytest.mark.parametrize("written", ["{folder}/cc", "{relative}/cc", '"{folder}/cc" -w'])
+def test_the_path_of_the_compiler_may_hold_spaces_and_quotes(written, monkeypatch, tmp_path):
+    if not shutil.which("cc"):
+        pytest.skip("This machine has no compiler.")
+    folder = tmp_path / "Ada's tools"
+    folder.mkdir()
+    (folder / "cc").write_text('#!/bin/sh\nexec cc "$@"\n')
+    (folder / "cc").chmod(0o755)
+    monkeypatch.setenv("CC", written.format(folder=folder, relative=os.path.relpath(folder)))
+    assert get_requires_for_build_wheel() == []
+
+
+@pytest.mark.parametrize("compiler", ["no-such-compiler", "false", "true", "/no/one's/cc"])
 def test_without_a_working_compiler_the_build_requires_the_zig_that_is_tested(compiler, monkeypatch):
     monkeypatch.setenv("CC", compiler)
     (zig,) = get_requires_for_build_wheel()
