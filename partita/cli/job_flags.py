@@ -10,8 +10,13 @@ from partita.basics.options.declaration import declared_options
 from partita.cli import shared_flags
 from partita.cli.shared_flags import add_declared_flag, add_declared_flags, flag
 from partita.modelgraph.input_options import InputOptions
+from partita.planning.inputs.plan_options import PlanOptions
 
-_STRATEGIES = "greedy-first-support (the default), branch-parallel, cost-based, a plug-in's name, or FILE.py:Class"
+
+def _add_partitioner_flag(parser: ArgumentParser) -> None:
+    """Only the command line may name a file, so the declared help doesn't mention that."""
+    option = declared_options(PlanOptions)["partitioner"]
+    add_declared_flag(parser, option._replace(help=f"{option.help} FILE.py:Class runs your own."))
 
 
 def partition(parser: ArgumentParser) -> None:
@@ -23,7 +28,7 @@ def partition(parser: ArgumentParser) -> None:
     flag(parser, "--out DIR", "the bundle to write: a folder or a .zip", required=True)
     flag(parser, "--json", "print plan.json in place of the table")
     flag(parser, "--server URL", "do the job on this server, with the token in PARTITA_TOKEN")
-    flag(parser, "--partitioner NAME", _STRATEGIES)
+    _add_partitioner_flag(parser)
     flag(parser, "--junit FILE", "write the gates' results as JUnit XML")
     flag(parser, "--markdown FILE", "write a summary in Markdown")
     shared_flags.add_provider_option_flag(parser)
@@ -139,7 +144,7 @@ def probe(parser: ArgumentParser) -> None:
     shared_flags.add_model_flags(parser)
     flag(parser, "--out FILE", "the devices file to write, as YAML", required=True)
     flag(parser, "--json", "print JSON in place of the table")
-    flag(parser, "--partitioner NAME", _STRATEGIES)
+    _add_partitioner_flag(parser)
     shared_flags.add_provider_option_flag(parser)
     add_declared_flags(parser, RequestKeywords)
 
