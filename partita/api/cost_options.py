@@ -63,4 +63,4 @@ class CostKeywords(TypedDict, Generic[Unparsed], total=False):
 
 
 class CostOptions(CostKeywords[Never]):
-    """The parsed values of these options."""
+    """The parsed values of the options that give cost tables."""

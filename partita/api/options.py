@@ -58,7 +58,7 @@ class RequestKeywords(InputKeywords[Unparsed], PlanKeywords[Unparsed], CostKeywo
 
 
 class Options(RequestKeywords[Never], InputOptions, PlanOptions, CostOptions):
-    """The parsed values of all of them."""
+    """The parsed values of every option of a partition request."""
 
 
 def check_variants_fit_dims(options: Options) -> None:

@@ -50,7 +50,7 @@ class StoredNode(BaseModel):
 
 
 class StoredGraph(BaseModel):
-    """`tensors` are positions in the file's `tensors`."""
+    """A planning graph as it is stored. Its `tensors` are positions in the file's `tensors`."""
 
     nodes: tuple[StoredNode, ...]
     tensors: tuple[int, ...]

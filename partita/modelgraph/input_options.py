@@ -159,4 +159,4 @@ class InputKeywords(TypedDict, Generic[Unparsed], total=False):
 
 
 class InputOptions(InputKeywords[Never]):
-    """The parsed values of these options."""
+    """The parsed values of the options that change how a model is read."""

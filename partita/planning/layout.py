@@ -25,5 +25,5 @@ def assignment_of(layout: Layout) -> list[int]:
 
 
 def homes_of(layout: Layout) -> list[int]:
-    """The position of each node's subgraph."""
+    """For each node, the position in `layout` of the subgraph that holds it."""
     return assignment_of([Subgraph(position, nodes) for position, (_, nodes) in enumerate(layout)])

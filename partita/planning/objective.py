@@ -31,7 +31,7 @@ class Objective(StrEnum):
 
     @property
     def measure(self) -> Measure:
-        """What the time that it makes small is called."""
+        """The name of the time that this objective minimizes."""
         return "period" if self.is_streamed else "latency"
 
     @property
@@ -39,7 +39,7 @@ class Objective(StrEnum):
         return Objective.LATENCY if self.is_streamed else Objective.THROUGHPUT
 
     def ms(self, times: _Times[_Ms_co]) -> _Ms_co:
-        """The one of the two times that it makes small."""
+        """The time that this objective minimizes: the period or the latency of `times`."""
         return times.period_ms if self.is_streamed else times.latency_ms
 
     def __repr__(self) -> str:

@@ -25,7 +25,7 @@ class Price:
 
 @dataclass(frozen=True, slots=True)
 class InstanceLimits:
-    """None is no limit."""
+    """The limits of one instance. One that is None doesn't apply."""
 
     max_weight_bytes: int | None
     max_memory_bytes: int | None
@@ -47,12 +47,12 @@ class Problem(IndexedProblem):
 
     @property
     def outputs(self) -> tuple[str, ...]:
-        """The model's outputs, which must end there."""
+        """The model's outputs, which must end in host memory."""
         return self.graph.outputs
 
     @property
     def instance_names(self) -> list[str]:
-        """In priority order, so the fallback's come last."""
+        """The names of all instances, in order of priority, so the fallback's come last."""
         return list(self._named)
 
     def candidates(self, node: Node | str) -> list[str]:

@@ -38,7 +38,7 @@ class Contraction(ABC):
 
     @abstractmethod
     def absorb(self, kept: int, gone: int) -> None:
-        """Add to `kept` what is known about `gone`."""
+        """Called when cluster `gone` is merged into `kept`, so that a subclass can add up its figures for the two."""
 
     def contract(self, most_loss: float = math.inf, fewest: int = 1) -> None:
         """Merge until `fewest` clusters are left, or each merge would lose more than `most_loss`."""

@@ -70,7 +70,10 @@ def _detail_for_limits(problem: Problem) -> _Detail:
 
 
 def _detail_for_overlap(problem: Problem, for_limits: _Detail, has_plan: bool) -> _Detail:
-    """Overlapping changes the latency. A stream's period doesn't depend on that, but its requests in flight do."""
+    """The detail that a pass needs to be exact where subgraphs slow each other.
+
+    Overlapping changes the latency. A stream's period doesn't depend on that, but its requests in flight do.
+    """
     latency_matters = for_limits > _Detail.TIMES if problem.objective.is_streamed else has_plan
     if not (problem.overlap_costs and latency_matters):
         return for_limits
@@ -118,7 +121,10 @@ class _Goal:
             raise _OutOfStepsError
 
     def _only_idles_an_accelerator(self, layout: Sequence[Subgraph]) -> bool:
-        """At the same time and as many subgraphs, the devices' priority counts for more than a tensor handed over."""
+        """Whether `layout` has as many subgraphs as the best plan, which is as fast, and more nodes on the fallback.
+
+        The devices' priority then counts for more than the tensors that it would save handing over.
+        """
         best, instances = self.ranking.best, self.ranking.problem.instances
         if not (best and self._allows_ties and len(layout) == len(best.layout)):
             return False
@@ -282,7 +288,10 @@ class _Schedules:
         return ms + sum([move_ms[tensor] for tensor in members(needed & ~held)]), held | needed
 
     def _extend(self, progress: dict[int, _Progress], done: int, now: float) -> None:
-        """`now` is the last subgraph's start. Any schedule can be listed by its starts, so only that is tried."""
+        """Try each way to go on from a partial schedule, whose last subgraph starts at `now`.
+
+        Any schedule can be listed in the order of its subgraphs' starts, so only that order is tried.
+        """
         is_whole = not any(each.left for each in progress.values())
         if self._goal.detail == _Detail.SEQUENCES or (self._goal.detail == _Detail.TIMES and not is_whole):
             if (state := self._state(progress, done, now)) in self._seen:

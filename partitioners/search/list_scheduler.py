@@ -16,7 +16,7 @@ from partita.planning.problem import Problem
 
 @dataclass(slots=True)
 class _Inputs:
-    """Sums over tensors, so that pricing a wide join on each of its many sources doesn't take quadratic time."""
+    """Totals over some of a branch's inputs. With them, pricing a wide join on each instance isn't quadratic."""
 
     count: int = 0
     size: int = 0

@@ -11,19 +11,19 @@ from partita.planning.problem import Problem
 from partita.planning.simulation.simulator import Timing, simulate
 from partita.planning.subgraph_groups import group
 
-# The share of the objective that a share more of hand-overs must buy. A JSON graph's times are taken at their word, so
-# hand-overs only break ties. A real model's cuts also cost fusions and calls that no price shows, and a stream's need
-# more requests in flight: twice the hand-overs must buy 1.4% of its latency, or 7% of its period.
+# A plan's score is its time multiplied by its handovers to this power. A JSON graph's times are taken as exact, so
+# handovers only break ties. A real model's cuts also cost fusions and calls that no price shows, and a stream's need
+# more requests in flight: twice the handovers must save 1.4% of its latency, or 7% of its period.
 _TIE_BREAKING = 1e-4
 _REAL_MODEL = {Objective.LATENCY: 0.02, Objective.THROUGHPUT: 0.1}
 OTHER_OBJECTIVE = 0.05
-"""How much the time that isn't the objective matters, beside hand-overs."""
+"""How much the time that isn't the objective matters, beside handovers."""
 TOLERANCE = 1e-9
 """Times within this share of each other are equal."""
 _SMALLEST_GAP = 1.5e-4
 """A plan within this share of the bound ends a search. Less would spend seconds on gains that nobody could measure."""
 _HEAVIEST_TENSOR = 8.0
-"""The most hand-overs that one tensor counts as, so that a huge one doesn't hide the number of cuts."""
+"""The most handovers that one tensor counts as, so that a huge one doesn't hide the number of cuts."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,24 +35,24 @@ class ScoredLayout:
     handovers: float
     """One for each subgraph and about one for each tensor passed between instances, plus those that support causes."""
     score: float
-    """The time, with a penalty for hand-overs. Lower is better."""
+    """The time, with a penalty for handovers. Lower is better."""
     broken: list[Violation]
 
 
 class Ranking:
-    """The valid candidates so far. The best has the lowest score of those no slower than any baseline."""
+    """The valid layouts so far. The best has the lowest score of those no slower than any baseline."""
 
     def __init__(self, problem: Problem) -> None:
         self.problem = problem
         self.handover_penalty = _REAL_MODEL[problem.objective] if problem.graph.runnable else _TIE_BREAKING
-        """The power of its hand-overs by which a plan's time is multiplied."""
+        """The power of its handovers by which a plan's time is multiplied."""
         sizes, writer = problem.topology.tensor_bytes, problem.topology.writer
         typical = max(1.0, sum(sizes) / max(1, len(sizes)))
         self.tensor_handovers = [
             0.0 if source == NO_WRITER else min(_HEAVIEST_TENSOR, (1 + size / typical) / 2)
             for size, source in zip(sizes, writer, strict=True)
         ]
-        # Where support alone cuts a graph into hundreds of pieces, using an accelerator at all is no extravagance.
+        # Every plan also counts the handovers that support alone causes, or the fallback alone would nearly always win.
         by_support = group(problem, [allowed[0] for allowed in problem.allowed])
         self._usual_handovers = self._handovers(simulate(problem, by_support)) - 1
         self._ceiling_ms = math.inf

@@ -50,7 +50,7 @@ def reordered(problem: Problem, layout: Layout) -> Layout:
 
 @dataclass(slots=True)
 class _Joined:
-    """Subgraphs that were joined."""
+    """Consecutive subgraphs of one instance that were joined into one, with its place in the schedule."""
 
     instance: int
     start_ms: float

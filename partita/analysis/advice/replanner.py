@@ -1,4 +1,4 @@
-"""What a plan becomes on a changed problem: by its own strategy, or by a cheap screen in place of a search."""
+"""What a plan becomes on a changed problem: by its own strategy, or by *screening*, which only moves nodes."""
 
 from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
@@ -24,9 +24,11 @@ _WORK_A_NODE = {GREEDY: 1, BRANCH_PARALLEL: 12}
 _PLUG_IN_WORK_A_NODE = 12
 _DEVICES_A_UNIT_OF_WORK = 3
 _SCREEN_WORK_A_NODE = 4
+# On up to this many nodes, cost-based needs only its exact search, and so is spared the annealer's fixed work.
 _SOLVED_WITHOUT_SEARCH = 8
 _SEARCH_WORK_A_NODE = 600
 _LEAST_SEARCH_WORK = 100_000
+# A short search's share of the work of a full one. More finds gains that screening misses, for fewer suggestions.
 _SHORT_SEARCH = 0.1
 # The screen makes the moves that save this share of what the best one does. Each share costs two simulations.
 _SHARES = (0.3, 0.0)
@@ -81,7 +83,7 @@ def replanned(problem: Problem, partitioner: ModelPartitioner) -> Outcome | None
 
 
 def best_of(problem: Problem, layouts: Sequence[Layout], baselines: Sequence[Layout]) -> Outcome | None:
-    """The valid layout that a search would pick: it weighs hand-overs, but is never slower than a baseline."""
+    """The valid layout that a search would pick: it weighs handovers, but is never slower than a baseline."""
     ranking = Ranking(problem)
     for position, layout in enumerate([*baselines, *layouts]):
         if is_supported(problem, layout):

@@ -129,4 +129,4 @@ class GateKeywords(TypedDict, Generic[Unparsed], total=False):
 
 
 class Gates(GateKeywords[Never]):
-    """The parsed values of these options."""
+    """The parsed values of the options that set gates."""

@@ -137,7 +137,7 @@ def _connect(address: str | None, needs: Needs) -> None:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself would try for minutes."""
+    """Fails at once if nothing listens at the address, where Ray itself would try for minutes."""
     if address == "auto":
         return
     try:

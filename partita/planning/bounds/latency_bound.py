@@ -22,7 +22,7 @@ _FEWEST_PASSES, _PASSES = 8, 50
 
 
 def latency_bound(problem: IndexedProblem, plan_ms: float, budget: Budget) -> float:
-    """The least that the instances would spend if each could pick its units, and were paid a price for each.
+    """A lower bound on the latency: what the instances would spend if each picked its own units, for a price each.
 
     Give each sum of the `LatencyTerms` a rate, so that a stage's rates add up to at most 1. A plan's latency is then at
     least the total of its instances' terms at those rates. Each unit is on one instance, so that total is the sum of
@@ -60,7 +60,10 @@ def latency_bound(problem: IndexedProblem, plan_ms: float, budget: Budget) -> fl
 
 
 class _LatencyPricer:
-    """The program has a limit for each sum, which its stage's column pays for, and then one for each device."""
+    """Evaluates the bound at given prices, and holds the linear program that suggests the next ones.
+
+    The program has a limit for each sum, which its stage's column pays for, and then one for each device.
+    """
 
     def __init__(self, relaxed: Relaxation, stages: Integers, budget: Budget) -> None:
         self._relaxed, self._sum_count, devices = relaxed, len(stages), len(relaxed.counts)

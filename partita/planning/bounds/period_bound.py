@@ -22,12 +22,13 @@ _PATIENCE = 3
 
 
 def period_bound(problem: IndexedProblem, known_ms: float, plan_ms: float, budget: Budget) -> float:
-    """The least time in which the instances could earn the prices of all units, if each could pick its own units.
+    """A lower bound on the period: the least time in which the instances could earn the prices of all units.
 
-    In a plan they do earn them all, and none is busy for less than its nodes, its moves and one launch. So this holds
-    at any prices. Column generation finds good ones: for a target time, it tries to cover the units by sets that take
-    less, and raises the prices of the units that it can't cover. This is the dual of the configuration linear program.
-    Each pass takes one `SetSearch` table for each device, and the target moves by bisection.
+    Each unit has a price, and each instance may pick its own units, whatever the others pick. In a plan they earn all
+    prices, and none is busy for less than its nodes, its moves and one launch. So this holds at any prices. Column
+    generation finds good ones: for a target time, it tries to cover the units by sets that take less, and raises the
+    prices of the units that it can't cover. This is the dual of the configuration linear program. Each pass takes one
+    `SetSearch` table for each device, and the target moves by bisection.
     """
     relaxed = busy_relaxation(problem, plan_ms, most_units(problem, budget.left / _FEWEST_PASSES))
     if not relaxed.conditions:
@@ -77,7 +78,10 @@ class _Coverage:
 
 
 class _PeriodPricer:
-    """Prices are one row: those of the units, and then for each device, those of an instance and of its room."""
+    """Evaluates the bound at given prices, and holds the linear program that suggests the next ones.
+
+    Prices are one row: those of the units, and then for each device, those of an instance and of its room.
+    """
 
     def __init__(self, relaxed: Relaxation, budget: Budget) -> None:
         self._counts, self._own = np.array(relaxed.counts), np.minimum(relaxed.own_times(), 2)

@@ -50,10 +50,11 @@ class SetTable:
 
 
 class SetSearch:
-    """Leaves or takes one unit after another. A state tells which terms are undecided, and model graphs have few.
+    """Finds the cheapest set of units for one instance, by a dynamic program that leaves or takes each unit in turn.
 
-    Where there would be too many, it forgets the cheapest undecided terms, which only lowers the costs. It omits sets
-    with a term above 1, the time of a plan in hand. O(units x states x sizes).
+    A state tells which cost terms are still undecided, and a model's graph has few at any point. Where there would be
+    too many states, it forgets the cheapest undecided terms, which only lowers the costs. It omits sets with a term
+    above 1, the time of a plan in hand. O(units x states x sizes).
     """
 
     def __init__(self, relaxed: Relaxation, device: int, budget: Budget) -> None:

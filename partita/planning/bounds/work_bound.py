@@ -18,7 +18,7 @@ _ROUNDING = 1e-8
 
 
 def work_bound(problem: IndexedProblem, plan_ms: float, budget: Budget) -> float:
-    """The busiest instance has at least any weighted mean of the instances' totals.
+    """A lower bound on the busiest instance's time, which is at least any weighted mean of the instances' times.
 
     Each device's room gets a Lagrange multiplier too, and all the room that there is is credited back. A device's
     instances take no less than one instance with all their units would. So the least mean is found by assigning the

@@ -14,7 +14,10 @@ _LIGHT_SHARE = 0.01
 
 
 def _peers_of(problem: IndexedProblem) -> list[range]:
-    """The instances that each one spills to first: its twins, and those of interchangeable limited neighbours."""
+    """For each instance, the equal ones that take its overflow first.
+
+    They are those of its device, and of interchangeable devices with a limit that are listed next to it.
+    """
     runs: list[range] = []
     for twins in dict.fromkeys(problem.twins):
         device, before = problem.instances[twins.start].device, problem.instances[twins.start - 1].device
@@ -29,7 +32,7 @@ def pack(
 ) -> list[int]:
     """First fit, from each node's preferred instance on through its later `choices`: O(N x instances).
 
-    Nodes with no way out are packed first, so that others don't take their room.
+    Nodes with the fewest alternatives are packed first, so that others don't take their room.
     """
     topology, peers = problem.topology, _peers_of(problem)
     light = [_LIGHT_SHARE * limit for limit in problem.weight_room]

@@ -91,7 +91,7 @@ class _ChangeTester:
 
 
 def _least(failing: int, most: int, works: Callable[[int], bool]) -> int | None:
-    """A value up to `most` that works, within 1% of one that doesn't, by halving their ratio."""
+    """The least value above `failing` that works, to within 1%, by geometric bisection. None if `most` doesn't."""
     if most <= failing or not works(most):
         return None
     while most - failing > max(1, most // 100):

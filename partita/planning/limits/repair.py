@@ -33,9 +33,11 @@ class Fitted:
 
 
 def fit(problem: IndexedProblem, preferred: Sequence[int], may_repeat: Callable[[], bool] = lambda: True) -> Fitted:
-    """Pack, group and check; take away what broke a limit, and repeat.
+    """A layout near the `preferred` instances that keeps every limit.
 
-    Each round groups afresh, so a move can't leave a cycle. It gives up when `may_repeat` says no.
+    Each round packs the nodes by first fit, groups them and checks the limits. For each one that is broken, it lowers
+    the instance's room or bars some nodes from it. Grouping afresh means that no move can leave a cycle. It gives up
+    when `may_repeat` says no.
     """
     repair = _Repair(problem, preferred)
     for rounds in count(1):
@@ -123,13 +125,13 @@ class _Repair:
         return self._halve(violation, own)
 
     def _halve(self, violation: Violation, own: list[Subgraph]) -> bool:
-        """Take the later half of its nodes off the instance, or all if those can't go. This answers any cap."""
+        """Bar the later half of the instance's nodes from it, or all if those can't go. This works for any limit."""
         nodes = [node for subgraph in own for node in subgraph.nodes]
         instance, reason = [violation.instance], LIMITS[violation.limit].reason
         return self._bar(nodes[len(nodes) // 2 :], instance, reason) or self._bar(nodes, instance, reason)
 
     def _drop_subgraphs(self, violation: Violation, held: list[list[Subgraph]], is_stepwise: bool) -> bool:
-        """Keep the subgraphs that do the most work. The rest go one instance on, or are spread over its twins."""
+        """Keep the instance's longest subgraphs, and send the rest to the next instance or its device's others."""
         problem, instance = self._problem, violation.instance
         node_ms, most = problem.instances[instance].node_ms, len(held[instance]) - violation.excess
         ranked = sorted(

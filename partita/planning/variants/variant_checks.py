@@ -10,7 +10,7 @@ from partita.planning.plan import Plan
 
 
 def check_distinct(graphs: Mapping[str, Graph]) -> None:
-    """A feed's shapes must tell which variant it is for."""
+    """Refuses variants that the shapes of a request's inputs couldn't tell apart."""
     sizes = {
         variant: {
             (name, axis): size

@@ -95,7 +95,7 @@ class RewriteChooser:
         return Problem(graph, self._devices, price_graph(graph, self._devices, self._tables), options, self._progress)
 
     def _unrewritten(self, graph: Graph, costs: Sequence[DeviceCosts]) -> Problem | None:
-        """None if only the rewrites make the model run at all."""
+        """The problem without rewrites, or None if the model has a plan only with them."""
         try:
             return Problem(graph, self._devices, costs, self._options)
         except NoPlanError:
