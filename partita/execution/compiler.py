@@ -7,15 +7,21 @@ from functools import partial
 from itertools import islice
 from pathlib import Path
 
-from partita.basics.errors import InputError
+import onnx
+
+from partita.basics.errors import InputError, RunError
 from partita.basics.progress import Progress
 from partita.bundles.bundle import Bundle, sha256_of
 from partita.bundles.problem_file import problem_file_of
 from partita.execution.context_nodes import check_contained, context_files
 from partita.execution.declined_nodes import Declined, check_strict
 from partita.execution.loaded_piece import LoadedPiece
-from partita.execution.piece_settings import piece_settings
+from partita.execution.piece_settings import PieceSettings, piece_settings
 from partita.execution.run_settings import compiled_for
+from partita.modelgraph.model import Target
+from partita.modelgraph.onnx_model.files.model_parser import load
+from partita.modelgraph.onnx_model.piece_builder import set_ir_version
+from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.planning.plan import Plan, PlannedSubgraph, joined_variants
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import write_compiled
@@ -43,7 +49,10 @@ def compile_pieces(
             del loaded
             if target.exists() and context_files(target) is not None:
                 compiled.append(number)
+                _keep_versions(target, bundle.folder / target.name)
                 subgraphs[number] = subgraph.model_copy(update={"data_files": _moved(target, folder)})
+        if number in compiled:
+            _check_loads(number, subgraphs[number], folder, runtime, settings, custom_ops)
     check_strict(declined)
     devices = {subgraphs[number].device for number in compiled}
     if not devices:
@@ -55,6 +64,36 @@ def compile_pieces(
         for each in bundle.by_variant().values()
     ]
     return joined_variants(plans), compiled, declined
+
+
+def _keep_versions(compiled: Path, source: Path) -> None:
+    """Gives a compiled piece its source's IR version, and only the opsets that it uses.
+
+    onnxruntime writes the newest IR version and every opset that it knows, which an older runtime refuses.
+    """
+    model = onnx.load(compiled, load_external_data=False)
+    set_ir_version(model, Target(max_ir_version=load(source, follow_links=True)[0].ir_version))
+    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
+    used = {"", *(node.domain for node in nested_nodes(nodes))}
+    opsets = sorted((opset for opset in model.opset_import if opset.domain in used), key=lambda opset: opset.domain)
+    del model.opset_import[:]
+    model.opset_import.extend(opsets)
+    compiled.write_bytes(model.SerializeToString(deterministic=True))
+
+
+def _check_loads(
+    number: int,
+    subgraph: PlannedSubgraph,
+    folder: Path,
+    runtime: Runtime,
+    settings: PieceSettings,
+    custom_ops: Sequence[Path],
+) -> None:
+    try:
+        LoadedPiece(number, subgraph, folder, runtime, settings, custom_ops)
+    except RunError as error:
+        message = f"The provider can't load what it compiled. {error} Run the bundle without compiling it."
+        raise RunError(error.code, message, "bundle") from None
 
 
 def _moved(piece: Path, folder: Path) -> list[str]:

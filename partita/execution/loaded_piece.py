@@ -12,6 +12,7 @@ from partita.execution.context_nodes import check_contained
 from partita.execution.declined_nodes import declined_on
 from partita.execution.piece_bindings import Bindings
 from partita.execution.piece_settings import PieceSettings
+from partita.execution.provider_caches import with_own_cache
 from partita.planning.plan import Plan, PlannedSubgraph
 from partita.runtime.assignments import Assignment, assignment_of
 from partita.runtime.device_values import IoBindingRunner
@@ -76,6 +77,7 @@ class LoadedPiece:
         try:
             if not runtime.is_cpu:
                 check_contained(path, subgraph.data_files)
+                runtime = with_own_cache(runtime, path, subgraph.data_files)
             session = self.session = _open(path, subgraph, runtime, settings, custom_ops, adjust_all)
         except InputError as error:
             raise InputError(error.code, f"Can't load {self._title}. {error}", error.field) from None

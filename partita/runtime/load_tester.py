@@ -12,9 +12,9 @@ from pathlib import Path
 from partita.basics.errors import InputError, PartitaError
 from partita.runtime.assignments import assignment_of
 from partita.runtime.load_reports import DeclinedNode, LoadReport, ProviderFacts
-from partita.runtime.provider_options import checked_options
+from partita.runtime.provider_options import checked_options, with_trusted
 from partita.runtime.providers import find_provider
-from partita.runtime.runtime_settings import Runtime, TrustedRuntime, short_name
+from partita.runtime.runtime_settings import Runtime, short_name
 from partita.runtime.sessions import cause_of, forbid_cpu, open_session
 
 
@@ -72,8 +72,7 @@ def _tracing(runtime: Runtime, folder: str) -> Runtime:
     """The runtime with the options that make its provider write why it declines nodes. Only QNN has any."""
     if short_name(runtime.provider) != "qnn":
         return runtime
-    options = {"enable_framework_op_trace": "1", "framework_op_trace_dir": folder}
-    return TrustedRuntime(**{**dict(runtime), "trusted_options": checked_options(runtime) | options})
+    return with_trusted(runtime, {"enable_framework_op_trace": "1", "framework_op_trace_dir": folder})
 
 
 def _reasons(folder: Path) -> dict[str, str]:

@@ -67,7 +67,13 @@ class TrustedOptions:
     def onto(self, runtime: Runtime, *names: str) -> Runtime:
         """`runtime` with the options that were given for these names: a device's, and then its instance's."""
         options = {key: value for name in names for key, value in self.by_device.get(name, {}).items()}
-        return TrustedRuntime(**{**dict(runtime), "trusted_options": options}) if options else runtime
+        return with_trusted(runtime, options) if options else runtime
+
+
+def with_trusted(runtime: Runtime, options: Mapping[str, str]) -> Runtime:
+    """`runtime` with more options, which must not come from a file or a request."""
+    earlier = runtime.trusted_options if isinstance(runtime, TrustedRuntime) else {}
+    return TrustedRuntime(**{**dict(runtime), "trusted_options": {**earlier, **options}})
 
 
 def _entries(given: ProviderOption | None) -> Iterator[tuple[str, str]]:

@@ -2,8 +2,9 @@
 
 import importlib
 import pkgutil
+import sys
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
 from importlib import metadata
@@ -13,6 +14,7 @@ from typing import Any
 import onnxruntime as ort
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
+from partita.runtime.provider_spellings import with_spelled_booleans
 from partita.runtime.runtime_settings import short_name
 
 _PLUG_IN_PREFIX = "onnxruntime_ep_"
@@ -54,17 +56,22 @@ class Provider:
 
     def is_simulated(self, options: dict[str, str]) -> bool:
         """Whether a plug-in found none of its hardware, and stands in for it on the CPU."""
-        return self._is_plug_in() and self._device(options).device.type == ort.OrtHardwareDeviceType.CPU
+        if not self._is_plug_in() or short_name(self.name) == "openvino":
+            return False
+        return bool(self._device(options).device.type == ort.OrtHardwareDeviceType.CPU)
 
     def add_to(self, session_options: Any, options: dict[str, str]) -> list[tuple[str, dict[str, str]]] | None:
         """Returns `InferenceSession`'s `providers`, which is how a built-in provider is chosen."""
+        options = with_spelled_booleans(self.name, options)
         if not self._is_plug_in():
             return [(self.name, options)]
-        device, options = self._device(options), dict(options)
+        device = self._device(options)
         if short_name(self.name) == "qnn":
             self._complete_qnn(options)
         else:
             options.pop("device_id", None)
+        if short_name(self.name) == "openvino":
+            options.pop("device_type", None)
         session_options.add_provider_for_devices([device], options)
         return None
 
@@ -90,11 +97,31 @@ class Provider:
             # Its `device_id` is its own, and its backend says which hardware is meant.
             wanted = _QNN_HARDWARE.get(options.get("backend_type", "htp"))
             return next((each for each in devices if each.device.type.name == wanted), devices[0])
+        if short_name(self.name) == "openvino" and "device_type" in options:
+            devices = _openvino_devices(devices, options["device_type"])
         by_id = {str(index): device for index, device in enumerate(devices)}
         if (chosen := options.get("device_id", "0")) not in by_id:
             message = f"{self.name} has no device_id {quoted(chosen)} on this machine, only {listed(list(by_id))}."
             raise InputError("missing-provider", message, "devices")
         return by_id[chosen]
+
+
+def _openvino_devices(devices: list[Any], device_type: str) -> list[Any]:
+    """The devices that `device_type` means. OpenVINO's plug-in ignores that option, and uses the device it is given."""
+    names = [each.ep_metadata.get("ov_device", each.device.type.name) for each in devices]
+    # OpenVINO calls a lone GPU "GPU", and several "GPU.0", "GPU.1" and so on.
+    meant = [
+        each
+        for each, name in zip(devices, names, strict=True)
+        if device_type in (name, f"{name}.0", name.partition(".")[0])
+    ]
+    if not meant:
+        message = (
+            f"OpenVINO's plug-in has no device_type {quoted(device_type)} on this machine, only {listed(names)}. "
+            "Choose one of those, or install the device's driver."
+        )
+        raise InputError("missing-provider", message, "devices")
+    return meant
 
 
 def find_provider(name: str) -> Provider:
@@ -115,6 +142,10 @@ def provider_lock(provider: str) -> AbstractContextManager[object]:
 
 @cache
 def _found(name: str) -> Provider:
+    if _MEMORY.get(name) == "cuda":
+        # pip puts CUDA and cuDNN where the system's loader doesn't look. This prints what it can't find.
+        with redirect_stdout(sys.stderr):
+            ort.preload_dlls()
     available: dict[str, str] = {short_name(provider): provider for provider in ort.get_available_providers()}
     if name == "cpu":
         return Provider(available[name])

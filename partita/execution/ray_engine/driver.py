@@ -242,8 +242,12 @@ class RayEngine:
             own = {number: subgraph for number, subgraph in enumerate(self._subgraphs) if subgraph.device == name}
             names = [file for subgraph in own.values() for file in (str(subgraph.file), *subgraph.data_files)]
             state = {index: -at - 1 for index, (each, at) in self._state_inputs.items() if each.device == name}
+            instance = instance_named(plan, name)
+            if instance.resources.get("GPU"):
+                # Ray shows the actor only its own GPU, so the instance's number must not choose another.
+                runtime = runtime.model_copy(update={"options": instance.runtime.options})
             specs[name] = ActorSpec(
-                instance=instance_named(plan, name),
+                instance=instance,
                 runtime=runtime,
                 settings=settings,
                 subgraphs=own,

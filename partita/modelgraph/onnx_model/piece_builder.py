@@ -58,7 +58,7 @@ def build_piece(
             if is_wanted and name in infos and name not in outputs and infos[name].is_typed:
                 graph.value_info.add(name=name, type=to_type(infos[name]))
     _add_imports(proto, model, piece.target)
-    _set_ir_version(proto, piece.target)
+    set_ir_version(proto, piece.target)
     return proto
 
 
@@ -128,7 +128,7 @@ def _add_imports(proto: ModelProto, model: ir.Model, target: Target) -> None:
         proto.opset_import.add(domain=domain, version=versions.get(domain, 1))
 
 
-def _set_ir_version(proto: ModelProto, target: Target) -> None:
+def set_ir_version(proto: ModelProto, target: Target) -> None:
     """Raise the IR version to what the piece needs, or lower it to the target's and adapt the piece."""
     version = proto.ir_version
     if proto.graph.initializer:
@@ -137,7 +137,8 @@ def _set_ir_version(proto: ModelProto, target: Target) -> None:
         version = max(version, helper.find_min_ir_version_for([helper.make_opsetid("", target.opset)], True))
     proto.ir_version = min(version, target.max_ir_version or version)
     if proto.ir_version < _IR_WITH_SEPARATE_INITIALIZERS:
-        weights = proto.graph.initializer
+        listed = {value.name for value in proto.graph.input}
+        weights = [weight for weight in proto.graph.initializer if weight.name not in listed]
         proto.graph.input.extend(helper.make_tensor_value_info(w.name, w.data_type, w.dims) for w in weights)
     if proto.ir_version < _IR_WITH_NODE_METADATA <= version:
         for node in nested_nodes(proto.graph.node):

@@ -4,12 +4,13 @@ import hashlib
 import shutil
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Future, ThreadPoolExecutor, wait
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
-from onnx import ModelProto, TensorProto
+from onnx import GraphProto, ModelProto, StringStringEntryProto, TensorProto
 
 from partita.basics.errors import InputError, quoted
 from partita.basics.progress import Progress
@@ -24,9 +25,40 @@ ALIGNMENT = 4096
 """Weights in data files start at a multiple of this, the usual page size, so that they can be mapped."""
 _THREADS = 4
 """How many files are hashed and written at once. More would use more cores, and make the disk seek more."""
+_COREML_KEY = "COREML_CACHE_KEY"
+_KEY_DIGITS = 32
+"""The length of a piece's content key. It becomes part of the paths in a provider's cache, which Windows limits."""
 
 Part: TypeAlias = Extent | bytes
 """A run of a file's bytes: on disk, or in memory."""
+
+
+@dataclass(frozen=True)
+class _Ending:
+    """A piece's last fields, which hold a hash of all its other bytes and of its data files.
+
+    TensorRT names a cached engine after the graph, and Core ML after a key in the metadata. Neither looks at weights.
+    """
+
+    graph_name: str
+    has_coreml_key: bool
+
+    @classmethod
+    def taken_from(cls, model: ModelProto) -> "_Ending":
+        """Remove those fields from the model."""
+        others = [entry for entry in model.metadata_props if entry.key != _COREML_KEY]
+        ending = cls(model.graph.name, len(others) < len(model.metadata_props))
+        model.graph.ClearField("name")
+        del model.metadata_props[:]
+        model.metadata_props.extend(others)
+        return ending
+
+    def in_graph(self, key: str) -> bytes:
+        return bytes(GraphProto(name=f"{self.graph_name}_{key}").SerializeToString())
+
+    def with_key(self, key: str) -> bytes:
+        metadata = [StringStringEntryProto(key=_COREML_KEY, value=key)] if self.has_coreml_key else []
+        return self.in_graph(key) + bytes(ModelProto(metadata_props=metadata).SerializeToString())
 
 
 def write_models(
@@ -45,11 +77,13 @@ def write_models(
     data_files = {
         name: tuple(sorted({places[p].location for p in parts if p in places})) for name, parts in weights.items()
     }
-    files |= {name: _parts(model, store, places) for name, model in models.items()}
+    endings = {name: _Ending.taken_from(model) for name, model in models.items()}
+    files |= {name: _parts(model, store, places, endings[name]) for name, model in models.items()}
     total = sum(_length(part) for parts in files.values() for part in parts)
     check_space(folder, total)
     copied = dict.fromkeys(files, 0)
     stop = threading.Event()
+    futures: dict[str, Future[str]] = {}
 
     def write(name: str) -> str:
         digest = hashlib.sha256()
@@ -59,13 +93,19 @@ def write_models(
                     break
                 digest.update(chunk)
                 copied[name] += file.write(chunk)
+            if name in endings:
+                content = "".join([digest.hexdigest(), *(futures[data].result() for data in data_files[name])])
+                ending = endings[name].with_key(hashlib.sha256(content.encode()).hexdigest()[:_KEY_DIGITS])
+                digest.update(ending)
+                file.write(ending)
         return digest.hexdigest()
 
-    # Hashing and copying release the interpreter's lock. The largest files go first, so that threads end together.
+    # Hashing and copying release the interpreter's lock. Data files go first, since pieces wait for their hashes, and
+    # then the largest pieces, so that threads end together.
     with ThreadPoolExecutor(_THREADS) as pool:
         try:
-            order = sorted(files, key=lambda name: -sum(map(_length, files[name])))
-            futures = {name: pool.submit(write, name) for name in order}
+            for name in sorted(files, key=lambda name: (name in models, -sum(map(_length, files[name])))):
+                futures[name] = pool.submit(write, name)
             pending = set(futures.values())
             while pending:
                 progress("writing", sum(copied.values()) / total)
@@ -121,8 +161,8 @@ def _lay_out_data(weights: Mapping[str, Sequence[Part]]) -> tuple[dict[str, list
     return files, places
 
 
-def _parts(model: ModelProto, store: WeightStore, places: Mapping[Part, Extent]) -> list[Part]:
-    """Return the parts of a piece's file. Protobuf takes fields in any order, so streamed weights can come last."""
+def _parts(model: ModelProto, store: WeightStore, places: Mapping[Part, Extent], ending: _Ending) -> list[Part]:
+    """Return a piece's file up to its ending. Protobuf takes fields in any order, so streamed weights can come late."""
     initializers: list[Part] = []
     for position in reversed(range(len(model.graph.initializer))):
         tensor = model.graph.initializer[position]
@@ -138,7 +178,8 @@ def _parts(model: ModelProto, store: WeightStore, places: Mapping[Part, Extent])
             store.embed(tensor)
     graph = model.graph.SerializeToString(deterministic=True)
     model.ClearField("graph")
-    header = wire.field_header(wire.GRAPH_FIELD, len(graph) + sum(map(_length, initializers)))
+    length = len(graph) + sum(map(_length, initializers)) + len(ending.in_graph("0" * _KEY_DIGITS))
+    header = wire.field_header(wire.GRAPH_FIELD, length)
     return [model.SerializeToString(deterministic=True), header, graph, *reversed(initializers)]
 
 

@@ -1,0 +1,41 @@
+"""Stand-ins for providers that need a GPU or a Mac. The CPU runs their sessions, and their settings are recorded."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from partita.runtime import providers
+from partita.runtime.sessions import ort
+
+BUILT_IN = ("CUDA", "Tensorrt", "CoreML", "OpenVINO", "Dml", "MIGraphX")
+
+
+@pytest.fixture
+def stand_in(monkeypatch):
+    """Has `sessions`, each with a `model` and `options`, and `devices`, to which a test may add a plug-in's."""
+    state, chosen = SimpleNamespace(sessions=[], devices=[]), []
+    names = [f"{name}ExecutionProvider" for name in (*BUILT_IN, "CPU")]
+
+    class Session(ort.InferenceSession):
+        def __init__(self, model, options, providers, **keywords):
+            self.name, given, device = (*providers[0], None) if providers else chosen.pop()
+            if self.name != "CPUExecutionProvider":
+                state.sessions.append(SimpleNamespace(model=model, options=given, device=device))
+            super().__init__(model, options, providers=["CPUExecutionProvider"], **keywords)
+
+        def get_providers(self):
+            return [self.name]
+
+        def get_provider_graph_assignment_info(self):
+            return []
+
+    def add_provider_for_devices(_, devices, options):
+        chosen.append((devices[0].ep_name, options, devices[0]))
+
+    monkeypatch.setattr(ort, "InferenceSession", Session)
+    monkeypatch.setattr(ort, "get_available_providers", lambda: names)
+    monkeypatch.setattr(ort, "get_ep_devices", lambda: state.devices)
+    monkeypatch.setattr(ort.SessionOptions, "add_provider_for_devices", add_provider_for_devices)
+    providers._found.cache_clear()
+    yield state
+    providers._found.cache_clear()
