@@ -10,7 +10,7 @@ import shutil
 import stat
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -19,7 +19,7 @@ from filelock import FileLock
 from partita.basics.errors import InputError, listed, quoted
 from partita.basics.output_files import SCRATCH, atomic_file, made_folder, scratch_in, writing
 from partita.bundles.bundle import ZIP_FAULTS, read_plan
-from partita.bundles.plan_file import PLAN_FILE, files_of
+from partita.bundles.plan_file import MAX_PLAN_BYTES, PLAN_FILE, files_of, parse_plan
 
 _LOCK = ".partita.lock"
 _NEW, _OLD = "new", "old"
@@ -50,12 +50,19 @@ def staged_bundle(out: Path) -> Iterator[Path]:
             write_zip(staged, target)
             return
         with writing(out):
-            if target.is_dir():
-                with _locked(target):
-                    check_replaceable(out)
-                    _replace_files(staged, target)
-            else:
-                staged.rename(target)
+            if home != target:
+                try:
+                    staged.rename(target)
+                except OSError:
+                    if not target.is_dir():
+                        raise
+                    # Another run has made it. If this one is killed, the next looks for its scratch folder there.
+                    staged = staged.rename(stack.enter_context(_scratch_folder(target)) / _NEW)
+                else:
+                    return
+            with _locked(target):
+                _check_contents(out, "out")
+                _replace_files(staged, target)
 
 
 def write_zip(folder: Path, target: Path) -> None:
@@ -91,25 +98,38 @@ def _destination(out: Path) -> tuple[Path, bool]:
 
 def check_replaceable(out: Path, field: str = "out") -> None:
     """Refuses `out` as the place for a bundle, unless it is absent, empty or holds only an earlier bundle."""
+    # Another run may be in the middle of replacing a folder's files.
+    with _locked(out) if out.is_dir() else nullcontext():
+        _check_contents(out, field)
+
+
+def _check_contents(out: Path, field: str) -> None:
     target, zipped = _destination(out)
     if not target.exists() or (zipped and target.is_file() and target.stat().st_size == 0):
         return
     if target.is_dir():
         others = set(_contents(target))
+        with suppress(InputError):
+            others -= {name for name in files_of(read_plan(target)) if not (target / name).is_dir()}
     elif zipped and target.is_file():
         try:
-            with zipfile.ZipFile(target) as archive:
-                others = set(archive.namelist())
+            others = _other_members(target)
         except ZIP_FAULTS:
             raise _occupied(out, field, "is a file that is not a bundle") from None
     else:
         raise _occupied(out, field, "is a file, and a bundle is a folder or a .zip")
-    if PLAN_FILE in others:
-        with suppress(InputError):
-            others -= {name for name in files_of(read_plan(target)) if not (target / name).is_dir()}
     if others:
         why = f"holds {listed(sorted(others), 3)}, which Partita can't tell to be part of a bundle"
         raise _occupied(out, field, why)
+
+
+def _other_members(path: Path) -> set[str]:
+    """A zip's members that its plan doesn't name. The zip is opened only once, since another run may replace it."""
+    with zipfile.ZipFile(path) as archive:
+        others = set(archive.namelist())
+        with suppress(InputError, KeyError), archive.open(PLAN_FILE) as plan:
+            others -= set(files_of(parse_plan(plan.read(MAX_PLAN_BYTES), "out")))
+    return others
 
 
 def _occupied(out: Path, field: str, why: str) -> InputError:
@@ -139,7 +159,8 @@ def _locked(folder: Path) -> Iterator[None]:
 def _scratch_folder(parent: Path) -> Iterator[Path]:
     """Makes a hidden folder, which is locked while the block runs and removed afterwards."""
     scratch = scratch_in(parent)
-    scratch.mkdir()
+    # A run that failed may just have removed the parent, which it had made.
+    scratch.mkdir(parents=True)
     try:
         with _locked(scratch):
             yield scratch
@@ -149,8 +170,11 @@ def _scratch_folder(parent: Path) -> Iterator[Path]:
 
 def _clear_killed_runs(parent: Path) -> None:
     """Undoes and removes what killed runs left: the scratch folders that hold something and are not locked."""
-    for scratch in {path.parent for path in parent.glob(".partita-*.tmp/*/") if SCRATCH.fullmatch(path.parent.name)}:
+    for scratch in [path for path in parent.glob(".partita-*.tmp") if SCRATCH.fullmatch(path.name)]:
+        # A live run's scratch folder may go at any moment.
         with suppress(OSError, InputError):
+            if not any(path.is_dir() for path in scratch.iterdir()):
+                continue
             with FileLock(scratch / _LOCK, timeout=0):
                 if (scratch / _OLD).is_dir():
                     with _locked(parent):

@@ -156,6 +156,45 @@ def test_writers_that_finish_together_leave_one_whole_bundle(tmp_path, versions)
         assert contents(tmp_path) in versions
 
 
+RACER = """
+import pathlib, shutil, sys
+from partita.bundles.staged_output import staged_bundle
+print(flush=True)
+for line in sys.stdin:
+    with staged_bundle(pathlib.Path(line.strip())) as folder:
+        shutil.copytree(sys.argv[1], folder, dirs_exist_ok=True)
+"""
+
+
+@pytest.mark.slow
+def test_processes_that_write_into_one_folder_all_succeed_even_at_the_same_paths(tmp_path, versions):
+    for number, files in enumerate(versions):
+        write(tmp_path / str(number), files)
+    commands = [[sys.executable, "-c", RACER, tmp_path / str(number % 2)] for number in range(4)]
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    writers, out = [subprocess.Popen(command, **pipes) for command in commands], tmp_path / "out"
+    for writer in writers:
+        writer.stdout.readline()
+    for number, writer in enumerate(writers):
+        names = [name for turn in range(20) for name in (f"{turn}-of-{number}", f"{turn}", "same", "same.zip")]
+        writer.stdin.writelines(f"{out / name}\n" for name in names)
+        writer.stdin.flush()
+    assert [(writer.communicate()[1], writer.returncode) for writer in writers] == [("", 0)] * 4
+    assert len(list(out.iterdir())) == 20 * 5 + 2
+    assert all(read(path) in versions for path in out.iterdir())
+
+
+def test_a_folder_that_another_run_makes_at_the_last_moment_is_replaced(tmp_path, versions, monkeypatch):
+    def overtaken(source, target):
+        monkeypatch.undo()
+        write(tmp_path / "out", versions[0])
+        source.rename(target)
+
+    monkeypatch.setattr(Path, "rename", overtaken)
+    write(tmp_path / "out", versions[1])
+    assert (list(tmp_path.iterdir()), contents(tmp_path / "out")) == ([tmp_path / "out"], versions[1])
+
+
 def test_no_step_of_a_replacement_shows_a_plan_with_other_files(tmp_path, versions, monkeypatch):
     write(tmp_path, versions[0])
     rename, seen = Path.rename, []
