@@ -14,10 +14,10 @@ RUN python3 -m venv /opt/partita \
     && find /opt/partita/lib/*/site-packages -type d -name tests ! -path '*/numpy/*' -prune -exec rm -r {} +
 
 FROM ${BASE}
-# The Graphviz in pygraphviz's wheel, which lays out the report's graph, links to these and doesn't bring them.
+# The Graphviz in pygraphviz's wheel, which lays out the report's graph, links to the libraries and doesn't bring them.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends libexpat1 libglib2.0-0 libx11-6 libxext6 libxrender1 \
+    && apt-get install --yes --no-install-recommends libexpat1 libglib2.0-0 libx11-6 libxext6 libxrender1 tini \
     && rm -rf /var/lib/apt/lists/*
 COPY --from=build /opt/partita /opt/partita
 # CI systems choose their own user id, so any may write to both folders.
@@ -32,5 +32,6 @@ WORKDIR /work
 VOLUME /data
 EXPOSE 8000
 HEALTHCHECK --interval=10s --timeout=5s --start-period=20s CMD ["partita", "serve", "--check-health"]
-ENTRYPOINT ["partita"]
+# An init reaps the children of a killed worker. With -s it does so even where it is not PID 1.
+ENTRYPOINT ["tini", "-s", "--", "partita"]
 CMD ["serve"]

@@ -59,6 +59,15 @@ step "It runs as a user who is not root, and can't change the install"
 [ "$(inside id -u)" = 10001 ] || fail "the user id is not 10001"
 if inside touch /opt/partita/bin/x 2>/dev/null; then fail "the install can be written"; fi
 
+step Its init adopts and reaps orphans
+read -ra entrypoint <<<"$(setting Entrypoint)"
+# shellcheck disable=SC2016
+inside "${entrypoint[@]:0:${#entrypoint[@]}-1}" sh -ec 'orphan=$(sleep 60 >/dev/null & echo $!)
+    grep -q "^PPid:.$PPID$" "/proc/$orphan/status"
+    kill "$orphan"
+    sleep 3
+    test ! -e "/proc/$orphan"' || fail "an orphan was not reaped"
+
 step It serves by default, but not to everyone without a token
 refusal=$(inside "${default_command[@]}" 2>&1) && fail "it started without a token"
 grep PARTITA_TOKEN <<<"$refusal"

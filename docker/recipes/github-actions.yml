@@ -10,7 +10,7 @@ jobs:
   partition:
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v7
         with:
           lfs: true
       - name: Partition, and fail if the plan got worse
@@ -21,7 +21,7 @@ jobs:
       - if: ${{ !cancelled() && hashFiles('gates.md') != '' }}
         run: cat gates.md >> "$GITHUB_STEP_SUMMARY"
       - if: ${{ !cancelled() }}
-        uses: actions/upload-artifact@v4
+        uses: actions/upload-artifact@v7
         with:
           name: bundle
           path: bundle

@@ -35,6 +35,21 @@ def test_the_github_recipe_passes_its_gates_through_a_server(tmp_path):
     assert "baseline" in (tmp_path / "gates.md").read_text()
 
 
+def test_the_github_recipes_actions_run_on_node_24():
+    first_on_node_24 = {"checkout": 5, "upload-artifact": 6}
+    versions = dict(re.findall(r"uses: actions/([\w-]+)@v(\d+)", (RECIPES / "github-actions.yml").read_text()))
+    assert versions.keys() == first_on_node_24.keys()
+    assert all(int(versions[name]) >= first for name, first in first_on_node_24.items())
+
+
+def test_the_image_installs_an_init_and_starts_with_it():
+    # docker/check.sh sees it reap an orphan.
+    dockerfile = (RECIPES.parent / "Dockerfile").read_text()
+    assert re.search(
+        r'apt-get install [^&]* tini .*^ENTRYPOINT \["tini", .*"partita"]', dockerfile, re.DOTALL | re.MULTILINE
+    )
+
+
 def test_the_gitlab_recipe_defines_every_variable_that_it_reads():
     text = (RECIPES / "gitlab-ci.yml").read_text()
     assert set(re.findall(r"\$(\w+)", text)) == yaml.safe_load(text)["partition"]["variables"].keys()
