@@ -1,6 +1,6 @@
-"""The server under kill -9, under many clients, and with large uploads.
+"""The server under kill -9, under many clients, under clients that stall, and with large uploads.
 
-python -m benchmarks.service_resilience [kills|crowd|memory|huge]...
+python -m benchmarks.service_resilience [kills|crowd|idle|stalls|memory|huge]...
 
 The default is all but huge, which needs 15 GB of disk.
 """
@@ -10,6 +10,7 @@ import io
 import json
 import random
 import signal
+import socket
 import statistics
 import sys
 import tempfile
@@ -18,7 +19,7 @@ import time
 import zipfile
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from itertools import count
 from pathlib import Path
 
@@ -144,6 +145,74 @@ def memory_growth(server: Server, folder: Path, size: int) -> int:
     return max(samples) - samples[0]
 
 
+def connect(server: Server, sent: bytes = b"") -> socket.socket:
+    """A connection that has sent these bytes. Its receive buffer is small, so a reply that isn't read soon stalls."""
+    connection = socket.socket()
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 32 << 10)
+    connection.settimeout(200)
+    connection.connect(("127.0.0.1", server.port))
+    connection.sendall(sent)
+    return connection
+
+
+def raw_request(method: str, path: str, body: bytes = b"", missing: int = 0) -> bytes:
+    """A request's bytes. Its header promises `missing` more than the body has."""
+    header = f"{method} {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body) + missing}\r\n\r\n"
+    return header.encode() + body
+
+
+def idle_clients(server: Server, clients: int = 780, descriptors: int = 1024) -> float:
+    """The seconds that a new client waits behind others that have sent nothing, or half a header."""
+    process = psutil.Process(server.process.pid)
+    limits = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (descriptors, limits[1]))
+    with ExitStack() as stack:
+        stack.callback(process.rlimit, psutil.RLIMIT_NOFILE, limits)
+        for number in range(clients):
+            stack.enter_context(connect(server, b"GET /healthz HTTP/1.1\r\nHo" if number % 2 else b""))
+        began = time.perf_counter()
+        httpx.get(f"{server.url}/healthz", timeout=100, trust_env=False).raise_for_status()
+        return time.perf_counter() - began
+
+
+def stalling_requests(server: Server) -> dict[str, bytes]:
+    """Requests of a few megabytes that stall, if their client does no more than send them."""
+    stored = post_model(server.http, layers("stalls", 1100)).headers["location"]
+    model = onnx_text("(float[1] x) => (float[900000] y)", "n = Constant<value_ints = [900000]>() y = Expand(x, n)")
+    infer = f"/v2/models/{post_model(server.http, model).json()['id']}/infer"
+    tensor = {"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}
+    body = {"inputs": [tensor], "parameters": {"binary_data_output": True}}
+    server.http.post(infer, json=body).raise_for_status()
+    return {
+        "downloads": raw_request("GET", f"{stored}/bundle"),
+        "inference replies": raw_request("POST", infer, json.dumps(body).encode()),
+        "uploads": raw_request("POST", infer, bytes(1_000_000), missing=1),
+    }
+
+
+def stalled_clients(server: Server, request: bytes, clients: int = 700) -> dict[str, float]:
+    """The server's resident MiB before, while and after clients stall in this request, and how long they may."""
+    process = psutil.Process(server.process.pid)
+    samples = [process.memory_info().rss]
+    with ExitStack() as stack:
+        for _ in range(clients):
+            connection = stack.enter_context(connect(server, request))
+            # Waiting for each reply to begin keeps the workers' queue from refusing any.
+            if len(request) < 1000:
+                assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 200"
+            samples.append(process.memory_info().rss)
+        # Connections are accepted in order, so the server has all the others once it answers a new one.
+        httpx.get(f"{server.url}/healthz", timeout=100, trust_env=False).raise_for_status()
+        began, own = time.perf_counter(), connection.getsockname()
+        while any(each.raddr == own for each in process.net_connections("tcp")) and time.perf_counter() < began + 150:
+            samples.append(process.memory_info().rss)
+            time.sleep(0.1)
+        seconds = time.perf_counter() - began
+    time.sleep(seconds / 10)
+    sizes = {"MiB before": samples[0], "MiB at most": max(samples), "MiB after": process.memory_info().rss}
+    return {**{name: size >> 20 for name, size in sizes.items()}, "seconds until closed": round(seconds, 1)}
+
+
 def huge(server: Server, folder: Path) -> dict[str, str]:
     """One external file of 4.5 GiB goes up, and comes back in a zip."""
     rows, width = 9 * 2**17, 512
@@ -188,6 +257,10 @@ def _figures(name: str, folder: Path) -> dict:
         server.http.post("/v1/partitions", json=graph_request("warm-up"))
         if name == "crowd":
             return {**health_during_kokoro(server), "statuses with 32 clients": dict(sorted(crowd(server).items()))}
+        if name == "idle":
+            return {"a new client's wait behind 780, with 1,024 descriptors": f"{idle_clients(server):.1f} s"}
+        if name == "stalls":
+            return {f"700 {what}": stalled_clients(server, each) for what, each in stalling_requests(server).items()}
         if name == "memory":
             growth = {mib: memory_growth(server, folder, mib << 20) for mib in (20, 200, 2000)}
             return {f"rise in an upload of {mib} MiB": f"{rise / 2**20:.1f} MiB" for mib, rise in growth.items()}
@@ -195,8 +268,8 @@ def _figures(name: str, folder: Path) -> dict:
 
 
 def main() -> None:
-    names = sys.argv[1:] or ["kills", "crowd", "memory"]
-    if not set(names) <= {"kills", "crowd", "memory", "huge"}:
+    names = sys.argv[1:] or ["kills", "crowd", "idle", "stalls", "memory"]
+    if not set(names) <= {"kills", "crowd", "idle", "stalls", "memory", "huge"}:
         sys.exit(__doc__)
     for name in names:
         with tempfile.TemporaryDirectory() as folder:

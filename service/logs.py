@@ -1,4 +1,4 @@
-"""Logs as one JSON object a line, on standard error."""
+"""Logs as one JSON object a line, on standard error. The server and its workers all log this way."""
 
 import json
 import logging
@@ -21,7 +21,8 @@ class _JsonLines(logging.Formatter):
         line = {
             "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
             "level": record.levelname.lower(),
-            "event": record.getMessage(),
+            # The command prints a bare message, so a warning's starts with its level.
+            "event": record.getMessage().removeprefix("warning: "),
             "request_id": request_id.get(),
             **getattr(record, "fields", {}),
             "traceback": self.formatException(record.exc_info) if record.exc_info else None,
@@ -53,4 +54,5 @@ def log_as_json(level: str) -> None:
     handler.setFormatter(_JsonLines())
     handler.addFilter(_DescriptorWarningFilter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
     log.setLevel(level.upper())

@@ -12,21 +12,20 @@ from dataclasses import replace
 import uvicorn
 
 from partita.service.app import build_app
+from partita.service.http.connections import KEEP_ALIVE_S, connection_class
 from partita.service.http.context import Service
-from partita.service.http.logs import log, log_as_json
 from partita.service.jobs.backend import Backend
 from partita.service.jobs.checked_requests import RequestLimits, prepare_to_check
 from partita.service.jobs.job_queue import Jobs
 from partita.service.jobs.plan_task import prepare_to_plan
 from partita.service.listener import listen
-from partita.service.routes.inference_routes import unload_plan
+from partita.service.logs import log, log_as_json
+from partita.service.routes.inference_routes import unload_plan, watch_idle_sequences
 from partita.service.settings import Settings
 from partita.service.store.entries import Store
 from partita.service.workers.limits import WorkerLimits, usable_memory
 from partita.service.workers.pool import Pool
 
-# Longer than the minute for which load balancers keep an idle connection, so that they close it first.
-_KEEP_ALIVE_S = 75
 # Every request is parsed before the check for a stored or running plan, so a short --queue must not refuse it there.
 # Parsing is quick, so a long queue adds little delay.
 _READING_QUEUE = 256
@@ -72,10 +71,9 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
         access_log=False,
         server_header=False,
         lifespan="off",
-        # httptools drops the body of a request that offers to upgrade, as Java's and `curl --http2`'s do.
-        http="h11",
+        http=connection_class(settings),
         ws="none",
-        timeout_keep_alive=_KEEP_ALIVE_S,
+        timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=settings.drain_timeout,
     )
     server = uvicorn.Server(config)
@@ -98,6 +96,7 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
     install_signal_handlers()
     # uvicorn replaces them with its own, which know nothing of jobs, so install them again once it has started.
     loop.call_soon(install_signal_handlers)
+    watching = asyncio.create_task(watch_idle_sequences(backend, settings.sequence_timeout))
     try:
         backend.readers.warm_up()
         backend.planners.warm_up()
@@ -111,5 +110,6 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
         await server.serve([listener])
         await jobs.drain(lambda: server.force_exit or time.monotonic() > deadline)
     finally:
+        watching.cancel()
         for pool in backend.pools:
             await pool.close()

@@ -59,6 +59,10 @@ class Settings(BaseModel):
     """The seconds that planning one request may take."""
     infer_timeout: float = Field(300, gt=0)
     """The seconds that one inference may take, including the time to load the plan."""
+    header_timeout: float = Field(20, gt=0)
+    """The seconds in which a client must send a request's header."""
+    stall_timeout: float = Field(60, gt=0)
+    """The seconds that a client may pause while it sends a body or reads a reply."""
     worker_memory: Bytes | None = None
     """The memory that a worker may take (default: half of the machine's, or of the container's limit)."""
     provider_option: Annotated[tuple[str, ...], BeforeValidator(_shell_words)] = ()

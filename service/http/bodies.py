@@ -1,57 +1,72 @@
 """Reads request bodies as they stream in, so that the server's memory doesn't depend on their size."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
 from fastapi import Request
+from starlette.requests import ClientDisconnect
 
 from partita.basics.errors import InputError
+from partita.service.http.buffers import MAX_BUFFER_BYTES, buffer_bytes, transfer
 from partita.service.http.context import service_of
 from partita.service.jobs.upload import Part
 from partita.service.resource_errors import require_space
 
-# How much of a body is held in memory. More spares larger requests a file, and costs that much for each connection.
-IN_MEMORY_BYTES = 1 << 20
-# A longer wait suits a poorer network, and lets a client that has gone hold its connection and its files longer.
-_STALL_S = 60
-
 
 async def read_body(request: Request, limit: int, limit_name: str, consume: Callable[[bytes], object]) -> None:
-    """Passes the body to `consume`, about a megabyte at a time, off the event loop. Errors name `limit_name`."""
-    too_large = InputError("too-large", f"The request is over the limit of {limit:,} bytes ({limit_name}).")
+    """Passes the body to `consume`, a buffer at a time, off the event loop. Errors name `limit_name`."""
+    too_large = f"The request is over the limit of {limit:,} bytes ({limit_name})."
     declared = int(request.headers.get("content-length", 0))
     if declared > limit:
-        raise too_large
-    if declared > IN_MEMORY_BYTES:
+        raise InputError("too-large", too_large)
+    if declared > MAX_BUFFER_BYTES:
         require_space(service_of(request).backend.store.root, declared)
-    total, batch, chunks = 0, bytearray(), request.stream()
-    # Only the stream's last chunk is empty.
-    while chunk := await _unless_stalled(anext(chunks)):
-        total += len(chunk)
-        if total > limit:
-            raise too_large
-        batch += chunk
-        if len(batch) >= IN_MEMORY_BYTES:
-            await asyncio.to_thread(consume, bytes(batch))
-            batch.clear()
-    await asyncio.to_thread(consume, bytes(batch))
+    consumed, batch, has_more = 0, bytearray(), True
+    with transfer():
+        while has_more:
+            has_more = await _receive_into(batch, request)
+            if consumed + len(batch) > limit:
+                raise InputError("too-large", too_large)
+            if len(batch) >= buffer_bytes() or not has_more:
+                consumed += len(batch)
+                await asyncio.to_thread(consume, _emptied(batch))
 
 
-async def _unless_stalled(chunk: Awaitable[bytes]) -> bytes:
+async def _receive_into(batch: bytearray, request: Request) -> bool:
+    """Appends the body's next bytes, and returns whether more follow.
+
+    Starlette's `stream` would keep its last chunk for as long as the client stalls.
+    """
+    seconds = service_of(request).settings.stall_timeout
     try:
-        return await asyncio.wait_for(chunk, _STALL_S)
+        async with asyncio.timeout(seconds):
+            message = await request.receive()
     except TimeoutError:
-        raise InputError("upload-stalled", f"No byte of the body came for {_STALL_S} s. Send it again.") from None
+        raise InputError("upload-stalled", f"No byte of the body came for {seconds:g} s. Send it again.") from None
+    if message["type"] == "http.disconnect":
+        raise ClientDisconnect
+    batch += message.get("body", b"")
+    return bool(message.get("more_body"))
+
+
+def _emptied(batch: bytearray) -> bytes:
+    """Takes the bytes out of `batch`, so that a body which waits for a thread holds them only once."""
+    data = bytes(batch)
+    batch.clear()
+    return data
 
 
 class Spool:
-    """Collects bytes in memory, and moves them to the file at `path` once there are more than `room`."""
+    """Collects bytes in memory, and moves them to the file at `path` once they outgrow a transfer's buffer.
 
-    def __init__(self, room: int, path: Path) -> None:
+    `taken` is how much of that buffer earlier parts of the body hold.
+    """
+
+    def __init__(self, path: Path, taken: int = 0) -> None:
         self.size = 0
-        self._room = room
+        self._taken = taken
         self._path = path
         self._memory = bytearray()
         self._file: BinaryIO | None = None
@@ -59,7 +74,7 @@ class Spool:
     def write(self, data: bytes) -> None:
         self.size += len(data)
         self._memory += data
-        if self.size > self._room:
+        if self._file or self.size > max(buffer_bytes() - self._taken, 0):
             if self._file is None:
                 self._path.parent.mkdir(exist_ok=True)
                 self._file = self._path.open("wb")

@@ -1,6 +1,5 @@
 """Stored files as replies, with the preconditions and ranges of RFC 9110."""
 
-import asyncio
 import re
 import secrets
 from collections.abc import Mapping
@@ -11,12 +10,11 @@ from pathlib import Path
 from urllib.parse import quote
 
 from fastapi import Request, Response
-from starlette.types import Receive, Scope, Send
 
 from partita.basics.errors import InputError
-from partita.service.http.client_disconnects import wait_for_disconnect
 from partita.service.http.context import HEAD_ONLY
 from partita.service.http.error_replies import problem_reply
+from partita.service.http.sending import StreamedResponse
 from partita.service.jobs.problem_details import problem
 from partita.service.store.content import Content
 
@@ -25,27 +23,6 @@ _MAX_UNSTREAMED_BYTES = 256 << 10
 # A request for more ranges gets the whole file, as RFC 9110 allows. Each range costs a read and a header.
 _MAX_RANGES = 100
 _RANGE = re.compile(r"(\d{1,30})-(\d{0,30})|-(\d{1,30})", re.ASCII)
-
-
-class _StreamedResponse(Response):
-    """Sends content a chunk at a time.
-
-    Starlette's `StreamingResponse` leaves its last chunk, a megabyte, in a reference cycle when a client disconnects.
-    """
-
-    def __init__(self, content: Content, status: int, headers: Mapping[str, str], media_type: str) -> None:
-        super().__init__(None, status, headers, media_type)
-        self._content = content
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
-        chunks, disconnect = self._content.chunks(), asyncio.create_task(wait_for_disconnect(receive))
-        try:
-            while not disconnect.done() and (chunk := await asyncio.to_thread(next, chunks, b"")):
-                await send({"type": "http.response.body", "body": chunk, "more_body": True})
-            await send({"type": "http.response.body"})
-        finally:
-            disconnect.cancel()
 
 
 def download(request: Request, content: Content, media_type: str, tag: str, save_as: str | None = None) -> Response:
@@ -156,5 +133,5 @@ def _reply(request: Request, content: Content, status: int, media_type: str, hea
     if request.scope[HEAD_ONLY]:
         return Response(None, status, headers, media_type)
     if content.size <= _MAX_UNSTREAMED_BYTES:
-        return Response(b"".join(content.chunks()), status, headers, media_type)
-    return _StreamedResponse(content, status, headers, media_type)
+        return Response(content.reader().read(content.size), status, headers, media_type)
+    return StreamedResponse(content, status, headers, media_type)

@@ -11,12 +11,12 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Match
 
 from partita.basics.errors import printable, quoted
-from partita.service.http.logs import request_id
 from partita.service.jobs.problem_details import ProblemDetails, problem
+from partita.service.logs import request_id
 
 PROBLEM_JSON = "application/problem+json"
 PROBLEM_CODE = "partita.code"
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
+_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}, 503: {"Retry-After": "1"}}
 _MEANINGS = {
     400: "The request can't be used.",
     401: "The bearer token is missing or wrong.",

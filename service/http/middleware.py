@@ -11,11 +11,14 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from partita.service import metrics
+from partita.service.http.client_disconnects import wait_for_disconnect
+from partita.service.http.connections import CONNECTION, Connection
 from partita.service.http.context import HEAD_ONLY, LEASES, Service
 from partita.service.http.downloads import check_unchanged
 from partita.service.http.error_replies import PROBLEM_CODE, problem_reply
-from partita.service.http.logs import log, request_id
+from partita.service.http.sending import ReplySender
 from partita.service.jobs.problem_details import problem, problem_of
+from partita.service.logs import log, request_id
 
 _VALID_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 _COUNTED_METHODS = ("GET", "HEAD", "POST", "DELETE")
@@ -33,7 +36,11 @@ class RequestMiddleware:
         began, method, status = time.perf_counter(), scope["method"], 0
         # Every GET route answers HEAD too. uvicorn, which keeps its own scope, drops the body.
         scope = {**scope, "method": "GET" if method == "HEAD" else method, HEAD_ONLY: method == "HEAD", LEASES: []}
-        request = Request(scope)
+        if method == "HEAD":
+            # RFC 9110 defines ranges for GET alone.
+            scope["headers"] = [header for header in scope["headers"] if header[0] != b"range"]
+        connection: Connection = scope["state"].pop(CONNECTION)
+        request, reply = Request(scope), ReplySender(receive, send, self._service.backend.store)
         offered = request.headers.get("x-request-id", "")
         identity = offered if _VALID_REQUEST_ID.fullmatch(offered) else secrets.token_hex(8)
         request_id.set(identity)
@@ -47,25 +54,32 @@ class RequestMiddleware:
                 status = message["status"]
                 added = [(b"x-request-id", identity.encode()), (b"x-content-type-options", b"nosniff")]
                 message = {**message, "headers": [*message["headers"], *added]}
-            await send(message)
+            await reply.send(message)
 
+        connection.begin_request()
         try:
-            await self._app(scope, receive, send_with_headers)
-        except ClientDisconnect:
-            pass
+            try:
+                await self._app(scope, receive, send_with_headers)
+            except ClientDisconnect:
+                pass
+            except Exception as error:
+                if status:
+                    raise
+                failure = problem_of(error, self._service.backend.store.root)
+                if failure.code == "disk-full":
+                    await self._free_space(scope)
+                await problem_reply(request, failure)(scope, receive, send_with_headers)
+            await reply.finish()
         except asyncio.CancelledError:
             if status:
-                raise
-            failure = problem(503, "shutting-down", "The server stopped before the work was done. Try again.")
-            await problem_reply(request, failure)(scope, receive, send_with_headers)
-        except Exception as error:
-            if status:
-                raise
-            failure = problem_of(error, self._service.backend.store.root)
-            if failure.code == "disk-full":
-                await self._free_space(scope)
-            await problem_reply(request, failure)(scope, receive, send_with_headers)
+                connection.abort()
+                # uvicorn logs a reply that is cut short as an error, unless it has seen the connection close.
+                await wait_for_disconnect(receive)
+            else:
+                failure = problem(503, "shutting-down", "The server stopped before the work was done. Try again.")
+                await problem_reply(request, failure)(scope, receive, send_with_headers)
         finally:
+            connection.end_request()
             _release(scope)
             self._record(scope, method, status or _CLIENT_LEFT, time.perf_counter() - began)
 

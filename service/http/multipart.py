@@ -8,7 +8,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from partita.api.client.upload_names import MODEL_FILE, data_file_name
 from partita.basics.errors import InputError, printable, quoted
-from partita.service.http.bodies import IN_MEMORY_BYTES, Spool
+from partita.service.http.bodies import Spool
 from partita.service.jobs.upload import MAX_PARTS, MODEL_FOLDER, Part, Upload
 
 MAX_FIELD_BYTES = 256 << 20
@@ -81,6 +81,8 @@ class MultipartReader:
         return Upload(encoding="multipart", parts=parts, model_files=self._model_files, model_name=self._model_name)
 
     def close(self) -> None:
+        # The parser's callbacks refer to this reader, and that cycle would keep the form's fields in memory.
+        del self._parser
         if self._sink:
             self._sink.close()
 
@@ -109,7 +111,7 @@ class MultipartReader:
             if name == "model":
                 self._model_name = printable(file_name.rpartition("/")[2][:_LONGEST_NAME])
         else:
-            self._sink = Spool(max(IN_MEMORY_BYTES - self._field_bytes, 0), self._folder / f"part-{number}")
+            self._sink = Spool(self._folder / f"part-{number}", self._field_bytes)
 
     def _on_data(self, data: bytes, start: int, end: int) -> None:
         if isinstance(self._sink, Spool):

@@ -8,7 +8,7 @@ from fastapi import Request
 from python_multipart.multipart import parse_options_header
 
 from partita.basics.errors import InputError, did_you_mean, quoted
-from partita.service.http.bodies import IN_MEMORY_BYTES, Spool, read_body
+from partita.service.http.bodies import Spool, read_body
 from partita.service.http.context import hold, service_of
 from partita.service.http.multipart import MAX_FIELD_BYTES, MultipartReader
 from partita.service.jobs.backend import LeasedRequest
@@ -69,7 +69,7 @@ async def _whole_body(request: Request, folder: Path, urlencoded: bool) -> Uploa
         first_byte = first_byte or data.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
         spool.write(data)
 
-    with closing(Spool(IN_MEMORY_BYTES, folder / "body")) as spool:
+    with closing(Spool(folder / "body")) as spool:
         await read_body(request, *limit, consume)
         if first_byte == _ONNX_FIRST_BYTE:
             message = "The body looks like a bare ONNX file. Send it in a form: -F model=@m.onnx."

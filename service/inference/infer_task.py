@@ -19,8 +19,8 @@ from partita.service.inference.messages import (
     TensorParameters,
     model_metadata,
 )
-from partita.service.inference.open_sequences import bundles_in_use, end_sequences, queued_step
-from partita.service.inference.tensors import from_array, from_raw, to_array
+from partita.service.inference.open_sequences import bundles_in_use, end_idle_sequences, end_sequences, queued_step
+from partita.service.inference.tensors import NonFinite, from_array, from_raw, to_array
 from partita.service.workers.worker import Continuation
 
 # A larger reply goes through a file, which is slower than the worker's socket but keeps it out of the server's memory.
@@ -32,13 +32,15 @@ _UNSUPPORTED_PARAMETERS = ("shared_memory_region", "classification")
 def infer(task: InferenceTask) -> Continuation:
     """Parses the request and loads its plan. The continuation runs the plan, and returns an `InferenceReply`."""
     request, feed = _parse_request(task)
+    # Idle time is counted up to when the request was received, so its wait in the queue doesn't end its own sequence.
+    end_idle_sequences(task.received - task.sequence_limits.idle_s)
     plan = loaded_plan(
         task.bundle,
         task.bundle_bytes,
         task.max_plans,
         task.max_plan_bytes,
         task.provider_option,
-        bundles_in_use(task),
+        bundles_in_use(),
     )
     executor = plan.executor
     reply = partial(_reply, task, request, executor.warnings)
@@ -90,7 +92,7 @@ def _parse_request(task: InferenceTask) -> tuple[InferRequest, dict[str, Any]]:
         raise InputError("bad-input", f"Inference-Header-Content-Length is beyond the body's {len(body):,} bytes.")
     try:
         # Not `parse_json`: tensors may hold NaN and Infinity, as Triton's clients write them.
-        document = json.loads(decode(body[:offset], "request"))
+        document = json.loads(decode(body[:offset], "request"), parse_constant=NonFinite)
     except (ValueError, RecursionError) as error:
         raise InputError("bad-json", f"The request's JSON is malformed: {str(error)[:200]}.") from None
     request = validated(InferRequest, document, "request", "The request")

@@ -31,16 +31,17 @@ _open: dict[_Key, _OpenSequence] = {}
 _last_step: dict[_Key, threading.Event] = {}
 
 
-def bundles_in_use(task: InferenceTask) -> set[Path]:
-    """Ends the sequences that have been idle too long, and returns the bundles of the others.
+def bundles_in_use() -> set[Path]:
+    with _lock:
+        return {bundle for bundle, _ in _open}
 
-    Idle time is counted up to when `task` was received, so its wait in the queue doesn't end its own sequence.
-    """
+
+def end_idle_sequences(since: float) -> None:
+    """Ends the sequences that have had no step since this time of `time.monotonic`."""
     with _lock:
         for key, each in list(_open.items()):
-            if task.received - each.last_used > task.sequence_limits.idle_s and key not in _last_step:
+            if each.last_used < since and key not in _last_step:
                 _open.pop(key).sequence.close()
-        return {bundle for bundle, _ in _open}
 
 
 def end_sequences(bundle: Path) -> None:

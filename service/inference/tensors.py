@@ -16,6 +16,10 @@ _SPECIAL_DTYPES: dict[str, Any] = {"BF16": ml_dtypes.bfloat16, "BYTES": object}
 _JSON_TYPES: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
 
 
+class NonFinite(float):
+    """A `NaN` or an `Infinity` that was written as such in JSON. A number like 1e999 is parsed as infinite too."""
+
+
 def to_array(tensor: InferTensor, binary: memoryview | None) -> NDArray[Any]:
     if tensor.datatype not in DTYPE_BY_DATATYPE:
         hint = did_you_mean(tensor.datatype, DTYPE_BY_DATATYPE)
@@ -62,13 +66,21 @@ def _from_json(tensor: InferTensor, dtype: np.dtype[Any]) -> NDArray[Any]:
             raise _input_error(tensor, "has rows of different lengths.")
         values = [value for row in values for value in row]
     # NumPy would turn 1.5 into an integer, and "1" into a number.
-    if values and not types <= _JSON_TYPES.get(dtype.kind, {int, float}):
+    if values and not types <= _JSON_TYPES.get(dtype.kind, {int, float, NonFinite}):
         raise _input_error(tensor, f"holds values that are not {tensor.datatype}.")
     try:
-        with np.errstate(over="raise"):
-            return np.array(values, dtype)
-    except (OverflowError, FloatingPointError, TypeError):
+        return np.array(values, dtype) if dtype.kind in _JSON_TYPES else _floats(values, dtype)
+    except OverflowError:
         raise _input_error(tensor, f"holds a number outside the range of {tensor.datatype}.") from None
+
+
+def _floats(values: list[float], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Rounds numbers to a float type, and raises `OverflowError` if one is too large for it."""
+    with np.errstate(over="ignore"):
+        rounded = np.array(values, np.float64).astype(dtype)
+    if not all(isinstance(values[at], NonFinite) for at in np.flatnonzero(np.isinf(rounded))):
+        raise OverflowError
+    return rounded
 
 
 def _from_binary(tensor: InferTensor, dtype: np.dtype[Any], binary: memoryview) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """The Open Inference Protocol over HTTP, with Triton's binary tensors and sequences. A model's name is a plan's id."""
 
+import asyncio
 import time
 import zlib
 from contextlib import closing
@@ -12,7 +13,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel
 
 from partita.basics.errors import InputError, PartitaError, quoted
-from partita.service.http.bodies import IN_MEMORY_BYTES, Spool, read_body
+from partita.service.http.bodies import Spool, read_body
 from partita.service.http.client_disconnects import while_connected
 from partita.service.http.context import held_plan, hold, service_of
 from partita.service.http.downloads import file_reply
@@ -39,6 +40,8 @@ router = APIRouter(prefix="/v2", tags=["inference"])
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _BINARY = "application/octet-stream"
+# How often idle sequences are looked for. More often frees their state sooner, and wakes their workers more.
+_IDLE_CHECK_S = 1
 _INFER_REPLIES: dict[int | str, dict[str, Any]] = {
     200: {"description": "The outputs.", "content": {_BINARY: {}}},
     **problems(*WORK_FAULTS),
@@ -95,7 +98,7 @@ async def run_model(request: Request, plan_id: str) -> Response:
     plan, bundle = _runnable_plan(request, plan_id)
     coding, json_bytes = _coding(request), _json_bytes(request)
     scratch = hold(request, service.backend.store.scratch()).folder
-    with closing(Spool(IN_MEMORY_BYTES, scratch / "body")) as spool:
+    with closing(Spool(scratch / "body")) as spool:
         await read_body(request, settings.max_tensors, "--max-tensors", spool.write)
         body = spool.part("body")
     accepted = request.headers.get("accept-encoding", "")
@@ -161,6 +164,22 @@ def _unload(bundle: Path) -> None:
     from partita.service.inference.infer_task import unload
 
     unload(bundle)
+
+
+async def watch_idle_sequences(backend: Backend, idle_s: float) -> None:
+    """Has the workers end the sequences that are idle for longer than `idle_s`, until it is cancelled."""
+    while True:
+        await asyncio.sleep(_IDLE_CHECK_S)
+        for pool in backend.sequence_runners:
+            # A queued request may be a sequence's next step. It ends the idle ones itself when it starts.
+            if not pool.has_waiting_calls:
+                pool.notify(partial(_end_idle_sequences, time.monotonic() - idle_s))
+
+
+def _end_idle_sequences(since: float) -> None:
+    from partita.service.inference.open_sequences import end_idle_sequences
+
+    end_idle_sequences(since)
 
 
 def _runnable_plan(request: Request, plan_id: str) -> tuple[Entry, Lease]:

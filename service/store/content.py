@@ -4,16 +4,14 @@ A bundle's zip is described that way, headers in memory and data in the bundle's
 """
 
 import io
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
 from partita.bundles.plan_file import PLAN_FILE
 from partita.bundles.staged_output import copy_into, zip_into
-
-# Larger chunks need fewer hand-overs between threads, and hold more memory for each client that is downloading.
-_CHUNK_BYTES = 1 << 20
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,18 +63,31 @@ class Content:
             at += len(part)
         return Content([part for part in parts if part])
 
-    def chunks(self) -> Iterator[bytes]:
-        """Reads the content in chunks. No file stays open between them, so a slow client holds only its connection."""
-        gathered, size = [], 0
-        for part in self.parts:
-            for at in range(0, len(part), _CHUNK_BYTES):
-                piece = part[at : at + _CHUNK_BYTES]
-                gathered.append(piece if isinstance(piece, bytes) else piece.read())
-                size += len(piece)
-                if size >= _CHUNK_BYTES:
-                    yield b"".join(gathered)
-                    gathered, size = [], 0
-        yield b"".join(gathered)
+    def reader(self) -> "ContentReader":
+        return ContentReader(self.parts)
+
+
+class ContentReader:
+    """Reads content in order. No file stays open between reads, so a slow client holds only its connection."""
+
+    def __init__(self, parts: Sequence[bytes | FileRange]) -> None:
+        self._left = deque(parts)
+
+    @property
+    def has_more(self) -> bool:
+        return bool(self._left)
+
+    def read(self, size: int) -> bytes:
+        """The next `size` bytes, or fewer at the end."""
+        gathered = []
+        while self._left and size:
+            part = self._left.popleft()
+            piece, rest = part[:size], part[size:]
+            if rest:
+                self._left.appendleft(rest)
+            gathered.append(piece if isinstance(piece, bytes) else piece.read())
+            size -= len(piece)
+        return b"".join(gathered)
 
 
 class _ZipRecorder(io.RawIOBase):

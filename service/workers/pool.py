@@ -7,7 +7,8 @@ Calls start in the order that they came. A call goes to a worker whose last call
 plan, and otherwise to the idle worker that was used last. A new process starts only if none is idle.
 
 When a worker dies, a call that was alone in it fails. A call that shared it with others may not be to blame, and nor
-may one that met the memory limit after earlier calls. Such a call is tried again, with a worker to itself.
+may one that met the memory limit after earlier calls. Such a call is tried again, with a worker to itself, unless it
+is the one whose time ran out.
 """
 
 import asyncio
@@ -55,6 +56,10 @@ class Pool:
         """The workers, most recently used first, since that one's caches are warmest."""
         metrics.QUEUE_LENGTH.labels(name).set_function(lambda: len(self._waiting))
         metrics.BUSY_WORKERS.labels(name).set_function(lambda: sum(bool(each.calls) for each in self._workers))
+
+    @property
+    def has_waiting_calls(self) -> bool:
+        return bool(self._waiting)
 
     def warm_up(self) -> None:
         """Starts all the workers, and from then on replaces those that end."""
@@ -161,7 +166,7 @@ class Pool:
         # Earlier calls leave memory behind: loaded plans, their buffers, and what the allocator keeps.
         had_leftovers = stop_reason.code == "memory-limit" and worker.calls_taken > 1
         for call in worker.calls.values():
-            if call.has_waiter and (call.shared_worker or had_leftovers):
+            if call.has_waiter and not call.is_out_of_time and (call.shared_worker or had_leftovers):
                 call.first_failure = stop_reason
                 bisect.insort(self._waiting, call, key=lambda each: each.number)
             else:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import logging
 import math
 import os
 import pickle
@@ -19,6 +20,7 @@ import psutil
 
 from partita.basics.errors import PartitaError
 from partita.basics.progress import Progress
+from partita.service.logs import log
 from partita.service.workers.limits import WorkerLimits, exit_error
 from partita.service.workers.worker import FRAME_HEADER, encode_frame, main
 
@@ -50,6 +52,8 @@ class WorkerCall:
     """Whether other calls ran in the worker at the same time."""
     deadline: float = math.inf
     """When the call's time is up, by `time.monotonic`."""
+    is_out_of_time: bool = False
+    """Whether the worker was killed for this call's deadline."""
     stop_by: float = math.inf
     """When the worker is killed if this cancelled call is still running."""
     peak_bytes: int = 0
@@ -164,7 +168,7 @@ class WorkerProcess:
         reader, writer = await asyncio.open_unix_connection(sock=self._socket, limit=1 << 20)
         try:
             with suppress(asyncio.IncompleteReadError, ConnectionError, TimeoutError):
-                await asyncio.wait_for(_receive(reader), _START_LIMIT_S)
+                await self._wait_until_ready(reader)
                 self._writer = writer
                 for call in self.calls.values():
                     self._send(call)
@@ -176,6 +180,14 @@ class WorkerProcess:
             status = await asyncio.to_thread(self._process.wait)
             self.stop_reason, self.has_ended = self.stop_reason or exit_error(status), True
             self._on_change()
+
+    async def _wait_until_ready(self, reader: asyncio.StreamReader) -> None:
+        try:
+            await asyncio.wait_for(_receive(reader), _START_LIMIT_S)
+        except TimeoutError:
+            message = f"A worker process did not start within {_START_LIMIT_S} s, and was killed. Try again."
+            self.kill(PartitaError("worker-killed", message))
+            raise
 
     def _handle(self, number: int, kind: str, content: Any) -> None:
         call = self.calls.get(number)
@@ -219,7 +231,9 @@ class WorkerProcess:
         now, memory = time.monotonic(), self.memory_bytes()
         for call in self.calls.values():
             call.peak_bytes = max(call.peak_bytes, memory)
-            if now > call.deadline:
+            # Only the oldest call is to blame, since later ones may be waiting for it.
+            if now > call.deadline and not self._is_killed:
+                call.is_out_of_time = True
                 self.kill(self._limits.too_slow())
             elif now > call.stop_by:
                 self.kill(_cancelled())
@@ -238,7 +252,7 @@ def _start_process(prepare: Callable[[], object]) -> tuple["subprocess.Popen[byt
         # The reply to this first call says that the worker is ready.
         ours.sendall(encode_frame(0, (prepare, ())))
         process = subprocess.Popen(
-            [*program, str(theirs.fileno()), str(os.getpid())],
+            [*program, str(theirs.fileno()), str(os.getpid()), logging.getLevelName(log.getEffectiveLevel())],
             env=environment | {"PYTHONPATH": os.pathsep.join(sys.path)},
             stdin=subprocess.DEVNULL,
             stdout=sys.__stderr__,

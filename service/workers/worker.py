@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from partita.basics.errors import InputError, NoPlanError, PartitaError, RunError
+from partita.service.logs import log_as_json
 from partita.service.resource_errors import as_resource_error
 
 FRAME_HEADER = struct.Struct("<QQ")
@@ -60,6 +61,7 @@ def report_progress(stage: str, done: float | None) -> None:
 
 def main() -> None:
     _tie_to_server(int(sys.argv[2]))
+    log_as_json(sys.argv[3])
     threads = ThreadPoolExecutor(_MAX_CALLS)
     with suppress(ConnectionError), _server_socket().makefile("rb") as calls:
         _server_socket().set_inheritable(False)

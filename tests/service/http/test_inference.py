@@ -183,6 +183,31 @@ def test_a_bad_inference_names_its_cause(http, case):
     assert words in reply.json()["error"]
 
 
+@pytest.mark.parametrize(
+    ("datatype", "onnx_type", "fitting", "too_large"),
+    [
+        ("BF16", "bfloat16", [2**100, -float("inf")], ["1e39", "-3.4e38", "1e999", f"{10**39}"]),
+        ("FP16", "float16", [65504, float("inf")], ["65520", "-1e999"]),
+        ("FP32", "float", [2**100, float("inf")], ["1e39", "1e999", f"{10**400}"]),
+        ("FP64", "double", [1e308, -float("inf")], ["1e309", "-1e999", f"{10**400}"]),
+        ("INT8", "int8", [-128, 127], ["128", "-129", f"{2**64}"]),
+        ("INT64", "int64", [-(2**63), 2**63 - 1], [f"{2**63}", f"{-(2**63) - 1}"]),
+        ("UINT64", "uint64", [0, 2**64 - 1], ["-1", f"{2**64}"]),
+    ],
+)
+def test_a_number_must_fit_its_type(http, datatype, onnx_type, fitting, too_large):
+    model = onnx_text(f"({onnx_type}[2] x) => ({onnx_type}[2] y)", "y = Identity(x)")
+    url = f"/v2/models/{post_model(http, model).json()['id']}/infer"
+
+    def infer(second):
+        tensor = {"name": "x", "datatype": datatype, "shape": [2], "data": [fitting[1], "second"]}
+        return http.post(url, content=json.dumps({"inputs": [tensor]}).replace('"second"', second))
+
+    assert infer(json.dumps(fitting[0])).json()["outputs"][0]["data"] == fitting[::-1]
+    for reply in map(infer, too_large):
+        assert (reply.status_code, f"outside the range of {datatype}" in reply.text) == (400, True)
+
+
 def test_decompression_stops_at_the_limit(http):
     url = f"/v2/models/{post_model(http, layers('infer')).json()['id']}/infer"
     reply = http.post(url, content=zlib.compress(bytes(2**20), wbits=31) * 10_000, headers={"Content-Encoding": "gzip"})

@@ -164,6 +164,14 @@ def test_preconditions_are_checked_in_the_order_of_rfc_9110(http):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("ranges", ["1-2", "0-1,4-5", "99999999-", "malformed"])
+def test_head_ignores_ranges(http, ranges):
+    path = post_model(http, layers("head")).headers["location"]
+    for url in (path, f"{path}/bundle", f"{path}/subgraphs/0", "/docs", "/page/page.css"):
+        head = http.head(url, headers={"Range": f"bytes={ranges}"})
+        assert (head.status_code, int(head.headers["content-length"])) == (200, len(http.get(url).content))
+
+
 def test_any_range_of_a_zip_is_that_of_the_one_that_the_command_writes(server, tmp_path):
     plan_id = post_model(server.http, layers("ranges", 600)).json()["id"]
     write_zip(server.data_dir / "plans" / plan_id, tmp_path / "b.zip")

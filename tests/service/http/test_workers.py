@@ -16,11 +16,15 @@ pytestmark = pytest.mark.slow
 STAGES = json.dumps([{"name": "first", "ops": ["Gather"]}, {"name": "second", "ops": "*"}])
 ONE_DEVICE = json.dumps([{"name": "cpu", "ops": "*"}])
 ENDLESS = 10**12
+NO_COMPILED_LOOP = "import sys; sys.modules['partita.partitioners.search.annealer._built'] = None"
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("workers"), "--infer-workers", "1", "--worker-memory", "400MiB") as started:
+    folder = tmp_path_factory.mktemp("workers")
+    (folder / "sitecustomize.py").write_text(NO_COMPILED_LOOP)
+    flags = ["--infer-workers", "1", "--worker-memory", "400MiB"]
+    with Server(folder, *flags, env={"PYTHONPATH": str(folder)}) as started:
         yield started
 
 
@@ -136,6 +140,20 @@ def test_memory_that_earlier_requests_left_is_not_held_against_the_next(server):
         assert run(25_000_000).raise_for_status().json()["outputs"][0]["data"] == [-1]
     refused = run(200_000_000)
     assert (refused.status_code, "--worker-memory" in refused.json()["error"]) == (422, True)
+
+
+def test_a_workers_warning_is_a_line_of_the_log_like_any_other(server):
+    nodes = [
+        {"name": f"n{n}", "op": "op", "inputs": [f"t{n // 2}"], "outputs": [f"t{n + 1}"]}
+        | {"cost_ms": {"npu": 1 + n * n % 7 / 3, "cpu": 3.1}}
+        for n in range(40)
+    ]
+    tree = {"inputs": ["t0"], "outputs": [f"t{n}" for n in range(20, 41)], "nodes": nodes}
+    devices = [{"name": "npu", "count": 3, "ops": "*", "launch_ms": 0.4}, {"name": "cpu", "ops": "*"}]
+    request = {"graph": tree, "devices": devices, "partitioner": "cost-based", "effort": 0.001}
+    server.http.post("/v1/partitions", json=request).raise_for_status()
+    [line] = [json.loads(line) for line in server.log_file.read_text().splitlines() if "runs as Python" in line]
+    assert (line["level"], line["event"].split()[0], "time" in line) == ("warning", "cost-based", True)
 
 
 def test_without_file_descriptors_the_server_says_so_once_serves_on_and_recovers(server):

@@ -145,6 +145,24 @@ def test_waiting_behind_another_call_does_not_count_towards_the_time_limit(tmp_p
 
 
 @pytest.mark.slow
+def test_a_call_whose_time_ran_out_gets_no_second_try_and_the_one_behind_it_does(tmp_path, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(process, "time", clock)
+
+    async def scenario(pool):
+        worker = await overlapping(pool, os.getpid)
+        late, behind = (overlapping(pool, worker_tasks.await_file, tmp_path / "end") for _ in range(2))
+        await asyncio.sleep(0)
+        clock.monotonic = lambda: 61
+        with pytest.raises(PartitaError, match="over 60 s"):
+            await asyncio.wait_for(late, 30)
+        (tmp_path / "end").touch()
+        assert await behind != worker
+
+    with_pool(scenario, seconds=60)
+
+
+@pytest.mark.slow
 def test_a_cancelled_call_that_does_not_stop_costs_its_worker():
     async def scenario(pool):
         first = await overlapping(pool, os.getpid)
