@@ -11,7 +11,7 @@ from partita.basics.text_files import decode, parse_json, read_bytes
 from partita.basics.validation import validated
 from partita.devices.op_files.op_lists import OpList, parse_op_list
 from partita.devices.plain_yaml import parse_yaml
-from partita.devices.presets import preset_ops, read_preset
+from partita.devices.presets import preset_ops, preset_options, read_preset
 from partita.devices.rules import OpEntry
 from partita.devices.spec import MAX_CAVEATS, PRESET_NAMES, Device, DeviceList, preset_hint
 
@@ -91,6 +91,8 @@ def _expanded(device: Device, folder: Path | None) -> Device:
     update: dict[str, Any] = {"preset": None, "ops_file": None}
     if device.preset:
         more += preset_ops(device.preset)
+        if defaults := preset_options(device.preset, device.runtime.provider):
+            update["runtime"] = device.runtime.model_copy(update={"options": defaults | device.runtime.options})
         if "static_shapes_only" not in device.model_fields_set:
             update["static_shapes_only"] = read_preset(device.preset).static_shapes_only
     if device.ops_file is not None:

@@ -12,6 +12,7 @@ from partita.basics.field_types import Spec
 from partita.devices.plain_yaml import parse_yaml
 from partita.devices.rules import OpEntry, OpRule, as_yaml
 from partita.devices.spec import PRESET_FOLDER, PRESET_NAMES, preset_hint
+from partita.runtime.runtime_settings import Runtime, short_name
 
 _FILE_TEMPLATE = """\
 {about}
@@ -24,7 +25,7 @@ devices:
     # memory_gb_per_s: 50
     # launch_ms: 0.05
     # link: {{gb_per_s: 8, latency_ms: 0.01}}
-    {unless_static}static_shapes_only: true
+    {unless_static}static_shapes_only: true{runtime}
     ops:
 {ops}
   - name: cpu
@@ -40,6 +41,8 @@ class Preset(Spec):
     version: str
     not_modelled: list[str]
     static_shapes_only: bool = False
+    runtime: Runtime | None = None
+    """The options that a provider needs to take what the preset lists. Only a device with that provider gets them."""
     every: dict[str, Any] = {}
     """Conditions that every rule has, unless it states the same condition itself."""
     ops: list[dict[str, Any]]
@@ -69,14 +72,24 @@ def preset_operators(name: str) -> frozenset[str]:
     return frozenset(op for group in read_preset(name).ops for op in group["op"])
 
 
+def preset_options(name: str, provider: str) -> dict[str, str]:
+    """The default options of a device that has this preset and this provider."""
+    runtime = read_preset(name).runtime
+    return runtime.options if runtime and runtime.provider == short_name(provider) else {}
+
+
 def preset_file(name: str) -> str:
     """A preset as a YAML devices file to start from. Unedited, it means the same as the preset's name."""
     preset = read_preset(name)
     about = [f"The {name} preset: {preset.summary}", f"Source: {preset.source}", f"Version: {preset.version}"]
     about += ["Not modelled:", *(f"- {gap}" for gap in preset.not_modelled)]
+    runtime = preset.runtime and preset.runtime.model_dump_json(exclude_defaults=True)
     return _FILE_TEMPLATE.format(
         name=name,
         about="\n".join(textwrap.fill(line, 100, initial_indent="# ", subsequent_indent="#   ") for line in about),
         unless_static="" if preset.static_shapes_only else "# ",
+        runtime=f"\n    # To run on the device, its provider needs these options.\n    # runtime: {runtime}"
+        if runtime
+        else "",
         ops="\n".join(f"      - {as_yaml(entry)}" for entry in preset_ops(name)),
     )

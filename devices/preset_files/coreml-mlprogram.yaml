@@ -8,6 +8,7 @@ not_modelled:
   - A node's neighbours. A Cast of one of the model's inputs is refused.
   - Conditions that were added or lifted after 1.24. The operators that came since have only those of the list.
   - Whether Core ML then picks the Neural Engine, the GPU or the CPU.
+runtime: {provider: coreml, options: {ModelFormat: MLProgram}}
 every: {dtypes: [float32, float16, int64], max_rank: 5, min_dim: 1, max_opset: 25}
 x-image: &image {0: [4]}
 x-floats: &floats [float32, float16]

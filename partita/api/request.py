@@ -92,6 +92,11 @@ def partition_into(request: PartitionRequest, folder: Path | None, progress: Pro
     model = request.read(progress)
     with planner_for(request, model, progress, folder) as plan_with:
         planned = plan_with(request, partitioner, progress)
+    if model.graph.runnable:
+        # Imported here, since a JSON graph is planned without onnx.
+        from partita.api.kernel_warnings import with_kernel_warnings
+
+        planned = planned.map(with_kernel_warnings)
     plan = write_files(planned, folder, progress) if folder else planned.plan
     identity = request_id(model.digest, planned.devices, request.options, request.strategy)
     if request.options["deadline_s"] or request.own_strategy:

@@ -38,7 +38,7 @@ class ProviderProbe:
         self._reports: dict[tuple[str, str, bool], LoadReport] = {}
         self._unloadable: dict[str, str] = {}
         """For the signature of each node that fails to load even alone, the reason."""
-        self.provider_info = process.facts(self._runtimes[0], _write_sample_model(folder))
+        self.provider_info = process.info(self._runtimes[0], _write_sample_model(folder))
 
     def ask_about(self, model: OnnxModel, nodes: Sequence[Node]) -> dict[str, str]:
         """The reason for each of `nodes` that the provider declines.

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class ProviderFacts:
+class ProviderInfo:
     version: str
     options: dict[str, str]
 

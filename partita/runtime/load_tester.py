@@ -11,7 +11,7 @@ from pathlib import Path
 
 from partita.basics.errors import InputError, PartitaError
 from partita.runtime.assignments import assignment_of
-from partita.runtime.load_reports import DeclinedNode, LoadReport, ProviderFacts
+from partita.runtime.load_reports import DeclinedNode, LoadReport, ProviderInfo
 from partita.runtime.provider_options import checked_options, with_trusted
 from partita.runtime.providers import find_provider
 from partita.runtime.runtime_settings import Runtime, short_name
@@ -36,7 +36,7 @@ def main() -> None:
         replies.flush()
 
 
-def _facts(runtime: Runtime, sample: Path) -> ProviderFacts:
+def _info(runtime: Runtime, sample: Path) -> ProviderInfo:
     """The provider's version and options.
 
     One that can't even load `sample` has bad settings, and must not pass for one that declines every node.
@@ -45,7 +45,7 @@ def _facts(runtime: Runtime, sample: Path) -> ProviderFacts:
     if failure := _load(runtime, sample, False).failure:
         message = f"{provider.name} doesn't start: {failure} Check the device's runtime.options."
         raise InputError("missing-provider", message, "devices")
-    return ProviderFacts(provider.version + (f" (SDK {provider.sdk})" if provider.sdk else ""), options)
+    return ProviderInfo(provider.version + (f" (SDK {provider.sdk})" if provider.sdk else ""), options)
 
 
 def _load(runtime: Runtime, model: Path, must_take_all: bool) -> LoadReport:
@@ -84,4 +84,4 @@ def _reasons(folder: Path) -> dict[str, str]:
     return reasons
 
 
-_QUESTIONS: dict[str, Callable[..., object]] = {"facts": _facts, "load": _load}
+_QUESTIONS: dict[str, Callable[..., object]] = {"info": _info, "load": _load}

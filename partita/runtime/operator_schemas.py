@@ -1,4 +1,4 @@
-"""onnxruntime's own operator schemas, such as those of `com.microsoft`.
+"""onnxruntime's own operator schemas, such as those of `com.microsoft`, and its CPU kernels.
 
 It has no public list of them, so this is the one place that reaches into its native module.
 """
@@ -15,3 +15,17 @@ def runtime_schemas() -> list[Any]:
     except ImportError:
         return []
     return sorted(get_all_operator_schema(), key=lambda schema: schema.since_version)
+
+
+@cache
+def cpu_kernels() -> dict[tuple[str, str], list[Any]]:
+    """The CPU provider's kernel definitions, by domain and operator, or none if the build leaves them out."""
+    try:
+        from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
+    except ImportError:
+        return {}
+    kernels: dict[tuple[str, str], list[Any]] = {}
+    for kernel in get_all_opkernel_def():
+        if kernel.provider == "CPUExecutionProvider":
+            kernels.setdefault((kernel.domain, kernel.op_name), []).append(kernel)
+    return kernels

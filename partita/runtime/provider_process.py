@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from partita.basics.errors import PartitaError, RunError, printable, quoted
-from partita.runtime.load_reports import LoadReport, ProviderFacts
+from partita.runtime.load_reports import LoadReport, ProviderInfo
 from partita.runtime.runtime_settings import Runtime
 
 _PROGRAM = "from partita.runtime.load_tester import main; main()"
@@ -35,9 +35,9 @@ class ProviderProcess:
                 stderr=file,
             )
 
-    def facts(self, runtime: Runtime, sample: Path) -> ProviderFacts:
+    def info(self, runtime: Runtime, sample: Path) -> ProviderInfo:
         """`sample` is a model that any provider loads."""
-        return cast(ProviderFacts, self._ask("facts", runtime, sample))
+        return cast(ProviderInfo, self._ask("info", runtime, sample))
 
     def load(self, runtime: Runtime, model: Path, must_take_all: bool) -> LoadReport:
         """With `must_take_all`, a report without a fault means that the model loaded with the CPU forbidden."""

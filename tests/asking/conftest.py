@@ -22,7 +22,7 @@ def _one_process_for_the_mock(tmp_path_factory):
                 starting.setenv("MOCK_PROVIDER_FILE", str(folder / "habits.json"))
                 shared[device] = ProviderProcess(device, provider, timeout_s, folder / f"{len(shared)}.log")
             stack.callback(shared[device].close)
-        return SimpleNamespace(facts=shared[device].facts, load=shared[device].load, close=lambda: None)
+        return SimpleNamespace(info=shared[device].info, load=shared[device].load, close=lambda: None)
 
     with ExitStack() as stack, pytest.MonkeyPatch.context() as patch:
         patch.setattr("partita.asking.support_query.ProviderProcess", process_for)

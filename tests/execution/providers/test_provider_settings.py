@@ -185,3 +185,18 @@ def test_the_cuda_libraries_from_pip_are_loaded_first(provider, calls, tmp_path,
     bundle = bundle_of(tmp_path, layers(), npu("MatMul", runtime={"provider": provider}))
     assert command("verify", bundle, "--model", tmp_path / "model.onnx", "--json").json()["passed"]
     assert sessions_before == calls
+
+
+@pytest.mark.parametrize(
+    ("preset", "runtime", "wanted"),
+    [
+        ("coreml-mlprogram", {"provider": "coreml"}, {"ModelFormat": "MLProgram"}),
+        ("coreml-mlprogram-strict", {"provider": "CoreMLExecutionProvider"}, {"ModelFormat": "MLProgram"}),
+        ("coreml-mlprogram", {"provider": "coreml", "options": {"ModelFormat": "Own"}}, {"ModelFormat": "Own"}),
+        ("coreml-mlprogram", {"provider": "cuda"}, {}),
+        ("coreml-neuralnetwork", {"provider": "coreml"}, {}),
+    ],
+)
+def test_core_ml_runs_in_the_format_of_its_preset(preset, runtime, wanted, tmp_path, opened):
+    bundle = bundle_of(tmp_path, layers(), npu(preset=preset, runtime=runtime), "--dim", "N=1")
+    assert opened(bundle)[0].options == wanted

@@ -13,7 +13,7 @@ from partita.modelgraph.onnx_model.dtypes import NAMES
 from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_in
 from partita.modelgraph.onnx_model.node_runner import IR_VERSION, Runner, loaded
 from partita.modelgraph.onnx_model.random_operators import may_be_random
-from partita.modelgraph.onnx_model.shapes.tensor_info import Array, Operands, TensorInfo, to_type
+from partita.modelgraph.onnx_model.shapes.tensor_info import Array, Operands, Shape, TensorInfo, to_type
 from partita.runtime.random_tensors import random_tensor
 from partita.runtime.reference import SessionError
 
@@ -28,19 +28,29 @@ COMPILED = ("EPContext", "Snpe")
 _PERIOD = 1009
 # They differ in their number of words, so that a size which depends on the text shows.
 _TEXTS = ("a", "b c")
-_Type: TypeAlias = tuple[int, bytes | None]
+_Type: TypeAlias = tuple[int, bytes | None, Shape | None]
 
 
 class LoneNode:
     """A node in a session of its own. It is loaded without its names and sizes, so that equal nodes share one."""
 
-    def __init__(self, node: NodeProto, operands: Operands, opsets: Mapping[str, int]) -> None:
-        """Load the node, which must have no bodies. Raises SessionError if onnxruntime refuses it."""
+    def __init__(
+        self, node: NodeProto, operands: Operands, opsets: Mapping[str, int], with_shapes: bool = False
+    ) -> None:
+        """Load the node, which must have no bodies. Raises SessionError if onnxruntime refuses it.
+
+        `with_shapes` keeps the sizes, from which onnxruntime builds the function bodies of some operators.
+        """
         self._node = node
         domain = ir.domain_of(node.domain)
         self._runner = _runner(
             NodeProto(op_type=node.op_type, domain=domain, attribute=node.attribute).SerializeToString(),
-            tuple([(info.dtype, info.container) if info else None for info in operands]),
+            tuple(
+                [
+                    (info.dtype, info.container, info.shape if with_shapes else None) if info else None
+                    for info in operands
+                ]
+            ),
             tuple(map(bool, node.output)),
             ((domain, opsets.get(domain, 1)), *([("", opsets[""])] if domain and "" in opsets else [])),
         )
@@ -67,7 +77,7 @@ def _runner(
     node.input.extend(f"in{position}" if info else "" for position, info in enumerate(operands))
     node.output.extend(f"out{position}" if is_wanted else "" for position, is_wanted in enumerate(outputs))
     model.graph.input.extend(
-        helper.make_value_info(n, to_type(TensorInfo(f[0], container=f[1])))
+        helper.make_value_info(n, to_type(TensorInfo(f[0], shape=f[2], container=f[1])))
         for n, f in zip(node.input, operands, strict=True)
         if f
     )
