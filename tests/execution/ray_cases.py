@@ -21,6 +21,7 @@ from benchmarks.loopback import is_isolated
 from partita import Executor, PartitaError, partition
 from partita.execution.ray_engine import cluster as ray_cluster
 from partita.execution.ray_engine.local_node import on_loopback_alone
+from partita.runtime import provider_spellings
 from tests.support import variants
 from tests.support.bundles import bundle_of, devices_for, layers, npz, wait_for
 from tests.support.command import partita
@@ -105,7 +106,7 @@ def address():
     with on_loopback_alone():
         cluster = Cluster()
         try:
-            node = {"num_cpus": 2, "include_dashboard": False, "object_store_memory": 2**27}
+            node = {"num_cpus": 2, "num_gpus": 1, "include_dashboard": False, "object_store_memory": 2**27}
             cluster.add_node(resources={"left": 1}, ray_client_server_port=CLIENT_PORT, **node)
             cluster.add_node(resources={"right": 1}, **node)
             yield cluster.address
@@ -128,6 +129,14 @@ def engines(address, tmp_path_factory):
 
 
 class TestTwoNodes:
+    def test_an_instance_that_reserves_a_gpu_takes_the_one_that_it_sees(self, address, tmp_path, monkeypatch):
+        monkeypatch.setattr(provider_spellings, "_GPUS_BY_DEVICE_ID", ("azure",))
+        devices = npu("MatMul", "Tanh", count=2, resources={"GPU": 1}, runtime={"provider": "azure"})
+        bundle = bundle_of(tmp_path, layers(), devices, "--pin", "*=npu:1")
+        with Executor.open(bundle, engine="ray", ray_address=address, on_warning=print) as remote:
+            in_actor = remote._engine._actors["npu:1"].__ray_call__.remote
+            assert ray.get(in_actor(lambda it: it._spec.runtime.options)) == {}
+
     def test_state_stays_in_its_actor_until_that_dies(self, address, tmp_path, monkeypatch):
         devices = npu("MatMul", "Tanh", "Sub", runtime={"threads": 1})
         partition(recurrent(), devices, state=["auto", "bias"], out=tmp_path / "bundle")
