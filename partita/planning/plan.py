@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from networkx import DiGraph
 
 FORMAT_VERSION = 1
-PRICING_VERSION = 1
+PRICING_VERSION = 2
 """Raise it with each change that gives the same placement another predicted time."""
 
 Basis = Literal["assumed", "stated", "measured"]

@@ -78,13 +78,30 @@ def test_assumed_speeds_give_counts_and_no_times(tmp_path):
         assert not A_TIME.search(text), text
 
 
-@pytest.mark.parametrize(("speeds", "warns"), [({}, True), (SPEEDS, False)])
-def test_a_time_gate_on_assumed_speeds_warns(tmp_path, speeds, warns):
+@pytest.mark.parametrize(("speeds", "is_assumed"), [({}, True), (SPEEDS, False)])
+def test_a_limit_on_time_fails_on_assumed_speeds(speeds, is_assumed):
     baseline = partita.partition(MODEL, devices(speeds, speeds))
     plan = partita.partition(MODEL, devices(speeds, speeds), max_latency_ms=9, max_subgraphs=9, baseline=baseline)
     warned = [gate.gate for gate in plan.gates if "assumed speeds" in gate.message]
-    assert plan.ok
-    assert warned == ["max-latency-ms", "baseline-time"] * warns
+    assert [gate.gate for gate in plan.gates if not gate.passed] == ["max-latency-ms"] * is_assumed
+    assert warned == ["max-latency-ms", "baseline-time"] * is_assumed
+
+
+@pytest.mark.parametrize(("before", "after"), [({}, SPEEDS), (SPEEDS, {})])
+def test_an_assumed_time_is_not_compared_with_a_stated_one(before, after):
+    baseline = partita.partition(MODEL, devices(before, before))
+    plan = partita.partition(MODEL, devices(after, after), baseline=baseline, baseline_tolerance=1000)
+    (failed,) = [gate for gate in plan.gates if not gate.passed]
+    assert failed.gate == "baseline-time"
+    assert "times rest on assumed speeds" in failed.message
+
+
+def test_a_baseline_for_larger_inputs_hides_no_slower_plan():
+    model = model_from("g (float[N, 64] x) => (float[N, 64] y) { y = MatMul(x, w) }", w=floats(64, 64))
+    baseline = partita.partition(model, devices(SPEEDS, SPEEDS), dim={"N": 512})
+    plan = partita.partition(model, devices(SPEEDS | {"gflops": 1}, SPEEDS), dim={"N": 1}, baseline=baseline)
+    assert plan.predicted.latency_ms < baseline.predicted.latency_ms
+    assert [gate.gate for gate in plan.gates if not gate.passed] == ["baseline-time"]
 
 
 @pytest.mark.parametrize(

@@ -43,7 +43,7 @@ def test_require_device_names_the_nodes_that_fall_back(tmp_path):
 
 
 def test_limits_on_subgraphs_and_latency(tmp_path):
-    graph = chain("a", "erf", "a")
+    graph = chain("a", "erf", "a", cost_ms={"npu": 1, "cpu": 1})
     assert verdict(tmp_path, graph, "--max-subgraphs", 2, "--max-latency-ms", 3) == {}
     assert list(verdict(tmp_path, graph, "--max-subgraphs", 1, "--max-latency-ms", 2.9)) == [
         "max-subgraphs",
@@ -107,13 +107,17 @@ def test_a_misspelt_gate_is_refused_before_the_model_is_read(tmp_path):
     assert "nup" in refused(tmp_path, tmp_path / "missing.onnx", DEVICES, "--require-device", "nup")
 
 
-def test_a_baseline_that_was_priced_otherwise_is_compared_by_its_counts(tmp_path, baseline):
+def test_a_baseline_that_was_priced_otherwise_still_holds_the_time(tmp_path, baseline):
     slower = chain(*BLOCKS, "a")
     assert list(verdict(tmp_path, slower, *baseline)) == ["baseline-time"]
     old = json.loads(baseline[1].read_text())
     del old["predicted"]["pricing_version"]
     baseline[1].write_text(json.dumps(old))
     outcome = attempt(tmp_path, slower, DEVICES, *baseline)
-    assert outcome.status == 0
-    assert "priced plans otherwise" in outcome.out + outcome.err
-    assert list(verdict(tmp_path, chain(*BLOCKS, "erf", "a"), *baseline)) == ["baseline-fallback", "baseline-subgraphs"]
+    assert outcome.status == 1
+    assert "The pricing changed too" in outcome.out + outcome.err
+    assert verdict(tmp_path, chain(*BLOCKS), *baseline) == {}
+    assert list(verdict(tmp_path, chain(*BLOCKS, "erf", "a"), *baseline))[:2] == [
+        "baseline-fallback",
+        "baseline-subgraphs",
+    ]

@@ -200,7 +200,7 @@ def test_explain_report_diff_compare_and_gates_cover_every_variant(made, tmp_pat
     assert partita.report(bundle, variant="t16").content != partita.report(bundle).content
     with pytest.raises(partita.PartitaError, match='It has "t2"'):
         partita.report(bundle, variant="t3")
-    devices = static_npu(gflops=1, memory_gb_per_s=1)
+    devices = [each | {"gflops": 1, "memory_gb_per_s": 1} for each in static_npu()]
     plan = partita.partition(model, devices, variant=VARIANTS, out=tmp_path / "b")
     assert [len(each.moved) for each in partita.diff(bundle, tmp_path / "b").variants.values()] == [4, 4, 4]
     times = [each.predicted.latency_ms for each in plan.variants]

@@ -4,7 +4,6 @@ import difflib
 from collections import Counter
 from typing import NamedTuple
 
-from partita.analysis.phrases import some
 from partita.basics.errors import quoted
 from partita.planning.plan import Plan, PlannedSubgraph
 
@@ -48,15 +47,14 @@ def placed_nodes(subgraph: PlannedSubgraph) -> list[PlacedNode]:
     return [node for node in nodes if node.name not in copies]
 
 
-def other_sizes(old: Plan, new: Plan) -> str:
-    """A warning, with a leading space, if the plans were priced at different input sizes. Otherwise it is empty."""
+def other_sizes(old: Plan, new: Plan) -> list[str]:
+    """A clause for each input that the plans were priced at different sizes of."""
     before, after = _input_sizes(old), _input_sizes(new)
-    differing = [
+    return [
         f"{quoted(name)} is {sizes} here and {before[name]} there"
         for name, sizes in after.items()
         if before.get(name, sizes) != sizes
     ]
-    return f" Warning: the baseline was made for other sizes: {some(differing, 3)}." if differing else ""
 
 
 def _input_sizes(plan: Plan) -> dict[str, list[int | None]]:

@@ -9,14 +9,14 @@ from pydantic import BaseModel
 from partita.analysis.gates.baseline import added_fallback_nodes, other_sizes, placed_nodes
 from partita.analysis.gates.gate_options import Gates
 from partita.analysis.offloading import how_to_get_times
+from partita.analysis.phrases import some
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
 from partita.basics.options.declaration import default_options
 from partita.basics.quantities import counted, duration
 from partita.planning.plan import Plan
 
 _ROUNDING_TOLERANCE = 1e-9
-_ASSUMED = "Warning: these times rest on assumed speeds, and say nothing of a real device."
-_TIME_GATES = ("max-latency-ms", "max-period-ms", "baseline-time")
+_ASSUMED = "These times rest on assumed speeds, and say nothing of a real device."
 
 
 class GateResult(BaseModel):
@@ -68,15 +68,21 @@ def _check_variant(plan: Plan, gates: Gates, baseline: Plan | None) -> list[Gate
         ("period", plan.predicted.period_ms, gates["max_period_ms"]),
     ):
         if limit is not None:
-            message = f"The predicted {name} is {duration(ms)}; the limit is {duration(limit)}."
-            if name == "period" and not plan.objective.is_streamed and not _within(ms, limit):
-                message += " The plan was made for latency: try --objective throughput."
-            results.append(GateResult(gate=f"max-{name}-ms", passed=_within(ms, limit), message=message))
+            results.append(_time_limit(plan, name, ms, limit))
     if baseline is not None:
         results += _against_baseline(plan, baseline, 1 + gates["baseline_tolerance"])
-    caveats = dict.fromkeys(_TIME_GATES, f" {_ASSUMED} {how_to_get_times(plan)}" if plan.has_assumed_times else "")
-    caveats["baseline-time"] += other_sizes(baseline, plan) if baseline else ""
-    return [each.model_copy(update={"message": each.message + caveats.get(each.gate, "")}) for each in results]
+    return results
+
+
+def _time_limit(plan: Plan, name: str, ms: float, limit: float) -> GateResult:
+    gate = f"max-{name}-ms"
+    if plan.has_assumed_times:
+        message = f"The {name} can't be held to {duration(limit)}, since the plan's times rest on assumed speeds."
+        return GateResult(gate=gate, passed=False, message=f"{message} {how_to_get_times(plan)}")
+    message = f"The predicted {name} is {duration(ms)}; the limit is {duration(limit)}."
+    if name == "period" and not plan.objective.is_streamed and not _within(ms, limit):
+        message += " The plan was made for latency: try --objective throughput."
+    return GateResult(gate=gate, passed=_within(ms, limit), message=message)
 
 
 def _within(value: float, limit: float) -> bool:
@@ -131,16 +137,33 @@ def _against_baseline(plan: Plan, baseline: Plan, factor: float) -> Iterator[Gat
     now, before = _accelerator_subgraphs(plan), _accelerator_subgraphs(baseline)
     message = f"{counted(now, 'accelerator subgraph')}; the baseline has {before:,}.{slack}"
     yield GateResult(gate="baseline-subgraphs", passed=_within(now, before * factor), message=message)
+    yield _baseline_time(plan, baseline, factor, slack)
+
+
+def _baseline_time(plan: Plan, baseline: Plan, factor: float, slack: str) -> GateResult:
+    """Fails if the plan is slower than the baseline, or if their times are of different things."""
     name = plan.objective.measure
     new_ms, old_ms = (plan.objective.ms(each.predicted) for each in (plan, baseline))
-    if plan.predicted.pricing_version != baseline.predicted.pricing_version:
-        message = (
-            f"The baseline is from a release of Partita that priced plans otherwise, so its {name} "
-            f"({duration(old_ms)}) was not compared with this plan's ({duration(new_ms)}). The counts of fallback "
-            "nodes and subgraphs were. Save this plan as the baseline to compare times again."
-        )
-        yield GateResult(gate="baseline-time", passed=True, message=message)
-        return
     growth = f" ({new_ms / old_ms - 1:+.2%})" if old_ms else ""
     message = f"The predicted {name} is {duration(new_ms)}; the baseline's is {duration(old_ms)}{growth}.{slack}"
-    yield GateResult(gate="baseline-time", passed=_within(new_ms, old_ms * factor), message=message)
+    passed = _within(new_ms, old_ms * factor)
+    if differences := _why_incomparable(plan, baseline):
+        message += f" The two can't be compared: {differences}. Plan as for the baseline, or save a new one."
+        passed = False
+    elif plan.has_assumed_times:
+        # Like is compared with like, so a slower plan still shows.
+        message += f" {_ASSUMED} {how_to_get_times(plan)}"
+    if plan.predicted.pricing_version != baseline.predicted.pricing_version:
+        message += " The pricing changed too: the baseline is from a release of Partita that priced plans otherwise."
+        message += "" if passed else " If the model and the devices are the same, save this plan as the baseline."
+    return GateResult(gate="baseline-time", passed=passed, message=message)
+
+
+def _why_incomparable(plan: Plan, baseline: Plan) -> str:
+    """A clause that says why the times of the two plans can't be compared, or "" if they can."""
+    if sizes := other_sizes(baseline, plan):
+        return f"the baseline was made for other sizes ({some(sizes, 3)})"
+    if plan.has_assumed_times != baseline.has_assumed_times:
+        whose = "this plan's" if plan.has_assumed_times else "the baseline's"
+        return f"only {whose} times rest on assumed speeds"
+    return ""
