@@ -39,6 +39,9 @@ def faults(rule: OpRule, node: Node, converted_to: int | None) -> Iterator[Fault
     for position, tensor in _operands(node, rule.constant_inputs):
         if not tensor.constant:
             yield "constant-input", f"input {position} must be constant"
+    for position, tensor in _operands(node, rule.variable_inputs):
+        if tensor.constant:
+            yield "constant-input", f"input {position} must not be constant"
     yield from _opset_faults(rule, node, converted_to)
     for _, tensor in _operands(node, node.data_operands if rule.static_shapes else ()):
         if not tensor.is_static:

@@ -19,6 +19,8 @@ MAX_FILE_BYTES = 16 * 2**20
 
 _FIELD = "devices"
 _JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+# A comment as editors allow it in JSON. A string is matched too, so that nothing in it is taken for one.
+_STRING_OR_COMMENT = re.compile(r'"(?:\\.|[^"\\\n])*+"?|(?<![^\s,\[\]{}"\d])(//[^\n]*|/\*[\s\S]*?(?:\*/|\Z))')
 
 
 def load_devices(source: str) -> DeviceList:
@@ -47,8 +49,10 @@ def devices_from(data: Any) -> DeviceList:
 
 def _parse_yaml_or_json(data: bytes) -> Any:
     text = decode(data, _FIELD)
-    if not _JSON_START.match(text):
+    uncommented = _STRING_OR_COMMENT.sub(_keep_string, text) if "//" in text or "/*" in text else text
+    if not _JSON_START.match(uncommented):
         return parse_yaml(text, _FIELD)
+    text = uncommented
     try:
         return parse_json(text, _FIELD)
     except InputError as json_fault:
@@ -57,6 +61,11 @@ def _parse_yaml_or_json(data: bytes) -> Any:
             return parse_yaml(text, _FIELD)
         except InputError:
             raise json_fault from None
+
+
+def _keep_string(match: re.Match[str]) -> str:
+    """A string as it is, or blanks in place of a comment, so that errors keep their lines and columns."""
+    return re.sub(r"[^\n]", " ", match[1]) if match[1] else match[0]
 
 
 def _validate_and_expand(data: Any, folder: Path | None) -> DeviceList:
@@ -93,11 +102,12 @@ def _expanded(device: Device, folder: Path | None) -> Device:
         more += preset_ops(device.preset)
         if defaults := preset_options(device.preset, device.runtime.provider):
             update["runtime"] = device.runtime.model_copy(update={"options": defaults | device.runtime.options})
-        if "static_shapes_only" not in device.model_fields_set:
-            update["static_shapes_only"] = read_preset(device.preset).static_shapes_only
+        for name in {"static_shapes_only", "max_ir_version"} - device.model_fields_set:
+            update[name] = getattr(read_preset(device.preset), name)
     if device.ops_file is not None:
         listed = _ops_file(device.name, device.ops_file, folder)
         more += listed.entries
+        update["ops_from_file"] = listed.entries
         update["caveats"] = [*listed.caveats(device.ops_file), *device.caveats][:MAX_CAVEATS]
     if device.is_answered and device.runtime.strict is None:
         update["runtime"] = device.runtime.model_copy(update={"strict": True})

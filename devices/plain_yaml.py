@@ -21,6 +21,7 @@ _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,30})")
 _FLOAT = re.compile(r"[-+]?([0-9]+\.[0-9]*|\.[0-9]+|[0-9]+(?=[eE]))([eE][-+]?[0-9]+)?")
 _WORDS = {"true": True, "false": False, "null": None, "~": None, "": None}
 _BARE_STAR = re.compile(r"[:\-\[,]\s*\*\s*($|[,\]}#])", re.MULTILINE)
+_SLASH_COMMENT = re.compile(r"^[ \t]*+(//|/\*)", re.MULTILINE)
 
 
 def parse_yaml(text: str, field: str) -> Any:
@@ -32,6 +33,8 @@ def parse_yaml(text: str, field: str) -> Any:
             # libyaml reads ahead, and may meet its own limit before we meet ours.
             raise too_deep(field) from None
         number = error.problem_mark.line if error.problem_mark else 0
+        if (comment := _SLASH_COMMENT.search(text)) and (line := text.count("\n", 0, comment.start())) <= number:
+            raise _malformed(field, line, f"a comment in YAML starts with #, not with {comment[1]}.") from None
         # A fault often shows only on the next line.
         nearby = "\n".join(line[:1000] for line in text.split("\n")[max(number - 1, 0) : number + 1])
         problem = f"{error.problem}{f' ({error.context})' if error.context else ''}."

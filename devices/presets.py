@@ -25,7 +25,8 @@ devices:
     # memory_gb_per_s: 50
     # launch_ms: 0.05
     # link: {{gb_per_s: 8, latency_ms: 0.01}}
-    {unless_static}static_shapes_only: true{runtime}
+    {unless_static}static_shapes_only: true
+    {ir_version}{runtime}
     ops:
 {ops}
   - name: cpu
@@ -43,6 +44,7 @@ class Preset(Spec):
     static_shapes_only: bool = False
     runtime: Runtime | None = None
     """The options that a provider needs to take what the preset lists. Only a device with that provider gets them."""
+    max_ir_version: int | None = None
     every: dict[str, Any] = {}
     """Conditions that every rule has, unless it states the same condition itself."""
     ops: list[dict[str, Any]]
@@ -91,5 +93,6 @@ def preset_file(name: str) -> str:
         runtime=f"\n    # To run on the device, its provider needs these options.\n    # runtime: {runtime}"
         if runtime
         else "",
+        ir_version=f"max_ir_version: {preset.max_ir_version}" if preset.max_ir_version else "# max_ir_version: 10",
         ops="\n".join(f"      - {as_yaml(entry)}" for entry in preset_ops(name)),
     )

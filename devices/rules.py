@@ -38,6 +38,8 @@ class OpRule(Spec):
     """The values that each attribute may have. null allows it to be absent."""
     constant_inputs: list[Count] = Field([])
     """The inputs, counted from 0, that must be weights or constants where they are given."""
+    variable_inputs: list[Count] = Field([])
+    """The inputs, counted from 0, that must not be weights or constants."""
     input_dtypes: dict[Count, _Dtypes] = Field({})
     """The types that single inputs may have, by position."""
     input_ranks: dict[Count, _Counts] = Field({})

@@ -86,6 +86,8 @@ class Device(Spec):
     """The operators that it supports, or "*" for all. One of an operator's entries must match."""
     ops_file: str | None = None
     """A file of more operators, relative to this one: one a line, or a table in Markdown or CSV. Command line only."""
+    ops_from_file: list[Operator] = Field([])
+    """The names under ops that came from the ops_file, where an unknown one gets only a warning. Partita writes it."""
     nodes: list[NodeName] = Field([])
     """Nodes that it supports by name, whatever their operator."""
     ask_provider: bool = False

@@ -1,7 +1,6 @@
 """Decides what each column of a table of operators is for, and whether a row says that its operator is supported."""
 
 import re
-from collections.abc import Iterable
 
 from partita.basics.errors import listed, quoted
 from partita.devices.op_files import vocabulary as words
@@ -37,7 +36,7 @@ def _is_unknown_word(cell: str) -> bool:
 class Columns:
     """The role of each column, for all the tables that share one header."""
 
-    def __init__(self, header: list[str], rows: Iterable[Row]) -> None:
+    def __init__(self, header: list[str], rows: list[Row]) -> None:
         """`rows` are those of all the tables, since any one table may happen to hold no yes."""
         self.operator = operator_column(header) or 0
         self._header = Row(0, header)
@@ -47,6 +46,8 @@ class Columns:
                 if at != self.operator and (words.sentences(cell) or words.is_status_header(self._header.cell(at))):
                     cells.setdefault(at, []).extend([cell] if cell else [])
         stated = [at for at in cells if words.is_status_header(self._header.cell(at))]
+        # Beside a column about the operator itself, one about a feature of it is a note.
+        stated = [at for at in stated if cells[at] and not words.is_feature_header(self._header.cell(at))] or stated
         # A column with a chip's name above it is known by its cells. So is one under a header that spans several.
         unnamed = [at for at in cells if at < len(header) and not header[at]]
         statuses = stated + [at for at in (unnamed if stated else cells) if self._holds_marks(at, cells[at])]
@@ -62,13 +63,18 @@ class Columns:
         others = cells.keys() - statuses
         self._labels = others - self._notes
         """The columns that only name or classify the operator."""
-        self._opsets_or_types = {at for at in others if words.is_opsets_or_types_header(self._header.cell(at))}
-        """The columns that list what is supported, so that an empty cell may mean nothing is."""
+        opsets_or_types = {
+            at
+            for at, name in enumerate(header)
+            if at != self.operator and words.is_opsets_or_types_header(name) and any(row.cell(at) for row in rows)
+        }
+        self._evidence = opsets_or_types | {at for at in others if self._is_seldom_empty(at, cells[at], len(rows))}
+        """The columns that may say what is supported, such as opsets, so that an empty cell may mean nothing is."""
         self._placements = {at for at in others if not all(map(words.names_the_cpu, cells[at]))}
         """The columns in which "CPU" may be a refusal, such as "Runs on". A CPU's own list says it in every row."""
         self.unclear_columns = [
             f"{self._name(at)} holds only {listed(sorted({*cells[at]}))}"
-            for at in sorted(() if statuses else self._notes - self._opsets_or_types)
+            for at in sorted(() if statuses else self._notes - opsets_or_types)
             if len({*cells[at]}) == 2 and all(map(_is_unknown_word, cells[at]))
         ]
         """A description of each column that may say yes and no in words that aren't known."""
@@ -93,7 +99,7 @@ class Columns:
             if at != self.operator and all(answers.values()) and words.ends_in_refusal(cell):
                 return f"{quoted(cell, 40)} under {self._name(at)} may refuse the operator, or only one form"
         # Beside a column for the status, a mark is about something else.
-        for at in () if answers else sorted({*range(len(row.cells)), *self._opsets_or_types}):
+        for at in () if answers else sorted({*range(len(row.cells)), *self._evidence}):
             if self._may_refuse(row.cell(at), at):
                 return f"{quoted(row.cell(at), 30)} under {self._name(at)} may be a refusal"
         return all(answers.values())
@@ -120,10 +126,17 @@ class Columns:
         is_marked = is_binary or 2 * sum(map(words.is_mark, filled)) >= len(filled)
         return is_marked and not words.is_notes_header(self._header.cell(column))
 
+    def _is_seldom_empty(self, column: int, filled: list[str], rows: int) -> bool:
+        """Whether most rows have something in a column of unknown purpose, such as a release or the vendor's layer."""
+        name = self._header.cell(column)
+        if column < self.operator or not name or words.is_optional_header(name):
+            return False
+        return 2 * sum(words.yes_or_no(cell) is not False for cell in filled) >= rows
+
     def _may_refuse(self, cell: str, column: int) -> bool:
         """Whether a cell may say that the operator is unsupported, in a table that has no column of statuses."""
-        if not words.sentences(cell):
-            return column in self._opsets_or_types
+        if column in self._evidence and not words.lists_something(self._header.cell(column), cell):
+            return True
         if words.names_the_cpu(cell):
             return column in self._placements
         # "No" under "Limits" means none.

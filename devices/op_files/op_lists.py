@@ -16,7 +16,7 @@ from partita.devices.op_files.tables import Row, Table, find_tables
 _ERRATA = {"ai.onnx:Argmax": "ArgMax", "ai.onnx:Inverse": "com.microsoft:Inverse"}
 _DOT_FOR_COLON = re.compile(r"^(ai\.onnx|com\.microsoft)\.(?=[A-Z]\w*$)")
 _QUALIFIED = re.compile(r"[\w.]+:\w+")
-_COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
+_COMMENT = re.compile(r"<!--(.*?)(?:-->|\Z)", re.DOTALL)
 _NAME = re.compile(r"[^\s,;|\"'*\[\]{}]{1,256}")
 _NAMES_AND_ASIDE = re.compile(r"([^()]*)(\(.*\))?")
 _BETWEEN_NAMES = re.compile(r"[/,]")
@@ -56,15 +56,15 @@ class OpList:
 
 def parse_op_list(text: str, source: str) -> OpList:
     """Reads `text` as a plain list if every line is a name or a comment, and otherwise as tables."""
-    lines = _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text).split("\n")
+    lines, comments = _split_comments(text)
     names = {number: name for number, line in enumerate(lines, 1) if (name := line.partition("#")[0].strip())}
     bad_line = next(
         (number for number, name in names.items() if not _is_name(name) or _is_unsupported_title(name)), None
     )
     if bad_line is None:
-        found = _from_lines(lines, source)
-    elif tables := _tables(lines, source):
-        found = _from_tables(tables)
+        found = _from_lines(lines, comments, source)
+    elif tables := _tables(lines, comments, source):
+        found = _from_tables(tables, comments)
     else:
         message = f"Line {bad_line} of {quoted(source)} should name one operator, not {quoted(names[bad_line], 60)}."
         fix = 'Write one a line, with # before comments, or a table whose header has an "Operator" column.'
@@ -75,11 +75,32 @@ def parse_op_list(text: str, source: str) -> OpList:
     return found
 
 
-def _from_lines(lines: list[str], source: str) -> OpList:
+def _split_comments(text: str) -> tuple[list[str], dict[int, str]]:
+    """The lines without their HTML comments, and the text of those comments by line number."""
+    comments: dict[int, str] = {}
+    line, position = 1, 0
+    for comment in _COMMENT.finditer(text):
+        line += text.count("\n", position, comment.start())
+        position = comment.start()
+        for number, part in enumerate(comment[1].split("\n"), line):
+            comments[number] = part.strip("- \t") if number not in comments else f"{comments[number]}. {part}"[:1000]
+    return _COMMENT.sub(lambda comment: "\n" * comment[0].count("\n"), text).split("\n"), comments
+
+
+def _doubting_comment(name: str, comment: str) -> str | None:
+    """Why the comment beside an operator leaves its support in doubt, or None if it doesn't."""
+    is_no_yes = words.is_mark(comment) and not words.yes_or_no(comment)
+    if is_no_yes or words.refuses(name, comment) or words.ends_in_refusal(comment):
+        return f"{quoted(name, 40)} is listed, but its comment says {quoted(comment, 40)}"
+    return None
+
+
+def _from_lines(lines: list[str], comments: dict[int, str], source: str) -> OpList:
     """Reads a plain list. It refuses one that names operators under a comment such as "# Not supported"."""
     found, title = OpList(), None
     for number, line in enumerate(lines, 1):
         name, _, comment = (part.strip() for part in line.partition("#"))
+        comment = ". ".join(filter(None, (comment, comments.get(number))))
         if not name:
             if words.introduces_refusals(comment):
                 title = number
@@ -89,24 +110,24 @@ def _from_lines(lines: list[str], source: str) -> OpList:
             message = f"Line {title} of {quoted(source)} says that operators aren't supported, yet line {number} lists"
             fix = 'Put # before each one that isn\'t supported, or "# Supported" before those that are.'
             raise InputError("bad-devices", f"{message} {quoted(name, 60)}. {fix}", "devices")
-        elif words.refuses(name, comment) or words.ends_in_refusal(comment) or words.is_no(comment):
-            found.unclear_rows.append(
-                (number, f"{quoted(name, 40)} is listed, but its comment says {quoted(comment, 40)}")
-            )
+        elif doubt := _doubting_comment(name, comment):
+            found.unclear_rows.append((number, doubt))
         # A spreadsheet of one column starts with its header.
         elif found.entries or name.casefold() not in ("operator", "operators"):
             found.entries.append(_corrected(name))
     return found
 
 
-def _tables(lines: list[str], source: str) -> list[Table]:
+def _tables(lines: list[str], comments: dict[int, str], source: str) -> list[Table]:
+    # A comment on a line of its own may be the title of what follows.
+    titles = {number: comment for number, comment in comments.items() if words.introduces_refusals(comment)}
     try:
-        return find_tables(lines)
+        return find_tables([line if line.strip() else titles.get(number, "") for number, line in enumerate(lines, 1)])
     except csv.Error as error:
         raise InputError("bad-devices", f"{quoted(source)} is not valid CSV: {error}.", "devices") from None
 
 
-def _from_tables(tables: list[Table]) -> OpList:
+def _from_tables(tables: list[Table], comments: dict[int, str]) -> OpList:
     """Takes the operators that some row supports and no row refuses."""
     wanted = _onnx_tables(tables)
     found = OpList(skipped_tables=len(tables) - len(wanted))
@@ -125,6 +146,8 @@ def _from_tables(tables: list[Table]) -> OpList:
             found.unclear_rows.append((row.line, f"{quoted(aside, 40)} may refuse the operator, or only one form"))
         elif isinstance(status, str):
             found.unclear_rows.append((row.line, status))
+        elif doubt := _doubting_comment(operators[0], comments.get(row.line, "")):
+            found.unclear_rows.append((row.line, doubt))
         else:
             granted.append((row.line, operators, notes))
     for line, operators, notes in granted:

@@ -26,8 +26,12 @@ _STATUS_HEADER = re.compile(
     r"(?: (?:on|by|in) .*| status|\?| ?\(.*\))?"
 )
 _REFUSAL_HEADER = re.compile(r"\b(?:fallback|falls? back|cpu[ -]only|deprecated)\b")
-_OPSETS_OR_TYPES_HEADER = re.compile(
-    r"(?:supported )?(?:opsets?|(?:data |d)types?)|supported (?:types|versions)|.*\bbackend"
+_OPSETS_HEADER = re.compile(r"\b(?:op ?sets?|supported versions?|versions? supported)\b")
+_SOME_OPSETS = re.compile(r"[1-9]|\b(?:all|any|latest)\b")
+_TYPES_HEADER = re.compile(r"\b(?:(?:data ?|d|supported |input |tensor )types?|precisions?|backend)\b")
+_FEATURE_HEADER = re.compile(
+    r"shape|dynamic|quanti[sz]|train|gradient|backward|broadcast|fus(?:ion|ed|ing)|folding|batch|sparse|in-?place"
+    r"|layout|nhwc|nchw|\b(?:docs?|tests?|u?int\d+|(?:fp|bf|b?float)\d+)\b"
 )
 _REFUSAL_TITLE = re.compile(
     rf"\W*(?:planned|roadmap|missing|to ?do|coming soon|removed|cpu[ -](?:only|fallback))(?: (?:{_OPERATOR})s)?\W*"
@@ -35,6 +39,9 @@ _REFUSAL_TITLE = re.compile(
 _NOTES_HEADER = re.compile(r"note|remark|comment|description|detail|备注")
 _LIMITS_HEADER = re.compile(r"restriction|constraint|limit|condition|caveat")
 _LABEL_HEADER = re.compile(r"layer|name|link|category|domain")
+_OPTIONAL_HEADER = re.compile(
+    r"link|category|domain|alias|attribute|param|option|input|output|issue|example|why|reason"
+)
 
 _NEGATION = (
     r"(?:not|n't|no longer)[ _-](?:\w+ly |yet |be )?(?:support(?:ed)?|implemented|available|accelerated)"
@@ -131,7 +138,25 @@ def speaks_of_support(text: str) -> bool:
 
 def is_opsets_or_types_header(cell: str) -> bool:
     """Whether the column lists the opsets or types that are supported, so that an empty cell may mean none."""
-    return bool(_OPSETS_OR_TYPES_HEADER.fullmatch(_folded(cell)))
+    is_listing = _OPSETS_HEADER.search(_folded(cell)) or _TYPES_HEADER.search(_folded(cell))
+    return bool(is_listing) and not is_notes_header(cell) and not announces_refusals(cell)
+
+
+def lists_something(header: str, cell: str) -> bool:
+    """Whether a cell is more than a placeholder. Under opsets, it must name some."""
+    if _OPSETS_HEADER.search(_folded(header)):
+        return bool(_SOME_OPSETS.search(_folded(cell)) or yes_or_no(cell)) or cell.strip("\\") == "*"
+    return bool(sentences(cell))
+
+
+def is_feature_header(cell: str) -> bool:
+    """Whether the column is about one feature of an operator, as "Shape inference supported" is."""
+    return bool(_FEATURE_HEADER.search(_folded(cell)))
+
+
+def is_optional_header(cell: str) -> bool:
+    """Whether the column holds something that a supported operator may well lack, such as notes or attributes."""
+    return is_notes_header(cell) or announces_refusals(cell) or bool(_OPTIONAL_HEADER.search(_folded(cell)))
 
 
 def names_the_cpu(cell: str) -> bool:
@@ -166,10 +191,6 @@ def is_mark(cell: str) -> bool:
     if words.isdigit() or _BLANK.fullmatch(words):
         return False
     return any(each.fullmatch(words) for each in (_YES, _NO, _UNCLEAR_MARK))
-
-
-def is_no(cell: str) -> bool:
-    return is_mark(cell) and yes_or_no(cell) is False
 
 
 def refuses(operator: str, note: str) -> bool:

@@ -9,11 +9,13 @@ not_modelled:
   - Conditions that were added or lifted after 1.24. The operators that came since have only those of the list.
   - Whether Core ML then picks the Neural Engine, the GPU or the CPU.
 runtime: {provider: coreml, options: {ModelFormat: MLProgram}}
-every: {dtypes: [float32, float16, int64], max_rank: 5, min_dim: 1, max_opset: 25}
+every: {dtypes: [float32, float16, int64], max_rank: 5, min_dim: 1}
 x-image: &image {0: [4]}
 x-floats: &floats [float32, float16]
 x-numbers: &numbers [float32, float16, int32, int64]
 x-resize: &resize {antialias: [0, null], exclude_outside: 0, keep_aspect_ratio_policy: [stretch, null]}
+# The provider takes operators that were last changed in opset 25 or before, whatever the model's opset: see
+# HasSupportedOpSet in impl/base_op_builder.cc. So max_opset is the opset before an operator's next change.
 ops:
   - op: [Add, Div, Elu, Erf, Exp, Gelu, LeakyRelu, Max, Mul, Reciprocal, Relu, Round, Sigmoid, Softplus, Sqrt, Sub,
          Tanh, Transpose, Concat]
@@ -24,17 +26,17 @@ ops:
     attributes: {dilations: [1, null], storage_order: [0, null]}
   - {op: [GlobalAveragePool, GlobalMaxPool], input_ranks: *image}
   - {op: [BatchNormalization], input_ranks: *image, constant_inputs: [1, 2, 3, 4], output_counts: [1]}
-  - {op: [Cast], dtypes: *numbers, output_dtypes: *numbers}
+  - {op: [Cast], dtypes: *numbers, output_dtypes: *numbers, max_opset: 27}
   - {op: [Clip], constant_inputs: [1, 2]}
   - {op: [Conv], input_ranks: {1: [3, 4]}, constant_inputs: [2], max_fixed_dim: 16384}
   - op: [ConvTranspose]
     constant_inputs: [1, 2]
     max_fixed_dim: 16384
     attributes: {auto_pad: [NOTSET, VALID, null], output_shape: [null], output_padding: [0, null]}
-  - {op: [DepthToSpace], attributes: {mode: [DCR, null]}}
-  - {op: [DepthToSpace], static_shapes: true}
+  - {op: [DepthToSpace], attributes: {mode: [DCR, null]}, max_opset: 27}
+  - {op: [DepthToSpace], static_shapes: true, max_opset: 27}
   - {op: [Gather], input_ranks: {1: [1, 2, 3, 4, 5]}}
-  - {op: [Gemm], attributes: {alpha: 1.0, beta: 1.0, transA: 0}, constant_inputs: [1, 2]}
+  - {op: [Gemm], attributes: {alpha: 1.0, beta: 1.0, transA: 0}, constant_inputs: [1, 2], max_opset: 28}
   - {op: [GridSample], input_ranks: *image, attributes: {mode: [linear, bilinear], padding_mode: [zeros, border]}}
   - {op: [GridSample], input_ranks: *image, attributes: {mode: [linear, bilinear], align_corners: 1}}
   - op: [GroupNormalization, InstanceNormalization, LayerNormalization]
@@ -70,6 +72,6 @@ ops:
   # Newer than the source that was read.
   - {op: [Ceil, Cos, HardSigmoid, Identity, Sin, Tile, "com.microsoft:QuickGelu"]}
   - {op: [And], dtypes: [bool]}
-  - {op: [GatherND], attributes: {batch_dims: [0, null]}}
+  - {op: [GatherND], attributes: {batch_dims: [0, null]}, max_opset: 28}
   - {op: [Where], dtypes: *floats}
   - {op: ["com.microsoft:FusedConv"], input_ranks: {1: [3, 4]}, constant_inputs: [2], max_fixed_dim: 16384}

@@ -7,13 +7,15 @@ not_modelled:
   - The shapes of PRelu's slope and Gemm's bias.
   - A node's neighbours. Cast is taken only straight after ArgMax.
   - Whether Core ML then picks the Neural Engine, the GPU or the CPU.
-every: {dtypes: [float32], max_rank: 5, min_dim: 1, max_opset: 25}
+every: {dtypes: [float32], max_rank: 5, min_dim: 1}
 x-image: &image {0: [4]}
 x-resize: &resize
   antialias: [0, null]
   coordinate_transformation_mode: asymmetric
   exclude_outside: 0
   keep_aspect_ratio_policy: [stretch, null]
+# The provider takes operators that were last changed in opset 25 or before, whatever the model's opset: see
+# HasSupportedOpSet in impl/base_op_builder.cc. So max_opset is the opset before an operator's next change.
 ops:
   - {op: [Add, Div, LeakyRelu, Mul, Reciprocal, Relu, Sigmoid, Sqrt, Sub, Tanh, Transpose]}
   - {op: [ArgMax], attributes: {select_last_index: [0, null]}}
@@ -23,14 +25,14 @@ ops:
     attributes: {ceil_mode: [0, null], dilations: [1, null], storage_order: [0, null]}
   - {op: [GlobalAveragePool, GlobalMaxPool], input_ranks: *image}
   - {op: [BatchNormalization], input_ranks: *image, constant_inputs: [1, 2, 3, 4], output_counts: [1]}
-  - {op: [Cast], dtypes: [int64], output_dtypes: [int32]}
+  - {op: [Cast], dtypes: [int64], output_dtypes: [int32], max_opset: 27}
   - {op: [Clip], constant_inputs: [1, 2]}
   - {op: [Concat], input_ranks: *image, axes: [1]}
   - {op: [Conv], input_ranks: {1: [3, 4]}, constant_inputs: [1, 2], max_fixed_dim: 16384}
-  - {op: [DepthToSpace], attributes: {mode: [DCR, null]}}
+  - {op: [DepthToSpace], attributes: {mode: [DCR, null]}, max_opset: 27}
   - {op: [Flatten], input_ranks: &ranked {0: [1, 2, 3, 4, 5]}}
   - {op: [Gather], dtypes: [float32, int64], input_ranks: {1: [1, 2, 3, 4, 5]}}
-  - {op: [Gemm], attributes: {alpha: 1.0, beta: 1.0, transA: 0}, constant_inputs: [1, 2]}
+  - {op: [Gemm], attributes: {alpha: 1.0, beta: 1.0, transA: 0}, constant_inputs: [1, 2], max_opset: 28}
   - {op: [LRN], input_ranks: {0: [3, 4]}}
   - {op: [MatMul], input_ranks: {0: [2], 1: [2]}, constant_inputs: [1]}
   - op: [Pad]

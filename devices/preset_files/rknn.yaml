@@ -4,10 +4,11 @@ version: RKNN-Toolkit2 2.3.0; the list of 2.3.2 is the same
 not_modelled:
   - The limits on types, sizes and attributes for each chip, which Rockchip keeps in another document. The toolkit
     runs some listed operators on the CPU.
-  - "The toolkit reads opsets up to 19. Set opset: 19 on the device for a newer model."
   - The toolkit's own set of fixed input shapes. Here all shapes must be static.
   - Tile doesn't broadcast.
 static_shapes_only: true
+# The toolkit reads no model of a newer opset.
+every: {max_opset: 19}
 x-one: &one {0: {0: [1]}}
 ops:
   - op: [Add, And, ArgMax, ArgMin, AveragePool, BatchNormalization, Cast, Clip, Concat, Constant, ConstantOfShape, Conv,

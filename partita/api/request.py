@@ -16,7 +16,7 @@ from partita.bundles.bundle_files import write_files
 from partita.bundles.plan_file import PLAN_FILE
 from partita.devices.cost_tables import CostLayers
 from partita.devices.node_prices import price_graph
-from partita.devices.operator_names import check_operators
+from partita.devices.operator_names import check_operators, with_files_checked
 from partita.devices.spec import DeviceList
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.model import MAX_NODES, Model, ReadOptions
@@ -157,6 +157,8 @@ def _variants(model: Model, options: Options) -> list[Variant[Model]]:
 def _planned(
     variants: Sequence[Variant[Model]], request: PartitionRequest, partitioner: ModelPartitioner, progress: Progress
 ) -> Planned:
+    if any(device.ops_from_file for device in request.devices.devices):
+        request = replace(request, devices=with_files_checked(request.devices, variants[0].model.known_operators()))
     options = request.options
     if options["rewrite"] and variants[0].model.graph.runnable:
         # Imported here, since a JSON graph is planned without onnx.

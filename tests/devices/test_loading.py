@@ -200,6 +200,22 @@ def test_a_source_that_is_neither_file_nor_preset(tmp_path):
         load_devices(str(tmp_path / "devices.yaml"))
 
 
+@pytest.mark.parametrize(
+    "text",
+    [
+        '// Our board: rev 2\n{\n "devices": [{"name": "a//b", "ops": ["Abs"]}]\n}',
+        '/* Our\n board */ [{"name": "a//b", // fast\n "ops": ["Abs" /*, "Det" */]},// "more"\n]',
+    ],
+)
+def test_json_may_have_comments(text):
+    assert parse_devices(text.encode()) == devices_from([{"name": "a//b", "ops": ["Abs"]}])
+
+
+def test_a_comment_of_json_in_yaml_is_named():
+    with pytest.raises(InputError, match="line 1: a comment in YAML starts with #"):
+        parse_devices(b"// Our board\n\ndevices:\n  - name: npu\n")
+
+
 def with_ops_file(folder, content):
     (folder / "lists").mkdir()
     (folder / "lists" / "ops").write_bytes(content)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 
 import pytest
 from hypothesis import given, settings
@@ -184,6 +185,7 @@ def test_a_note_that_rules_out_one_form(note):
         *(f"## {title}\n" + table("Operator", "Det") for title in ("CPU fallback operators", "Roadmap", "Missing")),
         "## Other unsupported operators\n" + table("Operator", "Det"),
         "Unsupported\n---\nThey are rare, and we have no plans at all to add any of them.\n" + table("Operator", "Det"),
+        "<!-- not supported -->\n" + table("Operator", "Det"),
         "**Unsupported**\n" + table("Operator", "Det") + "\nSigns\n" + table("Operator", "Neg"),
         "These are not supported:\n\nSee the FAQ.\n" + table("Operator", "Det"),
         "The operators in the following table are not supported by this release.\n" + table("Operator", "Det"),
@@ -201,7 +203,12 @@ def test_other_ways_to_refuse(refusals):
     [
         *(("Runs on", "NPU", "CPU"), ("Opsets", "1-10, 11+", ""), ("Data types", "fp16", "None")),
         *(("A1", "🟢", "🔴"), ("A1", "1", "0"), ("Test", "Pass", "Fail"), ("A1", "![yes](y.png)", "![no](n.png)")),
+        *(("Supported Opsets (inclusive)", "6 - *", "none"), ("Up to Opset", "13", ""), ("ONNX opset", "all", "never")),
+        *(("Precision", "FP16", "-"), ("Since", "v1.2", "n/a"), ("Acme layer", "ACME_Abs", "\u2014")),
         ("Supported", "Yes", "Yes (CPU)"),
+        ("Implemented | Supported on the NPU", "Y | Y", "Y | N"),
+        ("Implemented | Shape inference supported", "Y | ", " | Y"),
+        ("Dynamic shape support | Supported | INT8 support", "N | Y | N", "Y | N | Y"),
         ("Supported | Accelerated", "Y | Y", "Y | N"),
         ("Support | ", "Y | Y", "Y | N"),
     ],
@@ -226,6 +233,9 @@ def test_signs_of_unknown_meaning_give_no_support(one, other):
         table("Operator | Acme layer", "Abs | ABS", "Det | DET (not supported)"),
         "Acme\nOperator,Notes\nAbs,\nDet,rare # not supported",
         *(f"# Acme\n\nAbs\nDet  # {note}" for note in ("not supported", "rare (unsupported)", "CPU only", "no")),
+        *(f"# Acme\n\nAbs <!-- fast -->\nDet <!-- {note} -->" for note in ("not supported", "TODO", "partial")),
+        table("Operator | Notes", "Abs <!-- fast --> |", "Det <!-- not supported --> |"),
+        table("Operator | Supported", "Abs | Y", "Det | Y") + " <!-- falls back to CPU -->",
     ],
 )
 def test_a_refusal_at_the_end_of_a_line_gives_no_support_and_names_the_line(text):
@@ -246,6 +256,11 @@ def test_comments_about_other_things_refuse_nothing(comments):
 def test_a_column_of_two_unknown_words_is_named():
     caveats = read(table("Operator | A1", "Abs | Bai", "Det | Ez")).caveats("ops")
     assert any('the column "A1" holds only "Bai", "Ez"' in each for each in caveats)
+
+
+@pytest.mark.parametrize("header", ["Attributes", "Limitations", "Link"])
+def test_a_column_that_a_supported_operator_may_leave_empty(header):
+    assert read(table(f"Operator | {header}", "Conv | groups", "Relu | ")).entries == ["Conv", "Relu"]
 
 
 def test_a_footnote_counts_as_an_ignored_note():
@@ -300,12 +315,14 @@ def test_tables_that_were_always_read_keep_their_meaning():
         ("Abs\n# not supported\nDet", 'Line 2 .* line 3 lists "Det"'),
         ("Abs\n## These are not supported:\n# Algebra\nDet", 'Line 2 .* line 4 lists "Det"'),
         ("Abs\nDet (not supported)", "Line 2 .* should name one operator"),
+        ("Abs\n<!-- not supported -->\nDet", 'Line 2 .* line 3 lists "Det"'),
+        (table("Op | Supported Opsets (inclusive)", "Cos | none"), "lists no operators"),
         ("Abs,Y\nDet,N", 'an "Operator" column'),
         (table("Operator | Supported", "Det | N"), "lists no operators"),
         ('Operator,Note\nAbs,"' + "x" * 200_000, "not valid CSV"),
         ('Operator,Note,Supported\nDet,"rare,N\nAbs,,Y\n', "not valid CSV"),
     ],
-    ids=range(8),
+    ids=range(10),
 )
 def test_a_file_that_cannot_be_read(text, words):
     with pytest.raises(InputError, match=words):
@@ -333,3 +350,25 @@ def test_a_refused_row_fails_the_gate_and_the_plan_counts_ignored_notes(tmp_path
     assert 'line 6: "?" under "Supported" is neither yes nor no' in plan["warnings"][1]
     gate = ["--out", tmp_path / "gated", "--require-device", "npu"]
     assert partita("partition", model, "--devices", tmp_path / "bundle.devices.json", *gate).status == 1
+
+
+@pytest.mark.parametrize(
+    "text", ["Abs\nInverseSigmoid\nSilu\ndet", table("Op", "Abs", "InverseSigmoid", "Silu", "det")]
+)
+def test_a_vendors_own_names_cost_one_warning(tmp_path, text):
+    model = saved(model_from("g (float[2, 2] x) => (float y) { a = Abs(x) y = Det(a) }"), tmp_path)
+    (tmp_path / "ops.md").write_text(text)
+    plan = partition(model, [{"name": "npu", "ops_file": "ops.md"}, {"name": "cpu", "ops": "*"}], tmp_path / "bundle")
+    assert [(each["device"], each["ops"]) for each in plan["subgraphs"]] == [("npu", ["Abs"]), ("cpu", ["Det"])]
+    (warning,) = [each for each in plan["warnings"] if "Silu" in each]
+    assert '"InverseSigmoid", "Silu", "det"' in warning
+    assert json.loads((tmp_path / "bundle" / "problem.json").read_text())["format_version"] == 1
+
+
+def test_a_name_that_the_user_typed_is_still_checked(tmp_path):
+    model = saved(model_from("g (float[2] x) => (float[2] y) { y = Abs(x) }"), tmp_path)
+    (tmp_path / "ops.txt").write_text("Abs\nSilu")
+    (tmp_path / "devices.yaml").write_text("[{name: npu, ops_file: ops.txt, except_ops: [Sofmax]}]")
+    outcome = partita("partition", model, "--devices", tmp_path / "devices.yaml", "--out", tmp_path / "bundle")
+    assert outcome.status == 2
+    assert 'Did you mean "Softmax"' in outcome.err

@@ -3,6 +3,7 @@ import pytest
 from onnx import defs
 from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
+from benchmarks.real_models import download
 from partita.devices.devices_file import devices_from
 from partita.devices.presets import preset_file, preset_ops, read_preset
 from partita.devices.rules import OpRule, operator_of
@@ -84,6 +85,73 @@ def test_nnapi_runs_only_some_operators_quantized(tmp_path, op, is_taken):
 def test_a_second_name_means_the_same(name):
     first, second = (devices_from([{"name": "npu", "preset": each}]) for each in (name, f"{name}-strict"))
     assert first == second
+
+
+@pytest.mark.parametrize("preset", ["nnapi", "coreml-mlprogram", "coreml-neuralnetwork"])
+def test_a_provider_goes_by_the_operators_own_version(tmp_path, preset):
+    text = "g (float[1, 4, 8, 8] x) => (float[1, 4, 8, 8] y) { a = Conv(x, w) y = Relu(a) }"
+    assert is_offloaded(tmp_path, saved(model_from(text, 26, 13, w=floats(4, 4, 1, 1)), tmp_path), preset)
+    newer = [schema for schema in defs.get_all_schemas_with_history() if 25 < schema.since_version <= 29]
+    for entry in preset_ops(preset):
+        changes = [schema.since_version for schema in newer if schema.name == operator_of(entry)]
+        assert getattr(entry, "max_opset", None) == (min(changes) - 1 if changes else None), entry
+
+
+@pytest.mark.parametrize(
+    ("preset", "group", "dilation", "kernel", "is_taken"),
+    [
+        *(("nnapi", 2, 2, 3, False), ("nnapi", 2, 1, 3, True), ("nnapi", 1, 2, 3, True), ("nnapi", 4, 2, 3, True)),
+        *(("tidl", 4, 1, 3, True), ("tidl", 4, 1, 9, False), ("tidl", 1, 1, 9, True)),
+    ],
+)
+def test_grouped_convolutions(tmp_path, preset, group, dilation, kernel, is_taken):
+    attributes = f"group = {group}, dilations = [{dilation}, {dilation}]"
+    text = f"g (float[1, 4, 16, 16] x) => (float[1, 4, h, w] y) {{ y = Conv <{attributes}> (x, k) }}"
+    model = model_from(text, k=floats(4, 4 // group, kernel, kernel))
+    assert is_offloaded(tmp_path, saved(model, tmp_path), preset) == is_taken
+
+
+@pytest.mark.parametrize(
+    ("given", "weights", "is_taken"),
+    [("int64[2] i", {"t": floats(8, 4)}, False), ("float[8, 4] t", {"i": np.array([1, 5])}, True)],
+)
+def test_tidl_gathers_from_no_constant_table(tmp_path, given, weights, is_taken):
+    model = model_from(f"g ({given}) => (float[2, 4] y) {{ y = Gather(t, i) }}", **weights)
+    assert is_offloaded(tmp_path, saved(model, tmp_path), "tidl") == is_taken
+
+
+@pytest.mark.parametrize(
+    ("body", "is_taken"),
+    [
+        ("y = Attention(x, x, x)", True),
+        ("y = Attention <softcap = 2.0> (x, x, x)", False),
+        ('y, k, v = Attention(x, x, x, "", x, x)', False),
+        ("y = RMSNormalization(x, scale)", True),
+        ("y = RotaryEmbedding(x, turns, turns, positions)", True),
+    ],
+)
+def test_tensorrt_takes_the_operators_of_transformers(tmp_path, body, is_taken):
+    weights = {"scale": floats(8), "turns": floats(4, 4), "positions": np.arange(4)[None]}
+    model = model_from(f"g (float[1, 2, 4, 8] x) => (float[1, 2, 4, 8] y) {{ {body} }}", 23, 11, **weights)
+    assert is_offloaded(tmp_path, saved(model, tmp_path), "tensorrt") == is_taken
+
+
+@pytest.mark.parametrize(("preset", "newest"), [("rknn", 19), ("tidl", 21)])
+def test_no_piece_is_too_new_for_the_vendors_tools(tmp_path, preset, newest):
+    model = saved(model_from("g (float[1, 4] x) => (float[1, 4] y) { y = Relu(x) }", newest + 1, 11), tmp_path)
+    assert not is_offloaded(tmp_path, model, preset)
+    assert f"opset: {newest} on the device" in " ".join(partita("explain", tmp_path / "bundle").out.split())
+    assert is_offloaded(tmp_path, model, [{"name": "npu", "preset": preset, "opset": newest}])
+
+
+@pytest.mark.slow
+@pytest.mark.downloads
+def test_a_gate_fails_for_what_nnapi_would_refuse(tmp_path):
+    allowed = [f"--allow-fallback={op}" for op in ("Erf", "Gather", "Shape")]
+    flags = ["--devices", "nnapi", "--require-device", "nnapi", *allowed, "--out", tmp_path / "bundle"]
+    outcome = partita("partition", download("minilm"), *flags)
+    assert outcome.status == 1
+    assert "nnapi got no nodes: it needs static shapes" in outcome.err
 
 
 def test_a_device_can_lift_what_its_preset_demands(tmp_path):

@@ -76,6 +76,7 @@ PRICED = {
 UNPRICED = {
     "resources": _one_of({"GPU": 1}),
     "caveats": _one_of(["It is a prototype."]),
+    "ops_from_file": _one_of(["Relu"]),
     "ask_timeout_s": _one_of(5),
     "table.source": _one_of("a bench"),
     "table.stand_in": _one_of("cpu", "simulator"),
