@@ -32,6 +32,9 @@ devices:
   - name: cpu
     ops: "*"
 """
+_RUNTIME_TEMPLATE = """
+    # To run on the device, its provider needs these options.
+    # runtime: {}"""
 
 
 class Preset(Spec):
@@ -90,9 +93,7 @@ def preset_file(name: str) -> str:
         name=name,
         about="\n".join(textwrap.fill(line, 100, initial_indent="# ", subsequent_indent="#   ") for line in about),
         unless_static="" if preset.static_shapes_only else "# ",
-        runtime=f"\n    # To run on the device, its provider needs these options.\n    # runtime: {runtime}"
-        if runtime
-        else "",
+        runtime=_RUNTIME_TEMPLATE.format(runtime) if runtime else "",
         ir_version=f"max_ir_version: {preset.max_ir_version}" if preset.max_ir_version else "# max_ir_version: 10",
         ops="\n".join(f"      - {as_yaml(entry)}" for entry in preset_ops(name)),
     )

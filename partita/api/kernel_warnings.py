@@ -12,7 +12,7 @@ _MOST_KINDS = 8
 
 
 def with_kernel_warnings(planned: PlannedModel) -> PlannedModel:
-    """It is no error, since the pieces may be meant for another runtime."""
+    """Adds a warning for each such CPU. It is no error, since the pieces may be meant for another runtime."""
     return planned.with_warnings(_warnings(planned))
 
 
