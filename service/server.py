@@ -5,6 +5,7 @@ import math
 import signal
 import socket
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -20,7 +21,7 @@ from partita.service.jobs.job_queue import Jobs
 from partita.service.jobs.plan_task import prepare_to_plan
 from partita.service.listener import listen
 from partita.service.logs import log, log_as_json
-from partita.service.routes.inference_routes import unload_plan, watch_idle_sequences
+from partita.service.routes.inference_routes import free_idle_sequences, unload_plan
 from partita.service.settings import Settings
 from partita.service.store.entries import Store
 from partita.service.workers.limits import WorkerLimits, usable_memory
@@ -34,6 +35,8 @@ _DISK_THREADS = 32
 # How long a cancelled inference gets to stop before its worker is killed. onnxruntime stops a run only between nodes.
 # Waiting longer holds the worker up, and a new worker takes about this long to start and load a plan.
 _INFERENCE_STOP_S = 2
+# How often idle sequences are looked for. More often frees their state sooner, and wakes their workers more.
+_IDLE_CHECK_S = 1
 
 
 def serve(settings: Settings) -> None:
@@ -57,6 +60,12 @@ def _backend(settings: Settings, store: Store) -> Backend:
         sequence_runners=[Pool(f"sequences-{n}", 1, settings.queue, sequences) for n in range(settings.infer_workers)],
         analyzers=Pool("analysis", settings.workers, max(settings.queue, _READING_QUEUE), planning),
     )
+
+
+async def _repeat(seconds: float, chore: Callable[[], object]) -> None:
+    while True:
+        await asyncio.sleep(seconds)
+        chore()
 
 
 async def _serve(settings: Settings, listener: socket.socket, store: Store) -> None:
@@ -96,7 +105,9 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
     install_signal_handlers()
     # uvicorn replaces them with its own, which know nothing of jobs, so install them again once it has started.
     loop.call_soon(install_signal_handlers)
-    watching = asyncio.create_task(watch_idle_sequences(backend, settings.sequence_timeout))
+    chores = [
+        asyncio.create_task(_repeat(_IDLE_CHECK_S, lambda: free_idle_sequences(backend, settings.sequence_timeout))),
+    ]
     try:
         backend.readers.warm_up()
         backend.planners.warm_up()
@@ -110,6 +121,7 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
         await server.serve([listener])
         await jobs.drain(lambda: server.force_exit or time.monotonic() > deadline)
     finally:
-        watching.cancel()
+        for chore in chores:
+            chore.cancel()
         for pool in backend.pools:
             await pool.close()

@@ -1,7 +1,9 @@
 """Deadlines for the waits that the application can't see: for a request's header, and for a reply to be read."""
 
 import asyncio
+import math
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -16,8 +18,8 @@ KEEP_ALIVE_S = 75
 # What the kernel takes of a reply ahead of the network. More saves wake-ups, and costs that much for each stalled
 # client. It also hides a slow reader's progress, which shows only when the kernel asks for more.
 _UNSENT_BYTES = 256 << 10
-# More checks close a stalled connection closer to its deadline, and wake the server more often.
-_CHECKS_PER_STALL = 20
+# How often a connection is checked within its shortest timeout. More closes it nearer its deadline, and costs wake-ups.
+_CHECKS_PER_TIMEOUT = 20
 
 
 def connection_class(settings: Settings) -> type[asyncio.Protocol]:
@@ -46,8 +48,10 @@ class Connection(H11Protocol):
         super().__init__(app_state=self._request_state, **others)
         self._requests = 0
         self._is_idle = False
-        self._read_timer: asyncio.TimerHandle | None = None
-        self._write_timer: asyncio.TimerHandle | None = None
+        self._request_deadline = time.monotonic() + self.header_s
+        self._reply_deadline = math.inf
+        self._unsent = 0
+        """The bytes that waited to be sent at the last check."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -57,61 +61,50 @@ class Connection(H11Protocol):
         # The client may have reset the connection already.
         with suppress(OSError):
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
-        self._close_after(self.header_s)
+        self._check_later()
 
     def data_received(self, data: bytes) -> None:
         # Only the first byte sets the deadline. It also covers the rest of a body whose request was refused.
         if self._is_idle:
             self._is_idle = False
-            self._close_after(self.header_s)
+            self._request_deadline = time.monotonic() + self.header_s
         super().data_received(data)
+
+    def resume_writing(self) -> None:
+        super().resume_writing()
+        self._unsent = 0
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._timer.cancel()
+        # The cycle through the state would keep the connection's buffers until the next full collection.
+        self._request_state.clear()
 
     def begin_request(self) -> None:
         self._requests += 1
-        self._is_idle = False
-        _cancel(self._read_timer)
+        self._is_idle, self._request_deadline = False, math.inf
 
     def end_request(self) -> None:
         # A pipelined request may begin before the one in front of it has ended.
         self._requests -= 1
-        if not self._requests and not self._transport.is_closing():
-            self._is_idle = True
-            self._close_after(KEEP_ALIVE_S)
+        if not self._requests:
+            self._is_idle, self._request_deadline = True, time.monotonic() + KEEP_ALIVE_S
 
     def abort(self) -> None:
         """Closes the connection, and drops what is not yet sent."""
         self._transport.abort()
 
-    def pause_writing(self) -> None:
-        super().pause_writing()
-        self._watch_reply()
+    def _check_later(self) -> None:
+        # One timer that repeats costs a request less than setting and cancelling one for each wait.
+        interval = min(self.header_s, self.stall_s, KEEP_ALIVE_S) / _CHECKS_PER_TIMEOUT
+        self._timer = asyncio.get_running_loop().call_later(interval, self._check)
 
-    def resume_writing(self) -> None:
-        super().resume_writing()
-        _cancel(self._write_timer)
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        super().connection_lost(exc)
-        _cancel(self._read_timer)
-        _cancel(self._write_timer)
-        # The cycle through the state would keep the connection's buffers until the next full collection.
-        self._request_state.clear()
-
-    def _close_after(self, seconds: float) -> None:
-        _cancel(self._read_timer)
-        self._read_timer = asyncio.get_running_loop().call_later(seconds, self._transport.close)
-
-    def _watch_reply(self, unsent_before: int = 0, quiet_checks: int = 0) -> None:
-        """Aborts the connection once none of the reply has left for `stall_s`, and until then checks again."""
-        unsent = self._transport.get_write_buffer_size()
-        quiet_checks = quiet_checks + 1 if unsent == unsent_before else 0
-        if quiet_checks == _CHECKS_PER_STALL:
+    def _check(self) -> None:
+        self._check_later()
+        now, unsent = time.monotonic(), self._transport.get_write_buffer_size()
+        if unsent != self._unsent:
+            self._unsent, self._reply_deadline = unsent, now + self.stall_s
+        if unsent and now > self._reply_deadline:
             self.abort()
-        else:
-            interval = self.stall_s / _CHECKS_PER_STALL
-            self._write_timer = asyncio.get_running_loop().call_later(interval, self._watch_reply, unsent, quiet_checks)
-
-
-def _cancel(timer: asyncio.TimerHandle | None) -> None:
-    if timer:
-        timer.cancel()
+        elif now > self._request_deadline:
+            self._transport.close()

@@ -9,7 +9,7 @@ from partita.basics.errors import InputError, did_you_mean, listed, quoted
 from partita.basics.text_files import decode
 from partita.basics.validation import validated
 from partita.service.inference.codings import compressed, decompressed
-from partita.service.inference.loaded_plans import close_plan, loaded_plan
+from partita.service.inference.loaded_plans import close_plan, last_request, loaded_plan
 from partita.service.inference.messages import (
     VERSION,
     InferenceReply,
@@ -58,6 +58,16 @@ def unload(bundle: Path) -> None:
     """Frees what the worker holds for a bundle that was removed. No request is using it, since each holds a lease."""
     end_sequences(bundle)
     close_plan(bundle)
+
+
+def free_idle(since: float) -> None:
+    """Ends the sequences that have had no step since this time. Call it only while no request is running.
+
+    onnxruntime keeps a freed state's memory for its session's later runs, so a plan that is just as idle is unloaded.
+    """
+    for bundle in end_idle_sequences(since) - bundles_in_use():
+        if last_request(bundle) < since:
+            close_plan(bundle)
 
 
 def _reply(task: InferenceTask, request: InferRequest, warnings: list[str], results: dict[str, Any]) -> InferenceReply:

@@ -1,7 +1,8 @@
 """A worker's executors, of which it keeps the most recently used. Only workers import this."""
 
+import time
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from partita.basics.errors import InputError, PartitaError
@@ -23,6 +24,8 @@ class LoadedPlan:
     size: int
     max_calls: int
     """How many requests to overlap. A pipeline gets one more than it runs, so it stays full while a reply is sent."""
+    last_request: float = 0
+    """When its latest request started, by `time.monotonic`."""
 
 
 # The loaded plans by bundle, least recently used first. This needs no lock: a worker's calls overlap only if they are
@@ -57,8 +60,13 @@ def loaded_plan(
         executor = Executor.open(bundle, provider_option=options, on_warning=lambda text: None)
         running = steps_in_flight(plan) if plan.state else executor.in_flight
         _loaded[bundle] = LoadedPlan(executor, size, running + (running > 1))
-    _loaded[bundle] = _loaded.pop(bundle)
+    _loaded[bundle] = replace(_loaded.pop(bundle), last_request=time.monotonic())
     return _loaded[bundle]
+
+
+def last_request(bundle: Path) -> float:
+    """When the latest request for a loaded plan started."""
+    return _loaded[bundle].last_request
 
 
 def close_plan(bundle: Path) -> None:

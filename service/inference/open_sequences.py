@@ -36,12 +36,13 @@ def bundles_in_use() -> set[Path]:
         return {bundle for bundle, _ in _open}
 
 
-def end_idle_sequences(since: float) -> None:
-    """Ends the sequences that have had no step since this time of `time.monotonic`."""
+def end_idle_sequences(since: float) -> set[Path]:
+    """Ends the sequences that have had no step since this time of `time.monotonic`, and returns their bundles."""
     with _lock:
-        for key, each in list(_open.items()):
-            if each.last_used < since and key not in _last_step:
-                _open.pop(key).sequence.close()
+        idle = [key for key, each in _open.items() if each.last_used < since and key not in _last_step]
+        for key in idle:
+            _open.pop(key).sequence.close()
+    return {bundle for bundle, _ in idle}
 
 
 def end_sequences(bundle: Path) -> None:

@@ -1,6 +1,5 @@
 """The Open Inference Protocol over HTTP, with Triton's binary tensors and sequences. A model's name is a plan's id."""
 
-import asyncio
 import time
 import zlib
 from contextlib import closing
@@ -40,8 +39,6 @@ router = APIRouter(prefix="/v2", tags=["inference"])
 
 _JSON_LENGTH = "Inference-Header-Content-Length"
 _BINARY = "application/octet-stream"
-# How often idle sequences are looked for. More often frees their state sooner, and wakes their workers more.
-_IDLE_CHECK_S = 1
 _INFER_REPLIES: dict[int | str, dict[str, Any]] = {
     200: {"description": "The outputs.", "content": {_BINARY: {}}},
     **problems(*WORK_FAULTS),
@@ -166,20 +163,18 @@ def _unload(bundle: Path) -> None:
     unload(bundle)
 
 
-async def watch_idle_sequences(backend: Backend, idle_s: float) -> None:
-    """Has the workers end the sequences that are idle for longer than `idle_s`, until it is cancelled."""
-    while True:
-        await asyncio.sleep(_IDLE_CHECK_S)
-        for pool in backend.sequence_runners:
-            # A queued request may be a sequence's next step. It ends the idle ones itself when it starts.
-            if not pool.has_waiting_calls:
-                pool.notify(partial(_end_idle_sequences, time.monotonic() - idle_s))
+def free_idle_sequences(backend: Backend, idle_s: float) -> None:
+    """Has the workers free the sequences that have been idle for longer than `idle_s`."""
+    for pool in backend.sequence_runners:
+        # A request may be a sequence's next step, and it ends the idle ones itself when it starts.
+        if pool.is_idle:
+            pool.notify(partial(_free_idle, time.monotonic() - idle_s))
 
 
-def _end_idle_sequences(since: float) -> None:
-    from partita.service.inference.open_sequences import end_idle_sequences
+def _free_idle(since: float) -> None:
+    from partita.service.inference.infer_task import free_idle
 
-    end_idle_sequences(since)
+    free_idle(since)
 
 
 def _runnable_plan(request: Request, plan_id: str) -> tuple[Entry, Lease]:

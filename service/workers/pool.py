@@ -58,8 +58,8 @@ class Pool:
         metrics.BUSY_WORKERS.labels(name).set_function(lambda: sum(bool(each.calls) for each in self._workers))
 
     @property
-    def has_waiting_calls(self) -> bool:
-        return bool(self._waiting)
+    def is_idle(self) -> bool:
+        return not (self._waiting or any(each.calls for each in self._workers))
 
     def warm_up(self) -> None:
         """Starts all the workers, and from then on replaces those that end."""

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from benchmarks.service_resilience import connect, idle_clients, raw_request, stalled_clients, stalling_requests
+from tests.support.http_requests import onnx_text, post_model
 from tests.support.server import Server, eventually, shared_server
 
 pytestmark = pytest.mark.slow
@@ -112,6 +113,20 @@ def test_replies_that_wait_for_their_clients_in_files_are_whole():
         for reply in replies:
             data = reply.read()[int(reply.headers["inference-header-content-length"]) :]
             assert data == np.ones(900_000, np.float32).tobytes()
+
+
+def test_an_idle_sequences_state_is_freed_without_another_request(server):
+    model = onnx_text(
+        "(float[1] x, float[20000000] h) => (float[1] y, float[20000000] new)", "new = Add(h, x) y = Neg(x)"
+    )
+    url = f"/v2/models/{post_model(server.http, model, state='new=h').json()['id']}/infer"
+    others, x = server.workers(), {"name": "x", "datatype": "FP32", "shape": [1], "data": [1]}
+    body = {"inputs": [x], "parameters": {"sequence_id": 1, "sequence_start": True}}
+    server.http.post(url, json=body).raise_for_status()
+    [worker] = set(server.workers()) - set(others)
+    held = worker.memory_info().rss
+    eventually(lambda: worker.memory_info().rss < held - 70e6, 10)
+    assert "idle for over" in server.http.post(url, json=body | {"parameters": {"sequence_id": 1}}).text
 
 
 def test_clients_that_stall_do_not_hold_up_a_shutdown(tmp_path):
