@@ -92,7 +92,7 @@ class KindCosts(Spec):
 
 
 class CostTable(Spec):
-    """Times of nodes, launches and hand-overs, by kind of device."""
+    """Times of nodes, launches and transfers, by kind of device."""
 
     format_version: Literal[1]
     """The version of this format."""

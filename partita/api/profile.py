@@ -57,7 +57,7 @@ class ProfileResult(Result):
     warnings: list[str]
 
     def text(self) -> str:
-        rows = [["device", "threads", "whole model", "spread", "trial cut", "launch", "hand-over"]]
+        rows = [["device", "threads", "whole model", "spread", "trial cut", "launch", "transfer"]]
         for name, each in self.devices.items():
             whole = [str(each.runtime.threads), duration(each.whole_ms), f"{each.spread:.0%}"]
             link = f"{1e3 * each.link.latency_ms:.1f} us, {each.link.gb_per_s:.4g} GB/s"
