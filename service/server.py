@@ -12,6 +12,7 @@ from dataclasses import replace
 
 import uvicorn
 
+from partita.basics.heap import trim_heap
 from partita.service.app import build_app
 from partita.service.http.connections import KEEP_ALIVE_S, connection_class
 from partita.service.http.context import Service
@@ -37,6 +38,8 @@ _DISK_THREADS = 32
 _INFERENCE_STOP_S = 2
 # How often idle sequences are looked for. More often frees their state sooner, and wakes their workers more.
 _IDLE_CHECK_S = 1
+# How often the memory of ended transfers goes back to the system. More often makes a busy server fault it in again.
+_TRIM_INTERVAL_S = 5
 
 
 def serve(settings: Settings) -> None:
@@ -107,6 +110,7 @@ async def _serve(settings: Settings, listener: socket.socket, store: Store) -> N
     loop.call_soon(install_signal_handlers)
     chores = [
         asyncio.create_task(_repeat(_IDLE_CHECK_S, lambda: free_idle_sequences(backend, settings.sequence_timeout))),
+        asyncio.create_task(_repeat(_TRIM_INTERVAL_S, trim_heap)),
     ]
     try:
         backend.readers.warm_up()

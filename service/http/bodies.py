@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Callable
 from pathlib import Path
-from typing import BinaryIO
 
 from fastapi import Request
 from starlette.requests import ClientDisconnect
@@ -69,23 +68,23 @@ class Spool:
         self._taken = taken
         self._path = path
         self._memory = bytearray()
-        self._file: BinaryIO | None = None
+        self._is_in_file = False
 
     def write(self, data: bytes) -> None:
         self.size += len(data)
         self._memory += data
-        if self._file or self.size > max(buffer_bytes() - self._taken, 0):
-            if self._file is None:
-                self._path.parent.mkdir(exist_ok=True)
-                self._file = self._path.open("wb")
-            self._file.write(self._memory)
+        if self._is_in_file or self.size > max(buffer_bytes() - self._taken, 0):
+            self._path.parent.mkdir(exist_ok=True)
+            append(self._path, self._memory)
+            self._is_in_file = True
             self._memory.clear()
 
-    def close(self) -> None:
-        if self._file:
-            self._file.close()
-
     def part(self, name: str, is_file: bool = False) -> Part:
-        self.close()
-        file = self._path.name if self._file else None
+        file = self._path.name if self._is_in_file else None
         return Part(name=name, size=self.size, is_file=is_file, content=bytes(self._memory), file=file)
+
+
+def append(path: Path, data: bytes | bytearray) -> None:
+    """Adds to a file without keeping it open, so that an upload that stalls holds no descriptor but its connection."""
+    with path.open("ab") as file:
+        file.write(data)

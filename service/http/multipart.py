@@ -8,7 +8,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 
 from partita.api.client.upload_names import MODEL_FILE, data_file_name
 from partita.basics.errors import InputError, printable, quoted
-from partita.service.http.bodies import Spool
+from partita.service.http.bodies import Spool, append
 from partita.service.jobs.upload import MAX_PARTS, MODEL_FOLDER, Part, Upload
 
 MAX_FIELD_BYTES = 256 << 20
@@ -20,20 +20,18 @@ class _ModelFile:
 
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
+        self._path = path
         self.sha256 = hashlib.sha256()
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
-            self._file = path.open("xb")
+            path.touch(exist_ok=False)
         except (FileExistsError, NotADirectoryError):
             field, what = ("model", "model") if name == MODEL_FILE else ("data", f"data file {quoted(name)}")
             raise InputError("repeated-field", f"The {what} comes twice. Send it once.", field) from None
 
     def write(self, data: bytes) -> None:
         self.sha256.update(data)
-        self._file.write(data)
-
-    def close(self) -> None:
-        self._file.close()
+        append(self._path, data)
 
 
 class MultipartReader:
@@ -83,8 +81,6 @@ class MultipartReader:
     def close(self) -> None:
         # The parser's callbacks refer to this reader, and that cycle would keep the form's fields in memory.
         del self._parser
-        if self._sink:
-            self._sink.close()
 
     def _on_header_name(self, data: bytes, start: int, end: int) -> None:
         self._header_name += data[start:end]
@@ -125,11 +121,9 @@ class MultipartReader:
     def _end_part(self) -> None:
         sink, self._sink = self._sink, None
         if isinstance(sink, _ModelFile):
-            sink.close()
             self._model_files[sink.name] = sink.sha256.hexdigest()
         elif sink:
             if self._name == "data" and sink.size:
-                sink.close()
                 raise InputError("bad-data-name", "A data part needs its file's name: -F data=@weights.bin.", "data")
             self._parts.append(sink.part(self._name, self._is_file))
 

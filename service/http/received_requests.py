@@ -62,18 +62,17 @@ async def received_upload(request: Request) -> tuple[Upload, Lease]:
 async def _whole_body(request: Request, folder: Path, urlencoded: bool) -> Upload:
     """Reads a body that is JSON or a URL-encoded form, and tells which by its first byte."""
     limit = min((service_of(request).settings.max_upload, "--max-upload"), (MAX_FIELD_BYTES, "that of a JSON body"))
-    first_byte = b""
+    spool, first_byte = Spool(folder / "body"), b""
 
     def consume(data: bytes) -> None:
         nonlocal first_byte
         first_byte = first_byte or data.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
         spool.write(data)
 
-    with closing(Spool(folder / "body")) as spool:
-        await read_body(request, *limit, consume)
-        if first_byte == _ONNX_FIRST_BYTE:
-            message = "The body looks like a bare ONNX file. Send it in a form: -F model=@m.onnx."
-            raise InputError("unsupported-media-type", message)
-        # The Content-Type alone won't do: `curl -d @request.json` labels its JSON as a form.
-        is_form = not spool.size or (urlencoded and (first_byte.isalnum() or first_byte == b"&"))
-        return Upload(encoding="urlencoded" if is_form else "json", parts=(spool.part("body"),))
+    await read_body(request, *limit, consume)
+    if first_byte == _ONNX_FIRST_BYTE:
+        message = "The body looks like a bare ONNX file. Send it in a form: -F model=@m.onnx."
+        raise InputError("unsupported-media-type", message)
+    # The Content-Type alone won't do: `curl -d @request.json` labels its JSON as a form.
+    is_form = not spool.size or (urlencoded and (first_byte.isalnum() or first_byte == b"&"))
+    return Upload(encoding="urlencoded" if is_form else "json", parts=(spool.part("body"),))

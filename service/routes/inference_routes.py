@@ -2,7 +2,6 @@
 
 import time
 import zlib
-from contextlib import closing
 from functools import partial
 from importlib.metadata import version as installed_version
 from pathlib import Path
@@ -95,9 +94,9 @@ async def run_model(request: Request, plan_id: str) -> Response:
     plan, bundle = _runnable_plan(request, plan_id)
     coding, json_bytes = _coding(request), _json_bytes(request)
     scratch = hold(request, service.backend.store.scratch()).folder
-    with closing(Spool(scratch / "body")) as spool:
-        await read_body(request, settings.max_tensors, "--max-tensors", spool.write)
-        body = spool.part("body")
+    spool = Spool(scratch / "body")
+    await read_body(request, settings.max_tensors, "--max-tensors", spool.write)
+    body = spool.part("body")
     accepted = request.headers.get("accept-encoding", "")
     reply_coding = preferred(accepted, CODINGS)
     task = InferenceTask(
