@@ -39,7 +39,11 @@ def open_variants(path: Path, field: str = "bundle", only: str | None = None) ->
 
 
 def _opened(path: Path, plan: Plan, field: str) -> OpenedPlan:
-    record = read_bundle_file(path, problem_file_of(plan), field)
+    return opened_from(read_bundle_file(path, problem_file_of(plan), field), plan, field)
+
+
+def opened_from(record: bytes, plan: Plan, field: str) -> OpenedPlan:
+    """`plan` is one variant, and `record` the bytes of its `problem.json`."""
     if plan.sha256.get(problem_file_of(plan)) != hashlib.sha256(record).hexdigest():
         raise damaged(field, f"its {PROBLEM_FILE} is not the one that the plan was made from")
     problem = load_problem(record)

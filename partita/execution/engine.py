@@ -29,6 +29,8 @@ class EngineOptions:
     record: Recorder | None = None
     is_seeded: bool = False
     """Whether random nodes are given the seed that `verify` gives those of the whole model."""
+    keeps_limits: bool = False
+    """Whether a request is refused that would break a `max_memory_bytes`."""
 
 
 class PendingRequest(Protocol):
@@ -52,7 +54,7 @@ class Engine(Protocol):
         """Submits a request and waits for its result, or until another thread sets `cancel`."""
 
     def submit(self, inputs: Sequence[Any], variant: int, in_flight: int) -> PendingRequest:
-        """Queues a request, which starts once fewer than `in_flight` are running."""
+        """Queues a request, which never runs among more than `in_flight`, itself included."""
 
     def step(self, inputs: Sequence[Any], variant: int, in_flight: int, cancel: Event | None) -> Sequence[Any]:
         """Runs one step of a sequence. It is like `run`, but the state stays where it is made.

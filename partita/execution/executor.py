@@ -28,6 +28,7 @@ from partita.execution.variant_picker import VariantPicker
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
 
+_EngineStarter = Callable[[Bundle, EngineOptions], Engine]
 DEFAULT_TRACE = "partita-trace.json"
 # Each request checks the process id, and a system call would show in a small model's latency.
 _process_id = cache(os.getpid)
@@ -45,12 +46,13 @@ class Executor:
         self,
         bundle: Bundle,
         options: EngineOptions,
-        start_engine: Callable[[Bundle, EngineOptions], Engine] = local_engine,
+        start_engine: _EngineStarter = local_engine,
         resources: ExitStack | None = None,
     ) -> None:
-        """Use `Executor.open`, which also refuses altered files and nodes that a strict device's provider declined.
+        """Use `Executor.open`, which also refuses altered files, a strict device's declined nodes and oversized feeds.
 
-        `verify` and `profile` start here, since they report those. The executor closes `resources` when it closes.
+        `verify` and `profile` start here, since they report the first two and need any size.
+        The executor closes `resources` when it closes.
         """
         self._plan = bundle.plan
         self._in_flight, self._steps_in_flight = options.in_flight, options.steps_in_flight
@@ -83,7 +85,8 @@ class Executor:
         fuser: onnxruntime's optimization level, in place of each device's `runtime.fuser`.
         executor: `simple` runs one piece at a time. `profiling` is `parallel`, and on closing it writes
             a Chrome trace to `trace` and prints predicted against measured times to standard error.
-        in_flight: how many requests run at once, in place of the plan's number. Others wait their turn.
+        in_flight: how many requests run at once, in place of the plan's number. Others wait their turn,
+            and so do those for which a device's `max_memory_bytes` leaves no room.
         custom_ops: shared libraries of custom operators.
         engine: `ray` gives each device instance an actor, on the cluster at `ray_address` or on a local one.
         on_trace: takes the profiling executor's table of times, in place of standard error.
@@ -110,7 +113,12 @@ class Executor:
                 stack.callback(_report, recording, target, on_trace or partial(print, file=sys.stderr))
                 options = replace(options, record=recording.record)
             check_unchanged(opened)
-            start_engine = partial(_ray_engine, address=ray_address) if engine == "ray" else local_engine
+            start_engine: _EngineStarter = (
+                partial(_ray_engine, address=ray_address) if engine == "ray" else local_engine
+            )
+            if any(each.max_memory_bytes is not None for each in plan.instances):
+                options = replace(options, keeps_limits=True)
+                start_engine = partial(_limited_engine, start_engine)
             loaded = cls(opened, options, start_engine, stack.pop_all())
             stack.callback(loaded.close)
             check_strict(loaded.declined)
@@ -245,6 +253,13 @@ def _check_options(fuser: str | None, executor: str, engine: str, trace: object,
         raise InputError("bad-option", f"The {executor} executor writes no trace. Use the profiling one.", "trace")
     if ray_address is not None and engine != "ray":
         raise InputError("bad-option", "A Ray address needs the ray engine. Add --engine ray.", "ray_address")
+
+
+def _limited_engine(start_engine: _EngineStarter, bundle: Bundle, options: EngineOptions) -> Engine:
+    # A bundle without a limit opens without the planner's modules.
+    from partita.execution.limits.limited_engine import LimitedEngine
+
+    return LimitedEngine(start_engine(bundle, options), bundle)
 
 
 def _ray_engine(bundle: Bundle, options: EngineOptions, address: str | None) -> Engine:

@@ -1,7 +1,7 @@
 """Loads one subgraph's file into a session. Everything that runs, compiles or profiles a piece loads it here."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -10,12 +10,15 @@ from partita.bundles.bundle import Bundle
 from partita.bundles.plan_file import damaged
 from partita.execution.context_nodes import check_contained
 from partita.execution.declined_nodes import declined_on
+from partita.execution.limits.piece_room import check_room
 from partita.execution.piece_bindings import Bindings
 from partita.execution.piece_settings import PieceSettings
 from partita.execution.provider_caches import with_own_cache
-from partita.planning.plan import Plan, PlannedSubgraph
+from partita.planning.plan import Plan, PlannedInstance, PlannedSubgraph
 from partita.runtime.assignments import Assignment, assignment_of
+from partita.runtime.cuda_arena import one_arena
 from partita.runtime.device_values import IoBindingRunner
+from partita.runtime.host_memory import MappedWeights
 from partita.runtime.reference import SessionError
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import cause_of, open_session
@@ -66,15 +69,19 @@ class LoadedPiece:
     ) -> None:
         """`adjust` may change the `SessionOptions` further, to compile or to profile."""
         self.number = number
+        self.has_arena = settings.keeps_memory and runtime.is_cpu
+        self._limited_by = settings.limited_by
         self._title = piece_title(number, subgraph)
         path = folder / str(subgraph.file)
 
         def adjust_all(options: Any) -> None:
             settings.adjust(options)
+            self._weights.add_to(options)
             if adjust:
                 adjust(options)
 
         try:
+            self._weights = MappedWeights(folder, _files_to_share(folder, subgraph, runtime, settings))
             if not runtime.is_cpu:
                 check_contained(path, subgraph.data_files)
                 runtime = with_own_cache(runtime, path, subgraph.data_files)
@@ -83,6 +90,7 @@ class LoadedPiece:
             raise InputError(error.code, f"Can't load {self._title}. {error}", error.field) from None
         except Exception as error:
             raise RunError("piece-load-failed", f"Can't load {self._title}: {load_fault(error)}") from None
+        self._weights.drop_pages()
         self._inputs = subgraph.input_names
         unshared = {item.name for item in session.get_inputs()} ^ set(self._inputs)
         unshared |= set(subgraph.output_names) - {item.name for item in session.get_outputs()}
@@ -91,9 +99,11 @@ class LoadedPiece:
         self._call: Callable[[dict[str, Any], Any], Sequence[Any]]
         if bindings and bindings.is_bound:
             self._call = IoBindingRunner(session, bindings.host_outputs, bindings.device_tensors)
+            self._outputs = [*bindings.host_outputs, *bindings.device_tensors]
             self._positions = list(range(len(bindings.writes)))
         else:
             self._call = runner = SessionRunner(session, subgraph.output_names)
+            self._outputs = runner.outputs
             positions = {name: position for position, name in enumerate(runner.outputs)}
             self._positions = [positions[name] for name in subgraph.output_names]
         assignment = Assignment((), ()) if runtime.is_cpu else assignment_of(session)
@@ -101,13 +111,41 @@ class LoadedPiece:
         self.declined = declined_on(subgraph.device, runtime, assignment.declined, set(subgraph.nodes), number)
 
     def run(self, inputs: Sequence[Any], options: Any) -> list[Any]:
+        feed = dict(zip(self._inputs, inputs, strict=True))
+        if self._limited_by:
+            check_room(self._limited_by, feed)
         try:
-            made = self._call(dict(zip(self._inputs, inputs, strict=True)), options)
+            made = self._call(feed, options)
         except PartitaError:
             raise
         except Exception as error:
             raise RunError("piece-failed", f"Running {self._title} failed: {cause_of(error)}") from None
+        if self._limited_by:
+            check_room(self._limited_by, feed | dict(zip(self._outputs, made, strict=True)))
         return [made[position] for position in self._positions]
+
+
+def load_pieces(
+    instance: PlannedInstance,
+    subgraphs: Mapping[int, PlannedSubgraph],
+    folder: Path,
+    runtime: Runtime,
+    settings: Sequence[PieceSettings],
+    custom_ops: Sequence[str | os.PathLike[str]],
+    bindings: Mapping[int, Bindings],
+) -> dict[int, LoadedPiece]:
+    """One instance's pieces, which share an arena on CUDA. They are by number, as `settings` and `bindings` are."""
+    with one_arena(runtime, instance.max_memory_bytes) as adjust:
+        return {
+            number: LoadedPiece(number, each, folder, runtime, settings[number], custom_ops, bindings[number], adjust)
+            for number, each in subgraphs.items()
+        }
+
+
+def _files_to_share(folder: Path, subgraph: PlannedSubgraph, runtime: Runtime, settings: PieceSettings) -> list[str]:
+    """The data files to read through the process's one mapping. An edited copy knows linked ones by other names."""
+    is_linked = any((folder / name).is_symlink() for name in subgraph.data_files)
+    return subgraph.data_files if settings.shares_weights and runtime.is_cpu and not is_linked else []
 
 
 def _open(

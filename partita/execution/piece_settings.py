@@ -6,18 +6,22 @@ from dataclasses import dataclass
 from typing import Any
 
 from partita.devices.node_prices import FALLBACK_SPEEDS
-from partita.planning.plan import Plan
+from partita.execution.limits.piece_room import instances_to_check
+from partita.planning.inputs.variant_weights import needs_prepacking, shares_weights
+from partita.planning.plan import Plan, PlannedInstance
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import keep_memory, never_spin
+from partita.runtime.sessions import keep_memory, never_prepack, never_spin
 
 # The system limits a process's threads, so the default pools of all pieces together have at most this many.
 _MOST_DEFAULT_THREADS = 2048
 # An instance with up to this many pieces gives each an arena. Arenas save time, and hold the sum of the pieces' peaks.
 _FEW_PIECES = 3
+# More pieces get arenas if those together hold at most this much, plus this share of the weights.
+_SPARE_BYTES, _SPARE_SHARE = 2**23, 0.2
 # What an arena is taken to hold at the least.
 _SMALLEST_ARENA_BYTES = 2**20
 # A memory pattern saves allocations and doubles an arena, so buffers beyond this size get none.
-_LARGE_BUFFERS_BYTES = 2**27
+_LARGE_BUFFERS_BYTES = 2**24
 # This many of the longest pieces always have a thread pool. More pools slow loading, and fewer slow running.
 _ALWAYS_POOLED = 56
 # Another piece has none if it is shorter than this, while all such pieces have at most this share of the plan's time.
@@ -32,36 +36,51 @@ class PieceSettings:
     keeps_memory: bool
     """Whether it has an arena."""
     has_large_buffers: bool
+    shares_weights: bool
+    """Whether it reads its data files through the mapping that the other variants read."""
+    prepacks: bool
     slow_fusions: tuple[str, ...]
     """The optimizers that the default fuser leaves out on the CPU, since they would slow this piece down."""
     is_seeded: bool
     """Whether its random nodes are given a seed."""
+    limited_by: PlannedInstance | None
+    """The instance against whose memory limit its inputs and outputs are checked at each run."""
 
     def adjust(self, options: Any) -> None:
         if not self.has_pool:
             options.intra_op_num_threads = 1
         if not self.spins:
             never_spin(options)
+        if not self.prepacks:
+            never_prepack(options)
         if self.keeps_memory:
             keep_memory(options, as_pattern=not self.has_large_buffers)
 
 
-def piece_settings(plan: Plan, crowded: Collection[int] = (), is_seeded: bool = False) -> list[PieceSettings]:
+def piece_settings(
+    plan: Plan, crowded: Collection[int] = (), is_seeded: bool = False, keeps_limits: bool = False
+) -> list[PieceSettings]:
     """The settings of each of `plan.all_subgraphs`. `crowded` has the numbers of those that share their cores."""
     keeping = _instances_that_keep_memory(plan)
     instances = [each for variant in plan.by_variant().values() for each in variant.instances]
     large = {each.name for each in instances if each.peak_bytes - each.weight_bytes > _LARGE_BUFFERS_BYTES}
+    sharing = {each.name for each in plan.instances if len(plan.variants) > 1 and shares_weights(each.runtime)}
+    must_prepack = bool(sharing) and needs_prepacking(op for each in plan.all_subgraphs for op in each.ops)
     settings: list[PieceSettings] = []
     for variant in plan.by_variant().values():
         short, reshaped = _short_subgraphs(variant), _fixed_beyond_matrices(variant)
+        limited = instances_to_check(variant) if keeps_limits else {}
         settings += [
             PieceSettings(
                 has_pool=position not in short,
                 spins=len(settings) + position not in crowded,
                 keeps_memory=subgraph.device in keeping,
                 has_large_buffers=subgraph.device in large,
+                shares_weights=subgraph.device in sharing,
+                prepacks=must_prepack or subgraph.device not in sharing,
                 slow_fusions=("MatMulAddFusion",) if reshaped.intersection(subgraph.output_names) else (),
                 is_seeded=is_seeded,
+                limited_by=limited.get(subgraph.device),
             )
             for position, subgraph in enumerate(variant.subgraphs)
         ]
@@ -138,7 +157,7 @@ def _fixed_beyond_matrices(plan: Plan) -> set[str]:
 
 
 def _instances_that_keep_memory(plan: Plan) -> set[str]:
-    """The instances whose pieces get arenas: they have few pieces, or buffers that are smaller than the weights."""
+    """The instances whose pieces get arenas: they have few pieces, or buffers that are small beside the weights."""
     pieces = Counter(subgraph.device for subgraph in plan.all_subgraphs)
     keeping = {name for name, count in pieces.items() if count <= _FEW_PIECES}
     variants = plan.by_variant().values()
@@ -148,6 +167,6 @@ def _instances_that_keep_memory(plan: Plan) -> set[str]:
             for variant in variants
             for each in variant.instances
         )
-        if 0 < buffers <= sum(each.weight_bytes for each in plan.instances):
+        if 0 < buffers <= _SPARE_BYTES + _SPARE_SHARE * sum(each.weight_bytes for each in plan.instances):
             keeping = set(pieces)
     return keeping - {instance.name for instance in plan.instances if instance.max_memory_bytes is not None}

@@ -21,8 +21,10 @@ from threading import Event
 from typing import Any
 
 from partita.execution.engine import Recorder, cancelled_error, check_wanted, closed_error
+from partita.execution.outsized_requests import OutsizedRequests, size_of
 from partita.execution.tasks import BRIEF_SECONDS, Task
 from partita.runtime.device_values import on_host
+from partita.runtime.host_memory import trim_heap
 from partita.runtime.sessions import run_options
 from partita.runtime.values import for_python, for_session
 
@@ -45,12 +47,15 @@ class _Request:
         self.number = -1
         self.variant, self.in_flight = variant, in_flight
         self.values = {-position - 1: for_session(value) for position, value in enumerate(inputs)}
-        self.size = sum([getattr(value, "size", 1) for value in inputs])
+        self.size = size_of(inputs)
         self.outputs: list[Any] = [None] * (scheduler.output_count + scheduler.state_count)
         self.waits = scheduler.waits[variant].copy()
         self.readers = scheduler.readers[variant].copy()
         self.tasks_left = len(self.waits)
         self.options = run_options()
+        self.releases_memory = scheduler.outsized[variant].should_release(self.size)
+        self.arena_options = run_options(shrinks_arena=True) if self.releases_memory else self.options
+        """The options for the pieces that have an arena."""
         self.error: BaseException | None = None
         self.finished = False
         self.end_signal = threading.Lock()
@@ -69,6 +74,8 @@ class _Request:
             if self.cancel_event and self.cancel_event.is_set():
                 self.cancel()
             self.end_signal.acquire(timeout=BRIEF_SECONDS)
+        if self.releases_memory:
+            trim_heap()
         if self.error:
             raise self.error
         outputs, self.outputs = self.outputs, []
@@ -80,7 +87,7 @@ class _Request:
 
     def fail(self, error: BaseException) -> None:
         self.error = self.error or error
-        self.options.terminate = True
+        self.options.terminate = self.arena_options.terminate = True
 
 
 _Work = tuple[_Request, Task]
@@ -88,17 +95,19 @@ _Work = tuple[_Request, Task]
 
 
 class Scheduler:
-    """The engine that runs pieces in this process. `variants` has the tasks of each variant."""
+    """The engine that runs pieces in this process. `variants` has each variant's tasks, and `outsized` its sizes."""
 
     def __init__(
         self,
         variants: Sequence[Sequence[Task]],
+        outsized: Sequence[OutsizedRequests],
         output_count: int,
         record: Recorder | None = None,
         state_count: int = 0,
     ) -> None:
         self.waits = [[task.waits for task in tasks] for tasks in variants]
         self.readers = [dict(Counter(index for task in tasks for index in task.reads)) for tasks in variants]
+        self.outsized = outsized
         self.output_count, self.state_count = output_count, state_count
         self.declined = [each for tasks in variants for task in tasks for each in task.piece.declined]
         self._first_tasks = [[task for task in tasks if not task.waits] for tasks in variants]
@@ -191,6 +200,7 @@ class Scheduler:
             self._wake()
         for worker in self._workers:
             worker.join()
+        trim_heap()
 
     def _work(self) -> None:
         wake_signal = threading.Lock()
@@ -215,7 +225,8 @@ class Scheduler:
         try:
             check_wanted(request.cancel_event)
             start = time.perf_counter()
-            made = task.piece.run([request.values[index] for index in task.reads], request.options)
+            options = request.arena_options if task.piece.has_arena else request.options
+            made = task.piece.run([request.values[index] for index in task.reads], options)
             end = time.perf_counter()
         except BaseException as error:
             request.fail(error)
@@ -236,8 +247,8 @@ class Scheduler:
         self._admit()
 
     def _admit(self) -> None:
-        """Starts queued requests, the oldest first, while fewer than `in_flight` are active."""
-        while self._queued and len(self._active) < self._queued[0].in_flight:
+        """Starts queued requests, the oldest first, as far as its own `in_flight` and the active ones' allow."""
+        while self._queued and (not self._active or self._has_room(self._queued[0])):
             request = self._queued[0]
             if request.error or not request.tasks_left:
                 self._end_if_idle(request)
@@ -246,6 +257,10 @@ class Scheduler:
                 for task in self._first_tasks[request.variant]:
                     self._offer(request, task)
             self._queued.popleft()
+
+    def _has_room(self, request: _Request) -> bool:
+        count = len(self._active)
+        return count < request.in_flight and all(count < each.in_flight for each in self._active)
 
     def _offer(self, request: _Request, task: Task) -> None:
         heapq.heappush(self._ready[task.lane], (request.number, request, task))

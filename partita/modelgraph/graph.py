@@ -131,3 +131,5 @@ class Graph:
     warnings: tuple[str, ...] = ()
     weight_nodes: tuple[Node, ...] = ()
     """The nodes that depend on weights alone, in topological order. They aren't placed: they make weights."""
+    variant_counts: Mapping[str, int] = field(default_factory=dict)
+    """In the joint graph of several variants, how many of them have each weight. It is empty in any other graph."""

@@ -10,7 +10,7 @@ from partita.basics.quantities import counted, duration, size
 from partita.devices.spec import Device
 from partita.devices.support import Support
 from partita.modelgraph.graph import Graph, Node
-from partita.modelgraph.open_sizes import fixing_options, open_sizes
+from partita.modelgraph.open_sizes import fixing_options
 from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.limits.violations import violations
 from partita.planning.limits.weight_ledger import WeightLedger
@@ -58,7 +58,6 @@ def plan_warnings(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[s
         yield f"The subgraphs of {listed(small)} are below the minimum size, since no other device may run them."
     yield from _free_cuts(problem, layout)
     yield from _shared_cores(problem, layout)
-    yield from _unlimited_sizes(problem, layout)
     yield from _moving_state(problem)
     yield from _unread_state(problem)
     yield from _open_switches(problem.graph)
@@ -101,18 +100,6 @@ def slower_than_fallback(ms: float, alone_ms: float | None, is_assumed: bool) ->
             else f"This plan is predicted slower than the fallback alone: {duration(ms)} against {duration(alone_ms)}."
         )
         yield f"{verdict} The cost-based partitioner offloads only what pays."
-
-
-def _unlimited_sizes(problem: Problem, layout: Layout) -> Iterator[str]:
-    graph, used = problem.graph, (problem.instances[instance].device for instance, _ in layout)
-    limited = dict.fromkeys(device.name for device in used if device.max_memory_bytes is not None)
-    unlimited = [name for name in open_sizes(graph) if name in graph.assumed_dimensions.keys() - graph.size_limits]
-    if limited and unlimited:
-        sizes = listed([f"{name}={graph.assumed_dimensions[name]}" for name in unlimited])
-        yield (
-            f"The max_memory_bytes of {listed(list(limited))} holds only at the assumed sizes, {sizes}. A larger input "
-            f"may need more. Give the largest sizes, as in --up-to {printable(shlex.quote(unlimited[0] + '=N'))}."
-        )
 
 
 def _free_cuts(problem: Problem, layout: Layout) -> Iterator[str]:

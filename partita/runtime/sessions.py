@@ -78,6 +78,11 @@ def keep_memory(options: Any, as_pattern: bool = True) -> None:
     options.enable_mem_pattern = as_pattern
 
 
+def never_prepack(options: Any) -> None:
+    """Makes a MatMul read its weight where it lies, and not from a copy in the order that its kernel likes best."""
+    options.add_session_config_entry("session.disable_prepacking", "1")
+
+
 def never_spin(options: Any) -> None:
     """Keeps idle threads from spinning, which would take shared cores from threads that have work."""
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
@@ -186,10 +191,15 @@ def path_text(path: str | os.PathLike[str]) -> str:
         raise InputError("unusable-file", message) from None
 
 
-def run_options() -> Any:
-    """Quiet options for one request. Setting `terminate` on them stops its pieces at their next node."""
+def run_options(shrinks_arena: bool = False) -> Any:
+    """Quiet options for one request. Setting `terminate` on them stops its pieces at their next node.
+
+    With `shrinks_arena`, a session frees its CPU arena's unused blocks as the run ends. One without an arena fails.
+    """
     options = ort.RunOptions()
     options.log_severity_level = _FATAL_ONLY
+    if shrinks_arena:
+        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
     return options
 
 

@@ -137,6 +137,15 @@ class TestTwoNodes:
             in_actor = remote._engine._actors["npu:1"].__ray_call__.remote
             assert ray.get(in_actor(lambda it: it._spec.runtime.options)) == {}
 
+    def test_a_feed_over_a_memory_limit_is_refused_and_a_large_one_shrinks_an_arena(self, address, tmp_path):
+        model = model_from("g (float[1, N] x) => (float[1, N] y) { n = Neg(x) y = Abs(n) }")
+        bundle = bundle_of(tmp_path, model, devices_for(["Neg"], max_memory_bytes=2**26))
+        with Executor.open(bundle, engine="ray", ray_address=address) as remote:
+            with pytest.raises(PartitaError, match='needs 67,108,872 bytes on "a"'):
+                remote.run({"x": np.zeros((1, 2**23 + 1), np.float32)})
+            for length in (2**22, 3):
+                assert remote.run({"x": np.ones((1, length), np.float32)})["y"].sum() == length
+
     def test_state_stays_in_its_actor_until_that_dies(self, address, tmp_path, monkeypatch):
         devices = npu("MatMul", "Tanh", "Sub", runtime={"threads": 1})
         partition(recurrent(), devices, state=["auto", "bias"], out=tmp_path / "bundle")

@@ -12,13 +12,14 @@ from tests.support.onnx_models import model_from, saved
 
 @pytest.fixture
 def sessions(monkeypatch):
-    """Those that are opened, on two cores."""
-    opened, open_session = [], loaded_piece.open_session
+    """Those that are opened, in the plan's order, on two cores."""
+    opened, by_path, open_session = [], {}, loaded_piece.open_session
     monkeypatch.setattr(local_engine, "usable_cores", lambda: 2)
 
-    def recorded(*given, **named):
-        opened.append(open_session(*given, **named))
-        return opened[-1]
+    def recorded(path, *given, **named):
+        by_path[path] = open_session(path, *given, **named)
+        opened[:] = [by_path[each] for each in sorted(by_path)]
+        return by_path[path]
 
     monkeypatch.setattr(loaded_piece, "open_session", recorded)
     return opened

@@ -40,15 +40,6 @@ def test_every_strategy_keeps_the_limit_at_the_largest_size(partitioner):
     assert plan_for(up_to={"batch": 1, "length": 512}, **options).instances[0].nodes == 0
 
 
-def test_a_memory_limit_warns_of_sizes_without_a_limit():
-    limited = devices(max_memory_bytes=2**20)
-    (warning,) = plan_for(on=limited, up_to={"batch": 2}).warnings
-    assert "length=128" in warning
-    assert "batch" not in warning
-    assert plan_for(on=limited, up_to={"batch": 2, "length": 9}).warnings == []
-    assert plan_for().warnings == []
-
-
 def test_a_larger_input_is_refused_and_made_up_ones_fit(tmp_path):
     model, bundle = saved(MODEL, tmp_path), tmp_path / "bundle"
     plan = partition(model, devices(), bundle, "--up-to", "length=5", "--assume", "length=3", "--assume", "batch=2")

@@ -17,6 +17,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from partita.basics.errors import InputError, PartitaError, RunError, quoted
 from partita.bundles.bundle import Bundle
 from partita.execution.engine import EngineOptions, check_wanted, closed_error
+from partita.execution.outsized_requests import OutsizedRequests, size_of
 from partita.execution.piece_bindings import Bindings, bindings_of, state_indexes, with_state_on_devices
 from partita.execution.piece_settings import piece_settings, with_threads
 from partita.execution.ray_engine.cluster import connected, cores_of_a_node, reserved
@@ -63,6 +64,7 @@ class RayEngine:
             first = sum(map(len, self._numbers))
             self._numbers.append(range(first, first + len(each.subgraphs)))
             self._batches += batches_of(each, first, caller_number(variant))
+        self._outsized = [OutsizedRequests(each) for each in plan.by_variant().values()]
         self._state_instances = {each.device for each in plan.state if each.device}
         indexes = zip(state_indexes(plan), plan.state, strict=True)
         self._state_inputs = {index: (each, plan.inputs.index(each.input)) for index, each in indexes if each.device}
@@ -73,7 +75,8 @@ class RayEngine:
             for reader in batch.readers:
                 self._read[reader].append(position)
         self._admission = threading.Lock()
-        self._under_way: deque[list[Any]] = deque()
+        self._under_way: deque[tuple[list[Any], int]] = deque()
+        """The spans and the `in_flight` of each request that may still be running."""
         self._submitted = 0
         self._state = threading.Condition()
         self._callers = 0
@@ -149,8 +152,8 @@ class RayEngine:
     ) -> _RayRequest:
         with self._admission, self._calling_ray():
             check_wanted(cancel)
-            while len(self._under_way) >= in_flight:
-                if self.has_ended(self._under_way[0], _POLL_SECONDS):
+            while len(self._under_way) >= min([in_flight, *(most for _, most in self._under_way)]):
+                if self.has_ended(self._under_way[0][0], _POLL_SECONDS):
                     self._under_way.popleft()
                 check_wanted(cancel)
             objects: dict[int, Any] = {}
@@ -161,18 +164,20 @@ class RayEngine:
                 batch = self._batches[position]
                 values = {index: inputs[-index - 1] for index in batch.indexes}
                 objects[position] = values if len(batch.readers) == 1 else ray.put(values)
+            releases_memory = self._outsized[variant].should_release(size_of(inputs))
             spans: list[Any] = []
             last_in_lane: dict[str, list[Any]] = {}
             for number in self._numbers[variant]:
                 subgraph, call = self._subgraphs[number], self._calls[number]
                 lane = subgraph.device if self._options.overlapped else ""
                 given = [objects[position] for position in self._read[number]]
-                returned = call.remote(self._specs[subgraph.device], number, step, *given, *last_in_lane.get(lane, ()))
+                given += last_in_lane.get(lane, ())
+                returned = call.remote(self._specs[subgraph.device], number, step, releases_memory, *given)
                 span, *made = returned if self._written[number] else [returned]
                 objects.update(zip(self._written[number], made, strict=True))
                 spans.append(span)
                 last_in_lane[lane] = [span]
-            self._under_way.append(spans)
+            self._under_way.append((spans, in_flight))
             outputs = [objects[position] for position in self._read[caller_number(variant)]]
             return _RayRequest(self, self._submitted - 1, variant, spans, outputs)
 
@@ -232,7 +237,7 @@ class RayEngine:
         runtimes = with_threads(plan, options.runtimes, cores_of_a_node(), options.in_flight, options.overlapped)
         stored = cache(_stored)
         libraries = {f"library{n}/{Path(path).name}": stored(Path(path)) for n, path in enumerate(options.custom_ops)}
-        settings = piece_settings(plan, is_seeded=options.is_seeded)
+        settings = piece_settings(plan, is_seeded=options.is_seeded, keeps_limits=options.keeps_limits)
         with_memory = {name for name, runtime in options.runtimes.items() if device_memory(runtime.provider)}
         bindings: list[Bindings] = []
         for variant in plan.by_variant().values():

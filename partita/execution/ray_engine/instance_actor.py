@@ -12,12 +12,13 @@ import ray
 
 from partita.basics.errors import PartitaError, RunError, quoted
 from partita.execution.declined_nodes import Declined
-from partita.execution.loaded_piece import LoadedPiece
+from partita.execution.loaded_piece import LoadedPiece, load_pieces
 from partita.execution.piece_bindings import Bindings
 from partita.execution.piece_settings import PieceSettings
 from partita.execution.run_settings import check_compiled
 from partita.planning.plan import PlannedInstance, PlannedSubgraph
 from partita.runtime.device_values import on_host, shape_of
+from partita.runtime.host_memory import trim_heap
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import run_options
 from partita.runtime.values import for_python, for_session
@@ -87,6 +88,7 @@ class InstanceActor:
             name = quoted(self._spec.instance.name)
             message = f"Can't store the pieces of {name} on its Ray node: {error.strerror}."
             return RunError("piece-load-failed", message)
+        trim_heap()
         return None
 
     def declined(self) -> list[Declined]:
@@ -102,7 +104,7 @@ class InstanceActor:
         """Frees a step's state. Ray holds the call back until the subgraphs of `spans` have ended."""
         self._state.pop(step, None)
 
-    def run(self, spec_ref: list[Any], number: int, step: int | None, *received: Any) -> Any:
+    def run(self, spec_ref: list[Any], number: int, step: int | None, releases_memory: bool, *received: Any) -> Any:
         """Runs a subgraph, and returns its span, which is its start and end time, and then its tensor batches.
 
         It receives the batches that it reads, and the spans of the subgraphs that must end first.
@@ -118,7 +120,11 @@ class InstanceActor:
             values = {index: value for item in received if isinstance(item, dict) for index, value in item.items()}
             start = time.time()
             given = {index: self._value(values[index]) for index in subgraph.input_indexes}
-            results = self._pieces[number].run([given[index] for index in subgraph.input_indexes], self._options)
+            piece = self._pieces[number]
+            options = run_options(shrinks_arena=True) if releases_memory and piece.has_arena else self._options
+            results = piece.run([given[index] for index in subgraph.input_indexes], options)
+            if releases_memory:
+                trim_heap()
             made = dict(zip(self._spec.bindings[number].writes, results, strict=True))
             if step is not None:
                 made |= self._kept(step, given, made)
@@ -162,9 +168,4 @@ def _loaded(spec: ActorSpec) -> dict[int, LoadedPiece]:
                 for chunk in chunks:
                     file.write(ray.get(chunk))
         libraries = [folder / library for library in spec.custom_ops]
-        return {
-            number: LoadedPiece(
-                number, subgraph, folder, spec.runtime, spec.settings[number], libraries, spec.bindings[number]
-            )
-            for number, subgraph in spec.subgraphs.items()
-        }
+        return load_pieces(spec.instance, spec.subgraphs, folder, spec.runtime, spec.settings, libraries, spec.bindings)

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Self
 
@@ -15,6 +15,7 @@ from partita.planning.inputs.candidates import find_candidates
 from partita.planning.inputs.instances import instances_of
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.inputs.topology import Topology
+from partita.planning.inputs.variant_weights import extra_copies
 from partita.planning.inputs.weight_copies import WeightCopies
 from partita.planning.layout import Layout
 from partita.planning.objective import Objective
@@ -50,7 +51,10 @@ class IndexedProblem:
         self.split_state = found.split_state
         if kept := {pair: nodes for pair, nodes in found.state.items() if pair not in found.split_state}:
             self.topology = self.topology.with_state_kept(kept, found.groups)
-        self.weight_room = tuple(_weight_room(instance.device) for instance in self.instances)
+        self._extra_copies = [extra_copies(graph, device.runtime) for device in devices.devices]
+        self._variants = max(graph.variant_counts.values(), default=1)
+        room = [self._weight_room(device, own) for device, own in zip(devices.devices, self._extra_copies, strict=True)]
+        self.weight_room = tuple(room[instance.device_index] for instance in self.instances)
         """The most bytes of weights that each instance's limits could allow. Infinite where it has none."""
         self._barred_copies = found.barred_copies
         self._copies: dict[int, WeightCopies] = {}
@@ -139,9 +143,28 @@ class IndexedProblem:
             return own + sum(self.graph.tensors[name].bytes for name in stored)
         return self.topology.weight_bytes_of(nodes)
 
+    def loaded_bytes(self, instance: int, nodes: Sequence[int]) -> int:
+        """The memory that the weights of one subgraph take, with the copies that its variants keep."""
+        held = self.held_bytes(instance, nodes)
+        if self._variants == 1:
+            return held
+        extra = self._extra_copies[self.instances[instance].device_index]
+        stored = self.copies(instance).stored({name for node in nodes for name in self.nodes[node].weights})
+        copied = sum(extra.get(name, 0) * self.graph.tensors[name].bytes for name in stored)
+        return held + copied + (self._variants - 1) * sum(self.nodes[node].weight_bytes for node in nodes)
+
     def computed_weight_bytes(self, instance: int, node: int) -> int:
         """The size of the weights that the piece makes for `node`, as by dequantizing. They are live while it runs."""
         return self.copies(instance).computed_bytes(self.nodes[node].weights) if self.graph.weight_nodes else 0
+
+    def _weight_room(self, device: Device, extra: Mapping[str, int]) -> float:
+        """With V variants, weights take V times their size, less what is saved on those that have fewer copies."""
+        memory = device.max_memory_bytes
+        if memory is not None and extra:
+            tensors, weights = self.graph.tensors, self.graph.variant_counts
+            saved = sum((self._variants - 1 - extra.get(name, 0)) * tensors[name].bytes for name in weights)
+            memory = min(memory, (memory + saved) // self._variants)
+        return min(math.inf if limit is None else limit for limit in (device.max_weight_bytes, memory))
 
     def _is_limited(self, instance: int) -> bool:
         return self.weight_room[instance] < math.inf
@@ -167,8 +190,3 @@ class IndexedProblem:
         started = copy.copy(self)
         started.known_layouts = tuple(layouts)
         return started
-
-
-def _weight_room(device: Device) -> float:
-    limits = (device.max_weight_bytes, device.max_memory_bytes)
-    return min(math.inf if limit is None else limit for limit in limits)

@@ -1,5 +1,6 @@
 """Each instance's peak memory, under every order that parallel execution allows."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import accumulate
 
@@ -12,7 +13,7 @@ from partita.planning.simulation.simulator import Timing
 @dataclass(frozen=True, slots=True)
 class Memory:
     loaded_weight_bytes: list[int]
-    """The weights on each instance. A weight counts once for each subgraph that loads it."""
+    """The weights on each instance. A weight counts once for each subgraph that loads it, and for each copy."""
     tensor_bytes: list[int]
     """The peak of the live tensors on each instance."""
     live_at_node: list[int]
@@ -30,6 +31,14 @@ def weight_bytes(problem: IndexedProblem, layout: Layout) -> list[int]:
     return [problem.held_bytes(instance, nodes) for instance, nodes in enumerate(held)]
 
 
+def loaded_weight_bytes(problem: IndexedProblem, layout: Layout) -> list[int]:
+    """The size of the weights that each instance's sessions hold."""
+    loaded = [0] * len(problem.instances)
+    for instance, nodes in layout:
+        loaded[instance] += problem.loaded_bytes(instance, nodes)
+    return loaded
+
+
 def plan_memory(problem: IndexedProblem, layout: Layout, timing: Timing, in_flight: int) -> Memory:
     """Add up tensor lifetimes along each instance's own sequence of nodes: O(N + E + subgraphs x instances).
 
@@ -38,47 +47,30 @@ def plan_memory(problem: IndexedProblem, layout: Layout, timing: Timing, in_flig
     readers. It runs one subgraph at a time, so the other requests in flight hold only what rests between two.
     Each request in flight is a step of its own sequence, and holds the old and the new state throughout.
     """
-    topology = problem.topology
-    slots = _Slots(problem, layout, timing)
-    changes = [[0] * (count + 2) for count in slots.last]
-    state_instances: dict[int, int] = {}
-    for node, tensors in topology.state.items():
-        state_instance = layout[slots.home[node]].instance
-        state_instances |= dict.fromkeys(tensors, state_instance)
-        changes[state_instance][0] += topology.state_bytes([node])
-    for tensor, size in enumerate(topology.memory_bytes):
-        if size:
-            for instance, (first, last) in slots.lifetimes(tensor).items():
-                if instance != state_instances.get(tensor):
-                    changes[instance][first] += size
-                    changes[instance][last + 1] -= size
-    live = [list(accumulate(change)) for change in changes]
-    resting = [live[instance][last] for instance, last in enumerate(slots.last)]
-    loaded = [0] * len(problem.instances)
-    for position, (instance, nodes) in enumerate(layout):
-        resting[instance] = max(resting[instance], live[instance][slots.begin[position] - 1])
-        loaded[instance] += problem.held_bytes(instance, nodes)
-        for node in nodes if problem.graph.weight_nodes else ():
-            live[instance][slots.of_node[node]] += problem.computed_weight_bytes(instance, node)
-    others = [(in_flight - 1) * size for size in resting]
+    slots = Slots(problem, layout, timing)
+    live = slots.live_bytes(enumerate(problem.topology.memory_bytes))
+    slots.add_computed_weights(live)
+    others = [(in_flight - 1) * max(own[at] for at in rests) for own, rests in zip(live, slots.rests, strict=True)]
     instance_of = [layout[position].instance for position in slots.home]
     return Memory(
-        loaded,
+        loaded_weight_bytes(problem, layout),
         [max(sizes) + other for sizes, other in zip(live, others, strict=True)],
         [live[instance][slot] + others[instance] for instance, slot in zip(instance_of, slots.of_node, strict=True)],
     )
 
 
-class _Slots:
+class Slots:
     """Each instance's time as slots: one for each node, and one of rest before and after each subgraph."""
 
     def __init__(self, problem: IndexedProblem, layout: Layout, timing: Timing) -> None:
-        self._topology = problem.topology
+        self._problem, self._topology = problem, problem.topology
         self._instance = [subgraph.instance for subgraph in layout]
         self._shares_host = [each.link is None for each in problem.instances]
         self.home = [0] * len(problem.nodes)
         self.of_node = [0] * len(problem.nodes)
         self.last = [0] * len(problem.instances)
+        self.rests = [[0] for _ in problem.instances]
+        """The slots in which each instance runs nothing."""
         self.begin: list[int] = []
         self._end: list[int] = []
         for position, (instance, nodes) in enumerate(layout):
@@ -87,7 +79,30 @@ class _Slots:
                 self.home[node], self.of_node[node] = position, slot
             self._end.append(self.last[instance] + len(nodes))
             self.last[instance] = self._end[-1] + 1
+            self.rests[instance].append(self.last[instance])
         self._surely_done = self._first_dependents(timing)
+        self._state_instances = {
+            tensor: self._instance[self.home[node]] for node, own in problem.topology.state.items() for tensor in own
+        }
+
+    def live_bytes(self, sizes: Iterable[tuple[int, int]]) -> list[list[int]]:
+        """What each instance holds in each of its slots, of these tensors, which come each with its size."""
+        changes = [[0] * (count + 2) for count in self.last]
+        for tensor, size in sizes:
+            if size:
+                spans = self._lifetimes(tensor)
+                if (keeper := self._state_instances.get(tensor)) is not None:
+                    spans[keeper] = (0, self.last[keeper])
+                for instance, (first, last) in spans.items():
+                    changes[instance][first] += size
+                    changes[instance][last + 1] -= size
+        return [list(accumulate(change)) for change in changes]
+
+    def add_computed_weights(self, live: list[list[int]]) -> None:
+        """Adds to `live` the weights that a piece makes for a node, in that node's slot."""
+        for node, position in enumerate(self.home) if self._problem.graph.weight_nodes else ():
+            instance = self._instance[position]
+            live[instance][self.of_node[node]] += self._problem.computed_weight_bytes(instance, node)
 
     def _first_dependents(self, timing: Timing) -> list[dict[int, int]]:
         """For each subgraph and instance, the rest slot before the instance's first subgraph that waits for it."""
@@ -101,7 +116,7 @@ class _Slots:
                 _keep_earliest(found[earlier], following[instance])
         return found
 
-    def lifetimes(self, tensor: int) -> dict[int, tuple[int, int]]:
+    def _lifetimes(self, tensor: int) -> dict[int, tuple[int, int]]:
         """The first and last slot in which each instance holds `tensor`."""
         writer, readers = self._topology.writer[tensor], self._topology.readers[tensor]
         is_output = self._topology.is_output[tensor]

@@ -18,12 +18,11 @@ from partita.devices.spec import DeviceList
 from partita.devices.support import Support, variant_obstacle
 from partita.modelgraph.graph import Graph, Node, Tensor
 from partita.modelgraph.model import Model
+from partita.planning.inputs.variant_weights import SMALLEST_SHARED_BYTES
 from partita.planning.problem import Problem
 from partita.planning.variants.variant import Variant
 
 _Named = TypeVar("_Named", Node, Tensor)
-# A smaller weight, such as a constant 1, is in each piece that reads it, so it ties no nodes to one instance.
-_TYING_BYTES = 4096
 
 
 def with_common_support(variants: Sequence[Variant[Model]], devices: DeviceList) -> list[Graph]:
@@ -70,6 +69,7 @@ def joint_graph(problems: Sequence[Problem]) -> tuple[Graph, list[list[int]]]:
         tensors=tensors,
         outputs=_union(graph.outputs for graph in graphs),
         weight_nodes=tuple({node.name: node for graph in graphs for node in graph.weight_nodes}.values()),
+        variant_counts=Counter(name for graph in graphs for name, each in graph.tensors.items() if each.constant),
     )
     positions = {node.name: position for position, node in enumerate(joint.nodes)}
     return joint, [[positions[node.name] for node in graph.nodes] for graph in graphs]
@@ -197,7 +197,7 @@ def _groups(problems: Sequence[Problem], graphs: Sequence[Graph]) -> dict[str, s
     for problem, graph in zip(problems, graphs, strict=True):
         for node in graph.nodes:
             for name in node.weights:
-                if graph.tensors[name].bytes >= _TYING_BYTES:
+                if graph.tensors[name].bytes >= SMALLEST_SHARED_BYTES:
                     users.setdefault(name, set()).add(node.name)
         for pair, positions in problem.state.items():
             if pair not in problem.split_state:

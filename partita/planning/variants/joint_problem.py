@@ -14,7 +14,7 @@ from partita.planning.plan import Plan, PlannedVariant
 from partita.planning.planner import Solution, plan_of, solve
 from partita.planning.problem import Problem
 from partita.planning.simulation.in_flight import planned_in_flight
-from partita.planning.simulation.memory import weight_bytes
+from partita.planning.simulation.memory import loaded_weight_bytes, weight_bytes
 from partita.planning.simulation.simulator import completed, simulate
 from partita.planning.variants.joint_graph import joint_costs, joint_graph, with_common_support
 from partita.planning.variants.variant import Planned, PlannedModel, Variant
@@ -49,11 +49,15 @@ class JointProblem:
         """Each variant's plan, from a solution of `problem`. `unrewritten` is by variant too."""
         in_flight = planned_in_flight(self.problem, solution.layout, solution.timing)
         weights = weight_bytes(self.problem, solution.layout)
+        loaded = loaded_weight_bytes(self.problem, solution.layout)
         planned = []
         by_variant = zip(self.variants, self.parts, self.split(solution), unrewritten, strict=True)
         for number, (variant, part, own, before) in enumerate(by_variant):
             plan = plan_of(part, partitioner_name, own, before, in_flight)
-            plan = _labelled(plan, number, variant, weights) if variant.name else plan
+            if variant.name:
+                own_loaded = loaded_weight_bytes(part, own.layout)
+                others = [size - own_size for size, own_size in zip(loaded, own_loaded, strict=True)]
+                plan = _labelled(plan, number, variant, weights, others)
             planned.append(PlannedModel(variant.model, part, own, plan, before))
         check_state_stays([each.plan for each in planned])
         return Planned(tuple(planned))
@@ -85,12 +89,16 @@ def _part_of(solution: Solution, part: Problem, positions: Sequence[int]) -> Sol
     return replace(solution, fitted=fitted, layout=layout, timing=simulate(part, layout), proved_bound_ms=0.0)
 
 
-def _labelled(plan: Plan, number: int, variant: Variant[Model], weights: Sequence[int]) -> Plan:
-    """The plan with the variant's name, file names of its own, and each instance's weights for all the variants."""
+def _labelled(plan: Plan, number: int, variant: Variant[Model], weights: Sequence[int], others: Sequence[int]) -> Plan:
+    """The plan with the variant's name, file names of its own, and each instance's `weights` for all the variants.
+
+    `others` is the memory that the other variants' weights add to each instance, since all are loaded at once.
+    """
     prefix = f"variant_{number}_" if number else ""
     subgraphs = [each.model_copy(update={"file": f"{prefix}{each.file}"}) for each in plan.subgraphs]
     instances = [
-        each.model_copy(update={"weight_bytes": size}) for each, size in zip(plan.instances, weights, strict=True)
+        each.model_copy(update={"weight_bytes": size, "peak_bytes": each.peak_bytes + added})
+        for each, size, added in zip(plan.instances, weights, others, strict=True)
     ]
     label = PlannedVariant(
         name=variant.name, dims=dict(variant.dims), file_prefix=prefix, subgraphs=[], predicted=plan.predicted

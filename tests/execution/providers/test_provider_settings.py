@@ -54,7 +54,7 @@ def opened(stand_in):  # noqa: F811
 )
 def test_each_instance_gets_a_gpu_of_its_own(runtime, wanted, tmp_path, opened):
     bundle = bundle_of(tmp_path, layers(), npu("MatMul", "Tanh", count=2, runtime=runtime), *ONE_EACH)
-    assert [each.options for each in opened(bundle)[:2]] == wanted
+    assert [each.options for each in sorted(opened(bundle), key=lambda each: each.model)[:2]] == wanted
 
 
 def test_the_flag_puts_instances_on_one_gpu(tmp_path, opened):

@@ -39,7 +39,7 @@ def test_each_instance_gets_its_own_options(tmp_path, given_to_azure):
     devices = npu("MatMul", "Tanh", count=2, runtime=runtime)
     bundle = bundle_of(tmp_path, layers(), devices, "--pin", "MatMul=npu:0", "--pin", "Tanh=npu:1")
     partita.Executor.open(bundle, provider_option=["npu.a.b=c=d", "npu:1.path=/x"], on_warning=print).close()
-    assert given_to_azure[:2] == [{"device_id": "7", "a.b": "c=d"}, {"device_id": "1", "a.b": "c=d", "path": "/x"}]
+    assert given_to_azure[::3] == [{"device_id": "7", "a.b": "c=d"}, {"device_id": "1", "a.b": "c=d", "path": "/x"}]
 
 
 def test_instance_options_are_one_for_each(tmp_path):

@@ -62,3 +62,11 @@ def test_an_input_over_its_limit_is_refused(http, client):
     assert (plan["up_to"], plan["assumptions"]["dimensions"]) == ({"length": 4}, {"length": 2})
     with pytest.raises(InferenceServerException, match="up to 4"):
         client.infer(plan["id"], inputs({"x": floats(5, 128)}))
+
+
+def test_an_input_that_would_break_a_memory_limit_is_refused(http, client):
+    devices = '{"devices": [{"name": "cpu", "ops": "*", "max_memory_bytes": "1MiB"}]}'
+    plan = post_model(http, encoder(), devices=devices).json()
+    with pytest.raises(InferenceServerException, match=r'\[400\] .* bytes on "cpu", whose max_memory_bytes'):
+        client.infer(plan["id"], inputs({"x": floats(1024, 128)}))
+    assert client.infer(plan["id"], inputs({"x": floats(256, 128)})).as_numpy("h4").shape == (256, 128)

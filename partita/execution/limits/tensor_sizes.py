@@ -1,0 +1,145 @@
+"""Each tensor's bytes as a function of a request's open dimensions, from the planning graph that a bundle stores.
+
+An axis for which shape inference has a formula is exact. Any other has the size that the plan assumed for it, and grows
+with the operands' axes that it comes from. So what NonZero selects stays the most that it can select. A size that only
+an input's values decide, as in a Range up to one of them, keeps the plan's estimate.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from partita.execution.limits.size_table import SizeTable
+from partita.modelgraph.graph import Graph, Node, Tensor
+from partita.modelgraph.open_sizes import open_axes
+from partita.runtime.values import numpy_dtype
+
+# Their results grow with the number of their operand's elements, whatever its axes.
+_REGROUPING = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "NonZero", "Compress", "Unique"})
+_Axes = list[int]
+"""A tensor's axes, as numbers in the `SizeTable`. A tensor of unknown rank has one, which is its bytes."""
+
+
+class TensorSizes:
+    """It is built in O(nodes + edges). An input of unknown rank has one open dimension, labelled with its name."""
+
+    def __init__(self, graph: Graph, dimensions: dict[str, int]) -> None:
+        """`dimensions` has the size that the plan assumed for each label."""
+        self.table = SizeTable(dimensions)
+        self.bytes: dict[str, tuple[float, int]] = {}
+        """Each tensor's bytes: a factor, and the number of the size that it multiplies."""
+        self._axes: dict[str, _Axes] = {}
+        self._measured: dict[str, set[int]] = {}
+        """The open sizes that a tensor's values are computed from, as those of a Shape are."""
+        for name in graph.inputs:
+            self._record(graph.tensors[name], self._input_axes(graph.tensors[name]))
+        for node in graph.nodes:
+            measured = set[int]().union(*(self._measured.get(name, ()) for name in node.inputs))
+            if node.op in ("Shape", "Size"):
+                measured = set(self._open(size for name in node.inputs for size in self._axes[name]))
+            for tensor in map(graph.tensors.__getitem__, node.outputs):
+                self._record(tensor, self._result_axes(node, tensor, sorted(measured)))
+                if tensor.is_static:
+                    self._measured[tensor.name] = measured
+
+    def _record(self, tensor: Tensor, axes: _Axes) -> None:
+        table, opened = self.table, self._open(axes)
+        size = table.product(opened)
+        if tensor.assumed_shape is None:
+            factor = 1.0 if opened else tensor.bytes
+        elif table.assumed[size]:
+            factor = tensor.bytes / table.assumed[size]
+        else:
+            fixed = math.prod(table.assumed[each] for each in axes if not table.is_open[each])
+            factor = fixed * numpy_dtype(tensor.dtype or "float32").itemsize
+        self._axes[tensor.name], self.bytes[tensor.name] = axes, (factor, size)
+
+    def _input_axes(self, tensor: Tensor) -> _Axes:
+        labels = self.table.labels
+        if tensor.assumed_shape is None:
+            return [labels[tensor.name]] if tensor.name in labels else []
+        opened = {axis: labels[label] for axis, label in open_axes(tensor.name, tensor.shape) if label in labels}
+        return [opened.get(axis, self.table.constant(size)) for axis, size in enumerate(tensor.assumed_shape)]
+
+    def _result_axes(self, node: Node, tensor: Tensor, measured: Sequence[int]) -> _Axes:
+        table, assumed = self.table, tensor.assumed_shape
+        if assumed is None:
+            # The planner takes it to be as large as its largest operand.
+            return [table.largest(map(self._whole_bytes, node.inputs))]
+        found: dict[int, int] = {}
+        for axis, (written, size) in enumerate(zip(tensor.shape or (), assumed, strict=False)):
+            exact = table.constant(written) if isinstance(written, int) else table.parsed(written) if written else None
+            if exact is not None and table.assumed[exact] == size:
+                found[axis] = exact
+        unknown = [axis for axis in range(len(assumed)) if axis not in found]
+        operands = [self._operand_axes(each) for each in node.operands if each] if unknown else []
+        source: int | None
+        for axis in unknown:
+            if node.op in _REGROUPING and axis == unknown[-1]:
+                others = table.product(size for size in found.values() if table.assumed[size] or table.is_open[size])
+                source = table.quotient(table.product(operands[0]), others)
+            else:
+                source = self._source(node, operands, assumed, axis, measured, found.values())
+            found[axis] = (
+                table.constant(assumed[axis]) if source is None else table.in_proportion(source, assumed[axis])
+            )
+        return [found[axis] for axis in range(len(assumed))]
+
+    def _source(
+        self,
+        node: Node,
+        operands: Sequence[_Axes],
+        shape: Sequence[int],
+        axis: int,
+        measured: Sequence[int],
+        taken: Iterable[int],
+    ) -> int | None:
+        """The size with which an axis grows that has no formula. None if it stays as it is."""
+        table, rank, assumed = self.table, len(shape), shape[axis]
+        same_rank = [own for own in operands if len(own) == rank and node.op not in _REGROUPING]
+        if same_rank and (by_operator := self._by_operator(node, same_rank, axis, assumed)) is not None:
+            return by_operator
+        # Broadcasting aligns axes from the right.
+        aligned = [own[axis - rank] for own in operands if len(own) >= rank - axis and node.op not in _REGROUPING]
+        if equal := [size for size in self._open(aligned) if table.assumed[size] == assumed]:
+            return table.largest(equal)
+        if resized := self._open(own[axis] for own in same_rank):
+            return resized[0]
+        unused = self._open(size for own in operands for size in own)
+        for size in taken:
+            if size in unused:
+                unused.remove(size)
+        candidates = [*unused, *measured]
+        if equal := [size for size in candidates if table.assumed[size] == assumed]:
+            return equal[0]
+        if node.op in _REGROUPING or any(table.assumed[size] == assumed for size in aligned):
+            return None
+        return max(candidates, key=table.assumed.__getitem__, default=None)
+
+    def _by_operator(self, node: Node, operands: Sequence[_Axes], axis: int, assumed: int) -> int | None:
+        """The axis of the operators that move or add sizes, or slide a window. `operands` have the result's rank."""
+        first, attributes = operands[0], node.attributes
+        if node.op == "Transpose":
+            perm = attributes.get("perm")
+            return first[int(perm[axis]) if isinstance(perm, tuple) else -axis - 1]
+        if node.op == "Concat" and attributes.get("axis") in (axis, axis - len(first)):
+            return self.table.sum(own[axis] for own in operands)
+        if node.op == "Pad":
+            return self.table.line(first[axis], assumed, 1, 1)
+        if axis >= 2 and ("Conv" in node.op or "kernel_shape" in attributes):
+            strides = attributes.get("strides")
+            stride = max(1, int(strides[axis - 2])) if isinstance(strides, tuple) and len(strides) > axis - 2 else 1
+            rise, run = (stride, 1) if node.op in ("ConvTranspose", "MaxUnpool") else (1, stride)
+            return self.table.line(first[axis], assumed, rise, run)
+        return None
+
+    def _operand_axes(self, tensor: Tensor) -> _Axes:
+        if tensor.name in self._axes:
+            return self._axes[tensor.name]
+        return list(map(self.table.constant, tensor.assumed_shape or ()))
+
+    def _whole_bytes(self, name: str) -> int:
+        factor, size = self.bytes[name]
+        return self.table.product([self.table.constant(math.ceil(factor)), size])
+
+    def _open(self, sizes: Iterable[int]) -> list[int]:
+        return [size for size in sizes if self.table.is_open[size]]
