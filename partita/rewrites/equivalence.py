@@ -3,7 +3,8 @@
 import math
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -21,7 +22,9 @@ from partita.runtime.random_tensors import random_tensor
 
 MAX_BYTES = 256 << 20
 MAX_FLOPS = 10e9
-"""Larger nodes are not run. Higher limits check more rewrites, and make planning take more memory and time."""
+"""Larger nodes are run on smaller inputs. Higher limits make planning take more memory and time."""
+_TOO_LARGE = "it is too large to be checked"
+_CANNOT_RUN = "it can't be run alone to be checked"
 
 # Two threads that each restore the filters that they found would leave the caller's warnings off for good.
 _WARNING_FILTERS = threading.Lock()
@@ -29,6 +32,7 @@ _WARNING_FILTERS = threading.Lock()
 _Runner: TypeAlias = Callable[[dict[str, Array]], Sequence[Any]]
 # The size of every open dimension. It is small, for speed, and odd, so that it seldom equals a fixed one.
 _FREE_SIZE = 7
+_RECURRENT = ("RNN", "GRU", "LSTM")
 _EXTREMES = (100.0, -100.0, math.nan, math.inf, -math.inf, 0.0, 1e4, -1e4, 3e9, -3e9)
 # Only these are tried on extremes. In others one NaN spreads, and just how far is no part of the operator's meaning.
 _ELEMENTWISE = frozenset(
@@ -37,21 +41,28 @@ _ELEMENTWISE = frozenset(
 )
 
 
-def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[TensorProto], max_error: float) -> bool:
-    """Raises NotCoveredError if `nodes` give other results than the excerpt. Returns whether the two could be compared.
+def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[TensorProto], max_error: float) -> None:
+    """Raises NotCoveredError unless `nodes` are seen to give the results of the excerpt.
 
     They run on onnxruntime, or on ONNX's reference evaluator if onnxruntime doesn't run the original.
     """
-    size = sum(tensor.bytes * _growth(tensor) for tensor in excerpt.tensors.values())
-    work = sum(node.flops * max((_growth(t) for t in node.results if t), default=1) for node in excerpt.originals)
-    inputs = [excerpt.tensors[name] for name in excerpt.inputs]
-    if size > MAX_BYTES or work > MAX_FLOPS or any(t.kind != "tensor" or t.dtype in (None, "string") for t in inputs):
-        return False
+    tensors = _small_enough(excerpt)
+    inputs = [tensors[name] for name in excerpt.inputs]
+    if any(t.kind != "tensor" or t.dtype is None for t in inputs):
+        raise NotCoveredError(_CANNOT_RUN)
     random = np.random.default_rng(0)
     large = {t.name: _weight(excerpt, t, random) for t in inputs if t.constant and t.name not in excerpt.small_values}
-    original, rewritten = excerpt.model(excerpt.nodes, [], large), excerpt.model(nodes, weights, large)
-    feeds = list(_feeds(excerpt, [value.name for value in original.graph.input], random))
-    for start in (loaded, _on_evaluator):
+    original = excerpt.model([each for node in excerpt.nodes for each in _time_major(node)], [], large)
+    rewritten = excerpt.model(nodes, weights, large)
+    shrunk = {name for name, tensor in tensors.items() if tensor.shape != excerpt.tensors[name].shape}
+    for value in (*original.graph.input, *rewritten.graph.input):
+        if value.name in shrunk:
+            value.type.tensor_type.ClearField("shape")
+    fed = [tensors[value.name] for value in original.graph.input]
+    usual = list(_feeds(excerpt, fed, random))
+    tries = ((loaded, usual), (loaded, _fitted_feeds(excerpt, fed, random)), (_on_evaluator, usual))
+    for start, drawn in tries:
+        feeds = list(drawn)
         wanted = _results(start, original, [feed for feed, _ in feeds])
         runnable = [(*feed, want) for feed, want in zip(feeds, wanted, strict=True) if want is not None]
         if not runnable:
@@ -59,16 +70,64 @@ def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[Tensor
         results = _results(start, rewritten, [feed for feed, _, _ in runnable])
         for (feed, is_extreme, want), got in zip(runnable, results, strict=True):
             if got is None and start is _on_evaluator:
-                return False
+                raise NotCoveredError(_CANNOT_RUN)
             if got is None:
-                raise NotCoveredError("onnxruntime runs the node, but not what it would become")
+                raise NotCoveredError(
+                    _TOO_LARGE if shrunk else "onnxruntime runs the node, but not what it would become"
+                )
             if is_extreme:
                 want = [_without_overflow(feed["in0"], got[0], want[0])]
             if not all(agree(*pair, is_extreme, max_error) for pair in zip(got, want, strict=True)):
                 where = " on huge, infinite or NaN inputs" if is_extreme else ""
-                raise NotCoveredError(f"its result would differ{where}")
-        return True
-    return False
+                raise NotCoveredError(_TOO_LARGE if shrunk else f"its result would differ{where}")
+        return
+    raise NotCoveredError(_CANNOT_RUN)
+
+
+def _small_enough(excerpt: Excerpt) -> Mapping[str, Tensor]:
+    """The excerpt's tensors, with their largest sizes opened until the check is within its limits.
+
+    The sizes that a weight has are opened last, since the node may then refuse its inputs.
+    """
+    tensors = excerpt.tensors
+    of_weights = {size for t in tensors.values() if t.constant for size in t.shape or ()}
+    sizes = {size for t in tensors.values() for size in t.shape or () if isinstance(size, int) and size > _FREE_SIZE}
+    closed = sorted(sizes, key=lambda size: (size not in of_weights, size))
+    flops = sum(node.flops for node in excerpt.originals)
+    while True:
+        size = sum(tensor.bytes * _growth(tensor) for tensor in tensors.values())
+        growth = max((_growth(t) for name, t in tensors.items() if name not in excerpt.inputs), default=1)
+        if size <= MAX_BYTES and flops * growth <= MAX_FLOPS:
+            return tensors
+        if not closed:
+            raise NotCoveredError(_TOO_LARGE)
+        opened = closed.pop()
+        tensors = {name: _with_open(tensor, opened) for name, tensor in tensors.items()}
+
+
+def _with_open(tensor: Tensor, opened: int) -> Tensor:
+    if tensor.constant or tensor.shape is None:
+        return tensor
+    return replace(tensor, shape=tuple(None if size == opened else size for size in tensor.shape))
+
+
+def _time_major(node: NodeProto) -> list[NodeProto]:
+    """The node, or for a batch-first RNN, GRU or LSTM, which onnxruntime lacks, its usual form between Transposes."""
+    if node.op_type not in _RECURRENT or not any(each.name == "layout" and each.i for each in node.attribute):
+        return [node]
+    inputs, outputs, before, after = list(node.input), list(node.output), [], []
+    # The data and the initial states have a batch axis.
+    for position, name in enumerate(node.input):
+        if name and position in (0, 5, 6):
+            inputs[position] = f"{node.name}/in{position}"
+            before.append(helper.make_node("Transpose", [name], [inputs[position]], perm=[1, 0, 2]))
+    for position, name in enumerate(node.output):
+        if name:
+            outputs[position] = f"{node.name}/out{position}"
+            perm = [1, 0, 2] if position else [2, 0, 1, 3]
+            after.append(helper.make_node("Transpose", [outputs[position]], [name], perm=perm))
+    attributes = [each for each in node.attribute if each.name != "layout"]
+    return [*before, NodeProto(op_type=node.op_type, input=inputs, output=outputs, attribute=attributes), *after]
 
 
 def _free_shape(tensor: Tensor, empty_axis: int | None = None) -> Sequence[int]:
@@ -94,9 +153,10 @@ def _made_up(tensor: Tensor, shape: Sequence[int], random: np.random.Generator, 
     return random_tensor(random, dtype, shape, spread=spread, integers=integers, precision=np.float32)
 
 
-def _feeds(excerpt: Excerpt, names: list[str], random: np.random.Generator) -> Iterator[tuple[dict[str, Array], bool]]:
+def _feeds(
+    excerpt: Excerpt, tensors: list[Tensor], random: np.random.Generator
+) -> Iterator[tuple[dict[str, Array], bool]]:
     """The feeds, each with whether it holds extreme values. The node may refuse some for their integers."""
-    tensors = [excerpt.tensors[name] for name in names]
     op = excerpt.originals[0].op
 
     def feed(shape_of: Callable[[Tensor], Sequence[int]], spread: float, top: int) -> dict[str, Array]:
@@ -118,6 +178,18 @@ def _feeds(excerpt: Excerpt, names: list[str], random: np.random.Generator) -> I
             with np.errstate(over="ignore"):
                 values = np.resize(np.roll(extremes, -start).astype(data.dtype), data.shape)
             yield first | {"in0": values}, True
+
+
+def _fitted_feeds(
+    excerpt: Excerpt, tensors: list[Tensor], random: np.random.Generator
+) -> Iterator[tuple[dict[str, Array], bool]]:
+    """Feeds for a node whose open sizes must equal a fixed one, as a batch must equal that of a constant state."""
+    sizes = {size for t in excerpt.tensors.values() for size in t.shape or () if isinstance(size, int)}
+    for fixed in sorted(sizes | {1}):
+        shapes = [tuple(size if isinstance(size, int) else fixed for size in t.shape or ()) for t in tensors]
+        if sum(map(math.prod, shapes)) <= MAX_BYTES // 64:
+            fitted = [replace(t, shape=shape, assumed_shape=shape) for t, shape in zip(tensors, shapes, strict=True)]
+            yield from _feeds(excerpt, fitted, random)
 
 
 def _results(start: Callable[[ModelProto], _Runner], model: ModelProto, feeds: list[dict[str, Array]]) -> list[Any]:
@@ -143,7 +215,7 @@ def _on_evaluator(model: ModelProto) -> _Runner:
     from onnx.reference import ReferenceEvaluator
 
     for node in model.graph.node:
-        if node.op_type in ("RNN", "GRU", "LSTM") and not _is_plain_recurrence(node):
+        if node.op_type in _RECURRENT and not _is_plain_recurrence(node):
             raise NotImplementedError(node.op_type)
     evaluator = ReferenceEvaluator(model)
 

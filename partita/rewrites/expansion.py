@@ -24,8 +24,6 @@ class Expansion:
     weights: tuple[TensorProto, ...]
     accessed_bytes: int
     max_error: float | None = None
-    is_checked: bool = False
-    """Whether it was run beside the original. Some nodes are too large for that, or can't run alone."""
 
     def placed(self, excerpt: Excerpt) -> Replacement:
         """Return the replacement for the excerpt's nodes, in the names of the excerpt's model."""

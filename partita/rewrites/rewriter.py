@@ -7,7 +7,6 @@ first, and then in the order of their memory traffic. Equal excerpts are worked 
 """
 
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
@@ -33,6 +32,7 @@ MAX_DEPTH = 12
 MAX_NEW_NODES = 20_000
 """The most nodes that one node may become. More would unroll longer layers, and slow every trial plan."""
 NEEDS_APPROXIMATION = "only an approximation would do, which needs --approximate"
+_INLINE = "inline-function"
 
 SupportCheck: TypeAlias = Callable[[Node], str | None]
 """Returns why the device refuses a node, as a clause, or None if it accepts the node."""
@@ -93,7 +93,7 @@ class Rewriter:
         rules = [rule for rule in self._rules.get(node.op, ()) if rule.covers(node)]
         methods = [_Method((rule.name,), partial(_run_rule, rule.build), rule.max_error) for rule in rules]
         if model.ir.functions and (node.op, model.node_proto(node.name).overload) in model.ir.functions:
-            return [_Method(("inline-function",), partial(_run_rule, Site.inlined))]
+            return [_Method((_INLINE,), partial(_run_rule, Site.inlined))]
         return [] if node.body else methods
 
     def _best(self, excerpt: Excerpt, ancestors: frozenset[str]) -> Expansion | str:
@@ -110,8 +110,10 @@ class Rewriter:
             try:
                 if expansion.max_error and not self._approximate:
                     raise NotCoveredError(NEEDS_APPROXIMATION)
-                is_checked = check(excerpt, expansion.nodes, expansion.weights, expansion.max_error or 0)
-                return replace(expansion, is_checked=is_checked)
+                # A function's body is its definition, and whatever was rewritten within it has been checked.
+                if expansion.rules[0] != _INLINE:
+                    check(excerpt, expansion.nodes, expansion.weights, expansion.max_error or 0)
+                return expansion
             except NotCoveredError as error:
                 reasons.insert(0, str(error))
         return NEEDS_APPROXIMATION if NEEDS_APPROXIMATION in reasons else reasons[0]

@@ -16,7 +16,6 @@ NORM = "ReduceMean Sub Mul Add Sqrt Div Reshape Cast Shape"
 def same_after(model, device, feed, **options):
     result = rewritten(model, device, feed, **options)
     assert result.plan.rewrites
-    assert not [warning for warning in result.plan.warnings if "checked" in warning]
     assert_same(result.outputs, run_whole(model, feed))
     return result
 
@@ -91,12 +90,6 @@ def test_a_norm_does_not_overflow(call, opset, dtype, scale):
     feed = {"x": (scale * np.array([[3, -4]])).astype(TYPES[dtype])}
     outputs = rewritten(model, only("Mul ReduceSum Sqrt Cast"), feed).outputs
     np.testing.assert_allclose(outputs["y"], np.array([[5 * scale]], TYPES[dtype]), strict=True)
-
-
-def test_a_node_that_is_too_large_to_check_says_so_whatever_its_batch():
-    model = one_node("HardSwish(x)", shape="n,4096,4096")
-    plan = rewritten(model, without("HardSwish"), {"x": None}, run=lambda path, feed: {}).plan
-    assert any("could not be run alone" in warning for warning in plan.warnings)
 
 
 @pytest.mark.slow

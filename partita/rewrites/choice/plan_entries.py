@@ -43,11 +43,6 @@ def with_rewrites(
 
 
 def _warnings(made: Sequence[NodeRewrite], unpriced: Sequence[str]) -> Iterator[str]:
-    if unchecked := [each.nodes[0].name for each in made if not each.expansion.is_checked]:
-        yield (
-            f"{counted(len(unchecked), 'rewrite')} could not be run alone to be checked: {listed(unchecked)}. "
-            "Run partita verify."
-        )
     if guessed := [each.nodes[0].name for each in made if ESTIMATED in each.expansion.rules]:
         yield (
             f"The new tensors of {counted(len(guessed), 'quantized operator')} ({listed(guessed)}) have scales from "

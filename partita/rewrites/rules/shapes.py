@@ -38,7 +38,8 @@ def _flatten(s: Site) -> Value:
 def _unit_axes(s: Site, longer: Sequence[Dimension]) -> list[int]:
     """Return the axes that a Squeeze drops or an Unsqueeze adds. `longer` is the shape that has them."""
     axes = s.setting("axes", 1)
-    if axes is None:
+    # onnxruntime takes an empty list of a Squeeze's axes for none, so each size of 1 goes.
+    if axes is None or (not np.size(axes) and longer == s.shape(s.x)):
         s.require(all(isinstance(size, int) for size in longer), "its axes depend on sizes that are not fixed")
         return [axis for axis, size in enumerate(longer) if size == 1]
     return sorted({int(axis) % len(longer) for axis in np.ravel(axes)})

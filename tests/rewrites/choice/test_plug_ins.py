@@ -1,10 +1,12 @@
 import importlib
+import json
 import sys
 
 import pytest
 
+import partita
 from partita.rewrites.installed_rules import installed_rules, installed_rules_version
-from tests.support.onnx_models import cut, floats, model_from, npu, refusal
+from tests.support.onnx_models import cut, floats, model_from, npu, refusal, saved
 
 MODEL = model_from("g (float[64] x) => (float[64] y) { [tan] y = Tan(x) }")
 DEVICES = npu("Sin", "Cos", "Div", "Min", "Max")
@@ -62,6 +64,27 @@ def test_a_wrong_rule_is_dropped_with_the_reason(tmp_path, install, expression, 
     result = cut(tmp_path, MODEL, DEVICES, FEED, "--rewrite")
     assert result.layout == [("cpu", ["Tan"])]
     assert reason in result.plan["skipped_rewrites"][0]["reason"]
+
+
+@pytest.mark.parametrize(
+    ("expression", "reasons"), [(RIGHT, []), ('site.op("Sin", site.inputs[0])', ["too large to be checked"])]
+)
+def test_a_large_node_is_checked_on_smaller_inputs(tmp_path, install, expression, reasons):
+    install(rule_returning(expression))
+    model = saved(model_from("g (float[n, 8192, 8192] x) => (y) { y = Tan(x) }"), tmp_path)
+    partita.partition(model, DEVICES, out=tmp_path / "bundle", rewrite=True)
+    plan = json.loads((tmp_path / "bundle" / "plan.json").read_text())
+    assert len(plan.get("rewrites", ())) == (not reasons)
+    for skipped, reason in zip(plan.get("skipped_rewrites", ()), reasons, strict=True):
+        assert reason in skipped["reason"]
+
+
+def test_a_rewrite_that_can_not_be_checked_is_dropped(tmp_path, install):
+    install(rule_returning("site.inputs[0]").replace('"Tan"', '"vendor:Secret"'))
+    model = model_from("g (float[64] x) => (float[64] y) { y = vendor.Secret(x) }", domains=["vendor"])
+    partita.partition(saved(model, tmp_path), DEVICES, out=tmp_path / "bundle", rewrite=True)
+    [skipped] = json.loads((tmp_path / "bundle" / "plan.json").read_text())["skipped_rewrites"]
+    assert "can't be run alone" in skipped["reason"]
 
 
 def test_a_rule_that_overflows_is_dropped(tmp_path, install):
