@@ -20,9 +20,10 @@ from pathlib import Path
 import onnx
 import onnxruntime
 
-from tests.support.differential.cases import check, draw_case
+from tests.support.differential.cases import NOT_VALID, ROUNDED, SAME, check, draw_case
 
 _MOST_SECONDS = 60
+_ABORTED = "not valid, since onnxruntime aborts on the whole model"
 
 
 def work(seeds: list[int], log: Path, seed_now: Synchronized, is_checking: Synchronized) -> None:
@@ -34,10 +35,11 @@ def work(seeds: list[int], log: Path, seed_now: Synchronized, is_checking: Synch
         case = draw_case(seed)
         is_checking.value = True
         try:
-            if case and check(case):
-                note(log, seed, "same", ops=case.ops, feeds=len(case.runs))
+            if case and (outcome := check(case)) != NOT_VALID:
+                is_half = any(dtype == "float16" for dtype in case.dtypes.values())
+                note(log, seed, outcome, ops=case.ops, feeds=len(case.runs), float16=is_half)
             else:
-                note(log, seed, "not valid")
+                note(log, seed, NOT_VALID)
         except Exception as error:
             note(log, seed, "failed", error=" ".join(f"{type(error).__name__}: {error}".split())[:300])
 
@@ -59,7 +61,7 @@ def run_all(seeds: range, log: Path) -> list[dict]:
         worker.join()
         if worker.exitcode:
             is_fault = is_checking.value or worker.exitcode > 0
-            note(log, seed_now.value, "failed" if is_fault else "not valid", error=f"exit status {worker.exitcode}")
+            note(log, seed_now.value, "failed" if is_fault else _ABORTED, error=f"exit status {worker.exitcode}")
     return [entry for seed, entry in sorted(read(log).items()) if seed in seeds]
 
 
@@ -89,8 +91,13 @@ def main() -> int:
         if entry["outcome"] == "failed":
             print(f"seed {entry['seed']}: {entry['error']}")
     outcomes, ops = Counter(e["outcome"] for e in entries), Counter(op for e in entries for op in e.get("ops", ()))
-    print(f"{outcomes['same']:,} models gave the same results, on {sum(e.get('feeds', 0) for e in entries):,} feeds.")
-    print(f"{outcomes['failed']:,} failed. {outcomes['not valid']:,} more were not valid.")
+    right = [entry for entry in entries if entry["outcome"] in (SAME, ROUNDED)]
+    halves = sum(entry["float16"] for entry in right)
+    contribs = sum(any(":" in op for op in entry["ops"]) for entry in right)
+    for outcome, count in outcomes.most_common():
+        print(f"{count:7,} {outcome}")
+    print(f"{len(right):,} models gave right results, on {sum(entry['feeds'] for entry in right):,} feeds.")
+    print(f"{halves:,} of them have float16, and {contribs:,} have com.microsoft operators.")
     print(f"{len(ops)} operator types. The rarest: {ops.most_common()[:-9:-1]}")
     return 1 if outcomes["failed"] else 0
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 from onnx import shape_inference
 
+from partita import Executor
 from partita.api.options import Options
 from partita.api.request import PartitionRequest, partition_into
 from partita.basics.errors import InputError
@@ -19,11 +20,15 @@ from partita.basics.options.parsing import parse_options
 from partita.devices.devices_file import devices_from
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
-from tests.support.differential.random_models import OPSETS, RefusedError, draw_model, nested, run
+from tests.support.differential.random_models import OPSETS, RefusedError, draw_model, draw_typed_model, nested, run
 from tests.support.differential.recipes import Dice
+from tests.support.differential.rounding import is_among, is_close, noisy_results
 from tests.support.onnx_models import CPU, saved
-from tests.support.onnx_oracle import assert_same, run_bundle, run_whole, with_every_tensor_as_output
+from tests.support.onnx_oracle import run_whole, with_every_tensor_as_output
 
+SAME, ROUNDED = "same", "same but for rounding"
+UNWRITTEN = "not judged in full, since the whole model leaves a result unwritten"
+NOT_VALID = "not valid"
 _M_PERTURB = -6
 # What most rewrites lead to.
 _BASIC = "Add Cast Clip Concat Conv Div Exp Gemm MatMul Max Min Mul Neg ReduceMean Relu Reshape Sigmoid Slice Sub Tanh"
@@ -36,6 +41,8 @@ class Case:
     options: dict
     runs: list
     """Each feed that the whole model runs, with its results."""
+    dtypes: dict
+    """The type of each tensor."""
 
     @property
     def ops(self):
@@ -45,7 +52,7 @@ class Case:
 def draw_case(seed, op=None):
     """None if onnxruntime doesn't run the whole model, though it ran each node."""
     dice = Dice(seed)
-    model, feeds = draw_model(dice, op)
+    model, feeds, dtypes = draw_typed_model(dice, op)
     options, fixed = _options(dice, model, feeds[0])
     runs = []
     for feed in feeds:
@@ -54,7 +61,7 @@ def draw_case(seed, op=None):
                 runs.append((feed, run(model, feed)))
         except RefusedError:
             continue
-    case = Case(model, [], options, runs)
+    case = Case(model, [], options, runs, dtypes)
     case.devices = [*(_device(dice, n, case) for n in range(dice.choice((1, 1, 2)))), CPU]
     return case if runs and model.graph.output else None
 
@@ -96,8 +103,11 @@ def _device(dice, number, case):
     return device | ({"opset": dice.choice(OPSETS)} if dice.chance(0.5) else {})
 
 
-def check(case):
-    """Whether the model is valid. Raises if Partita refuses it, a piece fails, or a result or a size is wrong."""
+def check(case, **settings):
+    """The outcome. Raises if Partita refuses a valid model, a piece fails, or a result or a size is wrong.
+
+    `settings` are those of the executor.
+    """
     with tempfile.TemporaryDirectory() as scratch:
         bundle = Path(scratch, "bundle")
         bundle.mkdir()
@@ -107,20 +117,27 @@ def check(case):
             partition_into(request, bundle)
         except InputError:
             if _breaks_the_standard(case):
-                return False
+                return NOT_VALID
             raise
         planned = json.loads((bundle / "plan.json").read_text())["tensors"]
-        sessions = {}
-        for feed, want in case.runs:
-            got = run_bundle(bundle, feed, sessions)
-            try:
-                assert_same(got, want)
-            except AssertionError:
-                if _is_defined(case.model, feed, want):
-                    raise
+        with Executor.open(bundle, **settings) as executor:
+            outcomes = [_judge(case, feed, executor.run(feed), want) for feed, want in case.runs]
+        for _, want in case.runs:
             for tensor in planned:
                 _check_sizes(tensor, want.get(tensor["name"]), want.get(f"{tensor['name']}_Shape"))
-    return True
+    return max(outcomes, key=(SAME, ROUNDED, UNWRITTEN).index)
+
+
+def _judge(case, feed, got, want):
+    if is_close(got, want):
+        return SAME
+    assert got.keys() == want.keys()
+    differing = {name for name in want if not is_close(got[name], want[name])}
+    unwritten = _unwritten(case.model, feed)
+    samples = [want, *noisy_results(case.model, case.dtypes, feed)]
+    for name in sorted(differing - unwritten):
+        assert is_among(got[name], [each[name] for each in samples]), f"{name} is {got[name]!r}, not {want[name]!r}"
+    return UNWRITTEN if differing & unwritten else ROUNDED
 
 
 def _breaks_the_standard(case):
@@ -154,19 +171,25 @@ def check_sizes_of(op, count, first_seed=0):
     return False
 
 
-def _is_defined(model, feed, want):
-    """Some kernels leave their result unwritten, as a Conv of no channels does. glibc fills new memory to show it."""
+def _unwritten(model, feed):
+    """The tensors whose values depend on memory that a kernel left unwritten, as a Conv of no channels does.
+
+    glibc fills new memory with two patterns in turn, to show them.
+    """
     if platform.libc_ver()[0] != "glibc":
-        return True
+        return set()
+    runs = []
     try:
         for filling in (0x3F, 0xC1):
             ctypes.CDLL(None).mallopt(_M_PERTURB, filling)
-            assert_same(run_whole(model, feed, reuses_memory=False), want)
-    except AssertionError:
-        return False
+            runs.append(run_whole(with_every_tensor_as_output(model), feed, reuses_memory=False))
     finally:
         ctypes.CDLL(None).mallopt(_M_PERTURB, 0)
-    return True
+    found = {name for name in runs[0] if not is_close(runs[0][name], runs[1][name])}
+    for node in model.graph.node:
+        if node.op_type not in ("Shape", "Size") and any(found.intersection(each.input) for each in nested([node])):
+            found.update(node.output)
+    return found
 
 
 def _check_sizes(tensor, value, shape):

@@ -25,8 +25,13 @@ _RANDOM = ("Bernoulli", "Multinomial", "Random")
 _COMMON = "Add Cast Concat Conv Div Equal Expand Gather MatMul Mul Range Reshape Shape Slice Sub Unsqueeze Where"
 # onnxruntime's optimizers fuse, move or remove these.
 _FUSED = (
-    "Add BatchNormalization Cast Clip Conv DequantizeLinear Div Dropout Gemm Identity LayerNormalization MatMul "
-    "MaxPool Mul Not Pad QuantizeLinear Relu Reshape Sigmoid Softmax Transpose Transpose Where"
+    "Add Add AveragePool BatchNormalization Cast Clip Concat Conv Conv DequantizeLinear Div Dropout Expand Gather Gemm "
+    "HardSigmoid Identity LayerNormalization LeakyRelu MatMul MatMul MaxPool Mul Mul Not Pad QuantizeLinear ReduceMean "
+    "Relu Reshape Resize Sigmoid Slice Softmax Split Squeeze Transpose Transpose Unsqueeze Where"
+)
+_QUANTIZED = (
+    "Add Add AveragePool Clip Concat Conv Conv Gather Gemm GlobalAveragePool LeakyRelu MatMul MatMul MaxPool Mul Pad "
+    "Relu Reshape Resize Sigmoid Softmax Split Transpose"
 )
 _MOST_ELEMENTS = 6000
 _OPTIONAL, _VARIADIC = defs.OpSchema.FormalParameterOption.Optional, defs.OpSchema.FormalParameterOption.Variadic
@@ -112,6 +117,8 @@ class Graph:
     opset: int
     float_type: np.dtype = _NUMPY["float"]
     has_contrib: bool = False
+    is_chain: bool = False
+    """Whether it is drawn for the optimizers: each node reads the last, and most other operands are weights."""
     values: dict = field(default_factory=dict)
     inputs: list = field(default_factory=list)
     weights: list = field(default_factory=list)
@@ -124,8 +131,9 @@ class Graph:
     def grow(self, count, wanted=None):
         schemas = _schemas(self.opset) | _contrib_schemas()
         kinds = (list(_schemas(self.opset)), _COMMON.split(), _FUSED.split(), ("If", "Loop", "Scan"), ("",))
+        shares = (5, 0, 37, 0, 6) if self.is_chain else (28, 10, 6, 2, 2)
         for _ in range(count):
-            kind = self.dice.choices((*kinds, list(CONTRIB_RECIPES)), (26, 9, 9, 2, 2, 40 * self.has_contrib))[0]
+            kind = self.dice.choices((*kinds, list(CONTRIB_RECIPES)), (*shares, 35 * self.has_contrib))[0]
             op = wanted or self.dice.choice(kind)
             for _ in range(4 if op in schemas or not op else 0):
                 nodes, visible = len(self.nodes), len(self.visible)
@@ -170,25 +178,30 @@ class Graph:
         return self.named(np.array(value, dtype), self.weights)
 
     def fresh(self, shape, dtype):
-        name = self.named(numbers(self.dice, shape, dtype), self.weights if self.dice.chance(0.35) else self.inputs)
+        is_weight = self.dice.chance(0.8 * bool(self.inputs) if self.is_chain else 0.35)
+        name = self.named(numbers(self.dice, shape, dtype), self.weights if is_weight else self.inputs)
         self.visible.append(name)
         return name
 
     def pick(self, fits, probability=1.0):
         """An earlier tensor, most often a recent one."""
         found = [name for name in self.visible if isinstance(value := self.values[name], np.ndarray) and fits(value)]
-        return (
-            self.dice.choice(found[-self.dice.choice((1, 3, 99)) :])
-            if found and self.dice.chance(probability)
-            else None
-        )
+        if not (found and self.dice.chance(probability)):
+            return None
+        return self.dice.choice(found[-self.dice.choice((1, 3, 99)) :])
 
     def operand(self, shape, dtype):
-        return self.pick(lambda value: (value.shape, value.dtype) == (shape, dtype), 0.6) or self.fresh(shape, dtype)
+        earlier = self.pick(lambda value: (value.shape, value.dtype) == (shape, dtype), 0.2 if self.is_chain else 0.6)
+        return earlier or self.fresh(shape, dtype)
 
     def setting(self, value):
         """A weight, an input, or what exporters write: arithmetic on other tensors' sizes."""
-        if value.dtype == np.int64 and value.ndim <= 1 and 0 < value.size <= 4 and self.dice.chance(0.4):
+        if (
+            value.dtype == np.int64
+            and value.ndim <= 1
+            and 0 < value.size <= 4
+            and self.dice.chance(0.1 if self.is_chain else 0.4)
+        ):
             parts = [self._from_a_size(int(item), value.ndim) for item in value.flat]
             return self.add("Concat", parts, axis=0) if len(parts) > 1 else parts[0]
         if self.dice.chance(0.85):
@@ -257,6 +270,11 @@ class Graph:
         rank = self.dice.choice(ranks)
         # Some weights are too large for inference to follow, or to be read while planning.
         shape = (*[1] * (rank - 2), 66, 64) if rank > 1 and self.dice.chance(0.02) else self.dice.shape(rank)
+        last = self.nodes[-1].output[0] if self.is_chain and self.nodes else None
+        if last in self.visible and isinstance(value := self.values[last], np.ndarray):
+            if value.ndim not in ranks or value.dtype not in dtypes:
+                raise RefusedError("it would break the chain")
+            return last
         earlier = self.pick(lambda value: value.ndim in ranks and value.dtype in dtypes, 0.7)
         return earlier or self.fresh(shape, self._dtype(allowed))
 
@@ -334,14 +352,39 @@ class Graph:
         self.add("Scan", [state, rows], 2, body=body._proto(names, ends), num_scan_inputs=1, **axes)
 
     def _quantized_unit(self, schema):
+        """An operator with a QuantizeLinear and a DequantizeLinear on each side, or on its inputs alone."""
+
+        def parameters():
+            return [
+                self.weight(dice.choice((0.25, 0.25, 0.125, 0.1)), np.float32),
+                self.weight(dice.choice((0, 8)), dtype),
+            ]
+
         def requantized(name):
+            scale = shared if dice.chance(0.6) else parameters()
+            if name in self.weights:
+                return self.add(
+                    "DequantizeLinear", [self.weight(numbers(dice, self.values[name].shape, dtype)), *scale]
+                )
             return self.add("DequantizeLinear", [self.add("QuantizeLinear", [name, *scale]), *scale])
 
-        scale, shape = [self.weight(0.25, np.float32), self.weight(8, np.uint8)], self.dice.shape(2)
-        weight = self.add("DequantizeLinear", [self.weight(numbers(self.dice, shape, _NUMPY["uint8"])), *scale])
-        data = requantized(self.operand(shape, _NUMPY["float"]))
-        op = self.dice.choice(("Add", "MatMul"))
-        requantized(self.add(op, [data, self.add("Transpose", [weight]) if op == "MatMul" else weight]))
+        dice = self.dice
+        dtype, op = _NUMPY[dice.choice(("uint8", "int8"))], dice.choice(_QUANTIZED.split())
+        shared = parameters()
+        if self.opset < 10:
+            raise RefusedError("no QuantizeLinear")
+        self._operator(_schemas(self.opset)[op])
+        node = self.nodes.pop()
+        del self.visible[-len(node.output) :]
+        count = 1 if op in ("Clip", "Pad", "Resize") else 2
+        inputs = [
+            requantized(name) if name and position < count and self.values[name].dtype == np.float32 else name
+            for position, name in enumerate(node.input)
+        ]
+        attributes = {each.name: helper.get_attribute_value(each) for each in node.attribute}
+        result = self.add(op, inputs, len(node.output), **attributes)
+        if dice.chance(0.8):
+            requantized(result)
 
     _BLOCKS = {"If": _if, "Loop": _loop, "Scan": _scan, "": _quantized_unit}
 
@@ -375,21 +418,29 @@ def _model(graph, opset):
 
 def draw_model(dice, op=None):
     """A model, and feeds for it. The first is the one it was drawn on; the others have other sizes, and may not run."""
+    return draw_typed_model(dice, op)[:2]
+
+
+def draw_typed_model(dice, op=None):
+    """What `draw_model` gives, and each tensor's type."""
     graph = Graph(dice, dice.choice([opset for opset in OPSETS if not op or op in _schemas(opset)]))
     if not op:
         graph.float_type = _HALF if dice.chance(0.25) else _NUMPY["float"]
         graph.has_contrib = dice.chance(0.3)
-    graph.grow(1 if op else dice.randint(2, 5), op)
+        graph.is_chain = dice.chance(0.3)
+    graph.grow(1 if op else dice.randint(2, 5) + graph.is_chain, op)
+    # Another reader of a tensor keeps the nodes around it from being fused.
+    sharing = 0.1 if graph.is_chain else 1
     values, nodes = graph.values, graph.nodes
     made = [name for node in nodes for name in node.output if _arrays(values[name])]
     read = _reads(nodes)
     outputs = [
         _declared(name, values[name])
         for name in made
-        if name in graph.visible and (name not in read or dice.chance(0.3))
+        if name in graph.visible and (name not in read or dice.chance(0.3 * sharing))
     ]
     for name in made:
-        if isinstance(values[name], np.ndarray) and dice.chance(0.85 if name not in read else 0.5):
+        if isinstance(values[name], np.ndarray) and dice.chance(0.85 if name not in read else 0.5 * sharing):
             op = "Shape" if dice.chance(0.85) else "Size"
             nodes.append(helper.make_node(op, [name], [f"{name}_{op}"]))
             outputs.append(helper.make_tensor_value_info(f"{name}_{op}", TensorProto.INT64, None))
@@ -406,7 +457,7 @@ def draw_model(dice, op=None):
     others = [_resized(dice, feed, shapes) for _ in range(3 if openness else 0)]
     if any(node.domain or node.op_type in CRASH_ON_EMPTY for node in nested(nodes)):
         others = [other for other in others if all(value.size for value in other.values())]
-    return model, [feed, *others]
+    return model, [feed, *others], {name: each.dtype for name, each in values.items() if isinstance(each, np.ndarray)}
 
 
 def _dimension(dice, size, openness):
