@@ -61,6 +61,22 @@ class EditableModel:
             give_seed(node)
         return sorted({node.op_type for node in nodes})
 
+    def hide_sizes(self) -> None:
+        """Keeps onnxruntime from inferring sizes: no shape is declared, and no vector or scalar counts as constant."""
+        graph = self.proto.graph
+        weights = {weight.name for weight in graph.initializer}
+        for each in _graphs(self.proto):
+            del each.value_info[:]
+        for value in (*graph.input, *graph.output):
+            if value.type.HasField("tensor_type") and value.name not in weights:
+                value.type.tensor_type.ClearField("shape")
+        inputs = {value.name for value in graph.input}
+        graph.input.extend(
+            onnx.helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims)
+            for weight in graph.initializer
+            if len(weight.dims) <= 1 and weight.name not in inputs
+        )
+
     def expose(self, names: set[str]) -> None:
         """Makes outputs of those of these tensors that a node of the main graph makes."""
         graph = self.proto.graph

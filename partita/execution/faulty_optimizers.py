@@ -3,38 +3,208 @@
 Neither shows as an error, so they must be left out beforehand. Each is left out only of the models that it could harm.
 """
 
+import math
 from collections import ChainMap
-from collections.abc import Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
+from dataclasses import dataclass
+from typing import TypeAlias
 
-from onnx import GraphProto, ModelProto, NodeProto
+from onnx import GraphProto, ModelProto, NodeProto, checker, helper, shape_inference
+
+from partita.modelgraph.onnx_model.files.weight_store import is_stored
+from partita.modelgraph.onnx_model.protos import nested_nodes
+from partita.modelgraph.onnx_model.shapes.tensor_info import MAX_VALUE_SIZE
+
+_Size: TypeAlias = int | str | None
+_Shape: TypeAlias = tuple[_Size, ...]
 
 _MATMULS = ("MatMul", "FusedMatMul")
 # onnxruntime may remove a node, or move a Transpose past it, but not if it is one of these.
 _KEEP_TRANSPOSES_APART = (*_MATMULS, "Conv", "Gemm", "LSTM", "GRU", "RNN")
+_READ_SIZES = ("Shape", "Size")
+# Shapes are inferred only for a model that has one of these.
+_DEPEND_ON_SIZES = (*_READ_SIZES, "DequantizeLinear", "Expand")
+# These may select nothing from a tensor that has elements.
+_SELECTING = ("Compress", "NonZero", "Slice", "TopK")
 
 
-def faulty_optimizers(model: ModelProto) -> list[str]:
-    """The names of the optimizers to leave out of this model, found in O(nodes + edges)."""
-    return ["MatmulTransposeFusion"] if _breaks_transpose_fusion(model.graph, ChainMap()) else []
+@dataclass(frozen=True)
+class _Graph:
+    """The main graph or a body."""
+
+    proto: GraphProto
+    declared: MutableMapping[str, _Shape]
+    """The shapes that it and the graphs around it declare."""
+    inferred: MutableMapping[str, _Shape]
+    empty_inputs: Collection[str]
+
+    def nodes(self, *ops: str) -> list[NodeProto]:
+        return [node for node in self.proto.node if node.op_type in ops]
+
+    def shape(self, name: str) -> _Shape | None:
+        declared = self.declared.get(name)
+        return declared if _is_fixed(declared) else self.inferred.get(name, declared)
+
+    def last_size(self, name: str) -> _Size:
+        """The size of the last axis, which is 1 for a scalar, and None if it is unknown."""
+        shape = self.shape(name)
+        return None if shape is None else (1, *shape)[-1]
 
 
-def _breaks_transpose_fusion(graph: GraphProto, outer_ranks: ChainMap[str, int]) -> bool:
+def faulty_optimizers(model: ModelProto, empty_inputs: Collection[str] = ()) -> list[str]:
+    """The names of the optimizers to leave out of this model, found in O(nodes + edges).
+
+    `empty_inputs` has the inputs that will be fed a tensor with no elements.
+    """
+    is_sized = any(node.op_type in _DEPEND_ON_SIZES for node in nested_nodes(model.graph.node))
+    inferred = _inferred(model) if is_sized else model.graph
+    graphs = list(_graphs(model.graph, inferred, _Graph(GraphProto(), {}, {}, empty_inputs)))
+    return [name for name, is_broken_by in _FAULTS.items() if any(map(is_broken_by, graphs))]
+
+
+def _inferred(model: ModelProto) -> GraphProto:
+    """The graph with the shapes that ONNX infers from its inputs, as onnxruntime does. No large weight is copied."""
+    source, bare = model.graph, ModelProto(ir_version=max(model.ir_version, 4), opset_import=model.opset_import)
+    graph = bare.graph
+    graph.node.extend(source.node)
+    graph.input.extend(source.input)
+    for weight in source.initializer:
+        if math.prod(weight.dims) <= MAX_VALUE_SIZE and not is_stored(weight):
+            graph.initializer.append(weight)
+        else:
+            graph.input.append(helper.make_tensor_value_info(weight.name, weight.data_type, weight.dims))
+    unknown_to_onnx = {name for node in source.node if node.domain for name in node.output}
+    graph.value_info.extend(each for each in (*source.value_info, *source.output) if each.name in unknown_to_onnx)
+    try:
+        return shape_inference.infer_shapes(bare, data_prop=True).graph
+    except (shape_inference.InferenceError, checker.ValidationError):
+        return source
+
+
+def _graphs(graph: GraphProto, inferred: GraphProto, outer: _Graph) -> Iterator[_Graph]:
+    declared_shapes = ChainMap(_shapes(graph), outer.declared)
+    own = _Graph(graph, declared_shapes, ChainMap(_shapes(inferred), outer.inferred), outer.empty_inputs)
+    yield own
+    for bodies in zip(_bodies(graph), _bodies(inferred), strict=True):
+        yield from _graphs(*bodies, own)
+
+
+def _bodies(graph: GraphProto) -> list[GraphProto]:
+    return [each.g for node in graph.node for each in node.attribute if each.HasField("g")]
+
+
+def _shapes(graph: GraphProto) -> dict[str, _Shape]:
+    types = {each.name: each.type.tensor_type for each in (*graph.input, *graph.value_info, *graph.output)}
+    shapes: dict[str, _Shape] = {
+        name: tuple(dim.dim_value if dim.HasField("dim_value") else dim.dim_param or None for dim in each.shape.dim)
+        for name, each in types.items()
+        if each.HasField("shape")
+    }
+    return shapes | {weight.name: tuple(weight.dims) for weight in graph.initializer}
+
+
+def _is_fixed(shape: _Shape | None) -> bool:
+    return shape is not None and all(isinstance(size, int) for size in shape)
+
+
+def _folds_untrusted_shape(graph: _Graph) -> bool:
+    """Whether a Shape or Size would be replaced by sizes that onnxruntime infers, but that the model doesn't declare.
+
+    The sizes that Partita trusts are folded already. Others may not be the kernel's, as for a MaxPool with dilations.
+    """
+    read = [node.input[0] for node in graph.nodes(*_READ_SIZES)]
+    # onnxruntime infers a width of 0 from a bias whose size is open.
+    biases = [name for node in graph.nodes("Attention", "QAttention") if node.domain for name in node.input[2:3]]
+    has_open_bias = not all(_is_fixed(graph.shape(name)) for name in biases if name)
+    # What it infers after one of its own operators can be followed only from a declared shape.
+    is_hidden = any(node.domain and graph.shape(node.output[0]) is None for node in graph.proto.node if node.output)
+    if read and (has_open_bias or is_hidden):
+        return True
+    return any(_is_fixed(shape := graph.inferred.get(name)) and shape != graph.declared.get(name) for name in read)
+
+
+def _quantizes_twice(graph: _Graph) -> bool:
+    """Whether two quantizations could be in a row. Merged into one, they get another scale."""
+    return len(graph.nodes("QuantizeLinear")) > 1
+
+
+def _quantizes_pool_with_indices(graph: _Graph) -> bool:
+    """Whether a quantization could move before a MaxPool, whose indices then point at other, equal values."""
+    return bool(graph.nodes("QuantizeLinear")) and any(any(node.output[1:]) for node in graph.nodes("MaxPool"))
+
+
+def _expands_to_nothing(graph: _Graph) -> bool:
+    """Whether an Expand may turn a size of 1 into 0, which is taken for no change."""
+    shapes = [graph.shape(node.output[0]) for node in graph.nodes("Expand")]
+    return any(not _is_fixed(shape) or 0 in (shape or ()) for shape in shapes)
+
+
+def _breaks_integer_kernels(graph: _Graph) -> bool:
+    return _has_data_with_many_scales(graph) or _has_empty_quantized_rows(graph)
+
+
+def _has_data_with_many_scales(graph: _Graph) -> bool:
+    """Whether a tensor that is no weight has a scale for each channel. Kernels are fused that take only one."""
+    weights = {weight.name for weight in graph.proto.initializer}
+    fed = {each.name for each in graph.proto.input} - weights
+    nodes = [node for node in graph.nodes("QuantizeLinear") if node.input[0] not in weights]
+    nodes += [node for node in graph.nodes("DequantizeLinear") if node.input[0] in fed]
+    return any(graph.last_size(scale) != 1 for node in nodes for scale in node.input[1:2] if graph.shape(scale))
+
+
+def _has_empty_quantized_rows(graph: _Graph) -> bool:
+    """Whether a quantized operator may get an operand whose last axis is empty.
+
+    QLinearAdd and QLinearMul then crash, and the quantized products leave out their zero point or their bias.
+    """
+    dequantized = {node.output[0] for node in graph.nodes("DequantizeLinear")}
+    if not dequantized:
+        return False
+    emptied, fed_empty = _possibly_empty(graph)
+    for node in graph.nodes("Add", "Mul", "MatMul", "Gemm"):
+        for name in node.input[:2] if dequantized.intersection(node.input) else ():
+            may_be_empty = name in emptied or name in fed_empty
+            is_open = node.op_type == "Gemm" or not isinstance(graph.last_size(name), int)
+            if 0 in (graph.shape(name) or ()) or (may_be_empty and is_open):
+                return True
+    return False
+
+
+def _possibly_empty(graph: _Graph) -> tuple[set[str], set[str]]:
+    """The tensors whose last axis a selection may have emptied, and those that an empty input may have."""
+    given = {size for each in graph.proto.input for size in graph.shape(each.name) or () if isinstance(size, str)}
+    emptied, fed_empty = set[str](), set(graph.empty_inputs)
+    for node in graph.proto.node:
+        # A cache that starts empty is joined to the new rows.
+        reaches = all if node.op_type == "Concat" else any
+        if node.op_type not in _READ_SIZES and reaches(name in fed_empty for name in node.input):
+            fed_empty.update(filter(None, node.output))
+        for name in filter(None, node.output):
+            size = graph.last_size(name)
+            if isinstance(size, int) or size in given:
+                continue
+            selects = node.op_type in _SELECTING and size != graph.last_size(node.input[0])
+            if selects or reaches(operand in emptied for operand in node.input):
+                emptied.add(name)
+    return emptied, fed_empty
+
+
+def _breaks_transpose_fusion(graph: _Graph) -> bool:
     """Whether a MatMul has one of the two forms that the fusion with a Transpose gets wrong.
 
     With a vector on the right, the fused kernel gives wrong numbers. And where the Transpose moves the first axis, and
     the operands differ in rank, the fusion gives up half way if a Cast lies between, and the next optimizer crashes.
     onnxruntime adds such Casts to a float16 model by itself.
     """
-    ranks = outer_ranks.new_child(_ranks(graph))
-    has_transpose = any(node.op_type == "Transpose" for node in graph.node)
+    if not graph.nodes("Transpose"):
+        return False
+    ranks = {name: len(shape) for name, shape in graph.declared.items()}
     first_axis_moved: set[str] = set()
-    for node in graph.node:
-        if any(each.HasField("g") and _breaks_transpose_fusion(each.g, ranks) for each in node.attribute):
-            return True
+    for node in graph.proto.node:
         follows_one = not first_axis_moved.isdisjoint(node.input)
         if node.op_type in _MATMULS and len(node.input) == 2:
             left, right = (ranks.get(name) for name in node.input)
-            if (has_transpose and right == 1) or (follows_one and (left != right or left is None)):
+            if right == 1 or (follows_one and (left != right or left is None)):
                 return True
         if _moves_first_axis(node, ranks) or (follows_one and not _ends_transpose(node, ranks)):
             first_axis_moved.update(node.output)
@@ -57,9 +227,11 @@ def _ends_transpose(node: NodeProto, ranks: Mapping[str, int]) -> bool:
     return node.op_type in _KEEP_TRANSPOSES_APART
 
 
-def _ranks(graph: GraphProto) -> dict[str, int]:
-    declared = (*graph.input, *graph.value_info, *graph.output)
-    ranks = {
-        each.name: len(each.type.tensor_type.shape.dim) for each in declared if each.type.tensor_type.HasField("shape")
-    }
-    return ranks | {weight.name: len(weight.dims) for weight in graph.initializer}
+_FAULTS: dict[str, Callable[[_Graph], bool]] = {
+    "ConstantFolding": _folds_untrusted_shape,
+    "DoubleQDQPairsRemover": _quantizes_twice,
+    "ExpandElimination": _expands_to_nothing,
+    "MatmulTransposeFusion": _breaks_transpose_fusion,
+    "QDQPropagationTransformer": _quantizes_pool_with_indices,
+    "QDQSelectorActionTransformer": _breaks_integer_kernels,
+}

@@ -1,7 +1,8 @@
 """Loads one subgraph's file into a session. Everything that runs, compiles or profiles a piece loads it here."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -27,7 +28,10 @@ from partita.runtime.values import SessionRunner
 if TYPE_CHECKING:
     from partita.execution.editable_model import EditableModel
 
-_TRANSPOSE_OR_BODY = frozenset({"Transpose", "If", "Loop", "Scan", "SequenceMap"})
+# A piece that has none of these operators needs no optimizer left out.
+_MAY_BREAK_OPTIMIZERS = frozenset(
+    {"DequantizeLinear", "Expand", "If", "Loop", "QuantizeLinear", "Scan", "SequenceMap", "Shape", "Size", "Transpose"}
+)
 
 
 def piece_title(number: int, subgraph: PlannedSubgraph) -> str:
@@ -106,6 +110,9 @@ class LoadedPiece:
             self._outputs = runner.outputs
             positions = {name: position for position, name in enumerate(runner.outputs)}
             self._positions = [positions[name] for name in subgraph.output_names]
+            if runtime.is_cpu and runtime.fuser != "none" and "DequantizeLinear" in _operators(subgraph):
+                reopen = partial(_open, path, subgraph, runtime, settings, custom_ops, adjust_all)
+                self._call = _safe_for_empty_inputs(runner, path, subgraph, reopen)
         assignment = Assignment((), ()) if runtime.is_cpu else assignment_of(session)
         self.uses_provider = bool(assignment.partitions)
         self.declined = declined_on(subgraph.device, runtime, assignment.declined, set(subgraph.nodes), number)
@@ -155,19 +162,53 @@ def _open(
     settings: PieceSettings,
     custom_ops: Sequence[str | os.PathLike[str]],
     adjust: Callable[[Any], None],
+    left_out: Collection[str] = (),
 ) -> Any:
-    """Opens the file itself where it can. Seeds, linked data and repeated node names need an edited copy."""
-    disabled = list(settings.slow_fusions if runtime.is_cpu and runtime.fuser == "default" else ())
-    if settings.is_seeded and (model := _editable(path)).seed():
-        return model.open(runtime, custom_ops, adjust, disabled_optimizers=disabled)
-    if not any((path.parent / name).is_symlink() for name in subgraph.data_files):
+    """Opens the file itself where it can. Seeds, links, repeated node names and wrong inference need an edited copy."""
+    disabled = [*left_out, *(settings.slow_fusions if runtime.is_cpu and runtime.fuser == "default" else ())]
+    model = _editable(path) if settings.is_seeded else None
+    is_edited = model is not None and bool(model.seed())
+    if not is_edited and not any((path.parent / name).is_symlink() for name in subgraph.data_files):
         faulty = [] if runtime.fuser == "none" else _faulty_optimizers(path, subgraph)
         try:
             return open_session(path, runtime, custom_ops, adjust, disabled_optimizers=disabled + faulty)
         except Exception as error:
-            if "two nodes with same node name" not in str(error):
+            if "two nodes with same node name" not in str(error) and not _is_misinferred(error, runtime):
                 raise
-    return _editable(path).open(runtime, custom_ops, adjust, disabled_optimizers=disabled)
+    model = model or _editable(path)
+    try:
+        return model.open(runtime, custom_ops, adjust, disabled_optimizers=disabled)
+    except Exception as error:
+        if not _is_misinferred(error, runtime):
+            raise
+    model.hide_sizes()
+    return model.open(runtime, custom_ops, adjust, disabled_optimizers=disabled)
+
+
+def _is_misinferred(error: Exception, runtime: Runtime) -> bool:
+    """Whether onnxruntime refused the sizes that it inferred. It knows more of a piece's than of the whole model's."""
+    return runtime.is_cpu and "[ShapeInferenceError]" in str(error)
+
+
+def _safe_for_empty_inputs(
+    runner: SessionRunner, path: Path, subgraph: PlannedSubgraph, reopen: Callable[[Collection[str]], Any]
+) -> Callable[[dict[str, Any], Any], Sequence[Any]]:
+    """Runs a quantized piece. An empty input that its fused kernels would get wrong opens a session without them."""
+
+    @cache
+    def runner_without(optimizers: frozenset[str]) -> SessionRunner:
+        return SessionRunner(reopen(optimizers), subgraph.output_names) if optimizers else runner
+
+    @cache
+    def runner_for(empty: tuple[str, ...]) -> SessionRunner:
+        needed = frozenset(_faulty_optimizers(path, subgraph, empty))
+        return runner_without(needed.difference(_faulty_optimizers(path, subgraph)))
+
+    def run(feed: dict[str, Any], options: Any) -> Sequence[Any]:
+        empty = tuple(name for name, value in feed.items() if getattr(value, "size", 1) == 0)
+        return (runner_for(empty) if empty else runner)(feed, options)
+
+    return run
 
 
 def _editable(path: Path) -> "EditableModel":
@@ -180,15 +221,20 @@ def _editable(path: Path) -> "EditableModel":
         raise SessionError(str(error)) from None
 
 
-def _faulty_optimizers(path: Path, subgraph: PlannedSubgraph) -> list[str]:
-    """Only a piece that may have a Transpose is read for this, and without its weights."""
-    if _TRANSPOSE_OR_BODY.isdisjoint(subgraph.ops):
+def _operators(subgraph: PlannedSubgraph) -> set[str]:
+    """The piece's operators, without their domains."""
+    return {op.rpartition(":")[2] for op in subgraph.ops}
+
+
+def _faulty_optimizers(path: Path, subgraph: PlannedSubgraph, empty_inputs: Collection[str] = ()) -> list[str]:
+    """Only a piece whose operators may break an optimizer is read for this, and without its weights."""
+    if _MAY_BREAK_OPTIMIZERS.isdisjoint(_operators(subgraph)):
         return []
     from partita.execution.faulty_optimizers import faulty_optimizers
     from partita.modelgraph.onnx_model.files.model_parser import load
 
     try:
-        return faulty_optimizers(load(path, follow_links=True)[0])
+        return faulty_optimizers(load(path, follow_links=True)[0], empty_inputs)
     except InputError:
         # onnxruntime will say what is wrong with the file.
         return []

@@ -52,6 +52,9 @@ def _session_options(runtime: Runtime, alone: bool, disabled: Sequence[str]) -> 
     options.intra_op_num_threads = runtime.threads or usable_cores()
     if runtime.fuser in _LEVELS:
         options.graph_optimization_level = _LEVELS[runtime.fuser]
+    if runtime.fuser == "default":
+        # Where it fuses a MatMul with its quantized weight, onnxruntime would also round the other operand to int8.
+        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
     if disabled:
         options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(disabled))
     if not runtime.is_cpu:

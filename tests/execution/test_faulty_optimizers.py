@@ -1,6 +1,8 @@
 """Pieces on which onnxruntime's own optimizers crash, miscompute or fail to load."""
 
 import itertools
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import onnx
@@ -92,6 +94,83 @@ def test_int8_pieces_load_at_opset_21(tmp_path, op, fuser):
     assert onnx.load(tmp_path / "bundle" / "subgraph_000.onnx").opset_import[0].version == 21
 
 
+def requantized(source, target, parameters="s, z"):
+    return f"{target}_q = QuantizeLinear({source}, {parameters}) {target} = DequantizeLinear({target}_q, {parameters})"
+
+
+def run_in_a_child(folder, model, *feeds):
+    """The executor's results, from a process that may crash."""
+    bundle = bundle_of(folder, model, [CPU])
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
+        return child.submit(results_of, bundle, feeds).result()
+
+
+def results_of(bundle, feeds):
+    with partita.Executor.open(bundle) as executor:
+        return list(executor.stream(feeds))
+
+
+SCALES = {"s": np.float32(0.25), "z": np.uint8(8), "fine": np.float32(0.1)}
+POOL = 'MaxPool<kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER", ceil_mode = 1>'
+
+
+@pytest.mark.parametrize(
+    ("opset", "shape", "body"),
+    [
+        (18, (4, 5), f"{requantized('x', 'a')} {requantized('a', 'b', 'fine, z')} y = Neg(b)"),
+        (18, (4, 2, 8), f"p, y = MaxPool<kernel_shape = [2]>(x) {requantized('p', 'more')}"),
+        (18, (3, 1, 2), "e = Expand(x, nothing) y = Neg(e)"),
+        (18, (3, 5, 3), f"p = {POOL}(x) y = Shape(p)"),
+        (10, (3, 2), "u = Unsqueeze<axes = [-1, 1]>(x) y = Shape(u)"),
+        (18, (1, 4, 1, 2), "p = PRelu(slopes, x) y = Size(p)"),
+        (18, (6,), "a = com.microsoft.Attention<num_heads = 1>(tokens, projection, x) y = Shape(a)"),
+    ],
+)
+def test_optimizers_change_no_result(tmp_path, opset, shape, body):
+    declared = "n" if "Attention" in body else str(list(shape))[1:-1]
+    outputs = "y, more" if "more" in body else "y"
+    weights = {"nothing": [3, 0, 2], "slopes": floats(1, 5, 2), "tokens": floats(2, 4, 3), "projection": floats(3, 6)}
+    text = f"g (float[{declared}] x) => ({outputs}) {{ {body} }}"
+    model, feed = model_from(text, opset, domains=["com.microsoft"], **SCALES, **weights), {"x": floats(*shape) / 2}
+    assert_same(dict(partita.run(bundle_of(tmp_path, model, [CPU]), feed)), run_whole(model, feed))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("op", ["Add", "Mul", "MatMul", "Gemm"])
+@pytest.mark.parametrize("source", ["fixed", "fed", "sliced"])
+def test_a_quantized_operator_takes_empty_rows(tmp_path, op, source):
+    def feed(size):
+        other = (size, 2) if op in ("MatMul", "Gemm") else (size,)
+        return {"x": floats(2, 3 if source == "sliced" else size), "w": floats(*other), "end": np.array([size])}
+
+    size = "0" if source == "fixed" else "n"
+    inputs = f"float[2, {3 if source == 'sliced' else size}] x, float[{size}{', 2' * (op in ('MatMul', 'Gemm'))}] w"
+    rows = "Slice(x, start, end, last)" if source == "sliced" else "Identity(x)"
+    body = f"r = {rows} {requantized('r', 'a')} {requantized('w', 'b')} c = {op}(a, b) {requantized('c', 'y')}"
+    model = model_from(f"g ({inputs}, int64[1] end) => (y) {{ {body} }}", start=[0], last=[1], **SCALES)
+    feeds = [feed(0)] if source == "fixed" else [feed(1), feed(0), feed(1)]
+    assert_same(run_in_a_child(tmp_path, model, *feeds), [run_whole(model, each) for each in feeds])
+
+
+def test_a_quantized_piece_keeps_its_integer_kernels_while_a_cache_is_empty(tmp_path, monkeypatch):
+    def keep_graph(self, options):
+        options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
+
+    monkeypatch.setattr(PieceSettings, "adjust", keep_graph)
+    body = f"k = Concat<axis = 1>(past, x) {requantized('k', 'a')} c = Mul(a, a) {requantized('c', 'y')}"
+    model = model_from(f"g (float[2, p] past, float[2, n] x) => (y) {{ {body} }}", **SCALES)
+    partita.run(bundle_of(tmp_path, model, [CPU]), {"past": floats(2, 0), "x": floats(2, 3)})
+    assert "QLinearMul" in [node.op_type for node in onnx.load(tmp_path / "optimized.onnx").graph.node]
+
+
+def test_a_piece_loads_although_onnxruntime_infers_a_wrong_size(tmp_path):
+    """The kernel makes 10 columns of 6, and inference 9. In the whole model, the Reshape hides the 6."""
+    body = "n = Shape(x) a = Abs(n) r = Reshape(x, a) wide = Resize(r, scales) y = Div(wide, w)"
+    model = model_from(f"g (float[2, 6] x) => (y) {{ {body} }}", 10, scales=np.float32([1, 5 / 3]), w=floats(2, 10))
+    feed = {"x": floats(2, 6)}
+    assert_same(dict(partita.run(bundle_of(tmp_path, model, [CPU]), feed)), run_whole(model, feed))
+
+
 def breaking_optimizers(monkeypatch, level):
     """Makes every session fail to load that is optimized beyond `level`."""
     session = sessions.ort.InferenceSession
@@ -124,7 +203,7 @@ def test_verify_fails_a_piece_that_run_can_not_load(tmp_path, monkeypatch):
 def test_verify_fails_a_piece_that_an_optimizer_miscomputes(tmp_path, monkeypatch):
     model, feed = product("t = Transpose(x) y = MatMul(t, w)", "3, 3", "float", w=floats(3)), {"x": floats(3, 3)}
     bundle = bundle_of(tmp_path, model, [CPU])
-    monkeypatch.setattr(faulty_optimizers, "faulty_optimizers", lambda model: [])
+    monkeypatch.setattr(faulty_optimizers, "faulty_optimizers", lambda *arguments: [])
     if np.allclose(partita.run(bundle, feed)["y"], run_whole(model, feed)["y"]):
         pytest.skip("This onnxruntime fuses it rightly")
     result = partita.verify(bundle, model, feed)
