@@ -80,12 +80,12 @@ class LoadedPiece:
 
         def adjust_all(options: Any) -> None:
             settings.adjust(options)
-            self._weights.add_to(options)
+            weights.add_to(options)
             if adjust:
                 adjust(options)
 
         try:
-            self._weights = MappedWeights(folder, _files_to_share(folder, subgraph, runtime, settings))
+            weights = self._weights = MappedWeights(folder, _files_to_share(folder, subgraph, runtime, settings))
             if not runtime.is_cpu:
                 check_contained(path, subgraph.data_files)
                 runtime = with_own_cache(runtime, path, subgraph.data_files)
