@@ -79,6 +79,10 @@ def _cases(folder: Path, decoder: Path | None) -> Iterator[Case]:
     lengths = {"dim": {"batch_size": 1}, "variant": [f"s{each}:sequence_length={each}" for each in _LENGTHS]}
     yield "minilm", minilm, stages, {"dim": _MINILM}, partial(_sentences, "minilm", [128])
     yield "minilm-variants", minilm, stages, lengths, partial(_sentences, "minilm", list(_LENGTHS))
+    limited = _stages("46MiB", max_memory_bytes="60MiB")
+    yield "minilm-with-a-limit", minilm, limited, {}, partial(_sentences, "minilm", list(_LENGTHS))
+    pipeline = {"dim": _MINILM, "partitioner": "cost-based", "objective": "throughput", "effort": 0.1}
+    yield "minilm-pipeline", minilm, stages, pipeline, partial(_sentences, "minilm", [128])
     yield "minilm-after-a-large-batch", minilm, stages, {"assume": _MINILM}, _one_large_batch
     requests = partial(_sentences, "minilm-quantized", list(_LENGTHS))
     yield "minilm-quantized-variants", download("minilm-quantized"), _stages("16MiB"), lengths, requests

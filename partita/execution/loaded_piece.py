@@ -2,9 +2,12 @@
 
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from partita.basics.errors import InputError, PartitaError, RunError, listed, printable, quoted
 from partita.bundles.bundle import Bundle
@@ -22,7 +25,7 @@ from partita.runtime.device_values import IoBindingRunner
 from partita.runtime.host_memory import MappedWeights
 from partita.runtime.reference import SessionError
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import cause_of, open_session
+from partita.runtime.sessions import cause_of, open_session, shrinking_options
 from partita.runtime.values import SessionRunner
 
 if TYPE_CHECKING:
@@ -73,7 +76,7 @@ class LoadedPiece:
     ) -> None:
         """`adjust` may change the `SessionOptions` further, to compile or to profile."""
         self.number = number
-        self.has_arena = settings.keeps_memory and runtime.is_cpu
+        self._has_arena = settings.keeps_memory and runtime.is_cpu
         self._limited_by = settings.limited_by
         self._title = piece_title(number, subgraph)
         path = folder / str(subgraph.file)
@@ -117,7 +120,7 @@ class LoadedPiece:
         self.uses_provider = bool(assignment.partitions)
         self.declined = declined_on(subgraph.device, runtime, assignment.declined, set(subgraph.nodes), number)
 
-    def run(self, inputs: Sequence[Any], options: Any) -> list[Any]:
+    def run(self, inputs: Sequence[Any], options: Any, shrinks_arena: bool = False) -> list[Any]:
         feed = dict(zip(self._inputs, inputs, strict=True))
         if self._limited_by:
             check_room(self._limited_by, feed)
@@ -129,6 +132,11 @@ class LoadedPiece:
             raise RunError("piece-failed", f"Running {self._title} failed: {cause_of(error)}") from None
         if self._limited_by:
             check_room(self._limited_by, feed | dict(zip(self._outputs, made, strict=True)))
+        if shrinks_arena and self._has_arena:
+            # The copies are outside the arena.
+            made = [each.copy() if isinstance(each, np.ndarray) else each for each in made]
+            with suppress(Exception):
+                self._call(feed, shrinking_options())
         return [made[position] for position in self._positions]
 
 

@@ -35,6 +35,8 @@ class OutsizedRequests:
         self._paused_until = 0.0
 
     def should_release(self, size: int) -> bool:
+        if size <= self._planned == self._held:
+            return False
         size_or_planned, held = max(size, self._planned), self._held
         self._held = max(size_or_planned, held)
         if self._held <= _RATIO * min(size_or_planned, held) or time.monotonic() < self._paused_until:

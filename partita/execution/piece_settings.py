@@ -35,7 +35,8 @@ class PieceSettings:
     """Whether its idle threads spin while they wait for work."""
     keeps_memory: bool
     """Whether it has an arena."""
-    has_large_buffers: bool
+    has_pattern: bool
+    """Whether its arena has a memory pattern."""
     shares_weights: bool
     """Whether it reads its data files through the mapping that the other variants read."""
     prepacks: bool
@@ -54,7 +55,7 @@ class PieceSettings:
         if not self.prepacks:
             never_prepack(options)
         if self.keeps_memory:
-            keep_memory(options, as_pattern=not self.has_large_buffers)
+            keep_memory(options, as_pattern=self.has_pattern)
 
 
 def piece_settings(
@@ -63,9 +64,13 @@ def piece_settings(
     """The settings of each of `plan.all_subgraphs`. `crowded` has the numbers of those that share their cores."""
     keeping = _instances_that_keep_memory(plan)
     instances = [each for variant in plan.by_variant().values() for each in variant.instances]
-    large = {each.name for each in instances if each.peak_bytes - each.weight_bytes > _LARGE_BUFFERS_BYTES}
     sharing = {each.name for each in plan.instances if len(plan.variants) > 1 and shares_weights(each.runtime)}
     must_prepack = bool(sharing) and needs_prepacking(op for each in plan.all_subgraphs for op in each.ops)
+    without_pattern = {
+        each.name
+        for each in instances
+        if each.max_memory_bytes is not None or each.peak_bytes - each.weight_bytes > _LARGE_BUFFERS_BYTES
+    }
     settings: list[PieceSettings] = []
     for variant in plan.by_variant().values():
         short, reshaped = _short_subgraphs(variant), _fixed_beyond_matrices(variant)
@@ -75,7 +80,7 @@ def piece_settings(
                 has_pool=position not in short,
                 spins=len(settings) + position not in crowded,
                 keeps_memory=subgraph.device in keeping,
-                has_large_buffers=subgraph.device in large,
+                has_pattern=subgraph.device not in without_pattern,
                 shares_weights=subgraph.device in sharing,
                 prepacks=must_prepack or subgraph.device not in sharing,
                 slow_fusions=("MatMulAddFusion",) if reshaped.intersection(subgraph.output_names) else (),
@@ -169,4 +174,7 @@ def _instances_that_keep_memory(plan: Plan) -> set[str]:
         )
         if 0 < buffers <= _SPARE_BYTES + _SPARE_SHARE * sum(each.weight_bytes for each in plan.instances):
             keeping = set(pieces)
-    return keeping - {instance.name for instance in plan.instances if instance.max_memory_bytes is not None}
+    # Several arenas would hold the sum of their peaks, which the limit wasn't checked for.
+    return keeping - {
+        each.name for each in plan.instances if each.max_memory_bytes is not None and pieces[each.name] > 1
+    }

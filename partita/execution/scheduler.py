@@ -54,8 +54,6 @@ class _Request:
         self.tasks_left = len(self.waits)
         self.options = run_options()
         self.releases_memory = scheduler.outsized[variant].should_release(self.size)
-        self.arena_options = run_options(shrinks_arena=True) if self.releases_memory else self.options
-        """The options for the pieces that have an arena."""
         self.error: BaseException | None = None
         self.finished = False
         self.end_signal = threading.Lock()
@@ -87,7 +85,7 @@ class _Request:
 
     def fail(self, error: BaseException) -> None:
         self.error = self.error or error
-        self.options.terminate = self.arena_options.terminate = True
+        self.options.terminate = True
 
 
 _Work = tuple[_Request, Task]
@@ -225,8 +223,9 @@ class Scheduler:
         try:
             check_wanted(request.cancel_event)
             start = time.perf_counter()
-            options = request.arena_options if task.piece.has_arena else request.options
-            made = task.piece.run([request.values[index] for index in task.reads], options)
+            made = task.piece.run(
+                [request.values[index] for index in task.reads], request.options, request.releases_memory
+            )
             end = time.perf_counter()
         except BaseException as error:
             request.fail(error)

@@ -194,15 +194,21 @@ def path_text(path: str | os.PathLike[str]) -> str:
         raise InputError("unusable-file", message) from None
 
 
-def run_options(shrinks_arena: bool = False) -> Any:
-    """Quiet options for one request. Setting `terminate` on them stops its pieces at their next node.
-
-    With `shrinks_arena`, a session frees its CPU arena's unused blocks as the run ends. One without an arena fails.
-    """
+def run_options() -> Any:
+    """Quiet options for one request. Setting `terminate` on them stops its pieces at their next node."""
     options = ort.RunOptions()
     options.log_severity_level = _FATAL_ONLY
-    if shrinks_arena:
-        options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    return options
+
+
+def shrinking_options() -> Any:
+    """Options for a run that fails before its first node, and only frees the unused blocks of the CPU's arena.
+
+    An arena shrinks only as a run ends, and the outputs of a real one would keep their blocks.
+    """
+    options = run_options()
+    options.add_run_config_entry("memory.enable_memory_arena_shrinkage", "cpu:0")
+    options.terminate = True
     return options
 
 

@@ -1,7 +1,6 @@
 """What the executor holds: variants' weights, arenas that shrink, and CUDA's one arena."""
 
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -76,9 +75,10 @@ def test_memory_goes_back_after_outsized_requests_and_not_in_a_steady_run(tmp_pa
     shrunk, run = [], ort.InferenceSession.run
 
     def recorded(session, outputs, feed, options):
-        shrunk.append(False)
-        with suppress(RuntimeError):
+        if options.terminate:
             shrunk[-1] = options.get_run_config_entry("memory.enable_memory_arena_shrinkage") == "cpu:0"
+        else:
+            shrunk.append(False)
         return run(session, outputs, feed, options)
 
     monkeypatch.setattr(outsized_requests, "_PAUSE_SECONDS", 1000)

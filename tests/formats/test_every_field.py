@@ -25,7 +25,9 @@ each_bundle = pytest.mark.parametrize("name", [*MODELS, "graph"])
     ("kind", "schema"), [(Graph, StoredGraph), (Node, StoredNode), (Tensor, StoredTensor), (DeviceCosts, StoredCosts)]
 )
 def test_the_schema_stores_every_field_that_planning_has(kind, schema):
-    assert {field.name for field in dataclasses.fields(kind)} == schema.model_fields.keys()
+    # Only the joint graph of variants has these, and it is never stored.
+    unstored = {"variant_counts"}
+    assert {field.name for field in dataclasses.fields(kind)} - unstored == schema.model_fields.keys()
 
 
 @each_release

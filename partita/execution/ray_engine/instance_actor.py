@@ -120,9 +120,8 @@ class InstanceActor:
             values = {index: value for item in received if isinstance(item, dict) for index, value in item.items()}
             start = time.time()
             given = {index: self._value(values[index]) for index in subgraph.input_indexes}
-            piece = self._pieces[number]
-            options = run_options(shrinks_arena=True) if releases_memory and piece.has_arena else self._options
-            results = piece.run([given[index] for index in subgraph.input_indexes], options)
+            inputs = [given[index] for index in subgraph.input_indexes]
+            results = self._pieces[number].run(inputs, self._options, releases_memory)
             if releases_memory:
                 trim_heap()
             made = dict(zip(self._spec.bindings[number].writes, results, strict=True))
