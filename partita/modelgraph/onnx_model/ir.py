@@ -22,6 +22,7 @@ from onnx import (
 )
 
 from partita.basics.errors import InputError, quoted
+from partita.modelgraph.onnx_model.expanded_size import expanded_node_count
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore
 from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.modelgraph.running_order import running_order
@@ -164,6 +165,8 @@ def read_model(proto: ModelProto, store: WeightStore, max_nodes: int) -> Model:
     """Convert a parsed model, and refuse one whose nodes don't form a valid graph."""
     graph = proto.graph
     check_node_count(len(graph.node), max_nodes)
+    if proto.functions:
+        check_node_count(expanded_node_count(graph.node, proto.functions), max_nodes)
     _require_text(opset.domain for opset in proto.opset_import)
     main, constant_nodes = _read_graph(graph, is_main=True)
     return Model(

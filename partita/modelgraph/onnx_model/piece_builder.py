@@ -58,6 +58,8 @@ def build_piece(
             if is_wanted and name in infos and name not in outputs and infos[name].is_typed:
                 graph.value_info.add(name=name, type=to_type(infos[name]))
     _add_imports(proto, model, piece.target)
+    if source.configuration:
+        _drop_device_configurations(proto)
     set_ir_version(proto, piece.target)
     return proto
 
@@ -104,6 +106,13 @@ def _add_constant(proto: ModelProto, name: str, constant: ir.Constant) -> None:
         sparse.values.name = name
     else:
         proto.graph.node.add(op_type="Constant", output=[name], attribute=constant.attribute)
+
+
+def _drop_device_configurations(proto: ModelProto) -> None:
+    """Remove the nodes' annotations of sharding and pipeline stages, since a piece runs whole on one device."""
+    for nodes in (proto.graph.node, *(function.node for function in proto.functions)):
+        for node in nested_nodes(nodes):
+            node.ClearField("device_configurations")
 
 
 def _add_imports(proto: ModelProto, model: ir.Model, target: Target) -> None:

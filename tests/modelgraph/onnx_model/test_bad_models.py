@@ -11,6 +11,7 @@ from partita.basics.progress import no_progress
 from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
+from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies
 from tests.support.command import partition
 from tests.support.onnx_models import floats, model_from, npu, read_options, refusal
 from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
@@ -154,3 +155,26 @@ VARIED = model_from(
     w=floats(1, 1, 1, 1),
     rest=[-1],
 ).SerializeToString()
+
+
+_BRANCHES = "<then_branch = t () => (p) {{ p = {0}(x) }}, else_branch = e () => (q) {{ q = {0}(x) }}>"
+_USED_TWICE = "t () => (p) { p = If(x) <then_branch: graph = @b, else_branch: graph = @b> }"
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        lambda callee: f"a = {callee}(x)  y = {callee}(a)",
+        lambda callee: f"y = If(x) {_BRANCHES.format(callee)}",
+        lambda callee: f"y = {callee} <b = {_USED_TWICE}> (x)",
+    ],
+    ids=["calls", "branches", "graphs as attributes"],
+)
+def test_functions_that_expand_past_the_node_limit_are_refused_unexpanded(tmp_path, monkeypatch, body):
+    header = '<domain: "f", opset_import: ["" : 18, "f" : 1]>'
+    functions = [f"{header} F{n} <b> (x) => (y) {{ {body(f'f.F{n + 1}')} }}" for n in range(30)]
+    last = f"{header} F30 <b> (x) => (y) {{ y = If(x) <then_branch: graph = @b, else_branch: graph = @b> }}"
+    main = "g (bool x) => (bool y) { y = f.F0 <b = t () => (p) { p = Not(x) }> (x) }"
+    model = model_from("\n".join([main, *functions, last]), domains=["f"])
+    monkeypatch.delattr(FunctionBodies, "bind")
+    assert "over 1,000,000 nodes" in refusal(tmp_path, model)

@@ -184,3 +184,33 @@ def test_the_flatten_rewrite_with_no_rows(tmp_path, declared, axis):
     feed = {"x": floats(0, 2, 3)}
     assert_same(run_bundle(result.bundle, feed), run_whole(result.model, feed))
     assert declared != "n,2,3" or not result.on("cpu")
+
+
+@pytest.mark.parametrize(
+    ("before", "inside"),
+    [
+        ("", "s = Shape(x)  r = ConstantOfShape(s)"),
+        ("s = Shape(x)", "r = ConstantOfShape(s)"),
+        ("s = Shape(x)  a = Reshape(x, s)", "r = Abs(a)"),
+        ("a = Neg(x)  s = Shape(a)", "r = Expand(half, s)"),
+    ],
+)
+@pytest.mark.parametrize("devices", [npu("Neg"), npu("Loop", "Identity", "Abs", "Expand", "ConstantOfShape")])
+def test_a_loop_of_no_trips_gives_the_sizes_that_it_has_in_the_whole_model(tmp_path, before, inside, devices):
+    text = f"""g (float[N,3] x, int64 trips) => (float[?,?,?] y) {{ {before}
+        y = Loop <body = b (int64 i, bool c) => (bool d, float[?,?] r) {{
+            d = Identity(c)  {inside} }}> (trips, "") }}"""
+    model = model_from(text, half=np.float32(0.5))
+    cut(tmp_path, model, devices, {"x": floats(2, 3), "trips": np.array(0)}, "--dim", "N=2")
+
+
+def test_pieces_have_no_device_configuration_that_they_lack(tmp_path):
+    text = """g (float[2] x, bool c) => (float[2] y) { a = Neg(x)
+        y = If(c) <then_branch = t () => (float[2] p) { p = Abs(a) },
+                   else_branch = e () => (float[2] q) { q = Sin(a) }> }"""
+    model = model_from(text, ir_version=11)
+    model.configuration.add(name="two", num_devices=2)
+    for node in (*model.graph.node, model.graph.node[1].attribute[0].g.node[0]):
+        node.device_configurations.add(configuration_id="two", pipeline_stage=1)
+    result = cut(tmp_path, model, npu("Neg"), {"x": floats(2), "c": np.array(True)})
+    assert ["configuration" in str(result.piece(each)) for each in result.subgraphs] == [False, False]

@@ -51,14 +51,16 @@ def simplify(model: TypedModel) -> TypedModel:
 
 
 def _simplify_once(model: TypedModel) -> TypedModel:
-    """Walk the graph. If a node fails inference, walk it again without folding what leads to that node."""
+    """Walk the graph. If folding would change what a node does, walk it again without folding what leads there."""
     inference, nodes = model.new_inference(), model.graph.nodes
     simplified, scope = _fold(model, inference, set())
-    if scope.failures and (model.has_fixed_inputs or any(node.origins for node in nodes)):
+    sensitive = scope.shape_sensitive | scope.failures.keys()
+    if sensitive and (model.has_fixed_inputs or any(node.origins for node in nodes)):
         # onnxruntime loads a node that ONNX's inference refuses only while that can't see its inputs' values.
+        # A Loop that runs no trips gives the sizes that onnxruntime can infer, and 0 for the others.
         unfoldable: set[str] = set()
         for node in reversed(nodes):
-            if node.name in scope.failures or not unfoldable.isdisjoint(node.outputs):
+            if node.name in sensitive or not unfoldable.isdisjoint(node.outputs):
                 unfoldable.update(node.reads)
         simplified, scope = _fold(model, inference, unfoldable)
     mark_weights(scope)

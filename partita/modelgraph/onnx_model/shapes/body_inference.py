@@ -1,16 +1,16 @@
 """Inference through control-flow bodies and model-local functions."""
 
 from collections.abc import Sequence
+from itertools import zip_longest
 
 from onnx import TensorProto
 
-from partita.basics.errors import InputError, quoted
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.expanded_size import MAX_DEPTH, too_deep_error
 from partita.modelgraph.onnx_model.shapes.scope import BodyRunner, Scope, declared_info
 from partita.modelgraph.onnx_model.shapes.symbolic import Size
-from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo, common, rank_only
+from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, Shape, TensorInfo, common, rank_only
 
-_MAX_DEPTH = 100
 _LOOP_ROUNDS = 3
 """How often a Loop's body is inferred in search of stable shapes. After that only the types are kept."""
 BRANCHES_MAY_DIFFER = 11
@@ -19,9 +19,8 @@ BRANCHES_MAY_DIFFER = 11
 
 def infer(inference: BodyRunner, node: ir.Node, scope: Scope) -> list[TensorInfo] | None:
     """Return the results of a node that holds or calls graphs, or None to leave them to its schema."""
-    if scope.depth > _MAX_DEPTH:
-        message = f"Operator {quoted(node.op)} calls itself, or nests over {_MAX_DEPTH} levels deep. Flatten it."
-        raise InputError("too-deep", message, "model")
+    if scope.depth > MAX_DEPTH:
+        raise too_deep_error(node.op)
     operands = [info or UNKNOWN for info in scope.operands(node)]
     results = None
     if function := inference.model.function_of(node):
@@ -92,12 +91,20 @@ def _loop(inference: BodyRunner, node: ir.Node, scope: Scope, initial: list[Tens
     if rows and not _runs_at_least_once(*scope.operands(node)[:2]):
         # With no iteration, onnxruntime makes an empty tensor of the shape that its own inference found for the body.
         scope.nonconforming.add(node.name)
-        declared = (declared_info(body, name).shape for name in body.outputs[1 + len(carried) :])
+        declared = [declared_info(body, name).shape for name in body.outputs[1 + len(carried) :]]
+        if any(map(_has_undeclared_number, rows, declared)):
+            scope.shape_sensitive.add(node.name)
         rows = [
             rank_only(row) if row.shape is not None and len(row.shape) == len(shape or ()) else TensorInfo(row.dtype)
             for row, shape in zip(rows, declared, strict=True)
         ]
     return [*carried, *(_stacked(row, 0, None) for row in rows)]
+
+
+def _has_undeclared_number(row: TensorInfo, declared: Shape | None) -> bool:
+    return any(
+        isinstance(size, int) and size != stated for size, stated in zip_longest(row.shape or (), declared or ())
+    )
 
 
 def _runs_at_least_once(*limits: TensorInfo | None) -> bool:

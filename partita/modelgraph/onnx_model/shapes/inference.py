@@ -93,7 +93,7 @@ class Inference:
 
     def visit(self, node: ir.Node, scope: Scope) -> None:
         """Infer one node, and record its results in the scope."""
-        # Nested calls can stand for exponentially many nodes.
+        # Nested Loops multiply the visits to their bodies.
         self._visits += 1
         ir.check_node_count(self._visits // _VISITS_PER_NODE, self._max_nodes)
         operands = scope.operands(node)
@@ -105,6 +105,8 @@ class Inference:
                 scope.nonconforming.add(node.name)
             if inner.conflicting:
                 scope.conflicting.add(node.name)
+            if inner.shape_sensitive:
+                scope.shape_sensitive.add(node.name)
         for position, (name, info) in enumerate(zip(node.outputs, results, strict=True)):
             if name:
                 if info.shape is None and _rank_varies(node, position, operands, scope):

@@ -73,6 +73,11 @@ class Scope:
     """
     conflicting: set[str] = field(default_factory=set)
     """The nonconforming nodes that ONNX's inference accepts, but gives another shape than onnxruntime does."""
+    shape_sensitive: set[str] = field(default_factory=set)
+    """The nodes whose results change with what onnxruntime can infer of their inputs: Loops that may run no trips.
+
+    A node is listed too if one in its bodies is.
+    """
     any_rank: set[str] = field(default_factory=set)
     """The tensors whose rank depends on the inputs, whatever the model declares."""
     weight_nodes: set[ir.Node] = field(default_factory=set)
