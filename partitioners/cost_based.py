@@ -40,6 +40,7 @@ class CostBased(ModelPartitioner):
     """Searches over support, speed, memory, launches and transfers for the least latency or period."""
 
     name = "cost-based"
+    moves_state = True
 
     def place(self, problem: Problem) -> Placement:
         if not problem.nodes:

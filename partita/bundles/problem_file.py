@@ -6,6 +6,7 @@ So a new option or field needs no new format, and a release that doesn't know it
 """
 
 import json
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -29,8 +30,9 @@ from partita.devices.costs import DeviceCosts
 from partita.devices.spec import DeviceList, Link
 from partita.devices.stored_devices import StoredDeviceList, StoredLink
 from partita.modelgraph.graph import Graph, Member, Node, Tensor
-from partita.planning.inputs.plan_options import PlanOptions
-from partita.planning.plan import Plan
+from partita.planning.inputs.candidates import FASTER_TO_MOVE
+from partita.planning.inputs.plan_options import PlanOptions, StatePair
+from partita.planning.plan import Plan, PlannedState
 from partita.planning.problem import Problem
 
 PROBLEM_FILE = "problem.json"
@@ -66,14 +68,18 @@ def dump_problem(problem: Problem) -> bytes:
     return json.dumps(document, separators=(",", ":"), default=dict, check_circular=False).encode()
 
 
-def load_problem(data: bytes) -> Problem:
+def load_problem(data: bytes, state: Sequence[PlannedState] = ()) -> Problem:
+    """`state` is the plan's. It stands in for the option, since what `auto` finds depends on the release."""
     try:
         document = json.loads(data)
         if document["format_version"] > FORMAT_VERSION:
             raise _newer_format("")
         stored = StoredProblem.model_validate(document).root
         devices, options = _settings_of(stored)
-        return Problem(_graph_of(stored), devices, list(map(_costs_of, stored.costs)), options)
+        if state:
+            options = options | {"state": [StatePair(each.output, each.input) for each in state]}
+        moving = frozenset(each.input for each in state if each.reason == FASTER_TO_MOVE)
+        return Problem(_graph_of(stored), devices, list(map(_costs_of, stored.costs)), options, moving=moving)
     except (ValueError, TypeError, LookupError, RecursionError):
         raise _damaged() from None
 

@@ -3,7 +3,7 @@
 import math
 import re
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -13,6 +13,9 @@ from partita.execution.engine import Engine
 from partita.execution.feeds import check_up_to, input_specs
 from partita.execution.piece_bindings import state_indexes
 from partita.execution.variant_picker import VariantPicker
+from partita.modelgraph.graph import Dimension
+from partita.modelgraph.open_sizes import open_axes
+from partita.modelgraph.size_formulas import exact_size
 from partita.planning.plan import Plan, PlannedState
 from partita.runtime.device_values import on_host, shape_of
 from partita.runtime.value_text import shape_text
@@ -65,13 +68,18 @@ class StateSequence:
             values, variant = self._feeds.checked(feed)
             inputs = dict(zip(self._plan.inputs, values, strict=True))
             old = self._before(feed, inputs)
-            made = self._engine.step(list((inputs | old).values()), variant, self._in_flight, cancel)
+            made_up = [] if self._is_started else [name for name in old if name not in self._state and name not in feed]
+            try:
+                made = self._engine.step(list((inputs | old).values()), variant, self._in_flight, cancel)
+            except RunError as error:
+                raise self._with_guessed_sizes(error, {name: old[name] for name in made_up}) from None
             new = {
                 name: old[name] if made[-index - 1] is None else made[-index - 1]
                 for name, index in self._indexes.items()
             }
             spent = new
             try:
+                self._check_growth(made_up, new, inputs)
                 outputs = {name: for_python(on_host(made[position])) for name, position in self._outputs.items()}
                 accepted = accept(outputs, self._bytes(new))
                 self._state, self._is_started, spent = new, True, old
@@ -115,6 +123,28 @@ class StateSequence:
             check_up_to(self._plan, self._specs[name], shape_of(value))
         return self._state
 
+    def _with_guessed_sizes(self, error: RunError, zeros: Mapping[str, Any]) -> RunError:
+        """A first step's error, with the states that were made up for it in a size that the model leaves open."""
+        guessed = [name for name in zeros if any(open_axes(name, self._specs[name].shape))]
+        if error.code != "piece-failed" or not guessed:
+            return error
+        message = (
+            f"{error.message.rstrip('.')}. The size of the state {listed(guessed)} was guessed from the feed"
+            f"{f', that of {quoted(guessed[0])}' * (len(guessed) > 1)} as {shape_text(shape_of(zeros[guessed[0]]))}. "
+            "If the model needs another, give a first value when the sequence starts."
+        )
+        return RunError(error.code, message, "state")
+
+    def _check_growth(self, made_up: Collection[str], new: Mapping[str, Any], inputs: Mapping[str, Any]) -> None:
+        """Refuses state that started empty and stayed so, since it would never hold anything."""
+        for state in self._plan.state if made_up else ():
+            is_empty = state.input in made_up and any(not shape_of(new[state.input])[at] for at in state.growing_axes)
+            if is_empty and all(getattr(value, "size", 1) for value in inputs.values()):
+                raise _wrong(
+                    f"The state {quoted(state.input)} started empty, and a step leaves it so: the model drops as much "
+                    "as it appends. Give its first value, in its full size, when the sequence starts."
+                )
+
     def _bytes(self, state: Mapping[str, Any]) -> int:
         return sum(
             math.prod(shape_of(value)) * numpy_dtype(self._specs[name].dtype or "float32").itemsize
@@ -137,18 +167,23 @@ def starting_state(plan: Plan, given: Mapping[str, Any], feed: Mapping[str, Any]
         size for label, size in opened if not re.search("seq|len|time", str(label).lower())
     ]
 
+    def by_name(size: Dimension) -> int | None:
+        if not isinstance(size, str):
+            return size
+        found = named.get(size, exact_size(size, named))
+        return None if found is None or found < 0 else found
+
     def zeros(state: PlannedState) -> Any:
         spec = specs[state.input]
         if state.output is None and spec.readers:
             raise _wrong(f"The state {quoted(spec.name)} stays as it is given. Give it when the sequence starts.")
-        sizes = [
-            0 if axis in state.growing_axes else size if isinstance(size, int) else named.get(size or "")
-            for axis, size in enumerate(spec.shape or ())
-        ]
-        others = [size for axis, size in enumerate(spec.shape or ()) if axis not in state.growing_axes]
-        # A state's only open axis is its batch, whatever it is called.
-        if sum(not isinstance(size, int) for size in others) == 1 and batches:
+        sizes = [0 if axis in state.growing_axes else by_name(size) for axis, size in enumerate(spec.shape or ())]
+        others = [axis for axis, _ in open_axes(spec.name, spec.shape) if axis not in state.growing_axes]
+        # A state's only open axis is its batch, whatever it is called, unless the graph says otherwise.
+        if len(others) == 1 and batches and not state.unsized_axes:
             sizes = [batches[0] if size is None else size for size in sizes]
+        if not spec.readers:
+            sizes = [size or 0 for size in sizes]
         if spec.shape is None or spec.dtype is None or None in sizes:
             shape = "an unknown rank" if spec.shape is None else f"the shape {shape_text(spec.shape)}"
             raise _wrong(

@@ -103,6 +103,33 @@ class Member:
     op: str
 
 
+Axis: TypeAlias = tuple[str, int]
+"""A model input's name, and one of its open axes."""
+
+
+@dataclass(frozen=True, slots=True)
+class SizeSources:
+    """The inputs' axes that a size comes from."""
+
+    same: frozenset[Axis] = frozenset()
+    extended: frozenset[Axis] = frozenset()
+    """Those to which something is appended, up to any fixed window."""
+    unknown: frozenset[Axis] = frozenset()
+    """Those that reach it through an operator which inference can't follow."""
+
+
+@dataclass(frozen=True, slots=True)
+class Growth:
+    """What the model does along its inputs' open axes."""
+
+    outputs: Mapping[str, tuple[SizeSources, ...]] = field(default_factory=dict)
+    """The sources of each size of each output whose rank is known."""
+    appended: frozenset[Axis] = frozenset()
+    """The axes along which some node appends to the input."""
+    matched: tuple[frozenset[Axis], ...] = ()
+    """Sets of axes that some node lines up with each other."""
+
+
 @dataclass(frozen=True, slots=True)
 class Graph:
     nodes: tuple[Node, ...]
@@ -133,3 +160,5 @@ class Graph:
     """The nodes that depend on weights alone, in topological order. They aren't placed: they make weights."""
     variant_counts: Mapping[str, int] = field(default_factory=dict)
     """In the joint graph of several variants, how many of them have each weight. It is empty in any other graph."""
+    growth: Growth = field(default_factory=Growth, compare=False)
+    """It tells how state starts. A bundle's plan has the result, so its stored graph lacks this."""

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
 from partita.modelgraph.graph import Dimension, Graph
 from partita.modelgraph.model import ReadOptions
+from partita.modelgraph.size_formulas import exact_size, names_in
 
 
 def open_axes(tensor: str, shape: Iterable[Dimension] | None) -> Iterator[tuple[int, str]]:
@@ -34,14 +35,8 @@ def fixing_options(graph: Graph) -> dict[str, list[str]]:
     }
 
     def follows(name: str) -> bool:
-        """Whether the size follows from a shape that is given, or is the sum of other dimensions."""
-        terms = [term.strip() for term in name.split("+")]
-        is_sum = (
-            len(terms) > 1
-            and all(term in sizes for term in terms)
-            and sum(map(sizes.__getitem__, terms)) == sizes[name]
-        )
-        return is_sum or any(name in (each.shape or ()) for each in unnamed)
+        """Whether the size follows from a shape that is given, or by its name from other dimensions."""
+        return exact_size(name, sizes) == sizes[name] or any(name in (each.shape or ()) for each in unnamed)
 
     dims = [f"{name}={size}" for name, size in sizes.items() if not follows(name)]
     shaped, dims = (unnamed, dims) if len(unnamed) + len(dims) < len(dynamic) else (dynamic, [])
@@ -51,7 +46,8 @@ def fixing_options(graph: Graph) -> dict[str, list[str]]:
 
 def check_stated_sizes(graph: Graph, options: ReadOptions) -> None:
     """Refuse `assume` and `up_to` settings that name no open dimension, or that contradict each other."""
-    known = open_sizes(graph)
+    names = dict.fromkeys(name for label in open_sizes(graph) for name in names_in(label))
+    known = [name for name in names if name not in options.inputs["dim"]]
     for field, stated in (("assume", options.inputs["assume"]), ("up_to", options.inputs["up_to"])):
         for name in stated:
             if name in known:

@@ -15,6 +15,8 @@ class ModelPartitioner(ABC):
     """
 
     name: ClassVar[str]
+    moves_state = False
+    """Whether it is also asked for plans in which state passes through the host, of which the fastest is taken."""
 
     @abstractmethod
     def place(self, problem: Problem) -> Placement:

@@ -76,6 +76,8 @@ class PlannedState(Record):
     """Why no instance keeps it."""
     growing_axes: list[int] = []
     """It starts with size 0 along these."""
+    unsized_axes: list[int] = []
+    """The graph ties these to no size of a feed, as for a sliding window. Only a shared name can size them."""
 
 
 class CompiledFor(Record):

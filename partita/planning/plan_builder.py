@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from partita.modelgraph.graph import Member
-from partita.planning.inputs.state_pairs import growing_axes
+from partita.planning.inputs.state_sizes import state_axes
 from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.plan import (
     PRICING_VERSION,
@@ -175,14 +175,15 @@ def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int)
 
 
 def _state(problem: Problem, layout: Layout) -> list[PlannedState]:
-    assignment, axes = assignment_of(layout), growing_axes(problem.graph, list(problem.state))
+    assignment, axes = assignment_of(layout), state_axes(problem.graph, list(problem.state))
     return [
         PlannedState(
             output=pair.output,
             input=pair.input,
             device=None if pair in problem.split_state else problem.instances[assignment[nodes[-1]]].name,
             reason=problem.split_state.get(pair),
-            growing_axes=axes.get(pair.input, []),
+            growing_axes=axes[pair.input].growing,
+            unsized_axes=axes[pair.input].unsized,
         )
         for pair, nodes in problem.state.items()
     ]

@@ -51,10 +51,20 @@ def plan_of(
     """The plan, without the id and the hashes that writing adds. It is compared with `unrewritten` on the fallback."""
     alone = fallback_alone(unrewritten or problem)
     alone_ms = alone.of(problem.objective) if alone else None
-    bound = max(solution.proved_bound_ms, quick_bound(problem))
+    bound = max(solution.proved_bound_ms, quick_bound(_with_free_state(problem)))
     in_flight = in_flight or planned_in_flight(problem, solution.layout, solution.timing)
     moves = solution.fitted.moves
     return describe(problem, partitioner_name, solution.layout, moves, solution.timing, bound, alone_ms, in_flight)
+
+
+def _with_free_state(problem: Problem) -> Problem:
+    """The problem in which state neither moves nor restricts its nodes, whose bound holds whichever state moves."""
+    if not (problem.moving or problem.restricting_state):
+        return problem
+    free = problem.with_moving(problem.moving | problem.tied_state)
+    nodes = {pair: nodes for pair, nodes in free.state.items() if pair.input in free.moving}
+    free.topology = free.topology.with_state_kept(nodes, free.topology.groups)
+    return free
 
 
 def _place(problem: Problem, partitioner: ModelPartitioner) -> object:

@@ -80,7 +80,8 @@ def test_every_strategy_keeps_the_limit_with_state_and_the_search_is_best(ops, l
     times = [plan.predicted.latency_ms if objective == "latency" else plan.predicted.period_ms for plan in plans]
     assert max(plan.predicted.lower_bound_ms for plan in plans) <= times[-1] <= min(times) * (1 + 1e-6)
     for plan in plans:
-        assert homes(plan)["MatMul"] == homes(plan)["Sub"] == plan.state[0].device
+        is_moved = plan is plans[-1] and plan.state[0].device is None
+        assert is_moved or homes(plan)["MatMul"] == homes(plan)["Sub"] == plan.state[0].device
         assert all(each.state_bytes <= each.peak_bytes <= limit for each in plan.instances[:2])
 
 

@@ -94,7 +94,15 @@ def more_hardware(problem: Problem, layout: Layout) -> Iterator[Proposal]:
             if lost_speeds(problem, change).keys() - {device.name}:
                 continue
             priced = [replace(each, link=link) if at == index else each for at, each in enumerate(problem.costs)]
-            made = partial(Problem, problem.graph, problem.devices, priced, problem.options, topology=problem.topology)
+            made = partial(
+                Problem,
+                problem.graph,
+                problem.devices,
+                priced,
+                problem.options,
+                topology=problem.topology,
+                moving=problem.moving,
+            )
             title = printable(f"Double the speed of the link to {device.name}, to {link.gb_per_s:.4g} GB/s")
             yield Proposal("hardware", title, instruction(change), made, change)
 
@@ -112,7 +120,15 @@ def dropped_constraints(problem: Problem) -> Iterator[Proposal]:
 
     def without(title: str, flag: str, name: str, value: Any) -> Proposal:
         changed = cast(PlanOptions, {**options, name: value})
-        made = partial(Problem, problem.graph, problem.devices, problem.costs, changed, topology=problem.topology)
+        made = partial(
+            Problem,
+            problem.graph,
+            problem.devices,
+            problem.costs,
+            changed,
+            topology=problem.topology,
+            moving=problem.moving,
+        )
         in_json = declared_options(PlanOptions)[name].to_json(value)
         return Proposal("constraint", title, printable(f"Leave out {flag}."), made, set_options={name: in_json})
 

@@ -48,7 +48,9 @@ def with_fixed_inputs(problem: Problem) -> Problem:
     )
     costs = [replace(cost, node_ms=tuple(cost.node_ms[position] for position in kept)) for cost in problem.costs]
     devices = [_given_fixed_sizes(device, graph, smaller) for device in problem.devices.devices]
-    return Problem(smaller, problem.devices.model_copy(update={"devices": devices}), costs, problem.options)
+    return Problem(
+        smaller, problem.devices.model_copy(update={"devices": devices}), costs, problem.options, moving=problem.moving
+    )
 
 
 def _given_fixed_sizes(device: Device, before: Graph, after: Graph) -> Device:

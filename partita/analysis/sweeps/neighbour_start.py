@@ -17,7 +17,7 @@ from partita.planning.problem import Problem
 from partita.planning.simulation.simulator import simulate
 
 _ROUNDING = 1e-12
-_GraphKey: TypeAlias = tuple[tuple[str, tuple[str, ...]], ...]
+_GraphKey: TypeAlias = tuple[frozenset[str], tuple[tuple[str, tuple[str, ...]], ...]]
 
 
 class KnownLayout(NamedTuple):
@@ -43,6 +43,7 @@ class NeighbourStart(ModelPartitioner):
         self, strategy: ModelPartitioner, point: Point, weaker: Sequence[KnownLayouts], similar: Sequence[KnownLayouts]
     ) -> None:
         self.name = strategy.name  # type: ignore[misc]
+        self.moves_state = strategy.moves_state
         self._strategy, self._point, self._weaker, self._similar = strategy, point, weaker, similar
         self.found: dict[_GraphKey, KnownLayout] = {}
 
@@ -72,7 +73,7 @@ class NeighbourStart(ModelPartitioner):
 
 
 def _key(problem: Problem) -> _GraphKey:
-    return tuple((node.name, node.inputs) for node in problem.nodes)
+    return problem.moving, tuple((node.name, node.inputs) for node in problem.nodes)
 
 
 def _carried_over(points: Sequence[KnownLayouts], key: _GraphKey, devices: DeviceList) -> Iterator[KnownLayout]:

@@ -11,6 +11,7 @@ from partita.modelgraph.onnx_model.opsets.converter import OpsetConverter
 from partita.modelgraph.onnx_model.planning_nodes import NodeBuilder
 from partita.modelgraph.onnx_model.quantized_units import Unit, planned_nodes, unit_node
 from partita.modelgraph.onnx_model.shapes.assumptions import assume
+from partita.modelgraph.onnx_model.shapes.growth import find_growth
 from partita.modelgraph.onnx_model.tensor_scales import annotate_scales
 from partita.modelgraph.onnx_model.typed_model import TypedModel
 from partita.modelgraph.onnx_model.weights.weight_values import WeightValues
@@ -21,7 +22,8 @@ def planning_graph(
 ) -> Graph:
     """Describe the model without its weights. `converters` has one for each target, by the target's key."""
     main, options = model.graph, model.options
-    assumed = assume(model, model.shapes, options, model.schemas)
+    growth = find_growth(model.shapes)
+    assumed = assume(model, model.shapes, options, model.schemas, bool(growth.appended))
     builder = NodeBuilder(model.shapes, assumed.priced, largest=assumed.largest)
     annotate_scales(model, model.shapes.infos, values.find, builder)
     nodes, weight_nodes = list[Node](), list[Node]()
@@ -46,6 +48,7 @@ def planning_graph(
         metadata={ir.as_text(entry.key): ir.as_text(entry.value) for entry in model.proto.metadata_props},
         warnings=reading_warnings(nodes, model.failures),
         weight_nodes=tuple(weight_nodes),
+        growth=growth,
     )
 
 

@@ -1,6 +1,6 @@
 """Which instances may run each node: support first, then rules, pins, groups, state and last resorts."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
@@ -11,10 +11,12 @@ from partita.planning.inputs.fallback_rules import apply_rules
 from partita.planning.inputs.instances import Instance
 from partita.planning.inputs.pins import apply_pins
 from partita.planning.inputs.plan_options import PlanOptions, StatePair
-from partita.planning.inputs.state_pairs import state_pairs
+from partita.planning.inputs.state_pairs import left_out_state, state_pairs
 from partita.planning.inputs.topology import Topology
 
 RestrictionKind = Literal["rule", "pinned", "group", "state", "last-resort", "shape-arithmetic"]
+FASTER_TO_MOVE = "its nodes do better on different instances"
+"""The reason of a state that moves by choice. Stored plans are recognized by it, so it may never change."""
 _LARGEST_SHAPE_BYTES = 256
 """A result of up to 32 int64 values is taken for a shape. A larger one may be real work, such as a mask."""
 
@@ -45,8 +47,9 @@ class Candidates:
 
 
 def find_candidates(
-    graph: Graph, topology: Topology, instances: Sequence[Instance], options: PlanOptions
+    graph: Graph, topology: Topology, instances: Sequence[Instance], options: PlanOptions, moving: Collection[str] = ()
 ) -> Candidates:
+    """`moving` has the inputs of the states that pass through the host by choice."""
     whole = replace(graph, nodes=graph.nodes + graph.weight_nodes)
     forced, rule_warnings = apply_rules(whole, options["partition_config"])
     pins, pin_warnings = apply_pins(whole, instances, options["pin"])
@@ -80,6 +83,8 @@ def find_candidates(
             restrict(node, shared, "group", graph.nodes[node].group or "")
     if options["state"]:
         found.state.update(topology.nodes_of(state_pairs(graph, options["state"])))
+        found.warnings.extend(left_out_state(graph, options["state"], found.state))
+        found.split_state.update({pair: FASTER_TO_MOVE for pair in found.state if pair.input in moving})
         _join_state(graph, topology, instances, found, restrict)
     grouped = {node for members in found.groups for node in members}
     for node, keep, kind in _preferences(graph, instances, found.allowed):
@@ -128,6 +133,8 @@ def _join_state(
     outputs = set(graph.outputs)
     mates = {node: members for members in topology.groups for node in members}
     for pair, nodes in found.state.items():
+        if pair in found.split_state:
+            continue
         members = sorted({mate for node in nodes for mate in mates.get(node, (node,))})
         choices = {found.allowed[node]: node for node in members}
         if not nodes or (pair.output is not None and pair.output not in made):

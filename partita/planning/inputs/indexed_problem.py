@@ -32,17 +32,20 @@ class IndexedProblem:
         options: PlanOptions,
         progress: Progress = no_progress,
         topology: Topology | None = None,
+        moving: frozenset[str] = frozenset(),
     ) -> None:
         self.graph = graph
         self.devices = devices
         self.costs = costs
         self.options = options
         self.progress = progress
+        self.moving = moving
+        """The inputs of the states that pass through the host, though an instance could keep them."""
         self.known_layouts: tuple[Layout, ...] = ()
         # Which state is kept depends on the devices.
         self.topology = topology if topology and not topology.state else Topology.of(graph)
         self.instances = instances_of(devices, costs, options, self.topology.tensor_bytes)
-        found = find_candidates(graph, self.topology, self.instances, options)
+        found = find_candidates(graph, self.topology, self.instances, options, moving)
         self.allowed = found.allowed
         """The instances that may run each node, in priority order."""
         self.restrictions = found.restrictions
@@ -117,6 +120,17 @@ class IndexedProblem:
         tables = {instance.device_index: instance.node_ms for instance in self.instances}
         return [min([tables[device][node] for device in devices]) for node, devices in enumerate(self.allowed_devices)]
 
+    @cached_property
+    def tied_state(self) -> frozenset[str]:
+        """The inputs of the kept states that tie several nodes to one instance."""
+        kept = ((pair, nodes) for pair, nodes in self.state.items() if pair not in self.split_state)
+        return frozenset(pair.input for pair, nodes in kept if len(set(nodes)) > 1)
+
+    @cached_property
+    def restricting_state(self) -> frozenset[str]:
+        """The inputs of the kept states that take an instance from some node."""
+        return frozenset(each.detail for found in self.restrictions.values() for each in found if each.kind == "state")
+
     def group_title(self, members: Sequence[int]) -> str:
         topology = self.topology
         state = [topology.tensor_names[topology.state[node][0]] for node in members if node in topology.state]
@@ -177,7 +191,11 @@ class IndexedProblem:
 
     def with_devices(self, devices: DeviceList) -> Self:
         """The same problem on devices that differ in support, limits or count, but not in cost."""
-        return type(self)(self.graph, devices, self.costs, self.options, topology=self.topology)
+        return type(self)(self.graph, devices, self.costs, self.options, topology=self.topology, moving=self.moving)
+
+    def with_moving(self, moving: frozenset[str]) -> Self:
+        """The same problem, with these states passing through the host."""
+        return type(self)(self.graph, self.devices, self.costs, self.options, self.progress, moving=moving)
 
     def within(self, deadline_s: float | None) -> Self:
         """The same problem with its share of the deadline, for one of several searches."""

@@ -1,33 +1,18 @@
 """The state that `--state` names: the inputs that last from one call to the next, and the outputs that renew them."""
 
-import re
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
 
-from partita.basics.errors import InputError, did_you_mean, printable, quoted
-from partita.modelgraph.graph import Graph, Tensor
+from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
+from partita.modelgraph.graph import Graph
 from partita.planning.inputs.plan_options import AUTO_STATE, StatePair
+from partita.planning.inputs.usual_state import CROSS_ATTENTION, matching_pairs, usual_state
 
-# An output's name, and its input's: Optimum and onnxruntime's exporters first, then those of recurrent models.
-_USUAL_NAMES = (
-    StatePair("present*", "past_key_values*"),
-    StatePair("present*", "past*"),
-    StatePair("new_*", "*"),
-    StatePair("next_*", "*"),
-    StatePair("out_*", "in_*"),
-    StatePair("out_*", "*"),
-    StatePair("*_out", "*_in"),
-    StatePair("*_out", "*"),
-    StatePair("*_new", "*"),
-    StatePair("*_next", "*"),
-    StatePair("*N", "*"),
-    StatePair("*n", "*0"),
-    StatePair("*n", "*"),
+_FORGETS = (
+    "the output doesn't depend on the input, so it holds only the new tokens, and each step would lose the earlier "
+    "ones. Export the model so that it gives the whole cache. If only the last step should be kept, name the pair."
 )
-# Names like image_out=image say nothing of state, so the input's name must.
-_STATE_WORDS = re.compile(r"past|cache|state|hidden|cell|mem|(^|_)([hck]0?|v|kv)(_|\d|$)", re.IGNORECASE)
-_CROSS_ATTENTION = re.compile(r"past.*(encoder|cross)")
 
 
 def state_pairs(graph: Graph, patterns: Sequence[StatePair]) -> list[StatePair]:
@@ -36,7 +21,7 @@ def state_pairs(graph: Graph, patterns: Sequence[StatePair]) -> list[StatePair]:
     for pattern in patterns:
         if pattern == AUTO_STATE:
             continue
-        if not (matches := list(_matches(graph, pattern))):
+        if not (matches := list(matching_pairs(graph, pattern))):
             raise _no_match_error(graph, pattern)
         for pair in matches:
             if fault := _fault(graph, pair) or (pair.output and _merged_fault(graph, pair)):
@@ -44,11 +29,12 @@ def state_pairs(graph: Graph, patterns: Sequence[StatePair]) -> list[StatePair]:
             if found.setdefault(pair.input, pair) != pair:
                 raise _bad(f"Two different state settings name the input {quoted(pair.input)}. Remove one.")
     if AUTO_STATE in patterns:
-        usual = [pair for pair in _usually_named(graph) if pair.input not in found]
+        proposed, _, forgetful = usual_state(graph)
+        usual = [pair for pair in proposed if pair.input not in found]
         if not (usual or found):
             raise _bad("--state auto found no output that is named after an input. Write --state OUTPUT=INPUT.")
         for pair in usual:
-            if fault := _fault(graph, pair) or _merged_fault(graph, pair):
+            if fault := _fault(graph, pair) or _merged_fault(graph, pair) or (_FORGETS if pair in forgetful else None):
                 raise _bad(f"--state auto found {quoted(str(pair))}, which can't be state: {fault}")
             found[pair.input] = pair
     for output, count in Counter(pair.output for pair in found.values()).items():
@@ -59,59 +45,21 @@ def state_pairs(graph: Graph, patterns: Sequence[StatePair]) -> list[StatePair]:
 
 def usual_pairs(graph: Graph) -> list[StatePair]:
     """The pairs that `auto` would find, or none if it would fail."""
-    pairs = _usually_named(graph)
-    return [] if any(_fault(graph, pair) or _merged_fault(graph, pair) for pair in pairs) else pairs
+    pairs, _, forgetful = usual_state(graph)
+    return [] if forgetful or any(_fault(graph, pair) or _merged_fault(graph, pair) for pair in pairs) else pairs
 
 
-def growing_axes(graph: Graph, pairs: Sequence[StatePair]) -> dict[str, list[int]]:
-    """For each input that is renewed, the open axes along which its new value is longer than its old one."""
-    state = {pair.input for pair in pairs}
-    fed = {size for name in graph.inputs if name not in state for size in graph.tensors[name].shape or ()}
-
-    def grows(old: Tensor, new: Tensor, axis: int, size: str | None) -> bool:
-        # An empty batch would broadcast, and give empty outputs with no error.
-        if size and re.fullmatch(r"(?!.*(seq|len|time)).*batch.*", size.lower()):
-            return False
-        before, after = (each.assumed_shape[axis] if each.assumed_shape else None for each in (old, new))
-        if before is not None and after is not None and after > before:
-            return True
-        # Inference may know nothing of the operator that appends, and then only the names tell.
-        renamed = (new.shape is None or new.shape[axis] != size) and not before == after == 1
-        return size is not None and ("past" in size or (renamed and size not in fed))
-
-    return {
-        name: [
-            axis
-            for axis, size in enumerate(graph.tensors[name].shape or ())
-            if not isinstance(size, int) and grows(graph.tensors[name], graph.tensors[output], axis, size)
-        ]
-        for output, name in pairs
-        if output is not None
-    }
-
-
-def _usually_named(graph: Graph) -> list[StatePair]:
-    found: dict[str, StatePair] = {}
-    for pattern in _USUAL_NAMES:
-        for pair in _matches(graph, pattern):
-            if _STATE_WORDS.search(pair.input) and pair.input not in graph.fixed_values:
-                found.setdefault(pair.input, pair)
-    # A decoder that reads a cross-attention cache doesn't renew it, though a merged one has empty outputs of its name.
-    read = {name for node in graph.nodes for name in node.inputs}
-    found |= {name: StatePair(None, name) for name in graph.inputs if _CROSS_ATTENTION.match(name) and name in read}
-    return list(found.values())
-
-
-def _matches(graph: Graph, pattern: StatePair) -> Iterator[StatePair]:
-    """The pairs that fit the pattern, whose * stands for the same text in the output's name as in the input's."""
-    before, star, after = pattern.input.partition("*")
-    outputs = set(graph.outputs)
-    for name in graph.inputs:
-        middle = name[len(before) : len(name) - len(after)] if star else ""
-        if name == before + middle + after:
-            renewed_by = pattern.output and pattern.output.replace("*", middle)
-            if renewed_by is None or (renewed_by in outputs and renewed_by != name):
-                yield StatePair(renewed_by, name)
+def left_out_state(graph: Graph, patterns: Sequence[StatePair], pairs: Collection[StatePair]) -> list[str]:
+    """A warning for what may be state too, where `auto` can't tell."""
+    taken = {name for pair in pairs for name in pair}
+    doubtful = (
+        [str(pair) for pair in usual_state(graph).doubtful if taken.isdisjoint(pair)] if AUTO_STATE in patterns else []
+    )
+    return [
+        f"--state auto left out {listed(doubtful, 3)}, which may be a plain input and result, so each step must feed "
+        f"it. If it is state, add --state {printable(shlex.quote(first))}."
+        for first in doubtful[:1]
+    ]
 
 
 def _no_match_error(graph: Graph, pattern: StatePair) -> InputError:
@@ -155,7 +103,7 @@ def _fault(graph: Graph, pair: StatePair) -> str | None:
 
 def _merged_fault(graph: Graph, pair: StatePair) -> str | None:
     """One branch of a merged decoder makes the cross-attention cache, and the other gives an empty one in its place."""
-    for node in graph.nodes if _CROSS_ATTENTION.match(pair.input) else ():
+    for node in graph.nodes if CROSS_ATTENTION.match(pair.input) else ():
         switch = node.operands[0] if node.op == "If" and node.operands else None
         if switch and switch.name in graph.inputs and pair.input in node.inputs:
             flag = printable(f"--value {shlex.quote(switch.name)}=")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import cache
 
 from partita.basics.errors import NoPlanError, quoted
 from partita.devices.spec import DeviceList
@@ -9,9 +10,11 @@ from partita.modelgraph.graph import Graph
 from partita.modelgraph.model import Model
 from partita.planning.contract import ModelPartitioner
 from partita.planning.layout import Subgraph
+from partita.planning.limits.misfit import explain_misfit
 from partita.planning.limits.repair import Fitted
+from partita.planning.moving_state import solve_moving_state
 from partita.planning.plan import Plan, PlannedVariant
-from partita.planning.planner import Solution, plan_of, solve
+from partita.planning.planner import Solution, plan_of
 from partita.planning.problem import Problem
 from partita.planning.simulation.in_flight import planned_in_flight
 from partita.planning.simulation.memory import loaded_weight_bytes, weight_bytes
@@ -28,7 +31,11 @@ def plan_variants(
     partitioner: ModelPartitioner,
 ) -> Planned:
     joint = JointProblem(variants, [problem_of(graph) for graph in with_common_support(variants, devices)])
-    return joint.planned(partitioner.name, solve(joint.problem, partitioner), joint.parts)
+    try:
+        joint, solution = joint.solved(partitioner, joint.problem.options["deadline_s"])
+    except NoPlanError as error:
+        raise explain_misfit(joint.problem, partitioner.name, error) from None
+    return joint.planned(partitioner.name, solution, joint.parts)
 
 
 class JointProblem:
@@ -38,6 +45,16 @@ class JointProblem:
         """`parts` has each variant's problem, on its graph from `with_common_support`."""
         self.variants, self.parts = variants, parts
         self.problem, self._positions = _joined(parts) if len(parts) > 1 else (parts[0], [])
+
+    def solved(self, partitioner: ModelPartitioner, deadline_s: float | None) -> tuple["JointProblem", Solution]:
+        """A solution with its problem, which differs from this one where state is faster to move than to keep."""
+
+        @cache
+        def with_moving(moving: frozenset[str]) -> JointProblem:
+            return JointProblem(self.variants, [part.with_moving(moving) for part in self.parts]) if moving else self
+
+        moving, solution = solve_moving_state(lambda moving: with_moving(moving).problem, partitioner, deadline_s)
+        return with_moving(moving), solution
 
     def split(self, solution: Solution) -> list[Solution]:
         """Each variant's part of a solution of `problem`."""
@@ -66,7 +83,9 @@ class JointProblem:
 def _joined(parts: Sequence[Problem]) -> tuple[Problem, list[list[int]]]:
     """The joint problem, and for each part its nodes' positions there."""
     first, (graph, positions) = parts[0], joint_graph(parts)
-    joint = Problem(graph, first.devices, joint_costs(parts, graph, positions), first.options, first.progress)
+    joint = Problem(
+        graph, first.devices, joint_costs(parts, graph, positions), first.options, first.progress, moving=first.moving
+    )
     # What may run a node can differ with the sizes: whether it only computes on shapes, for one.
     for part, own in zip(parts, positions, strict=True):
         for node, allowed, position in zip(part.nodes, part.allowed, own, strict=True):

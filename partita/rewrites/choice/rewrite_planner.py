@@ -12,7 +12,7 @@ from partita.planning.contract import ModelPartitioner
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.layout import Layout
 from partita.planning.limits.misfit import explain_misfit
-from partita.planning.planner import Solution, solve
+from partita.planning.planner import Solution
 from partita.planning.problem import Problem
 from partita.planning.variants.joint_graph import with_common_support
 from partita.planning.variants.joint_problem import JointProblem
@@ -98,8 +98,7 @@ class RewritePlanner:
         """None where no plan fits, or the model would grow too large. `variants` saves applying `chosen` again."""
         try:
             variants = variants or self._candidates.applied(chosen)
-            joint = self._joint_problem(chosen, variants)
-            solution = solve(joint.problem.within(deadline_s), partitioner, with_remedies=False)
+            joint, solution = self._joint_problem(chosen, variants).solved(partitioner, deadline_s)
         except (NoPlanError, InputError) as error:
             if isinstance(error, InputError) and error.code != "too-many-nodes":
                 raise

@@ -16,6 +16,7 @@ from partita.modelgraph.onnx_model.dtypes import FLOATS, INTEGERS, NAMES
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic, symbol
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, Shape, TensorInfo, from_type
 from partita.modelgraph.onnx_model.typed_model import TypedModel
+from partita.modelgraph.size_formulas import exact_size, names_in
 
 # Exporters write these for any dynamic size, so two of them need not be equal.
 _ANONYMOUS = re.compile(r"\s*(\?+|\*|-?\d*|none|null|unk|unknown|dynamic)\s*", re.IGNORECASE)
@@ -32,7 +33,7 @@ def fix_inputs(model: TypedModel) -> TypedModel:
     main, options = model.graph, model.options
     infos = _declared_inputs(main)
     names = list(dict.fromkeys(str(s) for info in infos.values() for s in info.shape or () if isinstance(s, Symbolic)))
-    _fix_unnamed(infos, options.inputs["dim"], names)
+    _fix_unnamed(infos, options.inputs["dim"], list(dict.fromkeys(each for name in names for each in names_in(name))))
     values = {
         name: _tensor(name, _input(model, infos, name, "value"), v) for name, v in options.inputs["value"].items()
     }
@@ -43,7 +44,7 @@ def fix_inputs(model: TypedModel) -> TypedModel:
                 "bad-value", f"The value and the shape given for {quoted(name)} differ. Remove one.", "value"
             )
     sizes = _implied_sizes(model, infos, shapes) | dict(options.inputs["dim"])
-    sizes = _sums(names, sizes) | sizes
+    sizes = _computed_sizes(names, sizes) | sizes
     for name, info in infos.items():
         if name in shapes:
             infos[name] = info._replace(shape=shapes[name][0])
@@ -99,13 +100,14 @@ def _fix_unnamed(infos: dict[str, TensorInfo], dims: Mapping[str, int], names: l
             raise _unknown_name_error(label, "dimension", [*names, *unnamed], "dim")
 
 
-def _sums(names: Iterable[str], sizes: Mapping[str, int]) -> dict[str, int]:
-    """Work out the dimensions that are named like "past + new", where all the terms are fixed.
-
-    A term that is a number doesn't count: exporters call a mask's length "past + 1", however many tokens are new.
-    """
-    sums = {name: [term.strip() for term in name.split("+")] for name in names}
-    return {name: sum(sizes[term] for term in terms) for name, terms in sums.items() if sizes.keys() >= set(terms)}
+def _computed_sizes(names: Iterable[str], sizes: Mapping[str, int]) -> dict[str, int]:
+    """Work out the dimensions that are named like "past + new" or "2*s0", where all their variables are fixed."""
+    computed = {name: size for name in names if name not in sizes and (size := exact_size(name, sizes)) is not None}
+    for name, size in computed.items():
+        if size < 0:
+            message = f"The sizes given make the dimension {quoted(name)} {size:,}. Give sizes that the model accepts."
+            raise InputError("bad-dim", message, "dim")
+    return computed
 
 
 def _input(model: ir.Model, infos: Mapping[str, TensorInfo], name: str, field: str) -> TensorInfo:

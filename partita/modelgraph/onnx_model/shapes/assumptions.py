@@ -1,26 +1,22 @@
 """A second shape inference, with a number for every size. It serves costs alone, and never reaches a piece.
 
-An open input size is the one that the user stated, or else a guess from its name and axis. A size that the data decides
-is estimated from the operator.
+`input_sizes.py` chooses the inputs' open sizes. A size that the data decides is estimated from the operator.
 """
 
 import math
-import re
-from collections import ChainMap
 from collections.abc import Mapping
 from typing import NamedTuple
 
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.shapes.inference import Inference
+from partita.modelgraph.onnx_model.shapes.input_sizes import LENGTH, InputSizes
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.size_estimates import estimated_size
+from partita.modelgraph.onnx_model.shapes.size_relations import size_relations
 from partita.modelgraph.onnx_model.shapes.symbolic import Label, Size, Symbolic, symbol
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo, from_type
-
-BATCH, LENGTH, IMAGE_SIDE, CHANNELS = 1, 128, 224, 3
-"""The sizes that are assumed for a batch, a sequence, an image's side and its channels."""
 
 _SELECTIONS = ("NonZero", "Compress", "Unique")
 _MAY_GROW = ("Range", "ConstantOfShape", "Loop", "NonMaxSuppression")
@@ -36,22 +32,37 @@ class Assumed(NamedTuple):
     limits: dict[str, int]
 
 
-def assume(model: ir.Model, inferred: Scope, options: ReadOptions, schemas: SchemaInference) -> Assumed:
-    """Infer the model at the assumed sizes, and again at their limits if those differ."""
+def assume(
+    model: ir.Model, inferred: Scope, options: ReadOptions, schemas: SchemaInference, has_caches: bool
+) -> Assumed:
+    """Infer the model at the assumed sizes, and again at their limits if those differ.
+
+    `has_caches` says that the model appends to some input, so that another input's size may be a sum.
+    """
     if all(info.static_shape is not None for info in inferred.infos.values()):
         return Assumed(inferred, inferred, {}, {})
+    sizes = InputSizes(inferred, options.inputs["dim"])
+    assumed, up_to = options.inputs["assume"], options.inputs["up_to"]
 
-    def infer_at(stated: Mapping[str, int]) -> tuple[Scope, _AssumingInference]:
+    def infer_at(stated: Mapping[str, int]) -> tuple[Scope, dict[str, int]]:
         inference = _AssumingInference(model, options.max_nodes, inferred, schemas)
         known = {name: inferred.infos[name] for name in model.graph.constants}
-        inputs = [name for name in model.graph.inputs if name not in known]
-        known |= inference.assume_inputs(inputs, stated, options.inputs["up_to"])
-        return inference.run(model.graph, model.opsets, known), inference
+        known |= inference.assume_inputs(sizes, sizes.chosen(stated))
+        return inference.run(model.graph, model.opsets, known), inference.assumed
 
-    priced, pricing = infer_at({**options.inputs["up_to"], **options.inputs["assume"]})
-    is_largest = pricing.limits.items() <= pricing.assumed.items()
-    largest = priced if is_largest else infer_at({**options.inputs["assume"], **pricing.limits})[0]
-    return Assumed(priced, largest, pricing.assumed, pricing.limits)
+    def infer_all() -> Assumed:
+        priced, dimensions = infer_at({**up_to, **assumed})
+        limits = sizes.limits(up_to)
+        largest = priced if limits.items() <= dimensions.items() else infer_at({**assumed, **limits})[0]
+        return Assumed(priced, largest, dimensions, limits)
+
+    # Finding the relations costs one more inference, which is spared where the names give sizes that fit.
+    if not (sizes.axes and has_caches and sizes.may_have_unnamed_sum):
+        found = infer_all()
+        if not sizes.axes or found.priced.failing_nodes() | found.largest.failing_nodes() <= inferred.failing_nodes():
+            return found
+    sizes.relations = size_relations(model, inferred, sizes.axes, options.max_nodes, schemas)
+    return infer_all()
 
 
 class _AssumingInference(Inference):
@@ -62,55 +73,18 @@ class _AssumingInference(Inference):
     def __init__(self, model: ir.Model, max_nodes: int, inferred: Scope, schemas: SchemaInference) -> None:
         super().__init__(model, max_nodes, {}, schemas)
         self.assumed: dict[str, int] = {}
-        self.limits: dict[str, int] = {}
         self.functions = inferred.functions
         self._inferred = inferred
         self._sizes: dict[Label, int] = {}
 
-    def assume_inputs(
-        self, names: list[str], stated: Mapping[str, int], up_to: Mapping[str, int]
-    ) -> dict[str, TensorInfo]:
-        """Return the inputs with a number for every size, and record those in `assumed`."""
-        infos = {name: self._inferred.infos[name] for name in names}
-        places = [
-            (name, axis, info.shape) for name, info in infos.items() if info.shape for axis in range(len(info.shape))
-        ]
-        fixed = self._fixed_sizes(names)
-        earlier = ChainMap(self.assumed, fixed)
-        # Sums such as "past + new" come after their terms.
-        for name, axis, shape in sorted(
-            places, key=lambda place: bool(re.search(r"\+|total", str(place[2][place[1]])))
-        ):
-            size = shape[axis]
-            if isinstance(size, Symbolic) and size.evaluate(self._sizes) is None:
-                label = str(size) if size.is_named else f"{name}[{axis}]"
-                terms = _terms(label, earlier) if size.is_named else []
-                guess = sum(int(t) if t.isdecimal() else earlier.get(t, LENGTH) for t in terms)
-                if not terms:
-                    guess = _input_size(str(size) if size.is_named else "", axis, shape)
-                self.assumed[label] = stated.get(label, guess)
-                # A sum of sizes that can't grow further can't either.
-                is_bounded = terms and all(t.isdecimal() or t in fixed or t in self.limits for t in terms)
-                if label in up_to or (is_bounded and any(t in self.limits for t in terms)):
-                    most = sum(int(t) if t.isdecimal() else self.limits.get(t, fixed.get(t, 0)) for t in terms)
-                    self.limits[label] = up_to.get(label, most)
-                self._bind(size, self.assumed[label])
+    def assume_inputs(self, sizes: InputSizes, chosen: Mapping[str, int]) -> dict[str, TensorInfo]:
+        """Return the inputs with the `chosen` number for every open size, and record those in `assumed`."""
+        self.assumed |= chosen
+        for axis in sizes.axes:
+            self._bind(axis.size, chosen[axis.label])
         return {
-            n: info._replace(shape=tuple(map(self._evaluate, info.shape))) if info.shape else info
-            for n, info in infos.items()
-        }
-
-    def _fixed_sizes(self, inputs: list[str]) -> dict[str, int]:
-        """Return the named sizes that the user's settings fixed."""
-        return {
-            dim.dim_param: size
-            for name in inputs
-            for dim, size in zip(
-                self.model.graph.declared[name].tensor_type.shape.dim,
-                self._inferred.infos[name].shape or (),
-                strict=False,
-            )
-            if dim.dim_param and isinstance(dim.dim_param, str) and isinstance(size, int)
+            name: info._replace(shape=tuple(map(self._evaluate, info.shape))) if info.shape else info
+            for name, info in sizes.inputs.items()
         }
 
     def settle(self, name: str, info: TensorInfo, node: ir.Node, scope: Scope) -> TensorInfo:
@@ -161,28 +135,6 @@ class _AssumingInference(Inference):
     def _bind(self, size: Size, value: int) -> None:
         if isinstance(size, Symbolic) and size.is_plain:
             self._sizes.setdefault(size.labels.pop(), value)
-
-
-def _terms(name: str, earlier: Mapping[str, int]) -> list[str]:
-    """Return the names and numbers that a size of this name is the sum of. Empty for a size of its own."""
-    if "+" in name:
-        # Exporters call the mask's length "past + 1", however many tokens are new.
-        new = "sequence_length" if name.startswith("past") and "sequence_length" in earlier else "1"
-        terms = [new if term.strip() == "1" else term.strip() for term in name.split("+")]
-        return [term if len(term) < 10 or not term.isdecimal() else "" for term in terms]
-    past = next((key for key in earlier if "past" in key), None)
-    return [past, "sequence_length"] if past and "total" in name.lower() else []
-
-
-def _input_size(name: str, axis: int, shape: tuple[Size, ...]) -> int:
-    """Guess an input's size from the dimension's name and its place in the shape."""
-    name = name.lower()
-    if "batch" in name or (axis == 0 and len(shape) > 1 and not re.search("seq|len|time", name)):
-        return BATCH
-    is_image = len(shape) == 4 and not re.search("seq|len|time|past", name)
-    if "channel" in name or (is_image and axis == 1 and shape[3] not in (1, 3, 4)):
-        return CHANNELS
-    return IMAGE_SIDE if is_image else LENGTH
 
 
 def _result_size(node: ir.Node, operands: list[TensorInfo | None], shape: list[Size], axis: int) -> int:

@@ -29,7 +29,7 @@ from partita.modelgraph.onnx_model.shapes.window_rules import POOLS, convolved, 
 
 _ENDLESS = 2**31 - 1
 """An index at least this far from 0 means "to the end", as exporters write it."""
-_ELEMENTWISE = (
+ELEMENTWISE = (
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "PRelu", "Max", "Min", "Mean", "Sum", "Where", "And", "Or", "Xor"),
     *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "BitShift", "BitwiseAnd", "BitwiseOr", "BitwiseXor"),
 )
@@ -235,7 +235,7 @@ def _rank_changed_by(sign: int) -> Callable[[InferenceContext], list[Size]]:
 _RULES: dict[str, Callable[[InferenceContext], Sequence[Size]]] = {
     "Reshape": _reshape,
     "Expand": lambda context: _broadcast_shapes(context.shape(0), context.sizes(1)),
-    **dict.fromkeys(_ELEMENTWISE, _elementwise),
+    **dict.fromkeys(ELEMENTWISE, _elementwise),
     **dict.fromkeys(("MatMul", "MatMulInteger"), _matrix_product),
     "QLinearMatMul": lambda context: _matrix_product(context, 3),
     "Einsum": _einsum,

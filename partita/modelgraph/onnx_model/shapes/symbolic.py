@@ -22,6 +22,9 @@ though these differ.
 _Terms: TypeAlias = dict[tuple[Symbol, ...], int]
 """A polynomial's coefficients, by the sorted symbols that each term multiplies."""
 
+POSITIVE = 2**62
+"""The number of a symbol that is taken to be at least 1. Only the search for relations between sizes makes such."""
+
 _MAX_TERMS = 8
 _MAX_DEGREE = 8
 """A polynomial with more terms, or of a higher degree, becomes unknown.
@@ -39,8 +42,12 @@ class Symbolic:
     @property
     def is_named(self) -> bool:
         """Whether its text means something to the user: it has only the inputs' names, each for one size."""
-        symbols = {one for symbols, _ in self.terms for one in symbols}
+        symbols = self.symbols
         return all(named for (named, _), _ in symbols) and len(symbols) == len(self.labels)
+
+    @property
+    def symbols(self) -> set[Symbol]:
+        return {one for symbols, _ in self.terms for one in symbols}
 
     @property
     def labels(self) -> set[Label]:
@@ -186,4 +193,11 @@ def at_least(size: Size, bound: int) -> bool:
     if not isinstance(size, Symbolic):
         return size is not None and size >= bound
     terms = _terms(size)
-    return terms.pop((), 0) >= bound and all(factor > 0 for factor in terms.values())
+    least = terms.pop((), 0)
+    if not all(factor > 0 for factor in terms.values()):
+        return False
+    return least >= bound or least + _least_of_positive_terms(terms) >= bound
+
+
+def _least_of_positive_terms(terms: _Terms) -> int:
+    return sum(factor for symbols, factor in terms.items() if all(number == POSITIVE for _, number in symbols))

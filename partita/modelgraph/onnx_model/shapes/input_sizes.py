@@ -1,0 +1,125 @@
+"""Chooses a number for each open size of the inputs, and finds the limits that follow from those of `--up-to`.
+
+A size is the one that the user stated. Else it follows from others, as the graph or its name says. Else it is a guess
+from its name and axis.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from partita.modelgraph.onnx_model.shapes.scope import Scope
+from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
+from partita.modelgraph.size_formulas import Formula, exact_formula, named_formula, names_in, past_of_mask
+
+BATCH, LENGTH, IMAGE_SIDE, CHANNELS = 1, 128, 224, 3
+"""The sizes that are assumed for a batch, a sequence, an image's side and its channels."""
+
+_NEW_TOKENS = "sequence_length"
+
+
+class OpenAxis(NamedTuple):
+    label: str
+    """The dimension's name, or else "input[axis]"."""
+    size: Symbolic
+    guess: int
+
+
+class InputSizes:
+    def __init__(self, inferred: Scope, dims: Mapping[str, int]) -> None:
+        graph = inferred.graph
+        self.inputs = {name: inferred.infos[name] for name in graph.inputs if name not in graph.constants}
+        self.axes = [axis for name, info in self.inputs.items() for axis in _open_axes(name, info.shape or ())]
+        self.relations: Mapping[str, Sequence[Formula]] = {}
+        """What the graph says of each label's size, the surest first. It overrules the names."""
+        self._guesses = {axis.label: axis.guess for axis in reversed(self.axes)}
+        self._labels = list(dict.fromkeys(axis.label for axis in self.axes))
+        self._variables = {name for label in self._labels for name in names_in(label)}
+        declared = {
+            dim.dim_param: size
+            for name, info in self.inputs.items()
+            for dim, size in zip(graph.declared[name].tensor_type.shape.dim, info.shape or (), strict=False)
+            if dim.dim_param and isinstance(dim.dim_param, str) and isinstance(size, int)
+        }
+        self._fixed = {name: size for name, size in {**dims, **declared}.items() if name not in self._guesses}
+
+    @property
+    def may_have_unnamed_sum(self) -> bool:
+        """Whether a size could be the sum of others, though no name says exactly so of any."""
+        known = {*self._labels, *self._fixed}
+        return len(known) > 1 and not any(each and each.names <= known for each in map(exact_formula, self._labels))
+
+    def chosen(self, stated: Mapping[str, int]) -> dict[str, int]:
+        """Return a size for each label, and for each stated variable of a formula."""
+        sizes = {**self._fixed, **stated}
+        pending = [label for label in self._labels if label not in sizes]
+        formulas = {label: self._formulas(label, stated) for label in pending}
+        while pending:
+            label, size = self._next_size(pending, formulas, sizes)
+            sizes[label] = size
+            pending.remove(label)
+        return {name: sizes[name] for name in (*self._labels, *stated) if name in self._variables}
+
+    def limits(self, up_to: Mapping[str, int]) -> dict[str, int]:
+        """Return the stated limits, and those of the sizes that follow from limited and fixed ones."""
+        limits = {name: size for name, size in up_to.items() if name in self._variables}
+        count = 0
+        while count < len(limits):
+            count = len(limits)
+            for label in self._labels:
+                sizes = {**self._fixed, **limits}
+                bounded = (each for each in self._formulas(label, up_to) if each.is_bounded and each.names & {*limits})
+                if label not in limits and (size := _first_value(bounded, sizes)) is not None:
+                    limits[label] = size
+        return limits
+
+    def _next_size(
+        self, pending: Sequence[str], formulas: Mapping[str, Sequence[Formula]], sizes: Mapping[str, int]
+    ) -> tuple[str, int]:
+        """Work out a size whose best formula has all that it needs. Failing that, guess the one that is least bound."""
+        for label in pending:
+            if (size := _first_value(formulas[label][:1], sizes)) is not None:
+                return label, size
+        label = min(pending, key=lambda label: len(formulas[label][0].names) if formulas[label] else 0)
+        size = _first_value(formulas[label], sizes)
+        return label, self._guesses[label] if size is None else size
+
+    def _formulas(self, label: str, stated: Mapping[str, int]) -> list[Formula]:
+        """Return the formulas for a size whose variables all have one, the surest first."""
+        known = {*self._labels, *self._fixed, *stated}
+        formulas = [*self.relations.get(label, ()), self._formula_by_name(label)]
+        return [each for each in formulas if each and each.names <= known and label not in each.names]
+
+    def _formula_by_name(self, label: str) -> Formula | None:
+        """Read the name as arithmetic. A mask's "past + 1" or "total" stands for the past and the new tokens."""
+        known, past = [*self._labels, *self._fixed], past_of_mask(label)
+        if not past and "total" in label.lower() and not named_formula(label):
+            past = next((name for name in known if "past" in name), None)
+        new = (
+            [name for name in (_NEW_TOKENS, past.removeprefix("past_")) if name in known and name != past]
+            if past
+            else []
+        )
+        return named_formula(f"{past} + {new[0]}" if new else label)
+
+
+def _first_value(formulas: Iterable[Formula], sizes: Mapping[str, int]) -> int | None:
+    values = (formula.evaluate(sizes) for formula in formulas if sizes.keys() >= formula.names)
+    return next((value for value in values if value is not None and value >= 0), None)
+
+
+def _open_axes(tensor: str, shape: tuple[Size, ...]) -> Iterator[OpenAxis]:
+    for axis, size in enumerate(shape):
+        if isinstance(size, Symbolic):
+            name = str(size) if size.is_named else ""
+            yield OpenAxis(name or f"{tensor}[{axis}]", size, _guess(name.lower(), axis, shape))
+
+
+def _guess(name: str, axis: int, shape: tuple[Size, ...]) -> int:
+    """Guess an input's size from the dimension's name and its place in the shape."""
+    if "batch" in name or (axis == 0 and len(shape) > 1 and not re.search("seq|len|time", name)):
+        return BATCH
+    is_image = len(shape) == 4 and not re.search("seq|len|time|past", name)
+    if "channel" in name or (is_image and axis == 1 and shape[3] not in (1, 3, 4)):
+        return CHANNELS
+    return IMAGE_SIDE if is_image else LENGTH
