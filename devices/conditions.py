@@ -36,12 +36,7 @@ def faults(rule: OpRule, node: Node, converted_to: int | None) -> Iterator[Fault
     yield from _rank_faults(rule, node, data)
     yield from _size_faults(rule, node, data)
     yield from _attribute_faults(rule, node)
-    for position, tensor in _operands(node, rule.constant_inputs):
-        if not tensor.constant:
-            yield "constant-input", f"input {position} must be constant"
-    for position, tensor in _operands(node, rule.variable_inputs):
-        if tensor.constant:
-            yield "constant-input", f"input {position} must not be constant"
+    yield from _constant_faults(rule, node)
     yield from _opset_faults(rule, node, converted_to)
     for _, tensor in _operands(node, node.data_operands if rule.static_shapes else ()):
         if not tensor.is_static:
@@ -111,6 +106,20 @@ def _attribute_faults(rule: OpRule, node: Node) -> Iterator[Fault]:
     for what, counts, given in (("in", rule.input_counts, node.operands), ("out", rule.output_counts, node.results)):
         if counts is not None and (count := _count(given)) not in counts:
             yield "attribute", f"its number of {what}puts must be {_either(counts)}, not {count}"
+
+
+def _constant_faults(rule: OpRule, node: Node) -> Iterator[Fault]:
+    for position, tensor in _operands(node, rule.constant_inputs):
+        if not tensor.constant:
+            yield "constant-input", f"input {position} must be constant"
+    for position, tensor in _operands(node, rule.variable_inputs):
+        if tensor.constant:
+            yield "constant-input", f"input {position} must not be constant"
+    for position, allowed in rule.input_values.items():
+        given = [tensor.value for _, tensor in _operands(node, [position])]
+        if given == [None] or not _is_allowed(given[0] if given else None, allowed):
+            wanted = _either(["absent" if choice is None else f"the constant {choice:g}" for choice in allowed])
+            yield "attribute", f"input {position} must be {wanted}"
 
 
 def _opset_faults(rule: OpRule, node: Node, converted_to: int | None) -> Iterator[Fault]:

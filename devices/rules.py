@@ -3,7 +3,7 @@
 from typing import Annotated, Any
 
 import yaml
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, FiniteFloat
 
 from partita.basics.field_types import Count, Dtype, Name, NotBoolean, Operator, Positive, Spec
 
@@ -18,6 +18,7 @@ def _choices(value: Any) -> list[Any]:
 
 _Dtypes = Annotated[list[Dtype], Field(min_length=1)]
 _Counts = Annotated[list[Count], Field(min_length=1)]
+_Values = Annotated[list[Annotated[FiniteFloat, NotBoolean] | None], Field(min_length=1)]
 _Dimension = Annotated[int, Field(ge=1, lt=2**63), NotBoolean]
 _Axis = Annotated[int, Field(ge=-64, lt=64), NotBoolean]
 
@@ -40,6 +41,8 @@ class OpRule(Spec):
     """The inputs, counted from 0, that must be weights or constants where they are given."""
     variable_inputs: list[Count] = Field([])
     """The inputs, counted from 0, that must not be weights or constants."""
+    input_values: dict[Count, _Values] = Field({})
+    """The values that single inputs may have, as small constants of one number. null allows one to be absent."""
     input_dtypes: dict[Count, _Dtypes] = Field({})
     """The types that single inputs may have, by position."""
     input_ranks: dict[Count, _Counts] = Field({})

@@ -2,8 +2,8 @@ summary: Android's NNAPI, with the conditions that onnxruntime's provider checks
 source: onnxruntime/core/providers/nnapi/nnapi_builtin/builders in onnxruntime's source
 version: onnxruntime 1.24, on Android 11 or later
 not_modelled:
-  - The values of constants. Clip's bounds must be 0 and 6 or -1 and 1, pads can't be negative, Split must divide
-    evenly, and Resize must keep the batch and channels.
+  - The values of constants. Pads can't be negative, Split must divide evenly, and Resize must keep the batch and
+    channels.
   - Equal batch dimensions in a MatMul of rank 3 or more, and the length of Gemm's bias.
   - Demands on scales and zero points, such as a scale of 1/256 after Softmax.
   - A node's neighbours. A partition of one Reshape, Flatten or Identity is dropped, and a uint8 Concat, MaxPool, Resize
@@ -29,7 +29,11 @@ ops:
   - {op: [Flatten, LeakyRelu, Sigmoid], input_ranks: *some}
   - {op: [BatchNormalization], max_rank: 4, constant_inputs: [1, 2, 3, 4], output_counts: [1]}
   - {op: [Cast], output_dtypes: [float32, int32], max_opset: 27}
-  - {op: [Clip], constant_inputs: [1, 2]}
+  # A Clip must be NNAPI's RELU6 or RELU1: see impl/clip_op_builder.cc. Before opset 11 its bounds are attributes.
+  - {op: [Clip], input_values: {1: [0], 2: [6]}}
+  - {op: [Clip], input_values: {1: [-1], 2: [1]}}
+  - {op: [Clip], attributes: {min: 0.0, max: 6.0}}
+  - {op: [Clip], attributes: {min: -1.0, max: 1.0}}
   - {op: [Concat, Transpose], dtypes: [float32, uint8], input_ranks: *some}
   # A grouped convolution can be dilated only if it is depthwise: see IsOpSupportedImpl in impl/conv_op_builder.cc.
   - &conv {op: [Conv], input_ranks: {1: [4]}, constant_inputs: [1, 2], attributes: &undilated {dilations: [1, null]}}

@@ -3,12 +3,12 @@ source: docs/operators.md in github.com/TexasInstruments/edgeai-tidl-tools
 version: commit 4ccf3d6, for onnxruntime 1.23
 not_modelled:
   - Fused patterns. Erf, Identity, Dropout and strided slices run only inside one, and Cast only at the model's inputs
-    and outputs. The four operators are left out, and Slice's steps aren't tested.
+    and outputs. The four operators are left out, and so are strided slices.
   - TIDL's rank limits leave out dimensions of size 1, and here they count.
   - The limits of single chips (AM62A, AM67A, TDA4VM).
   - Here every grouped convolution needs the kernels of a depthwise one, and GlobalAveragePool's planes of up to 1,024
     values need sides of up to 32.
-  - The values of constants, such as Resize's scales (equal powers of 2), Pad's value and axes, Clip's bounds, and the
+  - The values of constants, such as Resize's scales (equal powers of 2), Pad's axes, Clip's bounds, and the
     axes of reductions and slices.
   - Broadcasting, the shapes of biases, Transpose's permutations above rank 4, and the scatters' demands on their data.
 static_shapes_only: true
@@ -50,7 +50,8 @@ ops:
   - {op: [Softmax], axes: [-1, -2]}
   - {op: [BatchNormalization], max_rank: 5, constant_inputs: [1, 2, 3, 4], attributes: {training_mode: [0, null]}}
   - {op: [Concat], axes: [-1, -2, -3]}
-  - {op: [Slice, Split], input_ranks: *image, input_sizes: {0: {0: [1]}}, constant_inputs: [1, 2, 3, 4]}
+  - &split {op: [Split], input_ranks: *image, input_sizes: {0: {0: [1]}}, constant_inputs: [1, 2, 3, 4]}
+  - {<<: *split, op: [Slice], input_values: {4: [1, null]}}
   - {op: [ArgMax, ArgMin], max_rank: 4, axes: [-3], attributes: {keepdims: 1, select_last_index: [0, null]}}
   - {op: [Upsample], max_rank: 4, constant_inputs: [1]}
   - &resizing
@@ -63,7 +64,7 @@ ops:
   - <<: *resizing
     attributes: {<<: *resize, mode: nearest, coordinate_transformation_mode: [asymmetric, null], nearest_mode: [floor, null]}
   - {op: [DepthToSpace, SpaceToDepth], input_ranks: *image}
-  - {op: [Pad], attributes: {mode: constant}}
+  - {op: [Pad], attributes: {mode: constant, value: [0.0, null]}, input_values: {2: [0, null]}}
   - {op: [ReduceMax, ReduceMin], max_rank: 4, attributes: {keepdims: 1}}
   - {op: [ScatterElements], max_rank: 4, axes: [-1], attributes: {reduction: [none, null]}}
   - {op: [ScatterND], max_rank: 4, attributes: {reduction: [none, add, max, min, null]}}

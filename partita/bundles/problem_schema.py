@@ -22,6 +22,7 @@ class StoredTensor(BaseModel):
     zero_point: int | tuple[int, ...] | None = None
     quantized_axis: int | None = None
     largest_bytes: int = 0
+    value: float | None = None
 
 
 class StoredNode(BaseModel):

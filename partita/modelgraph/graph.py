@@ -28,6 +28,8 @@ class Tensor:
     quantized_axis: int | None = None
     largest_bytes: int = 0
     """The tensor's size at the graph's `size_limits`, or 0 if that is no more than `bytes`."""
+    value: float | None = None
+    """The value of a small constant whose elements are all one finite number, such as a Clip's bound."""
 
     @property
     def memory_bytes(self) -> int:

@@ -154,6 +154,25 @@ def test_a_gate_fails_for_what_nnapi_would_refuse(tmp_path):
     assert "nnapi got no nodes: it needs static shapes" in outcome.err
 
 
+@pytest.mark.parametrize(
+    ("preset", "body", "is_taken"),
+    [
+        ("nnapi", "y = Clip(x, zero, six)", True),
+        ("nnapi", "y = Clip(x, zero, one)", False),
+        ("nnapi", 'y = Clip(x, "", six)', False),
+        ("nnapi", "low = ReduceMean <keepdims = 0> (x) y = Clip(x, low, six)", False),
+        ("tidl", "y = Slice(x, first, last, last)", True),
+        ("tidl", "y = Slice(x, first, last, last, first)", True),
+        ("tidl", "y = Slice(x, first, last, last, last)", False),
+    ],
+)
+def test_the_values_of_constants_count(tmp_path, preset, body, is_taken):
+    weights = {"zero": np.float32(0), "one": np.float32(1), "six": np.float32(6), "first": [1], "last": [3]}
+    model = model_from(f"g (float[1, 2, 4, 4] x) => (float[1, 2, 4, w] y) {{ {body} }}", **weights)
+    assert is_offloaded(tmp_path, saved(model, tmp_path), preset) == is_taken
+    assert ("must be" in partita("explain", tmp_path / "bundle").out) != is_taken
+
+
 def test_a_device_can_lift_what_its_preset_demands(tmp_path):
     assert devices_from("qnn-htp").devices[0].static_shapes_only
     lifted = [{"name": "npu", "preset": "qnn-htp", "static_shapes_only": False, "ops": ["Abs"]}]

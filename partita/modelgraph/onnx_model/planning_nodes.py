@@ -24,6 +24,7 @@ _KINDS: dict[str | None, Literal["sequence", "optional", "map"]] = {
     "map_type": "map",
 }
 _MAX_ELEMENTS = 2**44  # More than any machine holds, and few enough for 64-bit sums.
+_MAX_SETTING_SIZE = 8  # A setting, such as a Slice's steps, has an element for each axis at most.
 _NOT_DATA = ("int64", "int32", "bool")
 
 
@@ -66,6 +67,7 @@ class NodeBuilder:
                 constant=info.constant,
                 kind=_kind(info),
                 largest_bytes=largest if largest > size else 0,
+                value=_single_value(info) if info.constant else None,
             )
         return self.tensors[name]
 
@@ -135,6 +137,12 @@ class NodeBuilder:
 @lru_cache(maxsize=1024)
 def _dimensions(shape: Shape) -> tuple[Dimension, ...]:
     return tuple((str(size) if size.is_named else None) if isinstance(size, Symbolic) else size for size in shape)
+
+
+def _single_value(info: TensorInfo) -> float | None:
+    numbers = info.numbers
+    values = set() if numbers is None or numbers.size > _MAX_SETTING_SIZE else set(numbers.ravel().tolist())
+    return float(value) if len(values) == 1 and math.isfinite(value := values.pop()) else None
 
 
 def _kind(info: TensorInfo) -> Literal["tensor", "sequence", "optional", "map"]:

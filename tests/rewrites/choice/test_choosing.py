@@ -50,7 +50,8 @@ def test_the_plan_lists_each_rewrite_under_the_users_names(tmp_path):
 
 @pytest.mark.slow
 def test_mobilenet_goes_to_one_subgraph(tmp_path):
-    result = cut(tmp_path, mobilenet_v3(32), "nnapi", {"x": floats(1, 3, 32, 32)}, "--rewrite")
+    devices = [{"name": "nnapi", "preset": "nnapi", "launch_ms": 0.05}, {"name": "cpu", "ops": "*"}]
+    result = cut(tmp_path, mobilenet_v3(32), devices, {"x": floats(1, 3, 32, 32)}, "--rewrite")
     assert [subgraph["device"] for subgraph in result.subgraphs] == ["nnapi"]
 
 
