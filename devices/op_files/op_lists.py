@@ -89,8 +89,8 @@ def _split_comments(text: str) -> tuple[list[str], dict[int, str]]:
 
 def _doubting_comment(name: str, comment: str) -> str | None:
     """Why the comment beside an operator leaves its support in doubt, or None if it doesn't."""
-    is_no_yes = words.is_mark(comment) and not words.yes_or_no(comment)
-    if is_no_yes or words.refuses(name, comment) or words.ends_in_refusal(comment):
+    is_negative_mark = words.is_mark(comment) and not words.yes_or_no(comment)
+    if is_negative_mark or words.refuses(name, comment) or words.ends_in_refusal(comment):
         return f"{quoted(name, 40)} is listed, but its comment says {quoted(comment, 40)}"
     return None
 
