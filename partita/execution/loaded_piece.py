@@ -120,7 +120,7 @@ class LoadedPiece:
         self.uses_provider = bool(assignment.partitions)
         self.declined = declined_on(subgraph.device, runtime, assignment.declined, set(subgraph.nodes), number)
 
-    def run(self, inputs: Sequence[Any], options: Any, shrinks_arena: bool = False) -> list[Any]:
+    def run(self, inputs: Sequence[Any], options: Any) -> list[Any]:
         feed = dict(zip(self._inputs, inputs, strict=True))
         if self._limited_by:
             check_room(self._limited_by, feed)
@@ -132,12 +132,16 @@ class LoadedPiece:
             raise RunError("piece-failed", f"Running {self._title} failed: {cause_of(error)}") from None
         if self._limited_by:
             check_room(self._limited_by, feed | dict(zip(self._outputs, made, strict=True)))
-        if shrinks_arena and self._has_arena:
-            # The copies are outside the arena.
-            made = [each.copy() if isinstance(each, np.ndarray) else each for each in made]
-            with suppress(Exception):
-                self._call(feed, shrinking_options())
         return [made[position] for position in self._positions]
+
+    def run_and_shrink(self, inputs: Sequence[Any], options: Any) -> list[Any]:
+        """Like `run`, but it copies the outputs out of its arena, which then frees its unused blocks."""
+        if not self._has_arena:
+            return self.run(inputs, options)
+        made = [each.copy() if isinstance(each, np.ndarray) else each for each in self.run(inputs, options)]
+        with suppress(RunError):
+            self.run(inputs, shrinking_options())
+        return made
 
 
 def load_pieces(

@@ -223,9 +223,8 @@ class Scheduler:
         try:
             check_wanted(request.cancel_event)
             start = time.perf_counter()
-            made = task.piece.run(
-                [request.values[index] for index in task.reads], request.options, request.releases_memory
-            )
+            run = task.piece.run_and_shrink if request.releases_memory else task.piece.run
+            made = run([request.values[index] for index in task.reads], request.options)
             end = time.perf_counter()
         except BaseException as error:
             request.fail(error)

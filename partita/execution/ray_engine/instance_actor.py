@@ -120,8 +120,8 @@ class InstanceActor:
             values = {index: value for item in received if isinstance(item, dict) for index, value in item.items()}
             start = time.time()
             given = {index: self._value(values[index]) for index in subgraph.input_indexes}
-            inputs = [given[index] for index in subgraph.input_indexes]
-            results = self._pieces[number].run(inputs, self._options, releases_memory)
+            run = self._pieces[number].run_and_shrink if releases_memory else self._pieces[number].run
+            results = run([given[index] for index in subgraph.input_indexes], self._options)
             if releases_memory:
                 trim_heap()
             made = dict(zip(self._spec.bindings[number].writes, results, strict=True))
