@@ -129,7 +129,7 @@ class Growth:
     appended: frozenset[Axis] = frozenset()
     """The axes along which some node appends to the input."""
     matched: tuple[frozenset[Axis], ...] = ()
-    """Sets of axes that some node lines up with each other."""
+    """Sets of axes that nodes line up with each other, directly or not."""
 
 
 @dataclass(frozen=True, slots=True)

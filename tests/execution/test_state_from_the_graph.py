@@ -34,6 +34,7 @@ def three_steps(bundle, state=None):
     "renewal",
     [
         "present = Slice(all, one, end, one)",
+        "newest = Concat<axis=1>(x, past)  last = Neg(one)  present = Slice(newest, zero, last, one)",
         "n = Shape<start=1>(x)  present = Slice(all, n, end, one)",
         "n = Shape<start=1>(past)  m = Neg(n)  present = Slice(all, m, end, one)",
         "n = Shape<start=1>(past)  sizes = Concat<axis=0>(one, n)  old, present = Split<axis=1>(all, sizes)",
@@ -87,7 +88,7 @@ def test_an_attention_operators_cache_grows(tmp_path, node):
     assert [(each.growing_axes, each.unsized_axes) for each in plan.state] == [([2], [])] * 2
 
 
-@pytest.mark.parametrize("reader", ["Concat<axis=1>(past, present)", "Add(past, present)"])
+@pytest.mark.parametrize("reader", ["Concat<axis=1>(past, present)", "Add(past, present)", "Neg(present)"])
 def test_a_cache_that_holds_only_the_new_tokens_is_refused(tmp_path, reader):
     model = model_from(f"""g (float[1,T] x, float[1,P] past) => (float y, float[1,T] present) {{
         n = Size(past)  f = Cast<to=1>(n)  moved = Add(x, f)  present = Mul(moved, x)

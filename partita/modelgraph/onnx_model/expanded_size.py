@@ -1,7 +1,7 @@
 """Counts the nodes that a model stands for once its function calls are expanded, without expanding them."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
 from onnx import AttributeProto, FunctionProto, NodeProto
@@ -20,18 +20,18 @@ def too_deep_error(op: str) -> InputError:
     return InputError("too-deep", message, "model")
 
 
-def expanded_node_count(nodes: Iterable[NodeProto], functions: Iterable[FunctionProto]) -> int:
+def expanded_node_count(nodes: Iterable[NodeProto], function_of: Callable[[NodeProto], FunctionProto | None]) -> int:
     """Count the nodes with those of their bodies, and of each call's function, at any depth.
 
     A function may be given a graph as an attribute, and use it many times. So its count is linear in the counts of its
     attributes. Each function is counted once, so the time is linear in the file's nodes.
     """
-    return _Counter({(each.domain, each.name, each.overload): each for each in functions}).of_nodes(nodes, 0)[""]
+    return _Counter(function_of).of_nodes(nodes, 0)[""]
 
 
 class _Counter:
-    def __init__(self, functions: Mapping[tuple[str, str, str], FunctionProto]) -> None:
-        self._functions = functions
+    def __init__(self, function_of: Callable[[NodeProto], FunctionProto | None]) -> None:
+        self._function_of = function_of
         self._counts: dict[tuple[str, str, str], _Count] = {}
 
     def of_nodes(self, nodes: Iterable[NodeProto], depth: int) -> _Count:
@@ -40,16 +40,15 @@ class _Counter:
             if depth > MAX_DEPTH:
                 raise too_deep_error(node.op_type)
             total[""] += 1
-            key = (node.domain, node.op_type, node.overload)
-            if key in self._functions:
-                total.update(self._of_call(node, key, depth + 1))
+            if function := self._function_of(node):
+                total.update(self._of_call(node, function, depth + 1))
             else:
                 for attribute in node.attribute:
                     total.update(self._of_attribute(attribute, depth + 1))
         return total
 
-    def _of_call(self, call: NodeProto, key: tuple[str, str, str], depth: int) -> _Count:
-        function = self._functions[key]
+    def _of_call(self, call: NodeProto, function: FunctionProto, depth: int) -> _Count:
+        key = (function.domain, function.name, function.overload)
         if key not in self._counts:
             body = self.of_nodes(function.node, depth)
             # A default may be a graph too. It counts even for a call that replaces it.

@@ -128,7 +128,7 @@ class Model:
         pending = [nodes] if self.functions else []
         while pending:
             for node in nested_nodes(pending.pop()):
-                key = (qualified(node.domain, node.op_type), node.overload)
+                key = _called_key(node)
                 if key in self.functions and key not in called:
                     called.add(key)
                     pending.append(self.functions[key].node)
@@ -165,19 +165,24 @@ def read_model(proto: ModelProto, store: WeightStore, max_nodes: int) -> Model:
     """Convert a parsed model, and refuse one whose nodes don't form a valid graph."""
     graph = proto.graph
     check_node_count(len(graph.node), max_nodes)
-    if proto.functions:
-        check_node_count(expanded_node_count(graph.node, proto.functions), max_nodes)
+    functions = {(qualified(f.domain, f.name), f.overload): f for f in proto.functions}
+    if functions:
+        check_node_count(expanded_node_count(graph.node, lambda node: functions.get(_called_key(node))), max_nodes)
     _require_text(opset.domain for opset in proto.opset_import)
     main, constant_nodes = _read_graph(graph, is_main=True)
     return Model(
         proto=proto,
         graph=main,
         opsets=opsets_of(proto),
-        functions={(qualified(f.domain, f.name), f.overload): f for f in proto.functions},
+        functions=functions,
         store=store,
         frozen_inputs=tuple(value.name for value in graph.input if value.name in main.constants),
         removed=dict.fromkeys(constant_nodes, "constant"),
     )
+
+
+def _called_key(node: NodeProto) -> FunctionKey:
+    return qualified(node.domain, node.op_type), node.overload
 
 
 def check_node_count(count: int, max_nodes: int) -> None:

@@ -1,10 +1,10 @@
 """How a state starts: the axes along which it is empty at first, and those whose size no feed tells."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
-from partita.modelgraph.graph import Graph, SizeSources
+from partita.modelgraph.graph import Dimension, Graph, SizeSources
 from partita.modelgraph.open_sizes import open_axes
 from partita.planning.inputs.plan_options import StatePair
 
@@ -32,10 +32,18 @@ def state_axes(graph: Graph, pairs: Sequence[StatePair]) -> dict[str, StateAxes]
             if (name, axis) in sources.extended:
                 axes.growing.append(axis)
             elif (name, axis) in sources.unknown:
-                # Only the name can tell. A sequence checks that the state does grow.
-                is_named = label in (graph.tensors[name].shape or ())
-                if is_named and not is_batch and ("past" in label or label not in fed_sizes):
+                if not is_batch and _is_named_as_growing(graph, name, output or name, axis, fed_sizes):
                     axes.growing.append(axis)
             elif not (is_batch or (name, axis) in like_a_feed or any(each in fed for each, _ in sources.same)):
                 axes.unsized.append(axis)
     return found
+
+
+def _is_named_as_growing(graph: Graph, name: str, output: str, axis: int, fed_sizes: Container[Dimension]) -> bool:
+    """Guess where inference knows nothing of the operator that appends. A sequence checks that the state does grow."""
+    old, new = graph.tensors[name], graph.tensors[output]
+    size = old.shape[axis] if old.shape else None
+    before, after = (each.assumed_shape[axis] if each.assumed_shape else None for each in (old, new))
+    if before is not None and after is not None and after > before:
+        return True
+    return isinstance(size, str) and ("past" in size or (size not in fed_sizes and not before == after == 1))

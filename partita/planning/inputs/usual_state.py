@@ -62,11 +62,9 @@ def usual_state(graph: Graph) -> UsualState:
             found[name] = pair
         else:
             doubtful.append(pair)
-    forgetful = [
-        pair
-        for name, pair in found.items()
-        if pair.output and name in read and name not in sources.get(pair.output, ()) and _is_cache(graph, pair)
-    ]
+    # With a fixed value, the user may have chosen a merged decoder's branch for the prompt, which reads no cache.
+    renewed = [pair for name, pair in found.items() if pair.output and (name in read or not graph.fixed_values)]
+    forgetful = [pair for pair in renewed if pair.input not in sources[pair.output or ""] and _is_cache(graph, pair)]
     return UsualState(list(found.values()), doubtful, forgetful)
 
 

@@ -114,6 +114,9 @@ def test_a_mask_that_is_cut_to_the_keys_is_priced_at_their_length_and_may_be_lon
     nodes = f"{KEYS}  n = Shape<start=1>(keys)  {reading}  y = Mul(keys, part)"
     plan = partita.partition(masked(nodes, "a", "b", "c"), [CPU], up_to={"a": 1, "b": 32})
     assert (plan.assumptions.dimensions["c"], plan.up_to) == (33, {"a": 1, "b": 32})
+    for total in ("total", "past + 1"):
+        plan = partita.partition(masked(nodes, "a", "past", f'"{total}"'), [CPU], up_to={"a": 4, "past": 32})
+        assert (plan.assumptions.dimensions[total], plan.up_to[total]) == (36, 36)
 
 
 @pytest.mark.parametrize(

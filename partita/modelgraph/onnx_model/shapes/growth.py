@@ -5,7 +5,8 @@ that made it says which sizes that one carries on. One walk in topological order
 """
 
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, reduce
+from operator import or_
 from typing import NamedTuple
 
 from partita.modelgraph.graph import Axis, Growth, SizeSources
@@ -13,7 +14,7 @@ from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.formal_parameters import formals_of
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.shape_rules import ELEMENTWISE, RULED
-from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbol, Symbolic
+from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbol, Symbolic, at_least
 from partita.modelgraph.onnx_model.shapes.tensor_info import Shape
 from partita.modelgraph.onnx_model.shapes.tested_operators import TESTED
 from partita.modelgraph.onnx_model.shapes.value_rules import InferenceContext
@@ -55,13 +56,14 @@ def find_growth(scope: Scope) -> Growth:
         for name in scope.graph.outputs
         if (shape := scope.infos[name].shape) is not None
     }
-    return Growth(outputs, named(walk.appended), tuple(map(named, sorted(walk.matched))))
+    return Growth(outputs, named(walk.appended), tuple(map(named, walk.matched)))
 
 
 class _Walk:
     def __init__(self, inputs: dict[Symbol, _Sources]) -> None:
         self.appended = 0
-        self.matched: set[int] = set()
+        self.matched: list[int] = []
+        """Sets of axes that don't overlap."""
         self._by_symbol = inputs
 
     def through(self, scope: Scope) -> None:
@@ -93,7 +95,9 @@ class _Walk:
 
     def _matched(self, sizes: Iterable[Size]) -> _Sources:
         sources = self._joined(sizes)
-        self.matched.add(sources.same)
+        if sources.same.bit_count() > 1:
+            joined = reduce(or_, (each for each in self.matched if each & sources.same), sources.same)
+            self.matched = [*(each for each in self.matched if not each & joined), joined]
         return sources
 
     def _reshaped(self, source: Shape | None, target: Shape | None, axis: int) -> _Sources:
@@ -148,14 +152,15 @@ def _target_shape(node: ir.Node, scope: Scope) -> Shape | None:
 def _keeps_a_short_axis(context: InferenceContext, axis: int) -> bool:
     """Whether a Slice is a window, which keeps all of an axis until that is long, as `[-4096:]` does.
 
-    One that starts at a later row, or at one that depends on the sizes, drops rows however few there are. A start that
-    inference doesn't know, such as `max(0, length - 4096)`, is taken for a window's.
+    One such as `[1:]`, `[:-1]` or `[-past:]` drops rows however few there are. A bound that inference doesn't
+    know, such as `max(0, length - 4096)`, is taken for a window's.
     """
     try:
-        start, _, _ = context.slices().get(len(context.shape(0)) + axis, (0, None, 1))
+        start, end, _ = context.slices().get(len(context.shape(0)) + axis, (0, None, 1))
     except (LookupError, ValueError):
         return True
-    return start is None or (isinstance(start, int) and start <= 0)
+    is_from_start = start is None or (isinstance(start, int) and start <= 0)
+    return is_from_start and (end is None or at_least(end, 1))
 
 
 def _past_of(node: ir.Node, scope: Scope, position: int) -> Shape | None:

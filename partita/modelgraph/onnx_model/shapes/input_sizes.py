@@ -5,6 +5,7 @@ from its name and axis.
 """
 
 import re
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -42,65 +43,67 @@ class InputSizes:
             if dim.dim_param and isinstance(dim.dim_param, str) and isinstance(size, int)
         }
         self._fixed = {name: size for name, size in {**dims, **declared}.items() if name not in self._guesses}
+        self._names = dict.fromkeys((*self._labels, *self._fixed))
 
     @property
     def may_have_unnamed_sum(self) -> bool:
         """Whether a size could be the sum of others, though no name says exactly so of any."""
-        known = {*self._labels, *self._fixed}
-        return len(known) > 1 and not any(each and each.names <= known for each in map(exact_formula, self._labels))
+        formulas = filter(None, map(exact_formula, self._labels))
+        return len(self._names) > 1 and not any(each.names <= self._names.keys() for each in formulas)
 
     def chosen(self, stated: Mapping[str, int]) -> dict[str, int]:
         """Return a size for each label, and for each stated variable of a formula."""
         sizes = {**self._fixed, **stated}
-        pending = [label for label in self._labels if label not in sizes]
-        formulas = {label: self._formulas(label, stated) for label in pending}
-        while pending:
-            label, size = self._next_size(pending, formulas, sizes)
-            sizes[label] = size
-            pending.remove(label)
+        formulas = {label: self._formulas(label, stated) for label in self._labels if label not in sizes}
+        sizes |= {label: self._guesses[label] for label, own in formulas.items() if not own}
+        while pending := [label for label in formulas if label not in sizes]:
+            count = len(sizes)
+            for label in pending:
+                if (size := _first_value(formulas[label][:1], sizes)) is not None:
+                    sizes[label] = size
+            if len(sizes) == count:
+                # The formulas form a circle, or give no size. So the one with the fewest variables gives way.
+                label = min(pending, key=lambda label: len(formulas[label][0].names))
+                size = _first_value(formulas[label], sizes)
+                sizes[label] = self._guesses[label] if size is None else size
         return {name: sizes[name] for name in (*self._labels, *stated) if name in self._variables}
 
     def limits(self, up_to: Mapping[str, int]) -> dict[str, int]:
         """Return the stated limits, and those of the sizes that follow from limited and fixed ones."""
         limits = {name: size for name, size in up_to.items() if name in self._variables}
-        count = 0
+        sizes, count = ChainMap(limits, self._fixed), 0
         while count < len(limits):
             count = len(limits)
             for label in self._labels:
-                sizes = {**self._fixed, **limits}
-                bounded = (each for each in self._formulas(label, up_to) if each.is_bounded and each.names & {*limits})
-                if label not in limits and (size := _first_value(bounded, sizes)) is not None:
-                    limits[label] = size
+                # The graph may take a longer mask, but its name says that it isn't.
+                bounded = [each for each in self._formulas(label, up_to) if each.is_bounded or _is_mask_length(label)]
+                size = _first_value((each for each in bounded if not limits.keys().isdisjoint(each.names)), sizes)
+                if size is not None:
+                    limits.setdefault(label, size)
         return limits
-
-    def _next_size(
-        self, pending: Sequence[str], formulas: Mapping[str, Sequence[Formula]], sizes: Mapping[str, int]
-    ) -> tuple[str, int]:
-        """Work out a size whose best formula has all that it needs. Failing that, guess the one that is least bound."""
-        for label in pending:
-            if (size := _first_value(formulas[label][:1], sizes)) is not None:
-                return label, size
-        label = min(pending, key=lambda label: len(formulas[label][0].names) if formulas[label] else 0)
-        size = _first_value(formulas[label], sizes)
-        return label, self._guesses[label] if size is None else size
 
     def _formulas(self, label: str, stated: Mapping[str, int]) -> list[Formula]:
         """Return the formulas for a size whose variables all have one, the surest first."""
-        known = {*self._labels, *self._fixed, *stated}
-        formulas = [*self.relations.get(label, ()), self._formula_by_name(label)]
-        return [each for each in formulas if each and each.names <= known and label not in each.names]
+        formulas = filter(None, [*self.relations.get(label, ()), self._formula_by_name(label)])
+        return [
+            formula
+            for formula in formulas
+            if all(name != label and (name in self._names or name in stated) for name in formula.names)
+        ]
 
     def _formula_by_name(self, label: str) -> Formula | None:
-        """Read the name as arithmetic. A mask's "past + 1" or "total" stands for the past and the new tokens."""
-        known, past = [*self._labels, *self._fixed], past_of_mask(label)
-        if not past and "total" in label.lower() and not named_formula(label):
-            past = next((name for name in known if "past" in name), None)
-        new = (
-            [name for name in (_NEW_TOKENS, past.removeprefix("past_")) if name in known and name != past]
-            if past
-            else []
-        )
-        return named_formula(f"{past} + {new[0]}" if new else label)
+        """Read the name as arithmetic. A mask's length stands for the past and the new tokens, if those have names."""
+        if _is_mask_length(label):
+            past = past_of_mask(label) or next((name for name in self._names if "past" in name), "")
+            for new in (_NEW_TOKENS, past.removeprefix("past_")) if past else ():
+                if new in self._names and new != past:
+                    return named_formula(f"{past} + {new}")
+        return named_formula(label)
+
+
+def _is_mask_length(label: str) -> bool:
+    """Whether exporters give this name to the past and the new tokens together: "past + 1", or one with "total"."""
+    return bool(past_of_mask(label)) or ("total" in label.lower() and not named_formula(label))
 
 
 def _first_value(formulas: Iterable[Formula], sizes: Mapping[str, int]) -> int | None:

@@ -43,7 +43,7 @@ class _Agreement(NamedTuple):
 def size_relations(
     model: ir.Model, inferred: Scope, axes: Sequence[OpenAxis], max_nodes: int, schemas: SchemaInference
 ) -> dict[str, list[Formula]]:
-    """Return the formulas for each label's size. Those with more variables come first, and bounded ones among them."""
+    """Return the formulas for each label's size. The surest come first."""
     inference = _RelatingInference(model, max_nodes, inferred, schemas, axes)
     sizes: dict[Size, Size] = {axis.size: symbol(axis.label, True, POSITIVE) for axis in axes}
     known = {name: inferred.infos[name] for name in (*model.graph.constants, *model.graph.inputs)}
@@ -51,10 +51,7 @@ def size_relations(
         if shape := known[name].shape:
             known[name] = known[name]._replace(shape=tuple(sizes.get(size, size) for size in shape))
     inference.run(model.graph, model.opsets, known)
-    return {
-        label: sorted((_formula(*each) for each in found), key=lambda each: (-len(each.names), not each.is_bounded))
-        for label, found in inference.found.items()
-    }
+    return {label: sorted((_formula(*each) for each in found), key=_doubt) for label, found in inference.found.items()}
 
 
 class _RelatingInference(Inference):
@@ -147,6 +144,11 @@ def _is_of_inputs(size: int | Symbolic) -> bool:
 def _weight(size: int | Symbolic) -> tuple[bool, int]:
     """Order sizes by how much they tell: a number, then the one with the most variables, then any but a plain name."""
     return (True, 0) if isinstance(size, int) else (False, 2 * len(size.labels) - size.is_plain)
+
+
+def _doubt(formula: Formula) -> tuple[bool, int, bool]:
+    """Order formulas as `_weight` orders sizes, with the bounded ones first among equals."""
+    return bool(formula.names), -len(formula.names), not formula.is_bounded
 
 
 def _formula(size: int | Symbolic, is_largest: bool) -> Formula:
