@@ -3,8 +3,10 @@
 import numpy as np
 import pytest
 
+import partita
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
+from tests.support.bundles import bundle_of
 from tests.support.onnx_models import cut, floats, model_from, npu, read_options, saved
 from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
 
@@ -42,6 +44,14 @@ def test_the_plan_has_onnxruntimes_shape_and_the_pieces_pass_the_checker(tmp_pat
     devices = npu("MaxPool", "ConvTranspose", "Squeeze", "Neg", "Reshape")
     result = cut(tmp_path, model, devices, {"x": floats(1, 2, 5)}, "--dim", "n=5")
     assert list(read_onnx(result.model, read_options(dim={"n": 5})).graph.tensors["b"].shape) == shape
+
+
+@pytest.mark.parametrize("nodes", ["b = Squeeze(x, none)", "a = Reshape(x, sizes) b = PRelu(x, a)"])
+def test_a_rank_is_onnxruntimes_where_onnx_claims_the_first_operands(tmp_path, nodes):
+    text = f"g (float[1,3] x, int64[0] none, int64[n] sizes) => (y) {{ {nodes} c = Neg(b) y = Abs(c) }}"
+    feed = {"x": floats(1, 3), "none": np.zeros(0, np.int64), "sizes": np.array([1, 1, 3])}
+    model = model_from(text, 14)
+    assert_same(dict(partita.run(bundle_of(tmp_path, model, npu("Neg")), feed)), run_whole(model, feed))
 
 
 def test_a_static_device_gets_no_node_whose_true_shape_fails_the_checker(tmp_path):

@@ -212,7 +212,8 @@ def _flatten(context: InferenceContext) -> list[Size]:
 
 
 def _squeeze(context: InferenceContext) -> list[Size]:
-    shape, axes = context.shape(0), context.numbers(1, "axes")
+    shape = context.shape(0)
+    axes = () if squeezes_every_one(context.node, context.operands) else context.numbers(1, "axes")
     dropped = {range(len(shape))[axis] for axis in axes}
     return [size for axis, size in enumerate(shape) if (axis not in dropped if axes else size != 1)]
 
@@ -278,6 +279,9 @@ def refine_shapes(
         return results, None
     context = InferenceContext(node, operands)
     if squeezes_every_one(node, operands) and context.info(0).static_shape is None:
+        return [TensorInfo(results[0].dtype)], None
+    # onnxruntime broadcasts the data to the slope too, so ONNX's claim of the data's rank may be false.
+    if node.op == "PRelu" and any(info and info.shape is None for info in operands):
         return [TensorInfo(results[0].dtype)], None
     try:
         sizes = _apply(_RULES, context)
