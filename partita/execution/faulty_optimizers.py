@@ -7,7 +7,7 @@ import math
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onnx import GraphProto, ModelProto, NodeProto, checker, helper, shape_inference
 
@@ -103,6 +103,10 @@ def _shapes(graph: GraphProto) -> dict[str, _Shape]:
     return shapes | {weight.name: tuple(weight.dims) for weight in graph.initializer}
 
 
+def _attributes(node: NodeProto) -> dict[str, Any]:
+    return {each.name: helper.get_attribute_value(each) for each in node.attribute}
+
+
 def _is_fixed(shape: _Shape | None) -> bool:
     return shape is not None and all(isinstance(size, int) for size in shape)
 
@@ -113,14 +117,40 @@ def _folds_untrusted_shape(graph: _Graph) -> bool:
     The sizes that Partita trusts are folded already. Others may not be the kernel's, as for a MaxPool with dilations.
     """
     read = [node.input[0] for node in graph.nodes(*_READ_SIZES)]
-    # onnxruntime infers a width of 0 from a bias whose size is open.
-    biases = [name for node in graph.nodes("Attention", "QAttention") if node.domain for name in node.input[2:3]]
-    has_open_bias = not all(_is_fixed(graph.shape(name)) for name in biases if name)
-    # What it infers after one of its own operators can be followed only from a declared shape.
-    is_hidden = any(node.domain and graph.shape(node.output[0]) is None for node in graph.proto.node if node.output)
-    if read and (has_open_bias or is_hidden):
+    if not read:
+        return False
+    if _has_misinferred_node(graph):
+        return True
+    # onnxruntime computes weights first, and so infers more of them than ONNX does.
+    weights = {weight.name for weight in graph.proto.initializer}
+    for node in graph.proto.node:
+        if node.input and weights.issuperset(filter(None, node.input)):
+            weights.update(node.output)
+    if not weights.isdisjoint(read):
         return True
     return any(_is_fixed(shape := graph.inferred.get(name)) and shape != graph.declared.get(name) for name in read)
+
+
+def _has_misinferred_node(graph: _Graph) -> bool:
+    """Whether a node has a form whose inferred shape is known to differ from its kernel's.
+
+    Inference skips the negative axes of an old Unsqueeze, takes a Squeeze of an empty list for no change, pads a
+    dilated pool otherwise, and gives an Attention a width of 0 if the size of its bias is open.
+    """
+    axes = [axis for node in graph.nodes("Unsqueeze") for each in node.attribute for axis in each.ints]
+    lists = [graph.shape(name) for node in graph.nodes("Squeeze") for name in node.input[1:]]
+    biases = [name for node in graph.nodes("Attention", "QAttention") if node.domain for name in node.input[2:3]]
+    return (
+        min(axes, default=0) < 0
+        or (0,) in lists
+        or any(map(_is_dilated_with_auto_pad, graph.nodes("AveragePool", "LpPool", "MaxPool")))
+        or not all(_is_fixed(graph.shape(name)) for name in biases if name)
+    )
+
+
+def _is_dilated_with_auto_pad(pool: NodeProto) -> bool:
+    attributes = _attributes(pool)
+    return attributes.get("auto_pad", b"").startswith(b"SAME") and max(attributes.get("dilations") or [1]) > 1
 
 
 def _quantizes_twice(graph: _Graph) -> bool:
@@ -128,9 +158,33 @@ def _quantizes_twice(graph: _Graph) -> bool:
     return len(graph.nodes("QuantizeLinear")) > 1
 
 
-def _quantizes_pool_with_indices(graph: _Graph) -> bool:
-    """Whether a quantization could move before a MaxPool, whose indices then point at other, equal values."""
-    return bool(graph.nodes("QuantizeLinear")) and any(any(node.output[1:]) for node in graph.nodes("MaxPool"))
+def _breaks_quantization_moves(graph: _Graph) -> bool:
+    """Whether moving a quantization along the graph could change a result.
+
+    Before a MaxPool, it makes the indices point at other, equal values. And without a zero point, it becomes uint8.
+    """
+    if graph.nodes("QuantizeLinear") and any(any(node.output[1:]) for node in graph.nodes("MaxPool")):
+        return True
+    weights = {weight.name for weight in graph.proto.initializer}
+    return any(not any(node.input[2:]) and node.input[0] not in weights for node in graph.nodes("DequantizeLinear"))
+
+
+def _breaks_transpose_moves(graph: _Graph) -> bool:
+    """Whether moving a Transpose could change a result. Past a Pad with `axes`, it would reorder the pads wrongly."""
+    pads_axes = bool(graph.nodes("Transpose")) and any(any(node.input[3:]) for node in graph.nodes("Pad"))
+    return pads_axes or _quantizes_an_output(graph)
+
+
+def _quantizes_an_output(graph: _Graph) -> bool:
+    """Whether a Transpose reads an output. A quantization after the Transpose is then applied to the output too."""
+    outputs = {each.name for each in graph.proto.output}
+    outputs |= {node.input[0] for node in graph.nodes("Cast", "Dropout", "Identity") if node.output[0] in outputs}
+    return bool(graph.nodes("QuantizeLinear")) and any(node.input[0] in outputs for node in graph.nodes("Transpose"))
+
+
+def _pools_to_nothing(graph: _Graph) -> bool:
+    """Whether a pool's window is larger than its image, so that the kernel for blocked channels divides by zero."""
+    return any(0 in (graph.shape(node.output[0]) or ()) for node in graph.nodes("AveragePool", "MaxPool"))
 
 
 def _expands_to_nothing(graph: _Graph) -> bool:
@@ -140,7 +194,13 @@ def _expands_to_nothing(graph: _Graph) -> bool:
 
 
 def _breaks_integer_kernels(graph: _Graph) -> bool:
-    return _has_data_with_many_scales(graph) or _has_empty_quantized_rows(graph)
+    return _has_data_with_many_scales(graph) or _has_empty_quantized_rows(graph) or _averages_past_the_edge(graph)
+
+
+def _averages_past_the_edge(graph: _Graph) -> bool:
+    """Whether a quantized AveragePool's last window may pass its padding. The integer kernel counts that part too."""
+    pools = map(_attributes, graph.nodes("AveragePool") if graph.nodes("DequantizeLinear") else ())
+    return any(pool.get("ceil_mode") and pool.get("count_include_pad") for pool in pools)
 
 
 def _has_data_with_many_scales(graph: _Graph) -> bool:
@@ -161,9 +221,9 @@ def _has_empty_quantized_rows(graph: _Graph) -> bool:
     if not dequantized:
         return False
     emptied, fed_empty = _possibly_empty(graph)
-    for node in graph.nodes("Add", "Mul", "MatMul", "Gemm"):
+    for node in graph.nodes("Add", "Mul", "MatMul", "Gemm", "Conv", "GlobalAveragePool"):
         for name in node.input[:2] if dequantized.intersection(node.input) else ():
-            may_be_empty = name in emptied or name in fed_empty
+            may_be_empty = node.op_type != "Conv" and (name in emptied or name in fed_empty)
             is_open = node.op_type == "Gemm" or not isinstance(graph.last_size(name), int)
             if 0 in (graph.shape(name) or ()) or (may_be_empty and is_open):
                 return True
@@ -181,7 +241,8 @@ def _possibly_empty(graph: _Graph) -> tuple[set[str], set[str]]:
             fed_empty.update(filter(None, node.output))
         for name in filter(None, node.output):
             size = graph.last_size(name)
-            if isinstance(size, int) or size in given:
+            # A Conv fails before it gives an empty image.
+            if isinstance(size, int) or size in given or node.op_type == "Conv":
                 continue
             selects = node.op_type in _SELECTING and size != graph.last_size(node.input[0])
             if selects or reaches(operand in emptied for operand in node.input):
@@ -232,6 +293,10 @@ _FAULTS: dict[str, Callable[[_Graph], bool]] = {
     "DoubleQDQPairsRemover": _quantizes_twice,
     "ExpandElimination": _expands_to_nothing,
     "MatmulTransposeFusion": _breaks_transpose_fusion,
-    "QDQPropagationTransformer": _quantizes_pool_with_indices,
+    "NchwcTransformer": _pools_to_nothing,
+    "QDQPropagationTransformer": _breaks_quantization_moves,
     "QDQSelectorActionTransformer": _breaks_integer_kernels,
+    "ReshapeFusion": _has_misinferred_node,
+    "TransposeOptimizer": _breaks_transpose_moves,
+    "TransposeOptimizer_CPUExecutionProvider": _breaks_transpose_moves,
 }

@@ -33,7 +33,8 @@ if TYPE_CHECKING:
 
 # A piece that has none of these operators needs no optimizer left out.
 _MAY_BREAK_OPTIMIZERS = frozenset(
-    {"DequantizeLinear", "Expand", "If", "Loop", "QuantizeLinear", "Scan", "SequenceMap", "Shape", "Size", "Transpose"}
+    {"DequantizeLinear", "Expand", "QuantizeLinear", "Shape", "Size", "Squeeze", "Transpose", "Unsqueeze"}
+    | {"If", "Loop", "Scan", "SequenceMap"}
 )
 
 

@@ -111,6 +111,7 @@ def results_of(bundle, feeds):
 
 
 SCALES = {"s": np.float32(0.25), "z": np.uint8(8), "fine": np.float32(0.1)}
+AVERAGE = "AveragePool<kernel_shape = [3], strides = [2], ceil_mode = 1, count_include_pad = 1>"
 POOL = 'MaxPool<kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER", ceil_mode = 1>'
 
 
@@ -119,10 +120,17 @@ POOL = 'MaxPool<kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER", ce
     [
         (18, (4, 5), f"{requantized('x', 'a')} {requantized('a', 'b', 'fine, z')} y = Neg(b)"),
         (18, (4, 2, 8), f"p, y = MaxPool<kernel_shape = [2]>(x) {requantized('p', 'more')}"),
-        (18, (3, 1, 2), "e = Expand(x, nothing) y = Neg(e)"),
+        (18, (4, 5), f"more = Relu(x) t = Transpose(more) {requantized('t', 'y')}"),
+        (13, (4, 5), "m = Mul(x, hundred) i = Cast<to = 6>(m) d = DequantizeLinear(i, s) y = Transpose(d)"),
+        (18, (2, 1, 2, 2), f"{requantized('x', 'a')} m = Conv(a, a) y = QuantizeLinear(m, scales)"),
+        (18, (2, 3, 4), f"{requantized('x', 'a')} p = {AVERAGE}(a) {requantized('p', 'y')}"),
+        (18, (2, 4), "t = Transpose<perm = [1, 0]>(x) p = Pad(t, pads, s, last) y = Transpose<perm = [1, 0]>(p)"),
+        (18, (9, 4), "w = DequantizeLinear(bytes, s) y = MatMul(x, w)"),
+        (10, (3, 2), "r = Reshape(x, flat) u = Unsqueeze<axes = [-1]>(r) y = Neg(u)"),
+        (18, (3, 1, 2), "a = Abs(x) e = Expand(a, nothing) y = Concat<axis = 1>(e, x)"),
         (18, (3, 5, 3), f"p = {POOL}(x) y = Shape(p)"),
         (10, (3, 2), "u = Unsqueeze<axes = [-1, 1]>(x) y = Shape(u)"),
-        (18, (1, 4, 1, 2), "p = PRelu(slopes, x) y = Size(p)"),
+        (18, (1, 4, 1, 2), "p = PRelu(slopes, x) y = Shape(p)"),
         (18, (6,), "a = com.microsoft.Attention<num_heads = 1>(tokens, projection, x) y = Shape(a)"),
     ],
 )
@@ -130,6 +138,8 @@ def test_optimizers_change_no_result(tmp_path, opset, shape, body):
     declared = "n" if "Attention" in body else str(list(shape))[1:-1]
     outputs = "y, more" if "more" in body else "y"
     weights = {"nothing": [3, 0, 2], "slopes": floats(1, 5, 2), "tokens": floats(2, 4, 3), "projection": floats(3, 6)}
+    weights |= {"hundred": np.float32(100), "scales": np.float32([0.25, 0.5]), "flat": [6]}
+    weights |= {"bytes": np.arange(8, dtype=np.int8).reshape(4, 2), "pads": [2, 1], "last": [1]}
     text = f"g (float[{declared}] x) => ({outputs}) {{ {body} }}"
     model, feed = model_from(text, opset, domains=["com.microsoft"], **SCALES, **weights), {"x": floats(*shape) / 2}
     assert_same(dict(partita.run(bundle_of(tmp_path, model, [CPU]), feed)), run_whole(model, feed))
@@ -165,8 +175,10 @@ def test_a_quantized_piece_keeps_its_integer_kernels_while_a_cache_is_empty(tmp_
 
 def test_a_piece_loads_although_onnxruntime_infers_a_wrong_size(tmp_path):
     """The kernel makes 10 columns of 6, and inference 9. In the whole model, the Reshape hides the 6."""
-    body = "n = Shape(x) a = Abs(n) r = Reshape(x, a) wide = Resize(r, scales) y = Div(wide, w)"
-    model = model_from(f"g (float[2, 6] x) => (y) {{ {body} }}", 10, scales=np.float32([1, 5 / 3]), w=floats(2, 10))
+    weights = {"first": [0], "rest": [6], "scales": np.float32([1, 5 / 3]), "w": floats(2, 10)}
+    body = f"""n = Shape(x) rows = Gather(n, first) m = Concat<axis = 0>(rows, rest)
+        {requantized("x", "a")} r = Reshape(a, m) {requantized("r", "b")} wide = Resize(b, scales) y = Div(wide, w)"""
+    model = model_from(f"g (float[2, 6] x) => (y) {{ {body} }}", 10, **weights, **SCALES)
     feed = {"x": floats(2, 6)}
     assert_same(dict(partita.run(bundle_of(tmp_path, model, [CPU]), feed)), run_whole(model, feed))
 

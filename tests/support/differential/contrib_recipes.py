@@ -119,7 +119,6 @@ _BY_NAME = {
     "MatMulIntegerToFloat": (MATRICES, lambda r, x: _integer_product(r, x) | {2: _QUARTER, 3: _QUARTER}),
     "MatMulNBits": (None, _matmul_n_bits),
     "MultiHeadAttention": (None, _multi_head_attention),
-    "MurmurHash3": (SOME, lambda r, x: {}),
     "QAttention": ((3,), _quantized_attention),
     "QGemm": ((2,), _quantized_gemm),
     "QLinearAveragePool": (IMAGES, _quantized_pool),

@@ -179,7 +179,11 @@ class Graph:
 
     def fresh(self, shape, dtype):
         is_weight = self.dice.chance(0.8 * bool(self.inputs) if self.is_chain else 0.35)
-        name = self.named(numbers(self.dice, shape, dtype), self.weights if is_weight else self.inputs)
+        value = numbers(self.dice, shape, dtype)
+        # Optimizers remove a node that adds 0 or multiplies by 1.
+        if self.is_chain and is_weight and dtype.kind != "O" and self.dice.chance(0.15):
+            value = np.full(shape, self.dice.randint(0, 1), dtype)
+        name = self.named(value, self.weights if is_weight else self.inputs)
         self.visible.append(name)
         return name
 
