@@ -6,7 +6,7 @@ Neither shows as an error, so they must be left out beforehand. Each is left out
 import math
 from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from onnx import GraphProto, ModelProto, NodeProto, checker, helper, shape_inference
@@ -21,6 +21,7 @@ _Shape: TypeAlias = tuple[_Size, ...]
 _MATMULS = ("MatMul", "FusedMatMul")
 # onnxruntime may remove a node, or move a Transpose past it, but not if it is one of these.
 _KEEP_TRANSPOSES_APART = (*_MATMULS, "Conv", "Gemm", "LSTM", "GRU", "RNN")
+_OPSET_WITH_NEGATIVE_AXES = 11
 _READ_SIZES = ("Shape", "Size")
 # Shapes are inferred only for a model that has one of these.
 _DEPEND_ON_SIZES = (*_READ_SIZES, "DequantizeLinear", "Expand")
@@ -36,6 +37,7 @@ class _Graph:
     declared: MutableMapping[str, _Shape]
     """The shapes that it and the graphs around it declare."""
     inferred: MutableMapping[str, _Shape]
+    opset: int
     empty_inputs: Collection[str]
 
     def nodes(self, *ops: str) -> list[NodeProto]:
@@ -58,7 +60,8 @@ def faulty_optimizers(model: ModelProto, empty_inputs: Collection[str] = ()) -> 
     """
     is_sized = any(node.op_type in _DEPEND_ON_SIZES for node in nested_nodes(model.graph.node))
     inferred = _inferred(model) if is_sized else model.graph
-    graphs = list(_graphs(model.graph, inferred, _Graph(GraphProto(), {}, {}, empty_inputs)))
+    opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
+    graphs = list(_graphs(model.graph, inferred, _Graph(GraphProto(), {}, {}, opset, empty_inputs)))
     return [name for name, is_broken_by in _FAULTS.items() if any(map(is_broken_by, graphs))]
 
 
@@ -82,8 +85,8 @@ def _inferred(model: ModelProto) -> GraphProto:
 
 
 def _graphs(graph: GraphProto, inferred: GraphProto, outer: _Graph) -> Iterator[_Graph]:
-    declared_shapes = ChainMap(_shapes(graph), outer.declared)
-    own = _Graph(graph, declared_shapes, ChainMap(_shapes(inferred), outer.inferred), outer.empty_inputs)
+    declared = ChainMap(_shapes(graph), outer.declared)
+    own = replace(outer, proto=graph, declared=declared, inferred=ChainMap(_shapes(inferred), outer.inferred))
     yield own
     for bodies in zip(_bodies(graph), _bodies(inferred), strict=True):
         yield from _graphs(*bodies, own)
@@ -134,14 +137,14 @@ def _folds_untrusted_shape(graph: _Graph) -> bool:
 def _has_misinferred_node(graph: _Graph) -> bool:
     """Whether a node has a form whose inferred shape is known to differ from its kernel's.
 
-    Inference skips the negative axes of an old Unsqueeze, takes a Squeeze of an empty list for no change, pads a
+    Inference skips negative axes in an old opset, takes a Squeeze of an empty list for no change, pads a
     dilated pool otherwise, and gives an Attention a width of 0 if the size of its bias is open.
     """
-    axes = [axis for node in graph.nodes("Unsqueeze") for each in node.attribute for axis in each.ints]
+    axes = [axis for node in graph.nodes("Squeeze", "Unsqueeze") for each in node.attribute for axis in each.ints]
     lists = [graph.shape(name) for node in graph.nodes("Squeeze") for name in node.input[1:]]
     biases = [name for node in graph.nodes("Attention", "QAttention") if node.domain for name in node.input[2:3]]
     return (
-        min(axes, default=0) < 0
+        (graph.opset < _OPSET_WITH_NEGATIVE_AXES and min(axes, default=0) < 0)
         or (0,) in lists
         or any(map(_is_dilated_with_auto_pad, graph.nodes("AveragePool", "LpPool", "MaxPool")))
         or not all(_is_fixed(graph.shape(name)) for name in biases if name)
@@ -150,7 +153,7 @@ def _has_misinferred_node(graph: _Graph) -> bool:
 
 def _is_dilated_with_auto_pad(pool: NodeProto) -> bool:
     attributes = _attributes(pool)
-    return attributes.get("auto_pad", b"").startswith(b"SAME") and max(attributes.get("dilations") or [1]) > 1
+    return attributes.get("auto_pad") in (b"SAME_LOWER", b"SAME_UPPER") and max(attributes.get("dilations") or [1]) > 1
 
 
 def _quantizes_twice(graph: _Graph) -> bool:
@@ -185,6 +188,13 @@ def _quantizes_an_output(graph: _Graph) -> bool:
 def _pools_to_nothing(graph: _Graph) -> bool:
     """Whether a pool's window is larger than its image, so that the kernel for blocked channels divides by zero."""
     return any(0 in (graph.shape(node.output[0]) or ()) for node in graph.nodes("AveragePool", "MaxPool"))
+
+
+def _has_float_weights_among_integers(graph: _Graph) -> bool:
+    """Whether an operator has quantized data and float weights, which onnxruntime would round to 8 bits."""
+    dequantized = {node.output[0] for node in graph.nodes("DequantizeLinear")}
+    products = graph.nodes("Conv", "ConvTranspose", "Gemm")
+    return any(node.input[0] in dequantized and dequantized.isdisjoint(node.input[1:2]) for node in products)
 
 
 def _expands_to_nothing(graph: _Graph) -> bool:
@@ -299,4 +309,5 @@ _FAULTS: dict[str, Callable[[_Graph], bool]] = {
     "ReshapeFusion": _has_misinferred_node,
     "TransposeOptimizer": _breaks_transpose_moves,
     "TransposeOptimizer_CPUExecutionProvider": _breaks_transpose_moves,
+    "WeightBiasQuantization": _has_float_weights_among_integers,
 }

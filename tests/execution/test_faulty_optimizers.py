@@ -125,6 +125,7 @@ POOL = 'MaxPool<kernel_shape = [3], dilations = [2], auto_pad = "SAME_UPPER", ce
         (18, (2, 1, 2, 2), f"{requantized('x', 'a')} m = Conv(a, a) y = QuantizeLinear(m, scales)"),
         (18, (2, 3, 4), f"{requantized('x', 'a')} p = {AVERAGE}(a) {requantized('p', 'y')}"),
         (18, (2, 4), "t = Transpose<perm = [1, 0]>(x) p = Pad(t, pads, s, last) y = Transpose<perm = [1, 0]>(p)"),
+        (18, (9, 5, 40), f"{requantized('x', 'a')} c = Conv(a, kernel) {requantized('c', 'y')}"),
         (18, (9, 4), "w = DequantizeLinear(bytes, s) y = MatMul(x, w)"),
         (10, (3, 2), "r = Reshape(x, flat) u = Unsqueeze<axes = [-1]>(r) y = Neg(u)"),
         (18, (3, 1, 2), "a = Abs(x) e = Expand(a, nothing) y = Concat<axis = 1>(e, x)"),
@@ -139,7 +140,12 @@ def test_optimizers_change_no_result(tmp_path, opset, shape, body):
     outputs = "y, more" if "more" in body else "y"
     weights = {"nothing": [3, 0, 2], "slopes": floats(1, 5, 2), "tokens": floats(2, 4, 3), "projection": floats(3, 6)}
     weights |= {"hundred": np.float32(100), "scales": np.float32([0.25, 0.5]), "flat": [6]}
-    weights |= {"bytes": np.arange(8, dtype=np.int8).reshape(4, 2), "pads": [2, 1], "last": [1]}
+    weights |= {
+        "bytes": np.arange(8, dtype=np.int8).reshape(4, 2),
+        "kernel": floats(3, 5, 2),
+        "pads": [2, 1],
+        "last": [1],
+    }
     text = f"g (float[{declared}] x) => ({outputs}) {{ {body} }}"
     model, feed = model_from(text, opset, domains=["com.microsoft"], **SCALES, **weights), {"x": floats(*shape) / 2}
     assert_same(dict(partita.run(bundle_of(tmp_path, model, [CPU]), feed)), run_whole(model, feed))
