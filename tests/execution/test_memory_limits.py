@@ -96,10 +96,28 @@ def test_a_cache_grows_until_the_limit_and_the_refused_step_changes_nothing(tmp_
         assert sequence.state["past_key_values.0.key"].shape == (1, 1, 10, 64)
 
 
+@pytest.mark.parametrize(
+    "maker",
+    [
+        "z = ConstantOfShape(n)",
+        "z = Expand(x, n)",
+        "z = Tile(x, n)",
+        'z = Resize(x, "", "", n)',
+        "s = Squeeze(n) f = Cast<to=1>(s) z = Range(zero, f, one)",
+    ],
+)
+def test_an_input_that_is_a_size_is_refused_before_anything_is_allocated(tmp_path, maker):
+    text = f"g (float[1] x, int64[1] n) => (float[1] y) {{ {maker} a = Abs(z) y = ReduceMax(a) }}"
+    partition(model_from(text, zero=np.float32(0), one=np.float32(1)), cpu(4096), out=tmp_path / "bundle")
+    with Executor.open(tmp_path / "bundle") as executor:
+        assert needed_bytes(executor.run, {"x": ones(1), "n": np.array([10**12])}) // 10**12 == 8
+        assert executor.run({"x": ones(1), "n": np.array([500])})["y"].shape == (1,)
+
+
 @pytest.mark.parametrize("limited", ["maker", "reader"])
-def test_a_size_that_values_decide_is_checked_at_the_cut(tmp_path, limited):
-    model = model_from("g (int64[1] n) => (float[1] y) { z = ConstantOfShape(n) y = ReduceSum(z) }")
-    devices = [{"name": "maker", "ops": ["ConstantOfShape"]}, {"name": "reader", "ops": "*"}]
+def test_a_size_that_is_computed_from_values_is_checked_at_the_cut(tmp_path, limited):
+    model = model_from("g (int64[1] n) => (float[1] y) { m = Abs(n) z = ConstantOfShape(m) y = ReduceSum(z) }")
+    devices = [{"name": "maker", "ops": ["Abs", "ConstantOfShape"]}, {"name": "reader", "ops": "*"}]
     devices = [each | {"max_memory_bytes": 4096} if each["name"] == limited else each for each in devices]
     partition(model, devices, out=tmp_path / "bundle")
     with Executor.open(tmp_path / "bundle") as executor:

@@ -1,10 +1,12 @@
 """Refuses a request that would break a `max_memory_bytes`, and runs no more at once than fit."""
 
+import math
 import shlex
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import chain
 from threading import Event
 from typing import Any
 
@@ -17,11 +19,15 @@ from partita.bundles.problem_file import problem_file_of
 from partita.execution.engine import Engine, PendingRequest
 from partita.execution.feeds import input_specs
 from partita.execution.limits.memory_need import MemoryNeed
+from partita.execution.limits.tensor_sizes import value_label
 from partita.modelgraph.open_sizes import open_axes
+from partita.planning.plan import PlannedTensor
 from partita.runtime.device_values import shape_of
 
 # How many sets of input shapes keep their verdict. More would spare a growing cache little, since it repeats none.
 _REMEMBERED = 1024
+# An integer input of up to this many elements may be a shape.
+_HIGHEST_RANK = 8
 
 
 class LimitedEngine:
@@ -61,14 +67,22 @@ class _Limit:
         self._unranked: dict[int, str] = {}
         """The inputs that have no known shape, by position. Their bytes stand in for a dimension."""
         self._assumed: dict[str, int] = {}
-        for position, (name, spec) in enumerate(input_specs(plan).items()):
-            if name in plan.fixed_values:
-                continue
+        specs = {at: spec for at, spec in enumerate(input_specs(plan).values()) if spec.name not in plan.fixed_values}
+        for position, spec in specs.items():
+            name = spec.name
             if spec.shape is None:
                 self._unranked[position], self._assumed[name] = name, spec.bytes
             elif labels := list(open_axes(name, spec.shape)):
                 self._labels[position] = labels
                 self._assumed |= {label: plan.assumptions.dimensions.get(label, 1) for _, label in labels}
+        has_guesses = bool(plan.assumptions.dimensions.keys() - self._assumed.keys())
+        state = {each.input for each in plan.state}
+        self._counts = {
+            position: [value_label(spec.name, at) for at in range(_count_of_sizes(spec))]
+            for position, spec in specs.items()
+            if has_guesses and spec.name not in state and _count_of_sizes(spec)
+        }
+        """The labels of the elements of each input whose values may be sizes that the plan had to guess."""
         # It is read at once, since the folder may be written again while the bundle is open.
         self._record = b""
         with suppress(InputError):
@@ -80,9 +94,13 @@ class _Limit:
     def in_flight(self, inputs: Sequence[Any], wanted: int) -> int:
         """How many of the `wanted` requests of this size fit at once. It raises if not even one does."""
         shapes = tuple([() if inputs[at] is None else shape_of(inputs[at]) for at in self._labels])
-        return self._fitting(shapes, tuple([_bytes_of(inputs[at]) for at in self._unranked]), wanted)
+        unranked_bytes = tuple([_bytes_of(inputs[at]) for at in self._unranked])
+        values = tuple([value for at in self._counts for value in inputs[at].ravel().tolist()])
+        return self._fitting(shapes, unranked_bytes, values, wanted)
 
-    def _count_fitting(self, shapes: Sequence[Sequence[int]], unranked_bytes: Sequence[int], wanted: int) -> int:
+    def _count_fitting(
+        self, shapes: Sequence[Sequence[int]], unranked_bytes: Sequence[int], values: Sequence[int], wanted: int
+    ) -> int:
         plan = self._plan
         sizes = dict.fromkeys(self._assumed, 0) | dict(zip(self._unranked.values(), unranked_bytes, strict=True))
         for labels, shape in zip(self._labels.values(), shapes, strict=True):
@@ -91,18 +109,24 @@ class _Limit:
         larger = [label for label, size in sizes.items() if size > plan.up_to.get(label, self._assumed[label])]
         # A smaller input may make a larger tensor, as "32 - length" does.
         is_planned = not larger and all(label in plan.up_to or sizes[label] == self._assumed[label] for label in sizes)
-        if is_planned and wanted <= plan.in_flight:
+        if is_planned and wanted <= plan.in_flight and not values:
             return wanted
         if (need := self._loaded_need()) is None:
             if larger:
                 raise self._refusal(sizes, larger, "may break max_memory_bytes, since problem.json can't be read")
             return min(wanted, plan.in_flight)
+        # Values that are no sizes change nothing, and leave a planned request as it was checked.
+        is_planned = is_planned and not (values and need.reads_values)
         fitting = wanted
-        for instance, peak_bytes, resting_bytes in need.at(list(sizes.values())):
+        for instance, peak_bytes, resting_bytes in need.at([*sizes.values(), *values]):
             limit = instance.max_memory_bytes or 0
             if peak_bytes > limit and not is_planned:
                 where = f"{quoted(instance.name)}, whose max_memory_bytes is {limit:,}"
-                raise self._refusal(sizes, larger or list(sizes), f"needs {peak_bytes:,} bytes on {where}")
+                raise self._refusal(
+                    sizes,
+                    larger or ([] if need.reads_values else list(sizes)),
+                    f"needs {peak_bytes:,} bytes on {where}",
+                )
             fitting = min(fitting, 1 + (limit - peak_bytes) // resting_bytes if resting_bytes else fitting)
         return min(wanted, max(fitting, plan.in_flight if is_planned else 1))
 
@@ -110,8 +134,9 @@ class _Limit:
         """None if the bundle's `problem.json` is missing, altered or of a later release."""
         with self._lock:
             if self._record:
+                labels = [*self._assumed, *chain.from_iterable(self._counts.values())]
                 with suppress(InputError):
-                    self._need = MemoryNeed(opened_from(self._record, self._plan, "bundle"), self._assumed)
+                    self._need = MemoryNeed(opened_from(self._record, self._plan, "bundle"), labels)
                 self._record = b""
             return self._need
 
@@ -120,10 +145,19 @@ class _Limit:
         shown = [f"{quoted(label)} of {sizes[label]:,}{' bytes' * (label in unranked)}" for label in labels[:5]]
         flags = [f"--up-to {shlex.quote(f'{label}={sizes[label]}')}" for label in labels if label not in unranked]
         smaller = "Give smaller inputs or start a new sequence" if self._plan.state else "Give smaller inputs"
-        again = f"with {printable(' '.join(flags[:5]))}" if flags else "with --shape"
-        request = f"A request with {' and '.join(shown)}"
-        message = f"{request} {fault}. {smaller}, or partition again {again} or with a higher limit."
+        again = f"with {printable(' '.join(flags[:5]))} or " if flags else ""
+        request = f"A request with {' and '.join(shown)}" if shown else "At the sizes that its values give, the request"
+        message = f"{request} {fault}. {smaller}, or partition again {again}with a higher limit."
         return InputError("bad-input", message, "inputs")
+
+
+def _count_of_sizes(spec: PlannedTensor) -> int:
+    """How many elements the input has, if it could be a shape or a count. Otherwise 0."""
+    sizes = [size for size in spec.shape or () if isinstance(size, int)]
+    is_fixed = spec.shape is not None and len(sizes) == len(spec.shape) <= 1
+    return (
+        math.prod(sizes) if is_fixed and spec.dtype in ("int32", "int64") and math.prod(sizes) <= _HIGHEST_RANK else 0
+    )
 
 
 def _bytes_of(value: Any) -> int:

@@ -1,7 +1,7 @@
 """What a plan's instances hold for a request of any size, counted as the planner counts it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,11 +26,12 @@ class MemoryNeed:
     The weights are found once, in O(tensors + slots x sizes). A request then costs a small matrix times a vector.
     """
 
-    def __init__(self, opened: OpenedPlan, dimensions: dict[str, int]) -> None:
-        """`dimensions` has the size that the plan assumed for each label."""
+    def __init__(self, opened: OpenedPlan, labels: Iterable[str]) -> None:
+        """`labels` name the numbers that `at` is given."""
         plan, problem = opened.plan, opened.problem
-        sizes = TensorSizes(problem.graph, dimensions)
+        sizes = TensorSizes(problem.graph, labels)
         self._table, one = sizes.table, sizes.table.product(())
+        self.reads_values = sizes.reads_values
         factors: dict[int, list[tuple[int, int]]] = defaultdict(list, {one: []})
         for tensor, name in enumerate(problem.topology.tensor_names):
             factor, size = sizes.bytes[name]

@@ -61,6 +61,12 @@ class SizeTable:
         """A size that is `assumed` under the plan's assumptions, and gains `rise` for each `run` that `source` does."""
         return self._added(_line, (source,), (self.assumed[source], assumed, rise, run))
 
+    def guessed(self, source: int, assumed: int) -> int:
+        """A size that equals `source` in a request, and for which the plan had to guess `assumed`."""
+        size = self._added(_line, (source,), (assumed, assumed, 1, 1))
+        self.assumed[size] = assumed
+        return size
+
     def in_proportion(self, source: int, assumed: int) -> int:
         """A size that is `assumed` under the plan's assumptions, and grows as `source` does."""
         if self.assumed[source] == assumed:

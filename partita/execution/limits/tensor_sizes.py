@@ -1,12 +1,13 @@
 """Each tensor's bytes as a function of a request's open dimensions, from the planning graph that a bundle stores.
 
 An axis for which shape inference has a formula is exact. Any other has the size that the plan assumed for it, and grows
-with the operands' axes that it comes from. So what NonZero selects stays the most that it can select. A size that only
-an input's values decide, as in a Range up to one of them, keeps the plan's estimate.
+with the operands' axes that it comes from. So what NonZero selects stays the most that it can select. An input that is
+a shape or a count is followed to the operator that takes it. A size that is computed from values stays an estimate.
 """
 
 import math
 from collections.abc import Iterable, Sequence
+from itertools import count, takewhile
 
 from partita.execution.limits.size_table import SizeTable
 from partita.modelgraph.graph import Graph, Node, Tensor
@@ -15,24 +16,45 @@ from partita.runtime.values import numpy_dtype
 
 # Their results grow with the number of their operand's elements, whatever its axes.
 _REGROUPING = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "NonZero", "Compress", "Unique"})
+# They hand on their first operand's values.
+_KEEPING_VALUES = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
+# The operand whose values give the result's shape. A Range is taken to count from 0 by 1, since weights aren't stored.
+_SHAPE_OPERANDS = {"ConstantOfShape": 0, "Expand": 1, "Range": 1, "Resize": 3, "Tile": 1}
 _Axes = list[int]
 """A tensor's axes, as numbers in the `SizeTable`. A tensor of unknown rank has one, which is its bytes."""
+
+
+def value_label(name: str, position: int) -> str:
+    """The label of one element of an input, whose value may be a size."""
+    return f"{name}, value {position}"
 
 
 class TensorSizes:
     """It is built in O(nodes + edges). An input of unknown rank has one open dimension, labelled with its name."""
 
-    def __init__(self, graph: Graph, dimensions: dict[str, int]) -> None:
-        """`dimensions` has the size that the plan assumed for each label."""
-        self.table = SizeTable(dimensions)
+    def __init__(self, graph: Graph, labels: Iterable[str]) -> None:
+        """`labels` name what a request tells: its open dimensions, and the values of its small integer inputs."""
+        assumed = {name: graph.tensors[name].bytes for name in graph.inputs if graph.tensors[name].shape is None}
+        for tensor in map(graph.tensors.__getitem__, graph.inputs):
+            for axis, label in open_axes(tensor.name, tensor.shape) if tensor.assumed_shape else ():
+                assumed[label] = max(assumed.get(label, 0), (tensor.assumed_shape or ())[axis])
+        self.table = SizeTable({label: assumed.get(label, 1) for label in labels})
         self.bytes: dict[str, tuple[float, int]] = {}
         """Each tensor's bytes: a factor, and the number of the size that it multiplies."""
+        self.reads_values = False
+        """Whether any size is given by an input's values."""
         self._axes: dict[str, _Axes] = {}
         self._measured: dict[str, set[int]] = {}
         """The open sizes that a tensor's values are computed from, as those of a Shape are."""
+        self._values: dict[str, list[int]] = {}
+        """The elements of each small integer input, and of the tensors that hand them on."""
         for name in graph.inputs:
             self._record(graph.tensors[name], self._input_axes(graph.tensors[name]))
+            told = takewhile(self.table.labels.__contains__, (value_label(name, at) for at in count()))
+            self._values[name] = [self.table.labels[label] for label in told]
         for node in graph.nodes:
+            if node.op in _KEEPING_VALUES:
+                self._values[node.outputs[0]] = self._values_of(node, 0)
             measured = set[int]().union(*(self._measured.get(name, ()) for name in node.inputs))
             if node.op in ("Shape", "Size"):
                 measured = set(self._open(size for name in node.inputs for size in self._axes[name]))
@@ -70,6 +92,7 @@ class TensorSizes:
             exact = table.constant(written) if isinstance(written, int) else table.parsed(written) if written else None
             if exact is not None and table.assumed[exact] == size:
                 found[axis] = exact
+        found = self._from_values(node, assumed) | found
         unknown = [axis for axis in range(len(assumed)) if axis not in found]
         operands = [self._operand_axes(each) for each in node.operands if each] if unknown else []
         source: int | None
@@ -83,6 +106,26 @@ class TensorSizes:
                 table.constant(assumed[axis]) if source is None else table.in_proportion(source, assumed[axis])
             )
         return [found[axis] for axis in range(len(assumed))]
+
+    def _from_values(self, node: Node, shape: Sequence[int]) -> dict[int, int]:
+        """The result's axes that an input's values give."""
+        table, first = self.table, node.operands[0] if node.operands else None
+        values = self._values_of(node, _SHAPE_OPERANDS[node.op]) if node.op in _SHAPE_OPERANDS else []
+        if not first or not values or len(values) > len(shape):
+            return {}
+        if (node.op == "Resize" and len(values) < len(shape)) or (node.op == "Range" and not first.constant):
+            return {}
+        data = self._operand_axes(first) if first.assumed_shape else []
+        found, self.reads_values = {}, True
+        for axis, size in enumerate(values, -len(values)):
+            own = [data[axis]] if len(data) >= -axis else []
+            combined = {"Tile": table.product, "Expand": table.largest}.get(node.op)
+            found[len(shape) + axis] = table.guessed(combined([size, *own]) if combined else size, shape[axis])
+        return found
+
+    def _values_of(self, node: Node, position: int) -> list[int]:
+        operand = node.operands[position] if position < len(node.operands) else None
+        return self._values.get(operand.name, []) if operand else []
 
     def _source(
         self,
