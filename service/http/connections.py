@@ -9,6 +9,7 @@ from typing import Any
 
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from partita.service.http.buffers import MIN_BUFFER_BYTES, buffer_bytes
 from partita.service.settings import Settings
 
 CONNECTION = "partita.connection"
@@ -21,6 +22,9 @@ _UNSENT_BYTES = 256 << 10
 # How often a connection is checked within its shortest timeout. More closes it nearer its deadline, and costs wake-ups.
 _CHECKS_PER_TIMEOUT = 20
 
+# All connections read into this, since the event loop hands each read over before it makes the next.
+_read_buffer = memoryview(bytearray(256 << 10))
+
 
 def connection_class(settings: Settings) -> type[asyncio.Protocol]:
     """The protocol for uvicorn's `http` setting."""
@@ -31,7 +35,7 @@ def connection_class(settings: Settings) -> type[asyncio.Protocol]:
     return Configured
 
 
-class Connection(H11Protocol):
+class Connection(H11Protocol, asyncio.BufferedProtocol):
     """A client's connection, which is closed when the client keeps the server waiting.
 
     It builds on h11, since httptools drops the body of a request that offers to upgrade, as Java's do. It overrides
@@ -63,12 +67,16 @@ class Connection(H11Protocol):
             transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
         self._check_later()
 
-    def data_received(self, data: bytes) -> None:
+    def get_buffer(self, sizehint: int) -> memoryview:
+        # asyncio's own reads are large, however many clients send at once.
+        return _read_buffer[: buffer_bytes() if self._requests else MIN_BUFFER_BYTES]
+
+    def buffer_updated(self, nbytes: int) -> None:
         # Only the first byte sets the deadline. It also covers the rest of a body whose request was refused.
         if self._is_idle:
             self._is_idle = False
             self._request_deadline = time.monotonic() + self.header_s
-        super().data_received(data)
+        self.data_received(bytes(_read_buffer[:nbytes]))
 
     def resume_writing(self) -> None:
         super().resume_writing()
