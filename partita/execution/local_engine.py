@@ -2,6 +2,7 @@
 
 from itertools import chain, islice
 
+from partita.basics.heap import trim_heap
 from partita.bundles.bundle import Bundle
 from partita.execution.engine import Engine, EngineOptions
 from partita.execution.loaded_piece import LoadedPiece, load_pieces
@@ -11,7 +12,6 @@ from partita.execution.piece_settings import crowded_subgraphs, piece_settings, 
 from partita.execution.run_settings import check_compiled, instance_named
 from partita.execution.scheduler import Scheduler
 from partita.execution.tasks import tasks_of
-from partita.runtime.host_memory import trim_heap
 from partita.runtime.providers import device_memory
 from partita.runtime.sessions import usable_cores
 

@@ -20,11 +20,11 @@ from collections.abc import Callable, Mapping, Sequence
 from threading import Event
 from typing import Any
 
+from partita.basics.heap import trim_heap
 from partita.execution.engine import Recorder, cancelled_error, check_wanted, closed_error
 from partita.execution.outsized_requests import OutsizedRequests, size_of
 from partita.execution.tasks import BRIEF_SECONDS, Task
 from partita.runtime.device_values import on_host
-from partita.runtime.host_memory import trim_heap
 from partita.runtime.sessions import run_options
 from partita.runtime.values import for_python, for_session
 

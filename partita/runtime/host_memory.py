@@ -1,6 +1,5 @@
-"""The host's memory under onnxruntime's sessions: sharing their weights, and giving back what they have freed."""
+"""The host's memory under onnxruntime's sessions, which share their weights."""
 
-import ctypes
 import mmap
 import sys
 import threading
@@ -47,9 +46,3 @@ def _mapped(path: Path) -> mmap.mmap:
             with path.open("rb") as file:
                 mapping = _mappings[identity] = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         return mapping
-
-
-def trim_heap() -> None:
-    """Gives the heap's free pages back to the system. glibc keeps those that lie below a block in use."""
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)

@@ -11,6 +11,7 @@ import numpy as np
 import ray
 
 from partita.basics.errors import PartitaError, RunError, quoted
+from partita.basics.heap import trim_heap
 from partita.execution.declined_nodes import Declined
 from partita.execution.loaded_piece import LoadedPiece, load_pieces
 from partita.execution.piece_bindings import Bindings
@@ -18,7 +19,6 @@ from partita.execution.piece_settings import PieceSettings
 from partita.execution.run_settings import check_compiled
 from partita.planning.plan import PlannedInstance, PlannedSubgraph
 from partita.runtime.device_values import on_host, shape_of
-from partita.runtime.host_memory import trim_heap
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import run_options
 from partita.runtime.values import for_python, for_session
