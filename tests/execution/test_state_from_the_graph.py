@@ -11,6 +11,7 @@ from tests.support.onnx_models import CPU, floats, model_from, npu, saved
 
 ONES = {"x": np.ones((1, 1), np.float32)}
 INDEXES = {"zero": [0], "one": [1], "two": [2], "four": [4], "last_two": [-2], "end": [2**62]}
+INDEXES |= {"nothing": 0, "unit": 1, "window": 500}
 JOINED = "all = Concat<axis=1>(past, x)  y = ReduceSum<keepdims=0>(all)"
 
 
@@ -19,9 +20,9 @@ def bundle_of(folder, model, devices=(CPU,), state="auto", **options):
     return folder / "bundle"
 
 
-def summing(renewal, past="past_sequence_length", new="1", domains=()):
+def summing(renewal, past="past_sequence_length", new="1"):
     text = f"g (float[1,{new}] x, float[1,{past}] past) => (float y, float[1,?] present) {{ {JOINED}  {renewal} }}"
-    return model_from(text, domains=domains, **INDEXES)
+    return model_from(text, **INDEXES)
 
 
 def three_steps(bundle, state=None):
@@ -64,6 +65,8 @@ def test_a_cache_that_stays_empty_though_it_seemed_to_grow_is_refused(tmp_path):
         "present = Slice(all, last_two, end, one)",
         "s = Shape(all)  flat = Reshape(all, s)  present = Abs(flat)",
         "n = Shape<start=1>(all)  d = Sub(n, four)  m = Max(d, zero)  present = Slice(all, m, end, one)",
+        """s = Shape(all)  n = Gather(s, unit)  d = Sub(n, window)  m = Max(d, nothing)  r = Range(m, n, unit)
+           present = Gather<axis=1>(all, r)""",
         """c = Cast<to=9>(y)  present = If(c) <then_branch = a () => (p) { p = Concat<axis=1>(past, x) },
                                               else_branch = b () => (q) { q = Identity(x) }>""",
     ],
@@ -82,7 +85,7 @@ def test_a_cache_that_grows_starts_empty_whatever_its_axis_is_called(tmp_path, r
     ],
 )
 def test_an_attention_operators_cache_grows(tmp_path, node):
-    text = f"""g (float[B,T,16] x, float[B,2,P,8] past_key, float[B,2,P,8] past_value)
+    text = f"""g (float[B,T,16] x, float[n,2,P,8] past_key, float[n,2,P,8] past_value)
         => (float[B,T,16] y, present_key, present_value) {{ y, present_key, present_value = {node} }}"""
     plan = partita.partition(model_from(text, 23, domains=["com.microsoft"]), [CPU], state="auto")
     assert [(each.growing_axes, each.unsized_axes) for each in plan.state] == [([2], [])] * 2
@@ -147,6 +150,22 @@ def test_a_buffer_whose_length_no_feed_tells_is_not_given_the_batchs(tmp_path):
         y = ReduceSum<keepdims=0>(x)  new_memory = Add(memory, y) }"""
     with pytest.raises(PartitaError, match=r'state "memory".*Give its first value'):
         three_steps(bundle_of(tmp_path, model_from(text)))
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "y = Gemm(h, w, x)  h_out = Identity(y)",
+        "a = Concat<axis=1>(x, h)  b = Concat<axis=0>(w, w)  h_out = MatMul(a, b)  y = Neg(a)",
+        "a = MatMul(h, w)  y = Add(a, x)  h_out = Tanh(h)",
+    ],
+)
+def test_an_axis_that_the_graph_lines_up_with_a_feeds_has_its_size(tmp_path, nodes):
+    text = f"g (float[rows,4] x, float[n,4] h) => (y, h_out) {{ {nodes} }}"
+    with Executor.open(bundle_of(tmp_path, model_from(text, w=floats(4, 4)))) as executor:
+        sequence = executor.sequence()
+        sequence.run({"x": floats(3, 4)})
+        assert sequence.state["h"].shape == (3, 4)
 
 
 def erf_cell():

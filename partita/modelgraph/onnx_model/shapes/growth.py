@@ -77,6 +77,9 @@ class _Walk:
                         self._by_symbol[one] = self._made_by(node, scope, position, axis - len(shape))
                 if node.op == "Concat":
                     self.appended |= self._joined(shape).extended
+            if node.op == "Gemm" or "Attention" in node.op:
+                # Their results have one operand's batch, which hides that the others must have it too.
+                self._matched(shape[0] for shape in _shapes(node, scope) if shape and len(shape) > 1)
 
     def sources(self, size: Size) -> _Sources:
         if not isinstance(size, Symbolic):
@@ -110,16 +113,22 @@ class _Walk:
 
     def _made_by(self, node: ir.Node, scope: Scope, position: int, axis: int) -> _Sources:
         """Return the sources of a new symbol in one of the node's results. The axis is counted from the end."""
-        shapes = [info.shape for info in scope.operands(node) if info] or [None]
+        shapes = _shapes(node, scope)
+        if not shapes:
+            return _Sources()
         if node.op in (*ELEMENTWISE, "Concat") or (node.op == "MatMul" and axis < -2):
             return self._matched(_along(shapes, axis))
         if node.op == "Expand":
-            return self._matched(_along([shapes[0], _target_shape(node, scope)], axis))
+            return self._matched(_along([shapes[0], _value_of(node.inputs[-1], scope)], axis))
         if node.op == "Reshape":
-            return self._reshaped(shapes[0], _target_shape(node, scope), axis)
+            return self._reshaped(shapes[0], _value_of(node.inputs[-1], scope), axis)
         if node.op == "Slice":
             is_kept = _keeps_a_short_axis(InferenceContext(node, scope.operands(node)), axis)
             return self._joined(_along(shapes[:1], axis)) if is_kept else _Sources()
+        if node.op == "Range" and len(node.inputs) == 3:
+            # Like a Slice's, a start that inference doesn't know is taken for a window's.
+            start, limit = (_value_of(name, scope) or (None,) for name in node.inputs[:2])
+            return self.sources(limit[0]) if start[0] is None else _Sources()
         if node.op == "If":
             ends = (info.shape for inner in scope.inner.get(node, ()) for info in inner.outputs[position:][:1])
             return self._joined(_along(ends, axis))
@@ -143,10 +152,14 @@ def _along(shapes: Iterable[Shape | None], axis: int) -> Iterator[Size]:
     return (shape[axis] for shape in shapes if shape and len(shape) >= -axis)
 
 
-def _target_shape(node: ir.Node, scope: Scope) -> Shape | None:
-    """Return what is known of the value of a Reshape's or an Expand's second input."""
-    target = scope.infos.get(node.inputs[-1])
-    return None if target is None or target.value is None else tuple(target.value.ravel().tolist())
+def _shapes(node: ir.Node, scope: Scope) -> list[Shape | None]:
+    return [info.shape for info in scope.operands(node) if info]
+
+
+def _value_of(name: str, scope: Scope) -> Shape | None:
+    """Return what is known of a tensor that holds sizes."""
+    info = scope.infos.get(name)
+    return None if info is None or info.value is None else tuple(info.value.ravel().tolist())
 
 
 def _keeps_a_short_axis(context: InferenceContext, axis: int) -> bool:
