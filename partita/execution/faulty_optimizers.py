@@ -21,7 +21,6 @@ _Shape: TypeAlias = tuple[_Size, ...]
 _MATMULS = ("MatMul", "FusedMatMul")
 # onnxruntime may remove a node, or move a Transpose past it, but not if it is one of these.
 _KEEP_TRANSPOSES_APART = (*_MATMULS, "Conv", "Gemm", "LSTM", "GRU", "RNN")
-_OPSET_WITH_NEGATIVE_AXES = 11
 _READ_SIZES = ("Shape", "Size")
 # Shapes are inferred only for a model that has one of these.
 _DEPEND_ON_SIZES = (*_READ_SIZES, "DequantizeLinear", "Expand")
@@ -115,37 +114,42 @@ def _is_fixed(shape: _Shape | None) -> bool:
 
 
 def _folds_untrusted_shape(graph: _Graph) -> bool:
-    """Whether a Shape or Size would be replaced by sizes that onnxruntime infers, but that the model doesn't declare.
-
-    The sizes that Partita trusts are folded already. Others may not be the kernel's, as for a MaxPool with dilations.
-    """
+    """Whether a Shape or Size could be replaced by inferred sizes that are not the kernel's."""
     read = [node.input[0] for node in graph.nodes(*_READ_SIZES)]
     if not read:
         return False
-    if _has_misinferred_node(graph):
-        return True
-    # onnxruntime computes weights first, and so infers more of them than ONNX does.
+    # onnxruntime computes weights first, and so infers more of them than can be seen here.
     weights = {weight.name for weight in graph.proto.initializer}
     for node in graph.proto.node:
         if node.input and weights.issuperset(filter(None, node.input)):
             weights.update(node.output)
-    if not weights.isdisjoint(read):
+    is_fixed = {name: _is_fixed(graph.inferred.get(name)) for name in read}
+    if _has_misinferred_node(graph) or any(name in weights and not is_fixed[name] for name in read):
         return True
-    return any(_is_fixed(shape := graph.inferred.get(name)) and shape != graph.declared.get(name) for name in read)
+    return any(is_fixed.values()) and any(_is_distrusted(graph, each.name) for each in graph.proto.output)
+
+
+def _is_distrusted(graph: _Graph, output: str) -> bool:
+    """Whether a piece declares none of an output's inferred sizes, as after a node that inference gets wrong."""
+    declared, inferred = graph.declared.get(output), graph.inferred.get(output, ())
+    return not any(size is not None for size in declared or ()) and any(isinstance(size, int) for size in inferred)
 
 
 def _has_misinferred_node(graph: _Graph) -> bool:
     """Whether a node has a form whose inferred shape is known to differ from its kernel's.
 
-    Inference skips negative axes in an old opset, takes a Squeeze of an empty list for no change, pads a
-    dilated pool otherwise, and gives an Attention a width of 0 if the size of its bias is open.
+    Before opset 11, inference skips negative axes, and mixes the shapes of an If's branches. It also takes a Squeeze of
+    an empty list for no change, pads a dilated pool otherwise, and gives an Attention with an open bias a width of 0.
+    And it takes a Concat's sizes from an empty weight, which the kernel skips.
     """
     axes = [axis for node in graph.nodes("Squeeze", "Unsqueeze") for each in node.attribute for axis in each.ints]
     lists = [graph.shape(name) for node in graph.nodes("Squeeze") for name in node.input[1:]]
+    empty_weights = {weight.name for weight in graph.proto.initializer if 0 in weight.dims and len(weight.dims) > 1}
     biases = [name for node in graph.nodes("Attention", "QAttention") if node.domain for name in node.input[2:3]]
     return (
-        (graph.opset < _OPSET_WITH_NEGATIVE_AXES and min(axes, default=0) < 0)
+        (graph.opset < 11 and (min(axes, default=0) < 0 or bool(graph.nodes("If"))))
         or (0,) in lists
+        or any(empty_weights.intersection(node.input) for node in graph.nodes("Concat"))
         or any(map(_is_dilated_with_auto_pad, graph.nodes("AveragePool", "LpPool", "MaxPool")))
         or not all(_is_fixed(graph.shape(name)) for name in biases if name)
     )

@@ -14,7 +14,7 @@ from partita.execution.piece_settings import PieceSettings
 from partita.runtime import sessions
 from tests.support.bundles import bundle_of, npz
 from tests.support.command import partita_process
-from tests.support.onnx_models import CPU, floats, model_from, npu
+from tests.support.onnx_models import CPU, floats, model_from, npu, saved
 from tests.support.onnx_oracle import assert_same, run_whole
 
 
@@ -186,7 +186,8 @@ def test_a_piece_loads_although_onnxruntime_infers_a_wrong_size(tmp_path):
         {requantized("x", "a")} r = Reshape(a, m) {requantized("r", "b")} wide = Resize(b, scales) y = Div(wide, w)"""
     model = model_from(f"g (float[2, 6] x) => (y) {{ {body} }}", 10, **weights, **SCALES)
     feed = {"x": floats(2, 6)}
-    assert_same(dict(partita.run(bundle_of(tmp_path, model, [CPU]), feed)), run_whole(model, feed))
+    partita.partition(saved(model, tmp_path), [CPU], out=tmp_path / "bundle", shape=["x=2x6"])
+    assert_same(dict(partita.run(tmp_path / "bundle", feed)), run_whole(model, feed))
 
 
 def breaking_optimizers(monkeypatch, level):
