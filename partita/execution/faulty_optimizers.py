@@ -9,10 +9,11 @@ from collections.abc import Callable, Collection, Iterator, Mapping, MutableMapp
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
-from onnx import GraphProto, ModelProto, NodeProto, checker, helper, shape_inference
+from onnx import GraphProto, ModelProto, NodeProto, helper, shape_inference
 
 from partita.modelgraph.onnx_model.files.weight_store import is_stored
 from partita.modelgraph.onnx_model.protos import nested_nodes
+from partita.modelgraph.onnx_model.shapes.schema_inference import ONNX_ERRORS
 from partita.modelgraph.onnx_model.shapes.tensor_info import MAX_VALUE_SIZE
 
 _Size: TypeAlias = int | str | None
@@ -79,7 +80,7 @@ def _inferred(model: ModelProto) -> GraphProto:
     graph.value_info.extend(each for each in (*source.value_info, *source.output) if each.name in unknown_to_onnx)
     try:
         return shape_inference.infer_shapes(bare, data_prop=True).graph
-    except (shape_inference.InferenceError, checker.ValidationError):
+    except ONNX_ERRORS:
         return source
 
 
