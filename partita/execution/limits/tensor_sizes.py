@@ -72,7 +72,7 @@ class TensorSizes:
             factor = tensor.bytes / table.assumed[size]
         else:
             fixed = math.prod(table.assumed[each] for each in axes if not table.is_open[each])
-            factor = fixed * numpy_dtype(tensor.dtype or "float32").itemsize
+            factor = fixed * _item_bytes(tensor)
         self._axes[tensor.name], self.bytes[tensor.name] = axes, (factor, size)
 
     def _input_axes(self, tensor: Tensor) -> _Axes:
@@ -176,9 +176,13 @@ class TensorSizes:
         return None
 
     def _operand_axes(self, tensor: Tensor) -> _Axes:
-        if tensor.name in self._axes:
-            return self._axes[tensor.name]
-        return list(map(self.table.constant, tensor.assumed_shape or ()))
+        """The operand's axes. One of unknown rank stands as a vector of its elements."""
+        table = self.table
+        if tensor.name not in self._axes:
+            return list(map(table.constant, tensor.assumed_shape or ()))
+        if tensor.assumed_shape is None:
+            return [table.quotient(size, table.constant(_item_bytes(tensor))) for size in self._axes[tensor.name]]
+        return self._axes[tensor.name]
 
     def _whole_bytes(self, name: str) -> int:
         factor, size = self.bytes[name]
@@ -186,3 +190,7 @@ class TensorSizes:
 
     def _open(self, sizes: Iterable[int]) -> list[int]:
         return [size for size in sizes if self.table.is_open[size]]
+
+
+def _item_bytes(tensor: Tensor) -> int:
+    return numpy_dtype(tensor.dtype or "float32").itemsize
