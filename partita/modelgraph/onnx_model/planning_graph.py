@@ -23,7 +23,7 @@ def planning_graph(
     """Describe the model without its weights. `converters` has one for each target, by the target's key."""
     main, options = model.graph, model.options
     growth = find_growth(model.shapes)
-    assumed = assume(model, model.shapes, options, model.schemas, bool(growth.appended))
+    assumed = assume(model, model.shapes, options, model.schemas, growth.appended)
     builder = NodeBuilder(model.shapes, assumed.priced, largest=assumed.largest)
     annotate_scales(model, model.shapes.infos, values.find, builder)
     nodes, weight_nodes = list[Node](), list[Node]()

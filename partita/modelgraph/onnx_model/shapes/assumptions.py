@@ -4,9 +4,10 @@
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from partita.modelgraph.graph import Axis
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.shapes.inference import Inference
@@ -33,11 +34,11 @@ class Assumed(NamedTuple):
 
 
 def assume(
-    model: ir.Model, inferred: Scope, options: ReadOptions, schemas: SchemaInference, has_caches: bool
+    model: ir.Model, inferred: Scope, options: ReadOptions, schemas: SchemaInference, appended: Collection[Axis]
 ) -> Assumed:
     """Infer the model at the assumed sizes, and again at their limits if those differ.
 
-    `has_caches` says that the model appends to some input, so that another input's size may be a sum.
+    `appended` has the inputs' axes along which the model appends, so that another input's size may be their sum.
     """
     if all(info.static_shape is not None for info in inferred.infos.values()):
         return Assumed(inferred, inferred, {}, {})
@@ -57,7 +58,7 @@ def assume(
         return Assumed(priced, largest, dimensions, limits)
 
     # Finding the relations costs one more inference, which is spared where the names give sizes that fit.
-    if not (sizes.axes and has_caches and sizes.may_have_unnamed_sum):
+    if not sizes.may_have_unnamed_sum(appended):
         found = infer_all()
         if not sizes.axes or found.priced.failing_nodes() | found.largest.failing_nodes() <= inferred.failing_nodes():
             return found

@@ -6,9 +6,10 @@ from its name and axis.
 
 import re
 from collections import ChainMap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from partita.modelgraph.graph import Axis
 from partita.modelgraph.onnx_model.shapes.scope import Scope
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
 from partita.modelgraph.size_formulas import Formula, exact_formula, named_formula, names_in, past_of_mask
@@ -45,11 +46,15 @@ class InputSizes:
         self._fixed = {name: size for name, size in {**dims, **declared}.items() if name not in self._guesses}
         self._names = dict.fromkeys((*self._labels, *self._fixed))
 
-    @property
-    def may_have_unnamed_sum(self) -> bool:
-        """Whether a size could be the sum of others, though no name says exactly so of any."""
+    def may_have_unnamed_sum(self, appended: Collection[Axis]) -> bool:
+        """Whether an input could be a mask as long as the `appended` axes together, though no name says exactly so."""
         formulas = filter(None, map(exact_formula, self._labels))
-        return len(self._names) > 1 and not any(each.names <= self._names.keys() for each in formulas)
+        if not appended or any(each.names <= self._names.keys() for each in formulas):
+            return False
+        shapes = {name: info.shape for name, info in self.inputs.items() if info.shape}
+        return any(
+            isinstance(shape[-1], Symbolic) and (name, len(shape) - 1) not in appended for name, shape in shapes.items()
+        )
 
     def chosen(self, stated: Mapping[str, int]) -> dict[str, int]:
         """Return a size for each label, and for each stated variable of a formula."""
