@@ -1,5 +1,7 @@
 """What is state, and how it starts, follow from the graph. Most of these models sum all that they were fed."""
 
+import hashlib
+
 import numpy as np
 import onnxruntime
 import pytest
@@ -209,3 +211,14 @@ def test_state_moves_where_no_instance_can_hold_all_its_nodes():
     model = model_from(text, v=floats(64, 64), w=floats(64, 64, seed=1))
     devices = [{**CPU, "count": 2, "max_weight_bytes": 20_000}]
     assert partita.partition(model, devices, partitioner="cost-based", state="h2=h").state[0].device is None
+
+
+def test_a_stored_plan_keeps_the_state_that_auto_found_when_it_was_made(tmp_path):
+    bundle = bundle_of(tmp_path, summing("present = Mul(x, x)"), state="present=past")
+    record = (bundle / "problem.json").read_bytes()
+    with_auto = record.replace(b'"present=past"', b'"auto"')
+    (bundle / "problem.json").write_bytes(with_auto)
+    old, new = (hashlib.sha256(each).hexdigest() for each in (record, with_auto))
+    (bundle / "plan.json").write_text((bundle / "plan.json").read_text().replace(old, new))
+    assert old != new
+    assert "Concat" in partita.explain(bundle, node="Concat_0").text()
