@@ -194,10 +194,9 @@ def at_least(size: Size, bound: int) -> bool:
         return size is not None and size >= bound
     terms = _terms(size)
     least = terms.pop((), 0)
-    if not all(factor > 0 for factor in terms.values()):
-        return False
-    return least >= bound or least + _least_of_positive_terms(terms) >= bound
-
-
-def _least_of_positive_terms(terms: _Terms) -> int:
-    return sum(factor for symbols, factor in terms.items() if all(number == POSITIVE for _, number in symbols))
+    for symbols, factor in terms.items():
+        if factor < 0:
+            return False
+        if least < bound and all(number == POSITIVE for _, number in symbols):
+            least += factor
+    return least >= bound
