@@ -179,7 +179,8 @@ def _clear_killed_runs(parent: Path) -> None:
                 if (scratch / _OLD).is_dir():
                     with _locked(parent):
                         _put_back(scratch / _NEW, parent)
-            shutil.rmtree(scratch)
+            # A run that has just ended may be removing it too, and taking the lock may have made it again.
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _replace_files(staged: Path, target: Path) -> None:

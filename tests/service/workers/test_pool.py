@@ -15,6 +15,13 @@ from tests.support import worker_tasks
 MEMORY = 100 << 20
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    stopped = SimpleNamespace(monotonic=lambda: 0)
+    monkeypatch.setattr(process, "time", stopped)
+    return stopped
+
+
 def with_pool(scenario, size=1, queue=4, seconds=60, stop_seconds=0):
     async def main():
         pool = Pool(
@@ -127,10 +134,7 @@ def test_a_bad_call_does_not_fail_those_beside_it(bad, code):
 
 
 @pytest.mark.slow
-def test_waiting_behind_another_call_does_not_count_towards_the_time_limit(tmp_path, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(process, "time", clock)
-
+def test_waiting_behind_another_call_does_not_count_towards_the_time_limit(tmp_path, clock):
     async def scenario(pool):
         worker = await overlapping(pool, os.getpid)
         calls = {ends: overlapping(pool, worker_tasks.await_file, tmp_path / str(ends)) for ends in (40, 80)}
@@ -145,10 +149,7 @@ def test_waiting_behind_another_call_does_not_count_towards_the_time_limit(tmp_p
 
 
 @pytest.mark.slow
-def test_a_call_whose_time_ran_out_gets_no_second_try_and_the_one_behind_it_does(tmp_path, monkeypatch):
-    clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(process, "time", clock)
-
+def test_a_call_whose_time_ran_out_gets_no_second_try_and_the_one_behind_it_does(tmp_path, clock):
     async def scenario(pool):
         worker = await overlapping(pool, os.getpid)
         late, behind = (overlapping(pool, worker_tasks.await_file, tmp_path / "end") for _ in range(2))
