@@ -55,5 +55,6 @@ def verify(
             check_out(repro, [*paths_among(inputs, model), *bundle_paths(path, plan)], "save_repro", folder=True)
             check_replaceable(repro, "save_repro")
         feed = feed_of(inputs, plan.inputs)
-        options = VerifyOptions(feed, fuser, criteria, provider_option, as_list(custom_ops), repro)
+        feeds = [] if feed is None else [feed]
+        options = VerifyOptions(feeds, fuser, criteria, provider_option, as_list(custom_ops), repro)
         return verify_bundle(opened, whole, options, progress)

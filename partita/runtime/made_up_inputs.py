@@ -1,13 +1,15 @@
 """Inputs for a model when the user gives none.
 
 A model declares types and some sizes, and not which values are valid. So this guesses from the names that exporters
-use, in a few ways, and keeps the first guess that the model runs on.
+use, in a few ways, and keeps the first guess that the model runs on. A check then varies that guess.
 """
 
+import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +21,8 @@ from partita.runtime.values import Array, Shape, element_of, fixed_array, is_flo
 
 # A guess with more elements than this, which is 1 GiB of float32, is skipped.
 MAX_ELEMENTS = 2**28
+# So is one with more than this, unless the fixed sizes alone come near it. More suit more models, and take longer.
+_MOST_OPEN_ELEMENTS = 2**21
 
 _PAST = re.compile(r"past|cache", re.IGNORECASE)
 _BATCH = re.compile(r"batch|^[nb]$|^bs$", re.IGNORECASE)
@@ -26,6 +30,9 @@ _LENGTH = re.compile(r"len(gth)?s?$")
 _ZEROS = re.compile(r"token_type|segment|^sid$|speaker|^use_cache")
 _ONES = re.compile(r"mask|speed|scale")
 _EMBEDDING = re.compile(r"style|embed")
+TOKEN_COUNTS = re.compile(r"seqlens_k|(total|past)_seq(uence)?_len")
+"""The names of the inputs that count a decoder's tokens so far."""
+_OF_OTHERS = re.compile(r"encoder|position|state|^[hc]\d*$")
 _RATE = re.compile(r"^sr$|sampl(e|ing)_rate")
 
 
@@ -37,6 +44,8 @@ class _Input:
     declared: str
     """onnxruntime's name for its type, such as `seq(tensor(float))`."""
     shape: Shape
+    rows: int = 0
+    """The size of the table that it picks from, if it does."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +59,33 @@ class _Guess:
     positive: bool = False
     batch: int = 1
     """The size of a first axis. What looks like a batch may be a count of boxes, of which the model needs several."""
+    seed: int = 0
+    spread: float = 1.0
+    offset: float = 0.0
+    uses_tables: bool = True
+    """Whether ids come from the whole of their table, and not from `integers`."""
+    is_irregular: bool = False
+    """Whether masks and lengths have padding, scales aren't 1, and an image has patches and isn't square."""
+    is_buffer: bool = False
+    """Whether a cache of a fixed size holds only `past` tokens, and has room for more."""
+
+
+class Trial(NamedTuple):
+    """A feed that the model runs on, with its outputs."""
+
+    guess: _Guess
+    feed: dict[str, Any]
+    outputs: dict[str, Any]
 
 
 # They are tried in this order. Each that fails costs a run of the model, so small and likely ones come first.
 _GUESSES = (
     _Guess(),
-    _Guess(integers=(0, 2)),
+    _Guess(integers=(0, 2), uses_tables=False),
     _Guess(length=1),
     _Guess(past=0),
+    _Guess(past=0, is_buffer=True),
+    _Guess(past=0, length=1, is_buffer=True),
     _Guess(batch=8),
     _Guess(length=32, side=32),
     _Guess(length=512, side=224, integers=(0, 2)),
@@ -67,60 +95,146 @@ _GUESSES = (
     _Guess(length=1, past=0, side=1, integers=(0, 1), positive=True),
     _Guess(batch=512, integers=(0, 2)),
 )
+# For an output that shows nothing: values that are larger, smaller, of one sign, or like pixels.
+_OTHER_VALUES: tuple[dict[str, Any], ...] = (
+    {"spread": 8, "integers": (-4, 5)},
+    {"spread": 0.1, "integers": (0, 2), "uses_tables": False},
+    {"spread": 0.25, "offset": 0.5, "integers": (0, 4)},
+    {"offset": 3, "integers": (1, 2)},
+    {"offset": -3, "integers": (-2, 0), "positive": False},
+    {"spread": 64, "offset": 128, "integers": (0, 128)},
+    {"spread": 100, "integers": (-100, 100)},
+    {"spread": 0.001, "integers": (0, 1)},
+    {"spread": 0, "integers": (0, 3), "positive": False},
+)
 
 
-def made_up_feed(
-    model: ReferenceModel,
-    shapes: Mapping[str, Shape | None],
-    fixed: Mapping[str, Any],
-    check: Callable[[dict[str, Any]], object] | None = None,
-) -> dict[str, Any]:
-    """The first guess that the model runs on, which is the same on every call.
+class FeedMaker:
+    """Makes feeds that a model runs on, which are the same on every call."""
 
-    `shapes` replace those that the model declares, and `fixed` holds inputs' values as JSON. `check` may refuse a guess
-    by raising `InputError`.
-    """
-    inputs = []
-    for declared in model.runner.session.get_inputs():
-        shape = shapes.get(declared.name)
-        inputs.append(_Input(declared.name, declared.type, (declared.shape or []) if shape is None else shape))
-    first_fault = ""
-    for feed in _guesses(inputs, fixed):
-        try:
-            if check:
-                check(feed)
-            model.run(feed)
-        except (InputError, MemoryError, SessionError) as error:
-            first_fault = first_fault or cause_of(error)
-        else:
-            return feed
-    cause = (
-        f"The model fails on made-up inputs: {first_fault}" if first_fault else "The inputs are too large to make up."
-    )
-    raise InputError("inputs-needed", f"{cause}\nGive real ones with --inputs FILE.npz.", "inputs")
+    def __init__(
+        self,
+        model: ReferenceModel,
+        shapes: Mapping[str, Shape | None],
+        fixed: Mapping[str, Any],
+        up_to: Mapping[str, int],
+        tables: Mapping[str, int],
+        check: Callable[[dict[str, Any]], object] | None = None,
+    ) -> None:
+        """`shapes` replace those that the model declares, and `fixed` holds inputs' values as JSON.
 
+        `up_to` limits open dimensions, and `tables` has the number of rows that an input's ids pick from. `check` may
+        refuse a guess by raising `InputError`.
+        """
+        self._model, self._fixed, self._up_to, self._check = model, fixed, up_to, check
+        self._inputs = []
+        for declared in model.runner.session.get_inputs():
+            shape = shapes.get(declared.name)
+            shape = (declared.shape or []) if shape is None else shape
+            self._inputs.append(_Input(declared.name, declared.type, shape, tables.get(declared.name, 0)))
+        self._first_fault = ""
 
-def _guesses(inputs: Sequence[_Input], fixed: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    tried = set()
-    has_integers = any("int" in each.declared for each in inputs)
-    for guess in _GUESSES:
-        shapes = _shapes(inputs, guess)
-        key = (tuple(shapes.values()), has_integers and guess.integers, guess.positive)
-        if key in tried or sum(np.prod(shape, dtype=float) for shape in shapes.values()) > MAX_ELEMENTS:
-            continue
-        tried.add(key)
-        random = np.random.default_rng(0)
+    def first(self) -> Trial:
+        """The first guess that the model runs on."""
+        if trial := next(self._trials(_GUESSES), None):
+            return trial
+        fault = self._first_fault
+        cause = f"The model fails on made-up inputs: {fault}" if fault else "The inputs are too large to make up."
+        raise InputError("inputs-needed", f"{cause}\nGive real ones with --inputs FILE.npz.", "inputs")
+
+    def varied(self, first: Trial) -> list[Trial]:
+        """Two feeds with other values, padding and sizes, and one for each dimension that still had one size only."""
+        base, trials = first.guess, [first]
+        larger = {"batch": base.batch + 1, "length": base.length + 25, "past": base.past + 3, "side": base.side + 32}
+        smaller = {"batch": base.batch + 2, "length": 3, "past": 2, "side": 32}
+        for seed, sizes in enumerate((larger, smaller), 1):
+            guesses = [
+                replace(base, seed=seed, is_irregular=is_irregular, **each)  # type: ignore[arg-type]
+                for each in (sizes, sizes | {"batch": base.batch}, {})
+                for is_irregular in (True, False)
+            ]
+            trials += islice(self._trials(guesses), 1)
+        for role, size in larger.items():
+            for other in (size, 2 * getattr(base, role), smaller[role], 1):
+                guess = replace(base, seed=len(trials), **{role: other})  # type: ignore[arg-type]
+                if self._has_second_size(guess, trials):
+                    trials += self._trials([guess])
+        return trials[1:]
+
+    def other_values(self, like: Sequence[Trial]) -> Iterator[Trial]:
+        """Feeds of the sizes of those in `like`, with values of other ranges. Each is made when it is asked for."""
+        pairs = product(like, _OTHER_VALUES)
+        return self._trials(replace(each.guess, seed=seed, **values) for seed, (each, values) in enumerate(pairs, 100))
+
+    def first_steps(self) -> Iterator[Trial]:
+        """Feeds that may start a sequence: with no past, and with ever fewer tokens, which leave a cache more room."""
+        sizes = product((4, 1), (True, False))
+        starts = [_Guess(length=length, past=0, is_buffer=is_buffer) for length, is_buffer in sizes]
+        yield from self._trials(starts)
+        yield from islice(self._trials(_GUESSES), 1)
+
+    def _has_second_size(self, guess: _Guess, trials: Sequence[Trial]) -> bool:
+        """Whether the guess has another size for an axis that has the same in all the trials."""
+        new, *old = (
+            [size for shape in _shapes(self._inputs, each, self._up_to).values() for size in shape]
+            for each in (guess, *(trial.guess for trial in trials))
+        )
+        return any(len(set(sizes)) == 1 and size not in sizes for size, *sizes in zip(new, *old, strict=True))
+
+    def _trials(self, guesses: Iterable[_Guess]) -> Iterator[Trial]:
+        """Those of the guesses that the model runs on. One that gives the same feed as an earlier one is skipped."""
+        tried = set()
+        has_integers = any("int" in each.declared for each in self._inputs)
+        least = _elements(_shapes(self._inputs, _Guess(length=1, past=1, side=1), self._up_to))
+        most = min(MAX_ELEMENTS, max(_MOST_OPEN_ELEMENTS, 128 * least))
+        for guess in guesses:
+            shapes = _shapes(self._inputs, guess, self._up_to)
+            integers = has_integers and (guess.integers, guess.is_buffer)
+            key = (tuple(shapes.values()), integers, guess.positive, guess.seed, guess.is_irregular)
+            if key in tried or _elements(shapes) > most:
+                continue
+            tried.add(key)
+            feed = self._feed(guess, shapes)
+            try:
+                if self._check:
+                    self._check(feed)
+                outputs = self._model.run(feed)
+            except (InputError, MemoryError, SessionError) as error:
+                self._first_fault = self._first_fault or cause_of(error)
+            else:
+                yield Trial(guess, feed, outputs)
+
+    def _feed(self, guess: _Guess, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
+        random = np.random.default_rng(guess.seed)
         lengths = [shape[1] for name, shape in shapes.items() if len(shape) > 1 and not _PAST.search(name)]
-        sized = replace(guess, length=min(lengths, default=guess.length), past=_past_length(inputs, shapes))
-        yield {
-            each.name: fixed_array(fixed[each.name], numpy_dtype(element_of(each.declared)), each.shape or None)
-            if each.name in fixed
+        length = token_count(shapes) or min(lengths, default=guess.length)
+        sized = replace(guess, length=length, past=_past_length(self._inputs, shapes, guess))
+        return {
+            each.name: fixed_array(self._fixed[each.name], numpy_dtype(element_of(each.declared)), each.shape or None)
+            if each.name in self._fixed
             else _value(each, shapes[each.name], sized, random)
-            for each in inputs
+            for each in self._inputs
         }
 
 
-def _shapes(inputs: Sequence[_Input], guess: _Guess) -> dict[str, tuple[int, ...]]:
+def _elements(shapes: Mapping[str, tuple[int, ...]]) -> int:
+    return sum(math.prod(shape) for shape in shapes.values())
+
+
+def token_count(shapes: Mapping[str, tuple[int, ...]]) -> int | None:
+    """How many new tokens a decoder's feed has, as ids or as embeddings."""
+    return min(
+        (
+            shape[1]
+            for name, shape in shapes.items()
+            if (len(shape) == 2 or (len(shape) == 3 and not _OF_OTHERS.search(name)))
+            and not (_PAST.search(name) or "mask" in name.lower() or TOKEN_COUNTS.search(name))
+        ),
+        default=None,
+    )
+
+
+def _shapes(inputs: Sequence[_Input], guess: _Guess, up_to: Mapping[str, int]) -> dict[str, tuple[int, ...]]:
     named: dict[str, int] = {}
     shapes: dict[str, tuple[int, ...]] = {}
     for each in sorted(inputs, key=_is_mask):
@@ -131,8 +245,8 @@ def _shapes(inputs: Sequence[_Input], guess: _Guess) -> dict[str, tuple[int, ...
                 size = named[label] if label in named else _size(each, axis, label, guess)
                 # A decoder's mask covers the past too, whatever its exporter calls that dimension.
                 if label not in named and _is_mask(each) and axis == len(each.shape) - 1 > 0:
-                    tokens = [shape[1] for name, shape in shapes.items() if len(shape) == 2 and not _PAST.search(name)]
-                    size = _past_length(inputs, shapes) + min(tokens, default=size)
+                    size = _past_length(inputs, shapes, guess) + (token_count(shapes) or size)
+                size = min(size, up_to.get(label or f"{each.name}[{axis}]", size))
                 if label:
                     named[label] = size
             sizes.append(size)
@@ -151,14 +265,16 @@ def _size(spec: _Input, axis: int, label: str, guess: _Guess) -> int:
     if _PAST.search(spec.name) or (_PAST.search(label) and not _is_mask(spec)):
         return guess.past if axis > 1 or label else 1
     if rank >= 4:
-        return 3 if "channel" in label.lower() or (axis == 1 and not label) else guess.side
+        side = guess.side * 2 if guess.is_irregular and axis == rank - 1 else guess.side
+        return 3 if "channel" in label.lower() or (axis == 1 and not label) else side
     return guess.length
 
 
-def _past_length(inputs: Sequence[_Input], shapes: Mapping[str, tuple[int, ...]]) -> int:
+def _past_length(inputs: Sequence[_Input], shapes: Mapping[str, tuple[int, ...]], guess: _Guess) -> int:
     """The length of a decoder's past, whose keys have the shape [batch, heads, past, head size]."""
     pasts = (shapes.get(each.name, ()) for each in inputs if _PAST.search(each.name) and "encoder" not in each.name)
-    return next((shape[-2] for shape in pasts if len(shape) >= 3), 0)
+    length = next((shape[-2] for shape in pasts if len(shape) >= 3), 0)
+    return min(length, guess.past) if guess.is_buffer else length
 
 
 def _value(spec: _Input, shape: tuple[int, ...], guess: _Guess, random: np.random.Generator) -> Any:
@@ -169,7 +285,47 @@ def _value(spec: _Input, shape: tuple[int, ...], guess: _Guess, random: np.rando
     dtype = numpy_dtype(element_of(spec.declared))
     if "seq(" in spec.declared:
         return [_tensor(spec.name.lower(), dtype, shape or (guess.length,), guess, random) for _ in range(3)]
-    return _tensor(spec.name.lower(), dtype, shape, guess, random)
+    name = spec.name.lower()
+    is_named = _ONES.search(name) or _LENGTH.search(name) or "position" in name
+    if spec.rows and guess.uses_tables and not is_named:
+        return _ids(spec.rows, shape, random).astype(dtype)
+    return _tensor(name, dtype, shape, guess, random)
+
+
+def _ids(rows: int, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """One id from each of as many equal parts of the table, in random order. Three or more include both ends."""
+    count = math.prod(shape)
+    ids = ((np.arange(count) + random.random(count)) * rows / max(count, 1)).astype(np.int64)
+    if count > 2:
+        ids[[0, -1]] = 0, rows - 1
+    return random.permutation(ids).reshape(shape)
+
+
+def _patches(shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """An image of flat areas and edges at several scales. Some of a trained network's filters ignore noise."""
+    image = np.zeros(shape)
+    for side in (2, 5, 13, 32):
+        rows, columns = (np.arange(size) // side for size in shape[-2:])
+        grid = (shape[-2] // side + 1, shape[-1] // side + 1)
+        # As in a photo, the channels mostly agree.
+        levels = random.normal(0, 0.6, grid) + random.normal(0, 0.4, (*shape[:-2], *grid))
+        image += levels[..., rows[:, None], columns]
+    return image
+
+
+def _mask(shape: tuple[int, ...], guess: _Guess) -> Array:
+    """Ones for the tokens so far. Padding is at the end of the last row, or at its start if there is a past."""
+    mask = np.ones(shape)
+    if guess.is_buffer and shape:
+        mask[..., guess.past + guess.length :] = 0
+    elif guess.is_irregular and shape and mask.size:
+        last = mask[-1] if len(shape) > 1 else mask
+        last[..., slice(guess.past // 2) if guess.past else slice(_unpadded(shape[-1]), None)] = 0
+    return mask
+
+
+def _unpadded(length: int) -> int:
+    return math.ceil(length * 0.6) if length > 2 else min(length, 1)
 
 
 def _tensor(
@@ -180,20 +336,44 @@ def _tensor(
     values: Any
     if _ZEROS.search(name):
         values = np.zeros(shape)
+    elif "mask" in name:
+        values = _mask(shape, guess)
     elif _ONES.search(name):
-        values = np.ones(shape)
+        values = random.uniform(0.6, 1.2, shape) if guess.is_irregular and is_float(dtype) else np.ones(shape)
     elif is_float(dtype):
         # At full scale, a voice's style vector stretches each sound to its longest.
-        values = random_tensor(random, np.dtype(float), shape, spread=0.1 if _EMBEDDING.search(name) else 1)
+        spread = guess.spread * (0.1 if _EMBEDDING.search(name) else 1)
+        values = random_tensor(random, np.dtype(float), shape, spread=spread)
+        if guess.is_irregular and len(shape) >= 4:
+            values = values / 4 + spread * _patches(shape, random)
+        values = values + guess.offset
         values = np.abs(values) + 0.1 if guess.positive else values
     elif dtype.kind == "b":
-        values = random_tensor(random, dtype, shape)
-    elif _RATE.search(name):
+        # A single flag must be tried both ways, which chance wouldn't ensure.
+        values = random_tensor(random, dtype, shape) if math.prod(shape) > 1 else np.full(shape, not guess.seed % 2)
+    else:
+        values = _integers(name, dtype, shape, guess, random)
+    return np.array(values, order="C").astype(dtype)
+
+
+def _integers(
+    name: str, dtype: np.dtype[Any], shape: tuple[int, ...], guess: _Guess, random: np.random.Generator
+) -> Array:
+    values: Array
+    if _RATE.search(name):
         values = np.full(shape, 16000)
+    elif "seqlens_k" in name:
+        values = np.full(shape, guess.past + guess.length - 1)
+    elif TOKEN_COUNTS.search(name) and "total" in name:
+        values = np.full(shape, guess.past + guess.length)
     elif _LENGTH.search(name):
         values = np.full(shape, guess.past if _PAST.search(name) else guess.length)
+        if guess.is_irregular and values.size and not _PAST.search(name):
+            values.flat[-1] = _unpadded(guess.length)
     elif "position" in name and shape:
         values = np.broadcast_to(guess.past + np.arange(shape[-1]), shape)
+    elif guess.is_irregular and dtype.itemsize == 1:
+        values = random.integers(256, size=shape)
     else:
         values = random_tensor(random, dtype, shape, integers=range(*guess.integers))
-    return np.array(values, order="C").astype(dtype)
+    return values

@@ -32,7 +32,7 @@ def alter(bundle, number, change, recorded):
 def test_a_right_bundle_passes_and_the_terms_are_stated(tmp_path):
     outcome = verify(bundle_of(tmp_path, layers(), devices_for(["MatMul"]), "--shape", "x=5x8"))
     assert outcome.status == 0
-    for said in ("y: identical", "x float32 [5, 8]", "rtol 0.0001, atol 1e-05", "Optimization level: default"):
+    for said in ("y: identical", "x float32 [5, 8]", "rtol 0.0001, atol 0.0001 times", "Optimization level: default"):
         assert said in outcome.out
 
 
@@ -63,12 +63,12 @@ def test_an_error_too_small_to_fail_where_it_is_made_is_traced_there(tmp_path):
 
 
 @pytest.mark.parametrize("gain", [1, 1e6])
-def test_a_model_that_fails_against_itself_is_said_to(tmp_path, gain):
+def test_a_wrong_weight_fails_however_the_model_amplifies_rounding(tmp_path, gain):
     model = model_from("g (float[9] x) => (float[9] y) { m = Mul(x, gain) y = Sin(m) }", gain=np.float32(gain))
     bundle = bundle_of(tmp_path, model, devices_for(["Mul"]))
     alter(bundle, 0, lambda weight: np.asarray(-weight), recorded=True)
     outcome = verify(bundle)
-    assert (outcome.status, "amplifies" in outcome.out, "differs from itself" in outcome.out) == (1, False, gain > 1)
+    assert (outcome.status, "amplifies" in outcome.out, "subgraph 0" in outcome.out) == (1, False, True)
 
 
 def test_a_change_that_the_inputs_do_not_show_still_fails(tmp_path):
@@ -99,8 +99,8 @@ def test_an_approximated_bundle_is_judged_by_its_own_error(tmp_path):
     devices = devices_for(["Mul", "Add", "Tanh", "Pow"], launch_ms=1)
     bundle = bundle_of(tmp_path, model, devices, "--rewrite", "--approximate")
     result = verify(bundle, "--json").json()
-    assert 0 < result["outputs"]["y"]["max_error"] < result["tolerance"]["atol"]
-    assert any("approximated" in note for note in result["notes"])
+    assert (result["passed"], result["outputs"]["y"]["by_rounding"]) == (True, True)
+    assert any("approximation" in note for note in result["notes"])
     assert verify(bundle, "--rtol", 0, "--atol", 1e-6).status == 1
 
 
@@ -118,7 +118,7 @@ def test_a_float16_cut_that_overflows_is_explained(tmp_path):
     bundle = bundle_of(tmp_path, model_from(text), devices_for(["Mul"]))
     outcome = verify(bundle, "--inputs", npz(tmp_path / "in.npz", x=np.float16([3, 1000])))
     assert 'cuts at float16 ("big")' in outcome.out
-    assert "rtol 0.01" in outcome.out
+    assert outcome.status == 1
     assert verify(bundle).status == 0
 
 

@@ -40,15 +40,16 @@ def verified(folder, model, **keywords):
     return partita.verify(bundle_of(folder, model, devices_for(["Mul"])), model, FEED, **keywords)
 
 
-def test_rounding_beyond_the_tolerance_passes_by_the_gates(tmp_path, optimizer_error):
-    optimizer_error(1.001)
-    result = verified(tmp_path, scaled("y = Neg(m)"))
-    assert (result.ok, result.fuser, result.outputs["y"].by_gates) == (True, "default", True)
-    assert result.outputs["y"].sqnr_db == pytest.approx(60, abs=0.1)
-    assert not verified(tmp_path, scaled("y = Neg(m)"), rtol=1e-4).ok
+@pytest.mark.parametrize(("factor", "passes"), [(1 + 3e-7, True), (1.001, False)])
+def test_a_model_may_amplify_rounding_and_nothing_larger(tmp_path, optimizer_error, factor, passes):
+    optimizer_error(factor)
+    model = scaled("d = Div(m, tiny) y = Sin(d)")
+    result = verified(tmp_path, model)
+    assert (result.ok, result.fuser, result.outputs["y"].by_rounding) == (passes, "default", passes)
+    assert not verified(tmp_path, model, rtol=1e-4).ok
 
 
-def test_the_same_error_in_a_weight_fails(tmp_path):
+def test_a_small_error_in_a_weight_fails(tmp_path):
     bundle = bundle_of(tmp_path, scaled("y = Neg(m)", 1.001), devices_for(["Mul"]))
     result = partita.verify(bundle, saved(scaled("y = Neg(m)"), tmp_path, "exact.onnx"), FEED)
     assert (result.ok, result.fuser, result.culprit.tensor) == (False, "none", "m")
@@ -61,12 +62,13 @@ def test_an_optimized_piece_that_is_wrong_fails(tmp_path, optimizer_error, facto
     assert (result.ok, result.fuser, result.culprit.subgraph, result.culprit.tensor) == (False, "default", 0, "m")
 
 
-def test_amplified_rounding_passes_if_each_piece_is_right(tmp_path, optimizer_error):
-    optimizer_error(1.001)
-    model = scaled("d = Div(m, tiny) y = Sin(d)")
-    result = verified(tmp_path, model)
-    assert (result.ok, "amplifies their rounding" in result.text()) == (True, True)
-    assert not verified(tmp_path, model, min_sqnr_db=30).ok
+def test_rounding_that_is_amplified_inside_one_piece_passes(tmp_path):
+    text = """g (float[1, 8, 6, 6] x) => (float[1, 8, 6, 6] y) {
+        c = Conv(x, w) n = BatchNormalization(c, s, b, b, s) big = Mul(n, gain) y = Sin(big)
+    }"""
+    model = model_from(text, w=floats(8, 8, 1, 1), s=abs(floats(8)) + 0.5, b=floats(8), gain=np.float32(1e6))
+    result = partita.verify(bundle_of(tmp_path, model, devices_for()), model)
+    assert (result.ok, result.fuser, result.outputs["y"].by_rounding) == (True, "default", True)
 
 
 def test_rounding_that_ends_in_a_nan_fails(tmp_path, optimizer_error):
@@ -74,7 +76,7 @@ def test_rounding_that_ends_in_a_nan_fails(tmp_path, optimizer_error):
     assert not verified(tmp_path, scaled("r = Div(m, x) y = Acos(r)")).ok
 
 
-@pytest.mark.parametrize(("factor", "passes"), [(1.25, True), (-1, False)])
+@pytest.mark.parametrize(("factor", "passes"), [(1.01, True), (1.25, False)])
 def test_a_quantized_model_may_move_further(tmp_path, optimizer_error, factor, passes):
     optimizer_error(factor)
     model = scaled("q, scale, zero = DynamicQuantizeLinear(m) y = DequantizeLinear(q, scale, zero)")

@@ -17,7 +17,7 @@ from partita.bundles.bundle import Bundle
 from partita.execution.engine import EngineOptions
 from partita.execution.executor import Executor
 from partita.execution.loaded_piece import piece_title
-from partita.execution.verification.criteria import Criteria
+from partita.execution.verification.criteria import GATES_BY_PRECISION, Criteria
 from partita.execution.verification.result import Culprit
 from partita.execution.verification.single_piece import single_piece_plan
 from partita.planning.plan import PlannedSubgraph
@@ -31,6 +31,8 @@ class _Evidence(IntEnum):
 
     ALTERED_AND_WRONG = auto()
     ALTERED_AND_INEXACT = auto()
+    FAR_OFF = auto()
+    """More than float16 or an optimized kernel would explain."""
     WRONG = auto()
     ALTERED = auto()
     INEXACT = auto()
@@ -62,15 +64,13 @@ def find_culprit(
             made = _run_alone(bundle, number, options, inputs)
         except PartitaError as error:
             message = str(error).replace(piece_title(0, subgraph), piece_title(number, subgraph))
-            suspects.setdefault(_Evidence.WRONG, blamed(message=message))
+            suspects.setdefault(_Evidence.FAR_OFF, blamed(message=message))
             break
         expected = {name: reference[name] for name in made if name in reference}
         differences = {name: criteria.compare(name, made[name], value) for name, value in expected.items()}
         if found := _evidence(number, subgraph, differences, changed_files):
             evidence, fields = found
-            suspects.setdefault(
-                evidence, blamed(expected=expected, only_rounds=evidence is _Evidence.INEXACT, **fields)
-            )
+            suspects.setdefault(evidence, blamed(expected=expected, **fields))
         for name, index in zip(subgraph.output_names, subgraph.output_indexes, strict=True):
             if index >= 0:
                 values[index] = expected.get(name, made[name])
@@ -86,21 +86,26 @@ def _run_alone(bundle: Bundle, number: int, options: EngineOptions, inputs: Mapp
         return executor.run(inputs)
 
 
+def _is_far_off(difference: ValueDifference) -> bool:
+    return difference.similarity is None or bool(GATES_BY_PRECISION["float16"].failed_by(difference))
+
+
 def _evidence(
     number: int, subgraph: PlannedSubgraph, differences: Mapping[str, ValueDifference], changed_files: Collection[str]
 ) -> tuple[_Evidence, dict[str, Any]] | None:
     """What speaks against a piece that ran, with the fields of `Culprit` that say so."""
     title = piece_title(number, subgraph)
     wrong = [name for name, difference in differences.items() if not difference.passed]
+    far_off = [name for name in wrong if _is_far_off(differences[name])]
     inexact = [name for name, difference in differences.items() if difference.max_error]
     altered = [name for name in (str(subgraph.file), *subgraph.data_files) if name in changed_files]
     if wrong or inexact:
-        name = (wrong or inexact)[0]
+        name = (far_off or wrong or inexact)[0]
         message = f"The first difference is in {title}, at the tensor {quoted(name)}: {differences[name]}."
         if altered:
             evidence = _Evidence.ALTERED_AND_WRONG if wrong else _Evidence.ALTERED_AND_INEXACT
         elif wrong:
-            evidence = _Evidence.WRONG
+            evidence = _Evidence.FAR_OFF if far_off else _Evidence.WRONG
         else:
             evidence, message = _Evidence.INEXACT, f"{message} {_AMPLIFIED}"
         return evidence, {"message": message, "tensor": name, "max_error": differences[name].max_error}

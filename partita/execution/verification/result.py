@@ -26,29 +26,35 @@ class Culprit(Record):
     max_error: float | None = None
     message: str
     reproduction: str | None = None
-    only_rounds: bool = Field(False, exclude=True)
-    """Whether every piece is within tolerance by itself, and this one is merely the first that isn't exact."""
     inputs: Mapping[str, Any] = Field(exclude=True, repr=False)
     expected: Mapping[str, Any] = Field({}, exclude=True, repr=False)
 
 
 class VerifyResult(Result):
     passed: bool
-    outputs: dict[str, ValueDifference]
-    """The difference in each output. It is empty if a piece failed."""
+    outputs: dict[str, ValueDifference] = {}
+    """Each output's difference on the first feed that failed, or else on the first. It is empty if a piece failed."""
+    not_shown: Sequence[str] = ()
+    """The outputs for which a wrong bundle would have passed too, on every feed."""
+    state_faults: Sequence[str] = ()
+    stand_in: Sequence[str] = ()
+    """The devices for which the CPU ran."""
     tolerance: Tolerance
     accuracy_gates: AccuracyGates
     top_k: int
     fuser: Fuser
     """The optimization level at which the pieces gave `outputs`. With several, it is the first accelerator's."""
-    declined: list[Declined]
-    warnings: list[str]
+    declined: list[Declined] = []
+    warnings: list[str] = []
     made_up_inputs: bool
-    inputs: dict[str, str]
-    random_operators: Sequence[str]
-    changed_files: Sequence[str]
+    inputs: dict[str, str] = {}
+    """The feed that `outputs` is for."""
+    feeds: int = 0
+    """How many feeds were checked, with the steps of a sequence."""
+    random_operators: Sequence[str] = ()
+    changed_files: Sequence[str] = ()
     notes: Sequence[str]
-    culprit: Culprit | None
+    culprit: Culprit | None = None
     variants: dict[str, "VerifyResult"] = {}
     """Each variant's result, by name. The other fields are those of the first that failed, or else of the first."""
 
@@ -59,17 +65,17 @@ class VerifyResult(Result):
     def text(self) -> str:
         if self.variants:
             return "\n".join(f"Variant {printable(name)}: {each.text()}" for name, each in self.variants.items())
-        if self.passed:
-            lines = ["OK: the pieces match the whole model."]
-        elif self.outputs and all(each.passed for each in self.outputs.values()):
-            fault = "the bundle is not as it was written" if self.changed_files else "not every node ran on its device"
-            lines = [f"FAILED: the outputs match, but {fault}."]
-        else:
-            lines = ["FAILED: the pieces don't give the whole model's outputs."]
+        lines = [self._headline()]
         worst_first = sorted(self.outputs.items(), key=lambda item: (item[1].passed, -item[1].max_error))
         lines += [f"  {printable(name)}: {difference}" for name, difference in worst_first[:_MOST_ROWS]]
         if len(worst_first) > _MOST_ROWS:
             lines.append(f"  and {len(worst_first) - _MOST_ROWS} more outputs")
+        if self.not_shown and self.outputs:
+            lines.append(
+                f"On every feed, {listed(self.not_shown)} is empty, constant or NaN, or varies no more than the check "
+                "allows. Give real inputs on which it shows more, with --inputs FILE.npz."
+            )
+        lines += self.state_faults
         lines += fallback_messages([each for each in self.declined if each.strict])
         if self.culprit:
             lines.append(self.culprit.message)
@@ -80,9 +86,28 @@ class VerifyResult(Result):
         elif self.culprit:
             lines.append("Add --save-repro DIR to save that piece with its inputs.")
         if self.made_up_inputs and self.inputs:
-            lines.append(f"Made-up inputs: {named_forms(self.inputs)}.")
-        bounds = self.tolerance
-        lines.append(f"Tolerance: rtol {bounds.rtol:g}, atol {bounds.atol:g}. Optimization level: {self.fuser}.")
+            others = f" That is one of {self.feeds} feeds." * (self.feeds > 1)
+            lines.append(f"Made-up inputs: {named_forms(self.inputs)}.{others}")
+        lines.append(f"Tolerance: {self.tolerance}. Optimization level: {self.fuser}.")
         if gates := str(self.accuracy_gates):
             lines.append(f"Gates: {gates}. Top-k agreement is for k = {self.top_k}.")
+        if self.stand_in:
+            lines.append("To check on a device, set its runtime.provider in the devices file, and partition again.")
         return "\n".join([*lines, *self.notes, ""])
+
+    def _headline(self) -> str:
+        stand_in = f" The CPU stood in for {listed(self.stand_in)}." if self.stand_in else ""
+        outputs_match = self.outputs and all(each.passed for each in self.outputs.values())
+        if self.passed:
+            verdict = "OK: the pieces match the whole model."
+        elif outputs_match and self.changed_files:
+            verdict = "FAILED: the outputs match, but the bundle is not as it was written."
+        elif outputs_match and self.state_faults:
+            verdict = "FAILED: the outputs match, but the state was not shown to be carried rightly."
+        elif self.not_shown and (outputs_match or not self.feeds):
+            verdict = f"FAILED: nothing was shown about {listed(self.not_shown)}."
+        elif outputs_match:
+            verdict = "FAILED: the outputs match, but not every node ran on its device."
+        else:
+            verdict = "FAILED: the pieces don't give the whole model's outputs."
+        return verdict + stand_in

@@ -5,37 +5,35 @@ The whole model and the pieces are never loaded at the same time, so a check nee
 
 import os
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from partita.basics.errors import InputError, PartitaError, listed, quoted
+from partita.basics.errors import InputError, listed
 from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import counted
 from partita.bundles.bundle import Bundle
-from partita.execution.declined_nodes import fallback_messages
+from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.loaded_piece import check_runnable
-from partita.execution.run_settings import check_compiled, engine_options
+from partita.execution.run_settings import check_compiled, engine_options, instance_named
 from partita.execution.variant_picker import VariantPicker
 from partita.execution.verification.bundle_check import BundleCheck, Verdict
-from partita.execution.verification.criteria import Criteria, UserCriteria
+from partita.execution.verification.criteria import DEFAULT_TOLERANCE, UserCriteria
+from partita.execution.verification.culprit_search import find_culprit
 from partita.execution.verification.expected import Expected
-from partita.execution.verification.later_steps import STEPS
+from partita.execution.verification.later_steps import STEPS, stays_empty
 from partita.execution.verification.reproduction import save_reproduction
 from partita.execution.verification.result import VerifyResult
-from partita.execution.verification.whole_model import Sample, WholeModel
-from partita.runtime.comparison.differences import ValueDifference
+from partita.planning.plan import Plan
 from partita.runtime.provider_options import ProviderOption
-from partita.runtime.runtime_settings import Fuser
+from partita.runtime.runtime_settings import Fuser, Runtime
 from partita.runtime.value_text import form_of
 
 
 @dataclass(frozen=True)
 class VerifyOptions:
-    inputs: Mapping[str, Any] | None = None
+    inputs: Sequence[Mapping[str, Any]] = ()
+    """The user's feeds."""
     fuser: Fuser | None = None
     """The optimization level of both sides. Without it, each piece has its device's, and the whole model has none."""
     criteria: UserCriteria = field(default_factory=UserCriteria)
@@ -49,25 +47,24 @@ def verify_bundle(
 ) -> VerifyResult:
     """Given inputs check the variant that they fit, and made-up ones every other."""
     check_runnable(bundle.plan)
-    fitting = None if options.inputs is None else VariantPicker(bundle.plan).pick(options.inputs)
+    picker = VariantPicker(bundle.plan)
+    fitting = [(picker.pick(feed), feed) for feed in options.inputs]
     results: dict[str, VerifyResult] = {}
-    skipped = []
     for number, (name, variant) in enumerate(bundle.by_variant().items()):
         is_saved = any(each.culprit for each in results.values())
-        inputs = options.inputs if number == fitting else None
+        inputs = [feed for fits, feed in fitting if fits == number]
         own = replace(options, inputs=inputs, save_repro=None if is_saved else options.save_repro)
         try:
             results[name] = _verify_variant(variant, model, own, progress)
         except InputError as error:
-            if fitting is None or error.code != "inputs-needed":
+            if not fitting or error.code != "inputs-needed":
                 raise
-            skipped.append(name)
+            results[name] = _unchecked(variant.plan, options, error)
     shown = min(results.values(), key=lambda each: each.passed)
     warnings = list(dict.fromkeys(warning for each in results.values() for warning in each.warnings))
-    if skipped:
-        warnings.append(f"Not checked, since the model fails on made-up inputs: {listed(skipped)}. Give each --inputs.")
+    stand_in = list(dict.fromkeys(device for each in results.values() for device in each.stand_in))
     named = {name: result for name, result in results.items() if name}
-    return shown.model_copy(update={"variants": named, "warnings": warnings})
+    return shown.model_copy(update={"variants": named, "warnings": warnings, "stand_in": stand_in})
 
 
 def _verify_variant(bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress) -> VerifyResult:
@@ -78,37 +75,42 @@ def _verify_variant(bundle: Bundle, model: Path, options: VerifyOptions, progres
     check_compiled(plan.instances, as_run.runtimes)
     progress("running the model", None)
     expected = Expected(model, plan, options.inputs, options.fuser or "none", options.custom_ops)
-    as_run = replace(as_run, is_seeded=bool(expected.random_operators))
     changed_files = bundle.changed_files()
-    check = BundleCheck(bundle, expected, options.criteria, changed_files, progress)
-    runtimes = as_run.runtimes.values()
-    is_on_cpu = all(runtime.is_cpu for runtime in runtimes)
-    if is_on_cpu and options.fuser is None and any(runtime.fuser != "none" for runtime in runtimes):
-        verdict = check.allowing_for_optimization(as_run)
-    else:
-        verdict = check.once(as_run)
-    run, criteria, culprit = verdict.run, verdict.criteria, verdict.culprit
-    sample = expected.samples[verdict.sample]
-    notes = [*criteria.notes, *verdict.notes, *_notes(expected, verdict), *_blind_spots(verdict.differences, criteria)]
-    if run.error and not (culprit and culprit.message == run.error):
-        notes.append(run.error)
-    if not (verdict.passed or run.error or changed_files):
-        notes += _sensitivity(expected.load(), sample, criteria)
+    check = BundleCheck(bundle, expected, options.criteria, progress)
+    verdict = check.verdict(as_run, is_model_optimized=options.fuser not in (None, "none"))
+    criteria, position = verdict.criteria, verdict.failed_sample or 0
+    sample, culprit = expected.samples[position], None
+    if changed_files or not verdict.matches:
+        progress("finding the cause", None)
+        reference = expected.tensors_at_cuts(sample)
+        culprit = find_culprit(bundle, verdict.options, sample.feed, reference, criteria, changed_files, progress)
     if culprit and options.save_repro:
         save_reproduction(bundle, culprit, options.save_repro)
         culprit = culprit.model_copy(update={"reproduction": str(options.save_repro)})
-    accelerators_first = sorted(run.options.runtimes.values(), key=lambda runtime: runtime.is_cpu)
+    notes = [*criteria.notes, *verdict.notes, *_notes(plan, expected, verdict)]
+    if verdict.error and not (culprit and culprit.message == verdict.error):
+        notes.append(verdict.error)
+    steps = [each for each in expected.samples if each.step]
+    state_faults = [*expected.state_faults, *stays_empty(plan, steps)]
+    if len(steps) == 1:
+        state_faults.append("The model or --up-to allows no second step on these inputs. Give --inputs that do.")
+    is_declined = any(each.strict for each in verdict.declined)
+    accelerators_first = sorted(verdict.options.runtimes.values(), key=lambda runtime: runtime.is_cpu)
     return VerifyResult(
-        passed=verdict.passed and not changed_files and not any(each.strict for each in run.declined),
-        outputs=verdict.differences,
-        tolerance=criteria.tolerance,
+        passed=verdict.matches and not (changed_files or is_declined or verdict.not_shown or state_faults),
+        outputs=verdict.differences[position] if position < len(verdict.differences) else {},
+        not_shown=verdict.not_shown,
+        state_faults=state_faults,
+        stand_in=_stand_ins(plan, verdict.declined, as_run.runtimes),
+        tolerance=max(map(criteria.tolerance_of, plan.outputs), key=lambda each: each.atol, default=DEFAULT_TOLERANCE),
         accuracy_gates=criteria.gates,
-        top_k=criteria.top_k,
+        top_k=options.criteria.top_k,
         fuser=accelerators_first[0].fuser if accelerators_first else options.fuser or "default",
-        declined=run.declined,
-        warnings=fallback_messages([each for each in run.declined if not each.strict]),
-        made_up_inputs=options.inputs is None,
+        declined=verdict.declined,
+        warnings=fallback_messages([each for each in verdict.declined if not each.strict]),
+        made_up_inputs=not sample.is_given,
         inputs={name: form_of(value) for name, value in sample.feed.items()},
+        feeds=len(expected.samples),
         random_operators=expected.random_operators,
         changed_files=changed_files,
         notes=notes,
@@ -116,46 +118,55 @@ def _verify_variant(bundle: Bundle, model: Path, options: VerifyOptions, progres
     )
 
 
-def _notes(expected: Expected, verdict: Verdict) -> list[str]:
-    notes = []
+def _unchecked(plan: Plan, options: VerifyOptions, cause: InputError) -> VerifyResult:
+    return VerifyResult(
+        passed=False,
+        not_shown=plan.outputs,
+        tolerance=DEFAULT_TOLERANCE,
+        accuracy_gates=options.criteria.gates,
+        top_k=options.criteria.top_k,
+        fuser=options.fuser or "default",
+        made_up_inputs=True,
+        notes=[str(cause)],
+    )
+
+
+def _stand_ins(plan: Plan, declined: Sequence[Declined], runtimes: Mapping[str, Runtime]) -> list[str]:
+    """The devices that aren't meant as the CPU, and of which the CPU ran a whole piece."""
+    on_cpu = {each.node for each in declined}
+    devices = [
+        instance.device
+        for subgraph in plan.subgraphs
+        for instance in [instance_named(plan, subgraph.device)]
+        if (subgraph.nodes and on_cpu.issuperset(subgraph.nodes))
+        or (runtimes[subgraph.device].is_cpu and not instance.fallback and "cpu" not in instance.device.lower())
+    ]
+    return list(dict.fromkeys(devices))
+
+
+def _notes(plan: Plan, expected: Expected, verdict: Verdict) -> list[str]:
+    notes, steps = [], expected.samples[-1].step
     if expected.random_operators:
         notes.append(
             f"The model is random ({', '.join(expected.random_operators)}): its outputs differ from run to run. "
             "For this check, the model and the pieces were given the same seed."
         )
-    if verdict.sample:
-        notes.append(f"The difference is in step {verdict.sample} of a sequence.")
-    elif verdict.passed and expected.steps:
-        short = " The model or --up-to allows no more on these inputs." if len(expected.steps) < STEPS else ""
-        notes.append(f"A sequence matches too, with its state, over {counted(len(expected.steps), 'step')}.{short}")
-    return notes
-
-
-def _blind_spots(outputs: Mapping[str, ValueDifference], criteria: Criteria) -> list[str]:
-    """Notes on the outputs that a wrong piece could match too."""
-    notes, tolerance = [], criteria.tolerance
-    if criteria.gates.min_top_k and (short := [name for name, each in outputs.items() if each.top_k is None]):
-        notes.append(f"--min-top-k was not checked for {listed(short)}, which has no rows longer than --top-k.")
-    if blind := [name for name, each in outputs.items() if each.elements and not each.finite]:
-        notes.append(f"The model's {listed(blind)} is all NaN or infinite, which shows little. Try other --inputs.")
-    tiny = [name for name, each in outputs.items() if each.passed and each.max_error and each.peak <= tolerance.atol]
-    if tiny and not (tolerance.scaled or criteria.needs_gates):
+    if step := expected.samples[verdict.failed_sample or 0].step:
+        notes.append(f"The difference is in step {step} of a sequence.")
+    elif verdict.matches and steps > 1:
+        short = " The model or --up-to allows no more on these inputs." if steps < STEPS else ""
+        notes.append(f"A sequence matches too, with its state, over {counted(steps, 'step')}.{short}")
+    first = verdict.differences[0] if verdict.differences else {}
+    atol = verdict.criteria.user.atol or 0
+    if tiny := [name for name, each in first.items() if each.passed and each.max_error and 0 < each.peak <= atol]:
         notes.append(f"The model's {listed(tiny)} is smaller than atol here, so zeros would pass. Give a lower --atol.")
+    cuts = sorted({each.name for each in plan.tensors if each.role == "internal" and each.dtype == "float16"})
+    if cuts and not verdict.matches:
+        notes.append(
+            f"The plan cuts at float16 ({listed(cuts, 3)}). The CPU provider computes in float32 between such "
+            "operators, so a cut rounds, and overflows above 65504, where the whole model may not."
+        )
+    unranked = [name for name, each in first.items() if each.top_k is None]
+    if verdict.criteria.gates.min_top_k and unranked:
+        notes.append(f"--min-top-k was not checked for {listed(unranked)}, which has no rows longer than --top-k.")
     return notes
-
-
-def _sensitivity(whole: WholeModel, sample: Sample, criteria: Criteria) -> list[str]:
-    """A note if the model fails against itself when its inputs move by one rounding step."""
-    moved = {
-        name: np.asarray(np.nextafter(value, 0))
-        for name, value in sample.feed.items()
-        if isinstance(value, np.ndarray) and value.dtype.kind == "f"
-    }
-    with suppress(PartitaError):
-        for name, value in whole.run({**sample.feed, **moved}).items():
-            if not (difference := criteria.compare(name, value, sample.wanted[name])).passed:
-                return [
-                    f"The whole model differs from itself when its inputs move by one rounding step ({quoted(name)}: "
-                    f"{difference}). So its outputs can't show whether pieces that round differently are right."
-                ]
-    return []

@@ -11,7 +11,7 @@ from partita.execution.editable_model import EditableModel
 from partita.execution.feeds import FeedChecker, input_specs
 from partita.execution.loaded_piece import load_fault
 from partita.planning.plan import Plan
-from partita.runtime.made_up_inputs import made_up_feed
+from partita.runtime.made_up_inputs import FeedMaker
 from partita.runtime.reference import ReferenceModel, SessionError
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.values import Shape
@@ -22,6 +22,10 @@ class Sample(NamedTuple):
 
     feed: dict[str, Any]
     wanted: dict[str, Any]
+    is_given: bool = False
+    """Whether the feed is the user's."""
+    step: int = 0
+    """Its number in a sequence, from 1. A request by itself has 0."""
 
 
 class WholeModel:
@@ -33,14 +37,16 @@ class WholeModel:
         custom_ops: Sequence[str | os.PathLike[str]] = (),
         adjust: Callable[[Any], None] | None = None,
         alone: bool = False,
+        tables: Mapping[str, int] | None = None,
     ) -> None:
+        """`tables` has the number of rows of the table that an input's ids are for."""
         _check_same_inputs_and_outputs(file, plan)
         try:
             self.model = ReferenceModel(partial(file.open, runtime, custom_ops, adjust, alone))
         except SessionError as error:
             message = f"onnxruntime can't load the whole model: {load_fault(error)}"
             raise InputError("bad-model", message, "model") from None
-        self._plan = plan
+        self._plan, self._tables = plan, tables or {}
         self._checker = FeedChecker(plan)
 
     def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False) -> dict[str, Any]:
@@ -53,16 +59,22 @@ class WholeModel:
             return dict(zip(plan.inputs, self._checker.checked(inputs), strict=True))
         if as_priced or plan.assumptions.stated:
             with suppress(InputError):
-                return self.made_up(
-                    {name: _assumed_shape(name, spec.shape, plan) for name, spec in input_specs(plan).items()}
-                )
+                return self.made_up(self.assumed_shapes())
         return self.made_up()
 
     def made_up(self, shapes: Mapping[str, Shape | None] | None = None) -> dict[str, Any]:
         """Inputs of these shapes, or else of the plan's, with small sizes for the dimensions that they leave open."""
+        return self.feed_maker(shapes).first().feed
+
+    def feed_maker(self, shapes: Mapping[str, Shape | None] | None = None) -> FeedMaker:
         plan = self._plan
         shapes = shapes or {name: spec.shape for name, spec in input_specs(plan).items()}
-        return made_up_feed(self.model, shapes, plan.fixed_values, self._checker.checked if plan.up_to else None)
+        check = self._checker.checked if plan.up_to else None
+        return FeedMaker(self.model, shapes, plan.fixed_values, plan.up_to, self._tables, check)
+
+    def assumed_shapes(self) -> dict[str, Shape | None]:
+        """The inputs' shapes, with the sizes that the plan assumed."""
+        return {name: _assumed_shape(name, spec.shape, self._plan) for name, spec in input_specs(self._plan).items()}
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
         try:

@@ -11,7 +11,8 @@ from partita.runtime.comparison.similarity import CHUNK_ELEMENTS, Similarity, en
 from partita.runtime.value_text import form_of
 from partita.runtime.values import Array, is_float
 
-_SHARE_OF_PEAK = 1e-3
+# More of them give a steadier typical size, and take longer to sort.
+_MOST_SAMPLED = 4096
 
 
 @dataclass(frozen=True)
@@ -24,10 +25,10 @@ class Tolerance:
     rtol: float
     atol: float
     scaled: bool = False
-    """Whether atol is at most a thousandth of a tensor's largest number, so that no tiny tensor passes for any."""
+    """Whether atol is a share of the tensor's typical magnitude, so that no tiny tensor passes for any."""
 
-    def widened(self, other: "Tolerance") -> "Tolerance":
-        return Tolerance(max(self.rtol, other.rtol), max(self.atol, other.atol))
+    def __str__(self) -> str:
+        return f"rtol {self.rtol:g}, atol {self.atol:g}" + " times each output's typical size" * self.scaled
 
 
 @dataclass(frozen=True)
@@ -48,11 +49,14 @@ class ValueDifference:
     failed_gates: tuple[str, ...] = ()
     by_gates: bool = False
     """Whether the gates decide alone, so that elements may be beyond the tolerance."""
+    by_rounding: bool = False
+    """Whether rounding alone was seen to move the wanted value about as far, so that it passes."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property
     def passed(self) -> bool:
-        return (self.by_gates or not self.wrong) and not self.mismatch and not self.failed_gates
+        meets_limits = (self.by_gates or not self.wrong) and not self.mismatch and not self.failed_gates
+        return meets_limits or self.by_rounding
 
     @computed_field  # type: ignore[prop-decorator]
     @property
@@ -87,7 +91,9 @@ class ValueDifference:
         if not (self.wrong or self.max_error):
             return "identical"
         verdict = f"{self.wrong:,} of {self.elements:,} elements differ" if self.wrong else "within tolerance"
-        if self.failed_gates:
+        if self.by_rounding:
+            verdict = "within the model's rounding"
+        elif self.failed_gates:
             verdict = f"fails {' and '.join(self.failed_gates)}"
         elif self.by_gates:
             verdict = "within the gates"
@@ -118,8 +124,8 @@ def compare(got: Any, wanted: Any, tolerance: Tolerance, top_k: int | None = Non
     got, wanted = got.ravel(), wanted.ravel()
     chunks = [slice(start, start + CHUNK_ELEMENTS) for start in range(0, wanted.size, CHUNK_ELEMENTS)]
     peak = max((_peak(wanted[chunk]) for chunk in chunks if is_float(wanted.dtype)), default=0.0)
-    if tolerance.scaled and peak:
-        tolerance = Tolerance(tolerance.rtol, min(tolerance.atol, _SHARE_OF_PEAK * peak))
+    if tolerance.scaled and is_float(wanted.dtype):
+        tolerance = Tolerance(tolerance.rtol, tolerance.atol * _typical_size(wanted))
     parts = (_compare_flat(got[chunk], wanted[chunk], tolerance, top_k is not None) for chunk in chunks)
     return sum(parts, ValueDifference(peak=peak, similarity=ranks))
 
@@ -127,6 +133,14 @@ def compare(got: Any, wanted: Any, tolerance: Tolerance, top_k: int | None = Non
 def _peak(values: Array) -> float:
     sizes = np.abs(values).astype(np.float64)
     return float(np.max(sizes, where=np.isfinite(sizes), initial=0.0))
+
+
+def _typical_size(values: Array) -> float:
+    """The median of the distinct magnitudes, which neither padding nor a mask's huge value moves."""
+    present = values[values != 0]
+    sizes = np.unique(np.abs(present[:: present.size // _MOST_SAMPLED + 1]).astype(np.float64))
+    sizes = sizes[np.isfinite(sizes)]
+    return float(sizes[(sizes.size - 1) // 2]) if sizes.size else 0.0
 
 
 def _compare_flat(got: Array, wanted: Array, tolerance: Tolerance, with_similarity: bool) -> ValueDifference:
