@@ -34,6 +34,7 @@ _QUANTIZED_ERROR = 2.0**-6
 _PHASE = "partita/rounding_phase"
 # A higher one gives nearer values unrelated errors, and leaves the sine's argument fewer bits for the phase.
 _FREQUENCY = 3001
+_PRODUCTS = ("MatMul", "Gemm", "Conv")
 _QUANTIZED = ("uantize", "QLinear", "QGemm", "Integer", "MatMulNBits")
 
 
@@ -98,7 +99,9 @@ def add_rounding_errors(
         # The plan names a quantized operator, and not the QuantizeLinear and DequantizeLinear around it.
         is_inexact = node.name in inexact or bool(pieces and node.name not in planned)
         for position, name in enumerate(node.outputs):
-            if types.get(name) not in _TYPES or (name not in varying and not approximations.get(node.name)):
+            # Any other constant may be a Resize's scale, and an error in that would change a shape.
+            may_round = name in varying or node.op in _PRODUCTS or approximations.get(node.name)
+            if types.get(name) not in _TYPES or not may_round:
                 continue
             dtype, relative = _TYPES[types[name]]
             if is_inexact or node.name in approximations or dtype in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
