@@ -20,6 +20,7 @@ from partita.bundles.bundle import Bundle, bundle_paths, open_bundle
 from partita.execution import run_settings
 from partita.execution.declined_nodes import Declined, check_strict, fallback_messages
 from partita.execution.engine import Engine, EngineOptions, PendingRequest
+from partita.execution.held_state import HeldState
 from partita.execution.loaded_piece import check_runnable, check_unchanged
 from partita.execution.local_engine import local_engine
 from partita.execution.sequence import StateSequence
@@ -60,6 +61,13 @@ class Executor:
         with resources or ExitStack() as stack:
             self._engine = start_engine(bundle, options)
             stack.callback(self._engine.close)
+            self._held: HeldState | None = None
+            if options.keeps_limits:
+                # A bundle without a limit opens without the planner's modules.
+                from partita.execution.limits.limited_engine import LimitedEngine
+
+                self._engine = LimitedEngine(self._engine, bundle)
+                self._held = HeldState(self._engine.check_room)
             self._feeds = VariantPicker(bundle.plan)
             # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
             self._close = weakref.finalize(self, _release, stack.pop_all(), self._process)
@@ -118,7 +126,6 @@ class Executor:
             )
             if any(each.max_memory_bytes is not None for each in plan.instances):
                 options = replace(options, keeps_limits=True)
-                start_engine = partial(_limited_engine, start_engine)
             loaded = cls(opened, options, start_engine, stack.pop_all())
             stack.callback(loaded.close)
             check_strict(loaded.declined)
@@ -181,7 +188,7 @@ class Executor:
         if not self._plan.state:
             raise InputError("no-state", "The bundle has no state to keep. Partition the model with --state.", "state")
         given = {} if state is None else state
-        return StateSequence(self._plan, self._engine, self._steps_in_flight, self._check_process, given)
+        return StateSequence(self._plan, self._engine, self._steps_in_flight, self._check_process, given, self._held)
 
     def close(self) -> None:
         """Stops running requests, which raise, and frees the pieces."""
@@ -253,13 +260,6 @@ def _check_options(fuser: str | None, executor: str, engine: str, trace: object,
         raise InputError("bad-option", f"The {executor} executor writes no trace. Use the profiling one.", "trace")
     if ray_address is not None and engine != "ray":
         raise InputError("bad-option", "A Ray address needs the ray engine. Add --engine ray.", "ray_address")
-
-
-def _limited_engine(start_engine: _EngineStarter, bundle: Bundle, options: EngineOptions) -> Engine:
-    # A bundle without a limit opens without the planner's modules.
-    from partita.execution.limits.limited_engine import LimitedEngine
-
-    return LimitedEngine(start_engine(bundle, options), bundle)
 
 
 def _ray_engine(bundle: Bundle, options: EngineOptions, address: str | None) -> Engine:

@@ -3,6 +3,7 @@
 import math
 import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping
 from typing import Any, Self, TypeVar
 
@@ -11,6 +12,7 @@ import numpy as np
 from partita.basics.errors import InputError, RunError, did_you_mean, listed, quoted
 from partita.execution.engine import Engine
 from partita.execution.feeds import check_up_to, input_specs
+from partita.execution.held_state import HeldState
 from partita.execution.piece_bindings import state_indexes
 from partita.execution.variant_picker import VariantPicker
 from partita.modelgraph.graph import Dimension
@@ -31,9 +33,16 @@ class StateSequence:
     """
 
     def __init__(
-        self, plan: Plan, engine: Engine, in_flight: int, check_process: Callable[[], None], state: Mapping[str, Any]
+        self,
+        plan: Plan,
+        engine: Engine,
+        in_flight: int,
+        check_process: Callable[[], None],
+        state: Mapping[str, Any],
+        held: HeldState | None,
     ) -> None:
-        """Use `Executor.sequence`."""
+        """Use `Executor.sequence`. `held` is None where no instance has a memory limit."""
+        self._held = held
         self._plan, self._engine, self._in_flight, self._check_process = plan, engine, in_flight, check_process
         self._specs = input_specs(plan)
         self._indexes = dict(zip((each.input for each in plan.state), state_indexes(plan), strict=True))
@@ -69,8 +78,11 @@ class StateSequence:
             inputs = dict(zip(self._plan.inputs, values, strict=True))
             old = self._before(feed, inputs)
             made_up = [] if self._is_started else [name for name in old if name not in self._state and name not in feed]
+            with_state = list((inputs | old).values())
+            if self._held:
+                self._held.check_step(self, with_state, variant)
             try:
-                made = self._engine.step(list((inputs | old).values()), variant, self._in_flight, cancel)
+                made = self._engine.step(with_state, variant, self._in_flight, cancel)
             except RunError as error:
                 raise self._with_guessed_sizes(error, {name: old[name] for name in made_up}) from None
             new = {
@@ -83,6 +95,7 @@ class StateSequence:
                 outputs = {name: for_python(on_host(made[position])) for name, position in self._outputs.items()}
                 accepted = accept(outputs, self._bytes(new))
                 self._state, self._is_started, spent = new, True, old
+                self._record_held()
                 return accepted
             finally:
                 self._engine.release(spent)
@@ -91,6 +104,7 @@ class StateSequence:
         """Frees the state."""
         with self._lock:
             state, self._state, self._is_closed = self._state, {}, True
+            self._record_held()
             self._engine.release(state)
 
     def __enter__(self) -> Self:
@@ -144,6 +158,14 @@ class StateSequence:
                     f"The state {quoted(state.input)} started empty, and a step leaves it so: the model drops as much "
                     "as it appends. Give its first value, in its full size, when the sequence starts."
                 )
+
+    def _record_held(self) -> None:
+        if self._held:
+            by_instance = Counter[str]()
+            for each in self._plan.state:
+                if each.device and each.input in self._state:
+                    by_instance[each.device] += self._bytes({each.input: self._state[each.input]})
+            self._held.record(self, by_instance)
 
     def _bytes(self, state: Mapping[str, Any]) -> int:
         return sum(

@@ -96,6 +96,28 @@ def test_a_cache_grows_until_the_limit_and_the_refused_step_changes_nothing(tmp_
         assert sequence.state["past_key_values.0.key"].shape == (1, 1, 10, 64)
 
 
+@pytest.mark.parametrize("is_closed", [True, False])
+def test_the_state_of_other_open_sequences_leaves_less_room(tmp_path, is_closed):
+    sizes = {"state": "auto", "up_to": {"length": 1, "past_key_values": 9}}
+    peak = partition(decoder(), cpu(2**40), **sizes).instances[0].peak_bytes
+    partition(decoder(), cpu(peak), out=tmp_path / "bundle", **sizes)
+    feed = {"input_ids": np.array([[1]])}
+    with Executor.open(tmp_path / "bundle") as executor, executor.sequence() as long:
+        short = executor.sequence()
+        for _ in range(3):
+            short.run(feed)
+            long.run(feed)
+        with pytest.raises(PartitaError, match=r"other sequences hold 9,216"):  # noqa: PT012
+            for _ in range(7):
+                long.run(feed)
+        if is_closed:
+            short.close()
+        else:
+            del short
+        while long.state["past_key_values.0.key"].shape[2] < 10:
+            long.run(feed)
+
+
 @pytest.mark.parametrize(
     "maker",
     [

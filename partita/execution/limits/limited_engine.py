@@ -47,6 +47,10 @@ class LimitedEngine:
     def step(self, inputs: Sequence[Any], variant: int, in_flight: int, cancel: Event | None) -> Sequence[Any]:
         return self._engine.step(inputs, variant, self._limits[variant].in_flight(inputs, in_flight), cancel)
 
+    def check_room(self, inputs: Sequence[Any], variant: int, held: Mapping[str, int]) -> None:
+        """Refuses a step that fits alone, but not beside the bytes that other sequences hold on each instance."""
+        self._limits[variant].check_room(inputs, held)
+
     def copied(self, state: Mapping[str, Any]) -> dict[str, Any]:
         return self._engine.copied(state)
 
@@ -93,19 +97,41 @@ class _Limit:
 
     def in_flight(self, inputs: Sequence[Any], wanted: int) -> int:
         """How many of the `wanted` requests of this size fit at once. It raises if not even one does."""
+        return self._fitting(*self._measured(inputs), wanted)
+
+    def check_room(self, inputs: Sequence[Any], held: Mapping[str, int]) -> None:
+        shapes, unranked_bytes, values = self._measured(inputs)
+        peaks = {each.name: each.peak_bytes for each in self._plan.instances}
+        if need := self._loaded_need():
+            dimensions = [*self._sizes(shapes, unranked_bytes).values(), *values]
+            peaks = {each.instance.name: each.peak_bytes for each in need.at(dimensions)}
+        for instance in self._plan.instances:
+            peak, others, limit = peaks.get(instance.name, 0), held.get(instance.name, 0), instance.max_memory_bytes
+            if limit is not None and peak <= limit < peak + others:
+                message = (
+                    f"The step needs {peak:,} bytes on {quoted(instance.name)}, where other sequences hold {others:,}, "
+                    f"and its max_memory_bytes is {limit:,}. End one of them, or partition again with a higher limit."
+                )
+                raise InputError("bad-input", message, "state")
+
+    def _measured(self, inputs: Sequence[Any]) -> tuple[tuple[Any, ...], tuple[int, ...], tuple[int, ...]]:
+        """What decides a request's need: the open inputs' shapes, the unranked ones' bytes, and values that count."""
         shapes = tuple([() if inputs[at] is None else shape_of(inputs[at]) for at in self._labels])
         unranked_bytes = tuple([_bytes_of(inputs[at]) for at in self._unranked])
         values = tuple([value for at in self._counts for value in inputs[at].ravel().tolist()])
-        return self._fitting(shapes, unranked_bytes, values, wanted)
+        return shapes, unranked_bytes, values
 
-    def _count_fitting(
-        self, shapes: Sequence[Sequence[int]], unranked_bytes: Sequence[int], values: Sequence[int], wanted: int
-    ) -> int:
-        plan = self._plan
+    def _sizes(self, shapes: Sequence[Sequence[int]], unranked_bytes: Sequence[int]) -> dict[str, int]:
         sizes = dict.fromkeys(self._assumed, 0) | dict(zip(self._unranked.values(), unranked_bytes, strict=True))
         for labels, shape in zip(self._labels.values(), shapes, strict=True):
             for axis, label in labels if shape else ():
                 sizes[label] = max(sizes[label], shape[axis])
+        return sizes
+
+    def _count_fitting(
+        self, shapes: Sequence[Sequence[int]], unranked_bytes: Sequence[int], values: Sequence[int], wanted: int
+    ) -> int:
+        plan, sizes = self._plan, self._sizes(shapes, unranked_bytes)
         larger = [label for label, size in sizes.items() if size > plan.up_to.get(label, self._assumed[label])]
         # A smaller input may make a larger tensor, as "32 - length" does.
         is_planned = not larger and all(label in plan.up_to or sizes[label] == self._assumed[label] for label in sizes)
