@@ -4,7 +4,7 @@ import pytest
 
 from partita.basics.errors import NoPlanError
 from partita.rewrites.catalog import BUILT_IN_RULES
-from tests.support.onnx_models import floats, model_from
+from tests.support.onnx_models import cut, floats, model_from, npu
 from tests.support.onnx_oracle import assert_same, run_whole
 from tests.support.rewritten import only, rewritten, without
 
@@ -238,3 +238,16 @@ def test_an_exact_form_comes_before_an_approximation():
 def test_rules_name_real_operators():
     names = {op for rule in BUILT_IN_RULES for op in rule.makes}
     assert {op for op in names if not onnx.defs.has(op)} <= {"Swish"}
+
+
+def test_a_loop_of_no_trips_gives_the_same_empty_rows_after_a_rewrite(tmp_path):
+    """onnxruntime gives them the shape that it infers, so the piece must declare what the whole model did."""
+    text = """g (float[3, 8] x, int64 trips) => (rows) {
+        a = HardSigmoid(x)
+        rows = Loop(trips, "") <
+            body = b (int64 i, bool c) => (bool d, float[?, ?] row) { d = Identity(c) row = Neg(a) }
+        >
+    }"""
+    feed = {"x": floats(3, 8), "trips": np.array(0)}
+    result = cut(tmp_path, model_from(text), npu("Mul", "Add", "Clip"), feed, "--rewrite")
+    assert result.plan["rewrites"]

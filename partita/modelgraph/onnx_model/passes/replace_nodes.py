@@ -84,6 +84,10 @@ def _aliased(nodes: list[ir.Node], aliases: Mapping[str, str], model: ir.Model, 
             taken[source] = name
         else:
             copies[name] = source
+    # A new tensor takes the name of the one that it replaces, by which the whole model's shapes are looked up.
+    for name, source in sources.items():
+        if source in free and source not in writers:
+            taken.setdefault(source, name)
     renames = {name: taken.get(source, source) for name, source in sources.items()} | taken
     nodes = [
         node
