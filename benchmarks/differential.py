@@ -22,8 +22,9 @@ import onnxruntime
 
 from tests.support.differential.cases import NOT_VALID, ROUNDED, SAME, check, draw_case
 
-_MOST_SECONDS = 60
-_ABORTED = "not valid, since onnxruntime aborts on the whole model"
+# A seed takes a fraction of a second, but onnxruntime loops for ever on a few.
+_MOST_SECONDS = 10
+_ABORTED = "not valid, since onnxruntime aborts or hangs on the whole model"
 
 
 def work(seeds: list[int], log: Path, seed_now: Synchronized, is_checking: Synchronized) -> None:
