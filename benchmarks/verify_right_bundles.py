@@ -20,7 +20,7 @@ import onnxruntime
 
 import partita
 from benchmarks.differential import note, read
-from tests.support.differential.cases import Case, _unwritten, draw_case
+from tests.support.differential.cases import Case, draw_case, unwritten_tensors
 
 _MOST_SECONDS = 20
 _QUANTIZED = ("uantize", "QLinear", "QGemm", "Integer", "MatMulNBits")
@@ -43,7 +43,7 @@ def outcome_of(case: Case, bundle: Path) -> tuple[str, str]:
         result, passed = partita.verify(bundle, case.model, case.runs[0][0]), "passed, once it was given inputs"
     if result.ok:
         return passed, ""
-    if _unwritten(case.model, case.runs[0][0]):
+    if unwritten_tensors(case.model, case.runs[0][0]):
         return "the model's own result is undefined", result.text()
     return "nothing was shown" if result.not_shown else "failed", result.text()
 

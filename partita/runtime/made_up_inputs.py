@@ -66,6 +66,8 @@ class _Guess:
     """Whether ids come from the whole of their table, and not from `integers`."""
     is_irregular: bool = False
     """Whether masks and lengths have padding, scales aren't 1, and an image has patches and isn't square."""
+    has_nan: bool = False
+    has_optionals: bool = True
     is_buffer: bool = False
     """Whether a cache of a fixed size holds only `past` tokens, and has room for more."""
 
@@ -106,6 +108,7 @@ _OTHER_VALUES: tuple[dict[str, Any], ...] = (
     {"spread": 100, "integers": (-100, 100)},
     {"spread": 0.001, "integers": (0, 1)},
     {"spread": 0, "integers": (0, 3), "positive": False},
+    {"has_optionals": False},
 )
 
 
@@ -161,9 +164,9 @@ class FeedMaker:
                     trials += self._trials([guess])
         return trials[1:]
 
-    def other_values(self, like: Sequence[Trial]) -> Iterator[Trial]:
+    def other_values(self, like: Sequence[Trial], with_nan: bool) -> Iterator[Trial]:
         """Feeds of the sizes of those in `like`, with values of other ranges. Each is made when it is asked for."""
-        pairs = product(like, _OTHER_VALUES)
+        pairs = product(like, [*_OTHER_VALUES, *[{"has_nan": True}] * with_nan])
         return self._trials(replace(each.guess, seed=seed, **values) for seed, (each, values) in enumerate(pairs, 100))
 
     def first_steps(self) -> Iterator[Trial]:
@@ -278,6 +281,8 @@ def _past_length(inputs: Sequence[_Input], shapes: Mapping[str, tuple[int, ...]]
 
 
 def _value(spec: _Input, shape: tuple[int, ...], guess: _Guess, random: np.random.Generator) -> Any:
+    if "optional(" in spec.declared and not guess.has_optionals:
+        return None
     if "map(" in spec.declared:
         item = _tensor("", numpy_dtype(element_of(spec.declared)), (), guess, random).item()
         pairs = {"a" if "map(string" in spec.declared else 1: item}
@@ -346,7 +351,9 @@ def _tensor(
         values = random_tensor(random, np.dtype(float), shape, spread=spread)
         if guess.is_irregular and len(shape) >= 4:
             values = values / 4 + spread * _patches(shape, random)
-        values = values + guess.offset
+        values = np.array(values + guess.offset)
+        if guess.has_nan:
+            values.flat[::3], values.flat[1::4], values.flat[2::5] = np.nan, np.inf, -np.inf
         values = np.abs(values) + 0.1 if guess.positive else values
     elif dtype.kind == "b":
         # A single flag must be tried both ways, which chance wouldn't ensure.

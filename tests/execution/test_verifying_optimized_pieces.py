@@ -62,10 +62,13 @@ def test_an_optimized_piece_that_is_wrong_fails(tmp_path, optimizer_error, facto
     assert (result.ok, result.fuser, result.culprit.subgraph, result.culprit.tensor) == (False, "default", 0, "m")
 
 
-def test_rounding_that_is_amplified_inside_one_piece_passes(tmp_path):
-    text = """g (float[1, 8, 6, 6] x) => (float[1, 8, 6, 6] y) {
-        c = Conv(x, w) n = BatchNormalization(c, s, b, b, s) big = Mul(n, gain) y = Sin(big)
-    }"""
+@pytest.mark.parametrize("in_branch", [False, True])
+def test_rounding_that_is_amplified_inside_one_piece_passes(tmp_path, in_branch):
+    nodes = "c = Conv(x, w) n = BatchNormalization(c, s, b, b, s) big = Mul(n, gain) r = Sin(big)"
+    if in_branch:
+        nodes = f"""r = If(flag) <then_branch = t () => (float[1, 8, 6, 6] p) {{ {nodes.replace("r =", "p =")} }},
+            else_branch = e () => (float[1, 8, 6, 6] q) {{ q = Neg(x) }}>"""
+    text = f"g (float[1, 8, 6, 6] x, bool flag) => (float[1, 8, 6, 6] y) {{ {nodes} y = Neg(r) }}"
     model = model_from(text, w=floats(8, 8, 1, 1), s=abs(floats(8)) + 0.5, b=floats(8), gain=np.float32(1e6))
     result = partita.verify(bundle_of(tmp_path, model, devices_for()), model)
     assert (result.ok, result.fuser, result.outputs["y"].by_rounding) == (True, "default", True)

@@ -7,15 +7,17 @@ one that amplifies them. The method is Monte Carlo arithmetic. Each trial takes 
 
 import zlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto, helper
+from onnx import GraphProto, NodeProto, TensorProto, helper, shape_inference
 
 from partita.execution.editable_model import EditableModel
 from partita.execution.verification.model_facts import reached_from
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.protos import graphs_of, nested_nodes
 from partita.planning.plan import Plan
 from partita.runtime.comparison.differences import ValueDifference
 from partita.runtime.comparison.similarity import Similarity
@@ -88,31 +90,57 @@ def add_rounding_errors(
     """
     graph = ir.read_body(file.proto.graph)
     pieces = [subgraph for subgraph in plan.subgraphs if subgraph.device in other_kernels]
-    is_quantized = any(word in node.op for node in graph.nodes for word in _QUANTIZED)
-    planned = {name for subgraph in plan.subgraphs for name in subgraph.nodes}
-    inexact = {name for subgraph in pieces for name in subgraph.nodes}
+    is_quantized = any(word in node.op_type for node in file.nodes() for word in _QUANTIZED)
+    # The plan names neither the nodes of a body, nor the QuantizeLinear and DequantizeLinear around an operator.
+    alike = {name for subgraph in plan.subgraphs if subgraph.device not in other_kernels for name in subgraph.nodes}
     approximations = _largest_errors(graph, plan)
-    varying = reached_from(graph, graph.inputs)
     names = ir.Names(ir.tensor_names(graph))
-    added: list[NodeProto] = []
-    for node in graph.nodes:
-        # The plan names a quantized operator, and not the QuantizeLinear and DequantizeLinear around it.
-        is_inexact = node.name in inexact or bool(pieces and node.name not in planned)
+    types = {**_types_in_bodies(file, graph), **types}
+
+    def errors_after(node: ir.Node, varying: set[str], is_inexact: bool, absolute: float | None) -> list[NodeProto]:
+        """`absolute` is None unless the node was rewritten."""
+        for proto, body in zip(graphs_of(node.proto), node.bodies.values(), strict=True):
+            inner = reached_from(body, {*varying, *body.inputs})
+            rewritten = None if absolute is None else 0
+            added = {each: errors_after(each, inner, is_inexact, rewritten) for each in body.nodes}
+            # Unlike the main graph, a body must stay in order.
+            constants = [each for each in proto.node if each.output and each.output[0] in body.constants]
+            ordered = [*constants, *(new for each in body.nodes for new in (each.proto, *added[each]))]
+            in_order = GraphProto(node=ordered)
+            del proto.node[:]
+            proto.node.extend(in_order.node)
+        nodes = []
         for position, name in enumerate(node.outputs):
             # Any other constant may be a Resize's scale, and an error in that would change a shape.
-            may_round = name in varying or node.op in _PRODUCTS or approximations.get(node.name)
-            if types.get(name) not in _TYPES or not may_round:
+            if types.get(name) not in _TYPES or not (name in varying or node.op in _PRODUCTS or absolute):
                 continue
             dtype, relative = _TYPES[types[name]]
-            if is_inexact or node.name in approximations or dtype in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+            if is_inexact or absolute is not None or dtype in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
                 exact = node.proto.output[position] = names.fresh("exact")
                 relative = max(relative, _QUANTIZED_ERROR * (is_inexact and is_quantized))
-                added += _with_error(exact, name, dtype, relative, approximations.get(node.name, 0), names)
-    file.proto.graph.node.extend(added)
+                nodes += _with_error(exact, name, dtype, relative, absolute or 0, names)
+        return nodes
+
+    varying = reached_from(graph, graph.inputs)
+    for node in graph.nodes:
+        is_inexact = bool(pieces) and node.name not in alike
+        file.proto.graph.node.extend(errors_after(node, varying, is_inexact, approximations.get(node.name)))
     # An input that is a weight too may be left out, from IR version 4 on.
     file.proto.ir_version = max(file.proto.ir_version, 4)
     file.proto.graph.input.append(helper.make_tensor_value_info(_PHASE, TensorProto.FLOAT, []))
     file.proto.graph.initializer.append(helper.make_tensor(_PHASE, TensorProto.FLOAT, [], [0]))
+
+
+def _types_in_bodies(file: EditableModel, graph: ir.Graph) -> dict[str, str]:
+    """The types that ONNX infers, since onnxruntime can't give out a body's tensors. Bodies may differ on a name."""
+    if not any(node.bodies for node in graph.nodes):
+        return {}
+    found: dict[str, set[int]] = {}
+    with suppress(shape_inference.InferenceError):
+        for node in nested_nodes(shape_inference.infer_shapes(file.proto).graph.node):
+            for value in (each for body in graphs_of(node) for each in (*body.value_info, *body.output)):
+                found.setdefault(value.name, set()).add(value.type.tensor_type.elem_type)
+    return {name: text for name, dtypes in found.items() for text, (dtype, _) in _TYPES.items() if dtypes == {dtype}}
 
 
 def _largest_errors(graph: ir.Graph, plan: Plan) -> dict[str, float]:

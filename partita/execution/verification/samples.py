@@ -37,7 +37,8 @@ def choose_samples(
         with suppress(InputError):
             trials.insert(0, whole.feed_maker(whole.assumed_shapes()).first())
     samples += map(_sample_of, trials)
-    blank, others = _showing_nothing(varying, samples), maker.other_values(trials[-3:])
+    tests_for_nan = any(op in ("IsNaN", "IsInf") for subgraph in plan.subgraphs for op in subgraph.ops)
+    blank, others = _showing_nothing(varying, samples), maker.other_values(trials[-3:], tests_for_nan)
     while blank and (trial := next(others, None)):
         if (left := _showing_nothing(blank, [*samples, _sample_of(trial)])) != blank:
             samples, blank = [*samples, _sample_of(trial)], left

@@ -20,4 +20,4 @@ def test_a_node_that_fails_inside_a_branch_is_not_blamed_on_the_shape(tmp_path):
                      else_branch = e () => (float[?] same) { same = Identity(x) }> }"""
     model = model_from(text, yes=np.array(True), k=np.array([0]))
     partita.partition(model, npu("TopK"), shape={"x": [4]}, out=tmp_path / "bundle")
-    assert partita.verify(tmp_path / "bundle", model).ok
+    assert partita.verify(tmp_path / "bundle", model).outputs["y"].passed

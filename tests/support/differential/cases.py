@@ -133,7 +133,7 @@ def _judge(case, feed, got, want):
         return SAME
     assert got.keys() == want.keys()
     differing = {name for name in want if not is_close(got[name], want[name])}
-    unwritten = _unwritten(case.model, feed)
+    unwritten = unwritten_tensors(case.model, feed)
     samples = [want, *noisy_results(case.model, case.dtypes, feed)]
     for name in sorted(differing - unwritten):
         assert is_among(got[name], [each[name] for each in samples]), f"{name} is {got[name]!r}, not {want[name]!r}"
@@ -171,7 +171,7 @@ def check_sizes_of(op, count, first_seed=0):
     return False
 
 
-def _unwritten(model, feed):
+def unwritten_tensors(model, feed):
     """The tensors whose values depend on memory that a kernel left unwritten, as a Conv of no channels does.
 
     glibc fills new memory with two patterns in turn, to show them.
