@@ -136,6 +136,15 @@ def test_an_input_that_is_a_size_is_refused_before_anything_is_allocated(tmp_pat
         assert executor.run({"x": ones(1), "n": np.array([500])})["y"].shape == (1,)
 
 
+@pytest.mark.parametrize(("start", "step"), [(0, 160), (10_000, 1), (-7, 3)])
+def test_a_range_is_as_long_as_its_start_and_step_make_it(tmp_path, start, step):
+    text = "g (int64 n) => (int64[1] y) { r = Range(start, n, step) a = Abs(r) y = ReduceMax(a) }"
+    partition(model_from(text, start=np.int64(start), step=np.int64(step)), cpu(4096), out=tmp_path / "bundle")
+    with Executor.open(tmp_path / "bundle") as executor:
+        assert executor.run({"n": np.array(start + 250 * step)})["y"] == start + 249 * step
+        assert needed_bytes(executor.run, {"n": np.array(start + 10**9 * step)}) // 10**9 == 16
+
+
 @pytest.mark.parametrize("limited", ["maker", "reader"])
 def test_a_size_that_is_computed_from_values_is_checked_at_the_cut(tmp_path, limited):
     model = model_from("g (int64[1] n) => (float[1] y) { m = Abs(n) z = ConstantOfShape(m) y = ReduceSum(z) }")

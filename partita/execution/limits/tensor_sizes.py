@@ -18,7 +18,7 @@ from partita.runtime.values import numpy_dtype
 _REGROUPING = frozenset({"Reshape", "Flatten", "Squeeze", "Unsqueeze", "NonZero", "Compress", "Unique"})
 # They hand on their first operand's values.
 _KEEPING_VALUES = frozenset({"Cast", "Identity", "Reshape", "Squeeze", "Unsqueeze"})
-# The operand whose values give the result's shape. A Range is taken to count from 0 by 1, since weights aren't stored.
+# The operand whose values give the result's shape.
 _SHAPE_OPERANDS = {"ConstantOfShape": 0, "Expand": 1, "Range": 1, "Resize": 3, "Tile": 1}
 _Axes = list[int]
 """A tensor's axes, as numbers in the `SizeTable`. A tensor of unknown rank has one, which is its bytes."""
@@ -111,9 +111,9 @@ class TensorSizes:
         """The result's axes that an input's values give."""
         table, first = self.table, node.operands[0] if node.operands else None
         values = self._values_of(node, _SHAPE_OPERANDS[node.op]) if node.op in _SHAPE_OPERANDS else []
-        if not first or not values or len(values) > len(shape):
-            return {}
-        if (node.op == "Resize" and len(values) < len(shape)) or (node.op == "Range" and not first.constant):
+        if node.op == "Range":
+            values = self._range_lengths(node, values)
+        if not first or not values or len(values) > len(shape) or (node.op == "Resize" and len(values) < len(shape)):
             return {}
         data = self._operand_axes(first) if first.assumed_shape else []
         found, self.reads_values = {}, True
@@ -122,6 +122,15 @@ class TensorSizes:
             combined = {"Tile": table.product, "Expand": table.largest}.get(node.op)
             found[len(shape) + axis] = table.guessed(combined([size, *own]) if combined else size, shape[axis])
         return found
+
+    def _range_lengths(self, node: Node, limits: Sequence[int]) -> list[int]:
+        """A Range's length at each limit. There is none unless it counts up by a whole constant from another."""
+        start, _, step = (each.value if each else None for each in node.operands)
+        if start is None or step is None or start % 1 or step % 1 or step < 1:
+            return []
+        table = self.table
+        offset, divisor = table.constant(int(step - 1 - start)), table.constant(int(step))
+        return [table.quotient(table.sum([limit, offset]), divisor) for limit in limits]
 
     def _values_of(self, node: Node, position: int) -> list[int]:
         operand = node.operands[position] if position < len(node.operands) else None
