@@ -14,6 +14,7 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
+from collections.abc import Callable
 from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
@@ -54,7 +55,7 @@ def read(log: Path) -> dict[int, dict]:
     return {entry["seed"]: entry for entry in map(json.loads, log.read_text().splitlines())} if log.exists() else {}
 
 
-def run_all(seeds: range, log: Path) -> list[dict]:
+def run_all(seeds: range, log: Path, work: Callable[..., None] = work) -> list[dict]:
     seed_now, is_checking = multiprocessing.Value("q"), multiprocessing.Value("b")
     while left := sorted(set(seeds) - read(log).keys()):
         worker = multiprocessing.Process(target=work, args=(left, log, seed_now, is_checking))

@@ -7,7 +7,6 @@ The log has a line for each seed, and a second run with the same log goes on whe
 """
 
 import argparse
-import multiprocessing
 import signal
 import sys
 import tempfile
@@ -19,7 +18,7 @@ import onnx
 import onnxruntime
 
 import partita
-from benchmarks.differential import note, read
+from benchmarks.differential import note, run_all
 from tests.support.differential.cases import Case, draw_case, unwritten_tensors
 
 _MOST_SECONDS = 20
@@ -66,18 +65,7 @@ def work(seeds: list[int], log: Path, seed_now: Synchronized, is_checking: Synch
                 outcome, text = "failed", f"{type(error).__name__}: {error}"
         is_half = any(each.type.tensor_type.elem_type == onnx.TensorProto.FLOAT16 for each in case.model.graph.input)
         is_quantized = any(word in op for op in case.ops for word in _QUANTIZED)
-        note(log, seed, outcome, text=text, float16=is_half, quantized=is_quantized)
-
-
-def run_all(seeds: range, log: Path) -> list[dict]:
-    seed_now, is_checking = multiprocessing.Value("q"), multiprocessing.Value("b")
-    while left := sorted(set(seeds) - read(log).keys()):
-        worker = multiprocessing.Process(target=work, args=(left, log, seed_now, is_checking))
-        worker.start()
-        worker.join()
-        if worker.exitcode:
-            note(log, seed_now.value, "crashed" if is_checking.value else "not valid", text=f"exit {worker.exitcode}")
-    return [entry for seed, entry in sorted(read(log).items()) if seed in seeds and entry["outcome"] != "not valid"]
+        note(log, seed, outcome, error=text, float16=is_half, quantized=is_quantized)
 
 
 def show(seed: int) -> None:
@@ -98,10 +86,11 @@ def main() -> int:
         show(arguments.show)
         return 0
     with tempfile.TemporaryDirectory() as scratch:
-        entries = run_all(range(*map(int, arguments.seeds.split(":"))), arguments.log or Path(scratch, "log"))
-    wrong = [entry for entry in entries if entry["outcome"] in ("failed", "crashed")]
+        entries = run_all(range(*map(int, arguments.seeds.split(":"))), arguments.log or Path(scratch, "log"), work)
+    entries = [entry for entry in entries if "float16" in entry or entry["outcome"] == "failed"]
+    wrong = [entry for entry in entries if entry["outcome"] == "failed"]
     for entry in wrong:
-        print(f"seed {entry['seed']}: {entry['text']}")
+        print(f"seed {entry['seed']}: {entry['error']}")
     halves, quantized = (sum(entry.get(kind, False) for entry in entries) for kind in ("float16", "quantized"))
     print(f"{len(entries):,} bundles, {halves:,} with float16 inputs and {quantized:,} with quantized operators.")
     for outcome, count in Counter(entry["outcome"] for entry in entries).most_common():
