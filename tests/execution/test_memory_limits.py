@@ -75,6 +75,29 @@ def test_the_need_is_that_of_a_plan_for_those_sizes(tmp_path, kind):
         assert needed_bytes(executor.run, feed) == partition(model, cpu(2**40), up_to=sizes).instances[0].peak_bytes
 
 
+@pytest.mark.parametrize("assumed", [1, 2, 20])
+@pytest.mark.parametrize(
+    ("cut", "start", "end", "step"),
+    [
+        *(("a = Slice(x, start, end, one, step)", *bounds) for bounds in [(-1, 2**63 - 1, 1), (0, 16, 1), (1, -1, 3)]),
+        ("a, i = TopK<axis=1>(x, one)", 0, 0, 0),
+    ],
+)
+def test_what_constants_cut_out_does_not_grow_in_proportion(tmp_path, cut, start, end, step, assumed):
+    """A decoder that gives only its last token's logits needs little more for a long prompt."""
+    constants = {
+        name: np.array([value]) for name, value in {"start": start, "end": end, "step": step, "one": 1}.items()
+    }
+    text = f"g (float[1, N, 8] x) => (float[1, ?, 512] y) {{ {cut} y = MatMul(a, w) }}"
+    model = model_from(text, w=floats(8, 512), **constants)
+    limit = partition(model, cpu(2**40), up_to={"N": 300}).instances[0].peak_bytes
+    partition(model, cpu(limit), assume={"N": assumed}, out=tmp_path / "bundle")
+    with Executor.open(tmp_path / "bundle") as executor:
+        executor.run({"x": ones(1, 300, 8)})
+        larger = partition(model, cpu(2**40), up_to={"N": 305}).instances[0].peak_bytes
+        assert needed_bytes(executor.run, {"x": ones(1, 305, 8)}) == larger
+
+
 def test_one_dimension_may_grow_where_another_shrinks_and_up_to_covers_only_its_own(tmp_path):
     model = model_from("g (float[A, B] x) => (float[A, B] y) { y = Relu(x) }")
     partition(model, cpu(8000), assume={"A": 10}, up_to={"B": 100}, out=tmp_path / "bundle")

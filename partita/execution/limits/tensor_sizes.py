@@ -92,7 +92,7 @@ class TensorSizes:
             exact = table.constant(written) if isinstance(written, int) else table.parsed(written) if written else None
             if exact is not None and table.assumed[exact] == size:
                 found[axis] = exact
-        found = self._from_values(node, assumed) | found
+        found = self._from_values(node, assumed) | self._cut_axes(node, assumed) | found
         unknown = [axis for axis in range(len(assumed)) if axis not in found]
         operands = [self._operand_axes(each) for each in node.operands if each] if unknown else []
         source: int | None
@@ -106,6 +106,42 @@ class TensorSizes:
                 table.constant(assumed[axis]) if source is None else table.in_proportion(source, assumed[axis])
             )
         return [found[axis] for axis in range(len(assumed))]
+
+    def _cut_axes(self, node: Node, shape: Sequence[int]) -> dict[int, int]:
+        """The result's axes that follow from a Slice's or a TopK's constants. They needn't grow with the operand's."""
+        data, *settings = node.operands or (None,)
+        if node.op not in ("Slice", "TopK") or not data or len(data.assumed_shape or ()) != len(shape):
+            return {}
+        table, axes = self.table, dict(enumerate(self._operand_axes(data)))
+        if node.op == "TopK":
+            axis = int(str(node.attributes.get("axis", -1))) % len(shape)
+            is_fixed = all(each and each.constant for each in settings)
+            length = table.constant(shape[axis]) if is_fixed else table.in_proportion(axes[axis], shape[axis])
+            return axes | {axis: length}
+        if not settings or any(each and (each.value is None or each.assumed_shape != (1,)) for each in settings):
+            return {}
+        given = {position: int(each.value or 0) for position, each in enumerate(settings) if each}
+        start, end, axis, step = given[0], given[1], given.get(2, 0) % len(shape), given.get(3, 1)
+        if step < 1:
+            return {}
+        span = table.sum([self._clamped(end, axes[axis]), self._negated(self._clamped(start, axes[axis]))])
+        length = table.largest([table.constant(0), self._steps(span, step)])
+        return {axis: length} if table.assumed[length] == shape[axis] else {}
+
+    def _clamped(self, index: int, size: int) -> int:
+        """Where a Slice's index falls between 0 and `size`."""
+        table = self.table
+        if index < 0:
+            return table.largest([table.constant(0), table.sum([size, table.constant(index)])])
+        return self._negated(table.largest([table.constant(-index), self._negated(size)]))
+
+    def _negated(self, size: int) -> int:
+        return self.table.quotient(size, self.table.constant(-1))
+
+    def _steps(self, span: int, step: int) -> int:
+        """How many steps start within a span."""
+        table = self.table
+        return table.quotient(table.sum([span, table.constant(step - 1)]), table.constant(step))
 
     def _from_values(self, node: Node, shape: Sequence[int]) -> dict[int, int]:
         """The result's axes that an input's values give."""
@@ -128,9 +164,7 @@ class TensorSizes:
         start, _, step = (each.value if each else None for each in node.operands)
         if start is None or step is None or start % 1 or step % 1 or step < 1:
             return []
-        table = self.table
-        offset, divisor = table.constant(int(step - 1 - start)), table.constant(int(step))
-        return [table.quotient(table.sum([limit, offset]), divisor) for limit in limits]
+        return [self._steps(self.table.sum([limit, self.table.constant(-int(start))]), int(step)) for limit in limits]
 
     def _values_of(self, node: Node, position: int) -> list[int]:
         operand = node.operands[position] if position < len(node.operands) else None
