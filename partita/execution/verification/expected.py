@@ -74,7 +74,7 @@ class Expected:
                 whole, file = None, self._file()
                 add_rounding_errors(file, types, self._plan, other_kernels)
                 try:
-                    whole = self._load(file)
+                    whole = WholeModel(file, self._plan, self._runtime, self._custom_ops, _reuse_no_buffers)
                 except InputError:
                     # Its opset is too old for the added nodes, so no rounding is allowed for.
                     return
@@ -111,3 +111,8 @@ class Expected:
             wanted = whole.run({**feed, **more})
             state = {each.input: wanted[each.output] for each in self._plan.state if each.output}
             yield sample._replace(feed=feed, wanted=wanted)
+
+
+def _reuse_no_buffers(options: Any) -> None:
+    """onnxruntime hands a buffer on by the shapes that it infers, and fails where one of those is wrong."""
+    options.enable_mem_reuse = False
