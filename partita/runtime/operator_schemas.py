@@ -6,6 +6,10 @@ It has no public list of them, so this is the one place that reaches into its na
 from functools import cache
 from typing import Any
 
+# onnxruntime lists kernels by starting each provider of its build. That takes the GPU under CUDA, and crashes under
+# OpenVINO, which has no kernels. It leaves Azure's out.
+_SAFE_TO_LIST = frozenset({"CPUExecutionProvider", "AzureExecutionProvider"})
+
 
 @cache
 def runtime_schemas() -> list[Any]:
@@ -19,7 +23,11 @@ def runtime_schemas() -> list[Any]:
 
 @cache
 def cpu_kernels() -> dict[tuple[str, str], list[Any]]:
-    """The CPU provider's kernel definitions, by domain and operator, or none if the build leaves them out."""
+    """The CPU provider's kernel definitions, by domain and operator, or none if the build can't list them safely."""
+    import onnxruntime
+
+    if not _SAFE_TO_LIST.issuperset(onnxruntime.get_available_providers()):
+        return {}
     try:
         from onnxruntime.capi.onnxruntime_pybind11_state import get_all_opkernel_def
     except ImportError:

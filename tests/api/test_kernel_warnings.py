@@ -4,6 +4,7 @@ import onnx.parser
 import pytest
 
 import partita
+from partita.runtime.operator_schemas import cpu_kernels
 from tests.support.onnx_models import CPU, model_from, npu
 
 
@@ -68,3 +69,16 @@ def test_only_the_cpu_provider_of_a_cpu_is_judged(devices):
 
 def test_a_custom_operator_is_not_judged():
     assert said(model_from("g (float[2] x) => (float[2] y) { y = acme.Frob(x) }", domains=["acme"]), [CPU]) == []
+
+
+def test_a_build_with_other_providers_is_not_asked_for_its_kernels(monkeypatch, request):
+    """Asking starts every provider of the build, and onnxruntime-openvino dies of it."""
+    providers = ["OpenVINOExecutionProvider", "CPUExecutionProvider"]
+    monkeypatch.setattr("onnxruntime.get_available_providers", lambda: providers)
+    monkeypatch.setattr(
+        "onnxruntime.capi.onnxruntime_pybind11_state.get_all_opkernel_def", lambda: pytest.fail("It would crash.")
+    )
+    cpu_kernels.cache_clear()
+    request.addfinalizer(cpu_kernels.cache_clear)
+    assert said(unary("Sigmoid", "float"), [CPU]) == []
+    assert "Sigmoid on bfloat16" in said(unary("Sigmoid", "bfloat16"), [CPU])[0]
