@@ -1,9 +1,11 @@
 """verify passes only what it has shown: each wrong model here gives the right outputs on some made-up inputs."""
 
 import numpy as np
+import onnx
 import pytest
 
 import partita
+from benchmarks.real_models import download
 from tests.support.bundles import bundle_of, devices_for, edit_plan
 from tests.support.command import partita as command
 from tests.support.decoders import decoder
@@ -189,3 +191,24 @@ def test_a_window_that_starts_empty_and_stays_so_fails(tmp_path):
     edit_plan(bundle, lambda plan: plan["state"][0].update(growing_axes=[0]))
     result = partita.verify(bundle, model)
     assert (result.ok, "empty" in result.text()) == (False, True)
+
+
+@pytest.mark.slow
+@pytest.mark.downloads
+@pytest.mark.parametrize("fault", ["mask", "rows", "swap"])
+def test_a_broken_minilm_fails_when_one_token_is_assumed(tmp_path, fault):
+    broken = onnx.load(download("minilm"))
+    graph = broken.graph
+    if fault == "mask":
+        for node in graph.node:
+            node.input[:] = ["ones" if name == "attention_mask" else name for name in node.input]
+        graph.initializer.append(onnx.numpy_helper.from_array(np.array(1), "one"))
+        graph.node.insert(0, onnx.helper.make_node("Max", ["attention_mask", "one"], ["ones"]))
+    elif fault == "rows":
+        table = next(each for each in graph.initializer if "word_embeddings" in each.name)
+        table.raw_data = table.raw_data[: 50 * 384 * 4].ljust(len(table.raw_data), b"\0")
+    else:
+        query, key = (next(n for n in graph.node if n.name.endswith(f"{part}/MatMul")) for part in ("query", "key"))
+        query.input[1], key.input[1] = key.input[1], query.input[1]
+    bundle = bundle_of(tmp_path, broken, devices_for(), "--assume", "sequence_length=1")
+    assert not partita.verify(bundle, download("minilm")).outputs["last_hidden_state"].passed
