@@ -80,7 +80,8 @@ def drop_mask(graph: GraphProto, dice: Random) -> str:
     for node in graph.node:
         node.input[:] = ["unmasked" if each == name else each for each in node.input]
     graph.initializer.append(numpy_helper.from_array(np.array(1 if "mask" in name else 10**6), "least"))
-    graph.node.insert(0, onnx.helper.make_node("Max", [name, "least"], ["unmasked"]))
+    graph.node.insert(0, onnx.helper.make_node("Sub", [name, name], ["no_mask"]))
+    graph.node.insert(1, onnx.helper.make_node("Add", ["no_mask", "least"], ["unmasked"]))
     return name
 
 

@@ -203,7 +203,8 @@ def test_a_broken_minilm_fails_when_one_token_is_assumed(tmp_path, fault):
         for node in graph.node:
             node.input[:] = ["ones" if name == "attention_mask" else name for name in node.input]
         graph.initializer.append(onnx.numpy_helper.from_array(np.array(1), "one"))
-        graph.node.insert(0, onnx.helper.make_node("Max", ["attention_mask", "one"], ["ones"]))
+        graph.node.insert(0, onnx.helper.make_node("Sub", ["attention_mask", "attention_mask"], ["zeros"]))
+        graph.node.insert(1, onnx.helper.make_node("Add", ["zeros", "one"], ["ones"]))
     elif fault == "rows":
         table = next(each for each in graph.initializer if "word_embeddings" in each.name)
         table.raw_data = table.raw_data[: 50 * 384 * 4].ljust(len(table.raw_data), b"\0")
