@@ -55,7 +55,7 @@ def read(log: Path) -> dict[int, dict]:
     return {entry["seed"]: entry for entry in map(json.loads, log.read_text().splitlines())} if log.exists() else {}
 
 
-def run_all(seeds: range, log: Path, work: Callable[..., None] = work) -> list[dict]:
+def run_all(seeds: range, log: Path, work: Callable[..., None]) -> list[dict]:
     seed_now, is_checking = multiprocessing.Value("q"), multiprocessing.Value("b")
     while left := sorted(set(seeds) - read(log).keys()):
         worker = multiprocessing.Process(target=work, args=(left, log, seed_now, is_checking))
@@ -77,18 +77,24 @@ def show(seed: int) -> None:
         traceback.print_exc()
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", default="0:25000")
+def entries_from_flags(
+    description: str, seeds: str, work: Callable[..., None], show: Callable[[int], None]
+) -> list[dict]:
+    """Runs the seeds that the command line names, by default `seeds`. With `--show`, it prints one and exits."""
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--seeds", default=seeds)
     parser.add_argument("--log", type=Path)
     parser.add_argument("--show", type=int)
     arguments = parser.parse_args()
     if arguments.show is not None:
         show(arguments.show)
-        return 0
-    seeds = range(*map(int, arguments.seeds.split(":")))
+        parser.exit()
     with tempfile.TemporaryDirectory() as scratch:
-        entries = run_all(seeds, arguments.log or Path(scratch, "log"))
+        return run_all(range(*map(int, arguments.seeds.split(":"))), arguments.log or Path(scratch, "log"), work)
+
+
+def main() -> int:
+    entries = entries_from_flags(__doc__, "0:25000", work, show)
     for entry in entries:
         if entry["outcome"] == "failed":
             print(f"seed {entry['seed']}: {entry['error']}")

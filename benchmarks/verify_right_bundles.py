@@ -6,7 +6,6 @@ python -m benchmarks.verify_right_bundles --show SEED
 The log has a line for each seed, and a second run with the same log goes on where the first one stopped.
 """
 
-import argparse
 import signal
 import sys
 import tempfile
@@ -18,7 +17,7 @@ import onnx
 import onnxruntime
 
 import partita
-from benchmarks.differential import note, run_all
+from benchmarks.differential import entries_from_flags, note
 from tests.support.differential.cases import Case, draw_case, unwritten_tensors
 
 _MOST_SECONDS = 20
@@ -77,16 +76,7 @@ def show(seed: int) -> None:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seeds", default="0:2200")
-    parser.add_argument("--log", type=Path)
-    parser.add_argument("--show", type=int)
-    arguments = parser.parse_args()
-    if arguments.show is not None:
-        show(arguments.show)
-        return 0
-    with tempfile.TemporaryDirectory() as scratch:
-        entries = run_all(range(*map(int, arguments.seeds.split(":"))), arguments.log or Path(scratch, "log"), work)
+    entries = entries_from_flags(__doc__, "0:2200", work, show)
     entries = [entry for entry in entries if "float16" in entry or entry["outcome"] == "failed"]
     wrong = [entry for entry in entries if entry["outcome"] == "failed"]
     for entry in wrong:

@@ -23,11 +23,11 @@ def one_arena(runtime: Runtime, max_bytes: int | None) -> Iterator[Callable[[Any
     onnxruntime has one place for each GPU's shared arena. A new one replaces the last, and a session keeps the one
     that it started with. So an arena serves just one block, and is freed with that block's sessions.
     """
+    options = checked_options(runtime)
     # onnxruntime registers such an arena only for the CUDA provider that is built in.
     if short_name(runtime.provider) != "cuda" or find_provider(runtime.provider).package:
         yield None
         return
-    options = checked_options(runtime)
     with _REGISTERED:
         _register(options, max_bytes)
         try:

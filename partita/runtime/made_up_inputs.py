@@ -72,7 +72,7 @@ class _Guess:
     """Whether a cache of a fixed size holds only `past` tokens, and has room for more."""
 
 
-class Trial(NamedTuple):
+class TriedFeed(NamedTuple):
     """A feed that the model runs on, with its outputs."""
 
     guess: _Guess
@@ -137,7 +137,7 @@ class FeedMaker:
             self._inputs.append(_Input(declared.name, declared.type, shape, tables.get(declared.name, 0)))
         self._first_fault = ""
 
-    def first(self) -> Trial:
+    def first(self) -> TriedFeed:
         """The first guess that the model runs on."""
         if trial := next(self._trials(_GUESSES), None):
             return trial
@@ -145,7 +145,7 @@ class FeedMaker:
         cause = f"The model fails on made-up inputs: {fault}" if fault else "The inputs are too large to make up."
         raise InputError("inputs-needed", f"{cause}\nGive real ones with --inputs FILE.npz.", "inputs")
 
-    def varied(self, first: Trial) -> list[Trial]:
+    def varied(self, first: TriedFeed) -> list[TriedFeed]:
         """Two feeds with other values, padding and sizes, and one for each dimension that still had one size only."""
         base, trials = first.guess, [first]
         larger = {"batch": base.batch + 1, "length": base.length + 25, "past": base.past + 3, "side": base.side + 32}
@@ -164,19 +164,19 @@ class FeedMaker:
                     trials += self._trials([guess])
         return trials[1:]
 
-    def other_values(self, like: Sequence[Trial], with_nan: bool) -> Iterator[Trial]:
+    def other_values(self, like: Sequence[TriedFeed], with_nan: bool) -> Iterator[TriedFeed]:
         """Feeds of the sizes of those in `like`, with values of other ranges. Each is made when it is asked for."""
         pairs = product(like, [*_OTHER_VALUES, *[{"has_nan": True}] * with_nan])
         return self._trials(replace(each.guess, seed=seed, **values) for seed, (each, values) in enumerate(pairs, 100))
 
-    def first_steps(self) -> Iterator[Trial]:
+    def first_steps(self) -> Iterator[TriedFeed]:
         """Feeds that may start a sequence: with no past, and with ever fewer tokens, which leave a cache more room."""
         sizes = product((4, 1), (True, False))
         starts = [_Guess(length=length, past=0, is_buffer=is_buffer) for length, is_buffer in sizes]
         yield from self._trials(starts)
         yield from islice(self._trials(_GUESSES), 1)
 
-    def _has_second_size(self, guess: _Guess, trials: Sequence[Trial]) -> bool:
+    def _has_second_size(self, guess: _Guess, trials: Sequence[TriedFeed]) -> bool:
         """Whether the guess has another size for an axis that has the same in all the trials."""
         new, *old = (
             [size for shape in _shapes(self._inputs, each, self._up_to).values() for size in shape]
@@ -184,7 +184,7 @@ class FeedMaker:
         )
         return any(len(set(sizes)) == 1 and size not in sizes for size, *sizes in zip(new, *old, strict=True))
 
-    def _trials(self, guesses: Iterable[_Guess]) -> Iterator[Trial]:
+    def _trials(self, guesses: Iterable[_Guess]) -> Iterator[TriedFeed]:
         """Those of the guesses that the model runs on. One that gives the same feed as an earlier one is skipped."""
         tried = set()
         has_integers = any("int" in each.declared for each in self._inputs)
@@ -205,7 +205,7 @@ class FeedMaker:
             except (InputError, MemoryError, SessionError) as error:
                 self._first_fault = self._first_fault or cause_of(error)
             else:
-                yield Trial(guess, feed, outputs)
+                yield TriedFeed(guess, feed, outputs)
 
     def _feed(self, guess: _Guess, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Any]:
         random = np.random.default_rng(guess.seed)

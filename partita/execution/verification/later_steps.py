@@ -11,7 +11,7 @@ from partita.basics.errors import InputError, quoted
 from partita.execution.executor import Executor
 from partita.execution.feeds import FeedChecker, input_specs
 from partita.execution.sequence import starting_state
-from partita.execution.verification.model_facts import reached_from
+from partita.execution.verification.dependencies import reached_from
 from partita.execution.verification.whole_model import Sample, WholeModel
 from partita.modelgraph.onnx_model import ir
 from partita.planning.plan import Plan

@@ -12,7 +12,7 @@ from partita.execution.verification.later_steps import with_state
 from partita.execution.verification.whole_model import Sample, WholeModel
 from partita.planning.plan import Plan
 from partita.runtime.comparison.differences import compare
-from partita.runtime.made_up_inputs import Trial
+from partita.runtime.made_up_inputs import TriedFeed
 from partita.runtime.values import Array, is_float
 
 
@@ -45,7 +45,7 @@ def choose_samples(
     return samples
 
 
-def _sample_of(trial: Trial) -> Sample:
+def _sample_of(trial: TriedFeed) -> Sample:
     return Sample(trial.feed, trial.outputs)
 
 
