@@ -202,6 +202,11 @@ def _has_float_weights_among_integers(graph: _Graph) -> bool:
     return any(node.input[0] in dequantized and dequantized.isdisjoint(node.input[1:2]) for node in products)
 
 
+def _may_drop_out(graph: _Graph) -> bool:
+    """Whether a Dropout has a training mode. It would be removed even where that is true."""
+    return any(any(node.input[2:]) for node in graph.nodes("Dropout"))
+
+
 def _expands_to_nothing(graph: _Graph) -> bool:
     """Whether an Expand may turn a size of 1 into 0, which is taken for no change."""
     shapes = [graph.shape(node.output[0]) for node in graph.nodes("Expand")]
@@ -306,6 +311,7 @@ def _ends_transpose(node: NodeProto, ranks: Mapping[str, int]) -> bool:
 _FAULTS: dict[str, Callable[[_Graph], bool]] = {
     "ConstantFolding": _folds_untrusted_shape,
     "DoubleQDQPairsRemover": _quantizes_twice,
+    "EliminateDropout": _may_drop_out,
     "ExpandElimination": _expands_to_nothing,
     "MatmulTransposeFusion": _breaks_transpose_fusion,
     "NchwcTransformer": _pools_to_nothing,

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # A piece that has none of these operators needs no optimizer left out.
 _MAY_BREAK_OPTIMIZERS = frozenset(
-    {"DequantizeLinear", "Expand", "QuantizeLinear", "Shape", "Size", "Squeeze", "Transpose", "Unsqueeze"}
+    {"DequantizeLinear", "Dropout", "Expand", "QuantizeLinear", "Shape", "Size", "Squeeze", "Transpose", "Unsqueeze"}
     | {"If", "Loop", "Scan", "SequenceMap"}
 )
 

@@ -228,3 +228,12 @@ def test_verify_fails_a_piece_that_an_optimizer_miscomputes(tmp_path, monkeypatc
     result = partita.verify(bundle, model, feed)
     assert (result.ok, result.culprit.tensor, "the cut is right" in result.text()) == (False, "y", True)
     assert partita.verify(bundle, model, feed, fuser="none").ok
+
+
+def test_a_dropout_in_training_mode_still_drops(tmp_path):
+    model = model_from(
+        'g (float[1000] x, bool training) => (float[1000] y) { d = Dropout(x, "", training) y = Neg(d) }'
+    )
+    bundle, x = bundle_of(tmp_path, model, [CPU]), np.ones(1000, np.float32)
+    assert set(partita.run(bundle, {"x": x, "training": np.array(True)})["y"]) == {0, -2}
+    assert set(partita.run(bundle, {"x": x, "training": np.array(False)})["y"]) == {-1}

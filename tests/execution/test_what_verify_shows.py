@@ -213,3 +213,13 @@ def test_a_broken_minilm_fails_when_one_token_is_assumed(tmp_path, fault):
         query.input[1], key.input[1] = key.input[1], query.input[1]
     bundle = bundle_of(tmp_path, broken, devices_for(), "--assume", "sequence_length=1")
     assert not partita.verify(bundle, download("minilm")).outputs["last_hidden_state"].passed
+
+
+def test_values_that_a_float16_cut_makes_equal_are_no_mismatch(tmp_path):
+    model = model_from("g (float16[256] x, float16[256] z) => (bool[256] y) { s = Softplus(x) y = Equal(s, z) }")
+    x = floats(256).astype("e")
+    z = np.log1p(np.exp(x.astype("f"))).astype("e")
+    # One element is equal in the whole model too, so that the output shows something.
+    x[0] = z[0] = 100
+    result = verified(tmp_path, model, model, ["Softplus"], inputs={"x": x, "z": z})
+    assert result.outputs["y"].by_rounding

@@ -18,7 +18,7 @@ from partita.planning.plan import Plan
 from partita.runtime.runtime_settings import Fuser, Runtime
 
 # A value on the edge of a step crosses it in half of the trials. More of them make only a failing check slower.
-_TRIALS = 16
+_TRIALS = 17
 
 
 class Expected:

@@ -93,6 +93,7 @@ def add_rounding_errors(
     is_quantized = any(word in node.op_type for node in file.nodes() for word in _QUANTIZED)
     # The plan names neither the nodes of a body, nor the QuantizeLinear and DequantizeLinear around an operator.
     alike = {name for subgraph in plan.subgraphs if subgraph.device not in other_kernels for name in subgraph.nodes}
+    at_cuts = {each.name for each in plan.tensors}
     approximations = _largest_errors(graph, plan)
     names = ir.Names(ir.tensor_names(graph))
     types = {**_types_in_bodies(file, graph), **types}
@@ -118,7 +119,11 @@ def add_rounding_errors(
             if is_inexact or absolute is not None or dtype in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
                 exact = node.proto.output[position] = names.fresh("exact")
                 relative = max(relative, _QUANTIZED_ERROR * (is_inexact and is_quantized))
-                nodes += _with_error(exact, name, dtype, relative, absolute or 0, names)
+                inexact = names.fresh("inexact") if name in at_cuts else name
+                nodes += _with_error(exact, inexact, dtype, relative, absolute or 0, names, seed=name)
+                if inexact != name:
+                    # onnxruntime drops a Cast to float16 before its own Cast back, unless a node lies between.
+                    nodes.append(helper.make_node("Identity", [inexact], [name]))
         return nodes
 
     varying = reached_from(graph, graph.inputs)
@@ -155,12 +160,15 @@ def _largest_errors(graph: ir.Graph, plan: Plan) -> dict[str, float]:
 
 
 def phase_of(trial: int) -> dict[str, Array]:
-    """The input that chooses a trial's errors. Those of each second trial are the opposite of the last's."""
-    return {_PHASE: np.array(trial // 2 + trial % 2 * np.pi, np.float32)}
+    """The input that chooses a trial's errors. Those of each second trial are the opposite of the last's.
+
+    Trial 0 adds none, and only rounds the tensors at the cuts to their types. That finds values that become equal.
+    """
+    return {_PHASE: np.array((trial + 1) // 2 + (trial + 1) % 2 * np.pi if trial else 0, np.float32)}
 
 
 def _with_error(
-    exact: str, result: str, dtype: int, relative: float, absolute: float, names: ir.Names
+    exact: str, result: str, dtype: int, relative: float, absolute: float, names: ir.Names, seed: str
 ) -> list[NodeProto]:
     """The errors are a fast-changing sine of each value, since onnxruntime lacks random operators in some opsets."""
     nodes: list[NodeProto] = []
@@ -173,10 +181,11 @@ def _with_error(
         return add("Constant", value=helper.make_tensor("", TensorProto.FLOAT, [], [value]))
 
     value = add("Cast", exact, to=TensorProto.FLOAT)
-    phase = add("Add", _PHASE, number(zlib.crc32(result.encode()) % 1000))
+    phase = add("Add", _PHASE, number(zlib.crc32(seed.encode()) % 1000))
     # This is neither 0 nor infinite, whatever the value.
     magnitude = add("Add", add("Reciprocal", add("Add", add("Abs", value), number(1e-30))), number(1e-30))
     noise = add("Sin", add("Add", add("Mul", add("Log", magnitude), number(_FREQUENCY)), phase))
+    noise = add("Mul", noise, add("Cast", add("Less", number(0), _PHASE), to=TensorProto.FLOAT))
     # Whole numbers get no relative error, since masks and sizes are exact in any kernel.
     has_fraction = add("Cast", add("Less", add("Floor", value), value), to=TensorProto.FLOAT)
     value = add("Mul", value, add("Add", number(1), add("Mul", add("Mul", noise, number(relative)), has_fraction)))
