@@ -52,6 +52,11 @@ class _Graph:
         shape = self.shape(name)
         return None if shape is None else (1, *shape)[-1]
 
+    def row_size(self, name: str) -> _Size:
+        """The last size other than 1, along which a broadcasting kernel loops. None if it is unknown."""
+        shape = self.shape(name)
+        return None if shape is None else next((size for size in reversed(shape) if size != 1), 1)
+
 
 def faulty_optimizers(model: ModelProto, empty_inputs: Collection[str] = ()) -> list[str]:
     """The names of the optimizers to leave out of this model, found in O(nodes + edges).
@@ -233,7 +238,7 @@ def _has_data_with_many_scales(graph: _Graph) -> bool:
 
 
 def _has_empty_quantized_rows(graph: _Graph) -> bool:
-    """Whether a quantized operator may get an operand whose last axis is empty.
+    """Whether a quantized operator may get an operand whose rows are empty.
 
     QLinearAdd and QLinearMul then crash, and the quantized products leave out their zero point or their bias.
     """
@@ -244,14 +249,14 @@ def _has_empty_quantized_rows(graph: _Graph) -> bool:
     for node in graph.nodes("Add", "Mul", "MatMul", "Gemm", "Conv", "GlobalAveragePool"):
         for name in node.input[:2] if dequantized.intersection(node.input) else ():
             may_be_empty = node.op_type != "Conv" and (name in emptied or name in fed_empty)
-            is_open = node.op_type == "Gemm" or not isinstance(graph.last_size(name), int)
+            is_open = node.op_type == "Gemm" or not isinstance(graph.row_size(name), int)
             if 0 in (graph.shape(name) or ()) or (may_be_empty and is_open):
                 return True
     return False
 
 
 def _possibly_empty(graph: _Graph) -> tuple[set[str], set[str]]:
-    """The tensors whose last axis a selection may have emptied, and those that an empty input may have."""
+    """The tensors whose rows a selection may have emptied, and those that an empty input may have."""
     given = {size for each in graph.proto.input for size in graph.shape(each.name) or () if isinstance(size, str)}
     emptied, fed_empty = set[str](), set(graph.empty_inputs)
     for node in graph.proto.node:
@@ -260,11 +265,11 @@ def _possibly_empty(graph: _Graph) -> tuple[set[str], set[str]]:
         if node.op_type not in _READ_SIZES and reaches(name in fed_empty for name in node.input):
             fed_empty.update(filter(None, node.output))
         for name in filter(None, node.output):
-            size = graph.last_size(name)
+            size = graph.row_size(name)
             # A Conv fails before it gives an empty image.
             if isinstance(size, int) or size in given or node.op_type == "Conv":
                 continue
-            selects = node.op_type in _SELECTING and size != graph.last_size(node.input[0])
+            selects = node.op_type in _SELECTING and size != graph.row_size(node.input[0])
             if selects or reaches(operand in emptied for operand in node.input):
                 emptied.add(name)
     return emptied, fed_empty

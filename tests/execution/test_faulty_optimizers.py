@@ -168,6 +168,16 @@ def test_a_quantized_operator_takes_empty_rows(tmp_path, op, source):
     assert_same(run_in_a_child(tmp_path, model, *feeds), [run_whole(model, each) for each in feeds])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", ["Identity(x)", "Slice(x, start, end, middle)"])
+def test_a_quantized_operator_takes_an_empty_axis_before_one_of_size_1(tmp_path, rows):
+    body = f"r = {rows} {requantized('r', 'a')} {requantized('w', 'b')} c = Mul(a, b) {requantized('c', 'y')}"
+    inputs = "float[2, n, 1] x, float w, int64[1] end"
+    model = model_from(f"g ({inputs}) => (y) {{ {body} }}", start=[0], middle=[1], **SCALES)
+    feed = {"x": floats(2, 3 * rows.startswith("Slice"), 1), "w": np.array(0.5, np.float32), "end": np.array([0])}
+    assert_same(run_in_a_child(tmp_path, model, feed), [run_whole(model, feed)])
+
+
 def test_a_quantized_piece_keeps_its_integer_kernels_while_a_cache_is_empty(tmp_path, monkeypatch):
     def keep_graph(self, options):
         options.optimized_model_filepath = str(tmp_path / "optimized.onnx")
