@@ -1,6 +1,6 @@
 """Plans all variants at once: a strategy places their joint graph, and each gets its part of that placement."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache
 
@@ -65,19 +65,24 @@ class JointProblem:
     def planned(self, partitioner_name: str, solution: Solution, unrewritten: Sequence[Problem | None]) -> Planned:
         """Each variant's plan, from a solution of `problem`. `unrewritten` is by variant too."""
         in_flight = planned_in_flight(self.problem, solution.layout, solution.timing)
-        weights = weight_bytes(self.problem, solution.layout)
-        loaded = loaded_weight_bytes(self.problem, solution.layout)
-        planned = []
-        by_variant = zip(self.variants, self.parts, self.split(solution), unrewritten, strict=True)
-        for number, (variant, part, own, before) in enumerate(by_variant):
-            plan = plan_of(part, partitioner_name, own, before, in_flight)
-            if variant.name:
-                own_loaded = loaded_weight_bytes(part, own.layout)
-                others = [size - own_size for size, own_size in zip(loaded, own_loaded, strict=True)]
-                plan = _labelled(plan, number, variant, weights, others)
-            planned.append(PlannedModel(variant.model, part, own, plan, before))
+        planned = [
+            PlannedModel(variant.model, part, own, plan_of(part, partitioner_name, own, before, in_flight), before)
+            for variant, part, own, before in zip(
+                self.variants, self.parts, self.split(solution), unrewritten, strict=True
+            )
+        ]
+        if self.variants[0].name:
+            planned = list(self._with_labels(planned, solution))
         check_state_stays([each.plan for each in planned])
         return Planned(tuple(planned))
+
+    def _with_labels(self, planned: Sequence[PlannedModel], solution: Solution) -> Iterator[PlannedModel]:
+        weights = weight_bytes(self.problem, solution.layout)
+        loaded = loaded_weight_bytes(self.problem, solution.layout)
+        for number, (variant, each) in enumerate(zip(self.variants, planned, strict=True)):
+            own_loaded = loaded_weight_bytes(each.problem, each.solution.layout)
+            others = [size - own_size for size, own_size in zip(loaded, own_loaded, strict=True)]
+            yield replace(each, plan=_labelled(each.plan, number, variant, weights, others))
 
 
 def _joined(parts: Sequence[Problem]) -> tuple[Problem, list[list[int]]]:
