@@ -14,27 +14,33 @@ import sys
 import tempfile
 import traceback
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
 import onnx
 import onnxruntime
 
-from tests.support.differential.cases import NOT_VALID, ROUNDED, SAME, check, draw_case
+from tests.support.differential.cases import NOT_VALID, ROUNDED, SAME, Case, check, draw_case
 
 # A seed takes a fraction of a second, but onnxruntime loops for ever on a few.
 _MOST_SECONDS = 10
 _ABORTED = "not valid, since onnxruntime aborts or hangs on the whole model"
 
 
-def work(seeds: list[int], log: Path, seed_now: Synchronized, is_checking: Synchronized) -> None:
-    """In a process of its own, since onnxruntime aborts on some of what is drawn."""
+def drawn_cases(
+    seeds: list[int], most_seconds: float, seed_now: Synchronized, is_checking: Synchronized
+) -> Iterator[tuple[int, Case | None]]:
+    """Each seed with its case, under a time limit. It needs a process of its own, since onnxruntime aborts on some."""
     onnxruntime.set_default_logger_severity(4)
     for seed in seeds:
-        signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
+        signal.setitimer(signal.ITIMER_PROF, most_seconds)
         seed_now.value, is_checking.value = seed, False
-        case = draw_case(seed)
+        yield seed, draw_case(seed)
+
+
+def work(seeds: list[int], log: Path, seed_now: Synchronized, is_checking: Synchronized) -> None:
+    for seed, case in drawn_cases(seeds, _MOST_SECONDS, seed_now, is_checking):
         is_checking.value = True
         try:
             if case and (outcome := check(case)) != NOT_VALID:

@@ -6,7 +6,6 @@ python -m benchmarks.verify_right_bundles --show SEED
 The log has a line for each seed, and a second run with the same log goes on where the first one stopped.
 """
 
-import signal
 import sys
 import tempfile
 from collections import Counter
@@ -14,10 +13,9 @@ from multiprocessing.sharedctypes import Synchronized
 from pathlib import Path
 
 import onnx
-import onnxruntime
 
 import partita
-from benchmarks.differential import entries_from_flags, note
+from benchmarks.differential import drawn_cases, entries_from_flags, note
 from tests.support.differential.cases import Case, draw_case, unwritten_tensors
 
 _MOST_SECONDS = 20
@@ -47,12 +45,7 @@ def outcome_of(case: Case, bundle: Path) -> tuple[str, str]:
 
 
 def work(seeds: list[int], log: Path, seed_now: Synchronized, is_checking: Synchronized) -> None:
-    """In a process of its own, since onnxruntime aborts on some of what is drawn."""
-    onnxruntime.set_default_logger_severity(4)
-    for seed in seeds:
-        signal.setitimer(signal.ITIMER_PROF, _MOST_SECONDS)
-        seed_now.value, is_checking.value = seed, False
-        case = draw_case(seed)
+    for seed, case in drawn_cases(seeds, _MOST_SECONDS, seed_now, is_checking):
         with tempfile.TemporaryDirectory() as scratch:
             if not partitioned(case, Path(scratch, "bundle")):
                 note(log, seed, "not valid")
