@@ -9,11 +9,13 @@ from partita.basics.errors import InputError, quoted
 from partita.basics.field_types import is_visible
 from partita.basics.text_files import decode, parse_json, read_bytes
 from partita.basics.validation import validated
+from partita.devices.number_types import ComputesIn, provider_computes_in
 from partita.devices.op_files.op_lists import OpList, parse_op_list
 from partita.devices.plain_yaml import parse_yaml
 from partita.devices.presets import preset_ops, preset_options, read_preset
 from partita.devices.rules import OpEntry
 from partita.devices.spec import MAX_CAVEATS, PRESET_NAMES, Device, DeviceList, preset_hint
+from partita.runtime.runtime_settings import Runtime
 
 MAX_FILE_BYTES = 16 * 2**20
 
@@ -111,7 +113,17 @@ def _expanded(device: Device, folder: Path | None) -> Device:
         update["caveats"] = [*listed.caveats(device.ops_file), *device.caveats][:MAX_CAVEATS]
     if device.is_answered and device.runtime.strict is None:
         update["runtime"] = device.runtime.model_copy(update={"strict": True})
+    if device.computes_in is None:
+        update["computes_in"] = _default_computes_in(device.preset, update.get("runtime", device.runtime))
     return device.model_copy(update={**update, "ops": "*" if device.ops == "*" else [*more, *device.ops]})
+
+
+def _default_computes_in(preset: str | None, runtime: Runtime) -> ComputesIn | None:
+    """A known provider has the say, since its options choose the processor. A preset speaks for any other."""
+    known = provider_computes_in(runtime)
+    if known is not None:
+        return known or None
+    return read_preset(preset).computes_in if preset else None
 
 
 def _ops_file(device: str, name: str, folder: Path | None) -> OpList:

@@ -9,6 +9,7 @@ from typing import Any
 
 from partita.basics.errors import InputError, quoted
 from partita.basics.field_types import Spec
+from partita.devices.number_types import ComputesIn
 from partita.devices.plain_yaml import parse_yaml
 from partita.devices.rules import OpEntry, OpRule, as_yaml
 from partita.devices.spec import PRESET_FOLDER, PRESET_NAMES, preset_hint
@@ -26,6 +27,7 @@ devices:
     # launch_ms: 0.05
     # link: {{gb_per_s: 8, latency_ms: 0.01}}
     {unless_static}static_shapes_only: true
+    {computes_in}
     {ir_version}{runtime}
     ops:
 {ops}
@@ -48,6 +50,7 @@ class Preset(Spec):
     runtime: Runtime | None = None
     """The options that a provider needs to take what the preset lists. Only a device with that provider gets them."""
     max_ir_version: int | None = None
+    computes_in: ComputesIn | None = None
     every: dict[str, Any] = {}
     """Conditions that every rule has, unless it states the same condition itself."""
     ops: list[dict[str, Any]]
@@ -93,6 +96,9 @@ def preset_file(name: str) -> str:
         name=name,
         about="\n".join(textwrap.fill(line, 100, initial_indent="# ", subsequent_indent="#   ") for line in about),
         unless_static="" if preset.static_shapes_only else "# ",
+        computes_in=f"computes_in: [{', '.join(types)}]"
+        if (types := preset.computes_in)
+        else "# computes_in: [float16]",
         runtime=_RUNTIME_TEMPLATE.format(runtime) if runtime else "",
         ir_version=f"max_ir_version: {preset.max_ir_version}" if preset.max_ir_version else "# max_ir_version: 10",
         ops="\n".join(f"      - {as_yaml(entry)}" for entry in preset_ops(name)),

@@ -19,6 +19,7 @@ from partita.basics.field_types import (
     Speed,
 )
 from partita.devices.answers import Answers
+from partita.devices.number_types import ComputesIn, narrowed_types
 from partita.devices.rules import OpRule, operator_of
 from partita.modelgraph.model import Target
 from partita.runtime.runtime_settings import Runtime, short_name
@@ -50,7 +51,7 @@ NUMERIC_FIELDS: dict[str, Literal["lower", "higher"] | None] = {
 """The fields that a sweep can vary, each with the values that mean less hardware, if any do."""
 _HARDWARE_FIELDS = (
     *("preset", "ops", "ops_file", "nodes", "ask_provider", "answers", "except_ops", "require"),
-    *("static_shapes_only", "opset", "max_ir_version"),
+    *("static_shapes_only", "opset", "max_ir_version", "computes_in"),
     *("gflops", "tops", "memory_gb_per_s"),
 )
 """What tells two kinds of hardware apart: what they support, and their speeds. No limit, overhead or setting does."""
@@ -106,6 +107,8 @@ class Device(Spec):
     """The ONNX opset that its pieces are converted to."""
     max_ir_version: Annotated[int, Field(ge=3, le=2**31), NotBoolean] | None = None
     """The newest ONNX IR version that its pieces may have."""
+    computes_in: ComputesIn | None = None
+    """What it narrows floats and integers to, or [] if nothing. The default is its provider's, or else its preset's."""
     last_resort: bool = False
     """Whether it takes only the nodes that no other device supports."""
     gflops: Speed | None = None
@@ -183,6 +186,11 @@ class Device(Spec):
     def is_answered(self) -> bool:
         """Whether its support is what a provider says, or has said."""
         return self.ask_provider or self.answers is not None
+
+    @property
+    def narrows(self) -> bool:
+        """Whether it computes some floats or integers in fewer bits than a model may state."""
+        return bool(narrowed_types(self.computes_in or ()))
 
     @property
     def instance_names(self) -> list[str]:

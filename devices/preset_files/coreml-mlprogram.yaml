@@ -9,6 +9,8 @@ not_modelled:
   - Conditions that were added or lifted after 1.24. The operators that came since have only those of the list.
   - Whether Core ML then picks the Neural Engine, the GPU or the CPU.
 runtime: {provider: coreml, options: {ModelFormat: MLProgram}}
+# An ML Program keeps its float types, so only a float16 model reaches the Neural Engine.
+computes_in: [int32]
 every: {dtypes: [float32, float16, int64], max_rank: 5, min_dim: 1}
 x-image: &image {0: [4]}
 x-floats: &floats [float32, float16]

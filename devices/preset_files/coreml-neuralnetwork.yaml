@@ -7,6 +7,7 @@ not_modelled:
   - The shapes of PRelu's slope and Gemm's bias.
   - A node's neighbours. Cast is taken only straight after ArgMax.
   - Whether Core ML then picks the Neural Engine, the GPU or the CPU.
+computes_in: [float16, int32]
 every: {dtypes: [float32], max_rank: 5, min_dim: 1}
 x-image: &image {0: [4]}
 x-resize: &resize

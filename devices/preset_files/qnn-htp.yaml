@@ -12,6 +12,7 @@ not_modelled:
     for other backends. Reshape, which the list omits, is added.
   - Operators that the provider has gained since the list. With ask_provider, it answers for itself.
 static_shapes_only: true
+computes_in: [float16, int32]
 x-floats: &floats [float32, float16]
 x-numbers: &numbers [float32, float16, int32, int64]
 x-all: &all [float32, float16, int32, int64, bool]

@@ -7,6 +7,7 @@ not_modelled:
   - The toolkit's own set of fixed input shapes. Here all shapes must be static.
   - Tile doesn't broadcast.
 static_shapes_only: true
+computes_in: [float16]
 # The toolkit reads no model of a newer opset.
 every: {max_opset: 19}
 x-one: &one {0: {0: [1]}}

@@ -8,6 +8,7 @@ not_modelled:
   - onnxruntime keeps arithmetic on shapes on the CPU by choice, and runs some operators through their function bodies.
   - The nodes that onnxruntime adds itself. A Shape after a Conv gains a Gather, which runs on the CPU.
   - Operators that the provider has gained since the list.
+computes_in: [int32]
 x-floats: &floats [float32, float16]
 x-numbers: &numbers [float32, float16, int32, uint32]
 x-flags: &flags [float32, float16, int32, uint32, bool]

@@ -78,6 +78,7 @@ UNPRICED = {
     "caveats": _one_of(["It is a prototype."]),
     "ops_from_file": _one_of(["Relu"]),
     "ask_timeout_s": _one_of(5),
+    "computes_in": _one_of(["float16", "int32"]),
     "table.source": _one_of("a bench"),
     "table.stand_in": _one_of("cpu", "simulator"),
 }
