@@ -21,6 +21,7 @@ RefusalKind = Literal[
     "opset",
     "provider",
     "variant",
+    "accuracy",
 ]
 Fault = tuple[RefusalKind, str]
 """A failed condition: its kind, and a clause for the user."""

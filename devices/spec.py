@@ -19,6 +19,7 @@ from partita.basics.field_types import (
     Speed,
 )
 from partita.devices.answers import Answers
+from partita.devices.findings import Findings
 from partita.devices.number_types import ComputesIn, narrowed_types
 from partita.devices.rules import OpRule, operator_of
 from partita.modelgraph.model import Target
@@ -50,7 +51,7 @@ NUMERIC_FIELDS: dict[str, Literal["lower", "higher"] | None] = {
 }
 """The fields that a sweep can vary, each with the values that mean less hardware, if any do."""
 _HARDWARE_FIELDS = (
-    *("preset", "ops", "ops_file", "nodes", "ask_provider", "answers", "except_ops", "require"),
+    *("preset", "ops", "ops_file", "nodes", "ask_provider", "answers", "findings", "except_ops", "require"),
     *("static_shapes_only", "opset", "max_ir_version", "computes_in"),
     *("gflops", "tops", "memory_gb_per_s"),
 )
@@ -97,6 +98,8 @@ class Device(Spec):
     """How long the provider may take to load the model, or a piece, when it is asked."""
     answers: Answers | None = None
     """What the provider said, in place of ops. `partita probe` writes it."""
+    findings: Findings | None = None
+    """The nodes that it would get wrong, and so does not run. `partita probe` writes it."""
     except_ops: list[Operator] = Field([])
     """Operators to take out of ops, ops_file and the preset."""
     require: list[OpRule] = Field([])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from partita.basics.errors import printable, quoted
 from partita.basics.field_types import operator_name
 from partita.devices.conditions import Fault, RefusalKind, faults, shape_of
+from partita.devices.findings import Finding
 from partita.devices.rules import OpRule
 from partita.devices.spec import Device
 from partita.modelgraph.graph import Node
@@ -52,10 +53,13 @@ class Support:
             self._required.setdefault(rule.op, []).append(rule)
         self._is_answered, self._answers = device.is_answered, device.answers
         self._accepted = frozenset(device.answers.accepted if device.answers else ())
+        self._kept_off = device.findings.kept_off if device.findings else {}
         self._lookups: dict[str, Refusal | list[OpRule] | None] = {}
 
     def refusal(self, node: Node) -> Refusal | None:
         """Why the device can't run the node, or None if it can. Of several reasons, it gives the hardest to remove."""
+        if finding := self.finding(node):
+            return Refusal("accuracy", f"kept off for accuracy: {finding.clause}", node.op)
         if refusal := self._by_operator(node) or self._by_requirements(node):
             return refusal
         for inner in node.body:
@@ -70,11 +74,17 @@ class Support:
             return Refusal("variant", node.obstacles[self._variant_key], node.op)
         return self._by_provider(node) if self._is_answered else None
 
+    def finding(self, node: Node) -> Finding | None:
+        """What the device would get wrong in the node, or in any of the user's nodes that it stands for."""
+        if not self._kept_off:
+            return None
+        return next((self._kept_off[name] for name in node.user_names if name in self._kept_off), None)
+
     def judges_by_name(self, op: str) -> bool:
         """Whether all nodes of this operator get one answer, apart from those with a body, members or obstacles."""
         name = operator_name(op)
         is_ruled = name in self._rules or name in self._required or "*" in self._required
-        return not (self._nodes or self._static_only or self._is_answered or is_ruled)
+        return not (self._nodes or self._kept_off or self._static_only or self._is_answered or is_ruled)
 
     def unmet(self, node: Node) -> Iterator[tuple[OpRule, Fault]]:
         """The rules under `require` that the node itself breaks, each with its first fault."""

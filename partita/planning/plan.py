@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from partita.basics.records import Record
+from partita.devices.findings import AccuracyBasis
 from partita.planning.flow_graph import tensor_flow
 from partita.planning.objective import Objective
 from partita.runtime.runtime_settings import Runtime
@@ -16,6 +17,8 @@ if TYPE_CHECKING:
 FORMAT_VERSION = 1
 PRICING_VERSION = 2
 """Raise it with each change that gives the same placement another predicted time."""
+EXACT_DB = 300.0
+"""The SQNR that a plan records for an output without any error, since JSON has no infinity."""
 
 Basis = Literal["assumed", "stated", "measured"]
 """The weakest first."""
@@ -102,6 +105,8 @@ class PlannedInstance(Record):
     fallback: bool = False
     runtime: Annotated[Runtime, StoredRuntime.serializer()] = Runtime()
     compiled: CompiledFor | None = None
+    computes_in: list[str] = []
+    """What its device narrows floats and integers to."""
     resources: dict[str, float] = {}
     """Ray's custom resources, which its actor needs."""
     nodes: int = 0
@@ -167,6 +172,37 @@ class SkippedRewrite(Record):
     reason: str
 
 
+class PlanFigures(Record):
+    """What another plan for the same model and devices comes to."""
+
+    ms: float
+    """Its latency, or its period if the objective is throughput."""
+    subgraphs: int
+    offloaded: float
+    """The share of its arithmetic that is not on the fallback."""
+
+
+class Accuracy(Record):
+    """How near the outputs come to those of the whole model on the CPU, and what that cost."""
+
+    basis: AccuracyBasis
+    """Whether the pieces ran on the devices that narrow, or on an emulation of any of them."""
+    samples: int
+    """How many samples were given. It is 0 if the inputs were made up."""
+    min_sqnr_db: float
+    """What each output had to reach."""
+    sqnr_db: dict[str, float]
+    """The worst for each float output, over all samples, steps and variants. An output without any error has 300."""
+    kept_off: dict[str, int] = {}
+    """By device: how many nodes it would take but for accuracy."""
+    unconstrained: PlanFigures | None = None
+    """The plan without regard to accuracy. Null if accuracy kept no node off a device."""
+    with_rewrite: PlanFigures | None = None
+    """The plan with the rescaling that `rewrite` would do. Null if that is on, or has nothing to mend."""
+    with_rewrite_checked: bool = False
+    """Whether the plan of `with_rewrite` was itself checked for accuracy."""
+
+
 class PlannedVariant(Record):
     """The pieces for one set of sizes. Its other fields stand in for the plan's of the same name."""
 
@@ -185,6 +221,7 @@ class PlannedVariant(Record):
     rewrites: list[Rewrite] = []
     skipped_rewrites: list[SkippedRewrite] = []
     unknown_ranks: list[str] = []
+    accuracy: Accuracy | None = None
 
     def __str__(self) -> str:
         return f"{self.name} ({', '.join(f'{name}={size}' for name, size in self.dims.items())})"
@@ -223,6 +260,8 @@ class Plan(Record):
     skipped_rewrites: list[SkippedRewrite] = []
     unknown_ranks: list[str] = []
     """Tensors at a cut whose rank can't be known. `onnx.checker` refuses the pieces that declare them."""
+    accuracy: Accuracy | None = None
+    """Null if no device narrows, or if `min_sqnr_db` is none."""
     metadata: dict[str, str] = {}
     warnings: list[str] = []
     variants: list[PlannedVariant] = []

@@ -157,6 +157,7 @@ def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int)
             device=instance.device.name,
             fallback=instance.is_fallback,
             runtime=instance.device.runtime.of_instance(index - twins[index].start),
+            computes_in=list(instance.device.computes_in or ()),
             resources=instance.device.resources,
             nodes=len(nodes[index]),
             flops=sum(problem.nodes[node].flops for node in nodes[index]),

@@ -29,6 +29,11 @@ def _answers(dice, nodes):
     return {"provider": "mock", "version": "1", "model_sha256": "0", "accepted": accepted}
 
 
+def _findings(dice, nodes):
+    kept_off = {dice.choice(("n0", "n1", "n2")): {"cause": "overflow", "tensor": "t"}}
+    return {"model_sha256": "0", "basis": "emulated", "min_sqnr_db": 30, "kept_off": kept_off}
+
+
 def _times(dice, nodes):
     return node_costs((node, dice.choice((0, 0.4, 1, 3))) for node in nodes if dice.random() < 0.7)
 
@@ -41,6 +46,7 @@ SUPPORT = {
     "nodes": _one_of(["n0"], ["n1", "n2"]),
     "ask_provider": _one_of(True),
     "answers": _answers,
+    "findings": _findings,
     "except_ops": _one_of(["Erf"], ["Add"]),
     "require": _one_of([{"op": "*", "dtypes": ["int8"]}]),
     "static_shapes_only": _one_of(True),
