@@ -1,8 +1,9 @@
-"""All the options of a partition request: those of reading, of planning and of pricing, and the variants."""
+"""All the options of a partition request: reading, planning, accuracy, pricing and the variants."""
 
 import re
 from typing import Annotated, Any, Never
 
+from partita.api.accuracy_options import AccuracyKeywords, AccuracyOptions
 from partita.api.cost_options import CostKeywords, CostOptions
 from partita.basics.errors import InputError, listed, quoted
 from partita.basics.options.declaration import Option, Unparsed
@@ -41,7 +42,9 @@ class _Variants(Entries):
         return f"{name}:{','.join(f'{dim}={size}' for dim, size in value.items())}"
 
 
-class RequestKeywords(InputKeywords[Unparsed], PlanKeywords[Unparsed], CostKeywords[Unparsed], total=False):
+class RequestKeywords(
+    InputKeywords[Unparsed], PlanKeywords[Unparsed], AccuracyKeywords[Unparsed], CostKeywords[Unparsed], total=False
+):
     """An option that is declared here is not stored in the bundle. That suits one whose effect is in the graph."""
 
     variant: Annotated[
@@ -57,7 +60,7 @@ class RequestKeywords(InputKeywords[Unparsed], PlanKeywords[Unparsed], CostKeywo
     ]
 
 
-class Options(RequestKeywords[Never], InputOptions, PlanOptions, CostOptions):
+class Options(RequestKeywords[Never], InputOptions, PlanOptions, AccuracyOptions, CostOptions):
     """The parsed values of every option of a partition request."""
 
 

@@ -23,7 +23,8 @@ _LIBRARIES = ("highspy", "networkx", "numpy", "onnx", "protobuf", "pydantic")
 
 def request_id(model_digest: str, devices: DeviceList, options: Options, strategy: Strategy | None = None) -> str:
     """The id of the plan that this request gives. Under a deadline, `result_id` makes the id from it."""
-    settings = options_json(Options, options)
+    settings = options_json(Options, options | {"samples": []})
+    settings["samples"] = [sample.digest for sample in options["samples"]]
     # A plug-in is known by its source, wherever its file lies.
     name = options["partitioner"]
     settings["partitioner"] = (strategy or find_strategy(name)).version or name

@@ -15,10 +15,10 @@ from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.executor import Executor
 from partita.execution.loaded_piece import check_runnable
 from partita.execution.run_settings import EngineKind, ExecutorKind
-from partita.execution.tensor_files import read_tensors, write_tensors
 from partita.execution.variant_picker import VariantPicker
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
+from partita.runtime.tensor_files import TensorFile, write_tensors
 from partita.runtime.value_text import form_of
 
 
@@ -85,7 +85,10 @@ def run(
 
 
 def feed_of(inputs: AnyInputs | None, names: Sequence[str]) -> Mapping[str, Any] | None:
-    return inputs if isinstance(inputs, Mapping | None) else read_tensors(as_path(inputs, "inputs"), names)
+    if isinstance(inputs, Mapping | None):
+        return inputs
+    path = as_path(inputs, "inputs")
+    return TensorFile(path, str(path), "inputs").values(names)
 
 
 def executor_keywords(options: ExecutorKeywords, bundle: Path, *files: object) -> dict[str, Any]:

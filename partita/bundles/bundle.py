@@ -1,12 +1,10 @@
 """Opens a bundle: a folder, a zip of it, or the `plan.json` in one."""
 
 import hashlib
-import lzma
 import os
 import shutil
 import tempfile
 import zipfile
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,6 +12,7 @@ from pathlib import Path
 
 from partita.basics.errors import InputError, listed, printable, quoted
 from partita.basics.text_files import read_bytes
+from partita.basics.zip_faults import ZIP_FAULTS
 from partita.bundles import plan_file
 from partita.planning.plan import Plan
 
@@ -21,7 +20,6 @@ from partita.planning.plan import Plan
 # compress, but weights of zeros do. Higher limits admit more of those, and let a zip bomb fill more of the disk.
 MAX_ZIP_EXPANSION = 200
 ALWAYS_UNPACKED_BYTES = 2**30
-ZIP_FAULTS = (zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, NotImplementedError, RuntimeError, ValueError)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,8 @@ from filelock import FileLock
 
 from partita.basics.errors import InputError, listed, quoted
 from partita.basics.output_files import SCRATCH, atomic_file, made_folder, scratch_in, writing
-from partita.bundles.bundle import ZIP_FAULTS, read_plan
+from partita.basics.zip_faults import ZIP_FAULTS
+from partita.bundles.bundle import read_plan
 from partita.bundles.plan_file import MAX_PLAN_BYTES, PLAN_FILE, files_of, parse_plan
 
 _LOCK = ".partita.lock"

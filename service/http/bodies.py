@@ -79,9 +79,10 @@ class Spool:
             self._is_in_file = True
             self._memory.clear()
 
-    def part(self, name: str, is_file: bool = False) -> Part:
+    def part(self, name: str, file_name: str = "") -> Part:
         file = self._path.name if self._is_in_file else None
-        return Part(name=name, size=self.size, is_file=is_file, content=bytes(self._memory), file=file)
+        content = bytes(self._memory)
+        return Part(name=name, size=self.size, is_file=bool(file_name), file_name=file_name, content=content, file=file)
 
 
 def append(path: Path, data: bytes | bytearray) -> None:

@@ -44,7 +44,7 @@ class MultipartReader:
         self._model_name = ""
         self._field_bytes = 0
         self._name = ""
-        self._is_file = False
+        self._file_name = ""
         self._sink: Spool | _ModelFile | None = None
         self._ended = False
         try:
@@ -100,7 +100,7 @@ class MultipartReader:
         options = parse_options_header(self._disposition)[1]
         self._disposition = b""
         name, file_name = (options.get(key, b"").decode(errors="replace") for key in (b"name", b"filename"))
-        self._name, self._is_file = name[:_LONGEST_NAME], bool(file_name)
+        self._name, self._file_name = name[:_LONGEST_NAME], file_name[:_LONGEST_NAME]
         if file_name and name in ("model", "data"):
             stored_as = MODEL_FILE if name == "model" else data_file_name(file_name)
             self._sink = _ModelFile(stored_as, self._folder / MODEL_FOLDER / stored_as)
@@ -125,7 +125,7 @@ class MultipartReader:
         elif sink:
             if self._name == "data" and sink.size:
                 raise InputError("bad-data-name", "A data part needs its file's name: -F data=@weights.bin.", "data")
-            self._parts.append(sink.part(self._name, self._is_file))
+            self._parts.append(sink.part(self._name, self._file_name))
 
     def _on_end(self) -> None:
         self._ended = True

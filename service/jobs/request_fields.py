@@ -14,6 +14,7 @@ from partita.api.sweep import sweep_defaults
 from partita.basics.errors import InputError, did_you_mean, quoted
 from partita.basics.options.declaration import declared_options
 from partita.basics.options.parsing import parse_options
+from partita.basics.options.syntax import File
 from partita.basics.text_files import FILE_NAME, decode, parse_json
 from partita.devices.devices_file import devices_from, parse_devices
 from partita.devices.spec import DeviceList
@@ -117,8 +118,7 @@ def _form_values(upload: Upload, folder: Path) -> dict[str, Any]:
                 raise InputError("bad-option", f"{part.name} is empty. Give it a value, or leave it out.", part.name)
             continue
         content = part.read(folder)
-        is_text = part.name in DECLARED_FIELDS and part.name not in _FILES
-        value = decode(content, part.name).strip() if is_text else content
+        value = _form_value(part, content) if part.name in DECLARED_FIELDS else content
         if part.name in _REPEATED:
             values.setdefault(part.name, []).append(value)
         elif part.name in values:
@@ -126,6 +126,11 @@ def _form_values(upload: Upload, folder: Path) -> dict[str, Any]:
         else:
             values[part.name] = value
     return values
+
+
+def _form_value(part: Part, content: bytes) -> Any:
+    syntax = DECLARED_FIELDS[part.name].syntax
+    return syntax.uploaded(part.file_name, content) if isinstance(syntax, File) else decode(content, part.name).strip()
 
 
 def _urlencoded(body: bytes) -> list[Part]:

@@ -20,6 +20,8 @@ class Part(_Stored):
     size: int
     is_file: bool = False
     """Whether the part came with a file's name."""
+    file_name: str = ""
+    """That name, which errors show. It never becomes a path."""
     content: bytes = b""
     file: str | None = None
     """The name of the file in the upload's folder that holds a large part, in place of `content`."""

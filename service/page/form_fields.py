@@ -57,4 +57,5 @@ def _control(option: Option) -> Control:
         return "text"
     if option.type is bool:
         return "switch"
-    return "number" if option.type in (int, float, int | None, float | None) else "word"
+    is_number = option.type in (int, float, int | None, float | None) and option.syntax.is_checked_by_type
+    return "number" if is_number else "word"

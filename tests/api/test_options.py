@@ -42,6 +42,9 @@ def example_of(option, folder):
     path = folder / "example"
     if option.name == "baseline":
         path.write_bytes(partita.partition(chain("baseline"), [CPU]).to_json())
+    elif option.name == "samples":
+        with path.open("wb") as file:
+            np.savez(file, x=floats(2))
     else:
         path.write_text(json.dumps(TABLE) if option.group == "costs" else option.example)
     return [option.flag, path], path, path.read_bytes()

@@ -13,10 +13,11 @@ _Options = TypeVar("_Options", bound=Mapping[str, Any])
 Unparsed = TypeVar("Unparsed")
 """The other forms that a caller may give an option in. It is `AnyForm` for keywords, and `Never` once parsed."""
 
-Group = Literal["sizes", "planning", "costs", "gates", "sweep"]
+Group = Literal["sizes", "planning", "accuracy", "costs", "gates", "sweep"]
 GROUP_TITLES: dict[Group, str] = {
     "sizes": "Sizes and state",
     "planning": "Objective, search and placement",
+    "accuracy": "Accuracy",
     "costs": "Cost tables",
     "gates": "Gates",
     "sweep": "Sweep",

@@ -117,6 +117,10 @@ class File(Syntax, ABC):
         """What `parse_content` takes, for each file that the path stands for."""
         return [read_bytes(path, option.name, self.max_bytes)]
 
+    def uploaded(self, file_name: str, content: bytes) -> Any:
+        """What `parse_content` takes, for a part of a form. The name is empty if the part came without one."""
+        return content
+
     @abstractmethod
     def parse_content(self, content: Any, option: Option) -> Any:
         """The typed value for one file's bytes, for its JSON, or for an object from Python."""

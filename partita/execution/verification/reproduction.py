@@ -6,9 +6,9 @@ from pathlib import Path
 from partita.bundles.bundle import Bundle, sha256_of
 from partita.bundles.plan_file import PLAN_FILE
 from partita.bundles.staged_output import staged_bundle
-from partita.execution.tensor_files import write_tensors
 from partita.execution.verification.result import Culprit
 from partita.execution.verification.single_piece import single_piece_plan
+from partita.runtime.tensor_files import write_tensors
 
 INPUTS_FILE, EXPECTED_FILE = "inputs.npz", "expected.npz"
 

@@ -50,9 +50,10 @@ export async function detectRole(file) {
   return { role, text: isWhole ? text : null };
 }
 
-/** Guesses a damaged file's role from its name, so that it is sent and the user hears what is wrong with it. */
+/** Guesses the role of a sample, or of a damaged file: that is sent too, so that the user hears what is wrong. */
 function roleByName(name, text) {
   if (/\.onnx(te?xt)?$/i.test(name)) return "model";
+  if (/\.npz$/i.test(name)) return "samples";
   if (/\.ya?ml$/i.test(name) && text === null) return "devices";
   return text === null ? "data" : "unused";
 }
