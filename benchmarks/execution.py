@@ -24,9 +24,9 @@ from partita import Executor, partition
 from partita.bundles.bundle import read_plan
 from partita.cli.main import main as partita
 from partita.execution import piece_settings
-from partita.execution.editable_model import EditableModel
 from partita.execution.profiler.benchmark import Baseline, WholeModelJobs, latency_baselines, streamed
 from partita.execution.profiler.stopwatch import MeasuredTime, one_by_one, timed, turn_means
+from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session
 

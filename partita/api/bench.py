@@ -12,7 +12,6 @@ from partita.basics.text_tables import text_table
 from partita.bundles.bundle import open_bundle
 from partita.bundles.plan_file import variant_named
 from partita.execution.declined_nodes import Declined
-from partita.execution.editable_model import EditableModel
 from partita.execution.executor import Executor
 from partita.execution.loaded_piece import check_runnable
 from partita.execution.profiler.benchmark import TimeComparison, WholeModelJobs, compare_times
@@ -20,6 +19,7 @@ from partita.execution.profiler.stopwatch import MeasuredTime
 from partita.execution.run_settings import instance_named, planned_runtimes
 from partita.execution.variant_picker import VariantPicker
 from partita.execution.verification.whole_model import WholeModel
+from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
 from partita.runtime.value_text import form_of, named_forms

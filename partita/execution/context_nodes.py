@@ -18,7 +18,7 @@ def context_files(piece: Path) -> list[str] | None:
             if content.find(CONTEXT_OP.encode()) < 0:
                 return None
     # Only a piece that may have such a node pays for importing onnx.
-    from partita.execution.editable_model import EditableModel
+    from partita.modelgraph.onnx_model.editable_model import EditableModel
 
     nodes = [node for node in EditableModel(piece).nodes() if node.op_type == CONTEXT_OP]
     names = []

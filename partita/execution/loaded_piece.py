@@ -29,7 +29,7 @@ from partita.runtime.sessions import cause_of, open_session, shrinking_options
 from partita.runtime.values import SessionRunner
 
 if TYPE_CHECKING:
-    from partita.execution.editable_model import EditableModel
+    from partita.modelgraph.onnx_model.editable_model import EditableModel
 
 # A piece that has none of these operators needs no optimizer left out.
 _MAY_BREAK_OPTIMIZERS = frozenset(
@@ -226,7 +226,7 @@ def _safe_for_empty_inputs(
 
 def _editable(path: Path) -> "EditableModel":
     # Most pieces load without importing onnx.
-    from partita.execution.editable_model import EditableModel
+    from partita.modelgraph.onnx_model.editable_model import EditableModel
 
     try:
         return EditableModel(path)
@@ -243,7 +243,7 @@ def _faulty_optimizers(path: Path, subgraph: PlannedSubgraph, empty_inputs: Coll
     """Only a piece whose operators may break an optimizer is read for this, and without its weights."""
     if _MAY_BREAK_OPTIMIZERS.isdisjoint(_operators(subgraph)):
         return []
-    from partita.execution.faulty_optimizers import faulty_optimizers
+    from partita.modelgraph.onnx_model.faulty_optimizers import faulty_optimizers
     from partita.modelgraph.onnx_model.files.model_parser import load
 
     try:

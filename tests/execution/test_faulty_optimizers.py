@@ -9,8 +9,8 @@ import onnx
 import pytest
 
 import partita
-from partita.execution import faulty_optimizers
 from partita.execution.piece_settings import PieceSettings
+from partita.modelgraph.onnx_model import faulty_optimizers
 from partita.runtime import sessions
 from tests.support.bundles import bundle_of, npz
 from tests.support.command import partita_process

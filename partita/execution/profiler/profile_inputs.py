@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from partita.basics.errors import InputError
-from partita.execution.editable_model import EditableModel
 from partita.execution.profiler.profiling_bundles import CustomOps, ProfilingBundle
 from partita.execution.verification.whole_model import WholeModel
 from partita.modelgraph.graph import Graph
+from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.runtime.runtime_settings import Runtime
 
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from partita.basics.errors import InputError, PartitaError
-from partita.execution.editable_model import EditableModel
-from partita.execution.verification.dependencies import reached_from, table_rows
 from partita.execution.verification.later_steps import state_faults, steps_of_model
 from partita.execution.verification.rounding import add_rounding_errors, phase_of
 from partita.execution.verification.samples import choose_samples
 from partita.execution.verification.whole_model import Sample, WholeModel
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.dependencies import reached_from, table_rows
+from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.planning.plan import Plan
 from partita.runtime.runtime_settings import Fuser, Runtime
 

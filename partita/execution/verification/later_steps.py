@@ -11,9 +11,9 @@ from partita.basics.errors import InputError, quoted
 from partita.execution.executor import Executor
 from partita.execution.feeds import FeedChecker, input_specs
 from partita.execution.sequence import starting_state
-from partita.execution.verification.dependencies import reached_from
 from partita.execution.verification.whole_model import Sample, WholeModel
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.dependencies import reached_from
 from partita.planning.plan import Plan
 from partita.runtime.made_up_inputs import TOKEN_COUNTS, token_count
 

@@ -14,9 +14,9 @@ from typing import Any
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper, shape_inference
 
-from partita.execution.editable_model import EditableModel
-from partita.execution.verification.dependencies import reached_from
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.dependencies import reached_from
+from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.modelgraph.onnx_model.protos import graphs_of, nested_nodes
 from partita.planning.plan import Plan
 from partita.runtime.comparison.differences import ValueDifference

@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from partita.basics.errors import InputError, listed
-from partita.execution.editable_model import EditableModel
 from partita.execution.feeds import FeedChecker, input_specs
 from partita.execution.loaded_piece import load_fault
+from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.planning.plan import Plan
 from partita.runtime.made_up_inputs import FeedMaker
 from partita.runtime.reference import ReferenceModel, SessionError

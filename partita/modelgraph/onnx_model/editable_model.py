@@ -7,7 +7,7 @@ from typing import Any
 
 import onnx
 
-from partita.execution.faulty_optimizers import faulty_optimizers
+from partita.modelgraph.onnx_model.faulty_optimizers import faulty_optimizers
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore, extent_of, is_stored, tensors_in
 from partita.modelgraph.onnx_model.files.wire import refer
