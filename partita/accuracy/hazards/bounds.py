@@ -1,0 +1,209 @@
+"""Interval analysis: bounds every integer of a model, and every float that holds whole numbers.
+
+A forward pass bounds each result by its operands. A backward pass adds what a tensor's use tells: a run would fail if
+an index lay outside its table. Inputs that are masks, positions or lengths are then taken to be small, and a second
+forward pass spreads all of that. What a Loop carries is known only as far as those passes get, so the time is linear.
+"""
+
+import re
+from collections.abc import Iterator
+
+import numpy as np
+from onnx import TensorProto, helper
+
+from partita.accuracy.hazards import intervals
+from partita.accuracy.hazards.dataflow import Dataflow, Operation, Value, reach, results_of
+from partita.accuracy.hazards.intervals import LONGEST, MASK, Interval, around_zero
+from partita.accuracy.hazards.operators import (
+    CASTS,
+    CLAMPED,
+    COMPARISONS,
+    HASHING,
+    JOINS,
+    KEEP_ALL,
+    LOOKUPS,
+    MERGE,
+    MOVES,
+)
+from partita.modelgraph.onnx_model.dtypes import CODES, INTEGERS
+from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
+
+WHOLE_FLOATS = {"bfloat16": 2**8, "float16": 2**11, "float32": 2**24, "float64": 2**53}
+"""Each float type holds every whole number up to this one."""
+
+_RANGES = {
+    TensorProto.BOOL: MASK,
+    **{
+        dtype: Interval(limits.min, limits.max)
+        for dtype in INTEGERS
+        for limits in [np.iinfo(helper.tensor_dtype_to_np_dtype(dtype))]
+    },
+}
+_FLOAT_RANGES = {CODES[name]: around_zero(limit) for name, limit in WHOLE_FLOATS.items()}
+_MASK_NAME = re.compile(r"mask", re.IGNORECASE)
+_LENGTH_NAME = re.compile(r"position|(^|[^a-z]|seq)(pos|len|length)s?([^a-z]|$)", re.IGNORECASE)
+_ANY_SIZE = around_zero(LONGEST)
+_COPIES = MOVES | CASTS
+
+
+class Bounds:
+    """The interval of each value of a model."""
+
+    def __init__(self, flow: Dataflow) -> None:
+        self._known: dict[Value, Interval | None] = {}
+        self._forward(flow)
+        for operation in reversed(flow.operations):
+            for value, interval in self._demands(operation):
+                self._narrow(value, interval)
+        for value, interval in _assumed_inputs(flow):
+            if self.of(value) == _RANGES[value.info.dtype]:
+                self._narrow(value, interval)
+        self._forward(flow)
+
+    def of(self, value: Value) -> Interval | None:
+        """Return the value's interval. It is None for what may hold other than whole numbers."""
+        if value not in self._known:
+            self._known[value] = _fitted(_inferred(value), value)
+        return self._known[value]
+
+    def _narrow(self, value: Value, interval: Interval | None) -> None:
+        if interval is not None:
+            known = self.of(value)
+            self._known[value] = known.intersect(interval) if known else interval
+
+    def _forward(self, flow: Dataflow) -> None:
+        for operation in flow.operations:
+            for position, value in enumerate(operation.outputs):
+                if value:
+                    self._narrow(value, _fitted(intervals.result_interval(operation, position, self.of), value))
+
+    def _demands(self, operation: Operation) -> Iterator[tuple[Value, Interval]]:
+        """Yield the intervals that an operation's integer inputs must be in, given its use of them and its result."""
+        if operation.op not in CLAMPED:
+            limit = _table_size(operation) if operation.op in LOOKUPS else LONGEST
+            for value in operation.sizes:
+                if value.info.dtype in INTEGERS and not value.is_weight and _is_limited(value, operation):
+                    yield value, around_zero(limit)
+        result = operation.outputs[0] if operation.outputs else None
+        if result is None or result.info.dtype != TensorProto.INT64 or (wanted := self.of(result)) is None:
+            return
+        # Only a result that is known to be small tells anything: one that wrapped around could be any number.
+        if wanted == _RANGES[TensorProto.INT64]:
+            return
+        for position, value in enumerate(operation.inputs):
+            is_open = value and value.info.dtype in INTEGERS and not value.is_weight
+            if value and is_open and (interval := self._operand_interval(operation, position, wanted)):
+                yield value, interval
+
+    def _operand_interval(self, operation: Operation, position: int, result: Interval) -> Interval | None:
+        """Return what an operand must be in for the result to be in its interval, where every element counts."""
+        if operation.op in KEEP_ALL | CASTS:
+            return result if position == 0 else None
+        if operation.op in JOINS:
+            return result if operation.op != MERGE or len(operation.inputs) == 1 else None
+        partner = operation.input(1 - position) if operation.op in ("Add", "Sub", "Mul") else None
+        if (other := partner and self.of(partner)) is None:
+            return None
+        if operation.op == "Mul":
+            # A factor this large is a hash's, whose product wraps around.
+            return around_zero(result.magnitude // other.low) if other.within(Interval(1, LONGEST)) else None
+        if operation.op == "Add":
+            return intervals.subtract(result, other)
+        return intervals.add(result, other) if position == 0 else intervals.subtract(other, result)
+
+
+def _is_limited(value: Value, operation: Operation) -> bool:
+    """Whether a run needs the value to be small. A Range may count from anywhere, and a OneHot ignores bad indices."""
+    if operation.op == "Range":
+        start = operation.input(0)
+        numbers = start.info.numbers if start else None
+        step = operation.input(2)
+        is_dense = step is not None and step.info.numbers is not None and (step.info.numbers == 1).all()
+        return bool(is_dense and numbers is not None and not numbers.any())
+    return operation.op != "OneHot" or value is not operation.input(0)
+
+
+def _table_size(lookup: Operation) -> int:
+    """Return a bound on the size of the axes that are looked up."""
+    table = lookup.input(0)
+    sizes = (table.info.shape if table else None) or [None]
+    axis = lookup.node.attribute("axis", 0)
+    if lookup.op != "GatherND" and -len(sizes) <= axis < len(sizes):
+        sizes = [sizes[axis]]
+    return max(size if isinstance(size, int) else LONGEST for size in sizes)
+
+
+def _fitted(interval: Interval | None, value: Value) -> Interval | None:
+    """Return what is left of an interval in the value's type, in which integers wrap around and floats round."""
+    limits = _RANGES.get(value.info.dtype) or _FLOAT_RANGES.get(value.info.dtype)
+    return interval if interval and limits and interval.within(limits) else _RANGES.get(value.info.dtype)
+
+
+def _inferred(value: Value) -> Interval | None:
+    """Return the interval of a weight's elements, or of those that shape inference followed."""
+    if value.info.numbers is not None:
+        return intervals.of_array(value.info.numbers)
+    if value.read_weight and value.info.dtype in (TensorProto.INT64, TensorProto.UINT64, TensorProto.INT32):
+        array = value.read_weight() if _is_computed_with(value) else None
+        return None if array is None else intervals.of_array(array)
+    sizes = [] if value.info.value is None else value.info.value.ravel().tolist()
+    return intervals.hull(map(_size_interval, sizes)) if sizes and None not in sizes else None
+
+
+def _is_computed_with(weight: Value) -> bool:
+    """Whether its elements matter. An int32 weight is mostly a quantized bias, which isn't worth reading."""
+    return weight.info.dtype != TensorProto.INT32 or any(reader.op in _COPIES for reader in weight.readers)
+
+
+def _size_interval(size: Size) -> Interval:
+    """Bound a polynomial of open sizes. A product of sizes counts elements, so it is a size itself."""
+    low = high = 0
+    for symbols, factor in size.terms if isinstance(size, Symbolic) else [((), size or 0)]:
+        low += min(factor, 0) * LONGEST if symbols else factor
+        high += max(factor, 0) * LONGEST if symbols else factor
+    return Interval(low, high)
+
+
+def _assumed_inputs(flow: Dataflow) -> Iterator[tuple[Value, Interval]]:
+    """Yield the integer inputs that are masks, positions or lengths, by their name or use. No hashed one is."""
+    inputs = [value for value in flow.inputs if value.info.dtype in INTEGERS]
+    copies = reach(inputs, lambda value: results_of(value, _COPIES))
+    ranges = [value for operation in flow.operations if operation.op == "Range" for value in operation.writes]
+    positions = reach(ranges, lambda value: results_of(value, _COPIES))
+    uses = [(value, reader) for value in copies for reader in value.readers]
+
+    def sources(value: Value) -> list[Value]:
+        return [read for read in value.writer.reads if read not in value.writer.sizes] if value.writer else []
+
+    def copied_to(ends: Iterator[Value]) -> dict[Value, Value]:
+        return reach(ends, lambda value: (source for source in sources(value) if source in copies))
+
+    hashed = copied_to(value for value, reader in uses if reader.op in HASHING)
+    masks = copied_to(value for value, reader in uses if _reads_a_mask(reader, value))
+    lengths = copied_to(value for value, reader in uses if _reads_a_length(reader, value, positions))
+    for value in inputs:
+        if value in lengths or _LENGTH_NAME.search(value.name):
+            interval = _ANY_SIZE
+        elif _MASK_NAME.search(value.name):
+            interval = MASK
+        else:
+            # Ids are tested against 0 too, so this use alone doesn't make it all ones and zeros.
+            interval = _ANY_SIZE if value in masks else _RANGES[value.info.dtype]
+        if value not in hashed:
+            yield value, interval
+
+
+def _reads_a_mask(reader: Operation, value: Value) -> bool:
+    """Whether it turns the value into a condition, or computes `1 - value`."""
+    if reader.op in CASTS:
+        return any(result.info.dtype == TensorProto.BOOL for result in reader.writes)
+    first = reader.input(0)
+    numbers = first.info.numbers if first and first is not value and reader.op == "Sub" else None
+    return numbers is not None and bool((numbers == 1).all())
+
+
+def _reads_a_length(reader: Operation, value: Value, positions: dict[Value, Value]) -> bool:
+    """Whether it takes the value as a size or an index, or compares it with the positions that a Range counts."""
+    if reader.op in COMPARISONS:
+        return any(other in positions for other in reader.reads)
+    return reader.op != "Range" and value in reader.sizes
