@@ -17,8 +17,8 @@ from partita.execution.loaded_piece import check_runnable
 from partita.execution.profiler.benchmark import TimeComparison, WholeModelJobs, compare_times
 from partita.execution.profiler.stopwatch import MeasuredTime
 from partita.execution.run_settings import instance_named, planned_runtimes
-from partita.execution.variant_picker import VariantPicker
 from partita.execution.verification.whole_model import WholeModel
+from partita.feeds.variant_picker import VariantPicker
 from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores

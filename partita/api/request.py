@@ -99,7 +99,7 @@ def partition_into(request: PartitionRequest, folder: Path | None, progress: Pro
         planned = planned.map(with_kernel_warnings)
     plan = write_files(planned, folder, progress) if folder else planned.plan
     identity = request_id(model.digest, planned.devices, request.options, request.strategy)
-    if request.options["deadline_s"] or request.own_strategy:
+    if request.options["deadline_s"] or request.own_strategy or plan.accuracy:
         identity = result_id(identity, plan)
     plan = plan.model_copy(update={"id": identity})
     if folder:

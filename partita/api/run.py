@@ -15,7 +15,7 @@ from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.executor import Executor
 from partita.execution.loaded_piece import check_runnable
 from partita.execution.run_settings import EngineKind, ExecutorKind
-from partita.execution.variant_picker import VariantPicker
+from partita.feeds.variant_picker import VariantPicker
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
 from partita.runtime.tensor_files import TensorFile, write_tensors

@@ -38,6 +38,8 @@ def partition(parser: ArgumentParser) -> None:
 def verify(parser: ArgumentParser) -> None:
     """Check that a bundle gives the whole model's outputs, and find the piece at fault if not."""
     shared_flags.add_reference_flags(parser)
+    samples = declared_options(RequestKeywords)["samples"]
+    add_declared_flag(parser, samples._replace(help="Real inputs: an .npz file with one feed, or a folder of them."))
     flag(parser, "--fuser none|basic|extended|all|default", "for both sides (default: run's, for the pieces alone)")
     flag(parser, "--rtol X", "the relative tolerance (default: 1e-4, or as the plan needs)", type=float)
     flag(parser, "--atol X", "the absolute tolerance (default: 1e-5, or as the plan needs)", type=float)

@@ -25,7 +25,7 @@ from partita.execution.loaded_piece import check_runnable, check_unchanged
 from partita.execution.local_engine import local_engine
 from partita.execution.sequence import StateSequence
 from partita.execution.trace import Trace
-from partita.execution.variant_picker import VariantPicker
+from partita.feeds.variant_picker import VariantPicker
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
 

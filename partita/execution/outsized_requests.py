@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from typing import Any
 
-from partita.execution.feeds import input_specs
+from partita.feeds.checker import input_specs
 from partita.modelgraph.open_sizes import open_axes
 from partita.planning.plan import Plan
 

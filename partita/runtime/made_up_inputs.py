@@ -15,7 +15,7 @@ import numpy as np
 
 from partita.basics.errors import InputError
 from partita.runtime.random_tensors import random_tensor
-from partita.runtime.reference import ReferenceModel, SessionError
+from partita.runtime.reference import SessionError
 from partita.runtime.sessions import cause_of
 from partita.runtime.values import Array, Shape, element_of, fixed_array, is_float, numpy_dtype
 
@@ -36,13 +36,19 @@ _OF_OTHERS = re.compile(r"encoder|position|state|^[hc]\d*$")
 _RATE = re.compile(r"^sr$|sampl(e|ing)_rate")
 
 
+class DeclaredInput(NamedTuple):
+    name: str
+    type: str
+    """onnxruntime's name for its type, such as `seq(tensor(float))`."""
+    shape: Shape | None = None
+
+
 @dataclass(frozen=True)
 class _Input:
     """One input of a model."""
 
     name: str
     declared: str
-    """onnxruntime's name for its type, such as `seq(tensor(float))`."""
     shape: Shape
     rows: int = 0
     """The size of the table that it picks from, if it does."""
@@ -117,7 +123,8 @@ class FeedMaker:
 
     def __init__(
         self,
-        model: ReferenceModel,
+        run: Callable[[dict[str, Any]], dict[str, Any]],
+        inputs: Sequence[DeclaredInput],
         shapes: Mapping[str, Shape | None],
         fixed: Mapping[str, Any],
         up_to: Mapping[str, int],
@@ -129,9 +136,9 @@ class FeedMaker:
         `up_to` limits open dimensions, and `tables` has the number of rows that an input's ids pick from. `check` may
         refuse a guess by raising `InputError`.
         """
-        self._model, self._fixed, self._up_to, self._check = model, fixed, up_to, check
+        self._run, self._fixed, self._up_to, self._check = run, fixed, up_to, check
         self._inputs = []
-        for declared in model.runner.session.get_inputs():
+        for declared in inputs:
             shape = shapes.get(declared.name)
             shape = (declared.shape or []) if shape is None else shape
             self._inputs.append(_Input(declared.name, declared.type, shape, tables.get(declared.name, 0)))
@@ -144,6 +151,13 @@ class FeedMaker:
         fault = self._first_fault
         cause = f"The model fails on made-up inputs: {fault}" if fault else "The inputs are too large to make up."
         raise InputError("inputs-needed", f"{cause}\nGive real ones with --inputs FILE.npz.", "inputs")
+
+    def typical(self) -> list[TriedFeed]:
+        """The first guess, and a longer one with padding, if the model runs on it. Most models run twice for them."""
+        first = self.first()
+        irregular = replace(first.guess, seed=1, is_irregular=True)
+        guesses = [replace(irregular, length=irregular.length + 24), irregular, replace(first.guess, seed=1)]
+        return [first, *islice(self._trials(guesses), 1)]
 
     def varied(self, first: TriedFeed) -> list[TriedFeed]:
         """Two feeds with other values, padding and sizes, and one for each dimension that still had one size only."""
@@ -201,7 +215,7 @@ class FeedMaker:
             try:
                 if self._check:
                     self._check(feed)
-                outputs = self._model.run(feed)
+                outputs = self._run(feed)
             except (InputError, MemoryError, SessionError) as error:
                 self._first_fault = self._first_fault or cause_of(error)
             else:

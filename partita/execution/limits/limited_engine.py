@@ -17,9 +17,9 @@ from partita.bundles.bundle import Bundle, read_bundle_file
 from partita.bundles.opened_plan import opened_from
 from partita.bundles.problem_file import problem_file_of
 from partita.execution.engine import Engine, PendingRequest
-from partita.execution.feeds import input_specs
 from partita.execution.limits.memory_need import MemoryNeed
 from partita.execution.limits.tensor_sizes import value_label
+from partita.feeds.checker import input_specs
 from partita.modelgraph.open_sizes import open_axes
 from partita.planning.plan import PlannedTensor
 from partita.runtime.device_values import shape_of

@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from partita.basics.errors import InputError, PartitaError
-from partita.execution.verification.later_steps import state_faults, steps_of_model
+from partita.execution.verification.later_steps import state_faults
 from partita.execution.verification.rounding import add_rounding_errors, phase_of
 from partita.execution.verification.samples import choose_samples
-from partita.execution.verification.whole_model import Sample, WholeModel
+from partita.execution.verification.whole_model import WholeModel
+from partita.feeds.reference import Sample
+from partita.feeds.steps import steps_of_model
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dependencies import reached_from, table_rows
 from partita.modelgraph.onnx_model.editable_model import EditableModel

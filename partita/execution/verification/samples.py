@@ -8,8 +8,9 @@ import numpy as np
 
 from partita.basics.errors import InputError
 from partita.execution.verification.criteria import DEFAULT_TOLERANCE
-from partita.execution.verification.later_steps import with_state
-from partita.execution.verification.whole_model import Sample, WholeModel
+from partita.execution.verification.whole_model import WholeModel
+from partita.feeds.reference import Sample
+from partita.feeds.starting_state import with_state
 from partita.planning.plan import Plan
 from partita.runtime.comparison.differences import compare
 from partita.runtime.made_up_inputs import TriedFeed

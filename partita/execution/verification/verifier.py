@@ -16,14 +16,15 @@ from partita.bundles.bundle import Bundle
 from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.loaded_piece import check_runnable
 from partita.execution.run_settings import check_compiled, engine_options, instance_named
-from partita.execution.variant_picker import VariantPicker
 from partita.execution.verification.bundle_check import BundleCheck, Verdict
 from partita.execution.verification.criteria import DEFAULT_TOLERANCE, UserCriteria
 from partita.execution.verification.culprit_search import find_culprit
 from partita.execution.verification.expected import Expected
-from partita.execution.verification.later_steps import STEPS, stays_empty
+from partita.execution.verification.later_steps import stays_empty
 from partita.execution.verification.reproduction import save_reproduction
 from partita.execution.verification.result import VerifyResult
+from partita.feeds.steps import STEPS
+from partita.feeds.variant_picker import VariantPicker
 from partita.planning.plan import Plan
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser, Runtime

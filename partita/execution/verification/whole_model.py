@@ -2,33 +2,20 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from partita.basics.errors import InputError, listed
-from partita.execution.feeds import FeedChecker, input_specs
 from partita.execution.loaded_piece import load_fault
+from partita.feeds.reference import Reference
 from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.planning.plan import Plan
-from partita.runtime.made_up_inputs import FeedMaker
+from partita.runtime.made_up_inputs import DeclaredInput
 from partita.runtime.reference import ReferenceModel, SessionError
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.values import Shape
 
 
-class Sample(NamedTuple):
-    """A feed, with any state, and the whole model's outputs for it."""
-
-    feed: dict[str, Any]
-    wanted: dict[str, Any]
-    is_given: bool = False
-    """Whether the feed is the user's."""
-    step: int = 0
-    """Its number in a sequence, from 1. A request by itself has 0."""
-
-
-class WholeModel:
+class WholeModel(Reference):
     def __init__(
         self,
         file: EditableModel,
@@ -46,49 +33,8 @@ class WholeModel:
         except SessionError as error:
             message = f"onnxruntime can't load the whole model: {load_fault(error)}"
             raise InputError("bad-model", message, "model") from None
-        self._plan, self._tables = plan, tables or {}
-        self._checker = FeedChecker(plan)
-
-    def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False) -> dict[str, Any]:
-        """Every input: those given, checked and completed, or else made-up ones that the model runs on.
-
-        With `as_priced`, or if the user stated any sizes, made-up ones have those that the plan assumed, if they run.
-        """
-        plan = self._plan
-        if inputs is not None:
-            return dict(zip(plan.inputs, self._checker.checked(inputs), strict=True))
-        if as_priced or plan.assumptions.stated:
-            with suppress(InputError):
-                return self.made_up(self.assumed_shapes())
-        return self.made_up()
-
-    def made_up(self, shapes: Mapping[str, Shape | None] | None = None) -> dict[str, Any]:
-        """Inputs of these shapes, or else of the plan's, with small sizes for the dimensions that they leave open."""
-        return self.feed_maker(shapes).first().feed
-
-    def feed_maker(self, shapes: Mapping[str, Shape | None] | None = None) -> FeedMaker:
-        plan = self._plan
-        shapes = shapes or {name: spec.shape for name, spec in input_specs(plan).items()}
-        check = self._checker.checked if plan.up_to else None
-        return FeedMaker(self.model, shapes, plan.fixed_values, plan.up_to, self._tables, check)
-
-    def assumed_shapes(self) -> dict[str, Shape | None]:
-        """The inputs' shapes, with the sizes that the plan assumed."""
-        return {name: _assumed_shape(name, spec.shape, self._plan) for name, spec in input_specs(self._plan).items()}
-
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        try:
-            return self.model.run(feed)
-        except SessionError as error:
-            message = f"The whole model fails on these inputs: {error} Give inputs that it runs on."
-            raise InputError("bad-input", message, "inputs") from None
-
-
-def _assumed_shape(name: str, shape: Shape | None, plan: Plan) -> Shape | None:
-    sizes = plan.assumptions.dimensions
-    return shape and [
-        size if isinstance(size, int) else sizes.get(size or f"{name}[{axis}]", size) for axis, size in enumerate(shape)
-    ]
+        inputs = [DeclaredInput(each.name, each.type, each.shape) for each in self.model.runner.session.get_inputs()]
+        super().__init__(plan, self.model.run, inputs, tables or {})
 
 
 def _check_same_inputs_and_outputs(file: EditableModel, plan: Plan) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from partita.basics.errors import InputError, listed, printable, quoted
-from partita.execution.feeds import FeedChecker, input_specs
+from partita.feeds.checker import FeedChecker, input_specs
 from partita.planning.plan import Plan
 from partita.runtime.sessions import ort
 from partita.runtime.value_text import shape_text

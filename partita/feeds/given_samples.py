@@ -1,0 +1,30 @@
+"""Checks the user's samples against a plan."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from partita.feeds.starting_state import with_state
+from partita.feeds.variant_picker import VariantPicker
+from partita.planning.plan import Plan
+from partita.runtime.sample_files import SampleFile
+
+
+class GivenFeed(NamedTuple):
+    file: SampleFile
+    variant: int
+    """The position in `Plan.by_variant` of the first variant that it fits."""
+    feed: Mapping[str, Any]
+    """The sample's inputs, with any state that it leaves out."""
+
+
+def checked_samples(plan: Plan, samples: Sequence[SampleFile]) -> list[GivenFeed]:
+    """Reads the samples. An error names the first that the model doesn't take."""
+    picker = VariantPicker(plan, optional=[each.input for each in plan.state])
+    plans = list(plan.by_variant().values())
+    given = []
+    for sample in samples:
+        with sample.named_in_errors():
+            inputs = sample.read(plan.inputs)
+            _, variant = picker.checked(inputs)
+            given.append(GivenFeed(sample, variant, with_state(plans[variant], inputs)))
+    return given

@@ -1,0 +1,77 @@
+"""The whole model of a plan: its feeds, given or made up, and its outputs for them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from partita.basics.errors import InputError
+from partita.feeds.checker import FeedChecker, input_specs
+from partita.planning.plan import Plan
+from partita.runtime.made_up_inputs import DeclaredInput, FeedMaker
+from partita.runtime.reference import SessionError
+from partita.runtime.values import Shape
+
+
+class Sample(NamedTuple):
+    """A feed, with any state, and the whole model's outputs for it."""
+
+    feed: dict[str, Any]
+    wanted: dict[str, Any]
+    is_given: bool = False
+    """Whether the feed is the user's."""
+    step: int = 0
+    """Its number in a sequence, from 1. A request by itself has 0."""
+
+
+class Reference:
+    def __init__(
+        self,
+        plan: Plan,
+        run: Callable[[dict[str, Any]], dict[str, Any]],
+        inputs: Sequence[DeclaredInput],
+        tables: Mapping[str, int],
+    ) -> None:
+        """`run` raises `SessionError`. `tables` has the number of rows of the table that an input's ids are for."""
+        self._plan, self._run, self._inputs, self._tables = plan, run, inputs, tables
+        self._checker = FeedChecker(plan)
+
+    def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False) -> dict[str, Any]:
+        """Every input: those given, checked and completed, or else made-up ones that the model runs on.
+
+        With `as_priced`, or if the user stated any sizes, made-up ones have those that the plan assumed, if they run.
+        """
+        plan = self._plan
+        if inputs is not None:
+            return dict(zip(plan.inputs, self._checker.checked(inputs), strict=True))
+        if as_priced or plan.assumptions.stated:
+            with suppress(InputError):
+                return self.made_up(self.assumed_shapes())
+        return self.made_up()
+
+    def made_up(self, shapes: Mapping[str, Shape | None] | None = None) -> dict[str, Any]:
+        """Inputs of these shapes, or else of the plan's, with small sizes for the dimensions that they leave open."""
+        return self.feed_maker(shapes).first().feed
+
+    def feed_maker(self, shapes: Mapping[str, Shape | None] | None = None) -> FeedMaker:
+        plan = self._plan
+        shapes = shapes or {name: spec.shape for name, spec in input_specs(plan).items()}
+        check = self._checker.checked if plan.up_to else None
+        return FeedMaker(self._run, self._inputs, shapes, plan.fixed_values, plan.up_to, self._tables, check)
+
+    def assumed_shapes(self) -> dict[str, Shape | None]:
+        """The inputs' shapes, with the sizes that the plan assumed."""
+        return {name: _assumed_shape(name, spec.shape, self._plan) for name, spec in input_specs(self._plan).items()}
+
+    def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            return self._run(dict(feed))
+        except SessionError as error:
+            message = f"The whole model fails on these inputs: {error} Give inputs that it runs on."
+            raise InputError("bad-input", message, "inputs") from None
+
+
+def _assumed_shape(name: str, shape: Shape | None, plan: Plan) -> Shape | None:
+    sizes = plan.assumptions.dimensions
+    return shape and [
+        size if isinstance(size, int) else sizes.get(size or f"{name}[{axis}]", size) for axis, size in enumerate(shape)
+    ]
