@@ -6,7 +6,6 @@ from pydantic import Field
 
 from partita.basics.errors import quoted
 from partita.basics.field_types import Count, NodeName, NotBoolean, Spec
-from partita.devices.answers import Signature
 
 FindingCause = Literal[
     "overflow",
@@ -31,7 +30,7 @@ _CLAUSES: dict[FindingCause, str] = {
     "random": "{} is random, and the device may give the same numbers in every run",
     "wide-integers": "{} is not known to fit the device's integers",
     "decision": "the rounding of {} decides a size, an index or a branch",
-    "cut": "it lies next to nodes that are kept off because of {}, and isn't worth its cuts",
+    "cut": "the node isn't worth its cuts, next to those that {} keeps off",
 }
 
 
@@ -59,13 +58,15 @@ class Findings(Spec):
     """Whether the pieces ran on the device itself, or on an emulation of it."""
     min_sqnr_db: Decibels
     """What each output had to reach."""
-    kept_off: dict[NodeName, Finding] = Field({})
-    """The nodes that the device must not run, as the user's model names them."""
+    rewrite: bool = False
+    """Whether rewrites were allowed."""
+    sizes_hash: NodeName = ""
+    """A hash of the inputs' shapes and fixed values, in all variants."""
     samples: Count = 0
     """How many samples were given. It is 0 if the inputs were made up."""
+    samples_hash: NodeName = ""
+    """A hash of the samples that were given."""
     sqnr_db: dict[NodeName, Decibels] = Field({})
     """The worst that each output reached."""
-    rescaled: bool = False
-    """Whether the model's values were rescaled first."""
-    pieces: list[Signature] = Field([])
-    """The fingerprints of the device's subgraphs in the plan that was checked."""
+    kept_off: dict[NodeName, Finding] = Field({})
+    """The nodes that the device must not run, as the user's model names them."""

@@ -241,6 +241,11 @@ class DeviceList(Spec):
 
     devices: list[Device] = Field(min_length=1, max_length=MAX_INSTANCES)
 
+    def without_findings(self) -> Self:
+        return self.model_copy(
+            update={"devices": [each.model_copy(update={"findings": None}) for each in self.devices]}
+        )
+
     @model_validator(mode="after")
     def _distinct_names(self) -> Self:
         if (total := sum(device.count for device in self.devices)) > MAX_INSTANCES:

@@ -58,8 +58,6 @@ class Support:
 
     def refusal(self, node: Node) -> Refusal | None:
         """Why the device can't run the node, or None if it can. Of several reasons, it gives the hardest to remove."""
-        if finding := self.finding(node):
-            return Refusal("accuracy", f"kept off for accuracy: {finding.clause}", node.op)
         if refusal := self._by_operator(node) or self._by_requirements(node):
             return refusal
         for inner in node.body:
@@ -72,7 +70,11 @@ class Support:
             return refusal
         if node.obstacles and self._variant_key in node.obstacles:
             return Refusal("variant", node.obstacles[self._variant_key], node.op)
-        return self._by_provider(node) if self._is_answered else None
+        if self._is_answered and (refusal := self._by_provider(node)):
+            return refusal
+        # It comes last, so that it is the reason only for nodes that the device would otherwise take.
+        finding = self.finding(node)
+        return finding and Refusal("accuracy", f"kept off for accuracy, since {finding.clause}", node.op)
 
     def finding(self, node: Node) -> Finding | None:
         """What the device would get wrong in the node, or in any of the user's nodes that it stands for."""

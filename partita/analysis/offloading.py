@@ -1,7 +1,7 @@
 """How much of a model a plan offloads, which is known even when the devices' speeds, and so the times, are not."""
 
 from partita.basics.quantities import counted, percent, size
-from partita.planning.plan import Plan
+from partita.planning.plan import Plan, PlanFigures
 
 
 def bytes_at_cuts(plan: Plan) -> int:
@@ -14,12 +14,10 @@ def bytes_at_cuts(plan: Plan) -> int:
     )
 
 
-def offloaded_share(plan: Plan) -> str:
-    """The share of the arithmetic that is off the fallback, in words. If the plan has no flops, it counts nodes."""
-    field, noun = ("flops", "arithmetic") if any(each.flops for each in plan.instances) else ("nodes", "nodes")
-    amounts = [(getattr(each, field), each.fallback) for each in plan.instances]
-    offloaded = sum(amount for amount, is_fallback in amounts if not is_fallback)
-    return f"{percent(offloaded, sum(amount for amount, _ in amounts))} of the {noun}"
+def offloaded_share(plan: Plan, figures: PlanFigures | None = None) -> str:
+    """The share of the arithmetic that is off the fallback, in words: the plan's, or that of `figures`."""
+    noun = "arithmetic" if any(each.flops for each in plan.instances) else "nodes"
+    return f"{percent((figures or PlanFigures.of(plan)).offloaded, 1)} of the {noun}"
 
 
 def offloading_text(plan: Plan) -> str:

@@ -11,11 +11,11 @@ from partita.devices.answers import Answers
 from partita.devices.spec import Device, DeviceList
 from partita.devices.support import NOT_ASKED, Support
 from partita.planning.ports import pieces_of
-from partita.planning.variants.variant import PlannedModel
+from partita.planning.variants.variant import Planned, PlannedModel
 from partita.runtime.provider_options import harmless_options
 from partita.runtime.runtime_settings import short_name
 
-_HEADER = "# The answers were written by `partita probe`. Planning with this file loads no provider.\n"
+_HEADER = "# The answers and findings were written by `partita probe`. Planning with this file loads no provider.\n"
 
 
 class _Dumper(yaml.SafeDumper):
@@ -59,32 +59,46 @@ def answer_warnings(planned: PlannedModel) -> Iterator[str]:
             yield from _saved_answer_warnings(planned, device, answers)
 
 
+def are_confirmed(planned: Planned, device: Device) -> bool:
+    """Whether the device's pieces are exactly those that were tested when its answers were saved."""
+    answers = device.answers
+    if answers is None or any(_difference(variant, device, answers) for variant in planned.variants):
+        return False
+    return set(answers.pieces) == {each for variant in planned.variants for each in _fingerprints(variant, device)}
+
+
 def _saved_answer_warnings(planned: PlannedModel, device: Device, answers: Answers) -> Iterator[str]:
-    problem, layout, name = planned.problem, planned.solution.layout, printable(device.name)
+    problem, name = planned.problem, printable(device.name)
     support = Support(device)
     if new := [n.op for n in problem.nodes if (refusal := support.refusal(n)) and refusal.message == NOT_ASKED]:
         yield (
             f"The provider of {name} was not asked about {counted(len(new), 'node')} ({listed(sorted(set(new)))}), "
             "which count as unsupported. Run partita probe again, with this model and these options."
         )
-    pieces = {
-        fingerprint(piece, (problem.nodes[node] for node in nodes))
-        for piece, (instance, nodes) in zip(pieces_of(problem, layout, planned.plan), layout, strict=True)
-        if problem.instances[instance].device.name == device.name
-    }
+    if difference := _difference(planned, device, answers):
+        yield (
+            f"The pieces on {name} were not confirmed to load: its answers are for {difference}. "
+            "Run partita probe again, with this model and these options."
+        )
+
+
+def _difference(planned: PlannedModel, device: Device, answers: Answers) -> str | None:
+    """What the answers are for, if they don't cover this plan."""
     runtime = device.runtime.of_instance(0)
     # Other options in the answers came from --provider-option, which planning from a file needn't repeat.
     keys = {*harmless_options(answers.provider), *runtime.options}
     is_changed = any(runtime.options.get(key) != answers.options.get(key) for key in keys)
     if is_changed or short_name(runtime.provider) != short_name(answers.provider):
-        difference = "another provider or other provider options"
-    elif answers.model_sha256 != planned.model.digest:
-        difference = "another model"
-    elif not pieces.issubset(answers.pieces):
-        difference = "a plan with other cuts"
-    else:
-        return
-    yield (
-        f"The pieces on {name} were not confirmed to load: its answers are for {difference}. "
-        "Run partita probe again, with this model and these options."
-    )
+        return "another provider or other provider options"
+    if answers.model_sha256 != planned.model.digest:
+        return "another model"
+    return None if _fingerprints(planned, device).issubset(answers.pieces) else "a plan with other cuts"
+
+
+def _fingerprints(planned: PlannedModel, device: Device) -> set[str]:
+    problem, layout = planned.problem, planned.solution.layout
+    return {
+        fingerprint(piece, (problem.nodes[node] for node in nodes))
+        for piece, (instance, nodes) in zip(pieces_of(problem, layout, planned.plan), layout, strict=True)
+        if problem.instances[instance].device.name == device.name
+    }

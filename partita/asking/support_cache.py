@@ -22,7 +22,7 @@ class SupportCache:
         self._answers: dict[str, dict[str, str | None]] = {}
         """By signature and then by node: why the node was declined, or None if it was taken."""
         # What the devices file rules out is never shown to the provider.
-        unasked = probe.device.model_copy(update={"ask_provider": False, "answers": None, "ops": "*"})
+        unasked = probe.device.model_copy(update={"ask_provider": False, "answers": None, "findings": None, "ops": "*"})
         self._allowed_by_file = Support(unasked)
 
     def ask_about_new_nodes(self, model: OnnxModel) -> bool:

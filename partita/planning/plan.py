@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from partita.basics.records import Record
 from partita.devices.findings import AccuracyBasis
@@ -173,13 +173,26 @@ class SkippedRewrite(Record):
 
 
 class PlanFigures(Record):
-    """What another plan for the same model and devices comes to."""
+    """The figures by which a plan is set against others for the same model and devices."""
 
     ms: float
     """Its latency, or its period if the objective is throughput."""
     subgraphs: int
+    fallback_nodes: int
     offloaded: float
-    """The share of its arithmetic that is not on the fallback."""
+    """The share of its arithmetic that is not on the fallback, or of its nodes if they have no arithmetic."""
+
+    @classmethod
+    def of(cls, plan: "Plan") -> Self:
+        by_flops = any(each.flops for each in plan.instances)
+        work = [(each.flops if by_flops else each.nodes, each.fallback) for each in plan.instances]
+        total = sum(amount for amount, _ in work)
+        return cls(
+            ms=plan.objective.ms(plan.predicted),
+            subgraphs=len(plan.subgraphs),
+            fallback_nodes=sum(each.nodes for each in plan.instances if each.fallback),
+            offloaded=sum(amount for amount, is_fallback in work if not is_fallback) / total if total else 0.0,
+        )
 
 
 class Accuracy(Record):
@@ -196,11 +209,15 @@ class Accuracy(Record):
     kept_off: dict[str, int] = {}
     """By device: how many nodes it would take but for accuracy."""
     unconstrained: PlanFigures | None = None
-    """The plan without regard to accuracy. Null if accuracy kept no node off a device."""
+    """The plan without regard to accuracy. Null if that is no different."""
     with_rewrite: PlanFigures | None = None
     """The plan with the rescaling that `rewrite` would do. Null if that is on, or has nothing to mend."""
     with_rewrite_checked: bool = False
     """Whether the plan of `with_rewrite` was itself checked for accuracy."""
+
+    @property
+    def worst_db(self) -> float | None:
+        return min(self.sqnr_db.values(), default=None)
 
 
 class PlannedVariant(Record):

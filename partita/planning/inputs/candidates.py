@@ -17,6 +17,7 @@ from partita.planning.inputs.topology import Topology
 RestrictionKind = Literal["rule", "pinned", "group", "state", "last-resort", "shape-arithmetic"]
 FASTER_TO_MOVE = "its nodes do better on different instances"
 """The reason of a state that moves by choice. Stored plans are recognized by it, so it may never change."""
+_REGARDLESS = "To accept the error, lower --min-sqnr-db, or set it to none."
 _LARGEST_SHAPE_BYTES = 256
 """A result of up to 32 int64 values is taken for a shape. A larger one may be real work, such as a mask."""
 
@@ -182,7 +183,10 @@ def _supporting(graph: Graph, instances: Sequence[Instance]) -> list[tuple[int, 
         )
         operators = list(dict.fromkeys(node.op for node in unsupported[1:]))
         more = f" The same goes for {len(unsupported) - 1} more ({listed(operators)})." if operators else ""
-        message = f'No device supports {_named(first)}.{reasons}{more} Add a fallback device with ops: "*".'
+        fix = 'Add a fallback device with ops: "*".'
+        if any(support.finding(first) for support in supports):
+            fix = f'Add a last device that narrows nothing, such as {{name: cpu, ops: "*"}}. {_REGARDLESS}'
+        message = f"No device supports {_named(first)}.{reasons}{more} {fix}"
         raise NoPlanError("unsupported-node", message, "devices", first.name)
     return allowed
 
@@ -195,12 +199,12 @@ def _contradiction(node: Node, restrictions: list[Restriction], instances: Seque
     causes = " and ".join(
         f"the {'pin' if kind == 'pinned' else 'rule'} {quoted(detail)}" for kind, detail, _ in restrictions
     )
-    refusals = "".join(
-        f" {printable(name)}: {refusal.message.rstrip('.')}."
-        for name, device in {instance.device.name: instance.device for instance in instances}.items()
-        if (refusal := Support(device).refusal(node))
-    )
-    message = f"No device that supports {_named(node)} is left after {causes}.{refusals} Change or remove that."
+    devices = {instance.device.name: instance.device for instance in instances}
+    refusals = {name: refusal for name, device in devices.items() if (refusal := Support(device).refusal(node))}
+    reasons = "".join(f" {printable(name)}: {refusal.message.rstrip('.')}." for name, refusal in refusals.items())
+    message = f"No device that supports {_named(node)} is left after {causes}.{reasons} Change or remove that."
+    if any(refusal.kind == "accuracy" for refusal in refusals.values()):
+        message += f" It does not override accuracy. {_REGARDLESS}"
     field = "pin" if restrictions[-1].kind == "pinned" else "partition_config"
     return NoPlanError("no-plan-exists", message, field, node.name)
 
