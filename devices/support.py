@@ -73,8 +73,9 @@ class Support:
         if self._is_answered and (refusal := self._by_provider(node)):
             return refusal
         # It comes last, so that it is the reason only for nodes that the device would otherwise take.
-        finding = self.finding(node)
-        return finding and Refusal("accuracy", f"kept off for accuracy, since {finding.clause}", node.op)
+        if finding := self.finding(node):
+            return Refusal("accuracy", f"kept off for accuracy, since {finding.clause}", node.op)
+        return None
 
     def finding(self, node: Node) -> Finding | None:
         """What the device would get wrong in the node, or in any of the user's nodes that it stands for."""

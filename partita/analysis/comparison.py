@@ -3,7 +3,7 @@
 from partita.analysis.offloading import bytes_at_cuts
 from partita.basics.records import Record
 from partita.planning.objective import Objective
-from partita.planning.plan import Basis, Plan
+from partita.planning.plan import Accuracy, Basis, Plan
 
 
 class Figures(Record):
@@ -18,6 +18,8 @@ class Figures(Record):
 class StrategyResult(Record):
     partitioner: str
     figures: Figures | None = None
+    accuracy: Accuracy | None = None
+    """That of the strategy's plan."""
     error: str | None = None
     """Why the strategy found no plan, and so has no figures."""
     planning_s: float = 0.0

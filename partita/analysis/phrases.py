@@ -10,8 +10,10 @@ ONE_VARIANT = (
     "The variants share one placement, chosen for their sum. Costs and advice here are for this variant alone."
 )
 ASSUMED_TIMES = "These times rest on assumed speeds. They rank the alternatives, and say nothing of a real device."
+UNCHECKED = "Its plan was not checked for accuracy, so it may gain less."
 CAUSE_LABELS: Mapping[Cause, str] = {
     "unsupported": "unsupported",
+    "accuracy": "for accuracy",
     "rule": "partition config",
     "pinned": "pinned",
     "group": "grouped",

@@ -3,13 +3,15 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
+from partita.analysis.accuracy_text import decibels, evidence
 from partita.analysis.comparison import Comparison, Figures
 from partita.analysis.diffs.plan_diff import Difference, MovedNode, PlacedNode
-from partita.analysis.phrases import ASSUMED_TIMES, CAUSE_LABELS, op_counts, signed
+from partita.analysis.phrases import ASSUMED_TIMES, CAUSE_LABELS, UNCHECKED, op_counts, signed
 from partita.analysis.results import Advice, Explanation, NodeReasons, Reason, ReasonGroup, Suggestion
 from partita.basics.errors import printable, quoted
 from partita.basics.quantities import counted, duration, size
 from partita.basics.text_tables import text_table
+from partita.planning.plan import Accuracy
 
 # How much is shown without --all. More tells more, and pushes what matters most off the terminal's screen.
 _MAX_ROWS = 8
@@ -46,7 +48,7 @@ def explanation_text(explanation: Explanation, everything: bool = False) -> str:
         # A device of lower priority that simply wasn't needed is left out. One that a search found too slow is shown.
         if everything or group.passed_over or group.cause == "cost":
             sections.setdefault((group.device, CAUSE_LABELS[group.cause]), []).append(group)
-    lines = [f"Plan {explanation.plan_id} by {explanation.partitioner}."]
+    lines = [f"Plan {explanation.plan_id} by {explanation.partitioner}.", *explanation.accuracy_notes]
     if not any(group.passed_over for group in explanation.groups):
         lines.append("No node was kept off a device of higher priority.")
     for (device, label), groups in sections.items():
@@ -94,6 +96,7 @@ def advice_text(advice: Advice, everything: bool = False) -> str:
     for number, each in enumerate(shown, 1):
         basis = _FLOOR if each.is_floor and not advice.assumed_times else _BASES[each.basis]
         lines += [f"{number:2}. {each.title}", f"    {_outcome(advice, each)}; {basis}.", f"    {each.how}"]
+        lines += [f"    {UNCHECKED}"] * each.accuracy_unchecked
     lines += (
         _more_line(len(advice.suggestions), len(shown), "suggestion") if shown else ["No change that was tried helps."]
     )
@@ -125,10 +128,22 @@ def comparison_text(comparison: Comparison) -> str:
     table += [(each.partitioner, *cells(each.figures), f"{each.planning_s:.2f} s") for each in comparison.results]
     if comparison.fallback_alone:
         table.append(("(the fallback alone)", *cells(comparison.fallback_alone), ""))
+    if any(each.accuracy for each in comparison.results):
+        reached = [_accuracy_cell(each.accuracy) if each.figures else "" for each in comparison.results]
+        last = ["accuracy", *reached, *[""] * bool(comparison.fallback_alone)]
+    else:
+        last = []
     bound = duration(comparison.lower_bound_ms)
     errors = [f"{each.partitioner}: {' '.join(each.error.splitlines())}" for each in comparison.results if each.error]
     verdict = f"Best for {comparison.objective}: {comparison.best}. No plan is below {bound}."
-    return _text([*[ASSUMED_TIMES] * (comparison.basis == "assumed"), *_table(table, 1), verdict, *errors])
+    return _text([*[ASSUMED_TIMES] * (comparison.basis == "assumed"), *_table(table, 1, last), verdict, *errors])
+
+
+def _accuracy_cell(accuracy: Accuracy | None) -> str:
+    if accuracy is None:
+        return "not checked"
+    kept_off = counted(sum(accuracy.kept_off.values()), "node")
+    return f"{decibels(accuracy.worst_db)}, with {kept_off} kept off; {evidence(accuracy)}"
 
 
 def difference_text(difference: Difference, everything: bool = False) -> str:
@@ -147,6 +162,11 @@ def difference_text(difference: Difference, everything: bool = False) -> str:
     renamed = f" {difference.renamed:,} have new names, and were matched by structure." if difference.renamed else ""
     caveat = [ASSUMED_TIMES] * (before.assumed_times or after.assumed_times)
     lines = [*caveat, *_table(table, 1), f"Nodes: {tally}.{renamed}"]
+    if before.accuracy or after.accuracy:
+        lines += [
+            f"Accuracy before: {_accuracy_cell(before.accuracy)}.",
+            f"Accuracy after: {_accuracy_cell(after.accuracy)}.",
+        ]
     most = None if everything else _MAX_ROWS
     by_route: dict[tuple[str, str], list[MovedNode]] = {}
     for move in sorted(difference.moved, key=lambda move: -abs(move.after.ms - move.before.ms)):

@@ -4,11 +4,14 @@ from typing import Literal
 
 from partita.basics.records import Record
 from partita.devices.conditions import RefusalKind
+from partita.devices.findings import FindingCause
 from partita.devices.rules import OpRule
 from partita.planning.objective import Objective
+from partita.planning.plan import Accuracy
 
 Cause = Literal[
     "unsupported",
+    "accuracy",
     "rule",
     "pinned",
     "group",
@@ -32,6 +35,10 @@ class Reason(Record):
     cause: Cause
     rule: RefusalKind | None = None
     """For "unsupported": the kind of condition that the node fails."""
+    fault: FindingCause | None = None
+    """For "accuracy": what would go wrong."""
+    tensor: str | None = None
+    """For "accuracy": the tensor in which it would go wrong."""
     message: str
     """A clause to follow the device's name."""
     cost_ms: float | None = None
@@ -65,6 +72,7 @@ class ReasonGroup(Record):
     device: str
     cause: Cause
     rule: RefusalKind | None = None
+    fault: FindingCause | None = None
     message: str
     ops: dict[str, int]
     """How many nodes of each operator, commonest first. A quantized unit counts once."""
@@ -82,6 +90,10 @@ class Explanation(Record):
     groups: list[ReasonGroup]
     """The groups of reasons: first those that are `passed_over`, and then by time, longest first."""
     nodes: list[NodeReasons]
+    accuracy: Accuracy | None = None
+    """The plan's."""
+    accuracy_notes: list[str] = []
+    """The same in sentences."""
     notes: list[str] = []
 
 
@@ -119,6 +131,8 @@ class Suggestion(Record):
     """
     is_floor: bool = False
     """Whether the gain is the least to expect: a plan with it exists, and the full search may find a far better one."""
+    accuracy_unchecked: bool = False
+    """Whether its plan narrows nodes that were not checked so. Following it checks them, and may gain less."""
     after_ms: float
     gain_ms: float
     saves_time: bool = True

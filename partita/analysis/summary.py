@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from partita.analysis.accuracy_text import accuracy_lines
 from partita.analysis.offloading import how_to_get_times, offloading_text
 from partita.basics.errors import printable
 from partita.basics.quantities import counted, duration, size
@@ -19,6 +20,7 @@ def summary(plan: Plan, with_warnings: bool = True) -> str:
         text_table([row[:-1] if plan.has_assumed_times else row for row in (header, *map(_row, plan.instances))]),
         offloading_text(plan),
         times_text(plan),
+        *accuracy_lines(plan),
         *_notes(plan),
         *_variants(plan),
         *(f"warning: {printable(warning)}" for warning in plan.warnings if with_warnings),

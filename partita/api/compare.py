@@ -117,5 +117,6 @@ def _run(
         planned = plan_with(request, request.partitioner(), lambda stage, done: progress(f"{name}: {stage}", done))
     except PartitaError as error:
         return StrategyResult(partitioner=name, error=error.message, planning_s=time.perf_counter() - started), error
-    figures = figures_of(planned.plan)
-    return StrategyResult(partitioner=name, figures=figures, planning_s=time.perf_counter() - started), planned
+    plan, seconds = planned.plan, time.perf_counter() - started
+    result = StrategyResult(partitioner=name, figures=figures_of(plan), accuracy=plan.accuracy, planning_s=seconds)
+    return result, planned

@@ -139,9 +139,10 @@ def diff(parser: ArgumentParser) -> None:
 
 
 def probe(parser: ArgumentParser) -> None:
-    """Ask the devices' providers about a model, and write a devices file that needs no provider to plan.
+    """Ask the devices' providers about a model, check its accuracy, and write a devices file that needs no provider.
 
-    Give it the shapes and the planning options that `partita partition` will get, so that the same pieces are tested.
+    Give it the shapes, the samples and the planning options that `partita partition` will get, so that it tests the
+    same pieces.
     """
     shared_flags.add_model_flags(parser)
     flag(parser, "--out FILE", "the devices file to write, as YAML", required=True)

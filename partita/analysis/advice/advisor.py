@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from partita.analysis.advice import proposals
 from partita.analysis.advice.other_strategies import better_strategies
-from partita.analysis.advice.replanner import COST_BASED, Outcome, Replanner, fallback_nodes
+from partita.analysis.advice.replanner import COST_BASED, Outcome, Replanner, fallback_nodes, narrowed_nodes
 from partita.analysis.advice.support_gaps import Gap, SupportGaps
 from partita.analysis.offloading import how_to_get_times
-from partita.analysis.phrases import some
+from partita.analysis.phrases import UNCHECKED, some
 from partita.analysis.results import Advice, Suggestion
 from partita.basics.errors import PartitaError, printable, quoted
 from partita.basics.progress import Progress, no_progress
@@ -71,6 +71,7 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
     suggestions = advisor.confirmed(advisor.rechecked(trials), replan)
     for name, outcome in better_strategies(opened, search=bool(replan)):
         suggestions.append(advisor.suggestion(proposals.other_strategy(problem, name), outcome))
+    suggestions += filter(_helps, _rescaling(opened))
     suggestions.sort(key=_rank)
     return Advice(
         plan_id=opened.plan.id,
@@ -84,6 +85,32 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
         suggestions=suggestions,
         notes=[*advisor.notes, *_notes(opened, suggestions)],
     )
+
+
+def _rescaling(opened: OpenedPlan) -> Iterator[Suggestion]:
+    """Suggests --rewrite for what it would rescale. That takes the model, so the figures are the plan's own."""
+    accuracy = opened.plan.accuracy
+    if accuracy and (after := accuracy.with_rewrite):
+        gain = opened.ms - after.ms
+        yield Suggestion(
+            kind="rewrite",
+            title="Rescale the values that accuracy keeps off a device",
+            how="Add --rewrite.",
+            flags=["--rewrite"],
+            set_options={"rewrite": True},
+            basis="estimate",
+            accuracy_unchecked=not accuracy.with_rewrite_checked,
+            after_ms=after.ms,
+            gain_ms=gain,
+            saves_time=_saves_time(gain, opened),
+            subgraphs=after.subgraphs,
+            subgraphs_saved=len(opened.layout) - after.subgraphs,
+            fallback_nodes=after.fallback_nodes,
+        )
+
+
+def _saves_time(gain_ms: float, opened: OpenedPlan) -> bool:
+    return gain_ms > 0 and gain_ms >= _LEAST_GAIN * opened.ms
 
 
 def _helps(suggestion: Suggestion) -> bool:
@@ -101,6 +128,7 @@ class _Advisor:
         self._opened = opened
         self._progress = progress
         self._replanner = Replanner(opened)
+        self._checked = narrowed_nodes(opened.problem, opened.layout)
         self.notes: list[str] = []
         if self._replanner.partitioner is None:
             name = quoted(opened.problem.options["partitioner"])
@@ -112,8 +140,9 @@ class _Advisor:
         is_guess = (
             proposal.kind in ("static-shapes", "rewrite") or opened.problem.options["rewrite"] or opened.plan.variants
         )
-        saves_time = gain > 0 and gain >= _LEAST_GAIN * opened.ms
+        saves_time = _saves_time(gain, opened)
         is_searched = self._replanner.is_search or proposal.set_options.get("partitioner") == COST_BASED
+        is_unchecked = opened.plan.accuracy is not None and not outcome.narrowed <= self._checked
         return Suggestion(
             kind=proposal.kind,
             title=proposal.title,
@@ -122,7 +151,8 @@ class _Advisor:
             flags=proposal.flags,
             add_options=proposal.add_options,
             set_options=proposal.set_options,
-            is_floor=saves_time and is_searched and outcome.basis == "screened" and not is_guess,
+            is_floor=saves_time and is_searched and outcome.basis == "screened" and not (is_guess or is_unchecked),
+            accuracy_unchecked=is_unchecked,
             saves_time=saves_time,
             basis="estimate" if is_guess else outcome.basis,
             after_ms=outcome.ms,
@@ -175,7 +205,8 @@ class _Advisor:
         if devices and len(gaps := devices[0].everything()) > 1 and (trial := self._closed(devices[0], gaps)):
             whole, name = trial.suggestion, printable(devices[0].device.name)
             time = "" if self._opened.plan.has_assumed_times else f"{duration(whole.after_ms)} in "
-            figures = f"{time}{counted(whole.subgraphs, 'subgraph')} ({whole.basis})"
+            basis = whole.basis + ", and not checked for accuracy" * whole.accuracy_unchecked
+            figures = f"{time}{counted(whole.subgraphs, 'subgraph')} ({basis})"
             self.notes.append(f"If {name} supported all {len(gaps)} things that it lacks: {figures}.")
         return [trial for _, _, trial in kept]
 
@@ -239,7 +270,8 @@ def _warnings(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str
         # These rank low for being unsure, and yet take only a flag.
         if each.flags and each.saves_time and each.basis != "replanned" and each.gain_ms > _NOTICEABLY * by_operators:
             gain = "" if is_assumed else f" about {duration(each.gain_ms)},"
-            yield f"{each.title}: that should gain{gain} more than any new operator. {each.how}"
+            caveat = f" {UNCHECKED}" * each.accuracy_unchecked
+            yield f"{each.title}: that should gain{gain} more than any new operator. {each.how}{caveat}"
 
 
 def _adds_ops(suggestion: Suggestion) -> bool:

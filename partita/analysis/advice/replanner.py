@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple
 from partita.analysis.relocation import Relocator, connected_runs, on_devices
 from partita.basics.errors import PartitaError
 from partita.bundles.opened_plan import OpenedPlan
+from partita.devices.number_types import narrowed_types
 from partita.partitioners.registry import find_strategy
 from partita.partitioners.search.ranking import Ranking
 from partita.partitioners.search.timetable import joined
@@ -39,10 +40,25 @@ class Outcome(NamedTuple):
     layout: Layout
     basis: Literal["replanned", "screened"]
     fallback_nodes: int
+    narrowed: frozenset[tuple[str, ...]]
 
 
 def fallback_nodes(problem: Problem, layout: Layout) -> int:
     return sum(len(nodes) for instance, nodes in layout if problem.instances[instance].is_fallback)
+
+
+def narrowed_nodes(problem: Problem, layout: Layout) -> frozenset[tuple[str, ...]]:
+    """Each node on a device that narrows, as its name and then the types."""
+    return frozenset(
+        (problem.nodes[node].name, *types)
+        for instance, nodes in layout
+        if (types := narrowed_types(problem.instances[instance].device.computes_in or ()))
+        for node in nodes
+    )
+
+
+def _outcome(problem: Problem, ms: float, layout: Layout, basis: Literal["replanned", "screened"]) -> Outcome:
+    return Outcome(ms, layout, basis, fallback_nodes(problem, layout), narrowed_nodes(problem, layout))
 
 
 class _Move(NamedTuple):
@@ -74,11 +90,11 @@ def replanned(problem: Problem, partitioner: ModelPartitioner) -> Outcome | None
         return None
     # A search against the clock may end elsewhere next time.
     is_timed = problem.options["deadline_s"] is not None and partitioner.name == COST_BASED
-    return Outcome(
+    return _outcome(
+        problem,
         solution.timing.of(problem.objective),
         solution.layout,
         "screened" if is_timed or problem.known_layouts else "replanned",
-        fallback_nodes(problem, solution.layout),
     )
 
 
@@ -89,11 +105,7 @@ def best_of(problem: Problem, layouts: Sequence[Layout], baselines: Sequence[Lay
         if is_supported(problem, layout):
             ranking.offer(layout, is_baseline=position < len(baselines))
     best = ranking.best
-    return (
-        Outcome(best.ms, completed(problem, best.layout), "screened", fallback_nodes(problem, best.layout))
-        if best
-        else None
-    )
+    return _outcome(problem, best.ms, completed(problem, best.layout), "screened") if best else None
 
 
 class Replanner:

@@ -49,7 +49,8 @@ class SupportGaps:
         self._needs = {node: needs for node in self._outside if (needs := frozenset(self._of(problem.nodes[node])))}
 
     def _of(self, node: Node) -> Iterator[Gap]:
-        if (refusal := self._support.refusal(node)) is None:
+        # No new support would make such a node right.
+        if self._support.finding(node) or (refusal := self._support.refusal(node)) is None:
             return
         # What a provider declines for its open sizes is left to the advice to fix those.
         if self.device.is_answered and refusal.kind == "dynamic-shape" and not self.device.static_shapes_only:

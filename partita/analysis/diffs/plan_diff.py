@@ -10,6 +10,7 @@ from partita.basics.records import Record
 from partita.bundles.opened_plan import OpenedPlan
 from partita.planning.layout import assignment_of
 from partita.planning.objective import Objective
+from partita.planning.plan import Accuracy
 
 
 class Totals(Record):
@@ -27,6 +28,7 @@ class Totals(Record):
     launch_ms: float
     transfer_ms: float
     assumed_times: bool = False
+    accuracy: Accuracy | None = None
 
 
 class PlacedNode(Record):
@@ -126,6 +128,7 @@ def _totals(opened: OpenedPlan) -> Totals:
         node_ms=sum(instances[at].node_ms[node] for at, nodes in opened.layout for node in nodes),
         launch_ms=sum(instances[at].launch_ms for at, _ in opened.layout),
         assumed_times=opened.plan.has_assumed_times,
+        accuracy=opened.plan.accuracy,
         transfer_ms=sum(
             instances[step.instance].move_ms[tensor]
             for step in timing.steps

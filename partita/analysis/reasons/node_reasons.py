@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from partita.analysis.accuracy_text import accuracy_lines
 from partita.analysis.phrases import ASSUMED_TIMES, ONE_VARIANT
 from partita.analysis.reasons.reason_groups import grouped
 from partita.analysis.reasons.what_if import MoveVerdict, WhatIf
@@ -13,8 +14,9 @@ from partita.analysis.results import Explanation, NodeReasons, Reason
 from partita.basics.errors import InputError, did_you_mean, quoted
 from partita.basics.quantities import counted, duration
 from partita.bundles.opened_plan import OpenedPlan
+from partita.devices.findings import Finding
 from partita.devices.spec import Device
-from partita.devices.support import Support
+from partita.devices.support import Refusal, Support
 from partita.modelgraph.graph import Graph
 from partita.planning.inputs.candidates import Restriction
 from partita.planning.layout import assignment_of, homes_of
@@ -57,6 +59,8 @@ def explain_plan(opened: OpenedPlan, pattern: str | None = None) -> Explanation:
         objective=plan.objective,
         groups=grouped(opened, reasons),
         nodes=entries,
+        accuracy=plan.accuracy,
+        accuracy_notes=list(accuracy_lines(plan)),
         notes=[
             *[ASSUMED_TIMES] * plan.has_assumed_times,
             *[ONE_VARIANT] * bool(plan.variants),
@@ -175,7 +179,7 @@ class _Reasoner:
                 is_later = index > own.device_index and self._strategy in _BY_PRIORITY
                 yield index, self._later(device.name, own.device.name) if is_later else None
             elif refusal := self._supports[index].refusal(node):
-                yield index, Reason(device=device.name, cause="unsupported", rule=refusal.kind, message=refusal.message)
+                yield index, _refused(device, refusal, self._supports[index].finding(node))
             else:
                 barring = [
                     each for each in problem.restrictions[position] if {*each.removed} & {*self._instances[index]}
@@ -219,6 +223,14 @@ class _Reasoner:
 
 def _later(device: str, chosen: str) -> Reason:
     return Reason(device=device, cause="priority", message=f"{chosen} comes before it")
+
+
+def _refused(device: Device, refusal: Refusal, finding: Finding | None) -> Reason:
+    if finding and refusal.kind == "accuracy":
+        return Reason(
+            device=device.name, cause="accuracy", fault=finding.cause, tensor=finding.tensor, message=finding.clause
+        )
+    return Reason(device=device.name, cause="unsupported", rule=refusal.kind, message=refusal.message)
 
 
 def _restricted(device: Device, restriction: Restriction) -> Reason:

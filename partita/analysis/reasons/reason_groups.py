@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from partita.analysis.phrases import signed, user_name
 from partita.analysis.results import Reason, ReasonGroup
+from partita.basics.quantities import counted
 from partita.bundles.opened_plan import OpenedPlan
 from partita.planning.layout import assignment_of
 
@@ -25,8 +26,8 @@ def grouped(opened: OpenedPlan, reasons: Mapping[int, Sequence[Reason]]) -> list
     for node, found in reasons.items():
         own = problem.instances[assignment[node]].device_index
         for reason in found:
-            device, cause, rule = reason.device, reason.cause, reason.rule
-            is_general = reason.cost_ms is not None or (rule or cause) in _GENERAL
+            device, cause, rule = reason.device, reason.cause, reason.rule or reason.fault
+            is_general = reason.cost_ms is not None or cause == "accuracy" or (rule or cause) in _GENERAL
             # Each unsupported operator is a kernel of its own to write.
             op = ops[node] if cause == "unsupported" and not is_general else ""
             who, why = members[rank[device] <= own, device, cause, rule, op, "" if is_general else reason.message]
@@ -37,6 +38,7 @@ def grouped(opened: OpenedPlan, reasons: Mapping[int, Sequence[Reason]]) -> list
             device=why[0].device,
             cause=why[0].cause,
             rule=why[0].rule,
+            fault=why[0].fault,
             message=_message(why),
             ops=dict(Counter(map(ops.__getitem__, who)).most_common()),
             nodes=list(dict.fromkeys(map(names.__getitem__, who))),
@@ -52,6 +54,9 @@ def _message(reasons: list[Reason]) -> str:
     first = reasons[0]
     if all(reason.message == first.message for reason in reasons):
         return first.message
+    if first.cause == "accuracy":
+        others = len({reason.tensor for reason in reasons}) - 1
+        return f"{first.message}, and likewise {counted(others, 'other tensor')}"
     costs = [reason.cost_ms for reason in reasons if reason.cost_ms is not None]
     if not costs:
         return _GENERAL[first.rule or first.cause]

@@ -7,9 +7,10 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from partita.analysis.accuracy_text import decibels, evidence
 from partita.analysis.advice.advisor import advise
-from partita.analysis.offloading import bytes_at_cuts, how_to_get_times
-from partita.analysis.phrases import CAUSE_LABELS
+from partita.analysis.offloading import bytes_at_cuts, how_to_get_times, offloaded_share
+from partita.analysis.phrases import CAUSE_LABELS, UNCHECKED
 from partita.analysis.reasons.node_reasons import explain_plan
 from partita.analysis.report import assets
 from partita.analysis.report.graph_picture import BOX_HEIGHT, BOX_WIDTH, draw, why_no_graph
@@ -21,6 +22,7 @@ from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import counted, percent, size
 from partita.bundles.bundle import read_plan
 from partita.bundles.opened_plan import open_plan
+from partita.planning.plan import PlanFigures
 
 
 def report_html(bundle: Path, title: str, progress: Progress = no_progress, variant: str | None = None) -> bytes:
@@ -63,8 +65,9 @@ def _environment() -> Environment:
     )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     environment.filters.update(counted=counted, duration=brief_duration, size=size)
-    environment.filters.update(number="{:,}".format, percent=percent)
+    environment.filters.update(number="{:,}".format, percent=percent, decibels=decibels, evidence=evidence)
     environment.globals.update(assets=assets, cause_labels=CAUSE_LABELS, box=(BOX_WIDTH, BOX_HEIGHT))
+    environment.globals.update(unchecked=UNCHECKED, figures_of=PlanFigures.of, offloaded_share=offloaded_share)
     return environment
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from partita.analysis.accuracy_text import not_checked
 from partita.analysis.offloading import offloaded_share
 from partita.analysis.report.subgraph_details import brief_duration
 from partita.basics.quantities import counted
@@ -50,8 +51,8 @@ def verdict_of(plan: Plan, ms: float, alone_ms: float | None) -> Verdict:
 
 
 def warnings_of(plan: Plan, advised: list[str]) -> list[str]:
-    """The warnings of the plan and of its advice, and one for approximate rewrites."""
-    warnings = [*plan.warnings, *(new for new in advised if new not in plan.warnings)]
+    """The warnings of the plan and of its advice, and those for unchecked accuracy and approximate rewrites."""
+    warnings = [*plan.warnings, *(new for new in advised if new not in plan.warnings), *not_checked(plan)]
     if errors := [each.max_error for each in plan.rewrites if each.max_error]:
         warnings.append(
             f"The results will differ from the model's, because of {counted(len(errors), 'approximate rewrite')}. "

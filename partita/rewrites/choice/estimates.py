@@ -29,7 +29,7 @@ def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) ->
     after_pads = {node.inputs[0] for node in graph.nodes if node.op == "Conv" and node.inputs}
     found: dict[str, str] = {}
     for node in graph.nodes:
-        refusal = support.refusal(node) if node.op in by_op else None
+        refusal = support.refusal(node) if node.op in by_op and not support.finding(node) else None
         if refusal is None or refusal.kind in _NOT_REWRITABLE or not _rules_may_apply(node, device):
             continue
         if node.op == "Pad" and node.attributes.get("mode") == "constant" and after_pads.issuperset(node.outputs):

@@ -1,0 +1,67 @@
+"""A plan's accuracy in words: what it reached, on what evidence, and what that cost."""
+
+from collections.abc import Iterator
+
+from partita.analysis.offloading import offloaded_share
+from partita.analysis.phrases import some
+from partita.basics.errors import printable, quoted
+from partita.basics.quantities import counted, duration
+from partita.devices.number_types import narrowed_types
+from partita.planning.plan import EXACT_DB, Accuracy, Plan, PlanFigures
+
+
+def decibels(sqnr_db: float | None) -> str:
+    return "-" if sqnr_db is None else "exact" if sqnr_db >= EXACT_DB else f"{sqnr_db:.1f} dB"
+
+
+def evidence(accuracy: Accuracy) -> str:
+    """Where the pieces ran, and on what."""
+    where = "run on the device" if accuracy.basis == "device" else "emulated"
+    return f"{where}, on {counted(accuracy.samples, 'sample') if accuracy.samples else 'made-up inputs'}"
+
+
+def accuracy_lines(plan: Plan) -> Iterator[str]:
+    """Sentences on the plan's accuracy. There are none if no device narrows."""
+    if (accuracy := plan.accuracy) is None:
+        yield from not_checked(plan)
+        return
+    yield f"Accuracy: {_reached(accuracy)}; {evidence(accuracy)}."
+    if accuracy.kept_off or accuracy.unconstrained:
+        yield " ".join(_cost(plan, accuracy))
+    if accuracy.with_rewrite:
+        caveat = "" if accuracy.with_rewrite_checked else " That plan was not checked for accuracy."
+        yield f"With --rewrite, rescaling would give {_figures(plan, accuracy.with_rewrite)}.{caveat}"
+
+
+def not_checked(plan: Plan) -> Iterator[str]:
+    """A sentence for an ONNX plan that has no `accuracy`, though it has nodes on a device that narrows."""
+    narrowing = {
+        each.device: types for each in plan.instances if each.nodes and (types := narrowed_types(each.computes_in))
+    }
+    if narrowing and plan.accuracy is None and all(each.file for each in plan.subgraphs):
+        facts = [f"{name} computes in {' and '.join(types)}" for name, types in narrowing.items()]
+        yield printable(f"Accuracy was not checked, though {some(facts)}.")
+
+
+def _reached(accuracy: Accuracy) -> str:
+    if not accuracy.sqnr_db:
+        return "the model has no float output to measure"
+    worst = min(accuracy.sqnr_db, key=accuracy.sqnr_db.__getitem__)
+    if accuracy.sqnr_db[worst] >= EXACT_DB:
+        return "the outputs are exact"
+    output = f" in {quoted(worst)}" if len(accuracy.sqnr_db) > 1 else ""
+    return f"{decibels(accuracy.worst_db)} at worst{output}, where {accuracy.min_sqnr_db:g} dB is required"
+
+
+def _cost(plan: Plan, accuracy: Accuracy) -> Iterator[str]:
+    if accuracy.kept_off:
+        counts = [f"{counted(count, 'node')} off {name}" for name, count in accuracy.kept_off.items()]
+        yield printable(f"It keeps {some(counts)}.")
+    if accuracy.unconstrained:
+        own, free = _figures(plan, PlanFigures.of(plan)), _figures(plan, accuracy.unconstrained)
+        yield f"The plan has {own}; without regard to accuracy, {free}."
+
+
+def _figures(plan: Plan, figures: PlanFigures) -> str:
+    time = "" if plan.has_assumed_times else f"{duration(figures.ms)}, "
+    return f"{time}{counted(figures.subgraphs, 'subgraph')} and {offloaded_share(plan, figures)} offloaded"
