@@ -36,8 +36,22 @@ _RECURRENT = ("RNN", "GRU", "LSTM")
 _EXTREMES = (100.0, -100.0, math.nan, math.inf, -math.inf, 0.0, 1e4, -1e4, 3e9, -3e9)
 # Only these are tried on extremes. In others one NaN spreads, and just how far is no part of the operator's meaning.
 _ELEMENTWISE = frozenset(
-    {"Abs", "Celu", "Clip", "Elu", "Erf", "Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Max", "Min", "Mish", "Neg"}
-    | {"Pow", "PRelu", "Reciprocal", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Sub", "Swish", "Tanh"}
+    {
+        "Abs",
+        "Celu",
+        "Clip",
+        "Elu",
+        "Erf",
+        "Gelu",
+        "HardSigmoid",
+        "HardSwish",
+        "IsNaN",
+        "LeakyRelu",
+        "Max",
+        "Min",
+        "Mish",
+    }
+    | {"Neg", "Pow", "PRelu", "Reciprocal", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Sub", "Swish", "Tanh"}
 )
 
 

@@ -51,8 +51,11 @@ class OnnxModel:
 
     def replaced(self, replacements: Sequence[Replacement]) -> "OnnxModel":
         """Return the model with some nodes replaced. It keeps the digest, and no large weight is read."""
-        model = run_passes(replace_nodes(self.ir, replacements), CLEANUP_PASSES)
-        return _analyzed(self.original, model, self.wait_for_digest)
+        return self.after(replace_nodes(self.ir, replacements))
+
+    def after(self, changed: TypedModel) -> "OnnxModel":
+        """Return the model whose `ir` is what a pass made of this one's, cleaned up. It keeps the digest."""
+        return _analyzed(self.original, run_passes(changed, CLEANUP_PASSES), self.wait_for_digest)
 
     @property
     def failures(self) -> Mapping[str, str]:

@@ -54,7 +54,7 @@ class NodeRewrites:
         """In the devices' order."""
         rules = (*BUILT_IN_RULES, *installed_rules())
         for index, device in enumerate(self._devices):
-            settings = rules, approximate, _support_check(device, constraints.barred_operators(index)), device.target
+            settings = rules, approximate, support_check(device, constraints.barred_operators(index)), device.target
             rewriter, self._units = Rewriter(*settings, with_signatures=device.is_answered), UnitRewriter(*settings)
             self.all += self._for_device(index, rewriter, progress)
 
@@ -109,7 +109,7 @@ class NodeRewrites:
         return self._constraints.obstacle(node, device)
 
 
-def _support_check(device: Device, barred: set[str]) -> SupportCheck:
+def support_check(device: Device, barred: set[str]) -> SupportCheck:
     # New nodes are checked by what they are, whatever their names.
     support = Support(device.model_copy(update={"nodes": []}))
 

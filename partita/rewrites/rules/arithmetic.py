@@ -115,6 +115,7 @@ RULES = (
         "abs-by-relu", "Abs", "Neg Relu Add", lambda s: s.op("Add", s.op("Relu", s.x), s.op("Relu", s.op("Neg", s.x)))
     ),
     built_in("reciprocal-by-div", "Reciprocal", "Div", lambda s: s.op("Div", 1.0, s.x)),
+    built_in("isnan-by-equal", "IsNaN", "Equal Not", lambda s: s.op("Not", s.op("Equal", s.x, s.x))),
     built_in("reducel2-by-sum", "ReduceL2", "Mul ReduceSum Sqrt", _reduce_l2),
     built_in("reducemean-by-sum", "ReduceMean", "ReduceSum Mul", _reduce_mean),
     built_in("reducesum-by-mean", "ReduceSum", "ReduceMean Mul", _reduce_sum),

@@ -1,0 +1,104 @@
+"""The magnitudes that a tensor was seen to have, and the exponents that would suit it in float16."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from partita.rewrites.excerpt import Array
+
+LARGEST = float(np.finfo(np.float16).max)
+_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
+_HEADROOM = 16
+"""A peak that is nearer than this to the limit is a reason to rescale. More would rescale more models."""
+_AMPLE_HEADROOM = 256
+"""What is left above the peaks where no digit is lost for it. A few of a transformer's tokens are that much larger."""
+
+# What each bit beyond a bound costs, where a bit of a Mul that runs with the model costs 1. An overflow ruins the
+# result, while an underflow loses digits one by one. So headroom is given up only when few digits would be left.
+_OVERFLOW, _FEW_DIGITS, _NO_HEADROOM, _SUBNORMAL = 1000, 100, 20, 10
+# These are too low to start a rescaling, and only steer one.
+_NEARLY_SUBNORMAL, _LITTLE_HEADROOM, _SMALL_WEIGHT = 5, 3, 0.1
+
+
+@dataclass(frozen=True, slots=True)
+class Range:
+    """The magnitudes of a tensor's finite values. Each is 0 if it isn't known."""
+
+    largest: float
+    typical: float = 0.0
+    """The mean."""
+    smallest: float = 0.0
+    """The smallest that isn't 0."""
+
+    @staticmethod
+    def of(value: Array) -> "Range":
+        """Measure a weight."""
+        magnitudes = np.abs(value)
+        is_finite = np.isfinite(magnitudes)
+        total = magnitudes.sum(where=is_finite, dtype=np.float64)
+        return Range(float(np.max(magnitudes, where=is_finite, initial=0)), float(total) / max(1, value.size))
+
+    def squared(self) -> "Range":
+        return Range(self.largest * self.largest, self.typical * self.typical)
+
+
+class Bound(NamedTuple):
+    """Asks that `sign` times a tensor's exponent is at most `most`. Each bit by which it isn't has the `cost`."""
+
+    sign: int
+    most: int
+    cost: float
+
+    @property
+    def calls_for_rescaling(self) -> bool:
+        return self.most < 0 and self.cost >= _SUBNORMAL
+
+
+def ample_peak(is_square: bool = False) -> float:
+    return LARGEST / (_AMPLE_HEADROOM**2 if is_square else _AMPLE_HEADROOM)
+
+
+def activation_bounds(
+    seen: Range, unavoidable: float = 0.0, is_divisor: bool = False, is_square: bool = False
+) -> Iterator[Bound]:
+    """The bounds of a tensor that the model computes. A peak of up to `unavoidable` is no reason to scale it.
+
+    The small values of most tensors are lost among the larger ones, but each of a divisor's counts.
+    """
+    yield _below(seen.largest, max(LARGEST / 2, unavoidable), _OVERFLOW)
+    yield _below(seen.largest, max(LARGEST / _HEADROOM, unavoidable), _NO_HEADROOM)
+    yield _below(seen.largest, max(ample_peak(is_square), unavoidable), _LITTLE_HEADROOM)
+    small = (seen.smallest if is_divisor else 0) or seen.typical or seen.largest
+    yield _above(small, _SMALLEST_NORMAL / 32, _FEW_DIGITS)
+    yield _above(small, _SMALLEST_NORMAL, _SUBNORMAL)
+    yield _no_worse(_above(small, _SMALLEST_NORMAL * (16 if is_divisor else 2), _NEARLY_SUBNORMAL))
+
+
+def weight_bounds(seen: Range, is_added: bool) -> Iterator[Bound]:
+    """The bounds of a weight. They never ask for a change, since a mask's huge value or a tiny epsilon is harmless.
+
+    The digits of what `is_added` to other values, as an epsilon is, matter only as far as the sum's bounds say.
+    """
+    if not seen.largest:
+        return
+    yield _no_worse(_below(seen.largest, LARGEST / 2, _OVERFLOW))
+    if is_added:
+        yield _no_worse(_above(seen.typical, _SMALLEST_NORMAL / 32, _SMALL_WEIGHT))
+    else:
+        yield _no_worse(_above(seen.typical, _SMALLEST_NORMAL, _FEW_DIGITS))
+        yield _no_worse(_above(seen.typical, _SMALLEST_NORMAL * 16, _SMALL_WEIGHT))
+
+
+def _below(magnitude: float, limit: float, cost: float) -> Bound:
+    return Bound(1, math.floor(math.log2(limit / magnitude)), cost)
+
+
+def _above(magnitude: float, limit: float, cost: float) -> Bound:
+    return Bound(-1, math.floor(math.log2(magnitude / limit)), cost)
+
+
+def _no_worse(bound: Bound) -> Bound:
+    return bound._replace(most=max(0, bound.most))
