@@ -44,6 +44,17 @@ def starting_findings(device: Device, wanted: Findings) -> dict[str, Finding]:
     return {name: finding for name, finding in saved.kept_off.items() if finding.basis == "device"}
 
 
+def was_probed(planned: Planned, given: DeviceList, wanted: Findings) -> bool:
+    """Whether an earlier probe ran this very plan, for this request, on each narrowing device that it uses."""
+    saved, used = _saved_findings(given), _narrowing_in_use(planned)
+    return bool(used) and all(
+        (findings := saved.get(device.name))
+        and findings.basis == "device"
+        and not _doubt(planned, device, findings, wanted)
+        for device in used
+    )
+
+
 def with_accuracy(
     planned: Planned,
     given: DeviceList,
@@ -60,17 +71,14 @@ def with_accuracy(
     `given` are the request's devices, with any saved findings. `sqnr_db` is what was measured, with the pieces of the
     devices in `on_device` run by their providers. If an earlier probe ran this very plan, its figures stand instead.
     """
-    saved = {device.name: device.findings for device in given.devices if device.findings}
-    narrowing = [device for device in planned.devices.devices if device.narrows]
-    used = {each.device for variant in planned.variants for each in variant.plan.instances if each.nodes}
-    doubts = {each.name: _doubt(planned, each, saved[each.name], wanted) for each in narrowing if each.name in saved}
-    probed = [name for name, doubt in doubts.items() if doubt is None and saved[name].basis == "device"]
-
-    # In this order of arguments, a NaN counts as the worst.
-    bounded = {name: round(max(-EXACT_DB, min(db, EXACT_DB)), 2) for name, db in sqnr_db.items()}
-    measured = saved[probed[0]] if probed and not on_device else wanted.model_copy(update={"sqnr_db": bounded})
-    real = set(on_device or probed)
-    is_real = bool(real) and all(device.name in real for device in narrowing if device.name in used)
+    saved, used = _saved_findings(given), _narrowing_in_use(planned)
+    if not on_device and was_probed(planned, given, wanted):
+        measured, real = saved[used[0].name], {device.name for device in used}
+    else:
+        # In this order of arguments, a NaN counts as the worst.
+        bounded = {name: round(max(-EXACT_DB, min(db, EXACT_DB)), 2) for name, db in sqnr_db.items()}
+        measured, real = wanted.model_copy(update={"sqnr_db": bounded}), set(on_device)
+    is_real = bool(used) and all(device.name in real for device in used)
 
     def completed(device: Device) -> Device:
         if not device.narrows:
@@ -83,9 +91,9 @@ def with_accuracy(
     devices = planned.devices.model_copy(update={"devices": list(map(completed, planned.devices.devices))})
     warnings = [
         warning
-        for name, doubt in doubts.items()
-        if name not in on_device
-        for warning in _warnings(name, saved[name], wanted, doubt)
+        for device in devices.devices
+        if device.narrows and device.name in saved and device.name not in on_device
+        for warning in _warnings(planned, device, saved[device.name], wanted)
     ]
 
     def recorded(number: int, variant: PlannedModel) -> PlannedModel:
@@ -107,6 +115,15 @@ def with_accuracy(
         return replace(variant, plan=plan, problem=variant.problem.with_devices(devices)).with_warnings(warnings)
 
     return Planned(tuple(recorded(number, variant) for number, variant in enumerate(planned.variants)))
+
+
+def _saved_findings(given: DeviceList) -> dict[str, Findings]:
+    return {device.name: device.findings for device in given.devices if device.findings}
+
+
+def _narrowing_in_use(planned: Planned) -> list[Device]:
+    used = {each.device for variant in planned.variants for each in variant.plan.instances if each.nodes}
+    return [device for device in planned.devices.devices if device.narrows and device.name in used]
 
 
 def _difference(saved: Findings, wanted: Findings) -> str | None:
@@ -131,9 +148,9 @@ def _doubt(planned: Planned, device: Device, saved: Findings, wanted: Findings) 
     return None if are_confirmed(planned, device) else "other pieces or provider options"
 
 
-def _warnings(device: str, saved: Findings, wanted: Findings, doubt: str | None) -> Iterator[str]:
-    name = printable(device)
-    if doubt:
+def _warnings(planned: Planned, device: Device, saved: Findings, wanted: Findings) -> Iterator[str]:
+    name = printable(device.name)
+    if doubt := _doubt(planned, device, saved, wanted):
         shown = sum(finding.basis == "device" for finding in saved.kept_off.values())
         kept = f" It still keeps off the {counted(shown, 'node')} that only the device showed to be wrong."
         yield (

@@ -25,7 +25,10 @@ def accuracy_lines(plan: Plan) -> Iterator[str]:
     if (accuracy := plan.accuracy) is None:
         yield from not_checked(plan)
         return
-    yield f"Accuracy: {_reached(accuracy)}; {evidence(accuracy)}."
+    if _narrowing(plan) or any(db < EXACT_DB for db in accuracy.sqnr_db.values()):
+        yield f"Accuracy: {_reached(accuracy)}; {evidence(accuracy)}."
+    else:
+        yield "Accuracy: no node is on a device that narrows."
     if accuracy.kept_off or accuracy.unconstrained:
         yield " ".join(_cost(plan, accuracy))
     if accuracy.with_rewrite:
@@ -35,12 +38,15 @@ def accuracy_lines(plan: Plan) -> Iterator[str]:
 
 def not_checked(plan: Plan) -> Iterator[str]:
     """A sentence for an ONNX plan that has no `accuracy`, though it has nodes on a device that narrows."""
-    narrowing = {
-        each.device: types for each in plan.instances if each.nodes and (types := narrowed_types(each.computes_in))
-    }
+    narrowing = _narrowing(plan)
     if narrowing and plan.accuracy is None and all(each.file for each in plan.subgraphs):
         facts = [f"{name} computes in {' and '.join(types)}" for name, types in narrowing.items()]
         yield printable(f"Accuracy was not checked, though {some(facts)}.")
+
+
+def _narrowing(plan: Plan) -> dict[str, tuple[str, ...]]:
+    """The narrow types of each device that has both such types and nodes."""
+    return {each.device: types for each in plan.instances if each.nodes and (types := narrowed_types(each.computes_in))}
 
 
 def _reached(accuracy: Accuracy) -> str:
