@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from partita.accuracy.hazards.bounds import WHOLE_FLOATS, Bounds
 from partita.accuracy.hazards.dataflow import Dataflow, Flag
 from partita.accuracy.hazards.decisions import Decisions
-from partita.accuracy.hazards.wide_integers import wide_floats, wide_integers
+from partita.accuracy.hazards.wide_integers import large_remainders, wide_floats, wide_integers
 from partita.devices.findings import Finding, FindingCause
 from partita.devices.number_types import narrowed_types
 from partita.modelgraph.graph import Graph
@@ -31,6 +31,7 @@ def hazards(model: OnnxModel, computes_in: Iterable[str]) -> dict[str, Finding]:
         found = Decisions(flow, bounds, WHOLE_FLOATS[float_type])
         flags.insert(1, ("decision", found.flags()))
         flags.append(("overflow", wide_floats(flow, bounds, found.from_integers)))
+        flags.append(("rounding", large_remainders(flow, bounds, WHOLE_FLOATS[float_type])))
     planning_nodes = _planning_nodes(model.graph)
     findings: dict[str | None, Finding] = {}
     for cause, flagged in flags:

@@ -6,7 +6,8 @@ forward pass spreads all of that. What a Loop carries is known only as far as th
 """
 
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
+from typing import Literal, TypeAlias, get_args
 
 import numpy as np
 from onnx import TensorProto, helper
@@ -44,6 +45,7 @@ _MASK_NAME = re.compile(r"mask", re.IGNORECASE)
 _LENGTH_NAME = re.compile(r"position|(^|[^a-z]|seq)(pos|len|length)s?([^a-z]|$)", re.IGNORECASE)
 _ANY_SIZE = around_zero(LONGEST)
 _COPIES = MOVES | CASTS
+_Use: TypeAlias = Literal["hash", "mask", "length", "index or flag", "other"]
 
 
 class Bounds:
@@ -90,10 +92,10 @@ class Bounds:
         # Only a result that is known to be small tells anything: one that wrapped around could be any number.
         if wanted == _RANGES[TensorProto.INT64]:
             return
-        for position, value in enumerate(operation.inputs):
-            is_open = value and value.info.dtype in INTEGERS and not value.is_weight
-            if value and is_open and (interval := self._operand_interval(operation, position, wanted)):
-                yield value, interval
+        for position, operand in enumerate(operation.inputs):
+            is_open = operand and operand.info.dtype in INTEGERS and not operand.is_weight
+            if operand and is_open and (interval := self._operand_interval(operation, position, wanted)):
+                yield operand, interval
 
     def _operand_interval(self, operation: Operation, position: int, result: Interval) -> Interval | None:
         """Return what an operand must be in for the result to be in its interval, where every element counts."""
@@ -102,7 +104,7 @@ class Bounds:
         if operation.op in JOINS:
             return result if operation.op != MERGE or len(operation.inputs) == 1 else None
         partner = operation.input(1 - position) if operation.op in ("Add", "Sub", "Mul") else None
-        if (other := partner and self.of(partner)) is None:
+        if partner is None or (other := self.of(partner)) is None:
             return None
         if operation.op == "Mul":
             # A factor this large is a hash's, whose product wraps around.
@@ -115,11 +117,7 @@ class Bounds:
 def _is_limited(value: Value, operation: Operation) -> bool:
     """Whether a run needs the value to be small. A Range may count from anywhere, and a OneHot ignores bad indices."""
     if operation.op == "Range":
-        start = operation.input(0)
-        numbers = start.info.numbers if start else None
-        step = operation.input(2)
-        is_dense = step is not None and step.info.numbers is not None and (step.info.numbers == 1).all()
-        return bool(is_dense and numbers is not None and not numbers.any())
+        return _is_constant(operation.input(0), 0) and _is_constant(operation.input(2), 1)
     return operation.op != "OneHot" or value is not operation.input(0)
 
 
@@ -165,45 +163,54 @@ def _size_interval(size: Size) -> Interval:
 
 
 def _assumed_inputs(flow: Dataflow) -> Iterator[tuple[Value, Interval]]:
-    """Yield the integer inputs that are masks, positions or lengths, by their name or use. No hashed one is."""
+    """Yield the integer inputs that are masks, positions or lengths, by their name or by the use of their copies."""
     inputs = [value for value in flow.inputs if value.info.dtype in INTEGERS]
     copies = reach(inputs, lambda value: results_of(value, _COPIES))
     ranges = [value for operation in flow.operations if operation.op == "Range" for value in operation.writes]
     positions = reach(ranges, lambda value: results_of(value, _COPIES))
-    uses = [(value, reader) for value in copies for reader in value.readers]
+    used: dict[_Use, list[Value]] = {use: [] for use in get_args(_Use)}
+    for value in copies:
+        for reader in value.readers:
+            if value.info.dtype != TensorProto.BOOL and (use := _use(value, reader, positions)):
+                used[use].append(value)
+    used["other"] += (value for value in flow.outputs if value.info.dtype != TensorProto.BOOL)
 
-    def sources(value: Value) -> list[Value]:
-        return [read for read in value.writer.reads if read not in value.writer.sizes] if value.writer else []
+    def originals(value: Value) -> list[Value]:
+        writer = value.writer if value in copies else None
+        return [read for read in writer.reads if read not in writer.sizes] if writer else []
 
-    def copied_to(ends: Iterator[Value]) -> dict[Value, Value]:
-        return reach(ends, lambda value: (source for source in sources(value) if source in copies))
-
-    hashed = copied_to(value for value, reader in uses if reader.op in HASHING)
-    masks = copied_to(value for value, reader in uses if _reads_a_mask(reader, value))
-    lengths = copied_to(value for value, reader in uses if _reads_a_length(reader, value, positions))
+    has = {use: reach(values, originals) for use, values in used.items()}
     for value in inputs:
-        if value in lengths or _LENGTH_NAME.search(value.name):
-            interval = _ANY_SIZE
-        elif _MASK_NAME.search(value.name):
-            interval = MASK
-        else:
-            # Ids are tested against 0 too, so this use alone doesn't make it all ones and zeros.
-            interval = _ANY_SIZE if value in masks else _RANGES[value.info.dtype]
-        if value not in hashed:
-            yield value, interval
+        if value in has["hash"]:
+            continue
+        if value in has["length"] or _LENGTH_NAME.search(value.name):
+            yield value, _ANY_SIZE
+        elif value in has["mask"] or _MASK_NAME.search(value.name):
+            yield value, MASK
+        elif value in has["index or flag"] and value not in has["other"]:
+            # One such use isn't enough: another column of the input may hold timestamps.
+            yield value, _ANY_SIZE
 
 
-def _reads_a_mask(reader: Operation, value: Value) -> bool:
-    """Whether it turns the value into a condition, or computes `1 - value`."""
-    if reader.op in CASTS:
-        return any(result.info.dtype == TensorProto.BOOL for result in reader.writes)
-    first = reader.input(0)
-    numbers = first.info.numbers if first and first is not value and reader.op == "Sub" else None
-    return numbers is not None and bool((numbers == 1).all())
+def _use(value: Value, reader: Operation, positions: Container[Value]) -> _Use | None:
+    """Return what the reader takes the value for, or None if it only copies it."""
+    if reader.op == "Slice" and value in reader.sizes:
+        # A start is a position, but an end may be INT64_MAX.
+        return "length" if value is reader.input(1) else "other"
+    if value in reader.sizes:
+        return "other" if reader.op == "Range" else "index or flag"
+    if reader.op in _COPIES:
+        return "index or flag" if any(result.info.dtype == TensorProto.BOOL for result in reader.writes) else None
+    if reader.op in HASHING:
+        return "hash"
+    if reader.op == "Sub" and _is_constant(reader.input(0), 1):
+        return "mask"
+    if reader.op in COMPARISONS and any(other in positions for other in reader.reads):
+        return "length"
+    if reader.op in COMPARISONS and any(_is_constant(other, flag) for other in reader.reads for flag in (0, 1)):
+        return "index or flag"
+    return "other"
 
 
-def _reads_a_length(reader: Operation, value: Value, positions: dict[Value, Value]) -> bool:
-    """Whether it takes the value as a size or an index, or compares it with the positions that a Range counts."""
-    if reader.op in COMPARISONS:
-        return any(other in positions for other in reader.reads)
-    return reader.op != "Range" and value in reader.sizes
+def _is_constant(value: Value | None, number: int) -> bool:
+    return value is not None and value.info.numbers is not None and bool((value.info.numbers == number).all())

@@ -54,14 +54,17 @@ class Decisions:
         return value.is_float and not ((interval := self._bounds.of(value)) and interval.within(self._held))
 
     def _exact_work(self) -> Iterator[Flag]:
-        """Yield the float work that sizes, indices and branches depend on, each with the nearest step after it."""
+        """Yield the float work that sizes, indices and branches depend on, each with the next step's operand.
+
+        Even small whole numbers count, since a device may hand back 2.0000002 for 2.
+        """
         steps = [value for operation in self._flow.operations if _is_step(operation) for value in operation.writes]
         reasons = reach((value for value in steps if value in self._deciding), _sources)
         for value in self._deciding:
-            if value.writer and not _selects(value) and any(map(self._is_rounded, (value, *value.writer.reads))):
+            if value.writer and not _selects(value) and (value.is_float or value.writer.float_reads):
                 yield value.writer, _float_before(reasons.get(value, self._deciding[value]))
         for operation in self._flow.operations:
-            yield from ((operation, size) for size in operation.sizes if not size.is_weight and self._is_rounded(size))
+            yield from ((operation, size) for size in operation.sizes if size.is_computed_float)
 
     def _floats_from_integers(self) -> set[Value]:
         """The result of a rounding that decides counts as an integer, and a row of a table of floats doesn't."""

@@ -91,7 +91,7 @@ class _Operands:
 
     def __getitem__(self, position: int) -> Interval:
         value = self.operation.input(position)
-        if (interval := value and self._interval_of(value)) is None:
+        if value is None or (interval := self._interval_of(value)) is None:
             raise LookupError
         return interval
 

@@ -41,5 +41,5 @@ CHEAP = (
 
 SIZES = {"Range": (0, 1, 2), "Resize": (1, 2, 3), "Upsample": (1,), "OneHot": (0, 1), "If": (0,), "Loop": (0, 1, 2)}
 """Inputs that hold a size, an index or a condition, though the schema allows them other types than integers."""
-CLAMPED = {"Slice": (1, 2, 4), "Loop": (0,)}
+CLAMPED = {"Slice": (1, 2, 4), "Loop": (0,), "NonMaxSuppression": (2,), "Trilu": (1,)}
 """Inputs for which any large number means "no limit"."""

@@ -1,4 +1,4 @@
-"""Finds the operations that handle integers which may not fit 32 bits."""
+"""Finds the operations that handle integers which are too large for a device."""
 
 from collections.abc import Iterator
 
@@ -18,7 +18,7 @@ def _is_wide(value: Value, bounds: Bounds) -> bool:
 
 
 def wide_integers(flow: Dataflow, bounds: Bounds) -> Iterator[Flag]:
-    """Yield each operation that reads or writes such an integer. Even one that only moves it would cut it short."""
+    """Yield each operation that reads or writes what may not fit 32 bits. Even moving it would cut it short."""
     for operation in flow.operations:
         for value in (*operation.writes, *operation.reads):
             if _is_wide(value, bounds) and not _means_no_limit(value, operation):
@@ -32,8 +32,16 @@ def _means_no_limit(value: Value, operation: Operation) -> bool:
     return value.is_weight and set(positions) <= set(CLAMPED.get(operation.op, ()))
 
 
+def large_remainders(flow: Dataflow, bounds: Bounds, largest_whole: int) -> Iterator[Flag]:
+    """Yield each Mod of integers that the device's floats can't hold. QNN, for one, computes it in floats."""
+    for operation in flow.operations:
+        for value in operation.reads if operation.op == "Mod" else ():
+            if not value.is_float and (interval := bounds.of(value)) and interval.magnitude > largest_whole:
+                yield operation, value
+
+
 def wide_floats(flow: Dataflow, bounds: Bounds, from_integers: set[Value]) -> Iterator[Flag]:
-    """Yield the cheap arithmetic on floats that were cast from such integers, as a timestamp is to be scaled.
+    """Yield the cheap arithmetic on floats that were cast from wide integers, as a timestamp is to be scaled.
 
     It ends where they meet other floats, unless the model takes the care to go on in float64.
     """

@@ -13,6 +13,8 @@ import numpy as np
 from onnx import shape_inference
 
 from partita import Executor
+from partita.accuracy.hazards.bounds import Bounds
+from partita.accuracy.hazards.dataflow import Dataflow
 from partita.api.options import Options
 from partita.api.request import PartitionRequest, partition_into
 from partita.basics.errors import InputError
@@ -24,7 +26,7 @@ from tests.support.differential.random_models import OPSETS, RefusedError, draw_
 from tests.support.differential.recipes import Dice
 from tests.support.differential.rounding import is_among, is_close, noisy_results
 from tests.support.onnx_models import CPU, saved
-from tests.support.onnx_oracle import run_whole, with_every_tensor_as_output
+from tests.support.onnx_oracle import run_whole, session, with_every_tensor_as_output
 
 SAME, ROUNDED = "same", "same but for rounding"
 UNWRITTEN = "not judged in full, since the whole model leaves a result unwritten"
@@ -169,6 +171,27 @@ def check_sizes_of(op, count, first_seed=0):
             if not (count := count - 1):
                 return True
     return False
+
+
+def check_bounds(model, feeds):
+    """Holds the interval analysis to onnxruntime. Returns how many of the results were said to fit 32 bits."""
+    with tempfile.TemporaryDirectory() as scratch:
+        flow = Dataflow(read_onnx(saved(model, Path(scratch)), ReadOptions()))
+        bounds = Bounds(flow)
+        values = [*flow.inputs, *(value for each in flow.operations for value in each.writes)]
+        claims = {value.name: interval for value in values if (interval := bounds.of(value))}
+    whole, fitting = session(with_every_tensor_as_output(model)), 0
+    for feed in feeds:
+        try:
+            results = dict(zip((output.name for output in whole.get_outputs()), whole.run(None, feed), strict=True))
+        except Exception:  # An index is out of range, and onnxruntime's errors share no narrower class.
+            continue
+        for name, value in (feed | results).items():
+            if name in claims and isinstance(value, np.ndarray) and value.size:
+                low, high = claims[name]
+                assert low <= value.min().item() <= value.max().item() <= high, f"{name} is {value}, not {low}..{high}"
+                fitting += value.dtype == np.int64 and claims[name].magnitude < 2**31
+    return fitting
 
 
 def unwritten_tensors(model, feed):
