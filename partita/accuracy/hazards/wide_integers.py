@@ -33,10 +33,18 @@ def _means_no_limit(value: Value, operation: Operation) -> bool:
 
 
 def large_remainders(flow: Dataflow, bounds: Bounds, largest_whole: int) -> Iterator[Flag]:
-    """Yield each Mod of integers that the device's floats can't hold. QNN, for one, computes it in floats."""
+    """Yield each Mod of integers that the device's floats can't hold. QNN computes it in floats.
+
+    Arithmetic on open sizes is left out, since QNN takes none.
+    """
     for operation in flow.operations:
         for value in operation.reads if operation.op == "Mod" else ():
-            if not value.is_float and (interval := bounds.of(value)) and interval.magnitude > largest_whole:
+            is_size = value.info.value is not None and not value.is_weight
+            if (
+                not (value.is_float or is_size)
+                and (interval := bounds.of(value))
+                and interval.magnitude > largest_whole
+            ):
                 yield operation, value
 
 
