@@ -3,7 +3,7 @@
 import { post } from "../api.js";
 import { element, named, note, rowButton, table } from "../dom.js";
 import { guarded, flagsAsLabels } from "../errors.js";
-import { ASSUMED_TIMES, duration, number, size } from "../figures.js";
+import { ASSUMED_TIMES, duration, number, reached, size } from "../figures.js";
 import { draft, withValues } from "../form/draft.js";
 import { tabStorage } from "../storage.js";
 import { go, route, showTables } from "../router.js";
@@ -52,6 +52,7 @@ route(/^#comparison$/, () => {
     element("p", {}, `Best for ${objective}: ${best}. No plan is below ${duration(lower_bound_ms)}.`),
     comparison.basis === "assumed" && note(ASSUMED_TIMES),
     table(HEADINGS, rows),
+    ...comparison.results.map(({ partitioner, accuracy }) => accuracy && note(`Accuracy with ${partitioner}: ${reached(accuracy)}.`)),
     ...comparison.results.map(({ partitioner, error }) => error && note(`${partitioner}: ${flagsAsLabels(error)}`)),
   );
 });

@@ -3,7 +3,7 @@
 import { getJson } from "../api.js";
 import { element, named, note, table } from "../dom.js";
 import { flagsAsLabels } from "../errors.js";
-import { ASSUMED_TIMES, duration, number, shortId, signed } from "../figures.js";
+import { ASSUMED_TIMES, duration, number, reached, shortId, signed } from "../figures.js";
 import { route, showTables } from "../router.js";
 import { detailsOf, summaryOf, titleOf } from "./plan_summaries.js";
 
@@ -20,7 +20,8 @@ function totals({ before, after }) {
   const times = Object.entries(TIMES).map(([key, label]) =>
     [label, duration(before[key]), duration(after[key]), `${signed(after[key] - before[key])} ms`]);
   const subgraphs = ["Subgraphs", number(before.subgraphs), number(after.subgraphs), signed(after.subgraphs - before.subgraphs)];
-  return table(["Figure", "Before", "After", "Change"], [...times, subgraphs]);
+  const accuracy = before.accuracy || after.accuracy ? [["Accuracy", reached(before.accuracy), reached(after.accuracy), ""]] : [];
+  return table(["Figure", "Before", "After", "Change"], [...times, subgraphs, ...accuracy]);
 }
 
 function movedRow({ before, after, reason, earlier_reason }) {
