@@ -91,7 +91,7 @@ def load_model(original: TypedModel, wait_for_digest: Callable[[], str] = str) -
 
 
 def _analyzed(original: TypedModel, model: TypedModel, wait_for_digest: Callable[[], str]) -> OnnxModel:
-    units = find_units(model, model.shapes.infos)
+    units = find_units(model.graph, model.opsets, model.shapes.infos)
     values = WeightValues(model, model.shapes)
     converters = {target.key: OpsetConverter(model, model.shapes, target) for target in model.options.targets}
     graph = planning_graph(model, units, values, converters)

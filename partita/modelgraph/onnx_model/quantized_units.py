@@ -48,13 +48,13 @@ class Unit:
         return tuple(dict.fromkeys(name for node in self.nodes for name in node.reads if name not in made))
 
 
-def find_units(model: ir.Model, infos: Mapping[str, TensorInfo]) -> dict[str, Unit]:
-    """Return the model's quantized units, by the name of the inner node."""
-    nodes = model.graph.nodes
+def find_units(graph: ir.Graph, opsets: Mapping[str, int], infos: Mapping[str, TensorInfo]) -> dict[str, Unit]:
+    """Return the graph's quantized units, by the name of the inner node."""
+    nodes = graph.nodes
     qdq_nodes = [node for node in nodes if node.op in QUANTIZE + DEQUANTIZE and _is_static(node, infos)]
     if not qdq_nodes:
         return {}
-    matcher = _UnitMatcher(model, infos, qdq_nodes)
+    matcher = _UnitMatcher(graph, opsets, infos, qdq_nodes)
     return {node.name: unit for node in nodes if (unit := matcher.unit_around(node))}
 
 
@@ -79,22 +79,24 @@ def _is_static(node: ir.Node, infos: Mapping[str, TensorInfo]) -> bool:
 
 
 class _UnitMatcher:
-    def __init__(self, model: ir.Model, infos: Mapping[str, TensorInfo], qdq_nodes: Sequence[ir.Node]) -> None:
-        self._model = model
+    def __init__(
+        self, graph: ir.Graph, opsets: Mapping[str, int], infos: Mapping[str, TensorInfo], qdq_nodes: Sequence[ir.Node]
+    ) -> None:
+        self._opsets = opsets
         self._infos = infos
         self._writers = {node.outputs[0]: node for node in qdq_nodes}
         self._readers: dict[str, list[ir.Node]] = {}
-        for node in model.graph.nodes:
+        for node in graph.nodes:
             for name in node.reads:
                 self._readers.setdefault(name, []).append(node)
-        self._outputs = frozenset(model.graph.outputs)
+        self._outputs = frozenset(graph.outputs)
 
     def unit_around(self, node: ir.Node) -> Unit | None:
         """Return the unit that has this node as its operator, if there is one."""
         is_weight = all(self._infos[name].constant for name in node.outputs if name)
         if node.bodies or node.op in QUANTIZE + DEQUANTIZE or is_weight:
             return None
-        data = data_positions(node, self._model.opsets)
+        data = data_positions(node, self._opsets)
         before: dict[ir.Node, None] = {}
         for position, name in enumerate(node.inputs):
             if (source := self._writer(name, DEQUANTIZE)) is not None:

@@ -1,0 +1,1 @@
+"""Computes a model on the CPU as a device that narrows numbers would."""

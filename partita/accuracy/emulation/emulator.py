@@ -1,0 +1,180 @@
+"""Runs a model on the CPU, with some of its nodes computed as a device that narrows numbers would."""
+
+import copy
+import math
+from collections.abc import Collection, Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from partita.accuracy.emulation.caches import Checkpoints, Weights, digest_of
+from partita.accuracy.emulation.fusions import find_fusions
+from partita.accuracy.emulation.node_sessions import NodeSession, as_declared, widened
+from partita.accuracy.emulation.operators import SELECTING, narrowed_reads
+from partita.accuracy.emulation.rounding import Precision, narrowed_value
+from partita.accuracy.emulation.survey import Survey, noise_ratio, range_of
+from partita.basics.errors import quoted
+from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.runtime.reference import ReferenceModel, SessionError
+
+Narrowed: TypeAlias = Mapping[str, Sequence[str]]
+"""The planning nodes that are on a device which narrows, each with that device's `computes_in`."""
+
+MAX_BYTES = 5 << 28
+"""What an emulator may keep between runs. With less, runs read more weights from disk and repeat more nodes."""
+_CHECKPOINT_SHARE = 0.2
+_CHECKPOINTS = 16
+"""How many a run leaves. More would let the next run resume later, and fill the budget sooner."""
+
+
+class _Mode(NamedTuple):
+    """How a node on a device that narrows is computed."""
+
+    precision: Precision
+    wide: frozenset[str] = frozenset()
+    """Its tensors that aren't narrowed, since it is fused with its neighbours."""
+
+
+class Emulator:
+    """Runs a model node by node, so that any node can narrow in any run, and nothing is loaded again for that.
+
+    Beyond `max_bytes`, it needs memory only for the live tensors and one node's weights. It writes no file.
+    Its methods raise `SessionError` if onnxruntime can't run a node.
+    """
+
+    def __init__(self, model: OnnxModel, max_bytes: int = MAX_BYTES) -> None:
+        self._model = model
+        self._infos = model.ir.shapes.infos
+        self._nodes = model.graph.nodes
+        sessions: dict[object, ReferenceModel] = {}
+        self._sessions = [NodeSession(model, node, sessions) for node in self._nodes]
+        # A quantized unit reads and writes integers of 16 bits at most.
+        self._narrowed_reads = [
+            set() if node.members else narrowed_reads(model.ir.nodes_by_name[node.name], model.ir.opsets, self._infos)
+            for node in self._nodes
+        ]
+        self._fusions = list(find_fusions(model.ir.graph, lambda name: self._infos[name].constant))
+        self._writers = {name: position for position, node in enumerate(self._nodes) for name in node.outputs}
+        self._last_use = self._writers | {name: at for at, node in enumerate(self._nodes) for name in node.inputs}
+        self._weights = Weights(model, int(max_bytes * (1 - _CHECKPOINT_SHARE)))
+        self._checkpoints = Checkpoints(int(max_bytes * _CHECKPOINT_SHARE))
+
+    def run(
+        self,
+        feeds: Mapping[str, Any],
+        narrowed: Narrowed = MappingProxyType({}),
+        watch: Collection[str] = (),
+        headroom: float = 1.0,
+    ) -> dict[str, Any]:
+        """Return the model's outputs and the watched tensors. With no node narrowed, they are the reference.
+
+        Floats overflow at their type's largest value divided by `headroom`. The run resumes from the last checkpoint
+        up to which an earlier one had the same feeds and narrowed the same nodes.
+        """
+        modes = self._modes(narrowed, headroom)
+        wanted = dict.fromkeys((*self._model.graph.outputs, *watch))
+        values = self._inputs(feeds)
+        keys = self._checkpoint_keys(values, frozenset(wanted), modes)
+        start = 0
+        for position in reversed(keys):
+            if (found := self._checkpoints.find(keys[position])) is not None:
+                start, values = position, values | found
+                break
+        for position in range(start, len(self._nodes)):
+            if position > start and position in keys:
+                self._checkpoints.add(keys[position], {k: v for k, v in values.items() if k in self._writers})
+            values |= self._run_node(position, values, modes[position], modes)
+            self._drop_dead(position, values, wanted)
+        return {name: self._result(name, values) for name in wanted}
+
+    def survey(self, feeds: Mapping[str, Any], narrowed: Narrowed) -> Survey:
+        """Measure each tensor of the reference, and the error that each of the nodes would add if it alone narrowed."""
+        modes, values, survey = self._modes(narrowed, 1.0), self._inputs(feeds), Survey()
+        exact = [None] * len(modes)
+        survey.ranges.update((name, range_of(value)) for name, value in values.items() if _is_float(value))
+        for position, (node, mode) in enumerate(zip(self._nodes, modes, strict=True)):
+            wanted = self._run_node(position, values, None, exact)
+            survey.ranges.update((name, range_of(value)) for name, value in wanted.items() if _is_float(value))
+            if node.name in narrowed:
+                try:
+                    got = self._run_node(position, values, mode, exact)
+                    survey.errors[node.name] = max(map(noise_ratio, got.values(), wanted.values()), default=0.0)
+                except SessionError:
+                    survey.errors[node.name] = math.inf
+            values |= wanted
+            self._drop_dead(position, values, ())
+        return survey
+
+    def _modes(self, narrowed: Narrowed, headroom: float) -> list[_Mode | None]:
+        """Return each node's mode, or None where it is computed as on the CPU."""
+        kinds = {types: _Mode(Precision.of(types, headroom)) for types in set(map(tuple, narrowed.values()))}
+        modes = {name: kinds[tuple(types)] for name, types in narrowed.items() if types}
+        for fusion in self._fusions:
+            first, *others = (modes.get(node.name) for node in fusion.nodes)
+            if first and all(other == first for other in others):
+                modes |= {node.name: first._replace(wide=fusion.wide) for node in fusion.nodes}
+        return [modes.get(node.name) for node in self._nodes]
+
+    def _inputs(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
+        values = {}
+        for name in self._model.ir.variable_inputs:
+            if name not in feeds and not self._infos[name].container:
+                raise SessionError(f"The input {quoted(name)} is missing.")
+            values[name] = widened(feeds.get(name))
+        return values
+
+    def _checkpoint_keys(
+        self, inputs: Mapping[str, Any], wanted: frozenset[str], modes: Sequence[_Mode | None]
+    ) -> dict[int, object]:
+        """Return, by the position of the next node, all that the tensors at each checkpoint depend on."""
+        step, digest = max(1, math.ceil(len(modes) / _CHECKPOINTS)), digest_of(inputs)
+        return {position: (digest, wanted, *modes[:position]) for position in range(step, len(modes), step)}
+
+    def _run_node(
+        self, position: int, values: Mapping[str, Any], mode: _Mode | None, modes: Sequence[_Mode | None]
+    ) -> dict[str, Any]:
+        """Return a node's results. `modes` are those in which the values were computed."""
+        node, session = self._nodes[position], self._sessions[position]
+        precision = mode and mode.precision
+        to_narrow = {name for name in self._narrowed_reads[position] if not self._is_done(name, mode, modes)}
+        narrows_results = mode is not None
+        if node.op in SELECTING:
+            narrows_results, to_narrow = bool(to_narrow), set()
+        operands = []
+        for name in session.inputs:
+            if name not in values:
+                operands.append(self._weights.get(name, precision if name in to_narrow else None))
+            elif precision and name in to_narrow:
+                operands.append(narrowed_value(values[name], precision))
+            else:
+                operands.append(values[name])
+        results = session.run(operands, None if mode and mode.wide else precision)
+        return {
+            name: narrowed_value(value, mode.precision, in_place=True)
+            if mode and narrows_results and name not in mode.wide
+            else value
+            for name, value in zip(node.outputs, results, strict=True)
+        }
+
+    def _is_done(self, tensor: str, reader: _Mode | None, modes: Sequence[_Mode | None]) -> bool:
+        """Whether a node in this mode takes the tensor as it is."""
+        if reader is None or tensor in reader.wide:
+            return True
+        writer = modes[self._writers[tensor]] if tensor in self._writers else None
+        return writer is not None and writer.precision == reader.precision
+
+    def _drop_dead(self, position: int, values: dict[str, Any], wanted: Collection[str]) -> None:
+        node = self._nodes[position]
+        for name in (*node.inputs, *node.outputs):
+            if self._last_use[name] == position and name not in wanted:
+                del values[name]
+
+    def _result(self, name: str, values: Mapping[str, Any]) -> Any:
+        """A copy, since a checkpoint or the weights may hold the value too."""
+        value = values[name] if name in values else self._weights.get(name)
+        return as_declared(copy.deepcopy(value), self._infos[name])
+
+
+def _is_float(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f"

@@ -1,0 +1,105 @@
+"""Narrows tensors to a device's types, and leaves them in their own type, so that any kernel can read them.
+
+Floats are rounded to the nearest, keep their subnormals, and saturate, so 0 times a mask of -3.4e38 is 0. Integers
+wrap. Qualcomm's NPU does the same, except that some of its operators saturate only at twice float16's largest value.
+"""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import NodeProto, TensorProto, helper, numpy_helper
+
+from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.dtypes import FLOATS
+from partita.modelgraph.onnx_model.node_runner import IR_VERSION, Runner, loaded
+
+_SPLITTER = 2.0**16 + 1
+"""In Veltkamp's splitting, this leaves a float32 the 8 significant bits of bfloat16. Old opsets can't cast to that."""
+_LARGEST = {"float16": float(np.finfo(np.float16).max), "bfloat16": 2.0**111}
+"""bfloat16's is the largest power of 2 that the splitting can take."""
+_WRAPPED: dict[int, int] = {TensorProto.INT64: TensorProto.INT32, TensorProto.UINT64: TensorProto.UINT32}
+_CHUNK = 1 << 16
+"""The elements that are narrowed at a time. More would take fewer calls, but not stay in the processor's cache."""
+_OPSET = 17
+
+
+class Precision(NamedTuple):
+    """What a device does to numbers."""
+
+    floats: str | None
+    wraps_integers: bool
+    headroom: float = 1.0
+    """Floats saturate at their type's largest value divided by this."""
+
+    @staticmethod
+    def of(computes_in: Iterable[str], headroom: float = 1.0) -> "Precision":
+        types = set(computes_in)
+        return Precision(next((name for name in _LARGEST if name in types), None), "int32" in types, headroom)
+
+    def narrows(self, dtype: int) -> bool:
+        return bool(self.floats) if dtype in FLOATS else self.wraps_integers and dtype in _WRAPPED
+
+
+class NodeWriter:
+    """Collects new nodes, in a form that the opset has."""
+
+    def __init__(self, opset: int, names: ir.Names) -> None:
+        self.opset = opset
+        self.names = names
+        self.nodes: list[NodeProto] = []
+
+    def op(self, op_type: str, *inputs: str, **attributes: Any) -> str:
+        output = self.names.fresh(f"narrowed/{op_type}")
+        self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output
+
+    def number(self, value: float) -> str:
+        return self.op("Constant", value=numpy_helper.from_array(np.array(value, np.float32)))
+
+    def cast(self, tensor: str, source: int, target: int) -> str:
+        return tensor if source == target else self.op("Cast", tensor, to=target)
+
+    def narrowed(self, tensor: str, dtype: int, precision: Precision) -> str:
+        """Add the nodes that narrow a tensor, and return the last one's result."""
+        if dtype in _WRAPPED:
+            return self.op("Cast", self.op("Cast", tensor, to=_WRAPPED[dtype]), to=dtype)
+        limit = _LARGEST[precision.floats or ""] / precision.headroom
+        tensor = self.cast(tensor, dtype, TensorProto.FLOAT)
+        if self.opset < 11:
+            tensor = self.op("Clip", tensor, min=-limit, max=limit)
+        else:
+            tensor = self.op("Clip", tensor, self.number(-limit), self.number(limit))
+        if precision.floats == "float16":
+            return self.cast(self.op("Cast", tensor, to=TensorProto.FLOAT16), TensorProto.FLOAT16, dtype)
+        scaled = self.op("Mul", tensor, self.number(_SPLITTER))
+        return self.cast(self.op("Sub", scaled, self.op("Sub", scaled, tensor)), TensorProto.FLOAT, dtype)
+
+
+def narrowed_value(value: Any, precision: Precision, in_place: bool = False) -> Any:
+    """Narrow an array, or a sequence of them. Any other value stays as it is."""
+    if isinstance(value, list):
+        return [narrowed_value(item, precision) for item in value]
+    if not isinstance(value, np.ndarray) or not precision.narrows(dtype := dtype_of(value)):
+        return value
+    narrow = _narrower(dtype, precision)
+    result = value if in_place and value.flags.carray else np.empty(value.shape, value.dtype)
+    source, target = value.reshape(-1), result.reshape(-1)
+    for start in range(0, value.size, _CHUNK):
+        (target[start : start + _CHUNK],) = narrow({"x": source[start : start + _CHUNK]})
+    return result
+
+
+def dtype_of(value: np.ndarray[Any, Any]) -> int:
+    """Return ONNX's code for an array's type."""
+    return int(helper.np_dtype_to_tensor_dtype(value.dtype))
+
+
+@lru_cache(maxsize=64)
+def _narrower(dtype: int, precision: Precision) -> Runner:
+    """A session for flat arrays. It is ten times as fast as NumPy, which converts to float16 in software."""
+    writer = NodeWriter(_OPSET, ir.Names(["x"]))
+    result = helper.make_empty_tensor_value_info(writer.narrowed("x", dtype, precision))
+    graph = helper.make_graph(writer.nodes, "narrow", [helper.make_tensor_value_info("x", dtype, [None])], [result])
+    return loaded(helper.make_model(graph, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", _OPSET)]))

@@ -1,0 +1,61 @@
+"""What one run shows of each tensor and each node."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from partita.rewrites.rescaling.ranges import Range
+from partita.runtime.values import Array
+
+_CHUNK = 1 << 16
+"""The elements that are measured at a time. More would take fewer calls, but not stay in the processor's cache."""
+
+
+@dataclass(frozen=True)
+class Survey:
+    ranges: dict[str, Range] = field(default_factory=dict)
+    """The magnitudes of each float tensor that the model is given or computes."""
+    errors: dict[str, float] = field(default_factory=dict)
+    """For each node that narrows, its worst result's power of noise over that of the signal, from exact operands."""
+
+
+def range_of(value: Array) -> Range:
+    largest, total, smallest = 0.0, 0.0, math.inf
+    for chunk in _chunks(value):
+        magnitudes = np.abs(chunk)
+        if not np.isfinite(magnitudes.max()):
+            magnitudes[~np.isfinite(magnitudes)] = 0
+        largest = max(largest, float(magnitudes.max()))
+        total += float(magnitudes.sum(dtype=np.float64))
+        smallest = min(smallest, float(magnitudes.min() or magnitudes.min(where=magnitudes > 0, initial=math.inf)))
+    return Range(largest, total / max(1, value.size), smallest if largest else 0.0)
+
+
+def noise_ratio(got: Any, wanted: Any) -> float:
+    """Return the power of the error over that of `wanted`. It is infinite where the two can't be compared."""
+    if isinstance(wanted, list):
+        return max(map(noise_ratio, got, wanted), default=0.0) if len(got) == len(wanted) else math.inf
+    if not isinstance(wanted, np.ndarray) or wanted.dtype == object:
+        return 0.0 if np.array_equal(got, wanted) else math.inf
+    if got.shape != wanted.shape:
+        return math.inf
+    signal = noise = 0.0
+    for ours, theirs in zip(_chunks(got), _chunks(wanted), strict=True):
+        ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
+        if not np.isfinite(theirs).all():
+            is_finite = np.isfinite(theirs)
+            ours, theirs = ours[is_finite], theirs[is_finite]
+        ours -= theirs
+        signal += float(np.einsum("i,i", theirs, theirs))
+        noise += float(np.einsum("i,i", ours, ours))
+    if not noise:
+        return 0.0
+    return noise / signal if signal and math.isfinite(noise) else math.inf
+
+
+def _chunks(value: Array) -> Iterator[Array]:
+    flat = value.reshape(-1)
+    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
