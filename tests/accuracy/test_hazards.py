@@ -182,6 +182,16 @@ def test_the_floats_behind_a_branch_stay_off(kept_off):
     assert kept_off(text) == {"decision": "a top sure"}
 
 
+def test_an_index_in_one_branch_may_be_a_hash_in_the_other(kept_off):
+    text = """g (int64[4] id, bool known) => (y) {{
+        a = Unsqueeze(id, zeros)
+        y = If(known) <then_branch = t () => (float[1, 4, 8] p) {{ p = Gather(words, a) }},
+                       else_branch = e () => (float[1, 4, 8] q) {{ {} q = Gather(table, row) }}>
+    }}"""
+    assert kept_off(text.format("row = Identity(a)")) == {}
+    assert kept_off(text.format("row = Mod(a, hundred)")) == {"wide-integers": "a y"}
+
+
 def test_what_a_loop_carries_decides_in_a_later_iteration(kept_off):
     text = """g (float[8] x, bool go) => (y) {
         start = MatMul(x, w) rate = Sigmoid(x) shown = Tanh(x)

@@ -5,27 +5,16 @@ an index lay outside its table. Inputs that are masks, positions or lengths are 
 forward pass spreads all of that. What a Loop carries is known only as far as those passes get, so the time is linear.
 """
 
-import re
-from collections.abc import Container, Iterator
-from typing import Literal, TypeAlias, get_args
+from collections.abc import Iterator
 
 import numpy as np
 from onnx import TensorProto, helper
 
 from partita.accuracy.hazards import intervals
-from partita.accuracy.hazards.dataflow import Dataflow, Operation, Value, reach, results_of
+from partita.accuracy.hazards.dataflow import Dataflow, Operation, Value, is_constant
 from partita.accuracy.hazards.intervals import LONGEST, MASK, Interval, around_zero
-from partita.accuracy.hazards.operators import (
-    CASTS,
-    CLAMPED,
-    COMPARISONS,
-    HASHING,
-    JOINS,
-    KEEP_ALL,
-    LOOKUPS,
-    MERGE,
-    MOVES,
-)
+from partita.accuracy.hazards.operators import CASTS, CLAMPED, COPIES, JOINS, KEEP_ALL, LOOKUPS, MERGE
+from partita.accuracy.hazards.small_inputs import small_inputs
 from partita.modelgraph.onnx_model.dtypes import CODES, INTEGERS
 from partita.modelgraph.onnx_model.shapes.symbolic import Size, Symbolic
 
@@ -41,11 +30,6 @@ _RANGES = {
     },
 }
 _FLOAT_RANGES = {CODES[name]: around_zero(limit) for name, limit in WHOLE_FLOATS.items()}
-_MASK_NAME = re.compile(r"mask", re.IGNORECASE)
-_LENGTH_NAME = re.compile(r"position|(^|[^a-z]|seq)(pos|len|length)s?([^a-z]|$)", re.IGNORECASE)
-_ANY_SIZE = around_zero(LONGEST)
-_COPIES = MOVES | CASTS
-_Use: TypeAlias = Literal["hash", "mask", "length", "index or flag", "other"]
 
 
 class Bounds:
@@ -57,7 +41,7 @@ class Bounds:
         for operation in reversed(flow.operations):
             for value, interval in self._demands(operation):
                 self._narrow(value, interval)
-        for value, interval in _assumed_inputs(flow):
+        for value, interval in small_inputs(flow):
             if self.of(value) == _RANGES[value.info.dtype]:
                 self._narrow(value, interval)
         self._forward(flow)
@@ -117,7 +101,7 @@ class Bounds:
 def _is_limited(value: Value, operation: Operation) -> bool:
     """Whether a run needs the value to be small. A Range may count from anywhere, and a OneHot ignores bad indices."""
     if operation.op == "Range":
-        return _is_constant(operation.input(0), 0) and _is_constant(operation.input(2), 1)
+        return is_constant(operation.input(0), 0) and is_constant(operation.input(2), 1)
     return operation.op != "OneHot" or value is not operation.input(0)
 
 
@@ -150,7 +134,7 @@ def _inferred(value: Value) -> Interval | None:
 
 def _is_computed_with(weight: Value) -> bool:
     """Whether its elements matter. An int32 weight is mostly a quantized bias, which isn't worth reading."""
-    return weight.info.dtype != TensorProto.INT32 or any(reader.op in _COPIES for reader in weight.readers)
+    return weight.info.dtype != TensorProto.INT32 or any(reader.op in COPIES for reader in weight.readers)
 
 
 def _size_interval(size: Size) -> Interval:
@@ -160,57 +144,3 @@ def _size_interval(size: Size) -> Interval:
         low += min(factor, 0) * LONGEST if symbols else factor
         high += max(factor, 0) * LONGEST if symbols else factor
     return Interval(low, high)
-
-
-def _assumed_inputs(flow: Dataflow) -> Iterator[tuple[Value, Interval]]:
-    """Yield the integer inputs that are masks, positions or lengths, by their name or by the use of their copies."""
-    inputs = [value for value in flow.inputs if value.info.dtype in INTEGERS]
-    copies = reach(inputs, lambda value: results_of(value, _COPIES))
-    ranges = [value for operation in flow.operations if operation.op == "Range" for value in operation.writes]
-    positions = reach(ranges, lambda value: results_of(value, _COPIES))
-    used: dict[_Use, list[Value]] = {use: [] for use in get_args(_Use)}
-    for value in copies:
-        for reader in value.readers:
-            if value.info.dtype != TensorProto.BOOL and (use := _use(value, reader, positions)):
-                used[use].append(value)
-    used["other"] += (value for value in flow.outputs if value.info.dtype != TensorProto.BOOL)
-
-    def originals(value: Value) -> list[Value]:
-        writer = value.writer if value in copies else None
-        return [read for read in writer.reads if read not in writer.sizes] if writer else []
-
-    has = {use: reach(values, originals) for use, values in used.items()}
-    for value in inputs:
-        if value in has["hash"]:
-            continue
-        if value in has["length"] or _LENGTH_NAME.search(value.name):
-            yield value, _ANY_SIZE
-        elif value in has["mask"] or _MASK_NAME.search(value.name):
-            yield value, MASK
-        elif value in has["index or flag"] and value not in has["other"]:
-            # One such use isn't enough: another column of the input may hold timestamps.
-            yield value, _ANY_SIZE
-
-
-def _use(value: Value, reader: Operation, positions: Container[Value]) -> _Use | None:
-    """Return what the reader takes the value for, or None if it only copies it."""
-    if reader.op == "Slice" and value in reader.sizes:
-        # A start is a position, but an end may be INT64_MAX.
-        return "length" if value is reader.input(1) else "other"
-    if value in reader.sizes:
-        return "other" if reader.op == "Range" else "index or flag"
-    if reader.op in _COPIES:
-        return "index or flag" if any(result.info.dtype == TensorProto.BOOL for result in reader.writes) else None
-    if reader.op in HASHING:
-        return "hash"
-    if reader.op == "Sub" and _is_constant(reader.input(0), 1):
-        return "mask"
-    if reader.op in COMPARISONS and any(other in positions for other in reader.reads):
-        return "length"
-    if reader.op in COMPARISONS and any(_is_constant(other, flag) for other in reader.reads for flag in (0, 1)):
-        return "index or flag"
-    return "other"
-
-
-def _is_constant(value: Value | None, number: int) -> bool:
-    return value is not None and value.info.numbers is not None and bool((value.info.numbers == number).all())

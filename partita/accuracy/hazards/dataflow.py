@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 from onnx import TensorProto
 
-from partita.accuracy.hazards.operators import MERGE, READ_NO_VALUES, SIZES
+from partita.accuracy.hazards.operators import CAPTURE, MERGE, READ_NO_VALUES, SIZES
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.formal_parameters import formals_of
@@ -158,7 +158,12 @@ class Dataflow:
         self, call: Operation, scope: Scope, outer: Mapping[str, Value], inputs: Sequence[Value]
     ) -> list[Value]:
         """Add a control-flow body, and return its outputs."""
-        known = {name: outer[name] for name in scope.graph.captures} | {value.name: value for value in inputs}
+        known = {name: outer[name] for name in scope.graph.captures}
+        for name, value in known.items():
+            if not value.is_weight:
+                known[name] = Value(name, value.info)
+                self._add_part(call, CAPTURE, [value], [known[name]])
+        known |= {value.name: value for value in inputs}
         values = self._add_graph(scope, known, call.owner)
         return [values[name] for name in scope.graph.outputs]
 
@@ -230,6 +235,11 @@ def _size_positions(node: ir.Node, scope: Scope) -> Sequence[int]:
         for position, (name, types) in enumerate(formals.inputs if formals else ())
         if types <= _INDEX_TYPES and name not in ("b", "c", "bias")
     ]
+
+
+def is_constant(value: Value | None, number: int) -> bool:
+    """Whether each of its elements is known to be that number."""
+    return value is not None and value.info.numbers is not None and bool((value.info.numbers == number).all())
 
 
 def results_of(value: Value, ops: frozenset[str]) -> Iterator[Value]:

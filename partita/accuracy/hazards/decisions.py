@@ -17,12 +17,13 @@ from partita.accuracy.hazards.operators import (
     CASTS,
     CHEAP,
     COMPARISONS,
+    COPIES,
     FILTERS,
     LOOKUPS,
-    MOVES,
     RANKINGS,
     ROUNDINGS,
 )
+from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE
 
 _STEPS = CASTS | COMPARISONS | ROUNDINGS
 _NOT_QUANTIZED = (TensorProto.INT64, TensorProto.INT32, TensorProto.BOOL)
@@ -67,16 +68,14 @@ class Decisions:
             yield from ((operation, size) for size in operation.sizes if size.is_computed_float)
 
     def _floats_from_integers(self) -> set[Value]:
-        """The result of a rounding that decides counts as an integer, and a row of a table of floats doesn't."""
+        """Find `from_integers`. The result of a rounding that decides counts as an integer too."""
         found: set[Value] = set()
         for operation in self._flow.operations:
             floats = operation.float_reads
             is_whole = operation.op in ROUNDINGS and any(value in self._deciding for value in operation.writes)
-            is_looked_up = operation.op in LOOKUPS and not floats
-            is_dequantized = operation.op.endswith("DequantizeLinear")
-            if is_whole or (
-                operation.op in CHEAP and not (is_looked_up or is_dequantized) and found.issuperset(floats)
-            ):
+            # These make real numbers of integers: an embedding's rows, or a quantized tensor's values.
+            is_decoding = operation.op in DEQUANTIZE or (operation.op in LOOKUPS and not floats)
+            if is_whole or (operation.op in CHEAP and not is_decoding and found.issuperset(floats)):
                 found.update(value for value in operation.writes if value.is_float)
         return found
 
@@ -96,7 +95,7 @@ class Decisions:
             for reader in value.readers:
                 if _is_step(reader) and self.from_integers.issuperset(reader.float_reads):
                     yield from reader.writes
-        copies = reach(large, lambda value: filter(self.from_integers.__contains__, results_of(value, MOVES | CASTS)))
+        copies = reach(large, lambda value: filter(self.from_integers.__contains__, results_of(value, COPIES)))
         yield from filter(copies.__contains__, self._flow.outputs)
 
     def _selections(self) -> Iterator[Flag]:
@@ -112,7 +111,7 @@ class Decisions:
                 compared += floats
                 yield selector, floats[0]
         # A residual stream is a chain of cheap sums, which would lead back through the whole backbone.
-        heavy = [each for each in operations if each.op not in CHEAP and each.op not in RANKINGS | FILTERS.keys()]
+        heavy = [each for each in operations if each.op not in CHEAP and each.op not in RANKINGS]
         fed = [value for each in heavy if any(result.is_float for result in each.writes) for value in each.float_reads]
         backbone = reach(fed, _cheap_sources)
         for value, reason in reach(compared, lambda value: () if value in backbone else _cheap_sources(value)).items():

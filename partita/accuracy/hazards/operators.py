@@ -8,15 +8,20 @@ def _names(text: str) -> frozenset[str]:
 MERGE = "merge"
 """Stands for a tensor that is one of several others, as the result of an If is."""
 
+CAPTURE = "capture"
+"""Stands for a tensor as a body sees it. The body may not run, so its uses tell nothing of the tensor outside."""
+
 KEEP_ALL = _names("Identity Reshape Flatten Squeeze Unsqueeze Transpose Expand Tile DepthToSpace SpaceToDepth")
 """The result has every element of the first input, and no other."""
 LOOKUPS = _names("Gather GatherElements GatherND")
-KEEP_SOME = LOOKUPS | _names("Slice Split Compress ReverseSequence ReduceMax ReduceMin SequenceAt SplitToSequence")
+KEEP_SOME = (
+    LOOKUPS | _names("Slice Split Compress ReverseSequence ReduceMax ReduceMin SequenceAt SplitToSequence") | {CAPTURE}
+)
 """The results have only elements of the first input."""
 JOINS = _names("Concat SequenceConstruct ConcatFromSequence") | {MERGE}
 """The result has the elements of all inputs."""
 CASTS = _names("Cast CastLike")
-MOVES = KEEP_ALL | KEEP_SOME | JOINS
+COPIES = KEEP_ALL | KEEP_SOME | JOINS | CASTS
 
 READ_NO_VALUES = _names("Shape Size SequenceLength EyeLike RandomNormalLike RandomUniformLike")
 COMPARISONS = _names("Equal Less LessOrEqual Greater GreaterOrEqual")
@@ -29,8 +34,7 @@ FILTERS = {"NonZero": 0, "Compress": 1}
 """They select by the condition at this position."""
 
 CHEAP = (
-    MOVES
-    | CASTS
+    COPIES
     | COMPARISONS
     | ROUNDINGS
     | _names("Add Sub Mul Div Mod Neg Abs Sign Reciprocal Sqrt Pow Exp Log Sin Cos Min Max Sum Mean Clip Where Pad")

@@ -40,11 +40,8 @@ def large_remainders(flow: Dataflow, bounds: Bounds, largest_whole: int) -> Iter
     for operation in flow.operations:
         for value in operation.reads if operation.op == "Mod" else ():
             is_size = value.info.value is not None and not value.is_weight
-            if (
-                not (value.is_float or is_size)
-                and (interval := bounds.of(value))
-                and interval.magnitude > largest_whole
-            ):
+            interval = None if value.is_float or is_size else bounds.of(value)
+            if interval and interval.magnitude > largest_whole:
                 yield operation, value
 
 
