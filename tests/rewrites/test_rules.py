@@ -57,6 +57,12 @@ def test_activations_keep_their_type_and_their_extremes(call, opset, ops, rules,
     assert same_after(model, only(ops), {"x": EXTREMES.astype(TYPES[dtype])}).rules == set(rules.split())
 
 
+@pytest.mark.parametrize("opset", [11, 20])
+def test_isnan_tells_nan_from_infinity(opset):
+    model = model_from("g (float[n] x) => (bool[n] y) { y = IsNaN(x) }", opset)
+    assert same_after(model, only("Equal Not"), {"x": EXTREMES}).rules == {"isnan-by-equal"}
+
+
 def test_softplus_does_not_overflow_in_float16():
     x = np.array([100, 12, -100], np.float16)
     outputs = rewritten(one_node("Softplus(x)", 18, "float16"), without("Softplus"), {"x": x}).outputs

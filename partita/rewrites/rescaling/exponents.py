@@ -15,7 +15,14 @@ from networkx.utils import UnionFind
 from partita.modelgraph.graph import Graph, Node, Tensor
 from partita.rewrites.rescaling.homogeneity import OPAQUE, Degree, Homogeneity, homogeneity_of, is_float
 from partita.rewrites.rescaling.program import ExponentProgram, Sum, difference, summed, value_of
-from partita.rewrites.rescaling.ranges import Range, activation_bounds, weight_bounds
+from partita.rewrites.rescaling.ranges import (
+    FACTOR_BOUNDS,
+    SAFE_PEAK,
+    Range,
+    activation_bounds,
+    square_headroom,
+    weight_bounds,
+)
 from partita.rewrites.rescaling.roles import divisors, unavoidable_peaks, variances
 
 # What a bit of scale costs. A Mul runs with the model, while a weight is scaled once.
@@ -136,6 +143,7 @@ class _Constraints:
         self._written: dict[str, Sum] = {}
 
     def add_activations(self) -> None:
+        squares: list[tuple[Sum, Range]] = []
         for node in self._graph.nodes:
             own = self._variables.homogeneities[node.name]
             inputs, results = self._variables.exponents(node)
@@ -148,11 +156,13 @@ class _Constraints:
                 if tensor:
                     self._written[tensor.name] = exponent
                     self._bound(tensor.name, exponent)
-            for tensor, exponent in self._squared_inside(node, own, inputs, results):
-                squares = self._ranges[tensor.name].squared()
-                self._program.bound(summed((*exponent, *exponent)), activation_bounds(squares, is_square=True))
+            for exponent, seen in self._squared_inside(node, own, inputs, results):
+                self._program.bound(exponent, activation_bounds(seen))
+                squares.append((exponent, seen))
         for name in self._graph.outputs:
             self._read(self._graph.tensors[name], ())
+        squares += ((self._written[name], self._ranges[name]) for name in sorted(self._variances & self._ranges.keys()))
+        self._bound_squares([(exponent, seen) for exponent, seen in squares if exponent])
 
     def add_weights(self, measure: Callable[[str], Range]) -> None:
         private = _private_weights(self._graph)
@@ -174,25 +184,34 @@ class _Constraints:
         # A Mul on the way from the squares to their root would seem to mend an underflow whose digits are lost already.
         if self._freedom.can_multiply(tensor) and not (exponent and tensor.name in self._variances):
             self._program.charge(step, _MUL, tensor.name)
+            self._program.bound(step, FACTOR_BOUNDS)
             self._bound(tensor.name, exponent)
         else:
             self._program.require_zero(step)
 
     def _bound(self, name: str, exponent: Sum) -> None:
         if exponent and name in self._ranges:
-            roles = self._unavoidable.get(name, 0), name in self._divisors, name in self._variances
-            self._program.bound(exponent, activation_bounds(self._ranges[name], *roles))
+            bounds = activation_bounds(self._ranges[name], self._unavoidable.get(name, 0), name in self._divisors)
+            self._program.bound(exponent, bounds)
+
+    def _bound_squares(self, squares: Sequence[tuple[Sum, Range]]) -> None:
+        """More headroom costs a norm its epsilon, so the norms get it only if one of them comes near the limit."""
+        is_near = any(seen.largest > SAFE_PEAK for _, seen in squares)
+        for exponent, seen in squares if is_near else ():
+            self._program.bound(exponent, [square_headroom(seen)])
 
     def _squared_inside(
         self, node: Node, own: Homogeneity, inputs: Sequence[Sum], results: Sequence[Sum]
-    ) -> Iterator[tuple[Tensor, Sum]]:
-        """The tensors whose squares the node computes on the way, each with its exponent."""
+    ) -> Iterator[tuple[Sum, Range]]:
+        """The exponents and ranges of the squares that the node computes on the way."""
         pairs: list[tuple[Tensor | None, Sum]] = []
         if node.op == "ReduceL2":
             pairs = [(node.results[0], results[0])]
         elif own.epsilon and node.op != "BatchNormalization" and node.name in self._freedom.decomposed_nodes:
             pairs = [pair for pair in zip(node.operands[:2], inputs, strict=False) if pair[1] == inputs[0]]
-        return ((tensor, exponent) for tensor, exponent in pairs if tensor and exponent and not tensor.constant)
+        for tensor, exponent in pairs:
+            if tensor and exponent and not tensor.constant:
+                yield summed((*exponent, *exponent)), self._ranges[tensor.name].squared()
 
 
 def _private_weights(graph: Graph) -> set[str]:

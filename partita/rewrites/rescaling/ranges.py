@@ -11,10 +11,11 @@ from partita.rewrites.excerpt import Array
 
 LARGEST = float(np.finfo(np.float16).max)
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
-_HEADROOM = 16
-"""A peak that is nearer than this to the limit is a reason to rescale. More would rescale more models."""
-_AMPLE_HEADROOM = 256
+SAFE_PEAK = LARGEST / 16
+"""A higher peak is a reason to rescale. A lower bar would rescale more models."""
+_HEADROOM = 256
 """What is left above the peaks where no digit is lost for it. A few of a transformer's tokens are that much larger."""
+LOW_PEAK = LARGEST / _HEADROOM
 
 # What each bit beyond a bound costs, where a bit of a Mul that runs with the model costs 1. An overflow ruins the
 # result, while an underflow loses digits one by one. So headroom is given up only when few digits would be left.
@@ -57,24 +58,27 @@ class Bound(NamedTuple):
         return self.most < 0 and self.cost >= _SUBNORMAL
 
 
-def ample_peak(is_square: bool = False) -> float:
-    return LARGEST / (_AMPLE_HEADROOM**2 if is_square else _AMPLE_HEADROOM)
+FACTOR_BOUNDS = (Bound(1, 15, _FEW_DIGITS), Bound(-1, 14, _SUBNORMAL), Bound(-1, 24, _FEW_DIGITS))
+"""The bounds of a Mul's factor, which the device narrows too."""
 
 
-def activation_bounds(
-    seen: Range, unavoidable: float = 0.0, is_divisor: bool = False, is_square: bool = False
-) -> Iterator[Bound]:
+def activation_bounds(seen: Range, unavoidable: float = 0.0, is_divisor: bool = False) -> Iterator[Bound]:
     """The bounds of a tensor that the model computes. A peak of up to `unavoidable` is no reason to scale it.
 
     The small values of most tensors are lost among the larger ones, but each of a divisor's counts.
     """
     yield _below(seen.largest, max(LARGEST / 2, unavoidable), _OVERFLOW)
-    yield _below(seen.largest, max(LARGEST / _HEADROOM, unavoidable), _NO_HEADROOM)
-    yield _below(seen.largest, max(ample_peak(is_square), unavoidable), _LITTLE_HEADROOM)
+    yield _below(seen.largest, max(SAFE_PEAK, unavoidable), _NO_HEADROOM)
+    yield _below(seen.largest, max(LOW_PEAK, unavoidable), _LITTLE_HEADROOM)
     small = (seen.smallest if is_divisor else 0) or seen.typical or seen.largest
     yield _above(small, _SMALLEST_NORMAL / 32, _FEW_DIGITS)
     yield _above(small, _SMALLEST_NORMAL, _SUBNORMAL)
     yield _no_worse(_above(small, _SMALLEST_NORMAL * (16 if is_divisor else 2), _NEARLY_SUBNORMAL))
+
+
+def square_headroom(seen: Range) -> Bound:
+    """The bound that gives a square as much headroom as its root has."""
+    return _below(seen.largest, LOW_PEAK / _HEADROOM, _LITTLE_HEADROOM)
 
 
 def weight_bounds(seen: Range, is_added: bool) -> Iterator[Bound]:

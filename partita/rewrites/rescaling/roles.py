@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from partita.modelgraph.graph import Graph, Node
 from partita.rewrites.rescaling.homogeneity import OPAQUE, Homogeneity
-from partita.rewrites.rescaling.ranges import LARGEST, Range, ample_peak
+from partita.rewrites.rescaling.ranges import LARGEST, LOW_PEAK, Range
 
 
 def divisors(graph: Graph, homogeneities: Mapping[str, Homogeneity]) -> set[str]:
@@ -51,7 +51,7 @@ def unavoidable_peaks(
     One kind comes from a huge constant, as in a mask, and the small values beside it are the ones that matter. The
     other goes on to an output, or to a node that needs true values, and would overflow there anyway.
     """
-    high = {name: seen.largest for name, seen in ranges.items() if seen.largest > ample_peak()}
+    high = {name: seen.largest for name, seen in ranges.items() if seen.largest > LOW_PEAK}
     peaks = {name: high[name] for node in graph.nodes for name in node.weights if high.get(name, 0) > LARGEST}
     for node in graph.nodes:
         if not peaks.keys().isdisjoint((*node.inputs, *node.weights)):
