@@ -75,6 +75,7 @@ NOISE = "g (float[1, 8] x) => (y) { a = MatMul(x, w) noise = RandomNormalLike(a)
         "g (int64[n] position_ids) => (y) { b = Cast<to = 1>(position_ids) c = Mul(b, half) y = Sin(c) }",
         "g (int64[1] a, float[n] x) => (y) { n = Size(x) all = Range(zero, n, one) y = Less(all, a) }",
         "g (float[n, m] x) => (y) { s = Shape(x) a = Gather(s, zero) b = Gather(s, one) y = Mul(a, b) }",
+        "g (float[n] x) => (y) { n = Size(x) y = Mod(n, hundred) }",
         "g (int32[4] a, int32[4] b) => (y) { y = Mul(a, b) }",
         "g (int64[1] a, float[n] x) => (y) { b = Add(a, two) y = Slice(x, a, b) }",
         "g (int64[n] stamps) => (y) { y = Shape(stamps) }",

@@ -128,8 +128,7 @@ def _inferred(value: Value) -> Interval | None:
     if value.read_weight and value.info.dtype in (TensorProto.INT64, TensorProto.UINT64, TensorProto.INT32):
         array = value.read_weight() if _is_computed_with(value) else None
         return None if array is None else intervals.of_array(array)
-    sizes = [] if value.info.value is None else value.info.value.ravel().tolist()
-    return intervals.hull(map(_size_interval, sizes)) if sizes and None not in sizes else None
+    return intervals.hull(map(_size_interval, value.known_sizes)) if value.known_sizes else None
 
 
 def _is_computed_with(weight: Value) -> bool:

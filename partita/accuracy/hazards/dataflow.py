@@ -16,6 +16,7 @@ from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.formal_parameters import formals_of
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.modelgraph.onnx_model.shapes.scope import Scope
+from partita.modelgraph.onnx_model.shapes.symbolic import Size
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, Array, TensorInfo
 
 _INDEX_TYPES = frozenset({"tensor(int32)", "tensor(int64)"})
@@ -39,6 +40,12 @@ class Value:
     @property
     def is_weight(self) -> bool:
         return self.read_weight is not None
+
+    @property
+    def known_sizes(self) -> list[Size]:
+        """Its elements, if shape inference knows each of them as a formula of open sizes. Otherwise it is empty."""
+        sizes = [] if self.info.value is None or self.info.numbers is not None else self.info.value.ravel().tolist()
+        return [] if None in sizes else sizes
 
     @property
     def is_computed_float(self) -> bool:

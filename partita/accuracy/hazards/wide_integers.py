@@ -39,8 +39,7 @@ def large_remainders(flow: Dataflow, bounds: Bounds, largest_whole: int) -> Iter
     """
     for operation in flow.operations:
         for value in operation.reads if operation.op == "Mod" else ():
-            is_size = value.info.value is not None and not value.is_weight
-            interval = None if value.is_float or is_size else bounds.of(value)
+            interval = None if value.is_float or value.known_sizes else bounds.of(value)
             if interval and interval.magnitude > largest_whole:
                 yield operation, value
 
