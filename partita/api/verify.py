@@ -65,7 +65,7 @@ def verify(
             )
             check_replaceable(repro, "save_repro")
         feed = feed_of(inputs, plan.inputs)
-        feeds = [] if feed is None else [feed]
-        feeds += [each.feed for each in checked_samples(plan, files)]
+        feeds = [] if feed is None else [("inputs", feed)]
+        feeds += [(each.file.name, each.feed) for each in checked_samples(plan, files)]
         options = VerifyOptions(feeds, fuser, criteria, provider_option, as_list(custom_ops), repro)
         return verify_bundle(opened, whole, options, progress)

@@ -1,21 +1,28 @@
-"""The child process of `ProviderProcess`: it loads models on a provider, and says what became of their nodes."""
+"""The child process of `ProviderProcess`: it loads models on a provider, reports on them, and runs them."""
 
+import itertools
 import json
 import os
 import pickle
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from partita.basics.errors import InputError, PartitaError
 from partita.runtime.assignments import assignment_of
 from partita.runtime.load_reports import DeclinedNode, LoadReport, ProviderInfo
 from partita.runtime.provider_options import checked_options, with_trusted
 from partita.runtime.providers import find_provider
+from partita.runtime.reference import ReferenceModel, SessionError
 from partita.runtime.runtime_settings import Runtime, short_name
-from partita.runtime.sessions import cause_of, forbid_cpu, open_session
+from partita.runtime.sessions import cause_of, forbid_cpu, open_session, read_data_from
+
+_SESSIONS: dict[int, ReferenceModel] = {}
+_NUMBERS = itertools.count()
 
 
 def main() -> None:
@@ -30,7 +37,7 @@ def main() -> None:
             os._exit(0)
         try:
             reply = _QUESTIONS[name](*arguments)
-        except PartitaError as error:
+        except (PartitaError, SessionError) as error:
             reply = error
         pickle.dump(reply, replies)
         replies.flush()
@@ -84,4 +91,26 @@ def _reasons(folder: Path) -> dict[str, str]:
     return reasons
 
 
-_QUESTIONS: dict[str, Callable[..., object]] = {"info": _info, "load": _load}
+def _open(runtime: Runtime, model: Path | bytes, data_folder: str | None, custom_ops: Sequence[str]) -> int:
+    """Keeps a session of the model, and returns its number."""
+    number = next(_NUMBERS)
+    adjust = partial(read_data_from, data_folder) if data_folder else None
+    _SESSIONS[number] = ReferenceModel(partial(open_session, model, runtime, custom_ops, adjust))
+    return number
+
+
+def _run(number: int, feed: dict[str, Any]) -> dict[str, Any]:
+    return _SESSIONS[number].run(feed)
+
+
+def _close(number: int) -> None:
+    del _SESSIONS[number]
+
+
+_QUESTIONS: dict[str, Callable[..., object]] = {
+    "info": _info,
+    "load": _load,
+    "open": _open,
+    "run": _run,
+    "close": _close,
+}

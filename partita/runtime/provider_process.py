@@ -9,12 +9,14 @@ import signal
 import subprocess
 import sys
 import threading
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, cast
 
 from partita.basics.errors import PartitaError, RunError, printable, quoted
 from partita.runtime.load_reports import LoadReport, ProviderInfo
+from partita.runtime.reference import SessionError
 from partita.runtime.runtime_settings import Runtime
 
 _PROGRAM = "from partita.runtime.load_tester import main; main()"
@@ -43,6 +45,25 @@ class ProviderProcess:
         """With `must_take_all`, a report without a fault means that the model loaded with the CPU forbidden."""
         return cast(LoadReport, self._ask("load", runtime, model, must_take_all))
 
+    @contextmanager
+    def session(
+        self,
+        runtime: Runtime,
+        model: Path | bytes,
+        data_folder: str | None = None,
+        custom_ops: Sequence[str | os.PathLike[str]] = (),
+    ) -> Iterator[Callable[[Mapping[str, Any]], dict[str, Any]]]:
+        """Loads a model once, and gives a function that runs it on a feed. Both raise `SessionError` if they fail.
+
+        `data_folder` has the external data of a model that is given as bytes.
+        """
+        number = self._ask("open", runtime, model, data_folder, custom_ops)
+        try:
+            yield lambda feed: self._ask("run", number, dict(feed))
+        finally:
+            if self._process.poll() is None:
+                self._ask("close", number)
+
     def close(self) -> None:
         self._process.kill()
         with suppress(OSError), self._process:
@@ -63,7 +84,7 @@ class ProviderProcess:
             raise self._cause_of_death() from None
         finally:
             alarm.cancel()
-        if isinstance(reply, PartitaError):
+        if isinstance(reply, PartitaError | SessionError):
             raise reply
         return reply
 

@@ -91,9 +91,19 @@ def never_spin(options: Any) -> None:
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
 
 
+def reuse_no_buffers(options: Any) -> None:
+    """onnxruntime hands a buffer on by the shapes that it infers, and fails where one of those is wrong."""
+    options.enable_mem_reuse = False
+
+
 def forbid_cpu(options: Any) -> None:
     """Makes a session fail to open if its provider declines any node."""
     options.add_session_config_entry("session.disable_cpu_ep_fallback", "1")
+
+
+def read_data_from(folder: str, options: Any) -> None:
+    """Tells a session that is made from bytes where the model's external data is."""
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", path_text(folder))
 
 
 def write_compiled(target: Path, options: Any) -> None:

@@ -22,7 +22,7 @@ def test_the_verdict_names_the_device_for_which_the_cpu_stood_in(tmp_path):
     model = model_from("g (float[1, 8] x) => (float[1, 8] y) { y = Relu(x) }")
     verify = ("verify", bundle_of(tmp_path, model, "qnn-htp"), "--model", tmp_path / "model.onnx")
     text = command(*verify).out
-    assert text.startswith('OK: the pieces match the whole model. The CPU stood in for "qnn-htp".')
+    assert text.startswith("OK: the cut is right, but this is no check of the device's results. The CPU stood in for")
     assert "runtime.provider" in text
     assert command(*verify, "--json").json()["stand_in"] == ["qnn-htp"]
     assert not partita.verify(bundle_of(tmp_path, model, devices_for()), model).stand_in

@@ -113,6 +113,8 @@ class BundleCheck:
         plan, samples = self.bundle.plan, self.expected.samples
         if verdict.matches or verdict.error or not rounds_otherwise(plan, other_kernels):
             return verdict
+        if _misses_planned_limit(verdict):
+            return verdict
         self.progress("measuring the model's rounding", None)
         differences = [dict(outputs) for outputs in verdict.differences]
         failing = {at for at, outputs in enumerate(differences) if not all(each.passed for each in outputs.values())}
@@ -153,3 +155,13 @@ class BundleCheck:
             if not any(shows(name, each, samples, partial(passes, at, name)) for at, each in enumerate(samples))
         ]
         return replace(verdict, not_shown=not_shown)
+
+
+def _misses_planned_limit(verdict: Verdict) -> bool:
+    """Whether an output is worse than the plan was made for. That the model amplifies rounding is no excuse then."""
+    return any(
+        difference.failed_gates or difference.mismatch
+        for outputs in verdict.differences
+        for name, difference in outputs.items()
+        if name in verdict.criteria.planned
+    )

@@ -1,11 +1,14 @@
 """What a value must meet to pass, and the defaults that fit a plan's devices."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from partita.execution.run_settings import instance_named
+from partita.execution.verification.spread import decibels_of
 from partita.planning.plan import Plan, PlannedSubgraph, PlannedTensor
 from partita.runtime.comparison.differences import Tolerance, ValueDifference, compare
 from partita.runtime.comparison.gates import AccuracyGates
@@ -56,6 +59,11 @@ class Criteria:
     """The tensors that are compared as the real numbers that they stand for."""
     notes: Sequence[str]
     """Why the defaults are as they are."""
+    planned: Mapping[str, AccuracyGates] = field(default_factory=dict)
+    """The plan's own limit, which takes the place of `gates` in the tensors that a narrowing device had a part in."""
+
+    def gates_of(self, name: str) -> AccuracyGates:
+        return self.planned.get(name, self.gates)
 
     def default_tolerance(self, name: str) -> Tolerance:
         return _OTHER_PROVIDER if name in self.from_providers else DEFAULT_TOLERANCE
@@ -73,25 +81,47 @@ class Criteria:
         difference = compare(got, wanted, self.tolerance_of(name), self.user.top_k)
         # Integers that stand for no real numbers, such as indexes, have no rounding to allow for.
         is_gated = self.user.sets_limits or (difference.wrong and difference.peak and name in self.from_providers)
-        if not is_gated or not self.gates.apply_to(difference):
+        gates = self.gates_of(name)
+        if not is_gated or not gates.apply_to(difference):
             return difference
-        return replace(difference, failed_gates=self.gates.failed_by(difference), by_gates=not self.user.sets_tolerance)
+        return replace(difference, failed_gates=gates.failed_by(difference), by_gates=not self.user.sets_tolerance)
+
+    def margin_db(self, name: str, difference: ValueDifference) -> float:
+        """About how many dB the tensor has to spare. It is below 0 just if it fails, and rises with the SQNR."""
+        level = decibels_of(difference)
+        needed = self.gates_of(name).min_sqnr_db
+        if needed is None:
+            needed = -20 * math.log10(self.default_tolerance(name).rtol)
+        # A limit of another kind may fail what has the SQNR that is needed.
+        return max(level - needed, 0) if difference.passed else min(level - needed, -1 / max(level, 1))
 
 
 def criteria_for(plan: Plan, runtimes: Mapping[str, Runtime], user: UserCriteria) -> Criteria:
     """What the user gave, or else the defaults."""
     pieces = [subgraph for subgraph in plan.subgraphs if not runtimes[subgraph.device].is_cpu]
+    gates, notes, planned = user.gates, [], {}
+    if not user.sets_limits and (precision := _lowest_precision(plan, pieces, runtimes)):
+        gates = GATES_BY_PRECISION[precision]
+        notes = [f"A device may compute in {precision}, so an output beyond the tolerance may pass by the gates."]
+        narrowing = [each for each in pieces if instance_named(plan, each.device).computes_in]
+        if plan.accuracy and narrowing:
+            own = AccuracyGates(min_sqnr_db=plan.accuracy.min_sqnr_db)
+            planned = dict.fromkeys(_reached_from(plan, narrowing), own)
+            if _reached_from(plan, pieces).intersection(plan.outputs) <= planned.keys():
+                gates, notes = own, []
+            notes.append(f"The plan was made for {own}, which is the gate for what a narrowing device had a part in.")
+    is_gated = gates != AccuracyGates() and not user.sets_tolerance
+    quantized = {each.name: each for each in plan.tensors if is_gated and each.scale is not None}
+    return Criteria(user, gates, _reached_from(plan, pieces), quantized, notes, planned)
+
+
+def _reached_from(plan: Plan, pieces: Sequence[PlannedSubgraph]) -> set[str]:
+    """The outputs of these pieces, and of those that depend on them."""
     reached = {name for subgraph in pieces for name in subgraph.output_names}
     for subgraph in plan.subgraphs:
         if not reached.isdisjoint(subgraph.input_names):
             reached.update(subgraph.output_names)
-    gates, notes = user.gates, []
-    if not user.sets_limits and (precision := _lowest_precision(plan, pieces, runtimes)):
-        gates = GATES_BY_PRECISION[precision]
-        notes.append(f"A device may compute in {precision}, so an output beyond the tolerance may pass by the gates.")
-    is_gated = gates != AccuracyGates() and not user.sets_tolerance
-    quantized = {each.name: each for each in plan.tensors if is_gated and each.scale is not None}
-    return Criteria(user, gates, reached, quantized, notes)
+    return reached
 
 
 def _lowest_precision(plan: Plan, pieces: Sequence[PlannedSubgraph], runtimes: Mapping[str, Runtime]) -> str | None:

@@ -18,6 +18,7 @@ from partita.modelgraph.onnx_model.dependencies import reached_from, table_rows
 from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.planning.plan import Plan
 from partita.runtime.runtime_settings import Fuser, Runtime
+from partita.runtime.sessions import reuse_no_buffers
 
 # A value on the edge of a step crosses it in half of the trials. More of them make only a failing check slower.
 _TRIALS = 17
@@ -76,7 +77,7 @@ class Expected:
                 whole, file = None, self._file()
                 add_rounding_errors(file, types, self._plan, other_kernels)
                 try:
-                    whole = WholeModel(file, self._plan, self._runtime, self._custom_ops, _reuse_no_buffers)
+                    whole = WholeModel(file, self._plan, self._runtime, self._custom_ops, reuse_no_buffers)
                 except InputError:
                     # Its opset is too old for the added nodes, so no rounding is allowed for.
                     return
@@ -113,8 +114,3 @@ class Expected:
             wanted = whole.run({**feed, **more})
             state = {each.input: wanted[each.output] for each in self._plan.state if each.output}
             yield sample._replace(feed=feed, wanted=wanted)
-
-
-def _reuse_no_buffers(options: Any) -> None:
-    """onnxruntime hands a buffer on by the shapes that it infers, and fails where one of those is wrong."""
-    options.enable_mem_reuse = False

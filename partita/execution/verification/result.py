@@ -6,22 +6,34 @@ from typing import Any
 from pydantic import Field
 
 from partita.basics.errors import listed, printable
+from partita.basics.quantities import counted
 from partita.basics.records import Record, Result
+from partita.devices.findings import FindingCause
 from partita.execution.declined_nodes import Declined, fallback_messages
+from partita.execution.verification.spread import Spread
 from partita.runtime.comparison.differences import Tolerance, ValueDifference
 from partita.runtime.comparison.gates import AccuracyGates
 from partita.runtime.runtime_settings import Fuser
 from partita.runtime.value_text import named_forms
 
 _MOST_ROWS = 12
+PLAN_AGAIN = (
+    "To have such nodes found and kept off the device, partition again with these inputs as --samples, with a "
+    "--min-sqnr-db that is high enough, and with ask_provider on the device."
+)
 
 
 class Culprit(Record):
-    """The piece at fault."""
+    """The piece at fault, and the node in it."""
 
     subgraph: int
     file: str | None
     device: str
+    node: str | None = None
+    """The first node at fault, as the model names it. It is null if none could be shown to be."""
+    cause: FindingCause | None = None
+    keep_off: Sequence[str] = ()
+    """The nodes to pin to the fallback, if a few are enough for this feed."""
     tensor: str | None = None
     max_error: float | None = None
     message: str
@@ -33,12 +45,20 @@ class Culprit(Record):
 class VerifyResult(Result):
     passed: bool
     outputs: dict[str, ValueDifference] = {}
-    """Each output's difference on the first feed that failed, or else on the first. It is empty if a piece failed."""
+    """Each output's difference on the worst sample, or else on the first feed that failed, or else on the first.
+
+    It is empty if a piece failed."""
+    samples: int = 0
+    """How many of the user's feeds ran."""
+    over_samples: dict[str, Spread] = {}
+    """Each output's worst and median over those."""
     not_shown: Sequence[str] = ()
     """The outputs for which a wrong bundle would have passed too, on every feed."""
     state_faults: Sequence[str] = ()
     stand_in: Sequence[str] = ()
     """The devices for which the CPU ran."""
+    narrowing_unchecked: dict[str, list[str]] = {}
+    """Those of them that narrow numbers, with their types. A pass then says nothing about their results."""
     tolerance: Tolerance
     accuracy_gates: AccuracyGates
     top_k: int
@@ -67,9 +87,10 @@ class VerifyResult(Result):
             return "\n".join(f"Variant {printable(name)}: {each.text()}" for name, each in self.variants.items())
         lines = [self._headline()]
         worst_first = sorted(self.outputs.items(), key=lambda item: (item[1].passed, -item[1].max_error))
-        lines += [f"  {printable(name)}: {difference}" for name, difference in worst_first[:_MOST_ROWS]]
-        if len(worst_first) > _MOST_ROWS:
-            lines.append(f"  and {len(worst_first) - _MOST_ROWS} more outputs")
+        lines += _rows(worst_first)
+        if self.samples > 1:
+            lines.append(f"That is the worst feed. Over {counted(self.samples, 'sample')}:")
+            lines += _rows(sorted(self.over_samples.items(), key=lambda item: item[1].worst.sqnr_db))
         if self.not_shown and self.outputs:
             lines.append(
                 f"On every feed, {listed(self.not_shown)} is empty, constant or NaN, or varies no more than the check "
@@ -98,7 +119,11 @@ class VerifyResult(Result):
     def _headline(self) -> str:
         stand_in = f" The CPU stood in for {listed(self.stand_in)}." if self.stand_in else ""
         outputs_match = self.outputs and all(each.passed for each in self.outputs.values())
-        if self.passed:
+        if self.passed and self.narrowing_unchecked:
+            types = " and ".join(sorted({name for each in self.narrowing_unchecked.values() for name in each}))
+            verdict = "OK: the cut is right, but this is no check of the device's results."
+            stand_in += f" It doesn't narrow to {printable(types)}, as {listed(list(self.narrowing_unchecked))} would."
+        elif self.passed:
             verdict = "OK: the pieces match the whole model."
         elif outputs_match and self.changed_files:
             verdict = "FAILED: the outputs match, but the bundle is not as it was written."
@@ -111,3 +136,8 @@ class VerifyResult(Result):
         else:
             verdict = "FAILED: the pieces don't give the whole model's outputs."
         return verdict + stand_in
+
+
+def _rows(outputs: Sequence[tuple[str, object]]) -> list[str]:
+    rows = [f"  {printable(name)}: {value}" for name, value in outputs[:_MOST_ROWS]]
+    return [*rows, f"  and {len(outputs) - _MOST_ROWS} more outputs"] if len(outputs) > _MOST_ROWS else rows

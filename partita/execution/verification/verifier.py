@@ -13,19 +13,23 @@ from partita.basics.errors import InputError, listed
 from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import counted
 from partita.bundles.bundle import Bundle
+from partita.devices.number_types import narrowed_types
 from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.loaded_piece import check_runnable
 from partita.execution.run_settings import check_compiled, engine_options, instance_named
 from partita.execution.verification.bundle_check import BundleCheck, Verdict
-from partita.execution.verification.criteria import DEFAULT_TOLERANCE, UserCriteria
+from partita.execution.verification.criteria import DEFAULT_TOLERANCE, UserCriteria, criteria_for
 from partita.execution.verification.culprit_search import find_culprit
 from partita.execution.verification.expected import Expected
 from partita.execution.verification.later_steps import stays_empty
+from partita.execution.verification.node_search import NodeSearch
 from partita.execution.verification.reproduction import save_reproduction
-from partita.execution.verification.result import VerifyResult
+from partita.execution.verification.result import Culprit, VerifyResult
+from partita.execution.verification.spread import decibels_of, spreads
 from partita.feeds.steps import STEPS
 from partita.feeds.variant_picker import VariantPicker
 from partita.planning.plan import Plan
+from partita.runtime.comparison.differences import ValueDifference
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser, Runtime
 from partita.runtime.value_text import form_of
@@ -33,8 +37,8 @@ from partita.runtime.value_text import form_of
 
 @dataclass(frozen=True)
 class VerifyOptions:
-    inputs: Sequence[Mapping[str, Any]] = ()
-    """The user's feeds."""
+    inputs: Sequence[tuple[str, Mapping[str, Any]]] = ()
+    """The user's feeds, each with its name."""
     fuser: Fuser | None = None
     """The optimization level of both sides. Without it, each piece has its device's, and the whole model has none."""
     criteria: UserCriteria = field(default_factory=UserCriteria)
@@ -49,7 +53,7 @@ def verify_bundle(
     """Given inputs check the variant that they fit, and made-up ones every other."""
     check_runnable(bundle.plan)
     picker = VariantPicker(bundle.plan)
-    fitting = [(picker.pick(feed), feed) for feed in options.inputs]
+    fitting = [(picker.pick(feed), (name, feed)) for name, feed in options.inputs]
     results: dict[str, VerifyResult] = {}
     for number, (name, variant) in enumerate(bundle.by_variant().items()):
         is_saved = any(each.culprit for each in results.values())
@@ -64,8 +68,10 @@ def verify_bundle(
     shown = min(results.values(), key=lambda each: each.passed)
     warnings = list(dict.fromkeys(warning for each in results.values() for warning in each.warnings))
     stand_in = list(dict.fromkeys(device for each in results.values() for device in each.stand_in))
+    narrowing = {name: types for each in results.values() for name, types in each.narrowing_unchecked.items()}
     named = {name: result for name, result in results.items() if name}
-    return shown.model_copy(update={"variants": named, "warnings": warnings, "stand_in": stand_in})
+    joined = {"variants": named, "warnings": warnings, "stand_in": stand_in, "narrowing_unchecked": narrowing}
+    return shown.model_copy(update=joined)
 
 
 def _verify_variant(bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress) -> VerifyResult:
@@ -75,16 +81,20 @@ def _verify_variant(bundle: Bundle, model: Path, options: VerifyOptions, progres
     )
     check_compiled(plan.instances, as_run.runtimes)
     progress("running the model", None)
-    expected = Expected(model, plan, options.inputs, options.fuser or "none", options.custom_ops)
+    expected = Expected(model, plan, [feed for _, feed in options.inputs], options.fuser or "none", options.custom_ops)
     changed_files = bundle.changed_files()
     check = BundleCheck(bundle, expected, options.criteria, progress)
     verdict = check.verdict(as_run, is_model_optimized=options.fuser not in (None, "none"))
-    criteria, position = verdict.criteria, verdict.failed_sample or 0
+    criteria, given = verdict.criteria, verdict.differences[: len(options.inputs)]
+    position = _shown_feed(verdict, given)
+    outputs = verdict.differences[position] if position < len(verdict.differences) else {}
     sample, culprit = expected.samples[position], None
     if changed_files or not verdict.matches:
         progress("finding the cause", None)
+        failed = {name: difference for name, difference in outputs.items() if not difference.passed}
         reference = expected.tensors_at_cuts(sample)
-        culprit = find_culprit(bundle, verdict.options, sample.feed, reference, criteria, changed_files, progress)
+        search = NodeSearch(bundle, verdict.options, sample.feed, reference, criteria, failed, progress)
+        culprit = _culprit(search, model, changed_files)
     if culprit and options.save_repro:
         save_reproduction(bundle, culprit, options.save_repro)
         culprit = culprit.model_copy(update={"reproduction": str(options.save_repro)})
@@ -97,12 +107,20 @@ def _verify_variant(bundle: Bundle, model: Path, options: VerifyOptions, progres
         state_faults.append("The model or --up-to allows no second step on these inputs. Give --inputs that do.")
     is_declined = any(each.strict for each in verdict.declined)
     accelerators_first = sorted(verdict.options.runtimes.values(), key=lambda runtime: runtime.is_cpu)
+    stand_in = _stand_ins(plan, verdict.declined, as_run.runtimes)
     return VerifyResult(
         passed=verdict.matches and not (changed_files or is_declined or verdict.not_shown or state_faults),
-        outputs=verdict.differences[position] if position < len(verdict.differences) else {},
+        outputs=outputs,
+        samples=len(given),
+        over_samples=spreads([name for name, _ in options.inputs], given),
         not_shown=verdict.not_shown,
         state_faults=state_faults,
-        stand_in=_stand_ins(plan, verdict.declined, as_run.runtimes),
+        stand_in=stand_in,
+        narrowing_unchecked={
+            each.device: types
+            for each in plan.instances
+            if each.device in stand_in and (types := list(narrowed_types(each.computes_in)))
+        },
         tolerance=max(map(criteria.tolerance_of, plan.outputs), key=lambda each: each.atol, default=DEFAULT_TOLERANCE),
         accuracy_gates=criteria.gates,
         top_k=options.criteria.top_k,
@@ -117,6 +135,42 @@ def _verify_variant(bundle: Bundle, model: Path, options: VerifyOptions, progres
         notes=notes,
         culprit=culprit,
     )
+
+
+def _shown_feed(verdict: Verdict, given: Sequence[Mapping[str, ValueDifference]]) -> int:
+    """The position of the user's worst sample, unless a piece failed, or only another feed did."""
+    first = verdict.failed_sample
+    if not given or verdict.error or (first or 0) >= len(given):
+        return first or 0
+
+    def quality(position: int) -> tuple[bool, float]:
+        return min(((each.passed, decibels_of(each)) for each in given[position].values()), default=(True, 0))
+
+    return min(range(len(given)), key=quality)
+
+
+def _culprit(search: NodeSearch, model: Path, changed_files: Sequence[str]) -> Culprit | None:
+    """Looks for a node that a provider gets wrong, and else for a piece that differs, and for the node in that."""
+    bundle, runtimes = search.bundle, search.options.runtimes
+    is_compiled = any(each.compiled for each in bundle.plan.instances)
+    if search.failed and not (changed_files or is_compiled or all(each.is_cpu for each in runtimes.values())):
+        diagnosis = search.on_devices()
+        if diagnosis.faults:
+            return search.culprit_of(diagnosis)
+        if diagnosis.values and search.margin(diagnosis.values) < 0:
+            # The pieces are wrong on the CPU too, where no device's rounding hides it.
+            runtimes = dict.fromkeys(runtimes, Runtime(fuser="none"))
+            criteria = criteria_for(bundle.plan, runtimes, search.criteria.user)
+            search = replace(search, options=replace(search.options, runtimes=runtimes), criteria=criteria)
+    culprit = find_culprit(
+        bundle, search.options, search.feed, search.reference, search.criteria, changed_files, search.progress
+    )
+    if not (culprit and culprit.tensor and search.failed):
+        return culprit
+    if instance_named(bundle.plan, culprit.device).compiled:
+        message = f"{culprit.message}\nTo find the node at fault, verify the bundle that this one was compiled from."
+        return culprit.model_copy(update={"message": message})
+    return search.with_node(culprit, model) if changed_files or runtimes[culprit.device].is_cpu else culprit
 
 
 def _unchecked(plan: Plan, options: VerifyOptions, cause: InputError) -> VerifyResult:

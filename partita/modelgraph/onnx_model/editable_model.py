@@ -14,7 +14,7 @@ from partita.modelgraph.onnx_model.files.wire import refer
 from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.modelgraph.onnx_model.random_operators import give_seed, may_be_random
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import open_session, path_text
+from partita.runtime.sessions import open_session, path_text, read_data_from
 
 
 class EditableModel:
@@ -22,15 +22,14 @@ class EditableModel:
         self._path = path
         self.proto, store = load(path, follow_links=True)
         _make_loadable(self.proto)
-        self._data_folder = _relocate_data(self.proto, store)
+        self.data_folder = _relocate_data(self.proto, store)
 
     def _point_to_data(self, options: Any) -> None:
         """Tells a session that is made from bytes where the external data and compiled binaries are."""
         if any(node.op_type == "EPContext" for node in self.nodes()):
             options.add_session_config_entry("ep.context_file_path", path_text(self._path.absolute()))
-        if self._data_folder:
-            folder = path_text(self._data_folder)
-            options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+        if self.data_folder:
+            read_data_from(self.data_folder, options)
 
     def open(
         self,

@@ -1,0 +1,1 @@
+"""Finds the nodes that make a model wrong on a device, and why. Start reading at `diagnose.py`."""

@@ -1,0 +1,81 @@
+"""Finds which of many errors make a model's outputs fail, by trying them in groups."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+
+# How far trials may be from the device. With more, a fused node is blamed for an error that it makes only by itself.
+_LEEWAY_DB = 10.0
+# Below this margin, outputs are noise, and one wrong result can't be told from another.
+_GARBAGE_DB = -20.0
+# Each error that fails only together with others costs 2 log2(errors) trials.
+_MOST_SHARING = 16
+
+
+@dataclass(frozen=True)
+class Blame:
+    faults: list[str]
+    """Those that fail alone, in running order, and then those that fail together, from the worst."""
+    harmless: list[str]
+    """The other errors that the device is taken to make."""
+    is_complete: bool
+    """Whether the outputs pass without the faults."""
+
+
+def blame(errors: Sequence[str], margin: Callable[[Sequence[str]], float], observed: float, limit: int | None) -> Blame:
+    """`margin` says by how many dB the outputs pass with some of the errors, and `observed` how they did on the device.
+
+    Halving the groups that fail finds the errors that fail alone. If the others still fail together, the one whose
+    removal gains most is taken out, again and again. It is adaptive group testing, in O(faults x log(errors)) trials.
+    An error that alone does far more harm than the device did is one that the device doesn't make: its node is fused.
+    """
+    tried = cache(margin)
+    floor = observed - _LEEWAY_DB if observed > _GARBAGE_DB else float("-inf")
+    faults: list[str] = []
+    rest = tuple(errors)
+    for name in _failing_alone(rest, tried):
+        if len(faults) == limit:
+            return Blame(faults, [], is_complete=False)
+        rest = _without(rest, [name])
+        if tried((name,)) >= floor:
+            faults.append(name)
+    goal = 0.0
+    if not faults and 0 <= tried(rest) <= observed + _LEEWAY_DB:
+        # The device rounds a little worse than its nodes do one by one, so the same shortfall must be made up.
+        goal = tried(rest) - observed
+    sharing: list[str] = []
+    while rest and tried(rest) < goal and len(sharing) < _MOST_SHARING and len(faults) + len(sharing) != limit:
+        sharing.append(_worst(rest, tried))
+        rest = _without(rest, sharing)
+    is_complete = tried(rest) >= goal
+    for name in sharing[:-1] if is_complete else ():
+        if tried((*rest, name)) >= goal:
+            sharing.remove(name)
+            rest = (*rest, name)
+    return Blame([*faults, *sharing], list(rest), is_complete)
+
+
+def _failing_alone(group: tuple[str, ...], tried: Callable[[tuple[str, ...]], float]) -> Iterator[str]:
+    if not group or tried(group) >= 0:
+        return
+    if len(group) == 1:
+        yield group[0]
+        return
+    for half in _halves(group):
+        yield from _failing_alone(half, tried)
+
+
+def _worst(errors: tuple[str, ...], tried: Callable[[tuple[str, ...]], float]) -> str:
+    group = errors
+    while len(group) > 1:
+        group = max(_halves(group), key=lambda half: tried(_without(errors, half)))
+    return group[0]
+
+
+def _halves(group: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    return group[: len(group) // 2], group[len(group) // 2 :]
+
+
+def _without(group: tuple[str, ...], names: Sequence[str]) -> tuple[str, ...]:
+    removed = set(names)
+    return tuple(name for name in group if name not in removed)
