@@ -10,6 +10,7 @@ not_modelled:
   - Windows that ceil_mode starts in the padding, and most pairs of types for quantized activations and weights.
   - Three listed operators are left out. Only some of Einsum's equations compile, and ReduceProd and MatMulNBits are
     for other backends. Reshape, which the list omits, is added.
+  - A float Reciprocal is left out, since an RMS norm that has one doesn't compile. --rewrite makes it a Div.
   - Operators that the provider has gained since the list. With ask_provider, it answers for itself.
 static_shapes_only: true
 computes_in: [float16, int32]
@@ -26,8 +27,9 @@ x-resize: &resize
 every: {dtypes: *floats, max_rank: 5, min_dim: 1}
 # The line after an anchored rule makes its twin for quantized tensors.
 ops:
-  - &rank5 {op: [Exp, Gelu, Reciprocal, Relu, Sigmoid, Softmax, ThresholdedRelu, "com.microsoft:Gelu"]}
+  - &rank5 {op: [Exp, Gelu, Relu, Sigmoid, Softmax, ThresholdedRelu, "com.microsoft:Gelu"]}
   - {<<: [*qdq, *rank5]}
+  - {op: [Reciprocal], <<: *qdq}
   - &rank4 {op: [Atan, Ceil, Cos, Elu, Floor, HardSwish, Log, Round, Sign, Sin, Sqrt, Tanh], max_rank: 4}
   - {<<: [*qdq, *rank4]}
   - &hard {op: [HardSigmoid, Neg], max_rank: 4}

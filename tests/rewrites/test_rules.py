@@ -63,6 +63,12 @@ def test_isnan_tells_nan_from_infinity(opset):
     assert same_after(model, only("Equal Not"), {"x": EXTREMES}).rules == {"isnan-by-equal"}
 
 
+def test_the_qnn_preset_gets_a_div_for_the_reciprocal_that_it_cannot_compile():
+    model = model_from("g (float[4] x) => (float[4] y) { s = Sqrt(x) r = Reciprocal(s) y = Mul(x, r) }")
+    result = same_after(model, {"name": "npu", "preset": "qnn-htp"}, {"x": abs(floats(4))}, min_sqnr_db="none")
+    assert result.ops == ["Sqrt", "Div", "Mul"]
+
+
 def test_softplus_does_not_overflow_in_float16():
     x = np.array([100, 12, -100], np.float16)
     outputs = rewritten(one_node("Softplus(x)", 18, "float16"), without("Softplus"), {"x": x}).outputs
