@@ -117,6 +117,10 @@ def changes_a_result(case, name, seed):
     return results(case.with_field(0, name, value).problem()) != results(case.with_field(0, name, None).problem())
 
 
+def with_speeds(case):
+    return case.with_field(0, "gflops", 70).with_field(0, "memory_gb_per_s", 7)
+
+
 def test_every_field_is_drawn():
     owners = {"": Device, "link.": Link, "table.": KindCosts}
     assert {prefix + name for prefix, owner in owners.items() for name in owner.model_fields} == DRAWS.keys()
@@ -124,14 +128,16 @@ def test_every_field_is_drawn():
 
 @pytest.mark.parametrize("name", [*SUPPORT, *PRICED])
 def test_a_priced_field_changes_some_result(name):
-    def with_speeds(case):
-        # Else a field could pass only by changing which speeds are assumed.
-        return case.with_field(0, "gflops", 70).with_field(0, "memory_gb_per_s", 7)
-
+    # Without speeds, a field could pass only by changing which ones are assumed.
     assert any(changes_a_result(with_speeds(case_of(seed)), name, seed) for seed in range(500))
 
 
-@pytest.mark.parametrize("name", UNPRICED)
+def test_narrowing_changes_only_which_speeds_are_assumed():
+    assert any(changes_a_result(case_of(seed), "computes_in", seed) for seed in SEEDS[:20])
+    assert not any(changes_a_result(with_speeds(case_of(seed)), "computes_in", seed) for seed in SEEDS[:20])
+
+
+@pytest.mark.parametrize("name", sorted(UNPRICED.keys() - {"computes_in"}))
 def test_an_unpriced_field_changes_none(name):
     assert not any(changes_a_result(case_of(seed), name, seed) for seed in SEEDS[:20])
 
