@@ -263,3 +263,13 @@ def test_a_loop_of_no_trips_gives_the_same_empty_rows_after_a_rewrite(tmp_path):
     feed = {"x": floats(3, 8), "trips": np.array(0)}
     result = cut(tmp_path, model_from(text), npu("Mul", "Add", "Clip"), feed, "--rewrite")
     assert result.plan["rewrites"]
+
+
+@pytest.mark.parametrize(("operands", "length"), [("past, r", 3), ("r, past, x", 6)])
+def test_a_concat_drops_its_empty_inputs(operands, length):
+    text = f"""g (float[2, 0] past, float[2, 3] x) => (float[2, {length}] y) {{
+        r = Relu(x) y = Concat<axis=1>({operands}) }}"""
+    feed = {"past": floats(2, 0), "x": floats(2, 3)}
+    device = {"name": "npu", "preset": "qnn-htp", "computes_in": []}
+    result = same_after(model_from(text), device, feed)
+    assert result.rules == {"drop-empty-concat-inputs"}

@@ -124,6 +124,20 @@ def _whole_slice(s: Site) -> Value:
     return s.x
 
 
+def _is_empty(tensor: Tensor | None) -> bool:
+    return tensor is not None and 0 in (tensor.shape or ())
+
+
+def _has_some_empty_operands(node: Node) -> bool:
+    return 0 < sum(map(_is_empty, node.operands)) < len(node.operands)
+
+
+def _concat_without_empty(s: Site) -> Value:
+    """A decoder's first step appends to an empty past, and NPUs take no empty tensor."""
+    first, *others = (tensor for tensor in s.inputs if tensor and not _is_empty(tensor))
+    return s.op("Concat", first, *others, axis=s.attributes["axis"]) if others else first
+
+
 def _keeps_order(node: Node) -> bool:
     order = node.attributes.get("perm")
     return isinstance(order, tuple) and order == tuple(range(len(order)))
@@ -140,6 +154,7 @@ _IDLE: dict[str, Callable[[Node], bool]] = {
 RULES = (
     *(built_in(f"drop-idle-{op.lower()}", op, "", lambda s: s.x, is_idle) for op, is_idle in _IDLE.items()),
     built_in("drop-idle-slice", "Slice", "", _whole_slice, _keeps_shape),
+    built_in("drop-empty-concat-inputs", "Concat", "", _concat_without_empty, _has_some_empty_operands),
     built_in("drop-identity", "Identity", "", lambda s: s.x),
     built_in("drop-dropout", "Dropout", "", _dropout),
     built_in("flatten-by-reshape", "Flatten", "Reshape", _flatten),
