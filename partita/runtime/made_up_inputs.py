@@ -70,6 +70,8 @@ class _Guess:
     offset: float = 0.0
     uses_tables: bool = True
     """Whether ids come from the whole of their table, and not from `integers`."""
+    has_common_ids: bool = False
+    """Whether they are its first rows: special and frequent tokens, at which a transformer's values are largest."""
     is_irregular: bool = False
     """Whether masks and lengths have padding, scales aren't 1, and an image has patches and isn't square."""
     has_nan: bool = False
@@ -153,11 +155,13 @@ class FeedMaker:
         raise InputError("inputs-needed", f"{cause}\nGive real ones with --inputs FILE.npz.", "inputs")
 
     def typical(self) -> list[TriedFeed]:
-        """The first guess, and a longer one with padding, if the model runs on it. Most models run twice for them."""
+        """The first guess, a longer one with padding, and one with common tokens, as far as the model runs on them."""
         first = self.first()
         irregular = replace(first.guess, seed=1, is_irregular=True)
         guesses = [replace(irregular, length=irregular.length + 24), irregular, replace(first.guess, seed=1)]
-        return [first, *islice(self._trials(guesses), 1)]
+        has_ids = first.guess.uses_tables and any(each.rows for each in self._inputs)
+        common = [replace(first.guess, seed=2, has_common_ids=True)] * has_ids
+        return [first, *islice(self._trials(guesses), 1), *self._trials(common)]
 
     def varied(self, first: TriedFeed) -> list[TriedFeed]:
         """Two feeds with other values, padding and sizes, and one for each dimension that still had one size only."""
@@ -307,7 +311,8 @@ def _value(spec: _Input, shape: tuple[int, ...], guess: _Guess, random: np.rando
     name = spec.name.lower()
     is_named = _ONES.search(name) or _LENGTH.search(name) or "position" in name
     if spec.rows and guess.uses_tables and not is_named:
-        return _ids(spec.rows, shape, random).astype(dtype)
+        rows = min(spec.rows, max(1, math.prod(shape))) if guess.has_common_ids else spec.rows
+        return _ids(rows, shape, random).astype(dtype)
     return _tensor(name, dtype, shape, guess, random)
 
 

@@ -36,8 +36,9 @@ def encoder():
 
 def test_made_up_feeds_are_few_and_like_real_ones():
     feeds, [samples], runs = feeds_of(encoder())
-    assert (feeds.count, feeds.warnings, len(samples), runs) == (0, [], 2, 2)
-    assert all(each.feed["ids"].max() == 4999 and 0.5 < each.feed["speed"] < 1.5 for each in samples)
+    assert (feeds.count, feeds.warnings, len(samples), runs) == (0, [], 3, 3)
+    assert [each.feed["ids"].max() for each in samples] == [4999, 4999, 7]
+    assert all(0.5 < each.feed["speed"] < 1.5 for each in samples)
     assert samples[0].feed["ids"].shape != samples[1].feed["ids"].shape
 
 
@@ -52,7 +53,7 @@ def test_a_variant_gets_the_samples_that_fit_it_or_else_made_up_ones():
     sample = {"ids": np.array([[1, 2, 3]]), "mask": np.ones((1, 3, 1), np.float32)}
     sizes = {"long": {"length": 6}, "short": {"length": 3}}
     feeds, (long, short), _ = feeds_of(encoder(), variant=sizes, value={"speed": 2}, samples=[sample])
-    assert [(each.is_given, each.feed["ids"].shape[1]) for each in long] == [(False, 6)] * 2
+    assert [(each.is_given, each.feed["ids"].shape[1]) for each in long] == [(False, 6)] * 3
     assert [(each.is_given, each.feed["ids"].tolist(), each.feed["speed"]) for each in short] == [
         (True, [[1, 2, 3]], 2)
     ]
