@@ -1,7 +1,7 @@
 """A partition request, and the way from it to a bundle: read, plan, write."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -32,6 +32,7 @@ from partita.planning.variants.variant_checks import check_distinct, check_fixed
 from partita.runtime.provider_options import TrustedOptions
 
 if TYPE_CHECKING:
+    from partita.asking.support_query import SupportQuery
     from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 
 
@@ -84,6 +85,7 @@ def cost_layers(options: Options) -> CostLayers:
 
 
 Planner: TypeAlias = Callable[[PartitionRequest, ModelPartitioner, Progress], Planned]
+_Variants: TypeAlias = Sequence[Variant[Model]]
 
 
 def partition_into(request: PartitionRequest, folder: Path | None, progress: Progress = no_progress) -> Plan:
@@ -115,9 +117,50 @@ def planner_for(
     if request.options["approximate"] and not request.options["rewrite"]:
         raise InputError("bad-option", "--approximate only widens --rewrite. Add that, or remove it.", "approximate")
     variants = _variants(model, request.options)
+    is_wanted = request.options["min_sqnr_db"] is not None
+    if is_wanted and request.options["samples"] and model.graph.runnable:
+        # Imported here, since a JSON graph is planned without onnx.
+        from partita.accuracy.feeds import Feeds
+
+        # Samples that don't fit are refused before any planning, and also where nothing would run them.
+        Feeds(_as_onnx(variants), request.options)
+    with _support_query(request, model, progress, scratch, by_signature) as query:
+
+        def plan(
+            each: PartitionRequest,
+            partitioner: ModelPartitioner,
+            progress: Progress,
+            own: _Variants,
+            devices: DeviceList,
+        ) -> Planned:
+            def plan_on(answered: DeviceList) -> Planned:
+                return _planned(own, replace(each, devices=answered), partitioner, progress)
+
+            if query is None:
+                return plan_on(devices)
+            return query.plan_with_answers(_as_onnx(own), plan_on, devices, each.costs, each.options, progress)
+
+        if not (is_wanted and model.graph.runnable and any(device.narrows for device in request.devices.devices)):
+            yield lambda each, partitioner, progress: _unmeasured(
+                plan(each, partitioner, progress, variants, each.devices.without_findings()), each.options
+            )
+        else:
+            # Imported here, since a JSON graph is planned without onnx.
+            from partita.accuracy.accurate_planner import AccuratePlanner
+
+            probes = query.probes if query else {}
+            accurate = AccuratePlanner(_as_onnx(variants), request.options, probes, progress)
+            yield lambda each, partitioner, progress: accurate.planned(
+                partial(plan, each, partitioner, progress), each.devices, progress
+            )
+
+
+def _support_query(
+    request: PartitionRequest, model: Model, progress: Progress, scratch: Path | None, by_signature: bool
+) -> "AbstractContextManager[SupportQuery | None]":
+    """What the providers say, where any device's support is a provider's answer."""
     if not (answered := [device.name for device in request.devices.devices if device.is_answered]):
-        yield partial(_planned, variants)
-        return
+        return nullcontext()
     if not model.graph.runnable:
         message = f"A provider answers only for ONNX models. For a JSON graph, list the ops of {listed(answered)}."
         raise InputError("not-runnable", message, "model")
@@ -126,16 +169,22 @@ def planner_for(
 
     if any(device.ask_provider for device in request.devices.devices):
         progress("asking the provider", None)
-    with open_support_query(
-        _as_onnx(variants), request.devices, request.provider_options, scratch, by_signature
-    ) as query:
-        yield lambda each, partitioner, progress: query.plan_with_answers(
-            lambda devices: _planned(variants, replace(each, devices=devices), partitioner, progress),
-            each.devices,
-            each.costs,
-            each.options,
-            progress,
-        )
+    return open_support_query(request.devices, request.provider_options, scratch, by_signature)
+
+
+def _unmeasured(planned: Planned, options: Options) -> Planned:
+    """The plan with a warning, where the user may think that its accuracy was measured."""
+    if options["min_sqnr_db"] is None:
+        warnings = ["--samples did nothing, since --min-sqnr-db is none."] * bool(options["samples"])
+    elif narrowing := sorted(planned.narrowing_devices):
+        warnings = [
+            f"A JSON graph can't be run, so its accuracy in the narrower types of {listed(narrowing)} is unknown. "
+            "Plan the ONNX model to have it measured, or give --min-sqnr-db none."
+        ]
+    else:
+        unused = "--samples did nothing, since no node is on a device that narrows numbers. Its computes_in says so."
+        warnings = [unused] * bool(options["samples"])
+    return planned.map(lambda each: each.with_warnings(warnings)) if warnings else planned
 
 
 def _variants(model: Model, options: Options) -> list[Variant[Model]]:
@@ -155,7 +204,7 @@ def _variants(model: Model, options: Options) -> list[Variant[Model]]:
 
 
 def _planned(
-    variants: Sequence[Variant[Model]], request: PartitionRequest, partitioner: ModelPartitioner, progress: Progress
+    variants: _Variants, request: PartitionRequest, partitioner: ModelPartitioner, progress: Progress
 ) -> Planned:
     if any(device.ops_from_file for device in request.devices.devices):
         request = replace(request, devices=with_files_checked(request.devices, variants[0].model.known_operators()))
@@ -174,6 +223,6 @@ def _planned(
     return planned
 
 
-def _as_onnx(variants: Sequence[Variant[Model]]) -> "Sequence[Variant[OnnxModel]]":
+def _as_onnx(variants: _Variants) -> "Sequence[Variant[OnnxModel]]":
     """For variants whose graphs are runnable, as only those of an ONNX model are."""
     return cast("Sequence[Variant[OnnxModel]]", variants)

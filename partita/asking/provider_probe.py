@@ -30,7 +30,7 @@ class ProviderProbe:
 
     def __init__(self, device: Device, trusted: TrustedOptions, process: ProviderProcess, folder: Path) -> None:
         self.device = device
-        self._process, self._folder = process, folder
+        self.process, self.folder = process, folder
         self._runtimes = [
             trusted.onto(device.runtime.of_instance(index), device.name, name)
             for index, name in enumerate(device.instance_names)
@@ -39,6 +39,9 @@ class ProviderProbe:
         self._unloadable: dict[str, str] = {}
         """For the signature of each node that fails to load even alone, the reason."""
         self.provider_info = process.info(self._runtimes[0], _write_sample_model(folder))
+
+    def runtime_of(self, instance: str) -> Runtime:
+        return self._runtimes[self.device.instance_names.index(instance)]
 
     def ask_about(self, model: OnnxModel, nodes: Sequence[Node]) -> dict[str, str]:
         """The reason for each of `nodes` that the provider declines.
@@ -98,9 +101,9 @@ class ProviderProbe:
         return found or {nodes[middle].name: _one_line(f"with the nodes before it, {fault}")}
 
     def _load(self, model: OnnxModel, piece: Piece, runtime: Runtime, must_take_all: bool) -> LoadReport:
-        with tempfile.TemporaryDirectory(dir=self._folder, ignore_cleanup_errors=True) as folder:
+        with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as folder:
             write_pieces([(model, [piece])], Path(folder), no_progress)
-            return self._process.load(runtime, Path(folder, piece.file), must_take_all)
+            return self.process.load(runtime, Path(folder, piece.file), must_take_all)
 
 
 def _write_sample_model(folder: Path) -> Path:

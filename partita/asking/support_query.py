@@ -29,23 +29,37 @@ _Planner: TypeAlias = Callable[[DeviceList], Planned]
 class SupportQuery:
     """Plans a model on what its devices' providers take. It keeps the providers loaded for any number of plans."""
 
-    def __init__(self, variants: Variants, probes: dict[str, ProviderProbe], by_signature: bool) -> None:
-        self._variants, self._probes, self._by_signature = variants, probes, by_signature
+    def __init__(self, probes: dict[str, ProviderProbe], by_signature: bool) -> None:
+        self.probes, self._by_signature = probes, by_signature
 
     def plan_with_answers(
-        self, plan: _Planner, devices: DeviceList, tables: CostLayers, options: PlanOptions, progress: Progress
+        self,
+        variants: Variants,
+        plan: _Planner,
+        devices: DeviceList,
+        tables: CostLayers,
+        options: PlanOptions,
+        progress: Progress,
     ) -> Planned:
         """Calls `plan` with devices that hold their providers' answers, and adds the warnings about those answers.
 
-        `tables` and `options` must be the ones that `plan` uses.
+        `variants`, `tables` and `options` must be the ones that `plan` uses.
         """
         planned = (
-            self._plan_until_pieces_load(plan, devices, tables, options, progress) if self._probes else plan(devices)
+            self._plan_until_pieces_load(variants, plan, devices, tables, options, progress)
+            if self.probes
+            else plan(devices)
         )
         return planned.map(lambda each: each.with_warnings(answer_warnings(each)))
 
     def _plan_until_pieces_load(
-        self, plan: _Planner, listed: DeviceList, tables: CostLayers, options: PlanOptions, progress: Progress
+        self,
+        variants: Variants,
+        plan: _Planner,
+        listed: DeviceList,
+        tables: CostLayers,
+        options: PlanOptions,
+        progress: Progress,
     ) -> Planned:
         """Plans again and again, until every piece loads on its provider.
 
@@ -56,8 +70,8 @@ class SupportQuery:
         The loop ends, since every round but the last refuses another node or asks about a new signature. Pieces that
         are the same as in an earlier round are not loaded again.
         """
-        digest = self._variants[0].model.digest
-        caches = {name: SupportCache(probe, self._by_signature) for name, probe in self._probes.items()}
+        digest = variants[0].model.digest
+        caches = {name: SupportCache(probe, self._by_signature) for name, probe in self.probes.items()}
 
         def answered_devices(pieces: dict[str, list[str]]) -> DeviceList:
             filled = {name: cache.answers(digest, pieces.get(name, ())) for name, cache in caches.items()}
@@ -73,9 +87,9 @@ class SupportQuery:
             return sum(cache.ask_about_new_nodes(each) for each in models for cache in caches.values()) > 0
 
         def rewritten_models() -> Iterator[OnnxModel]:
-            return RewriteChooser(self._variants, answered_devices({}), tables, options, progress).models_to_ask_about()
+            return RewriteChooser(variants, answered_devices({}), tables, options, progress).models_to_ask_about()
 
-        ask_about_new_nodes_in(each.model for each in self._variants)
+        ask_about_new_nodes_in(each.model for each in variants)
         while True:
             # A rule's new nodes may be declined in turn, and then another rule gets its chance.
             while options["rewrite"] and ask_about_new_nodes_in(rewritten_models()):
@@ -92,7 +106,7 @@ class SupportQuery:
 
 @contextmanager
 def open_support_query(
-    variants: Variants, devices: DeviceList, trusted: TrustedOptions, scratch: Path | None, by_signature: bool
+    devices: DeviceList, trusted: TrustedOptions, scratch: Path | None, by_signature: bool
 ) -> Iterator[SupportQuery]:
     """Starts a process for each device that has `ask_provider`. Their files go into a temporary folder in `scratch`."""
     with ExitStack() as stack:
@@ -104,7 +118,7 @@ def open_support_query(
                 log = folder / f"{index}.log"
                 process = ProviderProcess(device.name, device.runtime.provider, device.ask_timeout_s, log)
                 probes[device.name] = ProviderProbe(device, trusted, stack.enter_context(closing(process)), folder)
-        yield SupportQuery(variants, probes, by_signature)
+        yield SupportQuery(probes, by_signature)
 
 
 def _model_of(planned: PlannedModel) -> OnnxModel:

@@ -55,5 +55,11 @@ class Planned:
         """The devices that were planned for, with what their providers answered."""
         return self.variants[0].problem.devices
 
+    @property
+    def narrowing_devices(self) -> set[str]:
+        """The names of the devices that narrow, and that have some node."""
+        used = {each.device for variant in self.variants for each in variant.plan.instances if each.nodes}
+        return {device.name for device in self.devices.devices if device.narrows} & used
+
     def map(self, change: Callable[[PlannedModel], PlannedModel]) -> "Planned":
         return Planned(tuple(map(change, self.variants)))

@@ -1,0 +1,105 @@
+"""Finds, by trials on the emulation, the nodes that a wrong plan must keep off its devices."""
+
+import math
+from collections.abc import Sequence
+
+from partita.accuracy.meter import Case, Meter
+from partita.accuracy.narrowed_plan import Names, NarrowedPlan
+from partita.accuracy.pricing import Pricer
+from partita.accuracy.scores import Scores, lowest, worst_of
+from partita.accuracy.search import NodeSearch
+from partita.accuracy.suspects import HEADROOM, Surveyed, by_own_error, out_of_range
+from partita.basics.progress import Progress
+from partita.devices.findings import Finding
+from partita.planning.clock import Clock
+
+MARGIN_DB = 3.0
+"""What a plan must have to spare once nodes are kept off. More is safer on other inputs, and keeps more nodes off."""
+# The arithmetic that one search may spend on trials, and the bounds on their number. More give a cheaper set.
+_TRIAL_FLOPS = 1e12
+_FEWEST_TRIALS, _MOST_TRIALS = 32, 256
+
+
+class EmulatedPlan:
+    """The variants of one plan, on the emulation."""
+
+    def __init__(self, meter: Meter, plans: Sequence[NarrowedPlan], progress: Progress) -> None:
+        self._meter, self._plans, self._progress = meter, plans, progress
+
+    def scores(self, kept_off: Names = frozenset(), headroom: float = 1) -> Scores:
+        """Each output's worst score over all cases."""
+        return worst_of(self._by_case(kept_off, headroom).values())
+
+    def nodes_to_keep_off(self, min_sqnr_db: float, clock: Clock) -> dict[str, Finding]:
+        """The cheapest set that is found. It is empty if the plan is wrong even without all the nodes that can leave.
+
+        Trials run only the hardest case. If another fails with the set that was found, it joins the trials, and the
+        search starts again. When trials or time run out, the set is larger than need be, and still right.
+        """
+        everything = frozenset().union(*(plan.movable_names() for plan in self._plans))
+        demands = [(min_sqnr_db + MARGIN_DB, HEADROOM), (min_sqnr_db, HEADROOM), (min_sqnr_db, 1.0)]
+        met = ((db, headroom) for db, headroom in demands if lowest(self.scores(everything, headroom)) >= db)
+        if (demand := next(met, None)) is None:
+            return {}
+        target_db, headroom = demand
+        surveyed, pricer = self._surveyed(), Pricer(self._plans)
+        suspects = out_of_range(surveyed), by_own_error(surveyed)
+        hardest: list[Case] = []
+        found: dict[str, Finding] = {}
+        while True:
+            by_case = {case: lowest(each) for case, each in self._by_case(frozenset(found), headroom).items()}
+            worst = min(by_case, key=by_case.__getitem__)
+            if by_case[worst] >= target_db:
+                return found
+            if worst in hardest:
+                # Closing a gap has made it worse, by chance.
+                return {name: finding for each in suspects[1] for name, finding in each.findings.items()}
+            hardest.insert(0, worst)
+            trials = _Trials(self, hardest, target_db, headroom, clock, self._progress)
+            found = NodeSearch(pricer, trials.passes).cheapest(*suspects)
+
+    def score_of(self, case: Case, kept_off: Names, headroom: float) -> Scores:
+        plan = self._plans[case.variant]
+        return self._meter.scores(case, plan.model, plan.narrowed(kept_off), headroom)
+
+    def flops_of(self, case: Case) -> float:
+        return len(self._meter.steps(case)) * sum(node.flops for node in self._plans[case.variant].problem.nodes)
+
+    def _by_case(self, kept_off: Names, headroom: float) -> dict[Case, Scores]:
+        cases, scores = self._meter.cases, {}
+        for done, case in enumerate(cases):
+            self._progress("measuring accuracy", done / len(cases))
+            scores[case] = self.score_of(case, kept_off, headroom)
+        return scores
+
+    def _surveyed(self) -> list[Surveyed]:
+        return [
+            Surveyed(plan, self._meter.survey(variant, plan.model, plan.narrowed()))
+            for variant, plan in enumerate(self._plans)
+        ]
+
+
+class _Trials:
+    """The test of one search. It counts its trials, so that the result doesn't depend on what was measured before."""
+
+    def __init__(
+        self,
+        plan: EmulatedPlan,
+        cases: Sequence[Case],
+        target_db: float,
+        headroom: float,
+        clock: Clock,
+        progress: Progress,
+    ) -> None:
+        self._plan, self._cases, self._target_db, self._headroom = plan, cases, target_db, headroom
+        self._clock, self._progress = clock, progress
+        affordable = _TRIAL_FLOPS / max(1.0, sum(map(plan.flops_of, cases)))
+        self._most = max(_FEWEST_TRIALS, min(_MOST_TRIALS, math.floor(affordable)))
+        self._verdicts: dict[Names, bool] = {}
+
+    def passes(self, kept_off: Names) -> bool:
+        if kept_off not in self._verdicts and len(self._verdicts) < self._most and not self._clock.is_out:
+            self._progress("searching for nodes to keep off", len(self._verdicts) / self._most)
+            scores = (self._plan.score_of(case, kept_off, self._headroom) for case in self._cases)
+            self._verdicts[kept_off] = all(lowest(each) >= self._target_db for each in scores)
+        return self._verdicts.get(kept_off, False)

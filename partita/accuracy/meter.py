@@ -1,0 +1,147 @@
+"""Measures plans on the emulation, against the user's model in full precision."""
+
+import math
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from partita.accuracy.emulation.emulator import Emulator, Narrowed
+from partita.accuracy.emulation.survey import Survey
+from partita.accuracy.feeds import Feeds
+from partita.accuracy.scores import Scores, scores_of, shows_something, worst_of
+from partita.basics.errors import InputError
+from partita.basics.progress import Progress
+from partita.feeds.reference import Sample
+from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.rewrites.choice.candidates import Variants
+from partita.rewrites.rescaling.ranges import Range
+from partita.runtime.reference import SessionError
+
+WITHOUT_ACCURACY = "plan without regard to accuracy with --min-sqnr-db none"
+
+
+class Case(NamedTuple):
+    """One feed of a variant, or the steps of one sequence."""
+
+    variant: int
+    number: int
+
+
+class Meter:
+    """It remembers every result, so plans that narrow the same nodes of the same model are measured once."""
+
+    def __init__(self, variants: Variants, feeds: Feeds, progress: Progress) -> None:
+        self.feeds = feeds
+        self._variants, self._progress = variants, progress
+        self._loaded: tuple[OnnxModel, Emulator] | None = None
+        self._scores: dict[Hashable, Scores] = {}
+        self._surveys: dict[Hashable, tuple[Narrowed, Survey]] = {}
+
+    @property
+    def cases(self) -> list[Case]:
+        return list(self._steps)
+
+    def steps(self, case: Case) -> Sequence[Sample]:
+        return self._steps[case]
+
+    def blank_outputs(self, variant: int) -> set[str]:
+        """The outputs that made-up inputs leave empty, zero or NaN. What real samples give is taken as it is."""
+        samples = self._samples(variant)
+        if any(each.is_given for each in samples):
+            return set()
+        return {name for name in samples[0].wanted if not any(shows_something(each.wanted[name]) for each in samples)}
+
+    def scores(self, case: Case, model: OnnxModel, narrowed: Narrowed, headroom: float = 1) -> Scores:
+        """The worst score of each output over the case's steps. `model` is the case's variant, perhaps rewritten."""
+        if not narrowed and model is self._variants[case.variant].model:
+            return dict.fromkeys(self._steps[case][0].wanted, math.inf)
+        if (key := (case, identity_of(model), _hash_of(narrowed), headroom)) not in self._scores:
+            self._scores[key] = worst_of(self._run(case, model, narrowed, headroom))
+        return self._scores[key]
+
+    def survey(self, variant: int, model: OnnxModel, narrowed: Narrowed) -> Survey:
+        """The worst that the variant's samples show of each tensor, and of each narrowed node."""
+        # One with more nodes serves as well, since each node's error is measured by itself.
+        key = (variant, identity_of(model))
+        known, survey = self._surveys.get(key, ({}, None))
+        if survey is None or not narrowed.items() <= known.items():
+            with _as_unknown():
+                survey = _worst(self._each_survey(variant, model, {**known, **narrowed}))
+            self._surveys[key] = ({**known, **narrowed}, survey)
+        return survey
+
+    def ranges(self) -> dict[str, Range]:
+        """The magnitudes of the tensors of the user's model, over all variants and samples."""
+        return _worst(self.survey(index, each.model, {}) for index, each in enumerate(self._variants)).ranges
+
+    @cached_property
+    def _steps(self) -> dict[Case, list[Sample]]:
+        cases: dict[Case, list[Sample]] = {}
+        for index, variant in enumerate(self._variants):
+            self._progress("running the model", index / len(self._variants))
+            with _as_unknown():
+                samples = self.feeds.of_variant(index, self._emulator(variant.model).run)
+            for sample in samples:
+                goes_on = sample.step > 1
+                cases.setdefault(Case(index, len(cases) - goes_on), []).append(sample)
+        return cases
+
+    def _samples(self, variant: int) -> list[Sample]:
+        return [sample for case, steps in self._steps.items() if case.variant == variant for sample in steps]
+
+    def _each_survey(self, variant: int, model: OnnxModel, narrowed: Narrowed) -> Iterator[Survey]:
+        samples = self._samples(variant)
+        for done, sample in enumerate(samples):
+            self._progress("surveying the values", done / len(samples))
+            yield self._emulator(model).survey(sample.feed, narrowed)
+
+    def _run(self, case: Case, model: OnnxModel, narrowed: Narrowed, headroom: float) -> Iterator[Scores]:
+        outputs: dict[str, Any] = {}
+        for sample in self._steps[case]:
+            feed = self.feeds.with_own_state(case.variant, sample, outputs)
+            try:
+                outputs = self._emulator(model).run(feed, narrowed, headroom=headroom)
+            except SessionError:
+                # The reference ran, so a wrong number has become a size or an index that can't be.
+                yield dict.fromkeys(sample.wanted, -math.inf)
+                return
+            yield scores_of(outputs, sample.wanted)
+
+    def _emulator(self, model: OnnxModel) -> Emulator:
+        """Only one is kept, since each may hold the model's weights."""
+        if self._loaded is None or self._loaded[0] is not model:
+            self._loaded = (model, Emulator(model))
+        return self._loaded[1]
+
+
+def identity_of(model: OnnxModel) -> int:
+    """Tells the rewritten forms of one variant apart. Planning builds each of them anew."""
+    return hash(tuple((node.name, node.op, node.inputs, node.outputs, node.weights) for node in model.graph.nodes))
+
+
+def _hash_of(narrowed: Narrowed) -> int:
+    """A search makes hundreds of these sets, which would be large to keep."""
+    return hash(tuple((name, *types) for name, types in narrowed.items()))
+
+
+def _worst(surveys: Iterable[Survey]) -> Survey:
+    """Each tensor's widest range, and each node's largest error."""
+    worst = Survey()
+    for survey in surveys:
+        for name, new in survey.ranges.items():
+            old = worst.ranges.get(name, new)
+            typical = min(old.typical, new.typical) or max(old.typical, new.typical)
+            smallest = min(old.smallest, new.smallest) or max(old.smallest, new.smallest)
+            worst.ranges[name] = Range(max(old.largest, new.largest), typical, smallest)
+        worst.errors.update((name, max(error, worst.errors.get(name, 0.0))) for name, error in survey.errors.items())
+    return worst
+
+
+@contextmanager
+def _as_unknown() -> Iterator[None]:
+    try:
+        yield
+    except SessionError as error:
+        message = f"Accuracy can't be measured, since the CPU can't run the model: {error}"
+        raise InputError("accuracy-unknown", f"{message}\nYou can {WITHOUT_ACCURACY}.", "model") from None

@@ -1,0 +1,71 @@
+"""Searches for the cheapest set of nodes whose leaving makes a plan right."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from partita.accuracy.group_testing import needed_items
+from partita.accuracy.narrowed_plan import Names
+from partita.accuracy.pricing import Price, Pricer
+from partita.accuracy.suspects import Suspect
+from partita.devices.findings import Finding
+
+# How many suspects are priced to rank them. More rank the unlikely ones better, and each simulates the plan.
+_MOST_PRICED = 200
+# No suspect counts as cheaper than this share of the plan's time, so that one which is free can't outrank every other.
+_LEAST_COST_SHARE = 0.001
+
+
+class NodeSearch:
+    """Group testing over ranked suspects. `passes` runs a trial without some nodes, and may give up by saying no."""
+
+    def __init__(self, pricer: Pricer, passes: Callable[[Names], bool]) -> None:
+        self._pricer, self._passes = pricer, passes
+
+    def cheapest(self, out_of_range: Sequence[Suspect], others: Sequence[Suspect]) -> dict[str, Finding]:
+        """The nodes to keep off, and why. The suspects must be enough if all of them leave.
+
+        It finds which suspects are needed, tries to do without the dearest, gives back the parts that aren't needed,
+        and closes the gaps. The set is one that can't be made smaller, and the cheapest only where the ranking is good.
+        """
+        ranked = [*sorted(out_of_range, key=lambda each: each.suspicion, reverse=True), *self._ranked(others)]
+        needed = self._needed(ranked)
+        if replaceable := [each for each in needed if each not in out_of_range]:
+            dearest = max(replaceable, key=lambda each: self._price([each]))
+            rest = [each for each in ranked if each is not dearest]
+            if self._passes(_names(rest)):
+                needed = min(self._trimmed(needed), self._trimmed(self._needed(rest)), key=self._price)
+                return self._closed(needed)
+        return self._closed(self._trimmed(needed))
+
+    def _needed(self, ranked: Sequence[Suspect], besides: Sequence[Suspect] = ()) -> list[Suspect]:
+        return needed_items(ranked, lambda some: self._passes(_names([*besides, *some])))
+
+    def _trimmed(self, needed: Sequence[Suspect]) -> list[Suspect]:
+        """Only the parts that are needed of each suspect, the dearest suspect first."""
+        kept = list(needed)
+        for suspect in sorted((each for each in needed if each.parts), key=lambda each: self._price([each]))[::-1]:
+            position = kept.index(suspect)
+            rest = [each for each in kept if each is not suspect]
+            kept[position : position + 1] = self._needed(self._ranked(suspect.parts), rest)
+        return kept
+
+    def _ranked(self, suspects: Sequence[Suspect]) -> list[Suspect]:
+        """The most suspicion for the time that it costs comes first."""
+        likely = sorted(suspects, key=lambda each: each.suspicion, reverse=True)
+        base_ms = self._price([]).objective_ms
+
+        def worth(suspect: Suspect) -> tuple[float, float]:
+            cost_ms = max(self._price([suspect]).objective_ms - base_ms, _LEAST_COST_SHARE * base_ms) or 1.0
+            return suspect.suspicion / cost_ms, -cost_ms
+
+        return [*sorted(likely[:_MOST_PRICED], key=worth, reverse=True), *likely[_MOST_PRICED:]]
+
+    def _price(self, suspects: Sequence[Suspect]) -> Price:
+        return self._pricer.price(_names(suspects))
+
+    def _closed(self, suspects: Sequence[Suspect]) -> dict[str, Finding]:
+        found = {name: finding for each in reversed(suspects) for name, finding in each.findings.items()}
+        return self._pricer.with_gaps_closed(found)
+
+
+def _names(suspects: Iterable[Suspect]) -> Names:
+    return frozenset(name for each in suspects for name in each.findings)
