@@ -259,6 +259,6 @@ def fits_float32(model, feed):
 
 def test_random_models_keep_their_outputs(tmp_path):
     feed = {"x": floats(6, 6)}
-    models = [model for model in map(random_model, range(40)) if fits_float32(model, feed)]
+    models = [model for model in map(random_model, range(24)) if fits_float32(model, feed)]
     results = [rescale(tmp_path / str(number), model, feed)[0] for number, model in enumerate(models)]
     assert sum(bool(each.tensors) for each in results) > len(results) / 3

@@ -25,7 +25,7 @@ from partita.rewrites.rescaling.ranges import (
 )
 from partita.rewrites.rescaling.roles import divisors, unavoidable_peaks, variances
 
-# What a bit of scale costs. A Mul runs with the model, while a weight is scaled once.
+# What a bit of scale costs. A weight is scaled once. A Mul runs with the model, and costs up to half more by its size.
 _MUL, _LARGE_WEIGHT, _SMALL_WEIGHT = 1, 0.04, 0.01
 _LARGE_BYTES = 1 << 16
 """A weight of this size is never copied for one of its readers, and is read only if something needs rescaling."""
@@ -91,7 +91,9 @@ class _Variables:
             writers = {tensor.name: node for node in nodes for tensor in node.results if tensor and is_float(tensor)}
             for node in nodes:
                 shared.union(numbers[node.name], *(numbers[writers[t].name] for t in node.inputs if t in writers))
-        firsts = {number: first for group in shared.to_sets() for first in [min(group)] for number in group}
+        firsts: dict[int, int] = {}
+        for group in shared.to_sets():
+            firsts |= dict.fromkeys(group, min(group))
         self._numbers = {name: firsts.get(number, number) for name, number in numbers.items()}
 
     def exponents(self, node: Node) -> tuple[list[Sum], list[Sum]]:
@@ -109,7 +111,7 @@ class _Variables:
 
 def _is_scalable(node: Node, own: Homogeneity, ranges: Mapping[str, Range]) -> bool:
     """Whether each tensor that would be scaled has a wide type, and values that are known to have room."""
-    read = {name for name in node.outputs if name in ranges}
+    has_run = any(name in ranges for name in node.outputs)
     pairs = (*zip(node.operands, own.inputs, strict=False), *zip(node.results, own.results, strict=False))
     for tensor, degree in pairs:
         if tensor is None or not any(degree):
@@ -118,7 +120,7 @@ def _is_scalable(node: Node, own: Homogeneity, ranges: Mapping[str, Range]) -> b
             return False
         is_measured = tensor.name in ranges and ranges[tensor.name].largest > 0
         # A result that was left out of the measurements, beside one that wasn't, has no reader.
-        is_unread = tensor.name in node.outputs and tensor.name not in ranges and bool(read)
+        is_unread = tensor.name in node.outputs and tensor.name not in ranges and has_run
         if not (tensor.constant or is_measured or is_unread):
             return False
     return True
@@ -140,6 +142,7 @@ class _Constraints:
         self._unavoidable = unavoidable_peaks(graph, variables.homogeneities, ranges)
         self._divisors = divisors(graph, variables.homogeneities)
         self._variances = variances(graph, variables.homogeneities, self._divisors)
+        self._most_bytes = max([1, *(tensor.bytes for tensor in graph.tensors.values() if not tensor.constant)])
         self._written: dict[str, Sum] = {}
 
     def add_activations(self) -> None:
@@ -183,7 +186,7 @@ class _Constraints:
             return
         # A Mul on the way from the squares to their root would seem to mend an underflow whose digits are lost already.
         if self._freedom.can_multiply(tensor) and not (exponent and tensor.name in self._variances):
-            self._program.charge(step, _MUL, tensor.name)
+            self._program.charge(step, _MUL * (1 + tensor.bytes / self._most_bytes / 2), tensor.name)
             self._program.bound(step, FACTOR_BOUNDS)
             self._bound(tensor.name, exponent)
         else:

@@ -21,7 +21,7 @@ LOW_PEAK = LARGEST / _HEADROOM
 # result, while an underflow loses digits one by one. So headroom is given up only when few digits would be left.
 _OVERFLOW, _FEW_DIGITS, _NO_HEADROOM, _SUBNORMAL = 1000, 100, 20, 10
 # These are too low to start a rescaling, and only steer one.
-_NEARLY_SUBNORMAL, _LITTLE_HEADROOM, _SMALL_WEIGHT = 5, 3, 0.1
+_NEARLY_SUBNORMAL, _LITTLE_HEADROOM, _WEIGHT_DIGITS = 5, 3, 0.1
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,12 +88,13 @@ def weight_bounds(seen: Range, is_added: bool) -> Iterator[Bound]:
     """
     if not seen.largest:
         return
-    yield _no_worse(_below(seen.largest, LARGEST / 2, _OVERFLOW))
+    # Nothing may outweigh this one, since a mask's value would overflow float32 too.
+    yield _no_worse(_below(seen.largest, LARGEST / 2, _OVERFLOW * 1000))
     if is_added:
-        yield _no_worse(_above(seen.typical, _SMALLEST_NORMAL / 32, _SMALL_WEIGHT))
+        yield _no_worse(_above(seen.typical, _SMALLEST_NORMAL / 32, _WEIGHT_DIGITS))
     else:
         yield _no_worse(_above(seen.typical, _SMALLEST_NORMAL, _FEW_DIGITS))
-        yield _no_worse(_above(seen.typical, _SMALLEST_NORMAL * 16, _SMALL_WEIGHT))
+        yield _no_worse(_above(seen.typical, _SMALLEST_NORMAL * 16, _WEIGHT_DIGITS))
 
 
 def _below(magnitude: float, limit: float, cost: float) -> Bound:

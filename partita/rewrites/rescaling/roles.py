@@ -34,9 +34,9 @@ def variances(graph: Graph, homogeneities: Mapping[str, Homogeneity], divided_by
 
 
 def _is_square(node: Node, own: Homogeneity) -> bool:
-    return own.of_result(0).a == 2 * own.of_input(0).a != 0 or (
-        node.op == "Mul" and not node.weights and len(node.inputs) == 1
-    )
+    if node.op == "Mul":
+        return node.operands[0] == node.operands[-1]
+    return own.of_result(0).a == 2 * own.of_input(0).a != 0
 
 
 def _is_linear(node: Node, own: Homogeneity) -> bool:
