@@ -22,7 +22,7 @@ _LIBRARIES = ("highspy", "networkx", "numpy", "onnx", "protobuf", "pydantic")
 
 
 def request_id(model_digest: str, devices: DeviceList, options: Options, strategy: Strategy | None = None) -> str:
-    """The id of the plan that this request gives. Where that isn't certain, `result_id` makes the id from it."""
+    """The id of the plan that this request gives. Where that isn't certain, the id is made from it."""
     settings = options_json(Options, options | {"samples": []})
     settings["samples"] = [sample.digest for sample in options["samples"]]
     # A plug-in is known by its source, wherever its file lies.
@@ -50,11 +50,13 @@ def request_key(request: str, devices: DeviceList, given: TrustedOptions) -> str
 
 
 def result_id(request: str, plan: Plan) -> str:
-    """The id of a plan that its request doesn't determine, as under a deadline or with a caller's strategy object.
-
-    So is one whose accuracy was measured: another processor may round otherwise, and find other nodes at fault.
-    """
+    """The id of a plan that its request doesn't determine, as under a deadline or with a caller's strategy object."""
     return _hashed(request, plan.model_dump(mode="json"))
+
+
+def measured_id(request: str, plan: Plan) -> str:
+    """The id of a plan whose accuracy was measured. Another processor rounds otherwise, and may get other figures."""
+    return _hashed(request, plan.model_dump(mode="json", include={"accuracy", "rewrites"}))
 
 
 def _hashed(*parts: object) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 from partita.api.options import Options, check_variants_fit_dims
-from partita.api.plan_id import request_id, result_id
+from partita.api.plan_id import measured_id, request_id, result_id
 from partita.basics.errors import InputError, listed, quoted
 from partita.basics.options.declaration import default_options
 from partita.basics.progress import Progress, no_progress
@@ -101,8 +101,10 @@ def partition_into(request: PartitionRequest, folder: Path | None, progress: Pro
         planned = planned.map(with_kernel_warnings)
     plan = write_files(planned, folder, progress) if folder else planned.plan
     identity = request_id(model.digest, planned.devices, request.options, request.strategy)
-    if request.options["deadline_s"] or request.own_strategy or plan.accuracy:
+    if request.options["deadline_s"] or request.own_strategy:
         identity = result_id(identity, plan)
+    elif plan.accuracy:
+        identity = measured_id(identity, plan)
     plan = plan.model_copy(update={"id": identity})
     if folder:
         (folder / PLAN_FILE).write_bytes(plan.to_json())
