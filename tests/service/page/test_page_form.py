@@ -3,6 +3,7 @@
 import json
 import re
 
+import numpy as np
 import onnx
 import pytest
 from playwright.sync_api import expect
@@ -14,6 +15,7 @@ from tests.support.browser import opened
 from tests.support.command import partita, write_json
 from tests.support.http_requests import layers
 from tests.support.json_graphs import CPU, chain, npu
+from tests.support.onnx_models import floats, model_from, saved
 from tests.support.page_steps import (
     downloaded,
     drop,
@@ -74,6 +76,20 @@ def test_from_upload_to_report_to_download(browser, tmp_path):
         assert plan_of(partitioned(tab))["predicted"]["latency_ms"] < 7
     with opened(browser, saved.as_uri(), offline=True) as tab:
         expect(tab.locator("#count")).to_have_text("7 nodes")
+
+
+def test_samples_go_from_the_page_into_the_plan(browser, tmp_path):
+    model = saved(model_from("g (float[4] x) => (float[4] y) { y = Relu(x) }"), tmp_path)
+    devices = write_json(tmp_path / "npu.json", {"devices": [npu("Relu", computes_in=["float16"]), CPU]})
+    for seed in range(2):
+        np.savez(tmp_path / f"{seed}.npz", x=floats(4, seed=seed))
+    with page_of(browser) as tab:
+        tab.set_input_files("#model", [model, devices, *tmp_path.glob("*.npz")])
+        expect(tab.locator("#files li")).to_have_count(4)
+        set_option(tab, "min_sqnr_db", "40")
+        made = partitioned(tab)
+        assert {"samples": 2, "min_sqnr_db": 40}.items() <= plan_of(made)["accuracy"].items()
+        assert id_from_curl(tab, tmp_path) == made
 
 
 def test_content_tells_a_files_role_and_the_user_can_change_it(browser, tmp_path):
