@@ -250,7 +250,12 @@ class AccuracyLoop:
         output = min(attempt.scores, key=attempt.scores.__getitem__)
         reached = f"only {attempt.scores[output]:.1f} dB" if math.isfinite(attempt.scores[output]) else "nothing"
         stuck = sorted({name for plan in attempt.plans for name in plan.narrowed(plan.movable_names())})
-        cause = f" {listed(stuck)} can't leave: remove their pins, or add a device that doesn't narrow." * bool(stuck)
+        if all(device.narrows for device in self.devices.devices):
+            cause = ' All the devices narrow: add a last one that does not, such as {name: cpu, ops: "*"}.'
+        else:
+            cause = f" {listed(stuck)} can't leave: remove their pins, or have another device support them." * bool(
+                stuck
+            )
         message = (
             f"The output {quoted(output)} reaches {reached} of {self.wanted.min_sqnr_db:g} dB, whichever nodes are "
             f"kept off the devices that narrow.{cause} You can also lower --min-sqnr-db, or {WITHOUT_ACCURACY}."

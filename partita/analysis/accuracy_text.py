@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from partita.analysis.offloading import offloaded_share
 from partita.analysis.phrases import some
 from partita.basics.errors import printable, quoted
-from partita.basics.quantities import counted, duration
+from partita.basics.quantities import counted, duration, percent
 from partita.devices.number_types import narrowed_types
 from partita.planning.plan import EXACT_DB, Accuracy, Plan, PlanFigures
 
@@ -30,10 +30,10 @@ def accuracy_lines(plan: Plan) -> Iterator[str]:
     else:
         yield "Accuracy: no node is on a device that narrows."
     if accuracy.kept_off or accuracy.unconstrained:
-        yield " ".join(_cost(plan, accuracy))
+        yield _cost(plan, accuracy)
     if accuracy.with_rewrite:
         caveat = "" if accuracy.with_rewrite_checked else " That plan was not checked for accuracy."
-        yield f"With --rewrite, rescaling would give {_figures(plan, accuracy.with_rewrite)}.{caveat}"
+        yield f"With --rewrite, rescaling would give {some(_figures(plan, accuracy.with_rewrite))}.{caveat}"
 
 
 def not_checked(plan: Plan) -> Iterator[str]:
@@ -59,15 +59,17 @@ def _reached(accuracy: Accuracy) -> str:
     return f"{decibels(accuracy.worst_db)} at worst{output}, where {accuracy.min_sqnr_db:g} dB is required"
 
 
-def _cost(plan: Plan, accuracy: Accuracy) -> Iterator[str]:
-    if accuracy.kept_off:
-        counts = [f"{counted(count, 'node')} off {name}" for name, count in accuracy.kept_off.items()]
-        yield printable(f"It keeps {some(counts)}.")
-    if accuracy.unconstrained:
-        own, free = _figures(plan, PlanFigures.of(plan)), _figures(plan, accuracy.unconstrained)
-        yield f"The plan has {own}; without regard to accuracy, {free}."
+def _cost(plan: Plan, accuracy: Accuracy) -> str:
+    counts = [f"{counted(count, 'node')} off {name}" for name, count in accuracy.kept_off.items()]
+    cause = printable(f"It keeps {some(counts)}") if counts else "It changes the plan"
+    if accuracy.unconstrained is None:
+        return f"{cause}, at no cost."
+    own, free = _figures(plan, PlanFigures.of(plan)), accuracy.unconstrained
+    others = [f"{free.subgraphs:,}", percent(free.offloaded, 1), duration(free.ms)]
+    return f"{cause}: {some([f'{ours} instead of {theirs}' for ours, theirs in zip(own, others, strict=False)])}."
 
 
-def _figures(plan: Plan, figures: PlanFigures) -> str:
-    time = "" if plan.has_assumed_times else f"{duration(figures.ms)}, "
-    return f"{time}{counted(figures.subgraphs, 'subgraph')} and {offloaded_share(plan, figures)} offloaded"
+def _figures(plan: Plan, figures: PlanFigures) -> list[str]:
+    """Phrases for the subgraphs, the share that is offloaded and, unless the speeds are assumed, the time."""
+    time = [] if plan.has_assumed_times else [f"a {plan.objective.measure} of {duration(figures.ms)}"]
+    return [counted(figures.subgraphs, "subgraph"), f"{offloaded_share(plan, figures)} offloaded", *time]

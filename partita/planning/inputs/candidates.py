@@ -17,7 +17,7 @@ from partita.planning.inputs.topology import Topology
 RestrictionKind = Literal["rule", "pinned", "group", "state", "last-resort", "shape-arithmetic"]
 FASTER_TO_MOVE = "its nodes do better on different instances"
 """The reason of a state that moves by choice. Stored plans are recognized by it, so it may never change."""
-_REGARDLESS = "To accept the error, lower --min-sqnr-db, or set it to none."
+_REGARDLESS = "To accept the error, give --min-sqnr-db none."
 _LARGEST_SHAPE_BYTES = 256
 """A result of up to 32 int64 values is taken for a shape. A larger one may be real work, such as a mask."""
 
@@ -204,7 +204,7 @@ def _contradiction(node: Node, restrictions: list[Restriction], instances: Seque
     reasons = "".join(f" {printable(name)}: {refusal.message.rstrip('.')}." for name, refusal in refusals.items())
     message = f"No device that supports {_named(node)} is left after {causes}.{reasons} Change or remove that."
     if any(refusal.kind == "accuracy" for refusal in refusals.values()):
-        message += f" It does not override accuracy. {_REGARDLESS}"
+        message += f" No pin or rule overrides accuracy. {_REGARDLESS}"
     field = "pin" if restrictions[-1].kind == "pinned" else "partition_config"
     return NoPlanError("no-plan-exists", message, field, node.name)
 

@@ -65,7 +65,9 @@ class NodeRewrites:
     def _for_device(self, device: int, rewriter: Rewriter, progress: Progress) -> Iterator[NodeRewrite]:
         """Chains that fold into one node come first, then each node that none of them covers."""
         graph = self._model.graph
-        refused = {node.name: node for node in graph.nodes if device in self._refusing[node.name]}
+        # What accuracy keeps off a device stays off it in any form.
+        finding = self._supports[device].finding
+        refused = {node.name: node for node in graph.nodes if device in self._refusing[node.name] and not finding(node)}
         folded: set[str] = set()
         plain = {name: node for name, node in refused.items() if not node.members}
         for chains in (*foldable_chains(graph, plain), *([region] for region in masked_regions(graph, plain))):
