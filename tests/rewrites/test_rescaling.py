@@ -14,10 +14,9 @@ from partita.planning.variants.joint_problem import plan_variants
 from partita.planning.variants.variant import Variant
 from partita.rewrites.rescaling.ranges import LARGEST, Range
 from partita.rewrites.rescaling.rescaler import rescaled
-from tests.support.onnx_models import floats, model_from, saved
+from tests.support.onnx_models import CPU, floats, model_from, saved
 from tests.support.onnx_oracle import run_whole
 
-CPU = {"name": "cpu", "ops": "*"}
 WIDTH = 128
 TWO, LAST = np.float32(2), np.array([-1])
 
@@ -68,10 +67,6 @@ def assert_in_range(piece, feed):
         assert name in feed or 2**-14 < np.abs(value).max() < LARGEST / 2, name
 
 
-def sqnr_db(got, want):
-    return 10 * np.log10(np.square(want, dtype=float).sum() / (np.square(got - want, dtype=float).sum() + 1e-300))
-
-
 SQUARES = "q = Pow(s, two) v = ReduceMean(q, last) e = Add(v, epsilon) d = Sqrt(e)"
 NORMS = {
     "rms": f"{SQUARES} n = Div(s, d) y = Mul(g, n)",
@@ -102,7 +97,7 @@ def stream(norm, size):
     }}"""
     weights = {f"w{n}": floats(WIDTH, WIDTH, seed=n) * np.float32(size / 16) for n in (1, 2)}
     small = {"g": floats(WIDTH), "four": floats(4), "epsilon": np.float32(1e-6), "one": np.float32(1)}
-    used = {name: value for name, value in (small | {"two": TWO, "last": LAST}).items() if f"{name}" in NORMS[norm]}
+    used = {name: value for name, value in (small | {"two": TWO, "last": LAST}).items() if name in NORMS[norm]}
     return model_from(text, 23, 11, ["com.microsoft"], **weights, **used)
 
 
@@ -259,6 +254,6 @@ def fits_float32(model, feed):
 
 def test_random_models_keep_their_outputs(tmp_path):
     feed = {"x": floats(6, 6)}
-    models = [model for model in map(random_model, range(24)) if fits_float32(model, feed)]
+    models = [model for model in map(random_model, range(40)) if fits_float32(model, feed)]
     results = [rescale(tmp_path / str(number), model, feed)[0] for number, model in enumerate(models)]
     assert sum(bool(each.tensors) for each in results) > len(results) / 3
