@@ -3,10 +3,15 @@
 import numpy as np
 import pytest
 
-from partita.accuracy.hazards.analysis import decisions, hazards
+import partita
+from partita.accuracy.hazards.analysis import hazards
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
-from tests.support.onnx_models import floats, model_from, saved
+from tests.support.asked_devices import asking
+from tests.support.differential.cases import run_narrowed
+from tests.support.onnx_models import CPU, floats, model_from, saved
+from tests.support.onnx_oracle import run_whole
+from tests.support.providers import QNN, require
 
 NPU = ("float16", "int32")
 WEIGHTS = {
@@ -137,7 +142,6 @@ def test_integers_that_go_through_floats_stay_off_if_they_may_be_rounded(kept_of
 def test_all_the_floats_behind_a_size_stay_off(read, kept_off):
     assert kept_off(DURATIONS) == {"decision": "hidden raw steps total count"}
     assert hazards(read(DURATIONS), NPU)["hidden"].tensor == "raw"
-    assert decisions(read(DURATIONS)) == ["count", "steps"]
 
 
 def test_floats_from_shapes_stay_off_without_the_tensor_that_has_the_shape(kept_off):
@@ -148,12 +152,11 @@ def test_floats_from_shapes_stay_off_without_the_tensor_that_has_the_shape(kept_
     assert kept_off(text) == {"decision": "sizes halved whole wanted"}
 
 
-def test_a_classifier_keeps_its_backbone(read, kept_off):
+def test_a_classifier_keeps_its_backbone(kept_off):
     text = """g (float[1, 8] x) => (y) {
         a = Relu(x) b = MatMul(a, w) c = Add(a, b) d = MatMul(c, w) e = Add(c, d) p = Softmax(e) y = ArgMax<axis = 1>(p)
     }"""
     assert kept_off(text) == {"decision": "e p y"}
-    assert decisions(read(text)) == []
 
 
 def test_a_detector_keeps_its_backbone(kept_off):
@@ -232,3 +235,79 @@ def test_each_call_of_a_function_is_judged_by_its_own_operands(kept_off):
 )
 def test_only_what_the_device_narrows_counts(kept_off, computes_in, causes):
     assert sorted({cause for text in (HASH, DURATIONS, NOISE) for cause in kept_off(text, computes_in)}) == causes
+
+
+def one_hot(value):
+    return np.float32([[value, 0, 0, 0, 0, 0, 0, 0]])
+
+
+# Each has a sample on which the device is right, and an input on which it isn't.
+UNSEEN = {
+    "a hash": (
+        """g (int64[2] a) => (y) {
+            mixed = Mul(a, prime) turns = Div(mixed, hundred) whole = Mul(turns, hundred) row = Sub(mixed, whole)
+            rows = Gather(table, row) y = MatMul(rows, w)
+        }""",
+        np.int64([1, 2]),
+        np.int64([5000, 6001]),
+    ),
+    "a timestamp that is only moved": (
+        """g (int64[2] a) => (y, z) {
+            y = Unsqueeze(a, zeros) late = Greater(a, one) b = Where(late, half, unit) z = Exp(b)
+        }""",
+        np.int64([1, 2]),
+        np.int64([1_700_000_000_123, 2]),
+    ),
+    "a remainder": (
+        "g (int64[2] a) => (y, z) { z = Gather(words, a) row = Mod(a, hundred) y = Gather(table, row) }",
+        np.int64([1, 2]),
+        np.int64([4099, 2049]),
+    ),
+    "a rounded index": (
+        """g (float[1, 8] a) => (y) {
+            b = Mul(a, half) whole = Floor(b) row = Cast<to = 7>(whole) rows = Gather(table, row) y = MatMul(rows, w)
+        }""",
+        one_hot(5),
+        one_hot(5.9995),
+    ),
+    "a near tie": (
+        "g (float[1, 8] a) => (y, z) { p = Softmax(a) y = ArgMax<axis = 1>(p) z = MatMul(a, w) }",
+        one_hot(1),
+        one_hot(-0.0001),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("kind", "on_qnn"),
+    [
+        *((kind, False) for kind in UNSEEN if kind != "a remainder"),  # The emulation's Mod is exact.
+        *(pytest.param(kind, True, marks=pytest.mark.slow) for kind in UNSEEN),
+    ],
+)
+def test_a_plan_is_right_on_inputs_that_no_sample_showed(tmp_path, kind, on_qnn):
+    text, sample, unseen = UNSEEN[kind]
+    devices = [{"name": "npu", "ops": "*", "computes_in": list(NPU)}, CPU]
+    if on_qnn:
+        require("qnn")
+        devices = asking("qnn", QNN["options"])
+    model, feed = saved(named(text), tmp_path), {"a": unseen}
+
+    def is_right(bundle, **options):
+        plan = partita.partition(model, devices, out=bundle, **options)
+        assert "npu" in [subgraph.device for subgraph in plan.subgraphs]
+        if on_qnn:
+            with partita.Executor.open(bundle) as executor:
+                got = executor.run(feed)
+        else:
+            got = run_narrowed(bundle, devices, feed)
+        return all(np.allclose(got[name], want, rtol=0, atol=0.05) for name, want in run_whole(model, feed).items())
+
+    assert is_right(tmp_path / "checked", samples=[{"a": sample}])
+    assert not is_right(tmp_path / "unchecked", min_sqnr_db="none")
+
+
+def test_noise_is_drawn_on_the_cpu(tmp_path):
+    devices = [{"name": "npu", "ops": "*", "computes_in": list(NPU)}, CPU]
+    plan = partita.partition(saved(named(NOISE), tmp_path), devices)
+    assert [subgraph.nodes for subgraph in plan.subgraphs if subgraph.device == "cpu"] == [["noise"]]

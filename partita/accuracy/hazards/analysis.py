@@ -41,18 +41,6 @@ def hazards(model: OnnxModel, computes_in: Iterable[str]) -> dict[str, Finding]:
     return {node.name: findings[node.name] for node in model.graph.nodes if node.name in findings}
 
 
-def decisions(model: OnnxModel) -> list[str]:
-    """Return the tensors that must come out equal: the steps of floats that give a size, an index or a branch.
-
-    What a model only selects, as with a TopK, isn't among them, since candidates that are nearly equal may swap.
-    """
-    flow = Dataflow(model)
-    found = Decisions(flow, Bounds(flow), WHOLE_FLOATS["float16"]).results()
-    written = {name for node in model.graph.nodes for name in node.outputs}
-    in_main = {value.name for value in found if value.writer and value.writer.node.name == value.writer.owner}
-    return sorted(in_main & written)
-
-
 def _random_operators(flow: Dataflow) -> Iterator[Flag]:
     for operation in flow.operations:
         known = [value.info.numbers if value else None for value in operation.inputs]

@@ -42,10 +42,6 @@ class Decisions:
         """The floats that cheap arithmetic makes of integers and weights alone."""
         self._deciding = reach([*sizes, *self._steps_of_large_integers()], _sources)
 
-    def results(self) -> list[Value]:
-        """Return the results of the step functions that decide, which must come out equal."""
-        return [value for value in self._deciding if value.writer and _is_step(value.writer)]
-
     def flags(self) -> Iterator[Flag]:
         yield from self._exact_work()
         yield from self._selections()

@@ -10,15 +10,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 from onnx import shape_inference
 
 from partita import Executor
+from partita.accuracy.emulation.narrowing import narrowed_model
 from partita.accuracy.hazards.bounds import Bounds
 from partita.accuracy.hazards.dataflow import Dataflow
+from partita.api.keywords import parse_keywords
 from partita.api.options import Options
 from partita.api.request import PartitionRequest, partition_into
 from partita.basics.errors import InputError
-from partita.basics.options.parsing import parse_options
 from partita.devices.devices_file import devices_from
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
@@ -26,11 +28,13 @@ from tests.support.differential.random_models import OPSETS, RefusedError, draw_
 from tests.support.differential.recipes import Dice
 from tests.support.differential.rounding import is_among, is_close, noisy_results
 from tests.support.onnx_models import CPU, saved
-from tests.support.onnx_oracle import run_whole, session, with_every_tensor_as_output
+from tests.support.onnx_oracle import run_bundle, run_whole, session, with_every_tensor_as_output
 
 SAME, ROUNDED = "same", "same but for rounding"
 UNWRITTEN = "not judged in full, since the whole model leaves a result unwritten"
 NOT_VALID = "not valid"
+UNMEASURED = "refused, since made-up inputs don't show its accuracy"
+_NARROW_TYPES = (["float16", "int32"], ["float16", "int32"], ["float16"], ["bfloat16", "int32"], ["int32"])
 _M_PERTURB = -6
 # What most rewrites lead to.
 _BASIC = "Add Cast Clip Concat Conv Div Exp Gemm MatMul Max Min Mul Neg ReduceMean Relu Reshape Sigmoid Slice Sub Tanh"
@@ -65,6 +69,8 @@ def draw_case(seed, op=None):
             continue
     case = Case(model, [], options, runs, dtypes)
     case.devices = [*(_device(dice, n, case) for n in range(dice.choice((1, 1, 2)))), CPU]
+    if dice.chance(0.2):
+        _make_narrow(dice, case)
     return case if runs and model.graph.output else None
 
 
@@ -105,6 +111,15 @@ def _device(dice, number, case):
     return device | ({"opset": dice.choice(OPSETS)} if dice.chance(0.5) else {})
 
 
+def _make_narrow(dice, case):
+    """Lets the accelerators narrow numbers, and mostly gives the feeds as samples."""
+    for device in case.devices[:-1]:
+        device["computes_in"] = dice.choice(_NARROW_TYPES)
+    case.options["min_sqnr_db"] = dice.choice((30, 30, 50, 70))
+    if dice.chance(0.7):
+        case.options["samples"] = [feed for feed, _ in case.runs]
+
+
 def check(case, **settings):
     """The outcome. Raises if Partita refuses a valid model, a piece fails, or a result or a size is wrong.
 
@@ -114,18 +129,22 @@ def check(case, **settings):
         bundle = Path(scratch, "bundle")
         bundle.mkdir()
         devices = devices_from({"devices": case.devices})
-        request = PartitionRequest(saved(case.model, Path(scratch)), devices, parse_options(Options, case.options))
+        request = PartitionRequest(saved(case.model, Path(scratch)), devices, parse_keywords(Options, case.options))
         try:
             partition_into(request, bundle)
-        except InputError:
+        except InputError as error:
+            if error.code == "accuracy-unknown" and "samples" not in case.options:
+                return UNMEASURED
             if _breaks_the_standard(case):
                 return NOT_VALID
             raise
-        planned = json.loads((bundle / "plan.json").read_text())["tensors"]
+        plan = json.loads((bundle / "plan.json").read_text())
+        if "samples" in case.options:
+            _check_accuracy(case, bundle, plan["accuracy"]["sqnr_db"])
         with Executor.open(bundle, **settings) as executor:
             outcomes = [_judge(case, feed, executor.run(feed), want) for feed, want in case.runs]
         for _, want in case.runs:
-            for tensor in planned:
+            for tensor in plan["tensors"]:
                 _check_sizes(tensor, want.get(tensor["name"]), want.get(f"{tensor['name']}_Shape"))
     return max(outcomes, key=(SAME, ROUNDED, UNWRITTEN).index)
 
@@ -140,6 +159,39 @@ def _judge(case, feed, got, want):
     for name in sorted(differing - unwritten):
         assert is_among(got[name], [each[name] for each in samples]), f"{name} is {got[name]!r}, not {want[name]!r}"
     return UNWRITTEN if differing & unwritten else ROUNDED
+
+
+def run_narrowed(bundle, devices, feed):
+    """Runs the pieces as they were written, each narrowed as its device would compute it."""
+    types = {each["name"]: each.get("computes_in") for each in devices}
+    sessions = {
+        each["file"]: session(narrowed_model(onnx.load(bundle / each["file"]), types[each["device"]]))
+        for each in json.loads((bundle / "plan.json").read_text())["subgraphs"]
+        if types[each["device"]]
+    }
+    return run_bundle(bundle, feed, sessions)
+
+
+def _check_accuracy(case, bundle, claimed):
+    limit = case.options["min_sqnr_db"]
+    assert min(claimed.values(), default=limit) >= limit
+    for feed, want in case.runs:
+        got = run_narrowed(bundle, case.devices, feed)
+        wrong = {name for name in want if not _reaches(got[name], want[name], limit)}
+        assert not wrong or wrong <= unwritten_tensors(case.model, feed), f"{sorted(wrong)} stay below {limit} dB"
+
+
+def _reaches(got, want, decibels):
+    """For other elements than floats, the share that differs counts as the noise."""
+    got, want = (value if isinstance(value, list) else [] if value is None else [value] for value in (got, want))
+    if [each.shape for each in got] != [each.shape for each in want]:
+        return False
+    signal = noise = 0.0
+    for mine, right in zip(got, want, strict=True):
+        is_float = right.dtype.kind == "f"
+        signal += np.square(right.astype(float)).sum() if is_float else right.size
+        noise += np.square(mine.astype(float) - right).sum() if is_float else np.sum(mine != right)
+    return noise <= signal / 10 ** (decibels / 10)
 
 
 def _breaks_the_standard(case):
