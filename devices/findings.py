@@ -30,7 +30,7 @@ _CLAUSES: dict[FindingCause, str] = {
     "random": "{} is random, and the device may give the same numbers in every run",
     "wide-integers": "{} is not known to fit the device's integers",
     "decision": "the rounding of {} decides a size, an index or a branch",
-    "cut": "the node isn't worth its cuts, next to those that {} keeps off",
+    "cut": "it isn't worth its cuts, beside the nodes kept off for {}",
 }
 
 
@@ -60,6 +60,8 @@ class Findings(Spec):
     """What each output had to reach."""
     rewrite: bool = False
     """Whether rewrites were allowed."""
+    rescaled: bool = False
+    """Whether the plan that was checked is of the rescaled model."""
     sizes_hash: NodeName = ""
     """A hash of the inputs' shapes and fixed values, in all variants."""
     samples: Count = 0

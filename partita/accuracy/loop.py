@@ -11,7 +11,7 @@ from partita.accuracy.hazards.analysis import hazards
 from partita.accuracy.meter import WITHOUT_ACCURACY, Meter
 from partita.accuracy.narrowed_plan import NarrowedPlan, NarrowTypes, names_of, narrow_types_of
 from partita.accuracy.provider_runs import ProviderRuns
-from partita.accuracy.records import starting_findings, was_probed, with_accuracy
+from partita.accuracy.records import starting_findings, starts_rescaled, was_probed, with_accuracy
 from partita.accuracy.scores import Scores, lowest
 from partita.accuracy.suspects import HEADROOM
 from partita.basics.errors import InputError, NoPlanError, listed, quoted
@@ -74,10 +74,15 @@ class AccuracyLoop:
         """`unconstrained` is the plan without any findings, which stays if it is right."""
         start = _Attempt(Rescaled(self.variants), {}, unconstrained)
         saved = {each.name: starting_findings(each, self.wanted) for each in self.devices.devices if each.narrows}
-        first = self._measured(self._without_hazards(self._replanned(start, saved) if any(saved.values()) else start))
+        if starts_rescaled(self.devices, self.wanted):
+            start = replace(start, source=self._rescaled())
+        if start.source.tensors or any(saved.values()):
+            start = self._replanned(start, saved)
+        first = self._measured(self._without_hazards(start))
         if self._is_right(first):
             return self._recorded(first, unconstrained).map(lambda each: each.with_warnings(self._no_room(first)))
-        best = self._best_with_rescaling(first) if self.options["rewrite"] else self._mended(first)
+        may_rescale = self.options["rewrite"] and not first.source.tensors
+        best = self._best_with_rescaling(first) if may_rescale else self._mended(first)
         return self._recorded(best, unconstrained)
 
     def _best_with_rescaling(self, first: _Attempt) -> _Attempt:
@@ -196,6 +201,7 @@ class AccuracyLoop:
             self.devices,
             self.wanted,
             attempt.scores,
+            rescaled=bool(attempt.source.tensors),
             on_device=self.providers.devices_in(attempt.planned),
             unconstrained=unconstrained,
             with_rewrite=None if self.options["rewrite"] else self._as_if_rescaled(attempt, unconstrained),

@@ -44,6 +44,11 @@ def starting_findings(device: Device, wanted: Findings) -> dict[str, Finding]:
     return {name: finding for name, finding in saved.kept_off.items() if finding.basis == "device"}
 
 
+def starts_rescaled(given: DeviceList, wanted: Findings) -> bool:
+    """Whether an earlier probe of this request chose the rescaled model, perhaps for what only the device showed."""
+    return any(saved.rescaled and not _difference(saved, wanted) for saved in _saved_findings(given).values())
+
+
 def was_probed(planned: Planned, given: DeviceList, wanted: Findings) -> bool:
     """Whether an earlier probe ran this very plan, for this request, on each narrowing device that it uses."""
     saved, used = _saved_findings(given), _narrowing_in_use(planned)
@@ -61,6 +66,7 @@ def with_accuracy(
     wanted: Findings,
     sqnr_db: Mapping[str, float],
     *,
+    rescaled: bool = False,
     on_device: Collection[str] = (),
     unconstrained: Planned | None = None,
     with_rewrite: Planned | None = None,
@@ -85,7 +91,7 @@ def with_accuracy(
             return device
         kept_off = dict(sorted(device.findings.kept_off.items())) if device.findings else {}
         basis = "device" if device.name in real else "emulated"
-        findings = measured.model_copy(update={"basis": basis, "kept_off": kept_off})
+        findings = measured.model_copy(update={"basis": basis, "rescaled": rescaled, "kept_off": kept_off})
         return device.model_copy(update={"findings": findings})
 
     devices = planned.devices.model_copy(update={"devices": list(map(completed, planned.devices.devices))})
@@ -98,7 +104,7 @@ def with_accuracy(
 
     def recorded(number: int, variant: PlannedModel) -> PlannedModel:
         own = PlanFigures.of(variant.plan)
-        free, rescaled = (
+        free, mended = (
             PlanFigures.of(each.variants[number].plan) if each else None for each in (unconstrained, with_rewrite)
         )
         accuracy = Accuracy(
@@ -107,8 +113,8 @@ def with_accuracy(
             min_sqnr_db=wanted.min_sqnr_db,
             sqnr_db=measured.sqnr_db,
             kept_off={each.name: count for each in devices.devices if (count := _count_kept_off(variant, each))},
-            unconstrained=None if free == own else free,
-            with_rewrite=None if rescaled == own else rescaled,
+            unconstrained=free if free and free.beats(own) else None,
+            with_rewrite=mended if mended and mended.beats(own) else None,
             with_rewrite_checked=with_rewrite_checked,
         )
         plan = variant.plan.model_copy(update={"accuracy": accuracy})
@@ -150,7 +156,14 @@ def _doubt(planned: Planned, device: Device, saved: Findings, wanted: Findings) 
 
 def _warnings(planned: Planned, device: Device, saved: Findings, wanted: Findings) -> Iterator[str]:
     name = printable(device.name)
-    if doubt := _doubt(planned, device, saved, wanted):
+    doubt = _doubt(planned, device, saved, wanted)
+    is_confirmed = saved.basis == "device" and not doubt
+    if saved.rescaled and saved.samples and not (wanted.samples or is_confirmed or _difference(saved, wanted)):
+        yield (
+            f"The findings saved for {name} are for the model as rescaled on {counted(saved.samples, 'sample')}. "
+            "Made-up inputs may need less rescaling, and leave the plan wrong on real ones. Give the same --samples."
+        )
+    elif doubt:
         shown = sum(finding.basis == "device" for finding in saved.kept_off.values())
         kept = f" It still keeps off the {counted(shown, 'node')} that only the device showed to be wrong."
         yield (

@@ -62,11 +62,12 @@ def _reached(accuracy: Accuracy) -> str:
 def _cost(plan: Plan, accuracy: Accuracy) -> str:
     counts = [f"{counted(count, 'node')} off {name}" for name, count in accuracy.kept_off.items()]
     cause = printable(f"It keeps {some(counts)}") if counts else "It changes the plan"
-    if accuracy.unconstrained is None:
+    if (free := accuracy.unconstrained) is None:
         return f"{cause}, at no cost."
-    own, free = _figures(plan, PlanFigures.of(plan)), accuracy.unconstrained
     others = [f"{free.subgraphs:,}", percent(free.offloaded, 1), duration(free.ms)]
-    return f"{cause}: {some([f'{ours} instead of {theirs}' for ours, theirs in zip(own, others, strict=False)])}."
+    pairs = zip(_figures(plan, PlanFigures.of(plan)), _figures(plan, free), others, strict=False)
+    changes = [f"{ours} instead of {brief}" for ours, theirs, brief in pairs if ours != theirs]
+    return f"{cause}: {some(changes)}." if changes else f"{cause}, at little cost."
 
 
 def _figures(plan: Plan, figures: PlanFigures) -> list[str]:

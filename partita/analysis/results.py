@@ -132,7 +132,7 @@ class Suggestion(Record):
     is_floor: bool = False
     """Whether the gain is the least to expect: a plan with it exists, and the full search may find a far better one."""
     accuracy_unchecked: bool = False
-    """Whether its plan narrows nodes that were not checked so. Following it checks them, and may gain less."""
+    """Whether its plan narrows other nodes than the one that was checked. Following it may then gain less."""
     after_ms: float
     gain_ms: float
     saves_time: bool = True

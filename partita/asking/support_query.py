@@ -31,6 +31,7 @@ class SupportQuery:
 
     def __init__(self, probes: dict[str, ProviderProbe], by_signature: bool) -> None:
         self.probes, self._by_signature = probes, by_signature
+        self._caches: dict[str, SupportCache] = {}
 
     def plan_with_answers(
         self,
@@ -71,7 +72,10 @@ class SupportQuery:
         are the same as in an earlier round are not loaded again.
         """
         digest = variants[0].model.digest
-        caches = {name: SupportCache(probe, self._by_signature) for name, probe in self.probes.items()}
+        # Answers that will be saved must cover each form of the model that planning tries, and so they add up.
+        if not (self._by_signature and self._caches):
+            self._caches = {name: SupportCache(probe, self._by_signature) for name, probe in self.probes.items()}
+        caches = self._caches
 
         def answered_devices(pieces: dict[str, list[str]]) -> DeviceList:
             filled = {name: cache.answers(digest, pieces.get(name, ())) for name, cache in caches.items()}

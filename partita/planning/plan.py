@@ -194,6 +194,10 @@ class PlanFigures(Record):
             offloaded=sum(amount for amount, is_fallback in work if not is_fallback) / total if total else 0.0,
         )
 
+    def beats(self, other: Self) -> bool:
+        """Whether it is better in its time, its subgraphs or its offloading."""
+        return self.ms < other.ms or self.subgraphs < other.subgraphs or self.offloaded > other.offloaded
+
 
 class Accuracy(Record):
     """How near the outputs come to those of the whole model on the CPU, and what that cost."""
@@ -209,7 +213,7 @@ class Accuracy(Record):
     kept_off: dict[str, int] = {}
     """By device: how many nodes it would take but for accuracy."""
     unconstrained: PlanFigures | None = None
-    """The plan without regard to accuracy. Null if that is no different."""
+    """The plan without regard to accuracy. Null if that is no better."""
     with_rewrite: PlanFigures | None = None
     """The plan with the rescaling that `rewrite` would do. Null if that is on, or has nothing to mend."""
     with_rewrite_checked: bool = False

@@ -247,3 +247,21 @@ def test_only_what_the_device_showed_is_kept_for_another_request(gain, rows, dou
     (warning,) = finding_warnings(plan)
     assert f"are for {doubt}" in warning
     assert "the 1 node that only the device showed" in warning
+
+
+def test_rescaling_that_a_probe_chose_on_samples_needs_them_again():
+    large = [{"x": 300 * floats(4, 32)}]
+    devices = partita.probe(with_norm(1), [narrowing(), CPU], rewrite=True, samples=large).devices
+    plan = partita.partition(with_norm(1), devices, rewrite=True, samples=large)
+    assert plan.rewrites
+    assert (len(plan.subgraphs), plan.accuracy.unconstrained, finding_warnings(plan)) == (1, None, [])
+    (warning,) = finding_warnings(partita.partition(with_norm(1), devices, rewrite=True))
+    assert "Give the same --samples" in warning
+
+
+def test_a_probe_that_chose_to_rescale_is_followed_though_the_emulation_would_do_without():
+    devices = partita.probe(with_norm(), [narrowing(), CPU], rewrite=True).devices
+    devices[0]["findings"]["kept_off"] = shown_wrong("square", "mean", "add", "root")["kept_off"]
+    assert partita.partition(with_norm(), devices, rewrite=True).rewrites
+    devices[0]["findings"]["rescaled"] = False
+    assert not partita.partition(with_norm(), devices, rewrite=True).rewrites

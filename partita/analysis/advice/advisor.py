@@ -142,7 +142,7 @@ class _Advisor:
         )
         saves_time = _saves_time(gain, opened)
         is_searched = self._replanner.is_search or proposal.set_options.get("partitioner") == COST_BASED
-        is_unchecked = opened.plan.accuracy is not None and not outcome.narrowed <= self._checked
+        is_unchecked = opened.plan.accuracy is not None and outcome.narrowed not in (self._checked, frozenset())
         return Suggestion(
             kind=proposal.kind,
             title=proposal.title,

@@ -55,8 +55,7 @@ def _message(reasons: list[Reason]) -> str:
     if all(reason.message == first.message for reason in reasons):
         return first.message
     if first.cause == "accuracy":
-        others = len({reason.tensor for reason in reasons}) - 1
-        return f"{first.message}, and likewise {counted(others, 'other tensor')}"
+        return f"{first.message} (the first of {counted(len({reason.tensor for reason in reasons}), 'such tensor')})"
     costs = [reason.cost_ms for reason in reasons if reason.cost_ms is not None]
     if not costs:
         return _GENERAL[first.rule or first.cause]
