@@ -29,8 +29,7 @@ def accuracy_lines(plan: Plan) -> Iterator[str]:
         yield f"Accuracy: {_reached(accuracy)}; {evidence(accuracy)}."
     else:
         yield "Accuracy: no node is on a device that narrows."
-    if accuracy.kept_off or accuracy.unconstrained:
-        yield _cost(plan, accuracy)
+    yield from _cost(plan, accuracy)
     if accuracy.with_rewrite:
         caveat = "" if accuracy.with_rewrite_checked else " That plan was not checked for accuracy."
         yield f"With --rewrite, rescaling would give {some(_figures(plan, accuracy.with_rewrite))}.{caveat}"
@@ -59,15 +58,18 @@ def _reached(accuracy: Accuracy) -> str:
     return f"{decibels(accuracy.worst_db)} at worst{output}, where {accuracy.min_sqnr_db:g} dB is required"
 
 
-def _cost(plan: Plan, accuracy: Accuracy) -> str:
+def _cost(plan: Plan, accuracy: Accuracy) -> Iterator[str]:
+    changes = []
+    if free := accuracy.unconstrained:
+        brief = [f"{free.subgraphs:,}", percent(free.offloaded, 1), duration(free.ms)]
+        rows = zip(_figures(plan, PlanFigures.of(plan)), _figures(plan, free), brief, strict=False)
+        changes = [f"{ours} instead of {other}" for ours, theirs, other in rows if ours != theirs]
     counts = [f"{counted(count, 'node')} off {name}" for name, count in accuracy.kept_off.items()]
     cause = printable(f"It keeps {some(counts)}") if counts else "It changes the plan"
-    if (free := accuracy.unconstrained) is None:
-        return f"{cause}, at no cost."
-    others = [f"{free.subgraphs:,}", percent(free.offloaded, 1), duration(free.ms)]
-    pairs = zip(_figures(plan, PlanFigures.of(plan)), _figures(plan, free), others, strict=False)
-    changes = [f"{ours} instead of {brief}" for ours, theirs, brief in pairs if ours != theirs]
-    return f"{cause}: {some(changes)}." if changes else f"{cause}, at little cost."
+    if changes:
+        yield f"{cause}: {some(changes)}."
+    elif counts:
+        yield f"{cause}."
 
 
 def _figures(plan: Plan, figures: PlanFigures) -> list[str]:

@@ -254,7 +254,7 @@ def test_rescaling_that_a_probe_chose_on_samples_needs_them_again():
     devices = partita.probe(with_norm(1), [narrowing(), CPU], rewrite=True, samples=large).devices
     plan = partita.partition(with_norm(1), devices, rewrite=True, samples=large)
     assert plan.rewrites
-    assert (len(plan.subgraphs), plan.accuracy.unconstrained, finding_warnings(plan)) == (1, None, [])
+    assert (len(plan.subgraphs), plan.accuracy.kept_off, finding_warnings(plan)) == (1, {}, [])
     (warning,) = finding_warnings(partita.partition(with_norm(1), devices, rewrite=True))
     assert "Give the same --samples" in warning
 
