@@ -56,7 +56,9 @@ def _backend(settings: Settings, store: Store) -> Backend:
     sequences = replace(inference, stop_seconds=math.inf)
     return Backend(
         store,
-        RequestLimits(settings.max_nodes, settings.max_instances, settings.max_effort, settings.provider_option),
+        RequestLimits(
+            settings.max_nodes, settings.max_instances, settings.max_effort, settings.provider_option, memory
+        ),
         planners=Pool("planning", settings.workers, settings.queue, planning, prepare_to_plan),
         runners=Pool("inference", settings.infer_workers, settings.queue, inference),
         readers=Pool("reading", settings.workers, max(settings.queue, _READING_QUEUE), planning, prepare_to_check),

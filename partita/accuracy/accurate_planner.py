@@ -26,11 +26,12 @@ class AccuratePlanner:
         variants: "Variants",
         options: Mapping[str, Any],
         probes: "Mapping[str, ProviderProbe]",
+        memory_bytes: int | None,
         progress: Progress,
     ) -> None:
         """`options` are a request's, with a `min_sqnr_db`. `probes` has the providers that are asked, by device."""
         self._variants, self._options = variants, options
-        self._probes, self._progress = probes, progress
+        self._probes, self._memory_bytes, self._progress = probes, memory_bytes, progress
 
     def planned(
         self, plan: "Callable[[Variants, DeviceList], Planned]", devices: DeviceList, progress: Progress
@@ -43,18 +44,18 @@ class AccuratePlanner:
         if not unconstrained.narrowing_devices:
             exact = dict.fromkeys(unconstrained.plan.outputs, math.inf)
             return with_accuracy(unconstrained, devices.without_findings(), wanted, exact)
+        from partita.accuracy.judge import Judge
         from partita.accuracy.loop import AccuracyLoop
 
-        meter, runs = self._meter, self._provider_runs
-        loop = AccuracyLoop(self._variants, devices, cast(PlanOptions, options), wanted, plan, meter, runs, progress)
-        return loop.made_right(unconstrained)
+        judge = Judge(devices, wanted, options["deadline_s"], self._meter, self._provider_runs, progress)
+        return AccuracyLoop(self._variants, cast(PlanOptions, options), plan, judge).made_right(unconstrained)
 
     @cached_property
     def _meter(self) -> "Meter":
         from partita.accuracy.feeds import Feeds
         from partita.accuracy.meter import Meter
 
-        return Meter(self._variants, Feeds(self._variants, self._options), self._progress)
+        return Meter(self._variants, Feeds(self._variants, self._options), self._memory_bytes, self._progress)
 
     @cached_property
     def _provider_runs(self) -> "ProviderRuns":

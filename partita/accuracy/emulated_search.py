@@ -30,6 +30,13 @@ class EmulatedPlan:
         """Each output's worst score over all cases."""
         return worst_of(self._by_case(kept_off, headroom).values())
 
+    def worst_failure(
+        self, limit_db: float, kept_off: Names = frozenset(), headroom: float = 1, but: Sequence[Case] = ()
+    ) -> Case | None:
+        """The case with the lowest score, if that is below the limit."""
+        scores = {case: lowest(each) for case, each in self._by_case(kept_off, headroom).items() if case not in but}
+        return min((case for case in scores if scores[case] < limit_db), key=scores.__getitem__, default=None)
+
     def nodes_to_keep_off(self, min_sqnr_db: float, clock: Clock) -> dict[str, Finding]:
         """The cheapest set that is found. It is empty if the plan is wrong even without all the nodes that can leave.
 
@@ -46,17 +53,17 @@ class EmulatedPlan:
         suspects = out_of_range(surveyed), by_own_error(surveyed)
         hardest: list[Case] = []
         found: dict[str, Finding] = {}
-        while True:
-            by_case = {case: lowest(each) for case, each in self._by_case(frozenset(found), headroom).items()}
-            worst = min(by_case, key=by_case.__getitem__)
-            if by_case[worst] >= target_db:
-                return found
-            if worst in hardest:
-                # Closing a gap has made it worse, by chance.
-                return {name: finding for each in suspects[1] for name, finding in each.findings.items()}
+        worst = self.worst_failure(min_sqnr_db)
+        while worst:
             hardest.insert(0, worst)
             trials = _Trials(self, hardest, target_db, headroom, clock, self._progress)
-            found = NodeSearch(pricer, trials.passes).cheapest(*suspects)
+            needed = NodeSearch(pricer, trials.passes).cheapest(*suspects)
+            found = pricer.with_gaps_closed(needed)
+            # Fewer narrowed nodes are seldom worse, but rounding errors can cancel.
+            if any(lowest(self.score_of(case, frozenset(found), headroom)) < min_sqnr_db for case in hardest):
+                found = needed
+            worst = self.worst_failure(target_db, frozenset(found), headroom, but=hardest)
+        return found
 
     def score_of(self, case: Case, kept_off: Names, headroom: float) -> Scores:
         plan = self._plans[case.variant]

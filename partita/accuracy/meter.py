@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from partita.accuracy.emulation.emulator import Emulator, Narrowed
+from partita.accuracy.emulation.emulator import MAX_BYTES, Emulator, Narrowed
 from partita.accuracy.emulation.survey import Survey
 from partita.accuracy.feeds import Feeds
 from partita.accuracy.scores import Scores, scores_of, shows_something, worst_of
@@ -19,6 +19,8 @@ from partita.rewrites.rescaling.ranges import Range
 from partita.runtime.reference import SessionError
 
 WITHOUT_ACCURACY = "plan without regard to accuracy with --min-sqnr-db none"
+# The share of a limited memory that the emulator may keep between runs. More is faster, and leaves less for the runs.
+_CACHE_SHARE = 0.25
 
 
 class Case(NamedTuple):
@@ -31,9 +33,11 @@ class Case(NamedTuple):
 class Meter:
     """It remembers every result, so plans that narrow the same nodes of the same model are measured once."""
 
-    def __init__(self, variants: Variants, feeds: Feeds, progress: Progress) -> None:
+    def __init__(self, variants: Variants, feeds: Feeds, memory_bytes: int | None, progress: Progress) -> None:
+        """`memory_bytes` is the limit of the whole process, if it has one."""
         self.feeds = feeds
         self._variants, self._progress = variants, progress
+        self._cache_bytes = min(MAX_BYTES, int(memory_bytes * _CACHE_SHARE)) if memory_bytes else MAX_BYTES
         self._loaded: tuple[OnnxModel, Emulator] | None = None
         self._scores: dict[Hashable, Scores] = {}
         self._surveys: dict[Hashable, tuple[Narrowed, Survey]] = {}
@@ -111,7 +115,7 @@ class Meter:
     def _emulator(self, model: OnnxModel) -> Emulator:
         """Only one is kept, since each may hold the model's weights."""
         if self._loaded is None or self._loaded[0] is not model:
-            self._loaded = (model, Emulator(model))
+            self._loaded = (model, Emulator(model, self._cache_bytes))
         return self._loaded[1]
 
 

@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence, Set
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,9 +15,11 @@ from partita.accuracy.meter import Case, Meter, identity_of
 from partita.accuracy.narrowed_plan import NarrowedPlan, names_of, narrow_types_of
 from partita.accuracy.scores import Scores, lowest, scores_of, worst_of
 from partita.asking.provider_probe import ProviderProbe
+from partita.basics.errors import quoted
 from partita.basics.progress import Progress, no_progress
 from partita.devices.findings import Finding
 from partita.modelgraph.model_writer import write_pieces
+from partita.planning.plan import Plan
 from partita.planning.ports import pieces_of
 from partita.planning.variants.variant import Planned, PlannedModel
 from partita.runtime.reference import SessionError
@@ -25,27 +27,34 @@ from partita.runtime.reference import SessionError
 _Run: TypeAlias = Callable[[Values], dict[str, Any]]
 
 
+class ProviderError(Exception):
+    """A provider loads a piece and can't run it, as where it only compiles. The message is a clause that says so."""
+
+
 class ProviderRuns:
     """It remembers every result, since a simulator is slow."""
 
     def __init__(self, meter: Meter, probes: Mapping[str, ProviderProbe], progress: Progress) -> None:
         self._meter, self._probes, self._progress = meter, probes, progress
-        self._steps: dict[Hashable, dict[Case, list[Scores]]] = {}
+        self._known: dict[Hashable, dict[Case, list[Scores]]] = {}
+        self._errors: dict[Hashable, ProviderError] = {}
 
-    def devices_in(self, planned: Planned) -> set[str]:
+    def devices_in(self, planned: Planned) -> frozenset[str]:
         """The devices that narrow, have some nodes, and can be asked."""
-        return planned.narrowing_devices & self._probes.keys()
+        return frozenset(planned.narrowing_devices & self._probes.keys())
 
-    def scores(self, planned: Planned) -> Scores:
-        """Each output's worst score over all cases."""
-        return worst_of(scores for steps in self._by_case(planned).values() for scores in steps)
+    def scores(self, planned: Planned, limit_db: float, likely_failure: Case | None) -> Scores:
+        """Each output's worst score over all cases, or only over the one that is likely to fail, if it does."""
+        if likely_failure and lowest(scores := self._scores(planned, [likely_failure])) < limit_db:
+            return scores
+        return self._scores(planned, self._meter.cases)
 
     def nodes_to_keep_off(self, planned: Planned, targets_db: Sequence[float]) -> dict[str, dict[str, Finding]]:
-        """By device, the nodes at fault in the worst case, for the first of the targets that shows any.
+        """By device, the nodes at fault in the worst case that was run, for the first target that shows any.
 
         Where no node can be shown to be at fault, the later half of them leave, so that a few rounds end it.
         """
-        by_case = self._by_case(planned)
+        by_case = self._known.get(_key_of(planned), {})
         case = min(by_case, key=lambda each: lowest(worst_of(by_case[each])))
         # Only the first step that fails starts from a state that is right.
         step = next(at for at, scores in enumerate(by_case[case]) if lowest(scores) < min(targets_db))
@@ -62,7 +71,7 @@ class ProviderRuns:
             for target_db in targets_db:
                 observed = lowest(by_case[case][step]) - target_db
                 faults = diagnose(pieces, sample.feed, partial(margin, target_db), observed, self._progress).faults
-                if found := {each.node: each.finding for each in faults if each.node in devices}:
+                if found := {each.node: each.finding for each in faults if devices.get(each.node) in self._probes}:
                     break
         if not found:
             found = {
@@ -74,47 +83,45 @@ class ProviderRuns:
             kept_off.setdefault(devices[node.name], {}).update(dict.fromkeys(sorted(names_of(node)), finding))
         return kept_off
 
-    def _by_case(self, planned: Planned) -> dict[Case, list[Scores]]:
-        by_case: dict[Case, list[Scores]] = {}
+    def _scores(self, planned: Planned, cases: Sequence[Case]) -> Scores:
+        known = self._known.setdefault(key := _key_of(planned), {})
+        if key in self._errors:
+            raise self._errors[key]
         for index, variant in enumerate(planned.variants):
-            placement = tuple((each.device, *each.nodes) for each in variant.plan.subgraphs)
-            if (key := (index, identity_of(NarrowedPlan.of(variant).model), placement)) not in self._steps:
-                with self._written(variant) as pieces:
-                    self._steps[key] = self._measured(index, pieces)
-            by_case |= self._steps[key]
-        return by_case
+            if new := [case for case in cases if case.variant == index and case not in known]:
+                try:
+                    with self._written(variant) as pieces:
+                        known |= self._measured(new, pieces, variant.plan)
+                except ProviderError as error:
+                    self._errors[key] = error
+                    raise
+        return worst_of(scores for case in cases for scores in known[case])
 
-    def _measured(self, variant: int, pieces: Sequence[Piece]) -> dict[Case, list[Scores]]:
-        """Each piece runs the same step of all cases, and is unloaded unless a later step needs it."""
-        cases = {case: self._meter.steps(case) for case in self._meter.cases if case.variant == variant}
-        longest = max(map(len, cases.values()))
+    def _measured(self, cases: Sequence[Case], pieces: Sequence[Piece], plan: Plan) -> dict[Case, list[Scores]]:
+        """Each piece runs the same step of all the cases, and is then unloaded unless a later step needs it."""
+        steps = {case: self._meter.steps(case) for case in cases}
+        longest = max(map(len, steps.values()))
         scores: dict[Case, list[Scores]] = {case: [] for case in cases}
         values: dict[Case, dict[str, Any]] = {case: {} for case in cases}
+        last_use = {name: at for at, each in enumerate(plan.subgraphs) for name in each.input_names}
         with ExitStack() as loaded:
             runs: dict[int, _Run] = {}
             for step in range(longest):
-                own_state = partial(self._meter.feeds.with_own_state, variant)
-                values = {
-                    case: dict(own_state(cases[case][step], last))
-                    for case, last in values.items()
-                    if step < len(cases[case])
-                }
-                running = list(values)
-                for at, piece in enumerate(pieces):
+                samples = {case: steps[case][step] for case in values if step < len(steps[case])}
+                with_state = self._meter.feeds.with_own_state
+                values = {case: with_state(case.variant, sample, values[case]) for case, sample in samples.items()}
+                for at, piece in enumerate(pieces if values else ()):
                     self._progress("running on the provider", (step + at / len(pieces)) / longest)
-                    # The reference ran, so a piece that doesn't is as wrong as can be.
-                    ran = {}
-                    with suppress(SessionError):
-                        if values and (at not in runs or piece.device is None):
-                            runs[at] = loaded.enter_context(_loaded(piece)) if piece.device else _on_cpu(piece)
-                        ran = {case: own | runs[at](own) for case, own in values.items()}
-                    values = ran
+                    if at not in runs:
+                        runs[at] = loaded.enter_context(_on_provider(piece)) if piece.device else _on_cpu(piece)
+                    live = {*plan.outputs, *(name for name, reader in last_use.items() if reader > at)}
+                    values = dict(_after(runs[at], values, live))
                     if longest == 1:
-                        loaded.close()
                         runs.clear()
-                for case in running:
-                    wanted = cases[case][step].wanted
-                    scores[case].append(scores_of(values[case], wanted) if values else dict.fromkeys(wanted, -math.inf))
+                        loaded.close()
+                for case, sample in samples.items():
+                    failed = dict.fromkeys(sample.wanted, -math.inf)
+                    scores[case].append(scores_of(values[case], sample.wanted) if case in values else failed)
         return scores
 
     @contextmanager
@@ -133,13 +140,34 @@ class ProviderRuns:
             yield pieces
 
 
+def _key_of(planned: Planned) -> Hashable:
+    return tuple(
+        (identity_of(NarrowedPlan.of(variant).model), *((each.device, *each.nodes) for each in variant.plan.subgraphs))
+        for variant in planned.variants
+    )
+
+
+def _after(run: _Run, values: Mapping[Case, Values], live: Set[str]) -> Iterator[tuple[Case, dict[str, Any]]]:
+    """Each case's live tensors after a piece. A case ends where a wrong number has become an index that can't be."""
+    for case, own in values.items():
+        with suppress(SessionError):
+            yield case, {name: value for name, value in {**own, **run(own)}.items() if name in live}
+
+
 @contextmanager
-def _loaded(piece: Piece) -> Iterator[_Run]:
-    """The piece on its provider."""
+def _on_provider(piece: Piece) -> Iterator[_Run]:
     assert isinstance(piece.device, ProviderDevice)
-    model = piece.open_file()
-    with piece.device.process.session(piece.device.runtime, piece.file) as run:
-        yield lambda values: run(inputs_of(model, values))
+    model, device = piece.open_file(), piece.device
+
+    def checked(action: Callable[..., Any], *arguments: Any) -> Any:
+        try:
+            return action(*arguments)
+        except SessionError as error:
+            raise ProviderError(f"the provider {quoted(device.runtime.provider)} can't run a piece: {error}") from None
+
+    with ExitStack() as stack:
+        run = checked(stack.enter_context, device.process.session(device.runtime, piece.file))
+        yield lambda values: checked(run, inputs_of(model, values))
 
 
 def _on_cpu(piece: Piece) -> _Run:

@@ -23,18 +23,19 @@ class NodeSearch:
     def cheapest(self, out_of_range: Sequence[Suspect], others: Sequence[Suspect]) -> dict[str, Finding]:
         """The nodes to keep off, and why. The suspects must be enough if all of them leave.
 
-        It finds which suspects are needed, tries to do without the dearest, gives back the parts that aren't needed,
-        and closes the gaps. The set is one that can't be made smaller, and the cheapest only where the ranking is good.
+        It finds which suspects are needed, tries to do without the dearest, and gives back the parts that aren't
+        needed. No suspect or part of the set can then be spared, but it is the cheapest only where the ranking is good.
         """
         ranked = [*sorted(out_of_range, key=lambda each: each.suspicion, reverse=True), *self._ranked(others)]
         needed = self._needed(ranked)
+        best = self._trimmed(needed)
+        # An overflow has no other cure than that its own nodes leave.
         if replaceable := [each for each in needed if each not in out_of_range]:
             dearest = max(replaceable, key=lambda each: self._price([each]))
             rest = [each for each in ranked if each is not dearest]
             if self._passes(_names(rest)):
-                needed = min(self._trimmed(needed), self._trimmed(self._needed(rest)), key=self._price)
-                return self._closed(needed)
-        return self._closed(self._trimmed(needed))
+                best = min(best, self._trimmed(self._needed(rest)), key=self._price)
+        return _findings(best)
 
     def _needed(self, ranked: Sequence[Suspect], besides: Sequence[Suspect] = ()) -> list[Suspect]:
         return needed_items(ranked, lambda some: self._passes(_names([*besides, *some])))
@@ -62,9 +63,10 @@ class NodeSearch:
     def _price(self, suspects: Sequence[Suspect]) -> Price:
         return self._pricer.price(_names(suspects))
 
-    def _closed(self, suspects: Sequence[Suspect]) -> dict[str, Finding]:
-        found = {name: finding for each in reversed(suspects) for name, finding in each.findings.items()}
-        return self._pricer.with_gaps_closed(found)
+
+def _findings(suspects: Sequence[Suspect]) -> dict[str, Finding]:
+    """A node that several suspects have gets the finding of the first."""
+    return {name: finding for each in reversed(suspects) for name, finding in each.findings.items()}
 
 
 def _names(suspects: Iterable[Suspect]) -> Names:

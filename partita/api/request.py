@@ -44,6 +44,8 @@ class PartitionRequest:
     trusted: bool = False
     """False on a server. Where it is true, links are followed and a partitioner may be a file."""
     max_nodes: int = MAX_NODES
+    memory_bytes: int | None = None
+    """The memory that the process may use, which a server limits."""
     own_strategy: Strategy | None = None
     """A caller's class or instance, in place of the one that the options name."""
     provider_options: TrustedOptions = field(default_factory=TrustedOptions)
@@ -151,7 +153,7 @@ def planner_for(
             from partita.accuracy.accurate_planner import AccuratePlanner
 
             probes = query.probes if query else {}
-            accurate = AccuratePlanner(_as_onnx(variants), request.options, probes, progress)
+            accurate = AccuratePlanner(_as_onnx(variants), request.options, probes, request.memory_bytes, progress)
             yield lambda each, partitioner, progress: accurate.planned(
                 partial(plan, each, partitioner, progress), each.devices, progress
             )

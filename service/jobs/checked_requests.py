@@ -26,6 +26,7 @@ class RequestLimits:
     max_instances: int
     max_effort: float
     provider_option: tuple[str, ...]
+    memory_bytes: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,6 +55,7 @@ class CheckedRequest:
             options=fields.options(),
             trusted=False,
             max_nodes=self.limits.max_nodes,
+            memory_bytes=self.limits.memory_bytes,
             provider_options=_trusted(devices, self.limits),
         )
 

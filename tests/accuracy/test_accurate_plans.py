@@ -11,7 +11,7 @@ from partita.accuracy.emulation.emulator import Emulator
 from partita.accuracy.group_testing import needed_items
 from partita.accuracy.scores import scores_of
 from partita.basics.errors import InputError, NoPlanError
-from tests.support.asked_devices import asking
+from tests.support.asked_devices import asking, use_mock
 from tests.support.half_devices import half_provider
 from tests.support.onnx_models import CPU, floats, model_from, saved
 from tests.support.providers import QNN, require
@@ -104,6 +104,15 @@ def test_an_accurate_plan_without_room_gets_a_warning(plan):
     near, far = (plan(model, samples=[{"x": np.full(8, size, np.float32)}]) for size in (250, 25))
     assert not on(near, "cpu")
     assert [any("would overflow" in text for text in each.warnings) for each in (near, far)] == [True, False]
+
+
+def test_rewriting_gives_an_accurate_plan_room(plan):
+    samples = [{"x": np.tile(floats(1, 32), (32, 1))}]
+    gain = 250 / np.abs(samples[0]["x"] @ (floats(32, 32) / 32**0.5)).max()
+    plain, rewritten = (plan(norms(gain), samples=samples, rewrite=rewrite) for rewrite in (False, True))
+    assert [any("would overflow" in text for text in each.warnings) for each in (plain, rewritten)] == [True, False]
+    assert rewritten.rewrites
+    assert len(rewritten.subgraphs) == 1
 
 
 def test_an_underflow_is_found_and_named(plan, tmp_path):
@@ -280,6 +289,13 @@ def test_the_provider_shows_faults_that_the_emulation_lacks(plan, tmp_path):
     result = plan(model, probed.devices, min_sqnr_db=50)
     assert (result.accuracy.basis, on(result, "cpu") - {"down"}) == ("device", {"square", "root", "tanh"})
     assert result.accuracy.sqnr_db["y"] > 50
+
+
+def test_a_provider_that_only_compiles_leaves_the_word_to_the_emulation(plan, monkeypatch):
+    use_mock(monkeypatch)
+    result = plan(norms(1000), asking(computes_in=["float16"]))
+    assert (result.accuracy.basis, on(result, "cpu")) == ("emulated", norm(0))
+    assert any("only on an emulation" in each for each in result.warnings)
 
 
 def test_the_provider_runs_every_step_of_a_model_with_state(plan):
