@@ -233,3 +233,16 @@ def test_a_provider_that_crashes_or_hangs_in_a_run_is_reported(tmp_path, half, o
             with pytest.raises(partita.PartitaError) as caught:
                 run({"x": X})
     assert caught.value.code == code
+
+
+@pytest.mark.parametrize(("limit", "passes"), [(20, True), (30, False)])
+def test_the_plans_own_limit_is_the_gate(tmp_path, half, limit, passes):
+    model = graph("[tanh] y = Tanh(x)")
+    result = partita.verify(planned(tmp_path, model, half, "--min-sqnr-db", limit), model)
+    assert (result.ok, result.accuracy_gates.min_sqnr_db, result.accuracy_gates.min_cosine) == (passes, limit, None)
+
+
+def test_a_model_with_noise_is_diagnosed(tmp_path, half):
+    body = "n = RandomNormalLike(x) a = Add(x, n) [tanh] t = Tanh(a) y = Abs(t)"
+    result = verified(tmp_path, graph(body), half, on_cpu=["RandomNormalLike"])
+    assert (*blamed(result), result.culprit.keep_off) == ("tanh", "wrong-result", ["tanh"])

@@ -10,6 +10,7 @@ _LEEWAY_DB = 10.0
 _GARBAGE_DB = -20.0
 # Each error that fails only together with others costs 2 log2(errors) trials.
 _MOST_SHARING = 16
+_LOWEST_DB = -1000.0
 
 
 @dataclass(frozen=True)
@@ -45,8 +46,11 @@ def blame(errors: Sequence[str], margin: Callable[[Sequence[str]], float], obser
         goal = tried(rest) - observed
     sharing: list[str] = []
     while rest and tried(rest) < goal and len(sharing) < _MOST_SHARING and len(faults) + len(sharing) != limit:
+        before = tried(rest)
         sharing.append(_worst(rest, tried))
         rest = _without(rest, sharing)
+        if limit and not _may_reach(goal, before, tried(rest), limit - len(faults) - len(sharing)):
+            break
     is_complete = tried(rest) >= goal
     for name in sharing[:-1] if is_complete else ():
         if tried((*rest, name)) >= goal:
@@ -70,6 +74,12 @@ def _worst(errors: tuple[str, ...], tried: Callable[[tuple[str, ...]], float]) -
     while len(group) > 1:
         group = max(_halves(group), key=lambda half: tried(_without(errors, half)))
     return group[0]
+
+
+def _may_reach(goal: float, before: float, after: float, steps: int) -> bool:
+    """Whether the margin may reach the goal, if no further step takes away more noise than the last did."""
+    allowed, earlier, left = (10 ** (-max(each, _LOWEST_DB) / 10) for each in (goal, before, after))
+    return bool(left - steps * (earlier - left) <= allowed)
 
 
 def _halves(group: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:

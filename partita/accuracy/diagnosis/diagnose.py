@@ -78,7 +78,7 @@ class _Case:
     def __init__(
         self, pieces: Sequence[Piece], feed: Values, margin: Callable[[Values], float], progress: Progress
     ) -> None:
-        self._pieces, self._feed, self._margin, self._progress = pieces, feed, margin, progress
+        self._pieces, self._margin, self._progress = pieces, margin, progress
         self._graphs = {at: PieceGraph(piece) for at, piece in enumerate(pieces) if piece.device}
         self._sizes: dict[str, int] = {}
         self.values = dict(feed)
@@ -99,7 +99,7 @@ class _Case:
             self._progress(_STAGE, at / len(self._pieces))
             suspects[at] = Suspect(self._pieces[at], graph, checked, self.values)
         right = [suspects[at].right if at in suspects else {} for at in range(len(self._pieces))]
-        trials = Trials(self._pieces, right, self._feed)
+        trials = Trials(self._pieces, right, self.values)
         owners = {name: at for at, suspect in suspects.items() for name in suspect.errors}
         errors = {name: suspects[at].errors[name] for name, at in owners.items()}
         found = blame(

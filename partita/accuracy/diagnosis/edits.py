@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper
+from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
 
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.protos import renamed
@@ -63,6 +63,16 @@ def keep_only(model: ModelProto, outputs: Collection[str]) -> None:
     for field in ("node", "input", "output"):
         model.graph.ClearField(field)
     model.graph.MergeFrom(parts)
+
+
+def make_constant(model: ModelProto, values: Mapping[str, Array]) -> None:
+    """Replaces the nodes that make these tensors by their values."""
+    names = _names(model)
+    for node in model.graph.node:
+        if node.output and (name := node.output[0]) in values:
+            constant = names.fresh(f"{name}/constant")
+            model.graph.initializer.append(numpy_helper.from_array(values[name], constant))
+            node.CopyFrom(helper.make_node("Identity", [constant], [name]))
 
 
 def add_error_inputs(model: ModelProto, dtypes: Mapping[str, np.dtype[np.generic]]) -> dict[str, ErrorInputs]:

@@ -147,6 +147,7 @@ def _named(plan: Plan, fault: Fault) -> str:
 def _remedy(plan: Plan, nodes: Sequence[str], is_complete: bool) -> str:
     fallback = next((each.device for each in plan.instances if each.fallback), None)
     if not (is_complete and fallback):
-        return (f"Others are at fault too, such as {listed(nodes[1:], 3)}. " if nodes[1:] else "") + PLAN_AGAIN
+        others = f" Also at fault: {listed(nodes[1:], 3)}." if nodes[1:] else ""
+        return f"No {_MOST_PINS} pins were found that would be enough.{others}\n{PLAN_AGAIN}"
     pins = " ".join(f"--pin {shlex.quote(printable(f'{name}={fallback}'))}" for name in nodes)
     return f"The outputs pass on this feed without the errors of {counted(len(nodes), 'node')}: {pins}\n{PLAN_AGAIN}"
