@@ -4,12 +4,13 @@ import copy
 import math
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from partita.accuracy.emulation.caches import Checkpoints, Weights, digest_of
 from partita.accuracy.emulation.fusions import find_fusions
+from partita.accuracy.emulation.modes import Mode, node_modes
 from partita.accuracy.emulation.node_sessions import NodeSession, as_declared, widened
 from partita.accuracy.emulation.operators import SELECTING, narrowed_reads
 from partita.accuracy.emulation.rounding import Precision, narrowed_value
@@ -26,14 +27,6 @@ MAX_BYTES = 5 << 28
 _CHECKPOINT_SHARE = 0.2
 _CHECKPOINTS = 16
 """How many a run leaves. More would let the next run resume later, and fill the budget sooner."""
-
-
-class _Mode(NamedTuple):
-    """How a node on a device that narrows is computed."""
-
-    precision: Precision
-    wide: frozenset[str] = frozenset()
-    """Its tensors that aren't narrowed, since it is fused with its neighbours."""
 
 
 class Emulator:
@@ -106,14 +99,10 @@ class Emulator:
             self._drop_dead(position, values, ())
         return survey
 
-    def _modes(self, narrowed: Narrowed, headroom: float) -> list[_Mode | None]:
+    def _modes(self, narrowed: Narrowed, headroom: float) -> list[Mode | None]:
         """Return each node's mode, or None where it is computed as on the CPU."""
-        kinds = {types: _Mode(Precision.of(types, headroom)) for types in set(map(tuple, narrowed.values()))}
-        modes = {name: kinds[tuple(types)] for name, types in narrowed.items() if types}
-        for fusion in self._fusions:
-            first, *others = (modes.get(node.name) for node in fusion.nodes)
-            if first and all(other == first for other in others):
-                modes |= {node.name: first._replace(wide=fusion.wide) for node in fusion.nodes}
+        kinds = {types: Precision.of(types, headroom) for types in set(map(tuple, narrowed.values()))}
+        modes = node_modes({name: kinds[tuple(types)] for name, types in narrowed.items() if types}, self._fusions)
         return [modes.get(node.name) for node in self._nodes]
 
     def _inputs(self, feeds: Mapping[str, Any]) -> dict[str, Any]:
@@ -125,14 +114,14 @@ class Emulator:
         return values
 
     def _checkpoint_keys(
-        self, inputs: Mapping[str, Any], wanted: frozenset[str], modes: Sequence[_Mode | None]
+        self, inputs: Mapping[str, Any], wanted: frozenset[str], modes: Sequence[Mode | None]
     ) -> dict[int, object]:
         """Return, by the position of the next node, all that the tensors at each checkpoint depend on."""
         step, digest = max(1, math.ceil(len(modes) / _CHECKPOINTS)), digest_of(inputs)
         return {position: (digest, wanted, *modes[:position]) for position in range(step, len(modes), step)}
 
     def _run_node(
-        self, position: int, values: Mapping[str, Any], mode: _Mode | None, modes: Sequence[_Mode | None]
+        self, position: int, values: Mapping[str, Any], mode: Mode | None, modes: Sequence[Mode | None]
     ) -> dict[str, Any]:
         """Return a node's results. `modes` are those in which the values were computed."""
         node, session = self._nodes[position], self._sessions[position]
@@ -149,7 +138,7 @@ class Emulator:
                 operands.append(narrowed_value(values[name], precision))
             else:
                 operands.append(values[name])
-        results = session.run(operands, None if mode and mode.wide else precision)
+        results = session.run(operands, mode)
         return {
             name: narrowed_value(value, mode.precision, in_place=True)
             if mode and narrows_results and name not in mode.wide
@@ -157,7 +146,7 @@ class Emulator:
             for name, value in zip(node.outputs, results, strict=True)
         }
 
-    def _is_done(self, tensor: str, reader: _Mode | None, modes: Sequence[_Mode | None]) -> bool:
+    def _is_done(self, tensor: str, reader: Mode | None, modes: Sequence[Mode | None]) -> bool:
         """Whether a node in this mode takes the tensor as it is."""
         if reader is None or tensor in reader.wide:
             return True

@@ -1,60 +1,83 @@
-"""Finds the nodes that a device's compiler fuses into one kernel, inside which no tensor is narrowed."""
+"""Finds the nodes that a device's compiler fuses into one kernel, which then treats numbers otherwise."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from partita.modelgraph.onnx_model import ir
 
-# A layer norm as exporters write it before opset 17, from the subtraction of the mean on. The Sub also feeds the Div.
+# A layer norm as exporters write it before opset 17, from the square of the centred input to the division of it.
 # QNN fuses neither an RMS norm, nor a layer norm that squares by Mul.
 _VARIANCE = ("Pow", "ReduceMean", "Add", "Sqrt", "Div")
+_PRODUCTS = ("Conv", "Gemm", "MatMul")
+_ACTIVATIONS = ("Gelu", "com.microsoft:Gelu", "Sigmoid", "Tanh")
 
 
 class Fusion(NamedTuple):
-    """Nodes that are fused if one device has them all. Only the last one's results leave them."""
+    """Nodes that are fused if one device has them all."""
 
     nodes: tuple[ir.Node, ...]
-    wide: frozenset[str]
-    """The tensors between the nodes, and the constants that the kernel takes at full precision."""
+    wide: frozenset[str] = frozenset()
+    """The tensors that aren't narrowed: those between the nodes, and the constants that the kernel takes."""
+    has_table: bool = False
+    """Whether the last node is an activation, which the matrix unit reads from a coarse table."""
 
 
 def find_fusions(graph: ir.Graph, is_constant: Callable[[str], bool]) -> Iterator[Fusion]:
-    """Yield the layer norms, and the convolutions with a batch norm. It takes linear time."""
-    readers: dict[str, list[ir.Node]] = {}
+    """Yield the layer norms, and the products with a batch norm or an activation. It takes linear time."""
+    matcher = _Matcher(graph, is_constant)
     for node in graph.nodes:
-        for name in node.reads:
-            readers.setdefault(name, []).append(node)
-    leaving = frozenset(graph.outputs)
-
-    def after(node: ir.Node) -> list[ir.Node]:
-        return readers.get(node.outputs[0], []) if node.outputs and node.outputs[0] not in leaving else []
-
-    for node in graph.nodes:
-        nodes = _layer_norm(node, after) or _with_batch_norm(node, after, is_constant)
-        if nodes:
-            between = [each.outputs[0] for each in nodes[:-1]]
-            constants = [name for each in nodes[1:] for name in each.reads if is_constant(name)]
-            yield Fusion(nodes, frozenset(between + constants))
+        if node.op == "ReduceMean":
+            yield from matcher.layer_norm(node)
+        elif node.op in _PRODUCTS:
+            yield from matcher.after_product(node)
 
 
-def _layer_norm(mean: ir.Node, after: Callable[[ir.Node], list[ir.Node]]) -> tuple[ir.Node, ...]:
-    if mean.op != "ReduceMean" or [node.op for node in after(mean)] != ["Sub"]:
-        return ()
-    (centred,) = after(mean)
-    if centred.inputs != (mean.inputs[0], mean.outputs[0]) or len(after(centred)) != 2:
-        return ()
-    square, division = after(centred)
-    chain = [square]
-    while len(chain) < len(_VARIANCE) and len(after(chain[-1])) == 1:
-        chain += after(chain[-1])
-    is_whole = tuple(node.op for node in chain) == _VARIANCE and chain[-1] is division
-    return (mean, centred, *chain) if is_whole else ()
+class _Matcher:
+    def __init__(self, graph: ir.Graph, is_constant: Callable[[str], bool]) -> None:
+        self._is_constant = is_constant
+        self._outputs = frozenset(graph.outputs)
+        self._readers: dict[str, list[ir.Node]] = {}
+        for node in graph.nodes:
+            for name in node.reads:
+                self._readers.setdefault(name, []).append(node)
 
+    def layer_norm(self, mean: ir.Node) -> Iterator[Fusion]:
+        centred = self._only_reader(mean, "Sub")
+        if not centred or centred.inputs != (*mean.inputs[:1], *mean.outputs) or len(self._after(centred)) != 2:
+            return
+        square, division = self._after(centred)
+        chain = [square]
+        for op in _VARIANCE[1:]:
+            chain += filter(None, [self._only_reader(chain[-1], op)])
+        if tuple(node.op for node in chain) == _VARIANCE and chain[-1] is division:
+            yield self._wide_inside(mean, centred, *chain)
 
-def _with_batch_norm(
-    node: ir.Node, after: Callable[[ir.Node], list[ir.Node]], is_constant: Callable[[str], bool]
-) -> tuple[ir.Node, ...]:
-    if node.op != "Conv" or [each.op for each in after(node)] != ["BatchNormalization"]:
-        return ()
-    (norm,) = after(node)
-    return (node, norm) if all(map(is_constant, filter(None, (*node.inputs[1:], *norm.inputs[1:])))) else ()
+    def after_product(self, product: ir.Node) -> Iterator[Fusion]:
+        chain = [product]
+        if (linear := self._only_reader(product, "Add", "BatchNormalization")) and self._has_one_variable(linear):
+            chain.append(linear)
+            if (product.op, linear.op) == ("Conv", "BatchNormalization") and self._has_one_variable(product):
+                yield self._wide_inside(product, linear)
+        if activation := self._only_reader(chain[-1], *_ACTIVATIONS):
+            yield Fusion((*chain, activation), has_table=True)
+        elif len(readers := self._after(chain[-1])) == 2:
+            # A Gelu in parts reads its input twice, and scales it for the Erf.
+            for scaling in filter(self._has_one_variable, readers):
+                if scaling.op in ("Div", "Mul") and (erf := self._only_reader(scaling, "Erf")):
+                    yield Fusion((*chain, scaling, erf), has_table=True)
+
+    def _wide_inside(self, *nodes: ir.Node) -> Fusion:
+        between = [node.outputs[0] for node in nodes[:-1]]
+        constants = [name for node in nodes[1:] for name in node.reads if self._is_constant(name)]
+        return Fusion(nodes, frozenset(between + constants))
+
+    def _after(self, node: ir.Node) -> list[ir.Node]:
+        """The readers of a node's result, or none if that leaves the graph."""
+        return self._readers.get(node.outputs[0], []) if node.outputs and node.outputs[0] not in self._outputs else []
+
+    def _only_reader(self, node: ir.Node, *ops: str) -> ir.Node | None:
+        readers = self._after(node)
+        return readers[0] if len(readers) == 1 and readers[0].op in ops else None
+
+    def _has_one_variable(self, node: ir.Node) -> bool:
+        return sum(not self._is_constant(name) for name in node.reads) == 1

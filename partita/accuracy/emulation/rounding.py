@@ -4,7 +4,7 @@ Floats are rounded to the nearest, keep their subnormals, and saturate, so 0 tim
 wrap. Qualcomm's NPU does the same, except that some of its operators saturate only at twice float16's largest value.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,10 +15,9 @@ from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.node_runner import IR_VERSION, Runner, loaded
 
-_SPLITTER = 2.0**16 + 1
-"""In Veltkamp's splitting, this leaves a float32 the 8 significant bits of bfloat16. Old opsets can't cast to that."""
+_FLOAT32_BITS, _BFLOAT16_BITS = 24, 8
 _LARGEST = {"float16": float(np.finfo(np.float16).max), "bfloat16": 2.0**111}
-"""bfloat16's is the largest power of 2 that the splitting can take."""
+"""bfloat16's is the largest power of 2 that `with_bits` can take."""
 _WRAPPED: dict[int, int] = {TensorProto.INT64: TensorProto.INT32, TensorProto.UINT64: TensorProto.UINT32}
 _CHUNK = 1 << 16
 """The elements that are narrowed at a time. More would take fewer calls, but not stay in the processor's cache."""
@@ -45,14 +44,21 @@ class Precision(NamedTuple):
 class NodeWriter:
     """Collects new nodes, in a form that the opset has."""
 
-    def __init__(self, opset: int, names: ir.Names) -> None:
-        self.opset = opset
-        self.names = names
+    def __init__(self, opset: int, names: ir.Names, precision: Precision) -> None:
+        self.precision = precision
+        self._opset = opset
+        self._names = names
         self.nodes: list[NodeProto] = []
 
     def op(self, op_type: str, *inputs: str, **attributes: Any) -> str:
-        output = self.names.fresh(f"narrowed/{op_type}")
+        output = self._names.fresh(f"narrowed/{op_type}")
         self.nodes.append(helper.make_node(op_type, inputs, [output], **attributes))
+        return output
+
+    def like(self, node: ir.Node, op_type: str, inputs: Sequence[str]) -> str:
+        """Add a node with the attributes of another."""
+        output = self.op(op_type, *inputs)
+        self.nodes[-1].attribute.extend(node.proto.attribute)
         return output
 
     def number(self, value: float) -> str:
@@ -61,20 +67,25 @@ class NodeWriter:
     def cast(self, tensor: str, source: int, target: int) -> str:
         return tensor if source == target else self.op("Cast", tensor, to=target)
 
-    def narrowed(self, tensor: str, dtype: int, precision: Precision) -> str:
+    def narrowed(self, tensor: str, dtype: int = TensorProto.FLOAT) -> str:
         """Add the nodes that narrow a tensor, and return the last one's result."""
         if dtype in _WRAPPED:
             return self.op("Cast", self.op("Cast", tensor, to=_WRAPPED[dtype]), to=dtype)
-        limit = _LARGEST[precision.floats or ""] / precision.headroom
+        limit = _LARGEST[self.precision.floats or ""] / self.precision.headroom
         tensor = self.cast(tensor, dtype, TensorProto.FLOAT)
-        if self.opset < 11:
+        if self._opset < 11:
             tensor = self.op("Clip", tensor, min=-limit, max=limit)
         else:
             tensor = self.op("Clip", tensor, self.number(-limit), self.number(limit))
-        if precision.floats == "float16":
+        if self.precision.floats == "float16":
             return self.cast(self.op("Cast", tensor, to=TensorProto.FLOAT16), TensorProto.FLOAT16, dtype)
-        scaled = self.op("Mul", tensor, self.number(_SPLITTER))
-        return self.cast(self.op("Sub", scaled, self.op("Sub", scaled, tensor)), TensorProto.FLOAT, dtype)
+        # Old opsets can't cast to bfloat16.
+        return self.cast(self.with_bits(tensor, _BFLOAT16_BITS), TensorProto.FLOAT, dtype)
+
+    def with_bits(self, tensor: str, bits: int) -> str:
+        """Round a float32 to this many significant bits, by Veltkamp's splitting."""
+        scaled = self.op("Mul", tensor, self.number(2 ** (_FLOAT32_BITS - bits) + 1))
+        return self.op("Sub", scaled, self.op("Sub", scaled, tensor))
 
 
 def narrowed_value(value: Any, precision: Precision, in_place: bool = False) -> Any:
@@ -99,7 +110,7 @@ def dtype_of(value: np.ndarray[Any, Any]) -> int:
 @lru_cache(maxsize=64)
 def _narrower(dtype: int, precision: Precision) -> Runner:
     """A session for flat arrays. It is ten times as fast as NumPy, which converts to float16 in software."""
-    writer = NodeWriter(_OPSET, ir.Names(["x"]))
-    result = helper.make_empty_tensor_value_info(writer.narrowed("x", dtype, precision))
+    writer = NodeWriter(_OPSET, ir.Names(["x"]), precision)
+    result = helper.make_empty_tensor_value_info(writer.narrowed("x", dtype))
     graph = helper.make_graph(writer.nodes, "narrow", [helper.make_tensor_value_info("x", dtype, [None])], [result])
     return loaded(helper.make_model(graph, ir_version=IR_VERSION, opset_imports=[helper.make_opsetid("", _OPSET)]))
