@@ -23,6 +23,8 @@ from partita.runtime.values import Array, Shape, element_of, fixed_array, is_flo
 MAX_ELEMENTS = 2**28
 # So is one with more than this, unless the fixed sizes alone come near it. More suit more models, and take longer.
 _MOST_OPEN_ELEMENTS = 2**21
+# How many of a table's first ids stand for its special tokens. With more, a short feed has few others.
+_SPECIAL_IDS = 4
 
 _PAST = re.compile(r"past|cache", re.IGNORECASE)
 _BATCH = re.compile(r"batch|^[nb]$|^bs$", re.IGNORECASE)
@@ -71,7 +73,7 @@ class _Guess:
     uses_tables: bool = True
     """Whether ids come from the whole of their table, and not from `integers`."""
     has_common_ids: bool = False
-    """Whether they are its first rows: special and frequent tokens, at which a transformer's values are largest."""
+    """Whether many are its first rows: special and frequent tokens, at which a transformer's values are largest."""
     is_irregular: bool = False
     """Whether masks and lengths have padding, scales aren't 1, and an image has patches and isn't square."""
     has_nan: bool = False
@@ -311,8 +313,7 @@ def _value(spec: _Input, shape: tuple[int, ...], guess: _Guess, random: np.rando
     name = spec.name.lower()
     is_named = _ONES.search(name) or _LENGTH.search(name) or "position" in name
     if spec.rows and guess.uses_tables and not is_named:
-        rows = min(spec.rows, max(1, math.prod(shape))) if guess.has_common_ids else spec.rows
-        return _ids(rows, shape, random).astype(dtype)
+        return (_common_ids if guess.has_common_ids else _ids)(spec.rows, shape, random).astype(dtype)
     return _tensor(name, dtype, shape, guess, random)
 
 
@@ -323,6 +324,17 @@ def _ids(rows: int, shape: tuple[int, ...], random: np.random.Generator) -> Arra
     if count > 2:
         ids[[0, -1]] = 0, rows - 1
     return random.permutation(ids).reshape(shape)
+
+
+def _common_ids(rows: int, shape: tuple[int, ...], random: np.random.Generator) -> Array:
+    """The table's first ids, and others that thin out as a text's words do, in random order.
+
+    On special tokens alone, a language model amplifies rounding far more than on any text.
+    """
+    count = math.prod(shape)
+    others = np.geomspace(_SPECIAL_IDS, max(rows, _SPECIAL_IDS), max(0, count - _SPECIAL_IDS), endpoint=False)
+    ids = np.concatenate([np.arange(min(count, _SPECIAL_IDS)), others.astype(np.int64)])
+    return random.permutation(ids % rows).reshape(shape)
 
 
 def _patches(shape: tuple[int, ...], random: np.random.Generator) -> Array:

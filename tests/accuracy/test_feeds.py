@@ -37,7 +37,8 @@ def encoder():
 def test_made_up_feeds_are_few_and_like_real_ones():
     feeds, [samples], runs = feeds_of(encoder())
     assert (feeds.count, feeds.warnings, len(samples), runs) == (0, [], 3, 3)
-    assert [each.feed["ids"].max() for each in samples] == [4999, 4999, 7]
+    assert [each.feed["ids"].max() for each in samples[:2]] == [4999, 4999]
+    assert sorted(samples[2].feed["ids"].flat) == [0, 1, 2, 3, 4, 23, 141, 840]
     assert all(0.5 < each.feed["speed"] < 1.5 for each in samples)
     assert samples[0].feed["ids"].shape != samples[1].feed["ids"].shape
 
