@@ -132,7 +132,7 @@ class _ValueBuilder:
                 raise self._fault(
                     event, f'the key {quoted(event.value)} is repeated. Remove one, or add a missing "-".'
                 )
-            if event.value != "<<":
+            if event.value != "<<" or event.style:
                 own[event.value] = value
                 continue
             for source in value if isinstance(value, list) else [value]:

@@ -109,6 +109,8 @@ class AccuracyLoop:
 
     def _recorded(self, attempt: Attempt, unconstrained: Planned, warnings: Sequence[str] = ()) -> Planned:
         verdict = self.judge.verdict(attempt)
+        # A plan that a probe ran has no scores, and there may be no inputs on which to measure its ranges.
+        may_gain = bool(verdict.scores) and not self.options["rewrite"]
         planned = with_accuracy(
             attempt.source.listed_in(attempt.planned),
             self.judge.devices,
@@ -117,14 +119,15 @@ class AccuracyLoop:
             rescaled=bool(attempt.source.tensors),
             on_device=verdict.on_device,
             unconstrained=unconstrained,
-            with_rewrite=None if self.options["rewrite"] else self._as_if_rescaled(attempt, unconstrained),
+            with_rewrite=self._as_if_rescaled(attempt, unconstrained) if may_gain else None,
         )
         warnings = [*verdict.warnings, *self.judge.meter.feeds.warnings, *warnings]
         return planned.map(lambda each: each.with_warnings(warnings))
 
     def _as_if_rescaled(self, attempt: Attempt, unconstrained: Planned) -> Planned | None:
         """The plan without the findings that rescaling would remove. It is an estimate, which is not measured."""
-        if not attempt.searches or not (scaled := self._rescaled.tensors):
+        causes = {finding.cause for findings in attempt.kept_off.values() for finding in findings.values()}
+        if causes.isdisjoint(("overflow", "underflow", "rounding")) or not (scaled := self._rescaled.tensors):
             return None
         in_range = {name for name, seen in self.judge.meter.ranges().items() if seen.largest < LARGEST / HEADROOM}
 

@@ -70,7 +70,6 @@ def with_accuracy(
     on_device: Collection[str] = (),
     unconstrained: Planned | None = None,
     with_rewrite: Planned | None = None,
-    with_rewrite_checked: bool = False,
 ) -> Planned:
     """The plan with its `accuracy`, and with complete findings on each device that narrows.
 
@@ -115,7 +114,6 @@ def with_accuracy(
             kept_off={each.name: count for each in devices.devices if (count := _count_kept_off(variant, each))},
             unconstrained=free if free and free.beats(own) else None,
             with_rewrite=mended if mended and mended.beats(own) else None,
-            with_rewrite_checked=with_rewrite_checked,
         )
         plan = variant.plan.model_copy(update={"accuracy": accuracy})
         return replace(variant, plan=plan, problem=variant.problem.with_devices(devices)).with_warnings(warnings)

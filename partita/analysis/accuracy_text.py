@@ -31,8 +31,8 @@ def accuracy_lines(plan: Plan) -> Iterator[str]:
         yield "Accuracy: no node is on a device that narrows."
     yield from _cost(plan, accuracy)
     if accuracy.with_rewrite:
-        caveat = "" if accuracy.with_rewrite_checked else " That plan was not checked for accuracy."
-        yield f"With --rewrite, rescaling would give {some(_figures(plan, accuracy.with_rewrite))}.{caveat}"
+        figures = some(_figures(plan, accuracy.with_rewrite))
+        yield f"With --rewrite, rescaling should give {figures}. That plan was not checked for accuracy."
 
 
 def not_checked(plan: Plan) -> Iterator[str]:
@@ -50,7 +50,7 @@ def _narrowing(plan: Plan) -> dict[str, tuple[str, ...]]:
 
 def _reached(accuracy: Accuracy) -> str:
     if not accuracy.sqnr_db:
-        return "the model has no float output to measure"
+        return "the model has no output to measure"
     worst = min(accuracy.sqnr_db, key=accuracy.sqnr_db.__getitem__)
     if accuracy.sqnr_db[worst] >= EXACT_DB:
         return "the outputs are exact"

@@ -209,15 +209,13 @@ class Accuracy(Record):
     min_sqnr_db: float
     """What each output had to reach."""
     sqnr_db: dict[str, float]
-    """The worst for each float output, over all samples, steps and variants. An output without any error has 300."""
+    """The worst for each output, over all samples, steps and variants. An output without any error has 300."""
     kept_off: dict[str, int] = {}
     """By device: how many nodes it would take but for accuracy."""
     unconstrained: PlanFigures | None = None
     """The plan without regard to accuracy. Null if that is no better."""
     with_rewrite: PlanFigures | None = None
-    """The plan with the rescaling that `rewrite` would do. Null if that is on, or has nothing to mend."""
-    with_rewrite_checked: bool = False
-    """Whether the plan of `with_rewrite` was itself checked for accuracy."""
+    """An unchecked estimate of the plan once `rewrite` has rescaled it. Null if that is on, or would gain nothing."""
 
     @property
     def worst_db(self) -> float | None:

@@ -189,8 +189,8 @@ def _why_idle(problem: Problem, device: Device, moves: _Moves) -> str:
     if dynamic and problem.graph.runnable and (flags := shape_flags(problem.graph)):
         return f"it needs static shapes. Add {printable(' '.join(flags))}, with your own sizes"
     if all(refusals):
-        if inaccurate := next((each for each in refusals if each and each.kind == "accuracy"), None):
-            return f"all that it supports is {inaccurate.message}"
+        if any(refusal and refusal.kind == "accuracy" for refusal in refusals):
+            return "accuracy keeps all that it supports off it, as partita explain shows"
         # A listed operator that fails on a detail tells more than the many that aren't listed.
         near = [refusal for refusal in refusals if refusal and refusal.kind != "operator"]
         causes = Counter((refusal.op, refusal.message) for refusal in near or refusals if refusal)

@@ -173,7 +173,7 @@ def test_every_view_shows_the_accuracy_and_its_basis(bundles):
         assert reached in text
         assert "emulated, on made-up inputs" in text
     assert all(
-        "4 subgraphs instead of 2" in text and "rescaling would give 2 subgraphs" in text for text in in_full[:2]
+        "4 subgraphs instead of 2" in text and "rescaling should give 2 subgraphs" in text for text in in_full[:2]
     )
     assert all(f"{plan} 2 " in re.sub(r"\S+ ms ", "", in_full[2]) for plan in ("by --rewrite", "regard to accuracy"))
     assert "Accuracy was not checked, though npu computes in float16." in partita.explain(unchecked).text()
@@ -198,6 +198,15 @@ def test_probe_saves_what_an_emulation_found_on_the_samples(tmp_path):
     plan = partita.partition(model, tmp_path / "probed.yaml")
     assert "square" not in nodes_on(plan)
     assert (plan.accuracy.basis, finding_warnings(plan)) == ("emulated", [])
+
+
+def test_a_probed_file_gives_the_same_accuracy_whatever_the_nodes_are_called(tmp_path):
+    model = with_norm()
+    for node, name in zip(model.graph.node[1:], ("<<", "1e3", "null", "x: y # z"), strict=False):
+        node.name = name
+    accuracy = partita.probe(model, [narrowing(), SLOW_CPU], out=tmp_path / "probed.yaml").accuracy
+    assert accuracy.kept_off == {"npu": 4}
+    assert partita.partition(model, tmp_path / "probed.yaml").accuracy == accuracy
 
 
 def test_probe_refuses_devices_of_which_there_is_nothing_to_save():

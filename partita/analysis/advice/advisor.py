@@ -99,7 +99,7 @@ def _rescaling(opened: OpenedPlan) -> Iterator[Suggestion]:
             flags=["--rewrite"],
             set_options={"rewrite": True},
             basis="estimate",
-            accuracy_unchecked=not accuracy.with_rewrite_checked,
+            accuracy_unchecked=True,
             after_ms=after.ms,
             gain_ms=gain,
             saves_time=_saves_time(gain, opened),
