@@ -2,22 +2,31 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 
 from partita.accuracy.meter import Case, Meter
 from partita.accuracy.narrowed_plan import Names, NarrowedPlan
 from partita.accuracy.pricing import Pricer
 from partita.accuracy.scores import Scores, lowest, worst_of
 from partita.accuracy.search import NodeSearch
-from partita.accuracy.suspects import HEADROOM, Surveyed, by_own_error, out_of_range
+from partita.accuracy.suspects import HEADROOM, PLAIN_NOISE, Surveyed, Suspect, by_own_error, out_of_range
 from partita.basics.progress import Progress
 from partita.devices.findings import Finding
 from partita.planning.clock import Clock
 
 MARGIN_DB = 3.0
 """What a plan must have to spare once nodes are kept off. More is safer on other inputs, and keeps more nodes off."""
+# How much of that margin a case may lack without a search of its own. More spares searches among like cases.
+_SLACK_DB = 1.0
+# By how much a suspect must pass when it alone narrows, to be cleared. It can still leave later, as plain rounding.
+_HARMLESS_DB = 3.0
+# How many suspects that are out of range get such a trial. More would spare later trials only where there are masks.
+_MOST_TRIED_ALONE = 8
 # The arithmetic that one search may spend on trials, and the bounds on their number. More give a cheaper set.
 _TRIAL_FLOPS = 1e12
 _FEWEST_TRIALS, _MOST_TRIALS = 32, 256
+# The arithmetic that takes as long as it does to start a node.
+_FLOPS_PER_NODE = 5e6
 
 
 class EmulatedPlan:
@@ -41,28 +50,26 @@ class EmulatedPlan:
         """The cheapest set that is found. It is empty if the plan is wrong even without all the nodes that can leave.
 
         Trials run only the hardest case. If another fails with the set that was found, it joins the trials, and the
-        search starts again. When trials or time run out, the set is larger than need be, and still right.
+        search adds to the set. When trials or time run out, the set is larger than need be, and still right.
         """
-        everything = frozenset().union(*(plan.movable_names() for plan in self._plans))
         demands = [(min_sqnr_db + MARGIN_DB, HEADROOM), (min_sqnr_db, HEADROOM), (min_sqnr_db, 1.0)]
-        met = ((db, headroom) for db, headroom in demands if lowest(self.scores(everything, headroom)) >= db)
+        met = ((db, headroom) for db, headroom in demands if lowest(self.scores(self._movable, headroom)) >= db)
         if (demand := next(met, None)) is None:
             return {}
         target_db, headroom = demand
-        surveyed, pricer = self._surveyed(), Pricer(self._plans)
-        suspects = out_of_range(surveyed), by_own_error(surveyed)
-        hardest: list[Case] = []
+        pricer, hardest = Pricer(self._plans), list[Case]()
         found: dict[str, Finding] = {}
         worst = self.worst_failure(min_sqnr_db)
         while worst:
             hardest.insert(0, worst)
             trials = _Trials(self, hardest, target_db, headroom, clock, self._progress)
-            needed = NodeSearch(pricer, trials.passes).cheapest(*suspects)
-            found = pricer.with_gaps_closed(needed)
+            search = NodeSearch(pricer, trials.passes, frozenset(found))
+            found = search.cheapest(*self._suspects(worst, target_db, headroom)) | found
+            closed = pricer.with_gaps_closed(found)
             # Fewer narrowed nodes are seldom worse, but rounding errors can cancel.
-            if any(lowest(self.score_of(case, frozenset(found), headroom)) < min_sqnr_db for case in hardest):
-                found = needed
-            worst = self.worst_failure(target_db, frozenset(found), headroom, but=hardest)
+            if all(lowest(self.score_of(case, frozenset(closed), headroom)) >= min_sqnr_db for case in hardest):
+                found = closed
+            worst = self.worst_failure(max(min_sqnr_db, target_db - _SLACK_DB), frozenset(found), headroom, hardest)
         return found
 
     def score_of(self, case: Case, kept_off: Names, headroom: float) -> Scores:
@@ -70,7 +77,8 @@ class EmulatedPlan:
         return self._meter.scores(case, plan.model, plan.narrowed(kept_off), headroom)
 
     def flops_of(self, case: Case) -> float:
-        return len(self._meter.steps(case)) * sum(node.flops for node in self._plans[case.variant].problem.nodes)
+        nodes = self._plans[case.variant].problem.nodes
+        return len(self._meter.steps(case)) * sum(node.flops + _FLOPS_PER_NODE for node in nodes)
 
     def _by_case(self, kept_off: Names, headroom: float) -> dict[Case, Scores]:
         cases, scores = self._meter.cases, {}
@@ -79,11 +87,28 @@ class EmulatedPlan:
             scores[case] = self.score_of(case, kept_off, headroom)
         return scores
 
-    def _surveyed(self) -> list[Surveyed]:
-        return [
+    def _suspects(self, case: Case, target_db: float, headroom: float) -> tuple[list[Suspect], list[Suspect]]:
+        """Those that are out of range, and all the others.
+
+        A mask has the largest values and errors of all, and does no harm. Narrowing only its nodes shows that.
+        """
+        surveyed = [
             Surveyed(plan, self._meter.survey(variant, plan.model, plan.narrowed()))
             for variant, plan in enumerate(self._plans)
         ]
+        large = sorted(out_of_range(surveyed), key=lambda each: each.suspicion, reverse=True)
+        harmless_db = min(target_db + _HARMLESS_DB, -10 * math.log10(PLAIN_NOISE))
+        harmless = [
+            each
+            for each in large[:_MOST_TRIED_ALONE]
+            if lowest(self.score_of(case, self._movable.difference(each.findings), headroom)) >= harmless_db
+        ]
+        cleared = frozenset(name for each in harmless for name in each.findings)
+        return [each for each in large if each not in harmless], by_own_error(surveyed, cleared)
+
+    @cached_property
+    def _movable(self) -> Names:
+        return frozenset().union(*(plan.movable_names() for plan in self._plans))
 
 
 class _Trials:
@@ -100,7 +125,7 @@ class _Trials:
     ) -> None:
         self._plan, self._cases, self._target_db, self._headroom = plan, cases, target_db, headroom
         self._clock, self._progress = clock, progress
-        affordable = _TRIAL_FLOPS / max(1.0, sum(map(plan.flops_of, cases)))
+        affordable = _TRIAL_FLOPS / sum(map(plan.flops_of, cases))
         self._most = max(_FEWEST_TRIALS, min(_MOST_TRIALS, math.floor(affordable)))
         self._verdicts: dict[Names, bool] = {}
 

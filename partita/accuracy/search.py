@@ -17,8 +17,9 @@ _LEAST_COST_SHARE = 0.001
 class NodeSearch:
     """Group testing over ranked suspects. `passes` runs a trial without some nodes, and may give up by saying no."""
 
-    def __init__(self, pricer: Pricer, passes: Callable[[Names], bool]) -> None:
-        self._pricer, self._passes = pricer, passes
+    def __init__(self, pricer: Pricer, passes: Callable[[Names], bool], gone: Names) -> None:
+        """The nodes in `gone` have left already."""
+        self._pricer, self._trial, self._gone = pricer, passes, gone
 
     def cheapest(self, out_of_range: Sequence[Suspect], others: Sequence[Suspect]) -> dict[str, Finding]:
         """The nodes to keep off, and why. The suspects must be enough if all of them leave.
@@ -26,19 +27,19 @@ class NodeSearch:
         It finds which suspects are needed, tries to do without the dearest, and gives back the parts that aren't
         needed. No suspect or part of the set can then be spared, but it is the cheapest only where the ranking is good.
         """
-        ranked = [*sorted(out_of_range, key=lambda each: each.suspicion, reverse=True), *self._ranked(others)]
+        ranked = [*out_of_range, *self._ranked(others)]
         needed = self._needed(ranked)
         best = self._trimmed(needed)
         # An overflow has no other cure than that its own nodes leave.
         if replaceable := [each for each in needed if each not in out_of_range]:
             dearest = max(replaceable, key=lambda each: self._price([each]))
             rest = [each for each in ranked if each is not dearest]
-            if self._passes(_names(rest)):
+            if self._passes(rest):
                 best = min(best, self._trimmed(self._needed(rest)), key=self._price)
         return _findings(best)
 
     def _needed(self, ranked: Sequence[Suspect], besides: Sequence[Suspect] = ()) -> list[Suspect]:
-        return needed_items(ranked, lambda some: self._passes(_names([*besides, *some])))
+        return needed_items(ranked, lambda some: self._passes([*besides, *some]))
 
     def _trimmed(self, needed: Sequence[Suspect]) -> list[Suspect]:
         """Only the parts that are needed of each suspect, the dearest suspect first."""
@@ -60,8 +61,11 @@ class NodeSearch:
 
         return [*sorted(likely[:_MOST_PRICED], key=worth, reverse=True), *likely[_MOST_PRICED:]]
 
+    def _passes(self, suspects: Sequence[Suspect]) -> bool:
+        return self._trial(self._gone | _names(suspects))
+
     def _price(self, suspects: Sequence[Suspect]) -> Price:
-        return self._pricer.price(_names(suspects))
+        return self._pricer.price(self._gone | _names(suspects))
 
 
 def _findings(suspects: Sequence[Suspect]) -> dict[str, Finding]:

@@ -1,17 +1,19 @@
 """Turns a survey into suspects: sets of nodes that may have to leave their device together."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import networkx as nx
 
 from partita.accuracy.emulation.survey import Survey
-from partita.accuracy.narrowed_plan import NarrowedPlan, NarrowTypes, names_of
-from partita.devices.findings import Finding, FindingCause
+from partita.accuracy.narrowed_plan import Names, NarrowedPlan, NarrowTypes, names_of
+from partita.devices.findings import Finding
 from partita.modelgraph.graph import Graph, Node
 from partita.rewrites.rescaling.ranges import LARGEST, Range
 
+PLAIN_NOISE = 1e-5
+"""Noise up to this share of the signal is plain rounding."""
 HEADROOM = 2.0
 """How many times larger than on the samples values may get. More is safer on other inputs, and keeps more nodes off."""
 # The same for a tensor whose like overflows, as in another layer: that shows how far such values go.
@@ -20,8 +22,6 @@ _HEADROOM_OF_LIKES = 16.0
 _DEAR_FLOPS_PER_ELEMENT = 32
 # Below this, float16 has fewer than half its digits.
 _TINY = 2.0**-19
-# A node's own noise, as a share of its signal, is plain rounding up to this.
-_PLAIN_NOISE = 1e-5
 # The share of a node's suspicion that falls on the nodes before it, whose rounding it may amplify.
 _UPSTREAM_SHARE = 0.1
 
@@ -69,19 +69,25 @@ def out_of_range(variants: Sequence[Surveyed]) -> list[Suspect]:
     return [Suspect.of([parts[at] for at in region], is_divisible=True) for region in regions]
 
 
-def by_own_error(variants: Sequence[Surveyed]) -> list[Suspect]:
-    """Every node that can leave, in sets of like nodes. Those that stand out by their error stay or leave together."""
+def by_own_error(variants: Sequence[Surveyed], cleared: Names) -> list[Suspect]:
+    """Every node that can leave, in sets of like nodes. Those that stand out by their error stay or leave together.
+
+    The errors of the `cleared` nodes are known to be harmless, and so are their ranges.
+    """
     alike: dict[tuple[Hashable, bool], dict[Hashable, Suspect]] = {}
     for surveyed in variants:
         graph = surveyed.plan.model.graph
         writers, readers = _writers(graph), _readers(graph)
-        suspicion = _with_upstream_shares(graph, surveyed.survey.errors, writers)
+        harmless = {node.name for node in graph.nodes if not cleared.isdisjoint(node.user_names)}
+        errors = {name: error for name, error in surveyed.survey.errors.items() if name not in harmless}
+        suspicion = _with_upstream_shares(graph, errors, writers)
         for node, types in surveyed.plan.movable():
             before = [writers[name].op if name in writers else "" for name in node.inputs]
             after = sorted(reader.op for name in node.outputs for reader in readers.get(name, ()))
             likeness = (node.op, tuple(before), tuple(after), tuple(graph.tensors[name].shape for name in node.weights))
-            findings = dict.fromkeys(sorted(names_of(node)), _finding(node, types, surveyed.survey.ranges))
-            stands_out = surveyed.survey.errors.get(node.name, 0.0) > _PLAIN_NOISE
+            finding = _finding(node, types, {} if node.name in harmless else surveyed.survey.ranges)
+            findings = dict.fromkeys(sorted(names_of(node)), finding)
+            stands_out = errors.get(node.name, 0.0) > PLAIN_NOISE
             members = alike.setdefault((likeness, stands_out), {})
             members.setdefault(node.name, Suspect(findings, suspicion[node.name]))
     return [Suspect.of(list(members.values()), not stands_out) for (_, stands_out), members in alike.items()]
@@ -98,18 +104,15 @@ def _large_tensors(surveyed: Surveyed) -> Iterator[tuple[Hashable, Suspect]]:
         if nodes and seen.largest > LARGEST / headroom:
             names = sorted(each for node in nodes for each in names_of(node))
             likeness = (writer and writer.op, tuple(sorted(node.op for node in users)), graph.tensors[name].shape)
-            yield likeness, Suspect(dict.fromkeys(names, Finding(cause="overflow", tensor=name)), _excess(seen))
+            yield (
+                likeness,
+                Suspect(dict.fromkeys(names, Finding(cause="overflow", tensor=name)), seen.largest / LARGEST),
+            )
 
 
 def _is_dear(node: Node, graph: Graph) -> bool:
     shapes = (graph.tensors[name].assumed_shape or () for name in (*node.inputs, *node.outputs))
     return node.flops > _DEAR_FLOPS_PER_ELEMENT * max(map(math.prod, shapes), default=1)
-
-
-def _excess(seen: Range) -> float:
-    """How many times too large a tensor is. The size of a mask's value says nothing, so it ranks with the mildest."""
-    excess = seen.largest / LARGEST
-    return excess if seen.largest < LARGEST**3 else 1.0
 
 
 def _with_upstream_shares(graph: Graph, errors: Mapping[str, float], writers: Mapping[str, Node]) -> dict[str, float]:
@@ -124,12 +127,11 @@ def _with_upstream_shares(graph: Graph, errors: Mapping[str, float], writers: Ma
 
 def _finding(node: Node, types: NarrowTypes, ranges: Mapping[str, Range]) -> Finding:
     tensors = {name: ranges[name].largest for name in (*node.outputs, *node.inputs) if name in ranges}
-    causes: Iterable[tuple[FindingCause, str]] = [
-        *(("overflow", name) for name, largest in tensors.items() if largest > LARGEST / HEADROOM),
-        *(("underflow", name) for name, largest in tensors.items() if 0 < largest < _TINY),
-    ]
-    for cause, tensor in causes if "float16" in types else ():
-        return Finding(cause=cause, tensor=tensor)
+    for name, largest in tensors.items() if "float16" in types else ():
+        if largest > LARGEST / HEADROOM:
+            return Finding(cause="overflow", tensor=name)
+        if 0 < largest < _TINY:
+            return Finding(cause="underflow", tensor=name)
     return Finding(cause="rounding", tensor=next(iter(node.outputs), node.name))
 
 

@@ -158,6 +158,16 @@ def test_a_higher_limit_ends_on_the_cpu_at_worst(plan):
     assert not on(result, "npu")
 
 
+def test_a_mask_is_not_blamed_where_rounding_adds_up(plan, tmp_path):
+    model = norms(1, 1, 1, mask=True)
+    limit = plan(model).accuracy.sqnr_db["y"] + 1
+    result = plan(model, min_sqnr_db=limit, out=tmp_path / "bundle")
+    assert on(result, "cpu")
+    assert on(result, "npu")
+    assert result.accuracy.sqnr_db["y"] >= limit + 2
+    assert "overflow" not in partita.explain(tmp_path / "bundle").model_dump_json()
+
+
 def test_the_same_request_gives_the_same_plan(plan):
     assert plan(norms(1, 1, 1), min_sqnr_db=66) == plan(norms(1, 1, 1), min_sqnr_db=66)
 
