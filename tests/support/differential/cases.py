@@ -24,9 +24,17 @@ from partita.basics.errors import InputError
 from partita.devices.devices_file import devices_from
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
-from tests.support.differential.random_models import OPSETS, RefusedError, draw_model, draw_typed_model, nested, run
+from tests.support.differential.random_models import (
+    OPSETS,
+    RefusedError,
+    arrays_in,
+    draw_model,
+    draw_typed_model,
+    nested,
+    run,
+)
 from tests.support.differential.recipes import Dice
-from tests.support.differential.rounding import is_among, is_close, noisy_results
+from tests.support.differential.rounding import TAKE_SETTINGS, is_among, is_close, noisy_results
 from tests.support.onnx_models import CPU, saved
 from tests.support.onnx_oracle import run_bundle, run_whole, session, with_every_tensor_as_output
 
@@ -69,7 +77,7 @@ def draw_case(seed, op=None):
             continue
     case = Case(model, [], options, runs, dtypes)
     case.devices = [*(_device(dice, n, case) for n in range(dice.choice((1, 1, 2)))), CPU]
-    if dice.chance(0.2):
+    if runs and dice.chance(0.2):
         _make_narrow(dice, case)
     return case if runs and model.graph.output else None
 
@@ -117,7 +125,21 @@ def _make_narrow(dice, case):
         device["computes_in"] = dice.choice(_NARROW_TYPES)
     case.options["min_sqnr_db"] = dice.choice((30, 30, 50, 70))
     if dice.chance(0.7):
-        case.options["samples"] = [feed for feed, _ in case.runs]
+        case.options["samples"] = [*(feed for feed, _ in case.runs), *_magnified(dice, case)]
+
+
+def _magnified(dice, case):
+    """The first feed with floats that a device must round, and may overflow on. Empty if it has no finite results."""
+    if not set(case.ops).isdisjoint(TAKE_SETTINGS):
+        return []
+    factor = dice.choice((0.0013, 1.3, 130.1, 13001.3))
+    feed = {name: np.array(x * factor, x.dtype) if x.dtype.kind == "f" else x for name, x in case.runs[0][0].items()}
+    try:
+        results = run_whole(case.model, feed)
+    except Exception:  # onnxruntime's errors share no narrower class.
+        return []
+    arrays = [each for value in (*feed.values(), *results.values()) for each in arrays_in(value)]
+    return [feed] if all(np.isfinite(each).all() for each in arrays if each.dtype.kind == "f") else []
 
 
 def check(case, **settings):
@@ -165,7 +187,9 @@ def run_narrowed(bundle, devices, feed):
     """Runs the pieces as they were written, each narrowed as its device would compute it."""
     types = {each["name"]: each.get("computes_in") for each in devices}
     sessions = {
-        each["file"]: session(narrowed_model(onnx.load(bundle / each["file"]), types[each["device"]]))
+        each["file"]: session(
+            narrowed_model(onnx.load(bundle / each["file"]), types[each["device"]]), reuses_memory=False
+        )
         for each in json.loads((bundle / "plan.json").read_text())["subgraphs"]
         if types[each["device"]]
     }
@@ -175,15 +199,15 @@ def run_narrowed(bundle, devices, feed):
 def _check_accuracy(case, bundle, claimed):
     limit = case.options["min_sqnr_db"]
     assert min(claimed.values(), default=limit) >= limit
-    for feed, want in case.runs:
-        got = run_narrowed(bundle, case.devices, feed)
+    for feed in case.options["samples"]:
+        got, want = run_narrowed(bundle, case.devices, feed), run_whole(case.model, feed)
         wrong = {name for name in want if not _reaches(got[name], want[name], limit)}
         assert not wrong or wrong <= unwritten_tensors(case.model, feed), f"{sorted(wrong)} stay below {limit} dB"
 
 
 def _reaches(got, want, decibels):
     """For other elements than floats, the share that differs counts as the noise."""
-    got, want = (value if isinstance(value, list) else [] if value is None else [value] for value in (got, want))
+    got, want = arrays_in(got), arrays_in(want)
     if [each.shape for each in got] != [each.shape for each in want]:
         return False
     signal = noise = 0.0

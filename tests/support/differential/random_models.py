@@ -46,14 +46,14 @@ def run(model, feed):
         results = run_whole(model, feed)
     except Exception as error:  # onnxruntime's errors share no narrower class.
         raise RefusedError(str(error)) from None
-    for array in itertools.chain.from_iterable(map(_arrays, results.values())):
+    for array in itertools.chain.from_iterable(map(arrays_in, results.values())):
         # Beyond these, rounding alone could tell two right results apart.
         if array.size > _MOST_ELEMENTS or (array.dtype.kind == "f" and not (abs(array) < 1e4).all()):
             raise RefusedError("too large")
     return results
 
 
-def _arrays(value):
+def arrays_in(value):
     return value if isinstance(value, list) else [] if value is None else [value]
 
 
@@ -68,7 +68,7 @@ def numbers(dice, shape, dtype):
 
 
 def _code(value):
-    return helper.np_dtype_to_tensor_dtype(_arrays(value)[0].dtype)
+    return helper.np_dtype_to_tensor_dtype(arrays_in(value)[0].dtype)
 
 
 def _declared(name, value, shape=None):
@@ -148,7 +148,7 @@ class Graph:
         domain, _, op_type = op.rpartition(":")
         node = helper.make_node(op_type, inputs, names, domain=domain or None, **attributes)
         feed = {name: self.values[name] for name in _reads([node]) if name in self.values}
-        if any(not _arrays(value) for value in feed.values()):
+        if any(not arrays_in(value) for value in feed.values()):
             raise RefusedError("no type")
         # onnxruntime aborts on these.
         filled = inputs if op in CRASH_ON_EMPTY else inputs[:3] if domain else inputs[-1:] if op == "Resize" else []
@@ -227,7 +227,7 @@ class Graph:
         bound, first, shape = {}, None, ()
         if ranks and schema.inputs:
             first = self._first(schema.inputs[0], ranks)
-            shape, bound[schema.inputs[0].type_str] = (example := _arrays(self.values[first])[0]).shape, example.dtype
+            shape, bound[schema.inputs[0].type_str] = (example := arrays_in(self.values[first])[0]).shape, example.dtype
         given = recipe(dice, shape)
         formals = list(schema.inputs)
         if formals and formals[-1].option == _VARIADIC:
@@ -436,7 +436,7 @@ def draw_typed_model(dice, op=None):
     # Another reader of a tensor keeps the nodes around it from being fused.
     sharing = 0.1 if graph.is_chain else 1
     values, nodes = graph.values, graph.nodes
-    made = [name for node in nodes for name in node.output if _arrays(values[name])]
+    made = [name for node in nodes for name in node.output if arrays_in(values[name])]
     read = _reads(nodes)
     outputs = [
         _declared(name, values[name])

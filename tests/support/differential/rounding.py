@@ -21,7 +21,7 @@ _NOISE = {"float16": 2.0**-9, "float32": 2.0**-20, "float64": 2.0**-20}
 # The relative and absolute differences that need no such explanation.
 _TOLERANCE = {"float16": (2e-3, 1e-4), "float32": (1e-4, 1e-5), "float64": (1e-4, 1e-5)}
 # The later operands of these are settings, which nothing rounds.
-_TAKE_SETTINGS = ("OneHot", "Pow", "Range", "Resize", "Upsample")
+TAKE_SETTINGS = ("OneHot", "Pow", "Range", "Resize", "Upsample")
 _RUNS = 100
 _RATE = "rate of the noise"
 
@@ -75,7 +75,7 @@ def _with_noise(node, dtypes):
     """The node, and those that disturb its float inputs and outputs."""
     before, after = [], []
     for position, name in enumerate(node.input):
-        if name in dtypes and dtypes[name].name in _NOISE and not (position and node.op_type in _TAKE_SETTINGS):
+        if name in dtypes and dtypes[name].name in _NOISE and not (position and node.op_type in TAKE_SETTINGS):
             node.input[position] = f"{node.output[0]}/in{position}"
             before += _disturbing(name, node.input[position], dtypes[name])
     for position, name in enumerate(node.output):
