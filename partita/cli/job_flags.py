@@ -36,7 +36,7 @@ def partition(parser: ArgumentParser) -> None:
 
 
 def verify(parser: ArgumentParser) -> None:
-    """Check that a bundle gives the whole model's outputs, and find the piece at fault if not."""
+    """Check that a bundle gives the whole model's outputs, and find the node at fault if not."""
     shared_flags.add_reference_flags(parser)
     samples = declared_options(RequestKeywords)["samples"]
     add_declared_flag(parser, samples._replace(help="Real inputs: an .npz file with one feed, or a folder of them."))

@@ -11,6 +11,8 @@ import pytest
 import partita
 from partita.accuracy.diagnosis import checked_tensors
 from partita.execution.verification import node_search
+from partita.modelgraph.onnx_model.files import piece_files
+from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.runtime.provider_process import ProviderProcess
 from partita.runtime.reference import SessionError
 from partita.runtime.runtime_settings import Runtime
@@ -65,7 +67,7 @@ def graph(body, **weights):
 
 
 def planned(folder, model, runtime, *flags, on_cpu=()):
-    ops = {node.op_type for node in model.graph.node} - {"Constant", *on_cpu}
+    ops = {node.op_type for node in nested_nodes(model.graph.node)} - {"Constant", *on_cpu}
     return bundle_of(folder, model, npu(*sorted(ops), runtime=runtime, computes_in=["float16", "int32"]), *flags)
 
 
@@ -246,3 +248,45 @@ def test_a_model_with_noise_is_diagnosed(tmp_path, half):
     body = "n = RandomNormalLike(x) a = Add(x, n) [tanh] t = Tanh(a) y = Abs(t)"
     result = verified(tmp_path, graph(body), half, on_cpu=["RandomNormalLike"])
     assert (*blamed(result), result.culprit.keep_off) == ("tanh", "wrong-result", ["tanh"])
+
+
+def test_a_node_after_rescaled_tensors_is_named(tmp_path, half):
+    body = """[gain] a = Mul(x, gain) [square] s = Mul(a, a) [mean] m = ReduceMean<axes = [1]>(s)
+        [root] r = Sqrt(m) [divide] n = Div(a, r) [tanh] y = Tanh(n)"""
+    model = graph(body, gain=1e3)
+    bundle = planned(tmp_path, model, half, "--rewrite", "--min-sqnr-db", 35)
+    result = partita.verify(bundle, model, {"x": X})
+    assert partita.load_plan(bundle).rewrites
+    assert (*blamed(result), result.culprit.keep_off) == ("tanh", "wrong-result", ["tanh"])
+
+
+def test_a_rewritten_node_has_the_models_name(tmp_path, half):
+    text = 'g (float[64] x) => (float[64] y) { a = Abs(x) [gelu] g = Gelu<approximate = "tanh">(a) y = Abs(g) }'
+    model = model_from(text, opset=20)
+    devices = npu("Mul", "Add", "Tanh", "Pow", "Abs", runtime=half, computes_in=["float16"], launch_ms=1)
+    result = partita.verify(bundle_of(tmp_path, model, devices, "--rewrite", *UNCHECKED), model, min_sqnr_db=45)
+    assert blamed(result) == ("gelu", "wrong-result")
+
+
+def test_a_node_with_branches_is_named(tmp_path, half):
+    body = """a = Abs(x) total = ReduceSum<keepdims = 0>(a) c = Greater(total, one) big = Mul(a, gain)
+        [branch] y = If(c) <then_branch = t () => (float[4, 16] p) { s = Mul(big, big) p = Sqrt(s) },
+            else_branch = e () => (float[4, 16] q) { q = Abs(a) }>"""
+    assert verified(tmp_path, graph(body, one=1, gain=1e3), half).culprit.node == "branch"
+
+
+def test_a_later_step_of_a_sequence_is_diagnosed(tmp_path, half):
+    text = "g (float[8] x, float[8] past) => (float[8] y, float[8] next) { next = Add(past, x) [tanh] y = Tanh(past) }"
+    model = model_from(text)
+    bundle = planned(tmp_path, model, half, *UNCHECKED, "--state", "next=past")
+    result = partita.verify(bundle, model, samples=[{"x": floats(8)}])
+    assert blamed(result) == ("tanh", "wrong-result")
+
+
+def test_a_piece_with_external_weights_is_diagnosed(tmp_path, half, monkeypatch):
+    monkeypatch.setattr(piece_files, "LARGE_PIECE", 1000)
+    text = "g (float[4, 16] x) => (float[4, 4096] y) { m = MatMul(x, w) [tanh] y = Tanh(m) }"
+    model = model_from(text, w=floats(16, 4096))
+    bundle = planned(tmp_path, model, half, *UNCHECKED)
+    assert partita.load_plan(bundle).data_files
+    assert blamed(partita.verify(bundle, model, {"x": X})) == ("tanh", "wrong-result")

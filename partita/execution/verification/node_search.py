@@ -134,7 +134,7 @@ def _user_names(plan: Plan, fault: Fault) -> list[str]:
     """The nodes of the user's model that the node stands for."""
     names = [fault.node]
     for rewrite in reversed(plan.rewrites):
-        if rewrite.nodes and not set(names).isdisjoint(rewrite.new_nodes):
+        if rewrite.nodes and names[0] in rewrite.new_nodes and names[0] not in rewrite.nodes:
             names = rewrite.nodes
     return names
 
@@ -148,6 +148,6 @@ def _remedy(plan: Plan, nodes: Sequence[str], is_complete: bool) -> str:
     fallback = next((each.device for each in plan.instances if each.fallback), None)
     if not (is_complete and fallback):
         others = f" Also at fault: {listed(nodes[1:], 3)}." if nodes[1:] else ""
-        return f"No {_MOST_PINS} pins were found that would be enough.{others}\n{PLAN_AGAIN}"
+        return f"A few pins were not shown to be enough.{others}\n{PLAN_AGAIN}"
     pins = " ".join(f"--pin {shlex.quote(printable(f'{name}={fallback}'))}" for name in nodes)
     return f"The outputs pass on this feed without the errors of {counted(len(nodes), 'node')}: {pins}\n{PLAN_AGAIN}"

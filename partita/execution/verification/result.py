@@ -18,8 +18,8 @@ from partita.runtime.value_text import named_forms
 
 _MOST_ROWS = 12
 PLAN_AGAIN = (
-    "To have such nodes found and kept off the device, partition again with these inputs as --samples, with a "
-    "--min-sqnr-db that is high enough, and with ask_provider on the device."
+    "Partition again with these inputs as --samples, a --min-sqnr-db that is high enough, and ask_provider on the "
+    "device. If the device has computes_in, Partita then finds the nodes to keep off it."
 )
 
 
@@ -88,7 +88,7 @@ class VerifyResult(Result):
         lines = [self._headline()]
         worst_first = sorted(self.outputs.items(), key=lambda item: (item[1].passed, -item[1].max_error))
         lines += _rows(worst_first)
-        if self.samples > 1:
+        if self.samples > 1 and self.outputs:
             lines.append(f"That is the worst feed. Over {counted(self.samples, 'sample')}:")
             lines += _rows(sorted(self.over_samples.items(), key=lambda item: item[1].worst.sqnr_db))
         if self.not_shown and self.outputs:
