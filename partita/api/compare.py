@@ -16,7 +16,7 @@ from partita.basics.progress import Progress, no_progress
 from partita.basics.records import Result
 from partita.partitioners.registry import describe_partitioners, strategy_of
 from partita.planning.objective import Objective
-from partita.planning.plan import Plan, Rewrite
+from partita.planning.plan import Rewrite
 from partita.planning.problem import Problem
 from partita.planning.variants.variant import Planned
 from partita.planning.warnings import fallback_alone
@@ -68,8 +68,8 @@ def compare_strategies(
         return float(f"{ms:.9g}"), figures.subgraphs
 
     best = min(plans, key=rank)
-    # Under --rewrite each strategy may plan another graph, and a bound holds for one graph.
-    bounded = [plan for plan in plans.values() if _rewrites(plan) == _rewrites(plans[best])]
+    # Each strategy may get other rewrites and findings, and a bound holds only for its own.
+    bounded = [each.plan for each in planned.values() if _constraints(each) == _constraints(planned[best])]
     return ComparisonResult(
         objective=objective,
         results=[result for result, _ in runs],
@@ -80,8 +80,10 @@ def compare_strategies(
     )
 
 
-def _rewrites(plan: Plan) -> list[list[Rewrite]]:
-    return [each.rewrites for each in plan.by_variant().values()]
+def _constraints(planned: Planned) -> tuple[list[list[Rewrite]], list[set[str]]]:
+    """The rewrites of each variant, and the nodes that are kept off each device."""
+    kept_off = [set(each.findings.kept_off if each.findings else ()) for each in planned.devices.devices]
+    return [each.plan.rewrites for each in planned.variants], kept_off
 
 
 def _uncut(variants: Sequence[Problem | None]) -> Figures | None:

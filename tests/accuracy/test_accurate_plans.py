@@ -319,13 +319,12 @@ def test_the_provider_runs_every_step_of_a_model_with_state(plan):
 
 
 @pytest.mark.slow
-def test_qnn_has_the_last_word_on_a_tanh_that_loses_gain(plan):
+def test_qnn_has_the_last_word_on_what_is_not_emulated(plan):
     require("qnn")
-    text = "g (float[1, 64, 64] x) => (float[1, 64, 64] y) { [matmul] a = MatMul(x, w) [tanh] y = Tanh(a) }"
-    model = model_from(text, w=floats(64, 64) / 200)
-    assert not on(plan(model, min_sqnr_db=50), "cpu")
-    result = plan(model, asking(**QNN), min_sqnr_db=50)
-    assert (result.accuracy.basis, on(result, "cpu")) == ("device", {"tanh"})
+    model = model_from("g (float[1, 64, 64] x) => (float[1, 64, 64] y) { [neg] a = Neg(x) [coarse] y = Softplus(a) }")
+    assert not on(plan(model, min_sqnr_db=55), "cpu")
+    result = plan(model, asking(**QNN), min_sqnr_db=55)
+    assert (result.accuracy.basis, on(result, "cpu")) == ("device", {"coarse"})
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -29,7 +29,7 @@ def assert_pieces_load(plan, bundle, device):
 
 def test_qnn_gives_its_own_reason_and_loads_every_piece(tmp_path):
     require("qnn")
-    plan = partita.partition(network(), QNN, out=tmp_path / "b")
+    plan = partita.partition(network(), QNN, out=tmp_path / "b", min_sqnr_db="none")
     assert [subgraph.ops for subgraph in plan.subgraphs] == [["Conv", "Relu"], ["Hardmax"], ["Conv", "ReduceMean"]]
     assert_pieces_load(plan, tmp_path / "b", QNN[0])
     assert "not supported by QNN" in reasons(partita.explain(tmp_path / "b", advice=False))["Hardmax"]
