@@ -15,7 +15,7 @@ Scores: TypeAlias = dict[str, float]
 
 def scores_of(got: Mapping[str, Any], wanted: Mapping[str, Any]) -> Scores:
     """The score of each wanted tensor."""
-    return {name: _decibels(got[name], value) for name, value in wanted.items()}
+    return {name: score_of(got[name], value) for name, value in wanted.items()}
 
 
 def worst_of(all_scores: Iterable[Scores]) -> Scores:
@@ -41,7 +41,7 @@ def shows_something(value: Any) -> bool:
     return bool(np.any(np.isfinite(array) & (array != 0)) if is_float(array.dtype) else array.size)
 
 
-def _decibels(got: Any, wanted: Any) -> float:
+def score_of(got: Any, wanted: Any) -> float:
     """The SQNR of floats. For other elements the share that differs is the noise, so 30 dB allows one in a thousand.
 
     Another shape scores minus infinity, and so does a NaN or an infinity on one side alone.

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from partita.accuracy.diagnosis.trials import DECIDING
+from partita.accuracy.scores import score_of
 from partita.devices.findings import FindingCause
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.random_operators import may_be_random
@@ -35,7 +36,7 @@ def cause_of_error(
         return "wide-integers"
     floats = [each for each in (*operands, right) if is_float(each.dtype)]
     smallest, largest = _RANGES[next((name for name in computes_in if name in _RANGES), "float32")]
-    on_device, on_emulation = _sqnr_db(got, right), _sqnr_db(emulated, right)
+    on_device, on_emulation = score_of(got, right), score_of(emulated, right)
     if node.op in DECIDING:
         return "flipped-comparison" if floats and _is_whole(got) and on_emulation < math.inf else "wrong-result"
     if right.dtype.kind in "iu" and right.dtype.itemsize <= 2:
@@ -48,11 +49,6 @@ def cause_of_error(
     if any(_is_mostly_below(each, smallest) for each in floats):
         return "underflow"
     return "overflow" if on_emulation < _BROKEN_DB and _sums_overflow(node, operands, largest) else "rounding"
-
-
-def _sqnr_db(got: Any, right: Array) -> float:
-    similarity = compare(got, right, Tolerance(0, 0), top_k=0).similarity
-    return -math.inf if similarity is None or similarity.unmatched else similarity.sqnr_db
 
 
 def _is_whole(values: Array) -> bool:
