@@ -29,21 +29,25 @@ def narrowed_types(computes_in: Iterable[str]) -> tuple[str, ...]:
 
 
 def _qnn(options: Mapping[str, str]) -> ComputesIn:
+    """The NPU has no float32 arithmetic, whatever enable_htp_fp16_precision says."""
     if options.get("backend_type", "htp") != "htp":
         return ["int32"]
     return ["bfloat16" if is_on(options, "htp_bf16_enable") else "float16", "int32"]
 
 
 def _coreml(options: Mapping[str, str]) -> ComputesIn:
+    """An ML Program keeps its types. The default format runs in float16 on the GPU and the Neural Engine."""
     keeps_floats = options.get("ModelFormat") == "MLProgram" or options.get("MLComputeUnits") == "CPUOnly"
     return ["int32"] if keeps_floats else ["float16", "int32"]
 
 
 def _openvino(options: Mapping[str, str]) -> ComputesIn:
+    """The NPU has only FP16, which is also the GPU's default. device_type may list several, as in HETERO:GPU,CPU."""
     processors = options.get("device_type", "CPU")
-    if "NPU" in processors or ("GPU" in processors and options.get("precision", "FP16") == "FP16"):
+    has_gpu = "GPU" in processors or processors == "AUTO"
+    if "NPU" in processors or (has_gpu and options.get("precision", "FP16") == "FP16"):
         return ["float16", "int32"]
-    return ["int32"] if "GPU" in processors else []
+    return ["int32"] if has_gpu else []
 
 
 def _tensorrt(options: Mapping[str, str]) -> ComputesIn:
@@ -65,4 +69,7 @@ _PROVIDERS: dict[str, Callable[[Mapping[str, str]], ComputesIn]] = {
 def provider_computes_in(runtime: Runtime) -> ComputesIn | None:
     """What a provider narrows to under the runtime's options, or None if the provider isn't known."""
     known = _PROVIDERS.get(short_name(runtime.provider))
-    return known(runtime.of_instance(0).options) if known else None
+    if known is None:
+        return None
+    # Instances may be different processors, and any of them may get a node.
+    return max((known(runtime.options | own) for own in runtime.instance_options or [{}]), key=len)

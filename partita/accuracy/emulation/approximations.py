@@ -72,13 +72,23 @@ def write_unit_operator(unit: Unit, infos: Mapping[str, TensorInfo], writer: Nod
     if integers[0].dtype in (TensorProto.INT8, TensorProto.UINT8):
         writer.with_bits(writer.like(node, node.op, node.inputs), _REQUANTIZING_BITS)
     else:
-        scale = sources[second].inputs[1]
-        if integers[1].dtype == TensorProto.UINT16 and not integers[1].constant and infos[scale].static_shape == ():
-            # The matrix unit takes its second operand in 8 bits.
-            step = writer.op("Mul", scale, writer.number(65535 / 255))
-            second = writer.op("Mul", _to_multiple(writer, writer.op("Div", second, step), 1), step)
+        is_activation = not integers[1].constant and infos[sources[second].inputs[1]].static_shape == ()
+        if is_activation and integers[1].dtype == TensorProto.UINT16:
+            second = _as_second_operand(writer, sources[second])
         writer.like(node, node.op, [first, second, *others])
     writer.nodes[-1].output[:] = node.outputs
+
+
+def _as_second_operand(writer: NodeWriter, dequantize: ir.Node) -> str:
+    """The matrix unit takes a second uint16 operand in 8 bits, unless its zero point is the middle of its range."""
+    _, scale, *zero_point = filter(None, dequantize.inputs)
+    zero = writer.op("Cast", *zero_point, to=_FLOAT) if zero_point else writer.number(0)
+    is_off_centre = writer.op(
+        "Greater", writer.op("Abs", writer.op("Sub", zero, writer.number(2**15))), writer.number(0)
+    )
+    extra_steps = writer.op("Mul", writer.op("Cast", is_off_centre, to=_FLOAT), writer.number(2**8))
+    step = writer.op("Mul", scale, writer.op("Add", extra_steps, writer.number(1)))
+    return writer.op("Mul", _to_multiple(writer, writer.op("Div", dequantize.outputs[0], step), 1), step)
 
 
 def _reciprocal(site: _Site, flushes: bool = True) -> str:

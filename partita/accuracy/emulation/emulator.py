@@ -47,7 +47,7 @@ class Emulator:
             set() if node.members else narrowed_reads(model.ir.nodes_by_name[node.name], model.ir.opsets, self._infos)
             for node in self._nodes
         ]
-        self._fusions = list(find_fusions(model.ir.graph, lambda name: self._infos[name].constant))
+        self._fusions = list(find_fusions(model.ir.graph, self._infos))
         self._writers = {name: position for position, node in enumerate(self._nodes) for name in node.outputs}
         self._last_use = self._writers | {name: at for at, node in enumerate(self._nodes) for name in node.inputs}
         self._weights = Weights(model, int(max_bytes * (1 - _CHECKPOINT_SHARE)))
@@ -151,7 +151,7 @@ class Emulator:
         if reader is None or tensor in reader.wide:
             return True
         writer = modes[self._writers[tensor]] if tensor in self._writers else None
-        return writer is not None and writer.precision == reader.precision
+        return writer is not None and writer.precision == reader.precision and tensor not in writer.wide
 
     def _drop_dead(self, position: int, values: dict[str, Any], wanted: Collection[str]) -> None:
         node = self._nodes[position]

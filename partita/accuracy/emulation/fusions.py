@@ -1,9 +1,12 @@
 """Finds the nodes that a device's compiler fuses into one kernel, which then treats numbers otherwise."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.dtypes import BITS
+from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
+from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
 
 # A layer norm as exporters write it before opset 17, from the square of the centred input to the division of it.
 # QNN fuses neither an RMS norm, nor a layer norm that squares by Mul.
@@ -22,19 +25,27 @@ class Fusion(NamedTuple):
     """Whether the last node is an activation, which the matrix unit reads from a coarse table."""
 
 
-def find_fusions(graph: ir.Graph, is_constant: Callable[[str], bool]) -> Iterator[Fusion]:
-    """Yield the layer norms, and the products with a batch norm or an activation. It takes linear time."""
-    matcher = _Matcher(graph, is_constant)
+def find_fusions(graph: ir.Graph, infos: Mapping[str, TensorInfo]) -> Iterator[Fusion]:
+    """Yield the layer norms, and the products with a batch norm or an activation. It takes linear time.
+
+    A conversion at the device's border is a kernel by itself, which reads or writes float32. Only one to 8 bits goes
+    through float16.
+    """
+    matcher = _Matcher(graph, infos)
     for node in graph.nodes:
         if node.op == "ReduceMean":
             yield from matcher.layer_norm(node)
         elif node.op in _PRODUCTS:
             yield from matcher.after_product(node)
+        elif node.op in DEQUANTIZE:
+            yield Fusion((node,), frozenset(node.outputs))
+        elif node.op in QUANTIZE and BITS.get(infos[node.outputs[0]].dtype) == 16:
+            yield Fusion((node,), frozenset(node.inputs))
 
 
 class _Matcher:
-    def __init__(self, graph: ir.Graph, is_constant: Callable[[str], bool]) -> None:
-        self._is_constant = is_constant
+    def __init__(self, graph: ir.Graph, infos: Mapping[str, TensorInfo]) -> None:
+        self._infos = infos
         self._outputs = frozenset(graph.outputs)
         self._readers: dict[str, list[ir.Node]] = {}
         for node in graph.nodes:
@@ -68,7 +79,7 @@ class _Matcher:
 
     def _wide_inside(self, *nodes: ir.Node) -> Fusion:
         between = [node.outputs[0] for node in nodes[:-1]]
-        constants = [name for node in nodes[1:] for name in node.reads if self._is_constant(name)]
+        constants = [name for node in nodes[1:] for name in node.reads if self._infos[name].constant]
         return Fusion(nodes, frozenset(between + constants))
 
     def _after(self, node: ir.Node) -> list[ir.Node]:
@@ -80,4 +91,4 @@ class _Matcher:
         return readers[0] if len(readers) == 1 and readers[0].op in ops else None
 
     def _has_one_variable(self, node: ir.Node) -> bool:
-        return sum(not self._is_constant(name) for name in node.reads) == 1
+        return sum(not self._infos[name].constant for name in node.reads) == 1

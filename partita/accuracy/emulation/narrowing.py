@@ -74,7 +74,7 @@ class _Narrower:
         units = find_units(graph, self._opsets, infos)
         in_units = {node for unit in units.values() for node in unit.nodes}
         precisions = {node.name: self._precision for node in graph.nodes if node not in in_units}
-        modes = node_modes(precisions, find_fusions(graph, lambda name: infos[name].constant))
+        modes = node_modes(precisions, find_fusions(graph, infos))
         writer = NodeWriter(self._opsets[""], self._names, self._precision)
         writer.nodes += [node for node in proto.node if not graph.constants.keys().isdisjoint(node.output)]
         narrow_forms = {name: name for name in done}

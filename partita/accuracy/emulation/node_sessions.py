@@ -13,7 +13,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, helper
 from partita.accuracy.emulation.approximations import is_approximated
 from partita.accuracy.emulation.modes import Mode
 from partita.accuracy.emulation.narrowing import narrowed_inside
-from partita.accuracy.emulation.rounding import dtype_of
+from partita.accuracy.emulation.rounding import BLOCK, dtype_of
 from partita.modelgraph.graph import Node
 from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.onnx_model import ir
@@ -27,9 +27,11 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo
 from partita.runtime.reference import ReferenceModel
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session
+from partita.runtime.values import Array
 
 _WORK_FOR_THREADS = 1e7
 """A node with fewer operations runs on one thread. A lower limit would start a pool of threads for more sessions."""
+_ACTIVATIONS = ("Erf", "Gelu", "Sigmoid", "Softmax", "Tanh")
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _Proto = TypeVar("_Proto", bound=ir.Constant)
 
@@ -81,7 +83,17 @@ class NodeSession:
         # A session that is run again draws other numbers.
         if key not in self._sessions or self._is_random:
             self._sessions[key] = self._open(dict(zip(feed, types, strict=True)), mode)
+        if len(feed) == 1 and self._takes_float32 and self._is_by_rows(operands[0]):
+            return [_by_rows(self._sessions[key], next(iter(feed)), operands[0])]
         return list(map(widened, self._sessions[key].run(feed).values()))
+
+    def _is_by_rows(self, operand: Any) -> bool:
+        """Whether the node is an activation, whose operand is large and can be cut into runs of whole rows."""
+        node = self._members[0]
+        if node.op not in _ACTIVATIONS or operand.ndim < 2 or operand.size <= 4 * BLOCK:
+            return False
+        default_axis = -1 if self._model.opsets[""] >= 13 else 1
+        return node.op != "Softmax" or node.attribute("axis", default_axis) in (-1, operand.ndim - 1)
 
     def _stays_constant(self, weight: str) -> bool:
         """Whether a weight is in the session, and isn't fed.
@@ -126,6 +138,18 @@ class NodeSession:
             if may_be_random(node):
                 give_seed(node)
         return proto
+
+
+def _by_rows(session: ReferenceModel, name: str, operand: Array) -> Array:
+    """Run an activation on a few rows at a time. Its approximation has several steps, and fresh memory is slow."""
+    result = np.empty(operand.shape, operand.dtype)
+    width = operand.shape[-1]
+    source, target = (each.reshape((1,) * (operand.ndim - 2) + (-1, width)) for each in (operand, result))
+    count = max(1, BLOCK // width)
+    for start in range(0, source.shape[-2], count):
+        rows = np.s_[..., start : start + count, :]
+        (target[rows],) = session.run({name: source[rows]}).values()
+    return result
 
 
 def _nameless(proto: _Proto) -> _Proto:

@@ -19,8 +19,8 @@ _FLOAT32_BITS, _BFLOAT16_BITS = 24, 8
 _LARGEST = {"float16": float(np.finfo(np.float16).max), "bfloat16": 2.0**111}
 """bfloat16's is the largest power of 2 that `with_bits` can take."""
 _WRAPPED: dict[int, int] = {TensorProto.INT64: TensorProto.INT32, TensorProto.UINT64: TensorProto.UINT32}
-_CHUNK = 1 << 16
-"""The elements that are narrowed at a time. More would take fewer calls, but not stay in the processor's cache."""
+BLOCK = 1 << 16
+"""The elements of a large array that are worked on at a time. More would take fewer calls, but miss the cache."""
 _OPSET = 17
 
 
@@ -97,8 +97,8 @@ def narrowed_value(value: Any, precision: Precision, in_place: bool = False) -> 
     narrow = _narrower(dtype, precision)
     result = value if in_place and value.flags.carray else np.empty(value.shape, value.dtype)
     source, target = value.reshape(-1), result.reshape(-1)
-    for start in range(0, value.size, _CHUNK):
-        (target[start : start + _CHUNK],) = narrow({"x": source[start : start + _CHUNK]})
+    for start in range(0, value.size, BLOCK):
+        (target[start : start + BLOCK],) = narrow({"x": source[start : start + BLOCK]})
     return result
 
 

@@ -7,11 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from partita.accuracy.emulation.rounding import BLOCK
 from partita.rewrites.rescaling.ranges import Range
 from partita.runtime.values import Array
-
-_CHUNK = 1 << 16
-"""The elements that are measured at a time. More would take fewer calls, but not stay in the processor's cache."""
 
 
 @dataclass(frozen=True)
@@ -24,8 +22,8 @@ class Survey:
 
 def range_of(value: Array) -> Range:
     largest, total, smallest = 0.0, 0.0, math.inf
-    for chunk in _chunks(value):
-        magnitudes = np.abs(chunk)
+    for block in _blocks(value):
+        magnitudes = np.abs(block)
         if not np.isfinite(magnitudes.max()):
             magnitudes[~np.isfinite(magnitudes)] = 0
         largest = max(largest, float(magnitudes.max()))
@@ -43,7 +41,7 @@ def noise_ratio(got: Any, wanted: Any) -> float:
     if got.shape != wanted.shape:
         return math.inf
     signal = noise = 0.0
-    for ours, theirs in zip(_chunks(got), _chunks(wanted), strict=True):
+    for ours, theirs in zip(_blocks(got), _blocks(wanted), strict=True):
         ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
         if not np.isfinite(theirs).all():
             is_finite = np.isfinite(theirs)
@@ -56,6 +54,6 @@ def noise_ratio(got: Any, wanted: Any) -> float:
     return noise / signal if signal and math.isfinite(noise) else math.inf
 
 
-def _chunks(value: Array) -> Iterator[Array]:
+def _blocks(value: Array) -> Iterator[Array]:
     flat = value.reshape(-1)
-    return (flat[start : start + _CHUNK] for start in range(0, flat.size, _CHUNK))
+    return (flat[start : start + BLOCK] for start in range(0, flat.size, BLOCK))
