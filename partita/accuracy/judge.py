@@ -77,7 +77,7 @@ class Judge:
             widest = [self._emulated([plan.widest() for plan in attempt.plans])] * bool(attempt.searches)
             searches = (each.nodes_to_keep_off(limit, Clock(self.deadline_s)) for each in (*widest, emulated))
             found = next((each for each in searches if each), None) or attempt.roughest_approximations()
-            more = self._by_device(attempt, found)
+            more = self.by_device(attempt, found)
         if self.providers and verdict.on_device and not attempt.lacks_any_of(more):
             more = self.providers.nodes_to_keep_off(attempt.planned, [limit + MARGIN_DB, limit])
         if not attempt.lacks_any_of(more):
@@ -87,7 +87,7 @@ class Judge:
     def _emulated(self, plans: Sequence[NarrowedPlan]) -> EmulatedPlan:
         return EmulatedPlan(self.meter, plans, self.progress)
 
-    def _by_device(self, attempt: Attempt, found: Mapping[str, Finding]) -> KeptOff:
+    def by_device(self, attempt: Attempt, found: Mapping[str, Finding]) -> KeptOff:
         """Each finding holds for all the devices that compute as the one does which had the node."""
         by_types: dict[NarrowTypes, dict[str, Finding]] = {}
         for plan in attempt.plans:

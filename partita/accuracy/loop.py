@@ -1,6 +1,6 @@
 """The loop around planning: plan, measure, keep nodes off the devices that get them wrong, and plan again."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -8,11 +8,13 @@ from partita.accuracy.attempt import Attempt, KeptOff
 from partita.accuracy.hazards.analysis import hazards
 from partita.accuracy.judge import Judge
 from partita.accuracy.narrowed_plan import NarrowTypes, names_of, narrow_types_of
+from partita.accuracy.pricing import Pricer
 from partita.accuracy.records import starting_findings, starts_rescaled, with_accuracy
 from partita.accuracy.suspects import HEADROOM
 from partita.basics.errors import NoPlanError
 from partita.devices.findings import Finding
 from partita.devices.spec import Device, DeviceList
+from partita.modelgraph.graph import Node
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.variants.variant import Planned
 from partita.rewrites.choice.candidates import Variants
@@ -99,13 +101,17 @@ class AccuracyLoop:
 
     def _without_hazards(self, attempt: Attempt) -> Attempt:
         """The attempt itself, unless it gives some device a node that it must never have."""
+        placed: dict[str, Finding] = {}
         for plan in attempt.plans:
-            narrowed = plan.narrowed()
-            placed = ((node, narrowed[node.name]) for node in plan.problem.nodes if node.name in narrowed)
-            if any(names_of(node) & self._hazards[types].keys() for node, types in placed):
-                more = {each.name: self._hazards[narrow_types_of(each)] for each in self._narrowing}
-                return self._replanned(attempt, more)
-        return attempt
+            for name, types in plan.narrowed().items():
+                found = self._hazards[types]
+                node = plan.problem.nodes[plan.problem.node_index[name]]
+                placed |= {each: found[each] for each in names_of(node) if each in found}
+        if not placed:
+            return attempt
+        gaps = self.judge.by_device(attempt, _stranded(attempt, placed))
+        more = {each.name: {**gaps[each.name], **self._hazards[narrow_types_of(each)]} for each in self._narrowing}
+        return self._replanned(attempt, more)
 
     def _recorded(self, attempt: Attempt, unconstrained: Planned, warnings: Sequence[str] = ()) -> Planned:
         verdict = self.judge.verdict(attempt)
@@ -163,3 +169,15 @@ class AccuracyLoop:
         ranges = self.judge.meter.ranges()
         self.judge.progress("rescaling", None)
         return rescaled(self.variants, ranges, self.judge.devices, self.options)
+
+
+def _stranded(attempt: Attempt, kept_off: Mapping[str, Finding]) -> dict[str, Finding]:
+    """The copies, and the arithmetic on shapes and masks, that aren't worth their cuts once these nodes have left."""
+    found = Pricer(attempt.plans).with_gaps_closed(kept_off)
+    nodes = (node for plan in attempt.plans for node, _ in plan.movable() if not _does_real_work(node))
+    return {name: found[name] for node in nodes for name in names_of(node) if name in found}
+
+
+def _does_real_work(node: Node) -> bool:
+    is_integer = all(each.dtype in ("int64", "int32", "bool") for each in (*node.operands, *node.results) if each)
+    return bool(node.flops) and not is_integer

@@ -14,6 +14,7 @@ from tests.support.onnx_oracle import run_whole
 from tests.support.providers import QNN, require
 
 NPU = ("float16", "int32")
+DEVICES = [{"name": "npu", "ops": "*", "computes_in": list(NPU)}, CPU]
 WEIGHTS = {
     "w": floats(8, 8),
     "table": floats(100, 8),
@@ -287,7 +288,7 @@ UNSEEN = {
 )
 def test_a_plan_is_right_on_inputs_that_no_sample_showed(tmp_path, kind, on_qnn):
     text, sample, unseen = UNSEEN[kind]
-    devices = [{"name": "npu", "ops": "*", "computes_in": list(NPU)}, CPU]
+    devices = DEVICES
     if on_qnn:
         require("qnn")
         devices = asking("qnn", QNN["options"])
@@ -308,6 +309,15 @@ def test_a_plan_is_right_on_inputs_that_no_sample_showed(tmp_path, kind, on_qnn)
 
 
 def test_noise_is_drawn_on_the_cpu(tmp_path):
-    devices = [{"name": "npu", "ops": "*", "computes_in": list(NPU)}, CPU]
-    plan = partita.partition(saved(named(NOISE), tmp_path), devices)
+    plan = partita.partition(saved(named(NOISE), tmp_path), DEVICES)
     assert [subgraph.nodes for subgraph in plan.subgraphs if subgraph.device == "cpu"] == [["noise"]]
+
+
+def test_shape_arithmetic_between_nodes_that_stay_off_follows_them(tmp_path):
+    text = """g (float[n, 8] x) => (y) {
+        a = Sigmoid(x) shape = Shape(a) b = Expand(half, shape) c = Add(a, b)
+        index = Cast<to = 7>(c) rows = Gather(table, index) y = MatMul(rows, w)
+    }"""
+    plan = partita.partition(saved(named(text), tmp_path), DEVICES, assume={"n": 500})
+    assert [subgraph.device for subgraph in plan.subgraphs] == ["cpu", "npu"]
+    assert "y" in plan.subgraphs[1].nodes
