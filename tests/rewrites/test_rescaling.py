@@ -196,6 +196,21 @@ def test_a_body_and_an_output_get_the_true_values(tmp_path):
     assert {"p", "s"} <= result.tensors
 
 
+@pytest.mark.parametrize("size", [1e-200, 1e150])
+def test_doubles_that_no_factor_can_bring_into_range_keep_their_values(tmp_path, size):
+    text = "g (double[4, 8] x) => (double[4, 8] y) { n = Neg(x) y = LayerNormalization(n, gain) }"
+    feed = {"x": floats(4, 8).astype(float) * size}
+    rescale(tmp_path, model_from(text, gain=np.ones(8)), feed, half("LayerNormalization"))
+
+
+def test_an_epsilon_that_outweighs_the_squares_stays_in_range(tmp_path):
+    model, feed = stream("LayerNormalization", 1e-7), {"x": floats(1, 4, WIDTH)}
+    result, piece = rescale(tmp_path, model, feed, half("LayerNormalization"))
+    [norm] = (node for node in piece.graph.node if node.op_type == "LayerNormalization")
+    assert "s" in result.tensors
+    assert onnx.helper.get_node_attr_value(norm, "epsilon") < LARGEST
+
+
 def test_a_norm_that_is_in_range_keeps_its_epsilon(tmp_path):
     text = f"""g (float[4, 8] s) => (float[4, 8] y) {{
         {SQUARES} n = Div(s, d) big = Mul(n, large) y = LpNormalization(big)

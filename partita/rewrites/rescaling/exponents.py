@@ -210,11 +210,13 @@ class _Constraints:
         pairs: list[tuple[Tensor | None, Sum]] = []
         if node.op == "ReduceL2":
             pairs = [(node.results[0], results[0])]
-        elif own.epsilon and node.op != "BatchNormalization" and node.name in self._freedom.decomposed_nodes:
+        elif (
+            own.epsilon is not None and node.op != "BatchNormalization" and node.name in self._freedom.decomposed_nodes
+        ):
             pairs = [pair for pair in zip(node.operands[:2], inputs, strict=False) if pair[1] == inputs[0]]
         for tensor, exponent in pairs:
             if tensor and exponent and not tensor.constant:
-                yield summed((*exponent, *exponent)), self._ranges[tensor.name].squared()
+                yield summed((*exponent, *exponent)), self._ranges[tensor.name].squared(plus=own.epsilon or 0)
 
 
 def _private_weights(graph: Graph) -> set[str]:

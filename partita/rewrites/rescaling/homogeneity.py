@@ -5,7 +5,7 @@ says by which: Mul takes 2^a and 2^b and gives 2^(a+b), and Sqrt takes 2^2a and 
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from typing import NamedTuple
 
@@ -32,7 +32,7 @@ class Homogeneity:
     is_transparent: bool = False
     """Whether it only moves, selects or adds values, so that its tensors may as well share one exponent."""
     epsilon: float | None = None
-    """A normalization's default epsilon. That attribute scales as the first input's square does."""
+    """A normalization's epsilon attribute, which scales as the first input's square does."""
 
     def of_input(self, position: int) -> Degree:
         return self.inputs[position] if position < len(self.inputs) else _NONE
@@ -64,6 +64,7 @@ _NEUTRAL_ATTRIBUTES: Mapping[str, Mapping[str, tuple[object, ...]]] = {
 _MAX_POWER = 4
 """The largest numerator and denominator of a Pow's exponent. Beyond it, one step of scale would span the whole type."""
 
+# An epsilon here is the operator's default.
 _BY_OPERATORS = {
     "Mul MatMul com.microsoft:FusedMatMul Conv ConvTranspose Gemm": Homogeneity((_A, _B, _PRODUCT), (_PRODUCT,)),
     "com.microsoft:MatMulNBits": Homogeneity((_A, _NONE, _NONE, _NONE, _NONE, _A), (_A,)),
@@ -103,7 +104,8 @@ def homogeneity_of(node: Node) -> Homogeneity:
         return _BY_OPERATOR["MatMul"]
     if node.op == "Pow":
         return _of_power(node.operands[1])
-    return _BY_OPERATOR.get(node.op, OPAQUE)
+    own, epsilon = _BY_OPERATOR.get(node.op, OPAQUE), node.attributes.get("epsilon")
+    return replace(own, epsilon=epsilon) if own.epsilon and isinstance(epsilon, float) else own
 
 
 def _of_power(exponent: Tensor | None) -> Homogeneity:

@@ -1,6 +1,7 @@
 """The magnitudes that a tensor was seen to have, and the exponents that would suit it in float16."""
 
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -42,8 +43,8 @@ class Range:
         total = magnitudes.sum(where=is_finite, dtype=np.float64)
         return Range(float(np.max(magnitudes, where=is_finite, initial=0)), float(total) / max(1, value.size))
 
-    def squared(self) -> "Range":
-        return Range(self.largest * self.largest, self.typical * self.typical)
+    def squared(self, plus: float) -> "Range":
+        return Range(self.largest * self.largest + plus, self.typical * self.typical + plus)
 
 
 class Bound(NamedTuple):
@@ -98,11 +99,16 @@ def weight_bounds(seen: Range, is_added: bool) -> Iterator[Bound]:
 
 
 def _below(magnitude: float, limit: float, cost: float) -> Bound:
-    return Bound(1, math.floor(math.log2(limit / magnitude)), cost)
+    return Bound(1, math.floor(_bits(limit) - _bits(magnitude)), cost)
 
 
 def _above(magnitude: float, limit: float, cost: float) -> Bound:
-    return Bound(-1, math.floor(math.log2(magnitude / limit)), cost)
+    return Bound(-1, math.floor(_bits(magnitude) - _bits(limit)), cost)
+
+
+def _bits(magnitude: float) -> float:
+    # The square of a float64 may be 0 or infinite.
+    return math.log2(min(max(magnitude, sys.float_info.min), sys.float_info.max))
 
 
 def _no_worse(bound: Bound) -> Bound:

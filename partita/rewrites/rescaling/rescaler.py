@@ -97,10 +97,9 @@ def _freedom(models: Sequence[OnnxModel], devices: DeviceList, options: PlanOpti
 
 def _epsilon(node: Node, exponents: NodeExponents) -> float | None:
     """A normalization's epsilon for its scaled input, or None if it stays."""
-    if (default := homogeneity_of(node).epsilon) is None or not exponents.inputs[0]:
+    if (epsilon := homogeneity_of(node).epsilon) is None or not exponents.inputs[0]:
         return None
-    given = node.attributes.get("epsilon")
-    return (given if isinstance(given, float) else default) * 4.0 ** exponents.inputs[0]
+    return epsilon * 4.0 ** exponents.inputs[0]
 
 
 class _Checker:
