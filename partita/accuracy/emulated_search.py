@@ -130,7 +130,9 @@ class _Trials:
         self._verdicts: dict[Names, bool] = {}
 
     def passes(self, kept_off: Names) -> bool:
-        if kept_off not in self._verdicts and len(self._verdicts) < self._most and not self._clock.is_out:
+        # Without the first trials all the nodes would leave, so no deadline stops those.
+        most = _FEWEST_TRIALS if self._clock.is_out else self._most
+        if kept_off not in self._verdicts and len(self._verdicts) < most:
             self._progress("searching for nodes to keep off", len(self._verdicts) / self._most)
             scores = (self._plan.score_of(case, kept_off, self._headroom) for case in self._cases)
             self._verdicts[kept_off] = all(lowest(each) >= self._target_db for each in scores)

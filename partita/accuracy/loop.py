@@ -7,6 +7,7 @@ from functools import cached_property
 from partita.accuracy.attempt import Attempt, KeptOff
 from partita.accuracy.hazards.analysis import hazards
 from partita.accuracy.judge import Judge
+from partita.accuracy.meter import WITHOUT_ACCURACY
 from partita.accuracy.narrowed_plan import NarrowTypes, names_of, narrow_types_of
 from partita.accuracy.pricing import Pricer
 from partita.accuracy.records import starting_findings, starts_rescaled, with_accuracy
@@ -96,7 +97,14 @@ class AccuracyLoop:
             return device.model_copy(update={"findings": findings})
 
         devices = [with_findings(each) if each.narrows else each for each in self.judge.devices.devices]
-        planned = self.plan(attempt.source.variants, self.judge.devices.model_copy(update={"devices": devices}))
+        try:
+            planned = self.plan(attempt.source.variants, self.judge.devices.model_copy(update={"devices": devices}))
+        except NoPlanError as error:
+            # An error about one node names its finding already.
+            if error.node:
+                raise
+            cause = f"That is because accuracy keeps some nodes off their devices. You can {WITHOUT_ACCURACY}."
+            raise NoPlanError(error.code, f"{error.message}\n{cause}", error.field) from None
         return self._without_hazards(replace(attempt, kept_off=kept_off, planned=planned))
 
     def _without_hazards(self, attempt: Attempt) -> Attempt:

@@ -245,6 +245,15 @@ def test_an_approximation_is_measured_against_the_original(plan):
     assert not strict.rewrites
 
 
+def test_a_limit_that_no_right_plan_meets_names_accuracy(plan):
+    with pytest.raises(NoPlanError, match=r"(?s)max_subgraphs.*because accuracy keeps.*--min-sqnr-db none"):
+        plan(norms(1000, 1, 1000), [NPU, CPU | {"max_subgraphs": 1}])
+
+
+def test_a_deadline_does_not_send_everything_to_the_cpu(plan):
+    assert on(plan(norms(1000), deadline_s=0.001), "cpu") == norm(0)
+
+
 def test_a_pin_that_makes_it_wrong_is_named(plan):
     with pytest.raises(NoPlanError, match=r"pow0.*remove their pins.*--min-sqnr-db none"):
         plan(norms(1000), pin={"pow0": "npu"})
