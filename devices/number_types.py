@@ -47,7 +47,7 @@ def _openvino(options: Mapping[str, str]) -> ComputesIn:
     has_gpu = "GPU" in processors or processors == "AUTO"
     if "NPU" in processors or (has_gpu and options.get("precision", "FP16") == "FP16"):
         return ["float16", "int32"]
-    return ["int32"] if has_gpu else []
+    return ["int32"]
 
 
 def _tensorrt(options: Mapping[str, str]) -> ComputesIn:

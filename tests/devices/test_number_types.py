@@ -25,7 +25,7 @@ def device(**fields):
         ("coreml", {}, NPU),
         ("coreml", {"ModelFormat": "MLProgram"}, ["int32"]),
         ("coreml", {"MLComputeUnits": "CPUOnly"}, ["int32"]),
-        ("openvino", {"device_type": "CPU"}, None),
+        ("openvino", {"device_type": "CPU"}, ["int32"]),
         ("openvino", {"device_type": "NPU"}, NPU),
         ("openvino", {"device_type": "HETERO:GPU.1,CPU"}, NPU),
         ("openvino", {"device_type": "GPU", "precision": "FP32"}, ["int32"]),

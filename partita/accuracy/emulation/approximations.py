@@ -14,7 +14,7 @@ from onnx import TensorProto
 from partita.accuracy.emulation.modes import Mode
 from partita.accuracy.emulation.rounding import NodeWriter
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.dtypes import FLOATS
+from partita.modelgraph.onnx_model.dtypes import BITS, FLOATS
 from partita.modelgraph.onnx_model.quantized_units import Unit
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo
 
@@ -25,8 +25,8 @@ _TABLE_STEPS = {"Tanh": 1 / 3, "Sigmoid": 2 / 3, "Erf": 0.18}
 """The distance between the entries of the matrix unit's table. A Tanh of small values loses 3.5% of its gain."""
 _SOFTMAX_BITS = 9
 _SOFTMAX_SUM = 0.9989
-_REQUANTIZING_BITS = 9
-"""The right bits of a product's result as it is quantized to 8 bits. About 3% of the integers come out 1 off."""
+_REQUANTIZING_BITS = {8: 9, 16: 12}
+"""The right bits of a quantized product, by the bits of its integers. Of those of 8 bits, about 3% come out 1 off."""
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 _FLOAT = TensorProto.FLOAT
 
@@ -65,17 +65,15 @@ def write_unit_operator(unit: Unit, infos: Mapping[str, TensorInfo], writer: Nod
     sources = {each.outputs[0]: each for each in unit.before}
     integers = [infos[sources[name].inputs[0]] for name in node.inputs[:2] if name in sources]
     is_product = node.op in _PRODUCTS and len(integers) == 2 and infos[node.outputs[0]].dtype == _FLOAT
-    if not is_product or writer.precision.floats != "float16":
+    bits = _REQUANTIZING_BITS.get(BITS.get(integers[0].dtype, 0)) if is_product else None
+    if not bits or writer.precision.floats != "float16":
         writer.nodes.append(node.proto)
         return
     first, second, *others = node.inputs
-    if integers[0].dtype in (TensorProto.INT8, TensorProto.UINT8):
-        writer.with_bits(writer.like(node, node.op, node.inputs), _REQUANTIZING_BITS)
-    else:
-        is_activation = not integers[1].constant and infos[sources[second].inputs[1]].static_shape == ()
-        if is_activation and integers[1].dtype == TensorProto.UINT16:
-            second = _as_second_operand(writer, sources[second])
-        writer.like(node, node.op, [first, second, *others])
+    is_activation = not integers[1].constant and infos[sources[second].inputs[1]].static_shape == ()
+    if is_activation and integers[1].dtype == TensorProto.UINT16:
+        second = _as_second_operand(writer, sources[second])
+    writer.with_bits(writer.like(node, node.op, [first, second, *others]), bits)
     writer.nodes[-1].output[:] = node.outputs
 
 

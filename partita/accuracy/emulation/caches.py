@@ -2,10 +2,11 @@
 
 import hashlib
 import pickle
+import sys
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from partita.accuracy.emulation.node_sessions import widened
 from partita.accuracy.emulation.rounding import Precision, narrowed_value
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 
+Key: TypeAlias = tuple[Hashable, ...]
+"""All that the tensors at a checkpoint depend on."""
 _ENTRY_BYTES = 200
 """About what Python takes for an array besides its elements."""
 
@@ -45,16 +48,16 @@ class Checkpoints:
 
     def __init__(self, max_bytes: int) -> None:
         self._free = max_bytes
-        self._kept: OrderedDict[Hashable, tuple[dict[str, Any], int]] = OrderedDict()
+        self._kept: OrderedDict[Key, tuple[dict[str, Any], int]] = OrderedDict()
 
-    def find(self, key: Hashable) -> dict[str, Any] | None:
+    def find(self, key: Key) -> dict[str, Any] | None:
         if key not in self._kept:
             return None
         self._kept.move_to_end(key)
         return dict(self._kept[key][0])
 
-    def add(self, key: Hashable, values: Mapping[str, Any]) -> None:
-        size = sum(map(_bytes_of, values.values())) + _ENTRY_BYTES * (len(values) + 1)
+    def add(self, key: Key, values: Mapping[str, Any]) -> None:
+        size = sum(map(_bytes_of, values.values())) + _ENTRY_BYTES * (len(values) + 1) + sys.getsizeof(key)
         self._kept[key] = (dict(values), size)
         self._free -= size
         while self._free < 0:

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from partita.accuracy.emulation.caches import Checkpoints, Weights, digest_of
+from partita.accuracy.emulation.caches import Checkpoints, Key, Weights, digest_of
 from partita.accuracy.emulation.fusions import find_fusions
 from partita.accuracy.emulation.modes import Mode, node_modes
 from partita.accuracy.emulation.node_sessions import NodeSession, as_declared, widened
@@ -115,8 +115,8 @@ class Emulator:
 
     def _checkpoint_keys(
         self, inputs: Mapping[str, Any], wanted: frozenset[str], modes: Sequence[Mode | None]
-    ) -> dict[int, object]:
-        """Return, by the position of the next node, all that the tensors at each checkpoint depend on."""
+    ) -> dict[int, Key]:
+        """Return the key of each checkpoint, by the position of the node after it."""
         step, digest = max(1, math.ceil(len(modes) / _CHECKPOINTS)), digest_of(inputs)
         return {position: (digest, wanted, *modes[:position]) for position in range(step, len(modes), step)}
 

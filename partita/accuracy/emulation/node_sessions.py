@@ -26,11 +26,13 @@ from partita.modelgraph.onnx_model.random_operators import give_seed, may_be_ran
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo
 from partita.runtime.reference import ReferenceModel
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import open_session
+from partita.runtime.sessions import open_session, usable_cores
 from partita.runtime.values import Array
 
-_WORK_FOR_THREADS = 1e7
-"""A node with fewer operations runs on one thread. A lower limit would start a pool of threads for more sessions."""
+# Each session has its own threads, so these trade speed for the number of threads. Few quantized units share a session.
+_MOST_THREADS = 8
+_FLOPS_FOR_THREADS = 1e7
+_FLOPS_FOR_A_UNITS_THREADS = 1e9
 _ACTIVATIONS = ("Erf", "Gelu", "Sigmoid", "Softmax", "Tanh")
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
 _Proto = TypeVar("_Proto", bound=ir.Constant)
@@ -43,8 +45,9 @@ class NodeSession:
         self._model = model.ir
         self._infos = model.ir.shapes.infos
         self._sessions = sessions
-        self._threads = None if node.flops >= _WORK_FOR_THREADS else 1
         self._is_unit = bool(node.members)
+        is_large = node.flops >= (_FLOPS_FOR_A_UNITS_THREADS if self._is_unit else _FLOPS_FOR_THREADS)
+        self._threads = min(_MOST_THREADS, usable_cores()) if is_large else 1
         self._members = [model.ir.nodes_by_name[name] for name in [each.name for each in node.members] or [node.name]]
         protos = [member.proto for member in self._members]
         functions = model.ir.called_functions(protos)
