@@ -99,8 +99,9 @@ class Judge:
         """Made-up inputs prove nothing about an output that they leave empty or zero."""
         for index, plan in enumerate(attempt.plans):
             if blank := self.meter.blank_outputs(index):
-                narrowed, graph = plan.narrowed(), plan.model.graph
-                made = [name for node in graph.nodes if node.name in narrowed for name in node.outputs]
+                # Integers that may not fit are hazards, which need no inputs.
+                rounded = {name for name, types in plan.narrowed().items() if types != ("int32",)}
+                made = [name for node in plan.model.graph.nodes if node.name in rounded for name in node.outputs]
                 if unknown := sorted(blank & reached_from(plan.model.ir.graph, made)):
                     message = (
                         f"Accuracy can't be measured, since made-up inputs leave {listed(unknown)} empty, zero or NaN. "
