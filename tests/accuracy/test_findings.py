@@ -70,6 +70,11 @@ def test_a_plan_without_a_narrowing_device_has_no_accuracy(tmp_path):
     assert "ccuracy" not in partita.explain(tmp_path / "bundle").text()
 
 
+def test_a_device_that_narrows_only_integers_needs_no_samples_for_an_output_of_zeros():
+    model = model_from("g (float[4] x) => (float[4] y) { [zeros] y = Sub(x, x) }")
+    assert nodes_on(partita.partition(model, [narrowing(computes_in=["int32"]), CPU])) == {"zeros"}
+
+
 @pytest.mark.parametrize(
     ("support", "options"),
     [
