@@ -308,8 +308,12 @@ def test_a_plan_is_right_on_inputs_that_no_sample_showed(tmp_path, kind, on_qnn)
     assert not is_right(tmp_path / "unchecked", min_sqnr_db="none")
 
 
-def test_noise_is_drawn_on_the_cpu(tmp_path):
-    plan = partita.partition(saved(named(NOISE), tmp_path), DEVICES)
+HALF_NOISE = "g (float16[8] x) => (y) { noise = RandomNormalLike<dtype = 10>(x) y = Add(x, noise) }"
+
+
+@pytest.mark.parametrize("text", [NOISE, HALF_NOISE])
+def test_noise_is_drawn_on_the_cpu(tmp_path, text):
+    plan = partita.partition(saved(named(text), tmp_path), DEVICES)
     assert [subgraph.nodes for subgraph in plan.subgraphs if subgraph.device == "cpu"] == [["noise"]]
 
 

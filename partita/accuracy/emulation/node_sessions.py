@@ -60,7 +60,8 @@ class NodeSession:
         self.inputs = (*node.inputs, *(name for name in node.weights if name not in constants))
         self._outputs = node.outputs
         self._takes_float32 = self._is_plain and not (
-            any(self._infos[name].dtype in _HALVES for name in constants)
+            self._is_random  # The CPU draws float16 only if the node's operand is float16 too.
+            or any(self._infos[name].dtype in _HALVES for name in constants)
             or any(self._infos[name].container for name in (*self.inputs, *self._outputs))
         )
         # A body's own names could clash with new ones.
