@@ -16,7 +16,7 @@ from partita.planning.clock import Clock
 
 MARGIN_DB = 3.0
 """What a plan must have to spare once nodes are kept off. More is safer on other inputs, and keeps more nodes off."""
-# How much of that margin a case may lack without a search of its own. More spares searches among like cases.
+# How much of that margin a case may lack without a search of its own. More spares searches among similar cases.
 _SLACK_DB = 1.0
 # By how much a suspect must pass when it alone narrows, to be cleared. It can still leave later, as plain rounding.
 _HARMLESS_DB = 3.0

@@ -24,16 +24,16 @@ class NodeSearch:
     def cheapest(self, out_of_range: Sequence[Suspect], others: Sequence[Suspect]) -> dict[str, Finding]:
         """The nodes to keep off, and why. The suspects must be enough if all of them leave.
 
-        It finds which suspects are needed, tries to do without the dearest, and gives back the parts that aren't
-        needed. No suspect or part of the set can then be spared, but it is the cheapest only where the ranking is good.
+        It finds which suspects are needed, tries to do without the costliest, and gives back the parts that aren't
+        needed. Then none can be spared, but the set is the cheapest of all only where the ranking is good.
         """
         ranked = [*out_of_range, *self._ranked(others)]
         needed = self._needed(ranked)
         best = self._trimmed(needed)
         # An overflow has no other cure than that its own nodes leave.
         if replaceable := [each for each in needed if each not in out_of_range]:
-            dearest = max(replaceable, key=lambda each: self._price([each]))
-            rest = [each for each in ranked if each is not dearest]
+            costliest = max(replaceable, key=lambda each: self._price([each]))
+            rest = [each for each in ranked if each is not costliest]
             if self._passes(rest):
                 best = min(best, self._trimmed(self._needed(rest)), key=self._price)
         return _findings(best)
@@ -42,7 +42,7 @@ class NodeSearch:
         return needed_items(ranked, lambda some: self._passes([*besides, *some]))
 
     def _trimmed(self, needed: Sequence[Suspect]) -> list[Suspect]:
-        """Only the parts that are needed of each suspect, the dearest suspect first."""
+        """Only the parts that are needed of each suspect, the costliest suspect first."""
         kept = list(needed)
         for suspect in sorted((each for each in needed if each.parts), key=lambda each: self._price([each]))[::-1]:
             position = kept.index(suspect)

@@ -16,10 +16,10 @@ PLAIN_NOISE = 1e-5
 """Noise up to this share of the signal is plain rounding."""
 HEADROOM = 2.0
 """How many times larger than on the samples values may get. More is safer on other inputs, and keeps more nodes off."""
-# The same for a tensor whose like overflows, as in another layer: that shows how far such values go.
-_HEADROOM_OF_LIKES = 16.0
-# A node with more arithmetic for each element, such as a MatMul, costs too much to leave only for its likes' sake.
-_DEAR_FLOPS_PER_ELEMENT = 32
+# The same where a similar tensor overflows, as in another layer: that shows how far such values go.
+_HEADROOM_IF_SIMILAR = 16.0
+# A node with more arithmetic for each element, such as a MatMul, costs too much to be given that much room.
+_COSTLY_FLOPS_PER_ELEMENT = 32
 # Below this, float16 has fewer than half its digits.
 _TINY = 2.0**-19
 # The share of a node's suspicion that falls on the nodes before it, whose rounding it may amplify.
@@ -53,7 +53,7 @@ class Surveyed:
 def out_of_range(variants: Sequence[Surveyed]) -> list[Suspect]:
     """The nodes around the tensors that overflow, or nearly do. A cut would overflow too, so writer and readers leave.
 
-    Like tensors make one part, and parts that share a node make one suspect.
+    Similar tensors make one part, and parts that share a node make one suspect.
     """
     alike: dict[Hashable, list[Suspect]] = {}
     for surveyed in variants:
@@ -70,7 +70,7 @@ def out_of_range(variants: Sequence[Surveyed]) -> list[Suspect]:
 
 
 def by_own_error(variants: Sequence[Surveyed], cleared: Names) -> list[Suspect]:
-    """Every node that can leave, in sets of like nodes. Those that stand out by their error stay or leave together.
+    """Every node that can leave, in sets of similar ones. Those that stand out by their error stay or leave together.
 
     The errors of the `cleared` nodes are known to be harmless, and so are their ranges.
     """
@@ -94,25 +94,23 @@ def by_own_error(variants: Sequence[Surveyed], cleared: Names) -> list[Suspect]:
 
 
 def _large_tensors(surveyed: Surveyed) -> Iterator[tuple[Hashable, Suspect]]:
-    """Each tensor that comes near overflow, with what it has in common with its likes in other layers."""
+    """Each tensor that comes near overflow, with what it has in common with similar ones in other layers."""
     graph, movable = surveyed.plan.model.graph, {node.name: types for node, types in surveyed.plan.movable()}
     writers, readers = _writers(graph), _readers(graph)
     for name, seen in surveyed.survey.ranges.items():
         writer, users = writers.get(name), readers.get(name, [])
         nodes = [node for node in (writer, *users) if node and "float16" in movable.get(node.name, ())]
-        headroom = HEADROOM if any(_is_dear(node, graph) for node in nodes) else _HEADROOM_OF_LIKES
+        headroom = HEADROOM if any(_is_costly(node, graph) for node in nodes) else _HEADROOM_IF_SIMILAR
         if nodes and seen.largest > LARGEST / headroom:
             names = sorted(each for node in nodes for each in names_of(node))
             likeness = (writer and writer.op, tuple(sorted(node.op for node in users)), graph.tensors[name].shape)
-            yield (
-                likeness,
-                Suspect(dict.fromkeys(names, Finding(cause="overflow", tensor=name)), seen.largest / LARGEST),
-            )
+            findings = dict.fromkeys(names, Finding(cause="overflow", tensor=name))
+            yield likeness, Suspect(findings, seen.largest / LARGEST)
 
 
-def _is_dear(node: Node, graph: Graph) -> bool:
+def _is_costly(node: Node, graph: Graph) -> bool:
     shapes = (graph.tensors[name].assumed_shape or () for name in (*node.inputs, *node.outputs))
-    return node.flops > _DEAR_FLOPS_PER_ELEMENT * max(map(math.prod, shapes), default=1)
+    return node.flops > _COSTLY_FLOPS_PER_ELEMENT * max(map(math.prod, shapes), default=1)
 
 
 def _with_upstream_shares(graph: Graph, errors: Mapping[str, float], writers: Mapping[str, Node]) -> dict[str, float]:

@@ -94,7 +94,7 @@ def test_an_overflow_leaves_with_its_readers_and_a_mask_stays(plan, partitioner)
     assert result.accuracy.sqnr_db["y"] > 33
 
 
-def test_a_layer_that_comes_near_leaves_with_its_like_that_overflows(plan):
+def test_a_layer_that_comes_near_leaves_with_a_similar_one_that_overflows(plan):
     assert on(plan(norms(1000, 35, 1)), "cpu") >= norm(0) | {"pow1", "mean1"}
     assert not on(plan(norms(1, 35, 1)), "cpu")
 
@@ -289,6 +289,7 @@ def test_a_sweep_and_a_comparison_measure_nothing_twice(plan, runs, tmp_path):
     assert {each.fallback_nodes for each in (*swept.rows, *(row.figures for row in compared.results))} == {4}
 
 
+@pytest.mark.slow
 def test_a_provider_that_computes_better_than_the_emulation_keeps_its_plan(plan, tmp_path):
     model = saved(norms(1000), tmp_path)
     probed = partita.probe(model, asking("cpu", computes_in=["float16"]))
@@ -297,6 +298,7 @@ def test_a_provider_that_computes_better_than_the_emulation_keeps_its_plan(plan,
     assert on(plan(model, probed.devices, min_sqnr_db=40), "cpu") == norm(0)
 
 
+@pytest.mark.slow
 def test_the_provider_shows_faults_that_the_emulation_lacks(plan, tmp_path):
     """Its Tanh loses gain, and the square overflows. A file from a probe gives the same plan without the provider."""
     text = """g (float[64] x) => (float[64] y) { [up] a = Mul(x, gain) [square] b = Mul(a, a) [root] c = Sqrt(b)
@@ -310,6 +312,7 @@ def test_the_provider_shows_faults_that_the_emulation_lacks(plan, tmp_path):
     assert result.accuracy.sqnr_db["y"] > 50
 
 
+@pytest.mark.slow
 def test_a_provider_that_only_compiles_leaves_the_word_to_the_emulation(plan, monkeypatch):
     use_mock(monkeypatch)
     result = plan(norms(1000), asking(computes_in=["float16"]))
@@ -317,6 +320,7 @@ def test_a_provider_that_only_compiles_leaves_the_word_to_the_emulation(plan, mo
     assert any("only on an emulation" in each for each in result.warnings)
 
 
+@pytest.mark.slow
 def test_the_provider_runs_every_step_of_a_model_with_state(plan):
     text = """g (float[4] x, float[4] h) => (float[4] y, float[4] next) {
         [tanh] a = Tanh(h) [keep] next = Add(a, x) [show] y = Neg(x) }"""
