@@ -154,7 +154,8 @@ def test_errors_that_fail_only_together_are_found_across_pieces(tmp_path, half):
 
 def test_a_fault_of_a_fusion_is_found_although_no_node_has_it_alone(tmp_path, half):
     body = "a = Add(x, x) b = Abs(a) [negate] n = Neg(b) [fused] s = Sigmoid(n) c = Add(s, s) y = Relu(c)"
-    assert blamed(verified(tmp_path, graph(body), half)) == ("fused", "wrong-result")
+    result = verified(tmp_path, graph(body), half)
+    assert (*blamed(result), "--pin fused=cpu" in result.text()) == ("fused", "wrong-result", True)
 
 
 def test_tensors_beyond_the_memory_budget_are_checked_in_a_second_round(tmp_path, half, monkeypatch):

@@ -87,7 +87,7 @@ class NodeSearch:
             tensor=fault.finding.tensor,
             max_error=fault.max_error,
             keep_off=nodes if diagnosis.is_complete else [],
-            message=f"{message}\n{_remedy(plan, nodes, diagnosis.is_complete)}",
+            message=f"{message}\n{_remedy(plan, nodes, diagnosis.is_complete)}\n{PLAN_AGAIN}",
             inputs={name: diagnosis.values[name] for name in subgraph.input_names},
             expected={name: self.reference.get(name, diagnosis.values[name]) for name in subgraph.output_names},
         )
@@ -145,9 +145,10 @@ def _named(plan: Plan, fault: Fault) -> str:
 
 
 def _remedy(plan: Plan, nodes: Sequence[str], is_complete: bool) -> str:
-    fallback = next((each.device for each in plan.instances if each.fallback), None)
-    if not (is_complete and fallback):
-        others = f" Also at fault: {listed(nodes[1:], 3)}." if nodes[1:] else ""
-        return f"A few pins were not shown to be enough.{others}\n{PLAN_AGAIN}"
+    fallback = next((each.device for each in plan.instances if each.fallback), "cpu")
     pins = " ".join(f"--pin {shlex.quote(printable(f'{name}={fallback}'))}" for name in nodes)
-    return f"The outputs pass on this feed without the errors of {counted(len(nodes), 'node')}: {pins}\n{PLAN_AGAIN}"
+    if is_complete:
+        return f"Without the errors of {counted(len(nodes), 'node')}, a trial on this feed passes: {pins}"
+    if len(nodes) == 1:
+        return f"Other nodes may be at fault too. To keep this one off the device: {pins}"
+    return f"Also at fault: {listed(nodes[1:], 3)}. Pinning those may not be enough."
