@@ -124,6 +124,12 @@ def sqnr_db(got: np.ndarray, wanted: np.ndarray) -> float:
     return 10 * math.log10(signal / noise) if noise else math.inf
 
 
+def token_gaps(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    """At each position, how far the whole model puts the bundle's likeliest token below its own."""
+    chosen = np.take_along_axis(wanted, got.argmax(-1, keepdims=True), -1)
+    return wanted.max(-1).ravel() - chosen.ravel()
+
+
 def judged(row: Row, plan: Plan, pairs: list[tuple[Feed, Feed]]) -> list[str]:
     """The last columns of a row, from the bundle's and the whole model's outputs for each feed."""
     worst = min(sqnr_db(got[name], wanted[name]) for got, wanted in pairs for name in wanted)
@@ -134,8 +140,8 @@ def judged(row: Row, plan: Plan, pairs: list[tuple[Feed, Feed]]) -> list[str]:
         "pieces": not 0 < pieces <= row.most_pieces,
     }
     if row.has_tokens:
-        same = np.array([got["logits"].argmax(-1) == wanted["logits"].argmax(-1) for got, wanted in pairs])
-        faults[f"{same.sum()} of {same.size} tokens"] = not same.all()
+        gaps = np.concatenate([token_gaps(got["logits"], wanted["logits"]) for got, wanted in pairs])
+        faults[f"{np.count_nonzero(gaps)} of {gaps.size} tokens, by up to {gaps.max():.3f} in logits"] = gaps.any()
     failed = ", ".join(fault for fault, is_found in faults.items() if is_found)
     claimed = min(plan.accuracy.sqnr_db.values())
     figures = [str(pieces), str(len(plan.subgraphs) - pieces), f"{offloaded:.1%}", f"{claimed:.1f}", f"{worst:.1f}"]
