@@ -21,7 +21,7 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _SIGMOID_STEP = 2**-10
 """A sigmoid's error is that of rounding to a multiple of this, however small its result is."""
-_TABLE_STEPS = {"Tanh": 1 / 3, "Sigmoid": 2 / 3, "Erf": 0.18}
+_TABLE_STEPS = {"Tanh": 1 / 3, "Sigmoid": 0.55, "Erf": 0.18}
 """The distance between the entries of the matrix unit's table. A Tanh of small values loses 3.5% of its gain."""
 _SOFTMAX_BITS = 9
 _SOFTMAX_SUM = 0.9989

@@ -72,10 +72,12 @@ class _Matcher:
         if activation := self._only_reader(chain[-1], *_ACTIVATIONS):
             yield Fusion((*chain, activation), has_table=True)
         elif len(readers := self._after(chain[-1])) == 2:
-            # A Gelu in parts reads its input twice, and scales it for the Erf.
-            for scaling in filter(self._has_one_variable, readers):
-                if scaling.op in ("Div", "Mul") and (erf := self._only_reader(scaling, "Erf")):
-                    yield Fusion((*chain, scaling, erf), has_table=True)
+            # A SiLU and a Gelu in parts read their input twice. The Gelu scales it for its Erf.
+            for reader in filter(self._has_one_variable, readers):
+                if reader.op == "Sigmoid":
+                    yield Fusion((*chain, reader), has_table=True)
+                elif reader.op in ("Div", "Mul") and (erf := self._only_reader(reader, "Erf")):
+                    yield Fusion((*chain, reader, erf), has_table=True)
 
     def _wide_inside(self, *nodes: ir.Node) -> Fusion:
         between = [node.outputs[0] for node in nodes[:-1]]

@@ -13,19 +13,9 @@ from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo
 
 SELECTING = frozenset(
-    {
-        "Concat",
-        "DepthToSpace",
-        "Expand",
-        "Flatten",
-        "Gather",
-        "GatherElements",
-        "GatherND",
-        "Identity",
-        "MaxPool",
-        "Neg",
-    }
-    | {"Relu", "Reshape", "Slice", "SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze", "Where"}
+    {"Gather", "GatherElements", "GatherND", "MaxPool", "Neg", "Relu", "Slice", "Split", "Where"}
+    | {"Concat", "DepthToSpace", "Expand", "SpaceToDepth", "Tile", "Transpose"}
+    | {"Flatten", "Identity", "Reshape", "Squeeze", "Unsqueeze"}
 )
 """The operators that only pick values, so narrowing their results is as good as narrowing their operands."""
 # A compiler folds a batch norm's statistics into one factor, and keeps a quantizer's scale apart from the data.

@@ -60,6 +60,7 @@ CASES = {
     "a Gelu": (float_model("y = Gelu(x)"), X - 2, 44),
     "a Gelu after a product": (float_model("p = MatMul(x, w) b = Add(p, bias) y = Gelu(b)"), X, 60),
     "a sigmoid after a product": (float_model("p = MatMul(x, w) y = Sigmoid(p)"), X, 49),
+    "a SiLU after a product": (float_model("p = MatMul(x, w) s = Sigmoid(p) y = Mul(p, s)"), X / 2, 49),
     "a small Tanh after a product": (float_model("p = MatMul(x, w) y = Tanh(p)"), X / 50, 29),
     "a product in 8 bits": (quantized_product(np.uint8(128)), floats(1, 64, 64), 37),
     "a product in 16 bits": (quantized_product(np.uint16(32768)), floats(1, 64, 64), 77),

@@ -162,6 +162,13 @@ def test_tensors_inside_bodies_are_narrowed(on_device, text):
     assert got == pytest.approx(256, rel=1e-3)
 
 
+def test_a_feed_that_is_handed_on_is_left_as_it_was(on_device):
+    never = BODIES["Loop"].replace("{2}", "{0}")
+    for text in (never, "g (float[1] x, bool go) => (float[1] y) { y = Identity(x) }"):
+        x = np.float32([1e6])
+        assert (on_device(model_from(text), x=x, go=np.array(True)), x) == (65504, 1e6)
+
+
 def test_a_float16_model_overflows_on_the_device_and_not_between_the_cpus_nodes(load):
     model = load(model_from(SQUARE_AND_ROOT.replace("float", "float16")))
     emulator, feed = Emulator(model), {"x": np.float16([1000])}
