@@ -77,12 +77,14 @@ class ProviderProbe:
         if not nodes:
             return {}
         piece = piece or _piece_of(model.graph, nodes, self.device.target)
-        key = (fingerprint(piece, nodes), runtime.model_dump_json(), must_take_all)
-        if key not in self._reports:
-            self._reports[key] = self._load(model, piece, runtime, must_take_all)
-        report = self._reports[key]
+        report = self._report(model, nodes, piece, runtime, must_take_all)
         if named := _reasons_by_node(nodes, report):
             return named
+        if report.failure and not must_take_all and len(nodes) > 1:
+            # Some patterns compile only once optimized, as they will be: on QNN, an RMS norm with `x * (1 / s)`.
+            optimized = self._report(model, nodes, piece, self._runtimes[0], must_take_all=True)
+            if not (optimized.failure or optimized.declined):
+                return {}
         if report.failure:
             fault = f"loading fails: {report.failure}"
         elif report.declined and (must_take_all or not report.took_any):
@@ -99,6 +101,14 @@ class ProviderProbe:
         found |= self._find_declined(model, nodes[middle:], runtime, must_take_all)
         # Where each half loads, it is the two together that don't, and a cut between them helps.
         return found or {nodes[middle].name: _one_line(f"with the nodes before it, {fault}")}
+
+    def _report(
+        self, model: OnnxModel, nodes: Sequence[Node], piece: Piece, runtime: Runtime, must_take_all: bool
+    ) -> LoadReport:
+        key = (fingerprint(piece, nodes), runtime.model_dump_json(), must_take_all)
+        if key not in self._reports:
+            self._reports[key] = self._load(model, piece, runtime, must_take_all)
+        return self._reports[key]
 
     def _load(self, model: OnnxModel, piece: Piece, runtime: Runtime, must_take_all: bool) -> LoadReport:
         with tempfile.TemporaryDirectory(dir=self.folder, ignore_cleanup_errors=True) as folder:

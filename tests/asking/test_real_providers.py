@@ -35,6 +35,18 @@ def test_qnn_gives_its_own_reason_and_loads_every_piece(tmp_path):
     assert "not supported by QNN" in reasons(partita.explain(tmp_path / "b", advice=False))["Hardmax"]
 
 
+def test_a_norm_that_qnn_compiles_only_once_optimized_stays_whole(tmp_path):
+    require("qnn")
+    text = """g (float[1, 8, 64] x) => (float[1, 8, 64] y) {
+        q = Pow(x, two) v = ReduceMean(q, last) e = Add(v, epsilon) s = Sqrt(e) r = Div(one, s) n = Mul(x, r)
+        y = Mul(gain, n) }"""
+    scalars = {"one": np.float32(1), "two": np.float32(2), "epsilon": np.float32(1e-6)}
+    model = model_from(text, last=np.array([-1]), gain=floats(64), **scalars)
+    plan = partita.partition(model, QNN, out=tmp_path / "b", min_sqnr_db="none")
+    assert [subgraph.device for subgraph in plan.subgraphs] == ["npu"]
+    assert_pieces_load(plan, tmp_path / "b", QNN[0])
+
+
 def test_where_qnn_needs_fixed_shapes_the_advice_is_to_fix_them(tmp_path):
     require("qnn")
     plan = partita.partition(network("n"), QNN, out=tmp_path / "b")
