@@ -28,6 +28,10 @@ def narrowed_types(computes_in: Iterable[str]) -> tuple[str, ...]:
     return tuple(name for name in _NARROW if name in computes_in)
 
 
+def narrows_floats(computes_in: Iterable[str]) -> bool:
+    return any("float" in name for name in narrowed_types(computes_in))
+
+
 def _qnn(options: Mapping[str, str]) -> ComputesIn:
     """The NPU has no float32 arithmetic, whatever enable_htp_fp16_precision says."""
     if options.get("backend_type", "htp") != "htp":

@@ -48,14 +48,13 @@ class Judge:
         asked = self.providers.devices_in(attempt.planned) if self.providers else frozenset()
         if not asked and was_probed(attempt.planned, self.devices, self.wanted):
             return Verdict(True, {})
-        if not (attempt.planned.narrowing_devices or attempt.roughest_approximations()):
+        if self._is_exact_without_a_run(attempt, asked):
             return Verdict(True, dict.fromkeys(attempt.planned.plan.outputs, math.inf))
-        self._check_outputs_show_something(attempt)
-        emulated, warnings = self._emulated(attempt.plans), []
+        emulated, warnings = self._emulated(attempt.plans), self._blank_output_warnings(attempt)
         if self.providers and asked:
             try:
                 scores = self.providers.scores(attempt.planned, limit, emulated.worst_failure(limit))
-                return Verdict(lowest(scores) >= limit, scores, asked)
+                return Verdict(lowest(scores) >= limit, scores, asked, warnings)
             except ProviderError as error:
                 warnings.append(f"Accuracy was checked only on an emulation, since {error}")
         scores = emulated.scores()
@@ -95,19 +94,34 @@ class Judge:
                 by_types.setdefault(types, {}).update({name: found[name] for name in node.user_names if name in found})
         return {each.name: by_types.get(narrow_types_of(each), {}) for each in self.devices.devices if each.narrows}
 
-    def _check_outputs_show_something(self, attempt: Attempt) -> None:
-        """Made-up inputs prove nothing about an output that they leave empty or zero."""
+    def _is_exact_without_a_run(self, attempt: Attempt, asked: frozenset[str]) -> bool:
+        """Whether the plan rounds no float, and neither samples nor a provider could show more than the graph does.
+
+        Integers that may not fit are hazards, and have left already.
+        """
+        if attempt.roughest_approximations() or any(plan.rounded_nodes() for plan in attempt.plans):
+            return False
+        if not attempt.planned.narrowing_devices:
+            return True
+        return not self.wanted.samples and not (asked and self.meter.can_measure)
+
+    def _blank_output_warnings(self, attempt: Attempt) -> list[str]:
+        """An output that stays empty or zero proves nothing. That is an error, unless real samples show some other."""
+        warnings = []
         for index, plan in enumerate(attempt.plans):
-            if blank := self.meter.blank_outputs(index):
-                # Integers that may not fit are hazards, which need no inputs.
-                rounded = {name for name, types in plan.narrowed().items() if types != ("int32",)}
-                made = [name for node in plan.model.graph.nodes if node.name in rounded for name in node.outputs]
-                if unknown := sorted(blank & reached_from(plan.model.ir.graph, made)):
-                    message = (
-                        f"Accuracy can't be measured, since made-up inputs leave {listed(unknown)} empty, zero or NaN. "
-                        f"Give real ones with --samples, or {WITHOUT_ACCURACY}."
-                    )
-                    raise InputError("accuracy-unknown", message, "samples")
+            if not (blank := self.meter.blank_outputs(index)):
+                continue
+            made = [name for node in plan.rounded_nodes() for name in node.outputs]
+            affected = reached_from(plan.model.ir.graph, made).intersection(plan.model.graph.outputs)
+            if not (unknown := sorted(blank & affected)):
+                continue
+            is_given = self.meter.has_given_samples(index)
+            cause = f"{'the samples' if is_given else 'made-up inputs'} leave {listed(unknown)} empty, zero or NaN"
+            if not is_given or affected <= blank:
+                fix = f"Give {'other' if is_given else 'real'} ones with --samples, or {WITHOUT_ACCURACY}."
+                raise InputError("accuracy-unknown", f"Accuracy can't be measured, since {cause}. {fix}", "samples")
+            warnings.append(f"Accuracy is known only for the other outputs, since {cause}. Add a sample that doesn't.")
+        return list(dict.fromkeys(warnings))
 
     def _unattainable(self, attempt: Attempt, scores: Scores) -> NoPlanError:
         output = min(scores, key=scores.__getitem__)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from partita.accuracy.emulation.emulator import MAX_BYTES, Emulator, Narrowed
@@ -14,6 +14,7 @@ from partita.basics.errors import InputError
 from partita.basics.progress import Progress
 from partita.feeds.reference import Sample
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.modelgraph.onnx_model.missing_kernels import is_for_lack_of_kernel
 from partita.rewrites.choice.candidates import Variants
 from partita.rewrites.rescaling.ranges import Range
 from partita.runtime.reference import SessionError
@@ -28,6 +29,10 @@ class Case(NamedTuple):
 
     variant: int
     number: int
+
+
+class _NoKernelError(Exception):
+    """The CPU can't run the model on any feed, so other feeds are neither tried nor asked for."""
 
 
 class Meter:
@@ -46,14 +51,23 @@ class Meter:
     def cases(self) -> list[Case]:
         return list(self._steps)
 
+    @cached_property
+    def can_measure(self) -> bool:
+        """Whether there are feeds on which the CPU runs the model."""
+        try:
+            return bool(self._steps)
+        except InputError:
+            return False
+
+    def has_given_samples(self, variant: int) -> bool:
+        return any(each.is_given for each in self._samples(variant))
+
     def steps(self, case: Case) -> Sequence[Sample]:
         return self._steps[case]
 
     def blank_outputs(self, variant: int) -> set[str]:
-        """The outputs that made-up inputs leave empty, zero or NaN. What real samples give is taken as it is."""
+        """The outputs that all the variant's feeds leave empty, zero or NaN."""
         samples = self._samples(variant)
-        if any(each.is_given for each in samples):
-            return set()
         return {name for name in samples[0].wanted if not any(shows_something(each.wanted[name]) for each in samples)}
 
     def scores(self, case: Case, model: OnnxModel, narrowed: Narrowed, headroom: float = 1) -> Scores:
@@ -85,11 +99,19 @@ class Meter:
         for index, variant in enumerate(self._variants):
             self._progress("running the model", index / len(self._variants))
             with _as_unknown():
-                samples = self.feeds.of_variant(index, self._emulator(variant.model).run)
+                samples = self.feeds.of_variant(index, partial(self._reference, variant.model))
             for sample in samples:
                 goes_on = sample.step > 1
                 cases.setdefault(Case(index, len(cases) - goes_on), []).append(sample)
         return cases
+
+    def _reference(self, model: OnnxModel, feed: dict[str, Any]) -> dict[str, Any]:
+        try:
+            return self._emulator(model).run(feed)
+        except SessionError as error:
+            if is_for_lack_of_kernel(error):
+                raise _NoKernelError(error) from None
+            raise
 
     def _samples(self, variant: int) -> list[Sample]:
         return [sample for case, steps in self._steps.items() if case.variant == variant for sample in steps]
@@ -146,6 +168,6 @@ def _worst(surveys: Iterable[Survey]) -> Survey:
 def _as_unknown() -> Iterator[None]:
     try:
         yield
-    except SessionError as error:
+    except (SessionError, _NoKernelError) as error:
         message = f"Accuracy can't be measured, since the CPU can't run the model: {error}"
         raise InputError("accuracy-unknown", f"{message}\nYou can {WITHOUT_ACCURACY}.", "model") from None

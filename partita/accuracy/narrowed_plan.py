@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self, TypeAlias
 
-from partita.devices.number_types import narrowed_types
+from partita.devices.number_types import narrowed_types, narrows_floats
 from partita.devices.spec import Device
 from partita.modelgraph.graph import Node
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
@@ -53,6 +53,11 @@ class NarrowedPlan:
         """The types of each planning node that is still narrowed when `kept_off` leave."""
         pairs = zip(self.problem.nodes, self.assignment, self.assignment_without(kept_off), strict=True)
         return {node.name: self._types[old] for node, old, new in pairs if self._types[old] and old == new}
+
+    def rounded_nodes(self) -> list[Node]:
+        """The nodes on devices that narrow floats."""
+        pairs = zip(self.problem.nodes, self.assignment, strict=True)
+        return [node for node, placed in pairs if narrows_floats(self._types[placed])]
 
     def assignment_without(self, kept_off: Set[str]) -> list[int]:
         assignment = list(self.assignment)

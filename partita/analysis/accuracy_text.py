@@ -6,7 +6,7 @@ from partita.analysis.offloading import offloaded_share
 from partita.analysis.phrases import some
 from partita.basics.errors import printable, quoted
 from partita.basics.quantities import counted, duration, percent
-from partita.devices.number_types import narrowed_types
+from partita.devices.number_types import narrowed_types, narrows_floats
 from partita.planning.plan import EXACT_DB, Accuracy, Plan, PlanFigures
 
 
@@ -25,8 +25,13 @@ def accuracy_lines(plan: Plan) -> Iterator[str]:
     if (accuracy := plan.accuracy) is None:
         yield from not_checked(plan)
         return
-    if _narrowing(plan) or any(db < EXACT_DB for db in accuracy.sqnr_db.values()):
+    narrowing = _narrowing(plan).values()
+    has_error = any(db < EXACT_DB for db in accuracy.sqnr_db.values())
+    was_run = any(map(narrows_floats, narrowing)) or accuracy.samples or accuracy.basis == "device"
+    if has_error or (narrowing and was_run):
         yield f"Accuracy: {_reached(accuracy)}; {evidence(accuracy)}."
+    elif narrowing:
+        yield "Accuracy: only integers are narrowed, and the graph shows that those fit."
     else:
         yield "Accuracy: no node is on a device that narrows."
     yield from _cost(plan, accuracy)

@@ -271,6 +271,51 @@ def test_a_check_that_cannot_tell_does_not_pass(plan, body, said):
     assert on(plan(model, min_sqnr_db="none"), "npu")
 
 
+@pytest.mark.parametrize("samples", [[], [{"x": floats(8)}]])
+def test_an_operator_that_the_cpu_lacks_asks_for_no_other_inputs(plan, samples):
+    model = model_from("g (float[8] x) => (float[8] y) { a = Relu(x) y = my.Op(a) }", domains=["my"])
+    with pytest.raises(InputError, match=r"(?s)CPU can't run the model.*my:Op.*--min-sqnr-db none") as caught:
+        plan(model, samples=samples)
+    assert caught.value.code == "accuracy-unknown"
+    assert "--samples" not in caught.value.message
+
+
+def test_samples_that_show_nothing_do_not_pass(plan):
+    model = model_from("g (float[8] x) => (float[8] y, float[8] z) { y = Mul(x, x) z = Relu(x) }")
+    with pytest.raises(InputError, match=r"the samples leave .y.*z. empty, zero"):
+        plan(model, samples=[{"x": np.zeros(8, np.float32)}])
+    negative = {"x": -np.ones(8, np.float32)}
+    assert any('the samples leave "z" empty' in each for each in plan(model, samples=[negative]).warnings)
+    assert not any("leave" in each for each in plan(model, samples=[negative, {"x": floats(8)}]).warnings)
+
+
+def test_narrow_integers_need_no_run_unless_there_are_samples(plan, runs):
+    devices = [NPU | {"computes_in": ["int32"]}, CPU]
+    text = """g (float[8] x, int64[8] id) => (float[8] y, int64[8] z) {
+        [relu] a = Relu(x) [own] y = my.Op(a) [square] z = Mul(id, id) }"""
+    result = plan(model_from(text, domains=["my"]), devices)
+    assert (on(result, "npu"), runs) == ({"relu", "own"}, [])
+    assert "only integers are narrowed" in str(result)
+    assert "emulated, on 1 sample" in str(plan(norms(1), devices, samples=[{"x": floats(32, 32)}]))
+    assert runs
+
+
+@pytest.mark.slow
+def test_a_provider_that_narrows_only_integers_plans_a_model_that_the_cpu_cannot_run(plan):
+    model = model_from("g (float[8] x) => (float[8] y) { [relu] a = Relu(x) y = my.Op(a) }", domains=["my"])
+    devices = asking("cpu", computes_in=["int32"])
+    result = plan(model, devices)
+    assert (on(result, devices[0]["name"]), result.accuracy.basis) == ({"relu"}, "emulated")
+    assert plan(norms(1), devices).accuracy.basis == "device"
+
+
+@pytest.mark.parametrize(("largest", "warns"), [(5, False), (9, True)])
+def test_an_exponential_needs_room_for_a_larger_operand(plan, largest, warns):
+    model = model_from("g (float[8] x) => (float[8] y) { e = Exp(x) s = ReduceSum(e) y = Div(e, s) }")
+    result = plan(model, samples=[{"x": np.linspace(-4, largest, 8, dtype=np.float32)}])
+    assert any("would overflow" in each for each in result.warnings) == warns
+
+
 def test_a_json_graph_says_that_it_was_not_measured():
     graph = {"inputs": ["x"], "outputs": ["y"], "nodes": [{"name": "a", "op": "A", "inputs": ["x"], "outputs": ["y"]}]}
     result = partita.partition(graph, HALF)

@@ -112,8 +112,8 @@ def test_the_least_sqnr_is_a_number_or_none(given):
 def test_the_limits_hold_for_all_samples_together_once_unpacked(tmp_path, monkeypatch):
     assert "the limit is 1,000" in refused(samples=FEEDS[:1] * 1001)
     monkeypatch.setattr("partita.runtime.sample_files.MAX_SAMPLE_BYTES", 50_000)
-    zeros = npz(np.savez_compressed, x=np.zeros((1000, 8), np.float32))
-    folder = folder_of(tmp_path / "samples", a=zeros, b=zeros)
+    ones = npz(np.savez_compressed, x=np.ones((1000, 8), np.float32))
+    folder = folder_of(tmp_path / "samples", a=ones, b=ones)
     assert partita.partition(model(), DEVICES, samples=folder / "a.npz").subgraphs
     assert "Give fewer or smaller" in refused(samples=folder)
 

@@ -48,6 +48,7 @@ class Emulator:
             for node in self._nodes
         ]
         self._fusions = list(find_fusions(model.ir.graph, self._infos))
+        self._exponentials = {node.name for node in self._nodes if node.op == "Exp"}
         self._writers = {name: position for position, node in enumerate(self._nodes) for name in node.outputs}
         self._last_use = self._writers | {name: at for at, node in enumerate(self._nodes) for name in node.inputs}
         self._weights = Weights(model, int(max_bytes * (1 - _CHECKPOINT_SHARE)))
@@ -102,7 +103,9 @@ class Emulator:
     def _modes(self, narrowed: Narrowed, headroom: float) -> list[Mode | None]:
         """Return each node's mode, or None where it is computed as on the CPU."""
         kinds = {types: Precision.of(types, headroom) for types in set(map(tuple, narrowed.values()))}
-        modes = node_modes({name: kinds[tuple(types)] for name, types in narrowed.items() if types}, self._fusions)
+        precisions = {name: kinds[tuple(types)] for name, types in narrowed.items() if types}
+        precisions |= {name: precisions[name].of_exponential() for name in self._exponentials & precisions.keys()}
+        modes = node_modes(precisions, self._fusions)
         return [modes.get(node.name) for node in self._nodes]
 
     def _inputs(self, feeds: Mapping[str, Any]) -> dict[str, Any]:

@@ -37,6 +37,11 @@ class Precision(NamedTuple):
         types = set(computes_in)
         return Precision(next((name for name in _LARGEST if name in types), None), "int32" in types, headroom)
 
+    def of_exponential(self) -> "Precision":
+        """The precision of an Exp, whose operand gets the headroom: twice the operand is the square of the result."""
+        largest = _LARGEST.get(self.floats or "", 1.0)
+        return self._replace(headroom=largest ** (1 - 1 / self.headroom))
+
     def narrows(self, dtype: int) -> bool:
         return bool(self.floats) if dtype in FLOATS else self.wraps_integers and dtype in _WRAPPED
 

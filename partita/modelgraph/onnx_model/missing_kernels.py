@@ -48,6 +48,11 @@ def missing_kernels(scope: Scope, nodes: Iterable[ir.Node]) -> Iterator[MissingK
                 break
 
 
+def is_for_lack_of_kernel(error: SessionError) -> bool:
+    """Whether a session failed since onnxruntime lacks an operator, or a kernel for its types."""
+    return bool(_NO_KERNEL.search(str(error)))
+
+
 def _leaves(node: ir.Node, scope: Scope) -> Iterator[tuple[ir.Node, Scope]]:
     """Yield the node, or else the nodes in its bodies or its function, at any depth, each with its scope."""
     if node in scope.inner:
@@ -70,7 +75,7 @@ def _lacks_kernel(node: ir.Node, scope: Scope) -> bool:
     try:
         LoneNode(node.proto, operands, scope.opsets, with_shapes=True)
     except SessionError as error:
-        return bool(_NO_KERNEL.search(str(error)))
+        return is_for_lack_of_kernel(error)
     return False
 
 

@@ -155,7 +155,7 @@ def check(case, **settings):
         try:
             partition_into(request, bundle)
         except InputError as error:
-            if error.code == "accuracy-unknown" and "samples" not in case.options:
+            if error.code == "accuracy-unknown" and ("samples" not in case.options or "empty, zero" in error.message):
                 return UNMEASURED
             if _breaks_the_standard(case):
                 return NOT_VALID
