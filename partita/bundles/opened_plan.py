@@ -46,7 +46,7 @@ def opened_from(record: bytes, plan: Plan, field: str) -> OpenedPlan:
     """`plan` is one variant, and `record` the bytes of its `problem.json`."""
     if plan.sha256.get(problem_file_of(plan)) != hashlib.sha256(record).hexdigest():
         raise damaged(field, f"its {PROBLEM_FILE} is not the one that the plan was made from")
-    problem = load_problem(record, plan.state)
+    problem = load_problem(record, plan.state, plan.cache)
     planned = [(each.name, each.device.name, each.is_fallback) for each in problem.instances]
     if [(each.name, each.device, each.fallback) for each in plan.instances] != planned:
         raise damaged(field, f"the instances of its plan are not those of its {PROBLEM_FILE}")

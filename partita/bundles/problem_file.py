@@ -7,6 +7,7 @@ So a new option or field needs no new format, and a release that doesn't know it
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
@@ -29,6 +30,7 @@ from partita.bundles.problem_schema import (
 from partita.devices.costs import DeviceCosts
 from partita.devices.spec import DeviceList, Link
 from partita.devices.stored_devices import StoredDeviceList, StoredLink
+from partita.modelgraph.fixed_cache import FixedCache
 from partita.modelgraph.graph import Graph, Member, Node, Tensor
 from partita.planning.inputs.candidates import FASTER_TO_MOVE
 from partita.planning.inputs.plan_options import PlanOptions, StatePair
@@ -68,8 +70,8 @@ def dump_problem(problem: Problem) -> bytes:
     return json.dumps(document, separators=(",", ":"), default=dict, check_circular=False).encode()
 
 
-def load_problem(data: bytes, state: Sequence[PlannedState] = ()) -> Problem:
-    """`state` is the plan's. It stands in for the option, since what `auto` finds depends on the release."""
+def load_problem(data: bytes, state: Sequence[PlannedState] = (), cache: FixedCache | None = None) -> Problem:
+    """`state` and `cache` are the plan's. `state` stands in for the option, since `auto` depends on the release."""
     try:
         document = json.loads(data)
         if document["format_version"] > FORMAT_VERSION:
@@ -79,7 +81,8 @@ def load_problem(data: bytes, state: Sequence[PlannedState] = ()) -> Problem:
         if state:
             options = options | {"state": [StatePair(each.output, each.input) for each in state]}
         moving = frozenset(each.input for each in state if each.reason == FASTER_TO_MOVE)
-        return Problem(_graph_of(stored), devices, list(map(_costs_of, stored.costs)), options, moving=moving)
+        graph = replace(_graph_of(stored), cache=cache)
+        return Problem(graph, devices, list(map(_costs_of, stored.costs)), options, moving=moving)
     except (ValueError, TypeError, LookupError, RecursionError):
         raise _damaged() from None
 

@@ -4,6 +4,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
+from partita.modelgraph.fixed_cache import FixedCache
+
 Dimension: TypeAlias = int | str | None
 """The size of an axis: a number, a name from the model's inputs, or None. Two sizes of one name may differ."""
 
@@ -164,3 +166,5 @@ class Graph:
     """In the joint graph of several variants, how many of them have each weight. It is empty in any other graph."""
     growth: Growth = field(default_factory=Growth, compare=False)
     """It tells how state starts. A bundle's plan has the result, so its stored graph lacks this."""
+    cache: FixedCache | None = field(default=None, compare=False)
+    """How its cache is fed, if `cache` fixed that. A bundle has it in the plan, and not in the stored graph."""

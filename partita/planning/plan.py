@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from partita.basics.records import Record
 from partita.devices.findings import AccuracyBasis
+from partita.modelgraph.fixed_cache import FixedCache
 from partita.planning.flow_graph import tensor_flow
 from partita.planning.objective import Objective
 from partita.runtime.runtime_settings import Runtime
@@ -71,7 +72,7 @@ class PlannedState(Record):
     """An input that a sequence carries from one step to the next."""
 
     output: str | None
-    """The output that is its next value. Null if it is given when a sequence starts, and stays."""
+    """The output that is its next value. Null if it stays as it is first given, or is in the plan's `cache`."""
     input: str
     device: str | None
     """The instance that keeps it. Null if it passes through the host's memory at each step."""
@@ -262,6 +263,8 @@ class Plan(Record):
     up_to: dict[str, int] = {}
     """The largest size of open dimensions, by name or as "input[axis]". Memory is counted at these sizes."""
     state: list[PlannedState] = []
+    cache: FixedCache | None = None
+    """How to feed a decoder whose cache was fixed."""
     subgraphs: list[PlannedSubgraph]
     tensors: list[PlannedTensor] = []
     instances: list[PlannedInstance] = []

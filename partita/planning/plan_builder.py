@@ -65,6 +65,7 @@ def describe(
         fixed_values=dict(graph.fixed_values),
         up_to=dict(graph.size_limits),
         state=_state(problem, layout),
+        cache=graph.cache,
         subgraphs=[
             _subgraph(problem, position, *parts)
             for position, parts in enumerate(zip(layout, ports, timing.steps, strict=True))

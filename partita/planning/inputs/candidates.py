@@ -82,7 +82,7 @@ def find_candidates(
             raise _split_group([graph.nodes[node] for node in members])
         for node in members:
             restrict(node, shared, "group", graph.nodes[node].group or "")
-    if options["state"]:
+    if options["state"] or graph.cache:
         found.state.update(topology.nodes_of(state_pairs(graph, options["state"])))
         found.warnings.extend(left_out_state(graph, options["state"], found.state))
         found.split_state.update({pair: FASTER_TO_MOVE for pair in found.state if pair.input in moving})

@@ -16,14 +16,18 @@ _FORGETS = (
 
 
 def state_pairs(graph: Graph, patterns: Sequence[StatePair]) -> list[StatePair]:
-    """The pairs that the `state` option matches, in the order of the model's inputs. A named pair wins over `auto`."""
-    found: dict[str, StatePair] = {}
+    """The pairs that the `state` option matches, in the order of the model's inputs. A named pair wins over `auto`.
+
+    A fixed cache is state whatever they say. No output replaces it, since its rows are written in place.
+    """
+    fixed = {each.input for each in graph.cache.tensors} if graph.cache else set()
+    found = {name: StatePair(None, name) for name in fixed}
     for pattern in patterns:
         if pattern == AUTO_STATE:
             continue
         if not (matches := list(matching_pairs(graph, pattern))):
             raise _no_match_error(graph, pattern)
-        for pair in matches:
+        for pair in (each for each in matches if each.input not in fixed):
             if fault := _fault(graph, pair) or (pair.output and _merged_fault(graph, pair)):
                 raise _bad(f"{quoted(str(pair))} can't be state: {fault}")
             if found.setdefault(pair.input, pair) != pair:
