@@ -40,11 +40,15 @@ def compile(  # noqa: A001
     bundle: AnyPath,
     out: AnyPath,
     *,
+    separate_weights: bool = False,
     provider_option: ProviderOption = (),
     custom_ops: Sequence[AnyPath] = (),
     progress: Progress = no_progress,
 ) -> CompileResult:
-    """Writes a copy of the bundle to `out`, in which each piece that its provider can compile is an EPContext model."""
+    """Writes a copy of the bundle to `out`, in which each piece that its provider can compile is an EPContext model.
+
+    On QNN, a piece's variants share one binary, unless `separate_weights` is set.
+    """
     path, target, libraries = as_path(bundle, "bundle"), as_path(out, "out"), paths_among(custom_ops)
     with open_bundle(path) as opened:
         check_runnable(opened.plan)
@@ -52,12 +56,13 @@ def compile(  # noqa: A001
         runtimes = planned_runtimes(opened.plan, None, provider_option)
         check_unchanged(opened)
         with staged_bundle(target) as folder:
-            plan, compiled, declined = compile_pieces(opened, runtimes, libraries, folder, progress)
+            compiled = compile_pieces(opened, runtimes, libraries, folder, progress, separate_weights)
+            plan = compiled.plan
             (folder / PLAN_FILE).write_bytes(plan.model_copy(update={"id": result_id(plan.id, plan)}).to_json())
     return CompileResult(
         out=str(target),
-        subgraphs=compiled,
+        subgraphs=compiled.subgraphs,
         devices={each.name: each.compiled for each in plan.instances if each.compiled},
-        declined=declined,
-        warnings=fallback_messages(declined),
+        declined=compiled.declined,
+        warnings=[*fallback_messages(compiled.declined), *compiled.warnings],
     )

@@ -74,6 +74,7 @@ def bench(parser: ArgumentParser) -> None:
 def compile(parser: ArgumentParser) -> None:  # noqa: A001
     """Compile a bundle's pieces for their chips, so that it starts without compiling."""
     flag(parser, "--out DIR", "the new bundle: a folder or a .zip", required=True)
+    flag(parser, "--separate-weights", "give each variant its own weights, as QNN's simulator needs")
     shared_flags.add_bundle_flags(parser)
 
 

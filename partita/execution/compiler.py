@@ -3,9 +3,12 @@
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import onnx
 
@@ -15,55 +18,107 @@ from partita.bundles.bundle import Bundle, sha256_of
 from partita.bundles.problem_file import problem_file_of
 from partita.execution.context_nodes import check_contained, context_files
 from partita.execution.declined_nodes import Declined, check_strict
-from partita.execution.loaded_piece import LoadedPiece
+from partita.execution.loaded_piece import LoadedPiece, is_refused_by_simulator
 from partita.execution.piece_settings import PieceSettings, piece_settings
 from partita.execution.run_settings import compiled_for
+from partita.execution.shared_binaries import sharing_groups, unfinished_binary
 from partita.modelgraph.model import Target
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.piece_builder import set_ir_version
 from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.planning.plan import Plan, PlannedSubgraph, joined_variants
 from partita.runtime.runtime_settings import Runtime
-from partita.runtime.sessions import write_compiled
+from partita.runtime.sessions import rest_file, share_binary, write_compiled
+
+_NOT_LOADED = (
+    "The variants share their weights in one binary, which only the chip can load, so it was not tried here. "
+    "To run it on QNN's simulator, compile with --separate-weights."
+)
+
+
+@dataclass(frozen=True)
+class Compiled:
+    plan: Plan
+    subgraphs: list[int]
+    """The numbers of those that were compiled."""
+    declined: list[Declined]
+    warnings: list[str]
 
 
 def compile_pieces(
-    bundle: Bundle, runtimes: Mapping[str, Runtime], custom_ops: Sequence[Path], folder: Path, progress: Progress
-) -> tuple[Plan, list[int], list[Declined]]:
-    """Writes all but `plan.json` into `folder`. Gives the plan, the compiled subgraphs and the declined nodes."""
+    bundle: Bundle,
+    runtimes: Mapping[str, Runtime],
+    custom_ops: Sequence[Path],
+    folder: Path,
+    progress: Progress,
+    separate_weights: bool = False,
+) -> Compiled:
+    """Writes all but `plan.json` into `folder`. With `separate_weights`, no two pieces share a binary."""
     plan = bundle.plan
     if any(instance.compiled for instance in plan.instances):
         message = "This bundle is compiled already. Give the one that `partita partition` wrote."
         raise InputError("already-compiled", message, "bundle")
-    subgraphs, compiled, declined = list(plan.all_subgraphs), [], []
-    for number, (subgraph, settings) in enumerate(zip(plan.all_subgraphs, piece_settings(plan), strict=True)):
-        progress("compiling", number / len(subgraphs))
-        runtime = runtimes[subgraph.device]
+    subgraphs, settings = list(plan.all_subgraphs), piece_settings(plan)
+    groups = [[number] for number in range(len(subgraphs))] if separate_weights else sharing_groups(plan, runtimes)
+    compiled: list[int] = []
+    declined: list[Declined] = []
+    warnings: list[str] = []
+    for done, group in enumerate(groups):
+        progress("compiling", done / len(groups))
+        runtime = runtimes[subgraphs[group[0]].device]
         if runtime.is_cpu:
             continue
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            target = Path(scratch, str(subgraph.file))
-            write = partial(write_compiled, target)
-            loaded = LoadedPiece(number, subgraph, bundle.folder, runtime, settings, custom_ops, adjust=write)
-            declined += loaded.declined
-            del loaded
-            if target.exists() and context_files(target) is not None:
-                compiled.append(number)
-                _keep_versions(target, bundle.folder / target.name)
-                subgraphs[number] = subgraph.model_copy(update={"data_files": _moved(target, folder)})
-        if number in compiled:
-            _check_loads(number, subgraphs[number], folder, runtime, settings, custom_ops)
+            targets = {number: Path(scratch, str(subgraphs[number].file)) for number in group}
+            declined += _compile_group(bundle, targets, runtime, settings, custom_ops)
+            data_files = _moved(targets, bundle.folder, folder)
+        for number, names in data_files.items():
+            compiled.append(number)
+            subgraphs[number] = subgraphs[number].model_copy(update={"data_files": names})
+            fault = _load_fault(number, subgraphs[number], folder, runtime, settings[number], custom_ops)
+            if fault and is_refused_by_simulator(fault, runtime) and len(group) > 1:
+                warnings = [_NOT_LOADED]
+            elif fault:
+                message = f"The provider can't load what it compiled. {fault} Run the bundle without compiling it."
+                raise RunError(fault.code, message, "bundle")
     check_strict(declined)
     devices = {subgraphs[number].device for number in compiled}
     if not devices:
         message = "No provider compiled any piece. Only some do, such as qnn, tensorrt and openvino: run it as it is."
         raise InputError("nothing-to-compile", message, "bundle")
-    left, targets = iter(subgraphs), {name: runtimes[name] for name in devices}
+    left, chips = iter(subgraphs), {name: runtimes[name] for name in devices}
     plans = [
-        _completed(each, list(islice(left, len(each.plan.subgraphs))), targets, folder)
+        _completed(each, list(islice(left, len(each.plan.subgraphs))), chips, folder)
         for each in bundle.by_variant().values()
     ]
-    return joined_variants(plans), compiled, declined
+    return Compiled(joined_variants(plans), sorted(compiled), declined, warnings)
+
+
+def _compile_group(
+    bundle: Bundle,
+    targets: Mapping[int, Path],
+    runtime: Runtime,
+    settings: Sequence[PieceSettings],
+    custom_ops: Sequence[Path],
+) -> list[Declined]:
+    """Compiles the pieces that share a binary, each to its target, and gives the nodes that the provider declined."""
+    subgraphs, last, is_shared = bundle.plan.all_subgraphs, max(targets), len(targets) > 1
+
+    def adjust(number: int, options: Any) -> None:
+        write_compiled(targets[number], options)
+        if is_shared:
+            share_binary(number == last, options)
+
+    declined = []
+    with unfinished_binary(targets[last], runtime) if is_shared else nullcontext():
+        for number in targets:
+            write = partial(adjust, number)
+            piece = LoadedPiece(
+                number, subgraphs[number], bundle.folder, runtime, settings[number], custom_ops, adjust=write
+            )
+            declined += piece.declined
+            del piece
+    return declined
 
 
 def _keep_versions(compiled: Path, source: Path) -> None:
@@ -81,27 +136,36 @@ def _keep_versions(compiled: Path, source: Path) -> None:
     compiled.write_bytes(model.SerializeToString(deterministic=True))
 
 
-def _check_loads(
+def _load_fault(
     number: int,
     subgraph: PlannedSubgraph,
     folder: Path,
     runtime: Runtime,
     settings: PieceSettings,
     custom_ops: Sequence[Path],
-) -> None:
+) -> RunError | None:
     try:
         LoadedPiece(number, subgraph, folder, runtime, settings, custom_ops)
     except RunError as error:
-        message = f"The provider can't load what it compiled. {error} Run the bundle without compiling it."
-        raise RunError(error.code, message, "bundle") from None
+        return error
+    return None
 
 
-def _moved(piece: Path, folder: Path) -> list[str]:
-    """Moves a compiled piece with the files beside it, and gives their names."""
-    data_files = sorted(path.name for path in piece.parent.iterdir() if path != piece and path.stat().st_size)
-    check_contained(piece, data_files)
-    for name in (piece.name, *data_files):
-        piece.with_name(name).rename(folder / name)
+def _moved(targets: Mapping[int, Path], source: Path, folder: Path) -> dict[int, list[str]]:
+    """Moves the pieces that were compiled into `folder`, with the files beside them. Gives each one's data files."""
+    compiled = {number: path for number, path in targets.items() if path.exists() and context_files(path) is not None}
+    data_files = {}
+    for number, piece in compiled.items():
+        _keep_versions(piece, source / piece.name)
+        others = [path for path in targets.values() if path != piece]
+        foreign = {piece.name, *(path.name for path in others), *map(rest_file, others)}
+        beside = [path.name for path in piece.parent.iterdir() if path.stat().st_size]
+        data_files[number] = sorted(set(beside) - foreign)
+        check_contained(piece, data_files[number])
+    for number, piece in compiled.items():
+        for name in (piece.name, *data_files[number]):
+            if piece.with_name(name).exists():
+                piece.with_name(name).rename(folder / name)
     return data_files
 
 

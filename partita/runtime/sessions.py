@@ -114,7 +114,18 @@ def write_compiled(target: Path, options: Any) -> None:
     options.add_session_config_entry("ep.context_enable", "1")
     options.add_session_config_entry("ep.context_embed_mode", "0")
     options.add_session_config_entry("ep.context_file_path", str(target))
-    options.add_session_config_entry("ep.context_model_external_initializers_file_name", f"{target.stem}.rest.data")
+    options.add_session_config_entry("ep.context_model_external_initializers_file_name", rest_file(target))
+
+
+def rest_file(compiled: Path) -> str:
+    """The name of the file with the weights of a compiled model's other nodes, which the CPU runs."""
+    return f"{compiled.stem}.rest.data"
+
+
+def share_binary(is_last: bool, options: Any) -> None:
+    """Makes a session compile into the binary of the sessions before it. The last one writes that binary."""
+    options.add_session_config_entry("ep.share_ep_contexts", "1")
+    options.add_session_config_entry("ep.stop_share_ep_contexts", str(int(is_last)))
 
 
 def add_custom_ops(options: Any, libraries: Sequence[str | os.PathLike[str]]) -> None:

@@ -9,7 +9,7 @@ import pytest
 import partita
 from tests.support.bundles import bundle_of, contents, edit_plan
 from tests.support.command import partita_process
-from tests.support.onnx_models import floats, npu, saved
+from tests.support.onnx_models import CPU, floats, model_from, npu, saved
 from tests.support.providers import AROUND_DET, QNN, require, with_a_determinant
 from tests.support.variants import STEPS, encoder, static_npu
 
@@ -71,12 +71,45 @@ def test_a_binary_is_not_loaded_through_a_link_that_leaves_the_bundle(folder, tm
 def test_every_variant_is_compiled(tmp_path):
     model, devices = saved(encoder(), tmp_path), static_npu(runtime={**QNN, "strict": True})
     partita.partition(model, devices, variant=STEPS, out=tmp_path / "bundle")
-    assert partita.compile(tmp_path / "bundle", tmp_path / "compiled").subgraphs == [0, 1]
+    assert partita.compile(tmp_path / "bundle", tmp_path / "compiled", separate_weights=True).subgraphs == [0, 1]
     plan = partita.load_plan(tmp_path / "compiled")
     assert contents(tmp_path / "compiled").keys() == {"plan.json", *plan.sha256}
     assert all(variant.instances[0].compiled for variant in plan.variants)
     assert [each.ok for each in partita.verify(tmp_path / "compiled", model).variants.values()] == [True, True]
     assert len(partita.explain(tmp_path / "compiled", advice=False).variants) == 2
+
+
+def test_compiled_variants_hold_their_weights_once(tmp_path):
+    text = "g (float[length, 256] x) => (float[length, 256] y) { m = MatMul(x, w) t = Tanh(m) y = MatMul(t, v) }"
+    model = model_from(text, w=floats(256, 256) / 16, v=floats(256, 256, seed=1) / 16)
+    devices = [{"name": "npu", "ops": ["MatMul"], "runtime": QNN}, CPU]
+    partita.partition(model, devices, variant=STEPS, min_sqnr_db="none", out=tmp_path / "bundle")
+    partita.compile(tmp_path / "bundle", tmp_path / "separate", separate_weights=True)
+    [warning] = partita.compile(tmp_path / "bundle", tmp_path / "shared").warnings
+    assert "--separate-weights" in warning
+    separate, shared = (
+        [each.stat().st_size for each in (tmp_path / name).glob("*.bin")] for name in ("separate", "shared")
+    )
+    assert (len(separate), len(shared)) == (4, 2)
+    assert sum(shared) < 1.2 * sum(separate) / 2
+    assert contents(tmp_path / "shared").keys() == {"plan.json", *partita.load_plan(tmp_path / "shared").sha256}
+    with pytest.raises(partita.PartitaError, match="Compile with --separate-weights"):
+        partita.Executor.open(tmp_path / "shared")
+
+
+def test_variants_that_fail_to_compile_leave_nothing_to_the_next_ones(tmp_path):
+    norm = "q = Pow(x, two) v = ReduceMean(q, last) e = Add(v, two) s = Sqrt(e) r = Reciprocal(s)"
+    norm += " n = Mul(x, r) y = Mul(gain, n)"
+    for name, body in {"failing": norm, "good": "y = Tanh(x)"}.items():
+        text = f"g (float[1, length, 64] x) => (float[1, length, 64] y) {{ {body} }}"
+        model = model_from(text, two=np.float32(2), last=np.array([-1]), gain=floats(64))
+        partita.partition(model, static_npu(runtime=QNN), variant=STEPS, min_sqnr_db="none", out=tmp_path / name)
+    with pytest.raises(partita.PartitaError, match="Can't load subgraph 0"):
+        partita.compile(tmp_path / "failing", tmp_path / "none")
+    assert not partita.compile(tmp_path / "good", tmp_path / "compiled").warnings
+    with partita.Executor.open(tmp_path / "compiled") as executor:
+        for x in (floats(1, 4, 64), floats(1, 1, 64)):
+            np.testing.assert_allclose(executor.run({"x": x})["y"], np.tanh(x), atol=0.05)
 
 
 def test_another_chip_or_sdk_is_a_clear_error(folder, tmp_path):
