@@ -15,6 +15,7 @@ from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.executor import Executor
 from partita.execution.loaded_piece import check_runnable
 from partita.execution.run_settings import EngineKind, ExecutorKind
+from partita.feeds.original_form import original_form
 from partita.feeds.variant_picker import VariantPicker
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
@@ -65,13 +66,13 @@ def run(
     path, target = as_path(bundle, "bundle"), None if out is None else as_path(out, "out")
     keywords = executor_keywords(options, path, inputs, out)
     with open_bundle(path) as opened:
-        plan = opened.plan
+        plan, original = opened.plan, original_form(opened.plan)
         check_runnable(plan)
         if target:
             check_out(target, [*paths_among(inputs, keywords.get("custom_ops")), *bundle_paths(path, plan)])
-        feed = feed_of(inputs, plan.inputs) or {}
+        feed = feed_of(inputs, original.inputs) or {}
         # Before the pieces load, which can take a while.
-        VariantPicker(plan).checked(feed)
+        VariantPicker(original).checked(feed)
         progress("running", None)
         with (
             atomic_file(target) if target else nullcontext() as file,

@@ -30,6 +30,7 @@ def parse_plan(data: bytes, field: str) -> Plan:
         raise InputError("newer-format", message, field)
     plan = validated(Plan, migrate_plan(document), field, f"The {field}'s {PLAN_FILE}")
     fault = _wiring_fault(plan) or _table_fault(plan) or _variant_fault(plan) or _file_name_fault(plan)
+    fault = fault or _cache_fault(plan)
     if fault:
         raise damaged(field, fault)
     return plan
@@ -124,6 +125,23 @@ def _variant_fault(plan: Plan) -> str | None:
         if fault := _wiring_fault(each) or _table_fault(each):
             return f"in the variant {quoted(name)}, {fault}"
     return None
+
+
+def _cache_fault(plan: Plan) -> str | None:
+    if not (cache := plan.cache):
+        return None
+    if not plan.variants or any(each.dims.get(cache.dimension, 0) < 1 for each in plan.variants):
+        return f"its cache needs variants that each give {quoted(cache.dimension)} a size"
+    shapes = {each.name: each.shape or [] for each in plan.tensors if each.role == "input" and each.name in plan.inputs}
+    tokens = {name: axis for name, axis in cache.token_axes.items() if name not in plan.outputs}
+    axes = {cache.mask: 1, cache.positions or cache.mask: 1, **{each.input: each.axis for each in cache.tensors}}
+    for name, axis in (axes | tokens).items():
+        if axis >= len(shapes.get(name, ())) or not all(isinstance(size, int) for size in shapes[name]):
+            return f"its cache needs an input {quoted(name)} of a fixed shape with an axis {axis}"
+    for each in cache.tensors:
+        if each.output not in plan.outputs or shapes[each.input][each.axis] != cache.length:
+            return f"its cache doesn't fit the input {quoted(each.input)} and the output {quoted(each.output)}"
+    return None if tokens else "its cache names no input for the tokens"
 
 
 def variant_named(plan: Plan, name: str | None) -> Plan:

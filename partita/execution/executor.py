@@ -18,6 +18,7 @@ from partita.basics.errors import InputError, RunError, check_choice
 from partita.basics.output_files import check_out
 from partita.bundles.bundle import Bundle, bundle_paths, open_bundle
 from partita.execution import run_settings
+from partita.execution.cache_engine import CacheEngine
 from partita.execution.declined_nodes import Declined, check_strict, fallback_messages
 from partita.execution.engine import Engine, EngineOptions, PendingRequest
 from partita.execution.held_state import HeldState
@@ -25,6 +26,7 @@ from partita.execution.loaded_piece import check_runnable, check_unchanged
 from partita.execution.local_engine import local_engine
 from partita.execution.sequence import StateSequence
 from partita.execution.trace import Trace
+from partita.feeds.original_form import original_form
 from partita.feeds.variant_picker import VariantPicker
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
@@ -41,6 +43,7 @@ class Executor:
     """Runs a bundle's pieces and gives the whole model's outputs. Several threads may call one executor.
 
     A tensor is a NumPy array, a sequence a list, and an empty optional None. Faults raise `PartitaError`.
+    A bundle that was partitioned with `cache` takes and gives what the original model does.
     """
 
     def __init__(
@@ -55,7 +58,7 @@ class Executor:
         `verify` and `profile` start here, since they report the first two and need any size.
         The executor closes `resources` when it closes.
         """
-        self._plan = bundle.plan
+        self._plan = original_form(bundle.plan)
         self._in_flight, self._steps_in_flight = options.in_flight, options.steps_in_flight
         self._process = _process_id()
         with resources or ExitStack() as stack:
@@ -68,7 +71,9 @@ class Executor:
 
                 self._engine = LimitedEngine(self._engine, bundle)
                 self._held = HeldState(self._engine.check_room)
-            self._feeds = VariantPicker(bundle.plan)
+            if bundle.plan.cache:
+                self._engine = CacheEngine(self._engine, bundle.plan, bundle.plan.cache)
+            self._feeds = VariantPicker(self._plan)
             # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
             self._close = weakref.finalize(self, _release, stack.pop_all(), self._process)
 
@@ -151,7 +156,7 @@ class Executor:
 
     @property
     def has_state(self) -> bool:
-        """Whether it was partitioned with `state`, so that `sequence` can be used."""
+        """Whether it was partitioned with `state` or `cache`, so that `sequence` can be used."""
         return bool(self._plan.state)
 
     @property

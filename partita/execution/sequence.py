@@ -10,6 +10,7 @@ from partita.basics.errors import InputError, RunError, did_you_mean, listed, qu
 from partita.execution.engine import Engine
 from partita.execution.held_state import HeldState
 from partita.execution.piece_bindings import state_indexes
+from partita.feeds.cache_rows import CacheRows
 from partita.feeds.checker import check_up_to, input_specs
 from partita.feeds.starting_state import starting_state
 from partita.feeds.variant_picker import VariantPicker
@@ -25,7 +26,7 @@ _Accepted = TypeVar("_Accepted")
 class StateSequence:
     """One conversation or stream. Its steps take turns; those of different sequences overlap.
 
-    A step writes new values and never changes the old ones, so one that fails leaves the state as it was.
+    A step writes new values or rows and never changes the old ones, so one that fails leaves the state as it was.
     """
 
     def __init__(
@@ -165,7 +166,9 @@ class StateSequence:
 
     def _bytes(self, state: Mapping[str, Any]) -> int:
         return sum(
-            math.prod(shape_of(value)) * numpy_dtype(self._specs[name].dtype or "float32").itemsize
+            value.nbytes
+            if isinstance(value, CacheRows)
+            else math.prod(shape_of(value)) * numpy_dtype(self._specs[name].dtype or "float32").itemsize
             for name, value in state.items()
         )
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
 from partita.bundles.bundle import read_plan
+from partita.feeds.original_form import original_form
 from partita.planning.plan import Plan, PlannedTensor
 
 DTYPE_BY_DATATYPE = {
@@ -122,7 +123,7 @@ class InferenceReply:
 
 
 def model_metadata(bundle: Path) -> ModelMetadata:
-    plan = read_plan(bundle)
+    plan = original_form(read_plan(bundle))
     renewed = {each.input: each.output for each in plan.state if each.output}
     inputs = [name for name in plan.inputs if name not in plan.fixed_values and name not in renewed]
     outputs = [name for name in plan.outputs if name not in renewed.values()]

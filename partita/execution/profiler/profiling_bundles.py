@@ -116,11 +116,11 @@ class _GivenCut(ModelPartitioner):
 
 
 def plan_cut(model: Model, cut: Cut) -> Planned:
-    """A plan that asks only for the inputs which something reads."""
+    """A plan that asks only for the inputs which something reads. It takes a fixed cache as a plain input."""
     graph = model.graph
     read = {*graph.outputs, *(name for node in graph.nodes for name in node.inputs)}
     inputs = [name for name in graph.inputs if name in read]
-    graph = replace(graph, inputs=tuple(inputs), input_tree=inputs)
+    graph = replace(graph, inputs=tuple(inputs), input_tree=inputs, cache=None)
     devices = DeviceList(devices=[Device(name=_DEVICE, count=max(cut.sides) + 1, ops="*")])
     problem = Problem(graph, devices, price_graph(graph, devices, CostLayers()), default_options(PlanOptions))
     return plan_variants([Variant(model)], devices, lambda _: problem, _GivenCut(cut))
