@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from partita.analysis.accuracy_text import accuracy_lines
 from partita.analysis.offloading import how_to_get_times, offloading_text
+from partita.analysis.state_text import crossing_lines
 from partita.basics.errors import printable
 from partita.basics.quantities import counted, duration, size
 from partita.basics.text_tables import text_table
@@ -77,9 +78,12 @@ def _notes(plan: Plan) -> Iterator[str]:
     errors = {rewrite.rule: rewrite.max_error for rewrite in every if rewrite.max_error}
     if errors:
         yield f"Approximate: {_some([f'{rule}, by up to {error:.2g}' for rule, error in errors.items()])}."
+    if plan.cache:
+        yield f"The cache is fixed at {counted(plan.cache.length, 'token')}."
     if plan.state:
         places = Counter(each.device or "the host" for each in plan.state)
         yield "State: " + _some([f"{counted(count, 'tensor')} on {name}" for name, count in places.items()]) + "."
+        yield from crossing_lines(plan)
     if plan.assumptions.dimensions:
         yield f"Assumed sizes: {_some([f'{name}={value}' for name, value in plan.assumptions.dimensions.items()])}."
     if plan.up_to:

@@ -12,7 +12,7 @@ from partita.execution.piece_settings import crowded_subgraphs, piece_settings, 
 from partita.execution.run_settings import check_compiled, instance_named
 from partita.execution.scheduler import Scheduler
 from partita.execution.tasks import tasks_of
-from partita.runtime.providers import device_memory
+from partita.runtime.runtime_settings import device_memory
 from partita.runtime.sessions import usable_cores
 
 

@@ -159,9 +159,10 @@ class StateSequence:
     def _record_held(self) -> None:
         if self._held:
             by_instance = Counter[str]()
+            host = next((each.name for each in self._plan.instances if each.fallback and each.state_bytes), None)
             for each in self._plan.state:
-                if each.device and each.input in self._state:
-                    by_instance[each.device] += self._bytes({each.input: self._state[each.input]})
+                if (keeper := each.device or host) and each.input in self._state:
+                    by_instance[keeper] += self._bytes({each.input: self._state[each.input]})
             self._held.record(self, by_instance)
 
     def _bytes(self, state: Mapping[str, Any]) -> int:

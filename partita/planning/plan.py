@@ -123,7 +123,8 @@ class PlannedInstance(Record):
     peak_bytes: int = 0
     """Weights once a subgraph, and live tensors for `in_flight` requests. `max_memory_bytes` limits it."""
     state_bytes: int = 0
-    """The old and new state of one sequence. `peak_bytes` has it for each request in flight."""
+    """The old and new state of one sequence. `peak_bytes` has it for each request in flight. State that the host keeps
+    counts on the fallback, unless that has a link."""
     max_weight_bytes: int | None = None
     max_memory_bytes: int | None = None
 

@@ -146,6 +146,7 @@ def _context(problem: Problem, node: int) -> str:
 def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int) -> list[PlannedInstance]:
     weights, twins = weight_bytes(problem, layout), problem.twins
     memory = plan_memory(problem, layout, timing, in_flight)
+    on_host = sum(problem.topology.memory_bytes[tensor] for tensor in problem.host_state)
     subgraphs = Counter(subgraph.instance for subgraph in layout)
     nodes: list[list[int]] = [[] for _ in problem.instances]
     moved: list[list[int]] = [[] for _ in problem.instances]
@@ -168,7 +169,7 @@ def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int)
             moved_bytes=sum(problem.topology.tensor_bytes[tensor] for tensor in moved[index]),
             weight_bytes=weights[index],
             peak_bytes=memory.peak_bytes(index),
-            state_bytes=problem.topology.state_bytes(nodes[index]),
+            state_bytes=problem.topology.state_bytes(nodes[index]) + (on_host if index == problem.fallback else 0),
             max_weight_bytes=instance.device.max_weight_bytes,
             max_memory_bytes=instance.device.max_memory_bytes,
         )

@@ -11,6 +11,7 @@ from partita.devices.spec import Device
 from partita.devices.support import Support
 from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.open_sizes import fixing_options
+from partita.planning.inputs.candidates import IN_PLACE, NO_MEMORY
 from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.limits.violations import violations
 from partita.planning.limits.weight_ledger import WeightLedger
@@ -59,15 +60,28 @@ def plan_warnings(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[s
     yield from _free_cuts(problem, layout)
     yield from _shared_cores(problem, layout)
     yield from _moving_state(problem)
+    yield from _unpriced_state(problem, layout)
     yield from _unread_state(problem)
     yield from _open_switches(problem.graph)
 
 
 def _moving_state(problem: Problem) -> Iterator[str]:
-    if moving := [pair for pair in problem.split_state if problem.state[pair]]:
+    """Warns of state that other pins or operators could keep on a device. The summary tells of the rest."""
+    avoidable = [pair for pair, reason in problem.split_state.items() if not reason.endswith((NO_MEMORY, IN_PLACE))]
+    if moving := [pair for pair in avoidable if problem.state[pair]]:
         first, *others = moving
         more = f" So does {listed([pair.input for pair in others], 3)}." if others else ""
         yield f"The state {quoted(first.input)} moves at every step, since {problem.split_state[first]}.{more}"
+
+
+def _unpriced_state(problem: Problem, layout: Layout) -> Iterator[str]:
+    users = {node for pair in problem.split_state for node in problem.state[pair]}
+    for index in sorted({problem.instances[at].device_index for at, nodes in layout if not users.isdisjoint(nodes)}):
+        device, costs = problem.devices.devices[index], problem.costs[index]
+        # Times that rest on assumed speeds aren't shown.
+        if not (device.runtime.is_cpu or costs.link or costs.assumed):
+            name = printable(device.name)
+            yield f"State crosses to {name} at each step, and that was priced as free. Give {name} a link."
 
 
 def _unread_state(problem: Problem) -> Iterator[str]:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from partita.runtime.providers import device_memory, provider_lock
+from partita.runtime.providers import provider_lock
+from partita.runtime.runtime_settings import device_memory
 from partita.runtime.sessions import ort
 from partita.runtime.values import SessionRunner, is_plain_tensor
 

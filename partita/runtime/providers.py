@@ -15,7 +15,7 @@ import onnxruntime as ort
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
 from partita.runtime.provider_spellings import with_spelled_booleans
-from partita.runtime.runtime_settings import short_name
+from partita.runtime.runtime_settings import device_memory, short_name
 
 _PLUG_IN_PREFIX = "onnxruntime_ep_"
 _EXTRAS = ("qnn", "webgpu")
@@ -29,8 +29,6 @@ _FLAVOURS = {
     "onnxruntime-rocm": ("rocm",),
 }
 _QNN_HARDWARE = {"htp": "NPU", "gpu": "GPU", "cpu": "CPU"}
-# What IO binding calls the memory of each provider that has its own, and takes values that are in it.
-_MEMORY = {"webgpu": "webgpu", "cuda": "cuda", "tensorrt": "cuda", "nvtensorrtrtx": "cuda"}
 _REGISTERING = threading.Lock()
 _WEBGPU_LOCK = threading.RLock()
 
@@ -130,11 +128,6 @@ def find_provider(name: str) -> Provider:
         return _found(short_name(name))
 
 
-def device_memory(provider: str) -> str | None:
-    """IO binding's name for the provider's own memory, or None if its inputs and outputs are in the host's."""
-    return _MEMORY.get(short_name(provider))
-
-
 def provider_lock(provider: str) -> AbstractContextManager[object]:
     """A lock to hold while using the provider. WebGPU's sessions share a device that one thread at a time may use."""
     return _WEBGPU_LOCK if short_name(provider) == "webgpu" else nullcontext()
@@ -142,7 +135,7 @@ def provider_lock(provider: str) -> AbstractContextManager[object]:
 
 @cache
 def _found(name: str) -> Provider:
-    if _MEMORY.get(name) == "cuda":
+    if device_memory(name) == "cuda":
         # pip puts CUDA and cuDNN where the system's loader doesn't look. This prints what it can't find.
         with redirect_stdout(sys.stderr):
             ort.preload_dlls()

@@ -7,6 +7,8 @@ from pydantic import BeforeValidator, Field
 from partita.basics.field_types import Name, NotBoolean, Spec
 
 Fuser = Literal["none", "basic", "extended", "all", "default"]
+# What IO binding calls the memory of each provider that has its own, and takes values that are in it.
+_MEMORY = {"webgpu": "webgpu", "cuda": "cuda", "tensorrt": "cuda", "nvtensorrtrtx": "cuda"}
 
 
 def _as_text(value: Any) -> Any:
@@ -67,3 +69,8 @@ AS_WRITTEN = Runtime(threads=1, fuser="none")
 def short_name(provider: str) -> str:
     """A provider's short name: `cuda` for `CUDAExecutionProvider`. Underscores go, since a package's name has them."""
     return provider.strip().lower().replace("_", "").removesuffix("executionprovider")
+
+
+def device_memory(provider: str) -> str | None:
+    """IO binding's name for the provider's own memory, or None if its inputs and outputs are in the host's."""
+    return _MEMORY.get(short_name(provider))

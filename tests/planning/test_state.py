@@ -3,6 +3,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import partita
+from partita.analysis.summary import summary
 from tests.support.decoders import LAYERS, decoder, recurrent, stages
 from tests.support.onnx_models import CPU, model_from, npu, saved
 
@@ -54,6 +55,33 @@ def test_a_reader_follows_a_writer_that_the_accelerator_lacks(tmp_path, partitio
     plan = partita.partition(recurrent(), npu("MatMul", "Add"), partitioner=partitioner, state="auto", out=bundle)
     assert homes(plan)["MatMul"] == homes(plan)["Sub"] == plan.state[0].device == "cpu"
     assert "state" in [group.cause for group in partita.explain(bundle).groups]
+
+
+@pytest.mark.parametrize("partitioner", STRATEGIES)
+def test_state_crosses_at_each_step_to_a_provider_without_memory(tmp_path, partitioner):
+    def plan_on(provider, **options):
+        device = {"name": "npu", "ops": "*", "link": LINK, "runtime": {"provider": provider}}
+        options |= {"dim": {"batch": 1000}, "pin": {"*": "npu"}, "partitioner": partitioner}
+        return partita.partition(recurrent(), [device, CPU], **options)
+
+    state = ["h_out=h", "bias"]
+    plain, kept = plan_on("qnn"), plan_on("cuda", state=state)
+    crossing = plan_on("qnn", state=state, out=tmp_path / "b")
+    assert [each.device for each in (*crossing.state, *kept.state)] == [None, None, "npu", "npu"]
+    assert crossing.predicted.latency_ms == plain.predicted.latency_ms > kept.predicted.latency_ms + 1.5
+    assert by_name(crossing)["npu"] == by_name(plain)["npu"]
+    assert by_name(crossing)["cpu"].peak_bytes == by_name(crossing)["cpu"].state_bytes == 2 * 16_000 + 16
+    words = '15.6 KiB of state crosses to npu, and 15.6 KiB comes back, since the provider "qnn" has no memory'
+    assert words in summary(crossing)
+    assert words in partita.explain(tmp_path / "b", advice=False).text()
+    assert "state crosses" not in summary(kept)
+    assert not crossing.warnings
+
+
+def test_crossing_state_without_a_link_is_not_silently_free():
+    device = {"name": "npu", "ops": "*", "gflops": 9, "memory_gb_per_s": 9, "runtime": {"provider": "qnn"}}
+    plan = partita.partition(recurrent(), [device, CPU], state="auto")
+    assert any("priced as free. Give npu a link" in warning for warning in plan.warnings)
 
 
 def test_state_that_pins_keep_apart_is_priced_and_explained():

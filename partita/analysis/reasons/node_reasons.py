@@ -11,6 +11,7 @@ from partita.analysis.phrases import ASSUMED_TIMES, ONE_VARIANT
 from partita.analysis.reasons.reason_groups import grouped
 from partita.analysis.reasons.what_if import MoveVerdict, WhatIf
 from partita.analysis.results import Explanation, NodeReasons, Reason
+from partita.analysis.state_text import crossing_lines
 from partita.basics.errors import InputError, did_you_mean, quoted
 from partita.basics.quantities import counted, duration
 from partita.bundles.opened_plan import OpenedPlan
@@ -64,6 +65,7 @@ def explain_plan(opened: OpenedPlan, pattern: str | None = None) -> Explanation:
         notes=[
             *[ASSUMED_TIMES] * plan.has_assumed_times,
             *[ONE_VARIANT] * bool(plan.variants),
+            *crossing_lines(plan),
             *_notes(problem.graph, removed, reasons),
         ],
     )

@@ -24,7 +24,7 @@ from partita.execution.ray_engine.cluster import connected, cores_of_a_node, res
 from partita.execution.ray_engine.instance_actor import ActorSpec, InstanceActor, StateHandle
 from partita.execution.ray_engine.tensor_batches import TensorBatch, batches_of, caller_number
 from partita.execution.run_settings import instance_named
-from partita.runtime.providers import device_memory
+from partita.runtime.runtime_settings import device_memory
 from partita.runtime.sessions import cause_of
 
 # Finite, so that a piece which crashes its process every time ends in an error.

@@ -13,10 +13,14 @@ from partita.planning.inputs.pins import apply_pins
 from partita.planning.inputs.plan_options import PlanOptions, StatePair
 from partita.planning.inputs.state_pairs import left_out_state, state_pairs
 from partita.planning.inputs.topology import Topology
+from partita.runtime.runtime_settings import device_memory, short_name
 
 RestrictionKind = Literal["rule", "pinned", "group", "state", "last-resort", "shape-arithmetic"]
 FASTER_TO_MOVE = "its nodes do better on different instances"
 """The reason of a state that moves by choice. Stored plans are recognized by it, so it may never change."""
+NO_MEMORY = "has no memory of its own"
+"""How the reason of a state ends if a provider couldn't keep it."""
+IN_PLACE = "the rows of a fixed cache are written in host memory"
 _REGARDLESS = "To accept the error, give --min-sqnr-db none."
 _LARGEST_SHAPE_BYTES = 256
 """A result of up to 32 int64 values is taken for a shape. A larger one may be real work, such as a mask."""
@@ -129,7 +133,12 @@ def _join_state(
     found: Candidates,
     restrict: Callable[[int, frozenset[int], RestrictionKind, str], None],
 ) -> None:
-    """Makes a group of each state's nodes, where some instance may run them all."""
+    """Makes a group of each state's nodes, where some instance may run them all.
+
+    If one of those instances couldn't keep the state, the host does. Its moves then have their price wherever the nodes
+    go, which is nothing on an instance without a link.
+    """
+    fixed = {each.input for each in graph.cache.tensors} if graph.cache else set()
     made = {name for node in graph.nodes for name in node.outputs}
     outputs = set(graph.outputs)
     mates = {node: members for members in topology.groups for node in members}
@@ -138,11 +147,18 @@ def _join_state(
             continue
         members = sorted({mate for node in nodes for mate in mates.get(node, (node,))})
         choices = {found.allowed[node]: node for node in members}
+        shared = frozenset(range(len(instances))).intersection(*choices)
+        runtimes = [instances[each].device.runtime for each in sorted(shared)]
+        unable = [each.provider for each in runtimes if not (each.is_cpu or device_memory(each.provider))]
         if not nodes or (pair.output is not None and pair.output not in made):
             found.split_state[pair] = "no node computes its new value" if pair.output else "no node reads it"
         elif pair.input in outputs:
             found.split_state[pair] = "its old value is an output of the model too"
-        elif shared := frozenset.intersection(*map(frozenset, choices)):
+        elif unable:
+            found.split_state[pair] = f"the provider {quoted(short_name(unable[0]))} {NO_MEMORY}"
+        elif pair.input in fixed:
+            found.split_state[pair] = IN_PLACE
+        elif shared:
             for node in members:
                 mates[node] = members
                 restrict(node, shared, "state", pair.input)

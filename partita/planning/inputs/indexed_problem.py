@@ -131,6 +131,15 @@ class IndexedProblem:
         """The inputs of the kept states that take an instance from some node."""
         return frozenset(each.detail for found in self.restrictions.values() for each in found if each.kind == "state")
 
+    @cached_property
+    def host_state(self) -> list[int]:
+        """The old and new values of the states that no instance keeps. They count on a fallback without a link."""
+        if not self.split_state or self.instances[self.fallback].link:
+            return []
+        names = {name for pair in self.split_state for name in pair}
+        names.update(each.output for each in (self.graph.cache.tensors if self.graph.cache else ()))
+        return [tensor for tensor, name in enumerate(self.topology.tensor_names) if name in names]
+
     def group_title(self, members: Sequence[int]) -> str:
         topology = self.topology
         state = [topology.tensor_names[topology.state[node][0]] for node in members if node in topology.state]

@@ -84,6 +84,7 @@ class Slots:
         self._state_instances = {
             tensor: self._instance[self.home[node]] for node, own in problem.topology.state.items() for tensor in own
         }
+        self._state_instances |= dict.fromkeys(problem.host_state, problem.fallback)
 
     def live_bytes(self, sizes: Iterable[tuple[int, int]]) -> list[list[int]]:
         """What each instance holds in each of its slots, of these tensors, which come each with its size."""
