@@ -118,10 +118,9 @@ def slower_than_fallback(ms: float, alone_ms: float | None, is_assumed: bool) ->
 
 def _free_cuts(problem: Problem, layout: Layout) -> Iterator[str]:
     counts = Counter(problem.instances[instance].device_index for instance, _ in layout)
+    unpriced = {instance.device_index for instance in problem.instances if instance.has_unpriced_cuts}
     for index, device in enumerate(problem.devices.devices[:-1]):
-        costs = problem.costs[index]
-        # A launch_ms of 0 in the devices file says that they are meant to be free.
-        if counts[index] >= _MANY_SUBGRAPHS and device.launch_ms is None and not (costs.launch_ms or costs.link):
+        if counts[index] >= _MANY_SUBGRAPHS and index in unpriced:
             yield (
                 f"{printable(device.name)} has {counts[index]:,} subgraphs, and the cuts around them were priced as "
                 "free. On a real device they can cost more than the nodes. Give it launch_ms and link."

@@ -31,6 +31,11 @@ class Instance:
     wake_ms: float
     """How much later a subgraph starts if a thread must be woken for it."""
 
+    @property
+    def has_unpriced_cuts(self) -> bool:
+        """Whether nothing says what its launches and transfers cost. A `launch_ms` of 0 says that they are free."""
+        return self.device.launch_ms is None and not (self.launch_ms or self.link)
+
     def transfer_ms(self, size: int, tensors: int = 1) -> float:
         """The time to move some tensors, of `size` bytes in all, from host memory or back."""
         return self.link.transfer_ms(size, tensors) if self.link else 0.0

@@ -1,4 +1,4 @@
-"""Planning with rewrites. The plan without them always competes, so the result is never worse."""
+"""Planning with rewrites. The plan without them always competes, so each must save time or subgraphs."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -83,12 +83,12 @@ class RewriteChooser:
         best = plain
         for done, (chosen, variants) in enumerate(finalists.items()):
             other = plan(chosen, partitioner, variants, deadline.share(len(finalists) - done + 1))
-            best = other if score_of(other).beats(score_of(best)) else best
+            best = other if _is_better(other, best) else best
         if best and (unused := {each for each in best.chosen if _is_unused(best, each)}):
             leaner = (
                 plain if unused == best.chosen else plan(best.chosen - unused, partitioner, None, deadline.share(1))
             )
-            best = best if best.score.beats(score_of(leaner)) else leaner
+            best = best if _is_better(best, leaner) else leaner
         return best
 
     def _problem(self, graph: Graph, options: PlanOptions) -> Problem:
@@ -100,6 +100,10 @@ class RewriteChooser:
             return Problem(graph, self._devices, costs, self._options)
         except NoPlanError:
             return None
+
+
+def _is_better(plan: RewrittenPlan | None, other: RewrittenPlan | None) -> bool:
+    return plan is not None and (plan.score.beats(score_of(other)) or plan.is_worth_its_time(other))
 
 
 def _size(full: RewrittenPlan | None, candidates: Sequence[CandidateRewrite]) -> int:

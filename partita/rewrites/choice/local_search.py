@@ -2,7 +2,8 @@
 
 It starts from everything rewritten, since rewrites often pay only together, and takes groups out while the plan is no
 worse for it: each rule's, each run of neighbours, then each one alone, starting with those that gain least. Then it
-tries to put groups back. Pricing a set infers and plans the whole model, so fewer sets are priced as the model grows.
+tries to put groups back. Where cuts have no price, it ends by adding the groups that save subgraphs. Pricing a set
+infers and plans the whole model, so fewer sets are priced as the model grows.
 """
 
 from collections.abc import Hashable, Iterable, Iterator
@@ -54,7 +55,24 @@ class LocalSearch:
         if plain and not score_of(self._best).beats(plain.score):
             self._best = plain
             self._descend(groups)
+        if everything and everything.has_unpriced_cuts:
+            self._save_subgraphs(groups)
+            if everything.is_worth_its_time(self._best):
+                self._best = everything
         return self._best
+
+    def _save_subgraphs(self, groups: list[list[CandidateRewrite]]) -> None:
+        """Puts in each group that saves subgraphs, the smallest first. It takes none out, so nothing is undone."""
+        for group in sorted(groups, key=len):
+            chosen = compatible([*self._candidates.ordered(self._chosen()), *group])
+            known, best = self._scores.get(chosen), score_of(self._best)
+            if self._is_spent:
+                return
+            if chosen != self._chosen() and not (known and known.subgraphs >= best.subgraphs):
+                plan = self._planner.plan(chosen, GreedyFirstSupport())
+                self._scores[chosen] = score_of(plan)
+                if plan and plan.is_worth_its_time(self._best):
+                    self._best = plan
 
     def _descend(self, groups: list[list[CandidateRewrite]]) -> None:
         """Takes each group out or puts it in, until a round of them changes nothing."""

@@ -20,6 +20,8 @@ from partita.rewrites.choice.candidates import Candidates, RewriteSet, Variants
 from partita.rewrites.choice.user_constraints import UserConstraints
 
 _ROUNDING = 1e-9
+# What one subgraph fewer is worth where cuts have no price. More would keep slower rewrites, and less more cuts.
+_UNPRICED_SUBGRAPH_MS = 1.0
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +67,17 @@ class RewrittenPlan:
         # The variants' own times are what the plan reports. The joint problem's time only comes near their sum.
         ms = sum(self.joint.problem.objective.ms(each.timing) for each in self.joint.split(self.solution))
         return Score(ms, len(self.solution.layout))
+
+    @property
+    def has_unpriced_cuts(self) -> bool:
+        return any(each.has_unpriced_cuts and not each.is_fallback for each in self.joint.problem.instances)
+
+    def is_worth_its_time(self, other: "RewrittenPlan | None") -> bool:
+        """Whether its rewrites beyond `other`'s save subgraphs, which the times don't show if cuts have no price."""
+        if other is None or not (self.has_unpriced_cuts and self.chosen > other.chosen):
+            return False
+        saved = other.score.subgraphs - self.score.subgraphs
+        return saved > 0 and self.score.ms < other.score.ms + saved * _UNPRICED_SUBGRAPH_MS
 
     @cached_property
     def places(self) -> NodePlaces:
