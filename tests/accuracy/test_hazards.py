@@ -78,7 +78,9 @@ NOISE = "g (float[1, 8] x) => (y) { a = MatMul(x, w) noise = RandomNormalLike(a)
         "g (int64[n] a) => (y) { b = Cast<to = 1>(a) c = Sub(unit, b) d = Cast<to = 9>(c) y = Where(d, half, c) }",
         "g (int64[n] a, float[n] x) => (y) { b = Equal(a, zero) y = Where(b, half, x) }",
         "g (int64[n] mask) => (y) { b = CumSum(mask, zero) c = Mul(b, mask) y = Sub(c, one) }",
-        "g (int64[n] position_ids) => (y) { b = Cast<to = 1>(position_ids) c = Mul(b, half) y = Sin(c) }",
+        "g (int64[n] position_ids) => (y) { b = Cast<to = 1>(position_ids) y = Mul(b, half) }",
+        "g (int64[16] mask) => (y) { a = CumSum(mask, zero) b = Cast<to = 1>(a) y = Sin(b) }",
+        "g (float[8] x) => (y) { a = MatMul(x, w) y = Sin(a) }",
         "g (int64[1] a, float[n] x) => (y) { n = Size(x) all = Range(zero, n, one) y = Less(all, a) }",
         "g (float[n, m] x) => (y) { s = Shape(x) a = Gather(s, zero) b = Gather(s, one) y = Mul(a, b) }",
         "g (float[n] x) => (y) { n = Size(x) y = Mod(n, hundred) }",
@@ -120,6 +122,22 @@ def test_a_large_table_of_wide_integers_stays_off(tmp_path):
     for largest, names in ((2**31 - 1, []), (2**31, ["y"])):
         model = model_from("g (int64[4] i) => (y) { [y] y = Gather(ids, i) }", ids=largest - np.arange(5000))
         assert list(hazards(read_onnx(saved(model, tmp_path), ReadOptions()), NPU)) == names
+
+
+ROTARY = """g (int64[8, 8] position_ids, float[8, 8] x) => (y) {
+    position = Cast<to = 1>(position_ids) angle = MatMul(position, w) sine = Sin(angle) cosine = Cos(angle)
+    a = Mul(x, sine) y = Add(a, cosine)
+}"""
+
+
+def test_a_rotary_embedding_stays_off_though_the_samples_have_only_early_positions(kept_off, tmp_path):
+    assert kept_off(ROTARY) == {"rounding": "position angle sine cosine"}
+    assert kept_off(ROTARY, ["int32"]) == {}
+    model, bundle = named(ROTARY), tmp_path / "bundle"
+    early = {"position_ids": np.eye(8, dtype=np.int64), "x": floats(8, 8)}
+    late = early | {"position_ids": early["position_ids"] * 1000}
+    partita.partition(model, DEVICES, samples=[early], out=bundle)
+    assert np.allclose(run_narrowed(bundle, DEVICES, late)["y"], run_whole(model, late)["y"], atol=0.01)
 
 
 def test_a_timestamp_is_scaled_before_it_goes(kept_off):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 
+from partita.accuracy.hazards.angles import large_angles
 from partita.accuracy.hazards.bounds import WHOLE_FLOATS, Bounds
 from partita.accuracy.hazards.dataflow import Dataflow, Flag
 from partita.accuracy.hazards.decisions import Decisions
@@ -32,6 +33,7 @@ def hazards(model: OnnxModel, computes_in: Iterable[str]) -> dict[str, Finding]:
         flags.insert(1, ("decision", found.flags()))
         flags.append(("overflow", wide_floats(flow, bounds, found.from_integers)))
         flags.append(("rounding", large_remainders(flow, bounds, WHOLE_FLOATS[float_type])))
+        flags.append(("rounding", large_angles(flow, bounds, found.from_integers, WHOLE_FLOATS[float_type])))
     planning_nodes = _planning_nodes(model.graph)
     findings: dict[str | None, Finding] = {}
     for cause, flagged in flags:
