@@ -8,7 +8,7 @@ from partita.accuracy.meter import Case, Meter
 from partita.accuracy.narrowed_plan import Names, NarrowedPlan
 from partita.accuracy.pricing import Pricer
 from partita.accuracy.scores import Scores, lowest, worst_of
-from partita.accuracy.search import NodeSearch
+from partita.accuracy.search import SuspectSearch
 from partita.accuracy.suspects import HEADROOM, PLAIN_NOISE, Surveyed, Suspect, by_own_error, out_of_range
 from partita.basics.progress import Progress
 from partita.devices.findings import Finding
@@ -63,7 +63,7 @@ class EmulatedPlan:
         while worst:
             hardest.insert(0, worst)
             trials = _Trials(self, hardest, target_db, headroom, clock, self._progress)
-            search = NodeSearch(pricer, trials.passes, frozenset(found))
+            search = SuspectSearch(pricer, trials.passes, frozenset(found))
             found = search.cheapest(*self._suspects(worst, target_db, headroom)) | found
             closed = pricer.with_gaps_closed(found)
             # Fewer narrowed nodes are seldom worse, but rounding errors can cancel.

@@ -26,6 +26,8 @@ from partita.planning.variants.variant import Variant
 from partita.runtime.made_up_inputs import DeclaredInput, TriedFeed
 from partita.runtime.sample_files import SampleFile
 
+WITHOUT_ACCURACY = "plan without regard to accuracy with --min-sqnr-db none"
+
 
 class Feeds:
     """Making one checks the samples, and runs nothing."""
@@ -99,7 +101,7 @@ def _made_up(reference: Reference, plan: Plan) -> list[TriedFeed]:
         return reference.feed_maker().typical()
     except InputError as error:
         cause = error.message.rpartition("\n")[0]
-        fix = "Give real ones with --samples, or plan without regard to accuracy with --min-sqnr-db none."
+        fix = f"Give real ones with --samples, or {WITHOUT_ACCURACY}."
         raise InputError("accuracy-unknown", f"Accuracy can't be measured. {cause}\n{fix}", "samples") from None
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from partita.accuracy.attempt import Attempt, KeptOff
 from partita.accuracy.emulated_search import MARGIN_DB, EmulatedPlan
-from partita.accuracy.meter import WITHOUT_ACCURACY, Meter
+from partita.accuracy.feeds import WITHOUT_ACCURACY
+from partita.accuracy.meter import Meter
 from partita.accuracy.narrowed_plan import NarrowedPlan, NarrowTypes, narrow_types_of
 from partita.accuracy.provider_runs import ProviderError, ProviderRuns
 from partita.accuracy.records import was_probed

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from partita.accuracy.attempt import Attempt, KeptOff
+from partita.accuracy.feeds import WITHOUT_ACCURACY
 from partita.accuracy.hazards.analysis import hazards
 from partita.accuracy.judge import Judge
-from partita.accuracy.meter import WITHOUT_ACCURACY
 from partita.accuracy.narrowed_plan import NarrowTypes, names_of, narrow_types_of
 from partita.accuracy.pricing import Pricer
 from partita.accuracy.records import starting_findings, starts_rescaled, with_accuracy

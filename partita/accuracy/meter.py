@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from partita.accuracy.emulation.emulator import MAX_BYTES, Emulator, Narrowed
 from partita.accuracy.emulation.survey import Survey
-from partita.accuracy.feeds import Feeds
+from partita.accuracy.feeds import WITHOUT_ACCURACY, Feeds
 from partita.accuracy.scores import Scores, scores_of, shows_something, worst_of
 from partita.basics.errors import InputError
 from partita.basics.progress import Progress
@@ -19,7 +19,6 @@ from partita.rewrites.choice.candidates import Variants
 from partita.rewrites.rescaling.ranges import Range
 from partita.runtime.reference import SessionError
 
-WITHOUT_ACCURACY = "plan without regard to accuracy with --min-sqnr-db none"
 # The share of a limited memory that the emulator may keep between runs. More is faster, and leaves less for the runs.
 _CACHE_SHARE = 0.25
 

@@ -14,7 +14,7 @@ _MOST_PRICED = 200
 _LEAST_COST_SHARE = 0.001
 
 
-class NodeSearch:
+class SuspectSearch:
     """Group testing over ranked suspects. `passes` runs a trial without some nodes, and may give up by saying no."""
 
     def __init__(self, pricer: Pricer, passes: Callable[[Names], bool], gone: Names) -> None:

@@ -8,7 +8,7 @@ import copy
 import ctypes
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -40,6 +40,8 @@ _BY_DTYPE = {np.dtype(getattr(ml_dtypes, name)): (number, bits) for number, name
 _BY_NUMBER = {number: (dtype, bits) for dtype, (number, bits) in _BY_DTYPE.items()}
 _ALIASES = {"float": "float32", "double": "float64", "string": "object"}
 _ELEMENT = re.compile(r"tensor\((\w+)\)")
+BLOCK = 1 << 16
+"""The elements of a large array that are worked on at a time. More would take fewer calls, but miss the cache."""
 
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
@@ -174,3 +176,9 @@ def _wrapped_values() -> Any:
     from partita.runtime import wrapped_values
 
     return wrapped_values
+
+
+def blocks_of(value: Array) -> Iterator[Array]:
+    """The elements in flat runs of `BLOCK`. They are views if the array is contiguous."""
+    flat = value.reshape(-1)
+    return (flat[start : start + BLOCK] for start in range(0, flat.size, BLOCK))

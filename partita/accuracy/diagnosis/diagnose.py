@@ -16,9 +16,9 @@ from functools import partial
 from typing import Any
 
 from partita.accuracy.diagnosis.blame import blame
+from partita.accuracy.diagnosis.checked_piece import CheckedPiece
 from partita.accuracy.diagnosis.checked_tensors import PieceGraph, measure, within_budget
 from partita.accuracy.diagnosis.piece import Piece, Values
-from partita.accuracy.diagnosis.suspect import Suspect
 from partita.accuracy.diagnosis.trials import Error, Trials, replacement
 from partita.basics.progress import Progress, no_progress
 from partita.devices.findings import Finding
@@ -94,55 +94,55 @@ class _Case:
         """
         ends = [name for graph in self._graphs.values() for name in graph.graph.outputs if name in self._sizes]
         checked = within_budget(self._sizes, [*ends, *first]).union(ends)
-        suspects = {}
+        pieces = {}
         for at, graph in self._graphs.items():
             self._progress(_STAGE, at / len(self._pieces))
-            suspects[at] = Suspect(self._pieces[at], graph, checked, self.values)
-        right = [suspects[at].right if at in suspects else {} for at in range(len(self._pieces))]
+            pieces[at] = CheckedPiece(self._pieces[at], graph, checked, self.values)
+        right = [pieces[at].right if at in pieces else {} for at in range(len(self._pieces))]
         trials = Trials(self._pieces, right, self.values)
-        owners = {name: at for at, suspect in suspects.items() for name in suspect.errors}
-        errors = {name: suspects[at].errors[name] for name, at in owners.items()}
+        owners = {name: at for at, piece in pieces.items() for name in piece.errors}
+        errors = {name: pieces[at].errors[name] for name, at in owners.items()}
         found = blame(
             list(errors), lambda names: self._tried(trials, {name: errors[name] for name in names}), observed, limit
         )
         faults, around = [], []
         for name in found.faults:
-            suspect = suspects[owners[name]]
-            finding = suspect.finding(name)
+            piece = pieces[owners[name]]
+            finding = piece.finding(name)
             if finding.cause == "rounding":
                 own = {each: errors[each] for each in (*found.harmless, name)}
                 if flipped := trials.first_flip(own, found.harmless):
                     finding = finding.model_copy(update={"cause": "flipped-comparison", "tensor": flipped})
-            node = suspect.graph.operator_of(name)
-            faults.append(Fault(owners[name], node.name, node.op, finding, suspect.max_error(name)))
-            behind = [each for each in suspect.graph.behind(name, checked) if each in self._sizes]
+            node = piece.graph.operator_of(name)
+            faults.append(Fault(owners[name], node.name, node.op, finding, piece.max_error(name)))
+            behind = [each for each in piece.graph.behind(name, checked) if each in self._sizes]
             if not checked.issuperset(behind):
                 around += [name, *behind]
         if not faults:
-            return Diagnosis(self._fault_of_a_fusion(suspects, trials), values=self.values), []
+            return Diagnosis(self._fault_of_a_fusion(pieces, trials), values=self.values), []
         once_each: dict[tuple[int, str], Fault] = {}
         for fault in faults:
             once_each.setdefault((fault.piece, fault.node), fault)
         return Diagnosis(list(once_each.values()), found.is_complete, self.values), around
 
-    def _fault_of_a_fusion(self, suspects: dict[int, Suspect], trials: Trials) -> list[Fault]:
+    def _fault_of_a_fusion(self, pieces: dict[int, CheckedPiece], trials: Trials) -> list[Fault]:
         """The node with which the device's part of the model, from its start, becomes too long to be right."""
         before: dict[str, Any] = {}
-        for at, suspect in suspects.items():
+        for at, piece in pieces.items():
             values = self.values | trials.run(_replacing(before))[0]
-            tensors = list(suspect.right)
-            made = suspect.run_start(len(tensors), values)
+            tensors = list(piece.right)
+            made = piece.run_start(len(tensors), values)
             if tensors and self._tried(trials, _replacing(before | made)) < 0:
-                fails = partial(self._start_fails, suspect, values, before, trials)
+                fails = partial(self._start_fails, piece, values, before, trials)
                 name = tensors[bisect_left(range(1, len(tensors)), True, key=fails)]
-                node = suspect.graph.operator_of(name)
+                node = piece.graph.operator_of(name)
                 return [Fault(at, node.name, node.op, Finding(cause="wrong-result", tensor=name, basis="device"))]
             before |= made
         return []
 
-    def _start_fails(self, suspect: Suspect, values: Values, before: Values, trials: Trials, count: int) -> bool:
+    def _start_fails(self, piece: CheckedPiece, values: Values, before: Values, trials: Trials, count: int) -> bool:
         try:
-            made = suspect.run_start(count, values)
+            made = piece.run_start(count, values)
         except SessionError:
             # A provider may refuse half of a pattern that it fuses.
             return False

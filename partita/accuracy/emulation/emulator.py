@@ -14,9 +14,10 @@ from partita.accuracy.emulation.modes import Mode, node_modes
 from partita.accuracy.emulation.node_sessions import NodeSession, as_declared, widened
 from partita.accuracy.emulation.operators import SELECTING, narrowed_reads
 from partita.accuracy.emulation.rounding import Precision, narrowed_value
-from partita.accuracy.emulation.survey import Survey, noise_ratio, range_of
+from partita.accuracy.emulation.survey import Survey, noise_ratio
 from partita.basics.errors import quoted
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.rewrites.rescaling.ranges import Range
 from partita.runtime.reference import ReferenceModel, SessionError
 
 Narrowed: TypeAlias = Mapping[str, Sequence[str]]
@@ -86,10 +87,10 @@ class Emulator:
         """Measure each tensor of the reference, and the error that each of the nodes would add if it alone narrowed."""
         modes, values, survey = self._modes(narrowed, 1.0), self._inputs(feeds), Survey()
         exact = [None] * len(modes)
-        survey.ranges.update((name, range_of(value)) for name, value in values.items() if _is_float(value))
+        survey.ranges.update((name, Range.of(value)) for name, value in values.items() if _is_float(value))
         for position, (node, mode) in enumerate(zip(self._nodes, modes, strict=True)):
             wanted = self._run_node(position, values, None, exact)
-            survey.ranges.update((name, range_of(value)) for name, value in wanted.items() if _is_float(value))
+            survey.ranges.update((name, Range.of(value)) for name, value in wanted.items() if _is_float(value))
             if node.name in narrowed:
                 try:
                     got = self._run_node(position, values, mode, exact)

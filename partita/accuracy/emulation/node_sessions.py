@@ -13,7 +13,7 @@ from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, helper
 from partita.accuracy.emulation.approximations import is_approximated
 from partita.accuracy.emulation.modes import Mode
 from partita.accuracy.emulation.narrowing import narrowed_inside
-from partita.accuracy.emulation.rounding import BLOCK, dtype_of
+from partita.accuracy.emulation.rounding import dtype_of
 from partita.modelgraph.graph import Node
 from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.onnx_model import ir
@@ -27,7 +27,7 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo
 from partita.runtime.reference import ReferenceModel
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session, usable_cores
-from partita.runtime.values import Array
+from partita.runtime.values import BLOCK, Array
 
 # Each session has its own threads, so these trade speed for the number of threads. Few quantized units share a session.
 _MOST_THREADS = 8

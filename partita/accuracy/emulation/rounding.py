@@ -14,13 +14,12 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.node_runner import IR_VERSION, Runner, loaded
+from partita.runtime.values import blocks_of
 
 _FLOAT32_BITS, _BFLOAT16_BITS = 24, 8
 _LARGEST = {"float16": float(np.finfo(np.float16).max), "bfloat16": 2.0**111}
 """bfloat16's is the largest power of 2 that `with_bits` can take."""
 _WRAPPED: dict[int, int] = {TensorProto.INT64: TensorProto.INT32, TensorProto.UINT64: TensorProto.UINT32}
-BLOCK = 1 << 16
-"""The elements of a large array that are worked on at a time. More would take fewer calls, but miss the cache."""
 _OPSET = 17
 
 
@@ -101,9 +100,8 @@ def narrowed_value(value: Any, precision: Precision, in_place: bool = False) -> 
         return value
     narrow = _narrower(dtype, precision)
     result = value if in_place and value.flags.carray else np.empty(value.shape, value.dtype)
-    source, target = value.reshape(-1), result.reshape(-1)
-    for start in range(0, value.size, BLOCK):
-        (target[start : start + BLOCK],) = narrow({"x": source[start : start + BLOCK]})
+    for source, target in zip(blocks_of(value), blocks_of(result), strict=True):
+        (target[:],) = narrow({"x": source})
     return result
 
 

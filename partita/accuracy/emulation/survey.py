@@ -1,15 +1,13 @@
 """What one run shows of each tensor and each node."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from partita.accuracy.emulation.rounding import BLOCK
 from partita.rewrites.rescaling.ranges import Range
-from partita.runtime.values import Array
+from partita.runtime.values import blocks_of
 
 
 @dataclass(frozen=True)
@@ -18,18 +16,6 @@ class Survey:
     """The magnitudes of each float tensor that the model is given or computes."""
     errors: dict[str, float] = field(default_factory=dict)
     """For each node that narrows, its worst result's power of noise over that of the signal, from exact operands."""
-
-
-def range_of(value: Array) -> Range:
-    largest, total, smallest = 0.0, 0.0, math.inf
-    for block in _blocks(value):
-        magnitudes = np.abs(block)
-        if not np.isfinite(magnitudes.max()):
-            magnitudes[~np.isfinite(magnitudes)] = 0
-        largest = max(largest, float(magnitudes.max()))
-        total += float(magnitudes.sum(dtype=np.float64))
-        smallest = min(smallest, float(magnitudes.min() or magnitudes.min(where=magnitudes > 0, initial=math.inf)))
-    return Range(largest, total / max(1, value.size), smallest if largest else 0.0)
 
 
 def noise_ratio(got: Any, wanted: Any) -> float:
@@ -41,7 +27,7 @@ def noise_ratio(got: Any, wanted: Any) -> float:
     if got.shape != wanted.shape:
         return math.inf
     signal = noise = 0.0
-    for ours, theirs in zip(_blocks(got), _blocks(wanted), strict=True):
+    for ours, theirs in zip(blocks_of(got), blocks_of(wanted), strict=True):
         ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
         if not np.isfinite(theirs).all():
             is_finite = np.isfinite(theirs)
@@ -52,8 +38,3 @@ def noise_ratio(got: Any, wanted: Any) -> float:
     if not noise:
         return 0.0
     return noise / signal if signal and math.isfinite(noise) else math.inf
-
-
-def _blocks(value: Array) -> Iterator[Array]:
-    flat = value.reshape(-1)
-    return (flat[start : start + BLOCK] for start in range(0, flat.size, BLOCK))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from partita.rewrites.excerpt import Array
+from partita.runtime.values import Array, blocks_of
 
 LARGEST = float(np.finfo(np.float16).max)
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
@@ -37,11 +37,15 @@ class Range:
 
     @staticmethod
     def of(value: Array) -> "Range":
-        """Measure a weight."""
-        magnitudes = np.abs(value)
-        is_finite = np.isfinite(magnitudes)
-        total = magnitudes.sum(where=is_finite, dtype=np.float64)
-        return Range(float(np.max(magnitudes, where=is_finite, initial=0)), float(total) / max(1, value.size))
+        largest, total, smallest = 0.0, 0.0, math.inf
+        for block in blocks_of(value):
+            magnitudes = np.abs(block)
+            if not np.isfinite(magnitudes.max()):
+                magnitudes[~np.isfinite(magnitudes)] = 0
+            largest = max(largest, float(magnitudes.max()))
+            total += float(magnitudes.sum(dtype=np.float64))
+            smallest = min(smallest, float(magnitudes.min() or magnitudes.min(where=magnitudes > 0, initial=math.inf)))
+        return Range(largest, total / max(1, value.size), smallest if largest else 0.0)
 
     def squared(self, plus: float) -> "Range":
         return Range(self.largest * self.largest + plus, self.typical * self.typical + plus)

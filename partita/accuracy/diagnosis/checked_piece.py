@@ -20,7 +20,7 @@ from partita.runtime.reference import SessionError
 from partita.runtime.values import Array
 
 
-class Suspect:
+class CheckedPiece:
     def __init__(self, piece: Piece, graph: PieceGraph, checked: Collection[str], values: Values) -> None:
         """Runs the piece on the CPU, and then disconnected on its device. `values` has its right inputs."""
         assert piece.device
