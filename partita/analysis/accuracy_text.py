@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from partita.analysis.offloading import offloaded_share
 from partita.analysis.phrases import some
-from partita.basics.errors import printable, quoted
+from partita.basics.errors import listed, printable, quoted
 from partita.basics.quantities import counted, duration, percent
 from partita.devices.number_types import narrowed_types, narrows_floats
 from partita.planning.plan import EXACT_DB, Accuracy, Plan, PlanFigures
@@ -34,6 +34,8 @@ def accuracy_lines(plan: Plan) -> Iterator[str]:
         yield "Accuracy: only integers are narrowed, and the graph shows that those fit."
     else:
         yield "Accuracy: no node is on a device that narrows."
+    if not accuracy.samples and any(map(narrows_floats, narrowing)) and (inputs := _float_inputs(plan)):
+        yield f"Made-up values of {listed(inputs, 3)} are near 1. If yours are larger, like raw pixels, give --samples."
     yield from _cost(plan, accuracy)
     if accuracy.with_rewrite:
         figures = some(_figures(plan, accuracy.with_rewrite))
@@ -51,6 +53,13 @@ def not_checked(plan: Plan) -> Iterator[str]:
 def _narrowing(plan: Plan) -> dict[str, tuple[str, ...]]:
     """The narrow types of each device that has both such types and nodes."""
     return {each.device: types for each in plan.instances if each.nodes and (types := narrowed_types(each.computes_in))}
+
+
+def _float_inputs(plan: Plan) -> list[str]:
+    """Those whose scale the model doesn't tell. State is made by the model itself."""
+    state = {each.input for each in plan.state}
+    floats = {each.name for each in plan.tensors if "float" in (each.dtype or "")}
+    return [name for name in plan.inputs if name in floats and name not in state and name not in plan.fixed_values]
 
 
 def _reached(accuracy: Accuracy) -> str:

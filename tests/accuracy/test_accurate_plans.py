@@ -280,6 +280,11 @@ def test_an_operator_that_the_cpu_lacks_asks_for_no_other_inputs(plan, samples):
     assert "--samples" not in caught.value.message
 
 
+def test_a_plan_from_made_up_floats_says_how_large_they_were(plan):
+    assert 'Made-up values of "x" are near 1' in str(plan(norms(1)))
+    assert "Made-up" not in str(plan(norms(1), samples=[{"x": floats(32, 32)}]))
+
+
 def test_samples_that_show_nothing_do_not_pass(plan):
     model = model_from("g (float[8] x) => (float[8] y, float[8] z) { y = Mul(x, x) z = Relu(x) }")
     with pytest.raises(InputError, match=r"the samples leave .y.*z. empty, zero"):
