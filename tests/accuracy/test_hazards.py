@@ -125,13 +125,13 @@ def test_a_large_table_of_wide_integers_stays_off(tmp_path):
 
 
 ROTARY = """g (int64[8, 8] position_ids, float[8, 8] x) => (y) {
-    position = Cast<to = 1>(position_ids) angle = MatMul(position, w) sine = Sin(angle) cosine = Cos(angle)
-    a = Mul(x, sine) y = Add(a, cosine)
+    turned = Transpose(position_ids) position = Cast<to = 1>(turned) angle = MatMul(position, w)
+    sine = Sin(angle) cosine = Cos(angle) a = Mul(x, sine) y = Add(a, cosine)
 }"""
 
 
 def test_a_rotary_embedding_stays_off_though_the_samples_have_only_early_positions(kept_off, tmp_path):
-    assert kept_off(ROTARY) == {"rounding": "position angle sine cosine"}
+    assert kept_off(ROTARY) == {"rounding": "turned position angle sine cosine"}
     assert kept_off(ROTARY, ["int32"]) == {}
     model, bundle = named(ROTARY), tmp_path / "bundle"
     early = {"position_ids": np.eye(8, dtype=np.int64), "x": floats(8, 8)}

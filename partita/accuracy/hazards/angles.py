@@ -31,10 +31,13 @@ def large_angles(flow: Dataflow, bounds: Bounds, from_integers: set[Value], larg
     angles = [value for each in flow.operations if each.op in _PERIODIC for value in each.reads if value in large]
     for angle in angles:
         yield from ((reader, angle) for reader in angle.readers if reader.op in _PERIODIC)
-    for value, angle in reach(angles, lambda value: large.intersection(_floats_before(value))).items():
-        if value.writer:
-            yield value.writer, angle
 
+    # The work on the integers leaves too, or it would need a piece of its own before the cut.
+    def is_made_of_integers(value: Value) -> bool:
+        is_scaled = value.writer is not None and value.writer.op in _SCALING
+        return is_scaled and (value in large or value in from_integers or not value.is_float)
 
-def _floats_before(value: Value) -> list[Value]:
-    return value.writer.float_reads if value.writer else []
+    def sources(value: Value) -> Iterator[Value]:
+        return filter(is_made_of_integers, value.writer.reads if value.writer else ())
+
+    yield from ((value.writer, angle) for value, angle in reach(angles, sources).items() if value.writer)
