@@ -53,7 +53,8 @@ def opened(stand_in):  # noqa: F811
     ],
 )
 def test_each_instance_gets_a_gpu_of_its_own(runtime, wanted, tmp_path, opened):
-    bundle = bundle_of(tmp_path, layers(), npu("MatMul", "Tanh", count=2, runtime=runtime), *ONE_EACH)
+    devices = npu("MatMul", "Tanh", count=2, runtime=runtime)
+    bundle = bundle_of(tmp_path, layers(), devices, *ONE_EACH, "--min-sqnr-db", "none")
     assert [each.options for each in sorted(opened(bundle), key=lambda each: each.model)[:2]] == wanted
 
 
