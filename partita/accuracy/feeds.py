@@ -6,17 +6,20 @@ from typing import Any, cast
 
 from onnx import TensorProto, TypeProto
 
+from partita.accuracy.emulation.emulator import Emulator
 from partita.basics.errors import InputError, listed
 from partita.basics.options.declaration import default_options
 from partita.devices.cost_tables import CostLayers
 from partita.devices.devices_file import devices_from
 from partita.devices.node_prices import price_graph
 from partita.feeds.given_samples import GivenFeed, checked_samples
+from partita.feeds.part_feeds import computed_inputs, plan_before, resizing_notes
 from partita.feeds.reference import Reference, Sample
 from partita.feeds.steps import steps_of_model
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.onnx_model.dependencies import table_rows
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.modelgraph.onnx_model.shapes.tensor_info import to_type
 from partita.partitioners.greedy import GreedyFirstSupport
 from partita.planning.inputs.plan_options import PlanOptions
 from partita.planning.plan import Plan
@@ -38,6 +41,7 @@ class Feeds:
         plan = _plan_on_one_device(variants, options)
         self._plans = list(plan.by_variant().values())
         self._given = checked_samples(plan, cast(Sequence[SampleFile], options["samples"]))
+        self._resized: dict[str, None] = {}
 
     @property
     def count(self) -> int:
@@ -46,11 +50,10 @@ class Feeds:
 
     @property
     def warnings(self) -> list[str]:
-        fitted = {each.variant for each in self._given}
+        fitted = {index for each in self._given for index in each.variants}
         others = [variant.name for index, variant in enumerate(self._variants) if index not in fitted]
-        if not (fitted and others):
-            return []
-        return [f"No sample has the sizes of the variant {listed(others)}, so its accuracy is that on made-up inputs."]
+        note = f"No sample has the sizes of the variant {listed(others)}, so its accuracy is that on made-up inputs."
+        return [*[note] * bool(fitted and others), *resizing_notes(self._resized)]
 
     def of_variant(self, index: int, run: Callable[[dict[str, Any]], dict[str, Any]]) -> list[Sample]:
         """The variant's feeds with their outputs from `run`, which raises `SessionError` if the model fails.
@@ -60,8 +63,9 @@ class Feeds:
         model, plan = self._variants[index].model, self._plans[index]
         integers = [name for name in plan.inputs if "int" in (model.graph.tensors[name].dtype or "")]
         declared = [DeclaredInput(name, _type_name(model.type_of(name))) for name in plan.inputs]
-        reference = Reference(plan, run, declared, table_rows(model.ir.graph, integers))
-        given = [_sample_of(each, reference) for each in self._given if each.variant == index]
+        reference = Reference(plan, run, declared, table_rows(model.ir.graph, integers), _before(model, plan))
+        given = [_sample_of(each, reference) for each in self._given if index in each.variants]
+        self._resized |= reference.resized
         first, *others = given or [Sample(each.feed, each.outputs) for each in _made_up(reference, plan)]
         if not plan.state:
             return [first, *others]
@@ -85,6 +89,19 @@ def _plan_on_one_device(variants: Sequence[Variant[OnnxModel]], options: Mapping
         return Problem(graph, devices, price_graph(graph, devices, CostLayers()), only_state)
 
     return plan_variants(variants, devices, problem_of, GreedyFirstSupport()).plan
+
+
+def _before(model: OnnxModel, plan: Plan) -> Reference | None:
+    """What computes the start tensors of a part."""
+    if not (model.ir.surroundings and computed_inputs(plan)):
+        return None
+    around, own = model.ir.surroundings, plan_before(plan)
+    before = model.after(around.before)
+    declared = [DeclaredInput(name, _type_name(to_type(around.model_inputs[name]))) for name in own.inputs]
+    integers = [each.name for each in declared if "int" in each.type]
+    tables = table_rows(model.ir.graph, integers) | table_rows(before.ir.graph, integers)
+    # It runs once for each feed, so it keeps nothing, and leaves the memory to the part.
+    return Reference(own, Emulator(before, max_bytes=0).run, declared, tables)
 
 
 def _sample_of(given: GivenFeed, reference: Reference) -> Sample:

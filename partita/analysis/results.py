@@ -61,7 +61,7 @@ class NodeReasons(Record):
     ms: float = 0.0
     """The predicted time on its instance of the node, or of what it is planned as."""
     removed: str | None = None
-    """Why the node runs nowhere: constant, folded, unused or inlined."""
+    """Why the node runs nowhere: constant, folded, unused, inlined, or outside the part."""
     reasons: list[Reason] = []
     """A reason for each other device, in priority order."""
 

@@ -71,6 +71,8 @@ def times_text(plan: Plan) -> str:
 
 
 def _notes(plan: Plan) -> Iterator[str]:
+    if plan.part:
+        yield f"A part of the model, from {_some(plan.inputs)} to {_some(plan.outputs)}."
     if plan.rewrites:
         rules = Counter(rewrite.rule for rewrite in plan.rewrites)
         yield f"Rewrites: {_some([f'{count} {rule}' for rule, count in rules.most_common()])}."

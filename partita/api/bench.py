@@ -17,9 +17,8 @@ from partita.execution.loaded_piece import check_runnable
 from partita.execution.profiler.benchmark import TimeComparison, WholeModelJobs, compare_times
 from partita.execution.profiler.stopwatch import MeasuredTime
 from partita.execution.run_settings import instance_named, planned_runtimes
-from partita.execution.verification.whole_model import WholeModel
+from partita.execution.verification.whole_model import WholeModel, model_before, planned_model
 from partita.feeds.variant_picker import VariantPicker
-from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
 from partita.runtime.value_text import form_of, named_forms
@@ -88,8 +87,9 @@ def bench(
         in_flight = plan.in_flight if in_flight is None else in_flight
         with Executor.open(opened.folder, in_flight=in_flight, **keywords) as executor:
             progress("measuring", None)
-            whole = EditableModel(path)
-            feed = WholeModel(whole, plan, Runtime(), libraries).feed(given, as_priced=True)
+            whole, before = planned_model(path, plan), model_before(path, plan, libraries)
+            feed = WholeModel(whole, plan, Runtime(), libraries, before=before).feed(given, as_priced=True)
+            del before
             # A fault in the inputs shows here, with its piece's name.
             executor.run(feed)
             reference = WholeModelJobs(whole, plan, feed, keywords.get("fuser", "default"), libraries)

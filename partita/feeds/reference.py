@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from partita.basics.errors import InputError
+from partita.basics.errors import InputError, listed
 from partita.feeds.checker import FeedChecker, input_specs
+from partita.feeds.part_feeds import computed_inputs, is_of_whole_model, resized, without_unneeded
 from partita.planning.plan import Plan
 from partita.runtime.made_up_inputs import DeclaredInput, FeedMaker
 from partita.runtime.reference import SessionError
@@ -30,10 +31,18 @@ class Reference:
         run: Callable[[dict[str, Any]], dict[str, Any]],
         inputs: Sequence[DeclaredInput],
         tables: Mapping[str, int],
+        before: "Reference | None" = None,
     ) -> None:
-        """`run` raises `SessionError`. `tables` has the number of rows of the table that an input's ids are for."""
+        """`run` raises `SessionError`. `tables` has the number of rows of the table that an input's ids are for.
+
+        For a part, `before` computes the start tensors from the whole model's inputs, if the CPU can.
+        """
+        self._before = before
+        self.resized: dict[str, None] = {}
+        """The start tensors that a given feed of the whole model gave another size than the part takes."""
         self._plan, self._run, self._inputs, self._tables = plan, run, inputs, tables
         self._checker = FeedChecker(plan)
+        self._shapes: Mapping[str, Shape | None] = {name: spec.shape for name, spec in input_specs(plan).items()}
 
     def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False) -> dict[str, Any]:
         """Every input: those given, checked and completed, or else made-up ones that the model runs on.
@@ -42,6 +51,9 @@ class Reference:
         """
         plan = self._plan
         if inputs is not None:
+            inputs = without_unneeded(plan, inputs)
+            if is_of_whole_model(plan, inputs):
+                inputs = self._of_part(inputs)
             return dict(zip(plan.inputs, self._checker.checked(inputs), strict=True))
         if as_priced or plan.assumptions.stated:
             with suppress(InputError):
@@ -53,10 +65,33 @@ class Reference:
         return self.feed_maker(shapes).first().feed
 
     def feed_maker(self, shapes: Mapping[str, Shape | None] | None = None) -> FeedMaker:
+        """Start tensors come from the nodes before them where those run, since noise is unlike real activations."""
         plan = self._plan
-        shapes = shapes or {name: spec.shape for name, spec in input_specs(plan).items()}
+        shapes = shapes or self._shapes
+        if before := self._before:
+
+            def of_part(feed: dict[str, Any]) -> dict[str, Any]:
+                values = feed | before.run(feed)
+                return self.feed({name: resized(name, values[name], shapes[name], plan.up_to) for name in plan.inputs})
+
+            maker = before.feed_maker().feeding(of_part, self._run)
+            with suppress(InputError):
+                maker.first()
+                return maker
         check = self._checker.checked if plan.up_to else None
         return FeedMaker(self._run, self._inputs, shapes, plan.fixed_values, plan.up_to, self._tables, check)
+
+    def _of_part(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """The part's feed for one of the whole model."""
+        plan = self._plan
+        if self._before is None:
+            message = f"onnxruntime can't load the nodes before the start. Give a feed with {listed(plan.inputs)}."
+            raise InputError("bad-input", message, "inputs")
+        feed = self._before.feed(inputs)
+        made = self._before.run(feed)
+        fitted = {name: resized(name, made[name], self._shapes[name], plan.up_to) for name in computed_inputs(plan)}
+        self.resized |= dict.fromkeys(name for name, value in fitted.items() if value is not made[name])
+        return {name: feed[name] for name in plan.inputs if name in feed} | fitted
 
     def assumed_shapes(self) -> dict[str, Shape | None]:
         """The inputs' shapes, with the sizes that the plan assumed."""

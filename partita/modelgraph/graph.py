@@ -135,6 +135,19 @@ class Growth:
 
 
 @dataclass(frozen=True, slots=True)
+class Part:
+    """Where a graph was cut out of its model."""
+
+    start: tuple[str, ...]
+    end: tuple[str, ...]
+    model_inputs: tuple[Tensor, ...]
+    """The whole model's inputs."""
+    unneeded_inputs: tuple[str, ...]
+    """Those that neither the part nor the nodes before it read."""
+    fixed_values: Mapping[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
 class Graph:
     nodes: tuple[Node, ...]
     """The nodes to place, in topological order. Their names are unique."""
@@ -164,6 +177,8 @@ class Graph:
     """The nodes that depend on weights alone, in topological order. They aren't placed: they make weights."""
     variant_counts: Mapping[str, int] = field(default_factory=dict)
     """In the joint graph of several variants, how many of them have each weight. It is empty in any other graph."""
+    part: Part | None = field(default=None, compare=False)
+    """None for a whole model. A bundle's plan has it, so its stored graph lacks it."""
     growth: Growth = field(default_factory=Growth, compare=False)
     """It tells how state starts. A bundle's plan has the result, so its stored graph lacks this."""
     cache: FixedCache | None = field(default=None, compare=False)

@@ -1,4 +1,4 @@
-"""The options that change how a model is read: its inputs' sizes and values, and the types of its tensors."""
+"""The options that change how a model is read: its inputs' sizes and values, its tensors' types, and its part."""
 
 import json
 import re
@@ -143,6 +143,26 @@ class InputKeywords(TypedDict, Generic[Unparsed], total=False):
             label="Fixed values",
             group="sizes",
             syntax=_Values(),
+        ),
+    ]
+    start: Annotated[
+        list[str] | Unparsed,
+        Option(
+            "TENSOR",
+            "Plans only the part of the model after this tensor, which becomes an input.",
+            example="features",
+            label="Start tensors",
+            group="sizes",
+        ),
+    ]
+    end: Annotated[
+        list[str] | Unparsed,
+        Option(
+            "TENSOR",
+            "Plans only the part of the model up to this tensor, which becomes an output.",
+            example="scores",
+            label="End tensors",
+            group="sizes",
         ),
     ]
     tensor_type: Annotated[

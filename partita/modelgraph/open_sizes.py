@@ -1,6 +1,6 @@
 """The input sizes that a model leaves open, and what `--assume` and `--up-to` say of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
 from partita.modelgraph.graph import Dimension, Graph
@@ -44,16 +44,37 @@ def fixing_options(graph: Graph) -> dict[str, list[str]]:
     return {name: texts for name, texts in (("shape", shapes), ("dim", dims)) if texts}
 
 
-def check_stated_sizes(graph: Graph, options: ReadOptions) -> None:
-    """Refuse `assume` and `up_to` settings that name no open dimension, or that contradict each other."""
-    names = dict.fromkeys(name for label in open_sizes(graph) for name in names_in(label))
-    known = [name for name in names if name not in options.inputs["dim"]]
-    for field, stated in (("assume", options.inputs["assume"]), ("up_to", options.inputs["up_to"])):
+def sizes_from_data(graph: Graph) -> dict[str, int]:
+    """Return the assumed sizes that no input's size decides, as after a NonZero. Each is labelled "tensor[axis]"."""
+    of_inputs = set(_input_variables(graph))
+    return {label: size for label, size in graph.assumed_dimensions.items() if label not in of_inputs}
+
+
+def _input_variables(graph: Graph) -> list[str]:
+    return list(dict.fromkeys(name for label in open_sizes(graph) for name in names_in(label)))
+
+
+def check_stated_sizes(graph: Graph, options: ReadOptions, earlier: Collection[str]) -> None:
+    """Refuse `assume` and `up_to` settings that name no open size, or that contradict each other.
+
+    `earlier` has the open sizes before a part's start. Assuming one sets those of the start tensors.
+    """
+    of_inputs = [name for name in _input_variables(graph) if name not in options.inputs["dim"]]
+    from_data = sizes_from_data(graph)
+    for field, stated, known in (
+        ("assume", options.inputs["assume"], list(dict.fromkeys([*of_inputs, *from_data, *earlier]))),
+        ("up_to", options.inputs["up_to"], of_inputs),
+    ):
         for name in stated:
-            if name in known:
-                continue
             if name in options.inputs["dim"]:
                 message = f"The dimension {quoted(name)} is fixed, so it can't be left open too. Remove one setting."
+            elif name in known:
+                continue
+            elif name in from_data:
+                message = (
+                    f"The size {quoted(name)} depends on the data, so no input can be refused for it. "
+                    "Give it to --assume, or plan from a later tensor with --start."
+                )
             else:
                 hint = f" Those left open are {listed(known, 10)}." if known else " None is open: remove the setting."
                 message = f"No input has an open dimension named {quoted(name)}.{did_you_mean(name, known) or hint}"

@@ -68,6 +68,19 @@ class PlannedTensor(Record):
     readers: list[int] = []
 
 
+class PlannedPart(Record):
+    """Where the plan's part was cut out of its model."""
+
+    start: list[str]
+    end: list[str]
+    model_inputs: list[PlannedTensor]
+    """The whole model's inputs, from which the start tensors can be computed."""
+    unneeded_inputs: list[str] = []
+    """Those that neither the part nor the nodes before it read."""
+    fixed_values: dict[str, Any] = {}
+    """The values of those that were fixed."""
+
+
 class PlannedState(Record):
     """An input that a sequence carries from one step to the next."""
 
@@ -232,6 +245,7 @@ class PlannedVariant(Record):
     file_prefix: str = ""
     """What the names of its pieces and its `problem.json` start with."""
     up_to: dict[str, int] = {}
+    part: PlannedPart | None = None
     subgraphs: list[PlannedSubgraph]
     tensors: list[PlannedTensor] = []
     instances: list[PlannedInstance] = []
@@ -263,6 +277,8 @@ class Plan(Record):
     """Inputs whose value the pieces have built in."""
     up_to: dict[str, int] = {}
     """The largest size of open dimensions, by name or as "input[axis]". Memory is counted at these sizes."""
+    part: PlannedPart | None = None
+    """Null for a whole model. Otherwise `inputs` and `outputs` are those of the part."""
     state: list[PlannedState] = []
     cache: FixedCache | None = None
     """How to feed a decoder whose cache was fixed."""

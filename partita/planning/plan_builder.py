@@ -4,7 +4,7 @@ import zlib
 from collections import Counter
 from collections.abc import Mapping
 
-from partita.modelgraph.graph import Member
+from partita.modelgraph.graph import Member, Part
 from partita.planning.inputs.state_sizes import state_axes
 from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.plan import (
@@ -14,8 +14,10 @@ from partita.planning.plan import (
     MoveReason,
     Plan,
     PlannedInstance,
+    PlannedPart,
     PlannedState,
     PlannedSubgraph,
+    PlannedTensor,
     Predicted,
 )
 from partita.planning.ports import Ports, weights_of_piece, wire
@@ -64,6 +66,7 @@ def describe(
         frozen_inputs=list(graph.frozen_inputs),
         fixed_values=dict(graph.fixed_values),
         up_to=dict(graph.size_limits),
+        part=graph.part and _part(graph.part),
         state=_state(problem, layout),
         cache=graph.cache,
         subgraphs=[
@@ -98,6 +101,21 @@ def describe(
             *plan_warnings(problem, layout, moves),
             *slower_than_fallback(reached, alone_ms, basis == "assumed"),
         ],
+    )
+
+
+def _part(part: Part) -> PlannedPart:
+    inputs = [
+        PlannedTensor(role="input", index=-at - 1, name=each.name, kind=each.kind, dtype=each.dtype, shape=shape)
+        for at, each in enumerate(part.model_inputs)
+        for shape in [None if each.shape is None else list(each.shape)]
+    ]
+    return PlannedPart(
+        start=list(part.start),
+        end=list(part.end),
+        model_inputs=inputs,
+        unneeded_inputs=list(part.unneeded_inputs),
+        fixed_values=dict(part.fixed_values),
     )
 
 

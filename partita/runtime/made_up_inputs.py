@@ -4,6 +4,7 @@ A model declares types and some sizes, and not which values are valid. So this g
 use, in a few ways, and keeps the first guess that the model runs on. A check then varies that guess.
 """
 
+import copy
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -147,10 +148,21 @@ class FeedMaker:
             shape = (declared.shape or []) if shape is None else shape
             self._inputs.append(_Input(declared.name, declared.type, shape, tables.get(declared.name, 0)))
         self._first_fault = ""
+        self._first: TriedFeed | None = None
+        self._convert: Callable[[dict[str, Any]], dict[str, Any]] = dict
+
+    def feeding(
+        self, convert: Callable[[dict[str, Any]], dict[str, Any]], run: Callable[[dict[str, Any]], dict[str, Any]]
+    ) -> "FeedMaker":
+        """A maker of feeds for another model, `run`, which are what `convert` makes of this one's guesses."""
+        other = copy.copy(self)
+        other._convert, other._run, other._first = convert, run, None
+        return other
 
     def first(self) -> TriedFeed:
         """The first guess that the model runs on."""
-        if trial := next(self._trials(_GUESSES), None):
+        if trial := self._first or next(self._trials(_GUESSES), None):
+            self._first = trial
             return trial
         fault = self._first_fault
         cause = f"The model fails on made-up inputs: {fault}" if fault else "The inputs are too large to make up."
@@ -221,6 +233,7 @@ class FeedMaker:
             try:
                 if self._check:
                     self._check(feed)
+                feed = self._convert(feed)
                 outputs = self._run(feed)
             except (InputError, MemoryError, SessionError) as error:
                 self._first_fault = self._first_fault or cause_of(error)

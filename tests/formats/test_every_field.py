@@ -26,7 +26,7 @@ each_bundle = pytest.mark.parametrize("name", [*MODELS, "graph"])
 )
 def test_the_schema_stores_every_field_that_planning_has(kind, schema):
     # Only the joint graph of variants has counts, and it is never stored. The plan holds what the others decide.
-    unstored = {"variant_counts", "growth", "cache"}
+    unstored = {"variant_counts", "growth", "cache", "part"}
     assert {field.name for field in dataclasses.fields(kind)} - unstored == schema.model_fields.keys()
 
 

@@ -9,12 +9,12 @@ import numpy as np
 
 from partita.accuracy.diagnosis.causes import cause_of_error
 from partita.accuracy.diagnosis.checked_tensors import PieceGraph
-from partita.accuracy.diagnosis.edits import disconnect, keep_only
+from partita.accuracy.diagnosis.edits import disconnect
 from partita.accuracy.diagnosis.piece import Piece, Values, inputs_of, run_on
 from partita.accuracy.diagnosis.trials import error_between
 from partita.accuracy.emulation.narrowing import narrowed_model
 from partita.devices.findings import Finding
-from partita.modelgraph.onnx_model.editable_model import EditableModel
+from partita.modelgraph.onnx_model.editable_model import EditableModel, keep_only
 from partita.runtime.comparison.differences import Tolerance, compare
 from partita.runtime.reference import SessionError
 from partita.runtime.values import Array

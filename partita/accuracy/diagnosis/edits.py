@@ -4,9 +4,10 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from onnx import GraphProto, ModelProto, TensorProto, helper, numpy_helper
+from onnx import ModelProto, TensorProto, helper, numpy_helper
 
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.editable_model import keep_only
 from partita.modelgraph.onnx_model.protos import renamed
 from partita.runtime.values import Array, is_float
 
@@ -44,25 +45,6 @@ def disconnect(model: ModelProto, values: Mapping[str, Array]) -> dict[str, Arra
         model.graph.input.append(helper.make_tensor_value_info(given, dtype, values[name].shape))
     keep_only(model, values)
     return {given: values[name] for name, given in inputs.items()}
-
-
-def keep_only(model: ModelProto, outputs: Collection[str]) -> None:
-    """Makes these tensors the only outputs, and removes the nodes and inputs that they don't need."""
-    graph, needed, kept = ir.read_body(model.graph), set(outputs), []
-    for node in reversed(graph.nodes):
-        if not needed.isdisjoint(node.outputs):
-            needed.update(node.reads)
-            kept.append(node.proto)
-    constants = [node for node in model.graph.node if node.op_type == "Constant" and node.output[0] in needed]
-    declared = {each.name: each for each in (*model.graph.value_info, *model.graph.output)}
-    parts = GraphProto(
-        node=[*constants, *reversed(kept)],
-        input=[each for each in model.graph.input if each.name in needed or each.name in graph.constants],
-        output=[declared.get(name) or helper.make_empty_tensor_value_info(name) for name in outputs],
-    )
-    for field in ("node", "input", "output"):
-        model.graph.ClearField(field)
-    model.graph.MergeFrom(parts)
 
 
 def make_constant(model: ModelProto, values: Mapping[str, Array]) -> None:

@@ -26,15 +26,15 @@ class Piece:
     device: RunOnce | None = None
     """Without one, the piece is taken to be right, and only carries the errors of those before it."""
     computes_in: Sequence[str] = ()
-    reference: Path | None = None
-    """The model that says what is right, where the file itself is in doubt. It takes the file's place on the CPU."""
+    reference: Callable[[], EditableModel] | None = None
+    """Opens the model that says what is right, where the file is in doubt. It takes the file's place on the CPU."""
     custom_ops: Libraries = ()
 
     def open_file(self) -> EditableModel:
-        return _seeded(self.file)
+        return _seeded(EditableModel(self.file))
 
     def open_reference(self) -> EditableModel:
-        return _seeded(self.reference or self.file)
+        return _seeded(self.reference()) if self.reference else self.open_file()
 
     def on_cpu(self, model: EditableModel) -> ReferenceModel:
         """A session without optimization, in which sizes may change from run to run."""
@@ -65,7 +65,6 @@ def run_on(session: ReferenceModel, values: Values) -> dict[str, Any]:
     return session.run({each.name: values[each.name] for each in session.runner.session.get_inputs()})
 
 
-def _seeded(path: Path) -> EditableModel:
-    model = EditableModel(path)
+def _seeded(model: EditableModel) -> EditableModel:
     model.seed()
     return model

@@ -10,6 +10,7 @@ _REMOVED = {
     "constant": "A constant: stored with each subgraph that reads it.",
     "folded": "Computed once, while planning.",
     "unused": "No output depends on it.",
+    "outside the part": "Not between --start and --end.",
     "inlined": "Replaced by the nodes of its body.",
 }
 

@@ -10,7 +10,8 @@ from partita.basics.errors import InputError, PartitaError
 from partita.execution.verification.later_steps import state_faults
 from partita.execution.verification.rounding import add_rounding_errors, phase_of
 from partita.execution.verification.samples import choose_samples
-from partita.execution.verification.whole_model import WholeModel
+from partita.execution.verification.whole_model import WholeModel, model_before, planned_model
+from partita.feeds.part_feeds import resizing_notes
 from partita.feeds.reference import Sample
 from partita.feeds.steps import steps_of_model
 from partita.modelgraph.onnx_model import ir
@@ -45,9 +46,11 @@ class Expected:
         """The outputs that aren't constant by construction, as a weight or a shape is."""
         self.state_faults = state_faults(graph, plan)
         integers = [each.name for each in plan.tensors if each.role == "input" and "int" in (each.dtype or "")]
-        whole = WholeModel(file, plan, self._runtime, custom_ops, tables=table_rows(graph, integers))
-        del file, graph
+        tables, before = table_rows(graph, integers), model_before(model, plan, custom_ops)
+        whole = WholeModel(file, plan, self._runtime, custom_ops, tables=tables, before=before)
+        del file, graph, before
         requests = choose_samples(whole, plan, given, self.varying)
+        self.notes = resizing_notes(whole.resized)
         self.samples = [*requests, *(steps_of_model(whole, plan, requests[0]) if plan.state else ())]
         """The requests, and then the steps of a sequence."""
         if self.random_operators:
@@ -94,7 +97,7 @@ class Expected:
                 yield from ((position, sample.wanted) for position, sample in zip(needed, samples, strict=True))
 
     def _file(self) -> EditableModel:
-        file = EditableModel(self._model)
+        file = planned_model(self._model, self._plan)
         self.random_operators = file.seed()
         return file
 

@@ -22,6 +22,7 @@ from partita.execution.loaded_piece import piece_title
 from partita.execution.run_settings import instance_named
 from partita.execution.verification.criteria import Criteria
 from partita.execution.verification.result import PLAN_AGAIN, Culprit
+from partita.execution.verification.whole_model import planned_model
 from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.planning.plan import Plan, PlannedInstance
 from partita.runtime.comparison.differences import ValueDifference
@@ -97,7 +98,8 @@ class NodeSearch:
         runtime = self.options.runtimes[culprit.device]
         on_cpu = partial(_run_once, runtime if runtime.is_cpu else Runtime(fuser="none"), self.options)
         file = self.bundle.folder / str(culprit.file)
-        piece = Piece(file, on_cpu, reference=model, custom_ops=self.options.custom_ops)
+        reference = partial(planned_model, model, self.bundle.plan)
+        piece = Piece(file, on_cpu, reference=reference, custom_ops=self.options.custom_ops)
         with suppress(PartitaError):
             for fault in self._diagnose([piece], {**self.feed, **culprit.inputs}, limit=1).faults:
                 plan = self.bundle.plan

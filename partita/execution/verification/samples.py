@@ -9,6 +9,7 @@ import numpy as np
 from partita.basics.errors import InputError
 from partita.execution.verification.criteria import DEFAULT_TOLERANCE
 from partita.execution.verification.whole_model import WholeModel
+from partita.feeds.part_feeds import is_of_whole_model
 from partita.feeds.reference import Sample
 from partita.feeds.starting_state import with_state
 from partita.planning.plan import Plan
@@ -21,7 +22,7 @@ def choose_samples(
     whole: WholeModel, plan: Plan, given: Sequence[Mapping[str, Any]], varying: Sequence[str]
 ) -> list[Sample]:
     """The given feeds, or else several made-up ones. More are made up for as long as an output shows nothing."""
-    feeds = [whole.feed(with_state(plan, each)) for each in given]
+    feeds = [whole.feed(each if is_of_whole_model(plan, each) else with_state(plan, each)) for each in given]
     samples = [Sample(feed, whole.run(feed), is_given=True) for feed in feeds]
     blank = _showing_nothing(varying, samples)
     if samples and not blank:

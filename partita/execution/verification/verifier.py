@@ -26,6 +26,7 @@ from partita.execution.verification.node_search import NodeSearch
 from partita.execution.verification.reproduction import save_reproduction
 from partita.execution.verification.result import Culprit, VerifyResult
 from partita.execution.verification.spread import decibels_of, spreads
+from partita.feeds.part_feeds import is_of_whole_model, variants_for, without_unneeded
 from partita.feeds.steps import STEPS
 from partita.feeds.variant_picker import VariantPicker
 from partita.planning.plan import Plan
@@ -52,8 +53,12 @@ def verify_bundle(
 ) -> VerifyResult:
     """Given inputs check the variant that they fit, and made-up ones every other."""
     check_runnable(bundle.plan)
-    picker = VariantPicker(bundle.plan)
-    fitting = [(picker.pick(feed), (name, feed)) for name, feed in options.inputs]
+    plan, picker = bundle.plan, VariantPicker(bundle.plan)
+    fitting = [
+        (number, (name, feed))
+        for name, feed in ((name, without_unneeded(plan, feed)) for name, feed in options.inputs)
+        for number in (variants_for(plan, feed) if is_of_whole_model(plan, feed) else [picker.pick(feed)])
+    ]
     results: dict[str, VerifyResult] = {}
     for number, (name, variant) in enumerate(bundle.by_variant().items()):
         is_saved = any(each.culprit for each in results.values())
@@ -200,7 +205,7 @@ def _stand_ins(plan: Plan, declined: Sequence[Declined], runtimes: Mapping[str, 
 
 
 def _notes(plan: Plan, expected: Expected, verdict: Verdict) -> list[str]:
-    notes, steps = [], expected.samples[-1].step
+    notes, steps = list(expected.notes), expected.samples[-1].step
     if expected.random_operators:
         notes.append(
             f"The model is random ({', '.join(expected.random_operators)}): its outputs differ from run to run. "

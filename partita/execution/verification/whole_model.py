@@ -3,12 +3,20 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
+
+from onnx import helper
 
 from partita.basics.errors import InputError, listed
 from partita.execution.loaded_piece import load_fault
+from partita.feeds.checker import input_specs
+from partita.feeds.part_feeds import computed_inputs, plan_before
 from partita.feeds.reference import Reference
-from partita.modelgraph.onnx_model.editable_model import EditableModel
+from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.dependencies import table_rows
+from partita.modelgraph.onnx_model.dtypes import CODES
+from partita.modelgraph.onnx_model.editable_model import EditableModel, keep_only
 from partita.planning.plan import Plan
 from partita.runtime.made_up_inputs import DeclaredInput
 from partita.runtime.reference import ReferenceModel, SessionError
@@ -25,6 +33,7 @@ class WholeModel(Reference):
         adjust: Callable[[Any], None] | None = None,
         alone: bool = False,
         tables: Mapping[str, int] | None = None,
+        before: Reference | None = None,
     ) -> None:
         """`tables` has the number of rows of the table that an input's ids are for."""
         _check_same_inputs_and_outputs(file, plan)
@@ -34,7 +43,50 @@ class WholeModel(Reference):
             message = f"onnxruntime can't load the whole model: {load_fault(error)}"
             raise InputError("bad-model", message, "model") from None
         inputs = [DeclaredInput(each.name, each.type, each.shape) for each in self.model.runner.session.get_inputs()]
-        super().__init__(plan, self.model.run, inputs, tables or {})
+        super().__init__(plan, self.model.run, inputs, tables or {}, before)
+
+
+def planned_model(path: Path, plan: Plan) -> EditableModel:
+    """The user's model, or the part of it that the plan is for."""
+    file = EditableModel(path)
+    if plan.part:
+        _cut(file, plan, plan.outputs)
+    return file
+
+
+def model_before(path: Path, plan: Plan, custom_ops: Sequence[str | os.PathLike[str]]) -> WholeModel | None:
+    """What computes the start tensors of a part. None if there are none, or if onnxruntime can't load it."""
+    if not (start := computed_inputs(plan)):
+        return None
+    file, own = EditableModel(path), plan_before(plan).model_copy(update={"outputs": start})
+    file.seed()
+    integers = [each.name for each in own.tensors if "int" in (each.dtype or "")]
+    tables = table_rows(ir.read_body(file.proto.graph), integers)
+    try:
+        _cut(file, own, start)
+        return WholeModel(file, own, Runtime(fuser="none"), custom_ops, tables=tables)
+    except InputError:
+        # It may have been cut off for just that reason.
+        return None
+
+
+def _cut(file: EditableModel, plan: Plan, outputs: Sequence[str]) -> None:
+    """Leaves the model only what computes `outputs` from the plan's inputs."""
+    graph = file.proto.graph
+    known = {each.name for each in graph.input} | {name for node in graph.node for name in node.output}
+    if unknown := {*plan.inputs, *outputs} - known:
+        raise _not_of_this_model(unknown)
+    inputs = [
+        helper.make_tensor_value_info(
+            name, CODES.get(spec.dtype or "", 0), spec.shape and [_number(size) for size in spec.shape]
+        )
+        for name, spec in input_specs(plan).items()
+    ]
+    keep_only(file.proto, outputs, inputs)
+
+
+def _number(size: int | str | None) -> int | None:
+    return size if isinstance(size, int) else None
 
 
 def _check_same_inputs_and_outputs(file: EditableModel, plan: Plan) -> None:
@@ -43,8 +95,12 @@ def _check_same_inputs_and_outputs(file: EditableModel, plan: Plan) -> None:
     inputs = {each.name for each in graph.input} - weights
     unshared = (inputs ^ set(plan.inputs)) | (set(plan.outputs) - {each.name for each in graph.output})
     if unshared:
-        message = (
-            f"The bundle is not of this model: only one of them has the input or output {listed(sorted(unshared))}. "
-            "Give the model that was partitioned."
-        )
-        raise InputError("wrong-model", message, "model")
+        raise _not_of_this_model(unshared)
+
+
+def _not_of_this_model(unshared: set[str]) -> InputError:
+    message = (
+        f"The bundle is not of this model: only one of them has the input or output {listed(sorted(unshared))}. "
+        "Give the model that was partitioned."
+    )
+    return InputError("wrong-model", message, "model")

@@ -5,6 +5,7 @@ from collections.abc import Collection, Sequence
 from onnx import TensorProto
 
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.protos import renamed
 
 # Their results follow from their operand's shape and type.
 _IGNORE_VALUES = frozenset({"Shape", "Size", "EyeLike", "RandomNormalLike", "RandomUniformLike", "SequenceLength"})
@@ -35,6 +36,20 @@ def _reached_outputs(node: ir.Node, reached: set[str]) -> Sequence[str]:
         outputs = [(body.outputs, reached_from(body, reached)) for body in node.bodies.values()]
         return [name for at, name in enumerate(node.outputs) if any(own[at] in inner for own, inner in outputs)]
     return node.outputs
+
+
+def nodes_between(graph: ir.Graph, start: Collection[str], end: Collection[str]) -> list[ir.Node]:
+    """The nodes that compute `end` where `start` is given. One that makes a start tensor too writes another name."""
+    needed, kept = set(end).difference(start), []
+    for node in reversed(graph.nodes):
+        if not needed.isdisjoint(node.outputs):
+            needed.update(name for name in node.reads if name not in start)
+            if given := [name for name in node.outputs if name in start]:
+                names = ir.Names(ir.tensor_names(graph))
+                proto = renamed(node.proto, {name: names.fresh(name) for name in given})
+                node = ir.read_node(proto, node.name, node.origins)
+            kept.append(node)
+    return kept[::-1]
 
 
 def table_rows(graph: ir.Graph, integer_inputs: Collection[str]) -> dict[str, int]:

@@ -1,12 +1,14 @@
 """ONNX files that are changed in memory before they load, with any external weights left on disk."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import onnx
 
+from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.dependencies import nodes_between
 from partita.modelgraph.onnx_model.faulty_optimizers import faulty_optimizers
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore, extent_of, is_stored, tensors_in
@@ -81,6 +83,31 @@ class EditableModel:
         graph = self.proto.graph
         made = {name for node in graph.node for name in node.output} - {output.name for output in graph.output}
         graph.output.extend(onnx.helper.make_empty_tensor_value_info(name) for name in sorted(names & made))
+
+
+def keep_only(model: onnx.ModelProto, outputs: Collection[str], given: Sequence[onnx.ValueInfoProto] = ()) -> None:
+    """Makes these tensors the only outputs, and removes the nodes, weights and inputs that they don't need.
+
+    The tensors in `given` are inputs afterwards. One that is an input already stays as it is declared.
+    """
+    graph, inputs = model.graph, {each.name: each for each in given}
+    nodes = nodes_between(ir.read_body(graph), inputs, outputs)
+    needed = {*outputs, *(name for node in nodes for name in node.reads)}
+    inputs |= {each.name: each for each in graph.input if each.name in needed or each.name in inputs}
+    constants = [node for node in graph.node if node.op_type == "Constant" and node.output[0] in needed]
+    declared = {each.name: each for each in (*graph.value_info, *graph.output)}
+    parts = onnx.GraphProto(
+        node=[*constants, *(node.proto for node in nodes)],
+        input=inputs.values(),
+        output=[declared.get(name) or onnx.helper.make_empty_tensor_value_info(name) for name in outputs],
+        value_info=[each for each in graph.value_info if each.name not in inputs],
+    )
+    for field in ("node", "input", "output", "value_info"):
+        graph.ClearField(field)
+    graph.MergeFrom(parts)
+    for position in reversed(range(len(graph.initializer))):
+        if graph.initializer[position].name not in needed:
+            del graph.initializer[position]
 
 
 def _make_loadable(model: onnx.ModelProto) -> None:

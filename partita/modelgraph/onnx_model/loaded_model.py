@@ -86,7 +86,8 @@ def load_model(original: TypedModel, wait_for_digest: Callable[[], str] = str) -
     """
     model = _analyzed(original, run_passes(original, READING_PASSES), wait_for_digest)
     _check_fixed_inputs(model)
-    check_stated_sizes(model.graph, original.options)
+    around = model.ir.surroundings
+    check_stated_sizes(model.graph, model.ir.options, around.assumed_sizes if around else ())
     return model
 
 

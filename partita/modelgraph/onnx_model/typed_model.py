@@ -13,6 +13,19 @@ from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
 from partita.modelgraph.onnx_model.weights.weight_nodes import mark_weights
 
 
+@dataclass(frozen=True, eq=False)
+class Surroundings:
+    """What a part keeps of the model that it was cut from."""
+
+    start: tuple[str, ...]
+    end: tuple[str, ...]
+    before: "TypedModel"
+    """The nodes that compute the start tensors. Its inputs are fixed, and it is not simplified."""
+    assumed_sizes: Mapping[str, int]
+    """The sizes that were assumed up to the start, and those that the start tensors then have."""
+    model_inputs: Mapping[str, TensorInfo] = field(default_factory=dict)
+
+
 @dataclass(frozen=True, eq=False, kw_only=True)
 class TypedModel(ir.Model):
     """A model with all that shape inference needs.
@@ -28,6 +41,8 @@ class TypedModel(ir.Model):
     """The type and shape of each input. The `fix_inputs` pass sets them."""
     stated_infos: Mapping[str, TensorInfo] = field(default_factory=dict)
     """Types and shapes that inference can't find: those that the user stated, and those of measured weights."""
+    surroundings: Surroundings | None = None
+    """None unless the model is a part. The `cut_part` pass sets it."""
 
     @staticmethod
     def of(model: ir.Model, options: ReadOptions, schemas: SchemaInference | None = None) -> "TypedModel":

@@ -52,13 +52,16 @@ def written(model, folder):
 
 
 def test_each_pass_changes_a_copy_and_leaves_its_argument_alone(path):
-    model = read_onnx(path, OPTIONS).original
-    for each in READING_PASSES:
-        before = contents(model)
-        result = each(model)
-        assert contents(model) == before, each.__name__
-        assert contents(result) != before, f"BUSY gives {each.__name__} nothing to do"
-        model = result
+    idle = set(READING_PASSES)
+    for options in (OPTIONS, read_options(start="picked", end="product")):
+        model = read_onnx(path, options).original
+        for each in READING_PASSES:
+            before = contents(model)
+            result = each(model)
+            assert contents(model) == before, each.__name__
+            idle -= {each} if contents(result) != before else set()
+            model = result
+    assert not idle, "BUSY gives these nothing to do"
 
 
 def test_the_shapes_that_passes_keep_are_those_of_a_fresh_inference(path):

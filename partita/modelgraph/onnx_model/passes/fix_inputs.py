@@ -10,6 +10,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
+from partita.modelgraph.input_options import InputOptions
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.diagnoses import shape_text
 from partita.modelgraph.onnx_model.dtypes import FLOATS, INTEGERS, NAMES
@@ -30,20 +31,18 @@ def fix_inputs(model: TypedModel) -> TypedModel:
     Requires: nothing. It must run before any pass that asks for shapes.
     Ensures: `input_infos` has every input, and an input with a fixed value is also a constant.
     """
-    main, options = model.graph, model.options
+    main, given = model.graph, _settings(model)
     infos = _declared_inputs(main)
     names = list(dict.fromkeys(str(s) for info in infos.values() for s in info.shape or () if isinstance(s, Symbolic)))
-    _fix_unnamed(infos, options.inputs["dim"], list(dict.fromkeys(each for name in names for each in names_in(name))))
-    values = {
-        name: _tensor(name, _input(model, infos, name, "value"), v) for name, v in options.inputs["value"].items()
-    }
-    shapes = {name: (shape, "shape") for name, shape in options.inputs["shape"].items()}
+    _fix_unnamed(infos, given["dim"], _dimension_names(main))
+    values = {name: _tensor(name, _input(model, infos, name, "value"), v) for name, v in given["value"].items()}
+    shapes = {name: (shape, "shape") for name, shape in given["shape"].items()}
     for name, tensor in values.items():
         if shapes.setdefault(name, (tuple(tensor.dims), "value"))[0] != tuple(tensor.dims):
             raise InputError(
                 "bad-value", f"The value and the shape given for {quoted(name)} differ. Remove one.", "value"
             )
-    sizes = _implied_sizes(model, infos, shapes) | dict(options.inputs["dim"])
+    sizes = _implied_sizes(model, infos, shapes) | dict(given["dim"])
     sizes = _computed_sizes(names, sizes) | sizes
     for name, info in infos.items():
         if name in shapes:
@@ -52,6 +51,27 @@ def fix_inputs(model: TypedModel) -> TypedModel:
             fixed_shape = tuple(sizes.get(str(s), s) if isinstance(s, Symbolic) else s for s in info.shape)
             infos[name] = info._replace(shape=fixed_shape)
     return replace(model, graph=replace(main, constants=main.constants | values), input_infos=infos)
+
+
+def _settings(model: TypedModel) -> InputOptions:
+    """Return the user's settings. Those that may be for a start tensor wait until `cut_part` has made it an input."""
+    given, inputs = model.options.inputs, {*model.graph.inputs, *model.frozen_inputs}
+    if not given["start"] or model.surroundings:
+        return given
+    dimensions = _dimension_names(model.graph)
+    return given | {
+        "shape": {name: shape for name, shape in given["shape"].items() if name in inputs},
+        "value": {name: value for name, value in given["value"].items() if name in inputs},
+        "dim": {name: size for name, size in given["dim"].items() if name in dimensions},
+    }
+
+
+def _dimension_names(main: ir.Graph) -> list[str]:
+    """Return all that `--dim` takes: the inputs' named sizes, their variables, and "input[axis]" for the others."""
+    shapes = {name: info.shape or () for name, info in _declared_inputs(main).items()}
+    named = (str(size) for shape in shapes.values() for size in shape if isinstance(size, Symbolic))
+    unnamed = (f"{name}[{axis}]" for name, shape in shapes.items() for axis, size in enumerate(shape) if size is None)
+    return list(dict.fromkeys([*(each for name in named for each in names_in(name)), *unnamed]))
 
 
 def _declared_inputs(main: ir.Graph) -> dict[str, TensorInfo]:
@@ -97,7 +117,7 @@ def _fix_unnamed(infos: dict[str, TensorInfo], dims: Mapping[str, int], names: l
             before = infos[name].shape or ()
             infos[name] = infos[name]._replace(shape=(*before[:axis], fixed, *before[axis + 1 :]))
         elif label not in names:
-            raise _unknown_name_error(label, "dimension", [*names, *unnamed], "dim")
+            raise _unknown_name_error(label, "dimension", names, "dim")
 
 
 def _computed_sizes(names: Iterable[str], sizes: Mapping[str, int]) -> dict[str, int]:

@@ -10,6 +10,7 @@ nodes.
 from collections.abc import Callable, Iterable
 from typing import TypeAlias
 
+from partita.modelgraph.onnx_model.passes.cut_part import cut_part
 from partita.modelgraph.onnx_model.passes.dequantize_last import dequantize_last
 from partita.modelgraph.onnx_model.passes.fix_inputs import fix_inputs
 from partita.modelgraph.onnx_model.passes.remove_unused import remove_unused
@@ -29,6 +30,7 @@ CLEANUP_PASSES: tuple[Pass, ...] = (
 READING_PASSES: tuple[Pass, ...] = (
     fix_inputs,
     state_types,
+    cut_part,
     *CLEANUP_PASSES,
 )
 """These take a model from its file to the form that is planned. They run again for each variant."""

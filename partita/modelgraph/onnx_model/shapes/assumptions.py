@@ -1,10 +1,12 @@
 """A second shape inference, with a number for every size. It serves costs alone, and never reaches a piece.
 
-`input_sizes.py` chooses the inputs' open sizes. A size that the data decides is estimated from the operator.
+`input_sizes.py` chooses the inputs' open sizes. A size that the data decides is the one that the user stated, or
+else is estimated from the operator.
 """
 
 import math
 from collections.abc import Collection, Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 from partita.modelgraph.graph import Axis
@@ -34,19 +36,25 @@ class Assumed(NamedTuple):
 
 
 def assume(
-    model: ir.Model, inferred: Scope, options: ReadOptions, schemas: SchemaInference, appended: Collection[Axis]
+    model: ir.Model,
+    inferred: Scope,
+    options: ReadOptions,
+    schemas: SchemaInference,
+    appended: Collection[Axis],
+    guesses: Mapping[str, int] = MappingProxyType({}),
 ) -> Assumed:
     """Infer the model at the assumed sizes, and again at their limits if those differ.
 
     `appended` has the inputs' axes along which the model appends, so that another input's size may be their sum.
+    `guesses` take the place of those that the inputs' names and axes give.
     """
     if all(info.static_shape is not None for info in inferred.infos.values()):
         return Assumed(inferred, inferred, {}, {})
-    sizes = InputSizes(inferred, options.inputs["dim"])
+    sizes = InputSizes(inferred, options.inputs["dim"], guesses)
     assumed, up_to = options.inputs["assume"], options.inputs["up_to"]
 
     def infer_at(stated: Mapping[str, int]) -> tuple[Scope, dict[str, int]]:
-        inference = _AssumingInference(model, options.max_nodes, inferred, schemas)
+        inference = _AssumingInference(model, options.max_nodes, inferred, schemas, assumed)
         known = {name: inferred.infos[name] for name in model.graph.constants}
         known |= inference.assume_inputs(sizes, sizes.chosen(stated))
         return inference.run(model.graph, model.opsets, known), inference.assumed
@@ -71,8 +79,12 @@ class _AssumingInference(Inference):
 
     guesses = True
 
-    def __init__(self, model: ir.Model, max_nodes: int, inferred: Scope, schemas: SchemaInference) -> None:
+    def __init__(
+        self, model: ir.Model, max_nodes: int, inferred: Scope, schemas: SchemaInference, given: Mapping[str, int]
+    ) -> None:
+        """`given` has the sizes that the user assumes."""
         super().__init__(model, max_nodes, {}, schemas)
+        self._given = given
         self.assumed: dict[str, int] = {}
         self.functions = inferred.functions
         self._inferred = inferred
@@ -106,13 +118,16 @@ class _AssumingInference(Inference):
                 shape[axis] = self._evaluate(proven_size)
         for axis, size in enumerate(shape):
             if size is None:
-                size = estimated_size(node, scope.operands(node), scope.opsets, name, axis)
+                label = f"{name}[{axis}]"
+                size = self._given.get(label) if scope.depth == 0 else None
+                if size is None:
+                    size = estimated_size(node, scope.operands(node), scope.opsets, name, axis)
                 if size is None:
                     size = self._declared_size(name, node, scope, len(shape), axis)
                     size = size or _result_size(node, scope.operands(node), shape, axis)
                 shape[axis] = size
                 if scope.depth == 0:
-                    self.assumed[f"{name}[{axis}]"] = size
+                    self.assumed[label] = size
             if proven.shape and isinstance(size, int):
                 self._bind(proven.shape[axis], size)
         return info if tuple(shape) == info.shape else TensorInfo(info.dtype, tuple(shape))

@@ -28,10 +28,11 @@ class OpenAxis(NamedTuple):
 
 
 class InputSizes:
-    def __init__(self, inferred: Scope, dims: Mapping[str, int]) -> None:
+    def __init__(self, inferred: Scope, dims: Mapping[str, int], guesses: Mapping[str, int]) -> None:
         graph = inferred.graph
         self.inputs = {name: inferred.infos[name] for name in graph.inputs if name not in graph.constants}
-        self.axes = [axis for name, info in self.inputs.items() for axis in _open_axes(name, info.shape or ())]
+        axes = (axis for name, info in self.inputs.items() for axis in _open_axes(name, info.shape or ()))
+        self.axes = [axis._replace(guess=guesses.get(axis.label, axis.guess)) for axis in axes]
         self.relations: Mapping[str, Sequence[Formula]] = {}
         """What the graph says of each label's size, the surest first. It overrules the names."""
         self._guesses = {axis.label: axis.guess for axis in reversed(self.axes)}
