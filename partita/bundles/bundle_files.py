@@ -7,9 +7,11 @@ from partita.basics.progress import Progress
 from partita.bundles.problem_file import dump_problem, problem_file_of
 from partita.modelgraph.model import Written
 from partita.modelgraph.model_writer import write_pieces
-from partita.planning.plan import Plan, joined_variants
+from partita.planning.plan import Plan, PlannedSubgraph, joined_variants
 from partita.planning.ports import pieces_of
 from partita.planning.variants.variant import Planned, PlannedModel
+from partita.runtime.runtime_settings import Runtime
+from partita.runtime.session_config import session_config
 
 
 def write_files(planned: Planned, folder: Path, progress: Progress) -> Plan:
@@ -24,10 +26,20 @@ def write_files(planned: Planned, folder: Path, progress: Progress) -> Plan:
 def _with_files(planned: PlannedModel, written: Written, folder: Path) -> Plan:
     plan, record = planned.plan, dump_problem(planned.problem)
     (folder / problem_file_of(plan)).write_bytes(record)
-    data = {file: list(names) for file, names in written.data_files.items()}
+    runtimes = {instance.name: instance.runtime for instance in plan.instances}
     update = {
-        "subgraphs": [each.model_copy(update={"data_files": data.get(each.file or "", [])}) for each in plan.subgraphs],
-        "data_files": [name for names in data.values() for name in names],
+        "subgraphs": [_with_piece(each, runtimes[each.device], written) for each in plan.subgraphs],
+        "data_files": [name for names in written.data_files.values() for name in names],
         "sha256": {**written.sha256, problem_file_of(plan): hashlib.sha256(record).hexdigest()},
     }
     return plan.model_copy(update=update)
+
+
+def _with_piece(subgraph: PlannedSubgraph, runtime: Runtime, written: Written) -> PlannedSubgraph:
+    if subgraph.file is None:
+        return subgraph
+    update = {
+        "data_files": list(written.data_files.get(subgraph.file, ())),
+        "session_config": session_config(runtime, written.faulty_optimizers[subgraph.file]),
+    }
+    return subgraph.model_copy(update=update)

@@ -1,6 +1,6 @@
 """What the rest of Partita asks of a model, whatever its format."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -56,6 +56,8 @@ class Written:
     data_files: Mapping[str, tuple[str, ...]]
     """The external data that each piece reads, by the piece's file name."""
     warnings: tuple[str, ...] = ()
+    faulty_optimizers: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The optimizers of onnxruntime that would break each piece, by the piece's file name."""
 
 
 class Model(Protocol):

@@ -46,6 +46,8 @@ class PlannedSubgraph(Record):
     """-i-1 is model output i. From 0 up: a tensor passed between subgraphs."""
     data_files: list[str] = []
     """The external data that its file reads."""
+    session_config: dict[str, str] | None = None
+    """The entries that an onnxruntime session needs to run its file right. Null if the plan doesn't record them."""
     start_ms: float = 0.0
     end_ms: float = 0.0
 
@@ -118,6 +120,9 @@ class PlannedInstance(Record):
     device: str
     fallback: bool = False
     runtime: Annotated[Runtime, StoredRuntime.serializer()] = Runtime()
+    provider_options: dict[str, str] | None = None
+    """What an app gives the provider: the harmless options of `runtime`, and those that Partita fills in. Null if the
+    plan doesn't record them."""
     compiled: CompiledFor | None = None
     computes_in: list[str] = []
     """What its device narrows floats and integers to."""

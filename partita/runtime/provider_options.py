@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from typing import Self
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
+from partita.runtime.provider_spellings import with_spelled_booleans
 from partita.runtime.runtime_settings import Runtime, TrustedRuntime, short_name
 
 ProviderOption = str | Sequence[str] | Mapping[str, object]
@@ -112,9 +113,7 @@ def checked_options(runtime: Runtime) -> dict[str, str]:
     harmless = harmless_options(provider)
     options = runtime.of_instance(0).options
     for key, value in options.items():
-        choices = _CHOICES.get((provider, key))
-        is_plain = value in choices if choices else _PLAIN_VALUE.fullmatch(value)
-        if key not in trusted and not (key in harmless and is_plain):
+        if key not in trusted and not _is_harmless(provider, key, value):
             hint = "" if key in harmless else did_you_mean(key, harmless)
             message = (
                 f"The option {quoted(f'{key}={value}')} of {quoted(provider)} is not known to be harmless, so it isn't "
@@ -123,3 +122,29 @@ def checked_options(runtime: Runtime) -> dict[str, str]:
             )
             raise InputError("untrusted-option", message, "devices")
     return options | trusted
+
+
+def _is_harmless(provider: str, key: str, value: str) -> bool:
+    choices = _CHOICES.get((short_name(provider), key))
+    is_plain = value in choices if choices else bool(_PLAIN_VALUE.fullmatch(value))
+    return is_plain and key in harmless_options(provider)
+
+
+def filled_options(provider: str, options: Mapping[str, str]) -> dict[str, str]:
+    """The options as the provider reads them, with those that Partita fills in on any machine."""
+    filled = with_spelled_booleans(provider, options)
+    if short_name(provider) == "qnn":
+        # By default it hands a piece's first and last quantization to the CPU, although the plan gave them to it.
+        filled.setdefault("offload_graph_io_quantization", "0")
+        # It refuses to be given both.
+        if "backend_path" in filled:
+            filled.pop("backend_type", None)
+        else:
+            filled.setdefault("backend_type", "htp")
+    return filled
+
+
+def portable_options(runtime: Runtime) -> dict[str, str]:
+    """One instance's options for an app's own session. Only the harmless ones are kept, so none is a path."""
+    harmless = {key: value for key, value in runtime.options.items() if _is_harmless(runtime.provider, key, value)}
+    return filled_options(runtime.provider, harmless)

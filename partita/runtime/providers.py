@@ -14,7 +14,7 @@ from typing import Any
 import onnxruntime as ort
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
-from partita.runtime.provider_spellings import with_spelled_booleans
+from partita.runtime.provider_options import filled_options
 from partita.runtime.runtime_settings import device_memory, short_name
 
 _PLUG_IN_PREFIX = "onnxruntime_ep_"
@@ -60,27 +60,18 @@ class Provider:
 
     def add_to(self, session_options: Any, options: dict[str, str]) -> list[tuple[str, dict[str, str]]] | None:
         """Returns `InferenceSession`'s `providers`, which is how a built-in provider is chosen."""
-        options = with_spelled_booleans(self.name, options)
         if not self._is_plug_in():
-            return [(self.name, options)]
+            return [(self.name, filled_options(self.name, options))]
         device = self._device(options)
-        if short_name(self.name) == "qnn":
-            self._complete_qnn(options)
-        else:
+        options = filled_options(self.name, options)
+        if short_name(self.name) != "qnn":
             options.pop("device_id", None)
+        elif self.package and options.get("backend_type") in _QNN_HARDWARE:
+            options["backend_path"] = getattr(self.package, f"get_qnn_{options.pop('backend_type')}_path")()
         if short_name(self.name) == "openvino":
             options.pop("device_type", None)
         session_options.add_provider_for_devices([device], options)
         return None
-
-    def _complete_qnn(self, options: dict[str, str]) -> None:
-        # By default it hands a piece's first and last quantization to the CPU, although the plan gave them to it.
-        options.setdefault("offload_graph_io_quantization", "0")
-        backend = options.get("backend_type", "htp")
-        if self.package and backend in _QNN_HARDWARE:
-            options.setdefault("backend_path", getattr(self.package, f"get_qnn_{backend}_path")())
-        if "backend_path" in options:
-            options.pop("backend_type", None)
 
     def _devices(self) -> list[Any]:
         return [device for device in ort.get_ep_devices() if device.ep_name == self.name]

@@ -14,6 +14,7 @@ from partita.runtime.native_output import printing_to_stderr
 from partita.runtime.provider_options import checked_options
 from partita.runtime.providers import find_provider, provider_lock
 from partita.runtime.runtime_settings import Runtime
+from partita.runtime.session_config import session_config
 
 __all__ = ["cause_of", "open_session", "ort", "run_options", "usable_cores"]
 
@@ -52,11 +53,8 @@ def _session_options(runtime: Runtime, alone: bool, disabled: Sequence[str]) -> 
     options.intra_op_num_threads = runtime.threads or usable_cores()
     if runtime.fuser in _LEVELS:
         options.graph_optimization_level = _LEVELS[runtime.fuser]
-    if runtime.fuser == "default":
-        # Where it fuses a MatMul with its quantized weight, onnxruntime would also round the other operand to int8.
-        options.add_session_config_entry("session.qdq_matmulnbits_accuracy_level", "0")
-    if disabled:
-        options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(disabled))
+    for key, value in session_config(runtime, disabled).items():
+        options.add_session_config_entry(key, value)
     if not runtime.is_cpu:
         options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
     if not alone:

@@ -2,12 +2,14 @@
 
 import tempfile
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from onnx import ModelProto
 
 from partita.basics.progress import Progress
 from partita.modelgraph.model import Model, Piece, Written
+from partita.modelgraph.onnx_model.faulty_optimizers import faulty_optimizers
 from partita.modelgraph.onnx_model.files.piece_files import check_space, write_models
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.modelgraph.onnx_model.weights.weight_values import Scratch
@@ -25,4 +27,5 @@ def write_onnx(models: Sequence[tuple[Model, Sequence[Piece]]], folder: Path, pr
             computed = {name for piece in pieces for name in model.extractor.weights_to_compute(piece)}
             check_space(folder, sum(model.graph.tensors[name].bytes for name in computed))
             protos |= model.extractor.extract(pieces, scratch, progress)
-        return write_models(protos, store, scratch.chunks, folder, progress)
+        faulty = {name: faulty_optimizers(proto) for name, proto in protos.items()}
+        return replace(write_models(protos, store, scratch.chunks, folder, progress), faulty_optimizers=faulty)
