@@ -2,11 +2,12 @@
 
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from onnx import TensorProto, helper
 
+from partita.asking.failing_patterns import Cut, Pattern, find_failure
 from partita.asking.fingerprints import fingerprint
 from partita.basics.errors import printable
 from partita.basics.progress import no_progress
@@ -16,6 +17,7 @@ from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.model import Piece, Target
 from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
 from partita.runtime.assignments import name_in_model
 from partita.runtime.load_reports import DeclinedNode, LoadReport
 from partita.runtime.provider_options import TrustedOptions
@@ -36,22 +38,21 @@ class ProviderProbe:
             for index, name in enumerate(device.instance_names)
         ]
         self._reports: dict[tuple[str, str, bool], LoadReport] = {}
-        self._unloadable: dict[str, str] = {}
-        """For the signature of each node that fails to load even alone, the reason."""
+        self._patterns: list[Pattern] = []
+        """The patterns that have failed to load."""
         self.provider_info = process.info(self._runtimes[0], _write_sample_model(folder))
 
     def runtime_of(self, instance: str) -> Runtime:
         return self._runtimes[self.device.instance_names.index(instance)]
 
     def ask_about(self, model: OnnxModel, nodes: Sequence[Node]) -> dict[str, str]:
-        """The reason for each of `nodes` that the provider declines.
-
-        Optimization is off, so that nodes keep their names.
-        """
-        declined = {node.name: why for node in nodes if (why := _why_not_asked(model, node))}
-        runtime = self._runtimes[0].model_copy(update={"fuser": "none"})
-        askable = [node for node in nodes if node.name not in declined]
-        return declined | self._find_declined(model, askable, runtime, must_take_all=False)
+        """The reason for each of `nodes` that the provider declines."""
+        unasked = {node.name: why for node in nodes if (why := _why_not_asked(model, node))}
+        askable = [node for node in nodes if node.name not in unasked]
+        declined = self._find_declined(model, askable, self._runtimes[0], must_take_all=False)
+        for node in _lone_conversions(askable, declined):
+            del declined[node.name]
+        return unasked | declined
 
     def check_piece(self, model: OnnxModel, nodes: Sequence[Node], piece: Piece, instance: int) -> dict[str, str]:
         """Loads a piece as it will be run, with the CPU forbidden.
@@ -66,41 +67,38 @@ class ProviderProbe:
         """Loads `nodes` as one model, and returns the reason for each that the provider declines.
 
         onnxruntime usually names the nodes that it leaves on the CPU, and then one load is enough. If loading fails, or
-        the node that is left is one that an optimization made, bisection finds the cause: each half is loaded by
-        itself, down to single nodes. That takes O(log N) loads for each failing signature, since a signature that has
-        failed alone is not tried again.
+        the node that is left is one that an optimization made, a search finds the pattern at fault. One node of each
+        of its copies is declined, here and in later models, and the others are loaded again.
         """
-        if known := {
-            node.name: self._unloadable[node.signature] for node in nodes if node.signature in self._unloadable
-        }:
-            return known | self._find_declined(model, [n for n in nodes if n.name not in known], runtime, must_take_all)
-        if not nodes:
-            return {}
-        piece = piece or _piece_of(model.graph, nodes, self.device.target)
-        report = self._report(model, nodes, piece, runtime, must_take_all)
-        if named := _reasons_by_node(nodes, report):
-            return named
-        if report.failure and not must_take_all and len(nodes) > 1:
-            # Some patterns compile only once optimized, as they will be: on QNN, an RMS norm with `x * (1 / s)`.
-            optimized = self._report(model, nodes, piece, self._runtimes[0], must_take_all=True)
-            if not (optimized.failure or optimized.declined):
-                return {}
-        if report.failure:
-            fault = f"loading fails: {report.failure}"
-        elif report.declined and (must_take_all or not report.took_any):
-            made = report.declined[0]
-            fault = f"onnxruntime turns it into other nodes, and {made.op} stays on the CPU. {_reason(made)}"
-        else:
-            return {}
-        fault = _one_line(fault)
-        if len(nodes) == 1:
-            self._unloadable[nodes[0].signature] = fault
-            return {nodes[0].name: fault}
-        middle = len(nodes) // 2
-        found = self._find_declined(model, nodes[:middle], runtime, must_take_all)
-        found |= self._find_declined(model, nodes[middle:], runtime, must_take_all)
-        # Where each half loads, it is the two together that don't, and a cut between them helps.
-        return found or {nodes[middle].name: _one_line(f"with the nodes before it, {fault}")}
+
+        def report_on(some: Sequence[Node], settings: Runtime = runtime) -> LoadReport:
+            own = piece if piece and len(some) == len(nodes) else _piece_of(model.graph, some, self.device.target)
+            return self._report(model, some, own, settings, must_take_all)
+
+        def fault_of(some: Sequence[Node]) -> str | None:
+            return _fault(some, report_on(some), must_take_all)
+
+        declined: dict[str, str] = {}
+        left, patterns = list(nodes), list(self._patterns)
+        while True:
+            for pattern in patterns:
+                declined |= {node.name: _one_line(pattern.reason) for node in pattern.culprits_in(left)}
+            if not (left := [node for node in left if node.name not in declined]):
+                return declined
+            if not must_take_all:
+                # Without optimization, nodes keep their names. But some patterns compile only with it, as they will be
+                # run: on QNN, an RMS norm with `x * (1 / s)`.
+                report = report_on(left, runtime.model_copy(update={"fuser": "none"}))
+                if not _fault(left, report, must_take_all):
+                    return declined | _reasons_by_node(left, report)
+            if not fault_of(left):
+                return declined | _reasons_by_node(left, report_on(left))
+            failure = find_failure(left, fault_of)
+            patterns = [failure] if isinstance(failure, Pattern) else []
+            self._patterns += patterns
+            if isinstance(failure, Cut):
+                declined[left[failure.position].name] = _one_line(failure.reason)
+                left = left[failure.position :]
 
     def _report(
         self, model: OnnxModel, nodes: Sequence[Node], piece: Piece, runtime: Runtime, must_take_all: bool
@@ -144,6 +142,33 @@ def _piece_of(graph: Graph, nodes: Sequence[Node], target: Target) -> Piece:
     wanted = {*graph.outputs, *(name for node in graph.nodes if node.name not in names for name in node.inputs)}
     inputs, outputs = (name for name in read if name not in made), filter(wanted.__contains__, made)
     return Piece(_PIECE_FILE, tuple(names), tuple(inputs), tuple(outputs), target)
+
+
+def _fault(nodes: Sequence[Node], report: LoadReport, must_take_all: bool) -> str | None:
+    """What went wrong, if the report names no node for it."""
+    if report.failure:
+        return f"loading fails: {report.failure}"
+    if report.declined and (must_take_all or not report.took_any) and not _reasons_by_node(nodes, report):
+        made = report.declined[0]
+        return f"onnxruntime turns it into other nodes, and {made.op} stays on the CPU. {_reason(made)}"
+    return None
+
+
+def _lone_conversions(nodes: Sequence[Node], declined: Mapping[str, str]) -> list[Node]:
+    """The Q and DQ nodes that may have been declined only because no node beside them was taken.
+
+    QNN drops such a partition. A rewrite may give them a neighbour, so the check of the pieces decides.
+    """
+    if len(declined) == len(nodes):
+        return []
+    taken = {name for node in nodes if node.name not in declined for name in (*node.inputs, *node.outputs)}
+    return [
+        node
+        for node in nodes
+        if node.op in QUANTIZE + DEQUANTIZE
+        and declined.get(node.name) == ""
+        and taken.isdisjoint((*node.inputs, *node.outputs))
+    ]
 
 
 def _reasons_by_node(nodes: Sequence[Node], report: LoadReport) -> dict[str, str]:

@@ -75,7 +75,8 @@ def test_a_node_that_is_declined_only_in_its_piece_is_moved_and_its_like_stay(tm
     [
         ({"fails_on": ["Erf"]}, ["Erf", "Erf"], "loading fails: Can't compile the subgraph"),
         ({"renames": ["Erf"]}, ["Erf", "Erf"], "other nodes, and Erf stays on the CPU"),
-        ({"fails_on_both": ["Neg", "Abs"]}, ["Abs"], "with the nodes before it, loading fails"),
+        ({"fails_on_both": ["Neg", "Abs"]}, ["Abs"], 'together with "Neg", loading fails'),
+        ({"fails_on_both": ["Relu", "Tanh"]}, ["Tanh"], "with the nodes before it, loading fails"),
     ],
 )
 def test_a_fault_that_names_no_node_is_traced_to_one(tmp_path, monkeypatch, habits, moved, reason):

@@ -2,7 +2,8 @@
 
 So only the process that Partita starts for asking imports it. The variable MOCK_PROVIDER holds its habits, as JSON:
 lists of operators under `lacks`, `lacks_at_a_cut`, `renames`, `fails_on`, `crashes_on` and `hangs_on`,
-and under `fails_on_both` two operators that don't compile together.
+under `fails_on_both` two operators that don't compile together, and under `fails_on_chain` some that don't where each
+reads the one before it.
 A process that outlives one test reads them from the file that MOCK_PROVIDER_FILE names.
 """
 
@@ -33,6 +34,13 @@ def get_ep_name():
     return NAME
 
 
+def has_chain(graph, ops):
+    made = {name for node in graph.node for name in node.input}
+    for op in ops:
+        made = {node.output[0] for node in graph.node if node.op_type == op and made & {*node.input}}
+    return bool(made)
+
+
 class Session:
     def __init__(self, path, options, **_):
         print("The mock provider writes to standard output, as vendors' libraries do.", flush=True)
@@ -44,6 +52,8 @@ class Session:
             time.sleep(600)
         if ops & {*habits.get("fails_on", ())} or ops >= {*habits.get("fails_on_both", ["nothing"])}:
             raise RuntimeError(f"Can't compile {path}")
+        if has_chain(graph, habits.get("fails_on_chain", ["nothing"])):
+            raise RuntimeError("Failed to finalize the graph")
         cuts = {each.name for each in graph.input} - {"x"}
         self.entries = []
         for node in graph.node:
