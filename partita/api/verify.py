@@ -17,6 +17,7 @@ from partita.execution.verification.criteria import DEFAULT_TOP_K, UserCriteria
 from partita.execution.verification.result import VerifyResult
 from partita.execution.verification.verifier import VerifyOptions, verify_bundle
 from partita.feeds.given_samples import checked_samples
+from partita.feeds.original_form import original_form
 from partita.runtime.comparison.gates import AccuracyGates
 from partita.runtime.provider_options import ProviderOption
 from partita.runtime.runtime_settings import Fuser
@@ -58,10 +59,13 @@ def verify(
     path, repro = as_path(bundle, "bundle"), None if save_repro is None else as_path(save_repro, "save_repro")
     files = parse_keywords(AccuracyOptions, {} if samples is None else {"samples": samples})["samples"]
     with open_bundle(path) as opened, model_file(model) as whole:
-        plan = opened.plan
+        plan = original_form(opened.plan)
         if repro:
             check_out(
-                repro, [*paths_among(inputs, samples, model), *bundle_paths(path, plan)], "save_repro", folder=True
+                repro,
+                [*paths_among(inputs, samples, model), *bundle_paths(path, opened.plan)],
+                "save_repro",
+                folder=True,
             )
             check_replaceable(repro, "save_repro")
         feed = feed_of(inputs, plan.inputs)

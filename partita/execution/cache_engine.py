@@ -16,6 +16,11 @@ from partita.runtime.device_values import on_host
 from partita.runtime.values import for_python
 
 
+def cache_steps(plan: Plan, cache: FixedCache) -> CacheSteps:
+    widths, mask = [each.dims[cache.dimension] for each in plan.variants], input_specs(plan)[cache.mask]
+    return CacheSteps(cache, widths, int((mask.shape or [1])[0] or 1), mask.dtype or "int64")
+
+
 @dataclass(frozen=True)
 class _Finished:
     outputs: Sequence[Any]
@@ -36,8 +41,7 @@ class CacheEngine:
     def __init__(self, engine: Engine, plan: Plan, cache: FixedCache) -> None:
         self._engine, self._plan = engine, plan
         self._inputs = original_form(plan).inputs
-        widths, mask = [each.dims[cache.dimension] for each in plan.variants], input_specs(plan)[cache.mask]
-        self._steps = CacheSteps(cache, widths, int((mask.shape or [1])[0] or 1), mask.dtype or "int64")
+        self._steps = cache_steps(plan, cache)
         self.declined = engine.declined
 
     def run(self, inputs: Sequence[Any], variant: int, in_flight: int, cancel: Event | None) -> Sequence[Any]:

@@ -46,6 +46,8 @@ class Executor:
     A bundle that was partitioned with `cache` takes and gives what the original model does.
     """
 
+    _hides_cache = True
+
     def __init__(
         self,
         bundle: Bundle,
@@ -58,7 +60,8 @@ class Executor:
         `verify` and `profile` start here, since they report the first two and need any size.
         The executor closes `resources` when it closes.
         """
-        self._plan = original_form(bundle.plan)
+        fixed = bundle.plan.cache if self._hides_cache else None
+        self._plan = original_form(bundle.plan) if fixed else bundle.plan
         self._in_flight, self._steps_in_flight = options.in_flight, options.steps_in_flight
         self._process = _process_id()
         with resources or ExitStack() as stack:
@@ -71,8 +74,8 @@ class Executor:
 
                 self._engine = LimitedEngine(self._engine, bundle)
                 self._held = HeldState(self._engine.check_room)
-            if bundle.plan.cache:
-                self._engine = CacheEngine(self._engine, bundle.plan, bundle.plan.cache)
+            if fixed:
+                self._engine = CacheEngine(self._engine, bundle.plan, fixed)
             self._feeds = VariantPicker(self._plan)
             # Also runs at exit: a worker still inside onnxruntime would abort the interpreter.
             self._close = weakref.finalize(self, _release, stack.pop_all(), self._process)
@@ -244,6 +247,12 @@ class Executor:
 
     def _named(self, outputs: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(self._plan.outputs, outputs, strict=True))
+
+
+class PieceExecutor(Executor):
+    """An executor that takes and gives what the pieces do, even where they have a fixed cache."""
+
+    _hides_cache = False
 
 
 def _release(resources: ExitStack, process: int) -> None:

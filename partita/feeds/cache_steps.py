@@ -35,20 +35,24 @@ class CacheSteps:
         that fails in any chunk has changed nothing.
         """
         cache = self._cache
-        past, new = self._checked_counts(feed)
+        past, new = token_counts(cache, feed)
         rows = {each.input: self._rows_of(feed[each.input], each.axis) for each in cache.tensors}
         parts: dict[str, list[Array]] = {}
         for start in range(0, new, self._widest):
             count = min(self._widest, new - start)
-            width = min(each for each in self._widths if each >= count)
+            variant = self.variant_for(count)
             padded = {name: each.padded() for name, each in rows.items()}
-            fixed = {**feed, **padded, **self._token_inputs(feed, past, start, count, width)}
-            made = run(Chunk(fixed, self._widths.index(width), start + count == new))
+            fixed = {**feed, **padded, **self._token_inputs(feed, past, start, count, self._widths[variant])}
+            made = run(Chunk(fixed, variant, start + count == new))
             rows = {each.input: rows[each.input].extended(made[each.output], count) for each in cache.tensors}
             for name in cache.token_axes.keys() & made.keys():
                 parts.setdefault(name, []).append(_first(made[name], cache.token_axes[name], count))
         joined = {name: np.concatenate(each, cache.token_axes[name]) for name, each in parts.items()}
         return {**made, **joined, **{each.output: rows[each.input] for each in cache.tensors}}
+
+    def variant_for(self, count: int) -> int:
+        """The variant that takes `count` tokens with the least padding, or else the widest."""
+        return self._widths.index(min((each for each in self._widths if each >= count), default=self._widest))
 
     def _rows_of(self, value: Array | CacheRows, axis: int) -> CacheRows:
         return value if isinstance(value, CacheRows) else CacheRows.of(value, axis, self._cache.length)
@@ -68,27 +72,27 @@ class CacheSteps:
             mask[:, free : cache.length + count] = feed[cache.mask][:, : past + start + count]
         return {**inputs, cache.mask: mask}
 
-    def _checked_counts(self, feed: Mapping[str, Any]) -> tuple[int, int]:
-        """How many tokens the cache holds, and how many the feed adds."""
-        cache = self._cache
-        past = _one_count({each.input: feed[each.input].shape[each.axis] for each in cache.tensors}, "state")
-        tokens = {name: feed[name].shape[axis] for name, axis in cache.token_axes.items() if name in feed}
-        new = _one_count(tokens, "inputs")
-        if not new:
-            raise InputError("bad-input", f"The input {quoted(next(iter(tokens)))} is empty. Give a token.", "inputs")
-        if past + new > cache.length:
-            message = (
-                f"The cache has room for {counted(cache.length, 'token')} and holds {past:,}, so {new:,} more don't "
-                "fit. Give fewer or start a new sequence, or partition again with a larger --cache."
-            )
-            raise InputError("bad-input", message, "inputs")
-        if not cache.adds_mask and feed[cache.mask].shape[-1] != past + new:
-            message = (
-                f"The input {quoted(cache.mask)} has shape {shape_text(feed[cache.mask].shape)}. Give it "
-                f"{counted(past + new, 'column')}: {past:,} for the earlier tokens, and {new:,} for the new."
-            )
-            raise InputError("bad-input", message, "inputs")
-        return past, new
+
+def token_counts(cache: FixedCache, feed: Mapping[str, Any]) -> tuple[int, int]:
+    """How many tokens the cache holds, and how many the original's `feed` adds. It raises unless they fit."""
+    past = _one_count({each.input: feed[each.input].shape[each.axis] for each in cache.tensors}, "state")
+    tokens = {name: feed[name].shape[axis] for name, axis in cache.token_axes.items() if name in feed}
+    new = _one_count(tokens, "inputs")
+    if not new:
+        raise InputError("bad-input", f"The input {quoted(next(iter(tokens)))} is empty. Give a token.", "inputs")
+    if past + new > cache.length:
+        message = (
+            f"The cache has room for {counted(cache.length, 'token')} and holds {past:,}, so {new:,} more don't "
+            "fit. Give fewer or start a new sequence, or partition again with a larger --cache."
+        )
+        raise InputError("bad-input", message, "inputs")
+    if not cache.adds_mask and feed[cache.mask].shape[-1] != past + new:
+        message = (
+            f"The input {quoted(cache.mask)} has shape {shape_text(feed[cache.mask].shape)}. Give it "
+            f"{counted(past + new, 'column')}: {past:,} for the earlier tokens, and {new:,} for the new."
+        )
+        raise InputError("bad-input", message, "inputs")
+    return past, new
 
 
 def _one_count(counts: Mapping[str, int], field: str) -> int:

@@ -1,10 +1,13 @@
 """A plan with a fixed cache, as its callers see it."""
 
+from partita.feeds.checker import input_specs
 from partita.modelgraph.fixed_cache import FixedCache
+from partita.modelgraph.graph import Dimension
 from partita.planning.plan import Plan, PlannedTensor
+from partita.runtime.values import Shape
 
-PAST = "past_sequence_length"
-TOTAL = "total_sequence_length"
+_PAST = "past_sequence_length"
+_TOTAL = "total_sequence_length"
 
 
 def original_form(plan: Plan) -> Plan:
@@ -34,11 +37,19 @@ def original_form(plan: Plan) -> Plan:
     return plan.model_copy(update=original)
 
 
+def filling_shapes(plan: Plan, cache: FixedCache) -> dict[str, Shape | None]:
+    """The shapes of the original's inputs for a step that fills both the plan's variant and the cache."""
+    new = min(plan.variant.dims[cache.dimension], cache.length)
+    sizes: dict[Dimension, int] = {cache.dimension: new, _PAST: cache.length - new, _TOTAL: cache.length}
+    specs = input_specs(original_form(plan))
+    return {name: spec.shape and [sizes.get(size, size) for size in spec.shape] for name, spec in specs.items()}
+
+
 def _open_axes(cache: FixedCache) -> dict[str, tuple[int, str]]:
     """By tensor: the axis that the cache fixed, and a name for its size."""
     return {
         **{name: (axis, cache.dimension) for name, axis in cache.token_axes.items()},
-        **{each.input: (each.axis, PAST) for each in cache.tensors},
-        **{each.output: (each.axis, TOTAL) for each in cache.tensors},
-        cache.mask: (1, TOTAL),
+        **{each.input: (each.axis, _PAST) for each in cache.tensors},
+        **{each.output: (each.axis, _TOTAL) for each in cache.tensors},
+        cache.mask: (1, _TOTAL),
     }

@@ -32,16 +32,18 @@ class Reference:
         inputs: Sequence[DeclaredInput],
         tables: Mapping[str, int],
         before: "Reference | None" = None,
+        check: Callable[[Mapping[str, Any]], object] | None = None,
     ) -> None:
         """`run` raises `SessionError`. `tables` has the number of rows of the table that an input's ids are for.
 
         For a part, `before` computes the start tensors from the whole model's inputs, if the CPU can.
+        `check` raises `InputError` for a feed that the bundle would refuse, though it has the plan's shapes.
         """
         self._before = before
         self.resized: dict[str, None] = {}
         """The start tensors that a given feed of the whole model gave another size than the part takes."""
         self._plan, self._run, self._inputs, self._tables = plan, run, inputs, tables
-        self._checker = FeedChecker(plan)
+        self._checker, self._check = FeedChecker(plan), check
         self._shapes: Mapping[str, Shape | None] = {name: spec.shape for name, spec in input_specs(plan).items()}
 
     def feed(self, inputs: Mapping[str, Any] | None, as_priced: bool = False) -> dict[str, Any]:
@@ -54,7 +56,7 @@ class Reference:
             inputs = without_unneeded(plan, inputs)
             if is_of_whole_model(plan, inputs):
                 inputs = self._of_part(inputs)
-            return dict(zip(plan.inputs, self._checker.checked(inputs), strict=True))
+            return self._checked(inputs)
         if as_priced or plan.assumptions.stated:
             with suppress(InputError):
                 return self.made_up(self.assumed_shapes())
@@ -78,7 +80,7 @@ class Reference:
             with suppress(InputError):
                 maker.first()
                 return maker
-        check = self._checker.checked if plan.up_to else None
+        check = self._checked if plan.up_to or self._check else None
         return FeedMaker(self._run, self._inputs, shapes, plan.fixed_values, plan.up_to, self._tables, check)
 
     def _of_part(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -103,6 +105,12 @@ class Reference:
         except SessionError as error:
             message = f"The whole model fails on these inputs: {error} Give inputs that it runs on."
             raise InputError("bad-input", message, "inputs") from None
+
+    def _checked(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        feed = dict(zip(self._plan.inputs, self._checker.checked(inputs), strict=True))
+        if self._check:
+            self._check(feed)
+        return feed
 
 
 def _assumed_shape(name: str, shape: Shape | None, plan: Plan) -> Shape | None:

@@ -78,6 +78,12 @@ def test_state_crosses_at_each_step_to_a_provider_without_memory(tmp_path, parti
     assert not crossing.warnings
 
 
+def test_state_of_a_type_that_io_binding_lacks_crosses_too():
+    model = model_from("g (bfloat16[2] x, bfloat16[2] h) => (bfloat16[2] h_out) { h_out = Add(x, h) }")
+    plan = partita.partition(model, [{"name": "gpu", "ops": "*", "runtime": {"provider": "cuda"}}, CPU], state="auto")
+    assert (plan.state[0].device, plan.state[0].reason) == (None, "IO binding takes no bfloat16")
+
+
 def test_crossing_state_without_a_link_is_not_silently_free():
     device = {"name": "npu", "ops": "*", "gflops": 9, "memory_gb_per_s": 9, "runtime": {"provider": "qnn"}}
     plan = partita.partition(recurrent(), [device, CPU], state="auto")

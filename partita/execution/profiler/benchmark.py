@@ -123,10 +123,15 @@ def streamed(executor: Executor, feed: Mapping[str, Any]) -> Job:
 
 
 def compare_times(
-    executor: Executor, reference: WholeModelJobs, providers: Mapping[str, Runtime], in_flight: int, seconds: float
+    executor: Executor,
+    feed: Mapping[str, Any],
+    reference: WholeModelJobs,
+    providers: Mapping[str, Runtime],
+    in_flight: int,
+    seconds: float,
 ) -> tuple[TimeComparison, TimeComparison, list[str]]:
     """Compares the latency and then the throughput, and gives warnings too. `providers` has each device's runtime."""
-    feed, cores, predicted = reference.feed, usable_cores(), reference.plan.predicted
+    cores, predicted = usable_cores(), reference.plan.predicted
     served, warnings = _on_providers(reference, providers)
     jobs = {"plan": one_by_one(lambda: executor.run(feed)), **served}
     best, times = reference.time_beside(jobs, latency_baselines(), seconds / 2)

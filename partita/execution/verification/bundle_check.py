@@ -16,6 +16,7 @@ from partita.execution.verification.expected import Expected
 from partita.execution.verification.later_steps import outputs_of_sequence
 from partita.execution.verification.rounding import Allowance, rounds_otherwise
 from partita.execution.verification.samples import shows
+from partita.feeds.original_form import original_form
 from partita.runtime.comparison.differences import ValueDifference, compare
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import usable_cores
@@ -100,7 +101,7 @@ class BundleCheck:
                     if not sample.step:
                         add(executor.run(sample.feed))
                 if steps := samples[len(differences) :]:
-                    for outputs in outputs_of_sequence(executor, plan, steps):
+                    for outputs in outputs_of_sequence(executor, original_form(plan), steps):
                         add(outputs)
         except (RunError, InputError) as error:
             if isinstance(error, InputError) and error.code != "bad-input":

@@ -11,6 +11,7 @@ from partita.execution.verification.later_steps import state_faults
 from partita.execution.verification.rounding import add_rounding_errors, phase_of
 from partita.execution.verification.samples import choose_samples
 from partita.execution.verification.whole_model import WholeModel, model_before, planned_model
+from partita.feeds.original_form import original_form
 from partita.feeds.part_feeds import resizing_notes
 from partita.feeds.reference import Sample
 from partita.feeds.steps import steps_of_model
@@ -38,6 +39,7 @@ class Expected:
     ) -> None:
         self._model, self._plan, self._runtime, self._custom_ops = model, plan, Runtime(fuser=fuser), custom_ops
         self.random_operators: list[str] = []
+        plan = original_form(plan)
         file = self._file()
         graph = ir.read_body(file.proto.graph)
         empty = {each.name for each in plan.tensors if 0 in (each.shape or ())}
@@ -47,7 +49,7 @@ class Expected:
         self.state_faults = state_faults(graph, plan)
         integers = [each.name for each in plan.tensors if each.role == "input" and "int" in (each.dtype or "")]
         tables, before = table_rows(graph, integers), model_before(model, plan, custom_ops)
-        whole = WholeModel(file, plan, self._runtime, custom_ops, tables=tables, before=before)
+        whole = WholeModel(file, self._plan, self._runtime, custom_ops, tables=tables, before=before)
         del file, graph, before
         requests = choose_samples(whole, plan, given, self.varying)
         self.notes = resizing_notes(whole.resized)
@@ -112,8 +114,9 @@ class Expected:
     def _replayed(self, whole: WholeModel, samples: Sequence[Sample], more: Mapping[str, Any]) -> Iterator[Sample]:
         """The samples with this session's outputs. A later step gets its state, and each feed gets `more`."""
         state: dict[str, Any] = {}
+        pairs = original_form(self._plan).state
         for sample in samples:
             feed = sample.feed | state if sample.step > 1 else sample.feed
             wanted = whole.run({**feed, **more})
-            state = {each.input: wanted[each.output] for each in self._plan.state if each.output}
+            state = {each.input: wanted[each.output] for each in pairs if each.output}
             yield sample._replace(feed=feed, wanted=wanted)

@@ -26,6 +26,7 @@ from partita.execution.verification.node_search import NodeSearch
 from partita.execution.verification.reproduction import save_reproduction
 from partita.execution.verification.result import Culprit, VerifyResult
 from partita.execution.verification.spread import decibels_of, spreads
+from partita.feeds.original_form import original_form
 from partita.feeds.part_feeds import is_of_whole_model, variants_for, without_unneeded
 from partita.feeds.steps import STEPS
 from partita.feeds.variant_picker import VariantPicker
@@ -51,9 +52,10 @@ class VerifyOptions:
 def verify_bundle(
     bundle: Bundle, model: Path, options: VerifyOptions, progress: Progress = no_progress
 ) -> VerifyResult:
-    """Given inputs check the variant that they fit, and made-up ones every other."""
+    """Given inputs check the variant that they fit, and made-up ones every other. With a fixed cache, they fit all."""
     check_runnable(bundle.plan)
-    plan, picker = bundle.plan, VariantPicker(bundle.plan)
+    plan = original_form(bundle.plan)
+    picker = VariantPicker(plan)
     fitting = [
         (number, (name, feed))
         for name, feed in ((name, without_unneeded(plan, feed)) for name, feed in options.inputs)
@@ -62,7 +64,7 @@ def verify_bundle(
     results: dict[str, VerifyResult] = {}
     for number, (name, variant) in enumerate(bundle.by_variant().items()):
         is_saved = any(each.culprit for each in results.values())
-        inputs = [feed for fits, feed in fitting if fits == number]
+        inputs = [feed for fits, feed in fitting if fits == number or bundle.plan.cache]
         own = replace(options, inputs=inputs, save_repro=None if is_saved else options.save_repro)
         try:
             results[name] = _verify_variant(variant, model, own, progress)
@@ -94,7 +96,8 @@ def _verify_variant(bundle: Bundle, model: Path, options: VerifyOptions, progres
     position = _shown_feed(verdict, given)
     outputs = verdict.differences[position] if position < len(verdict.differences) else {}
     sample, culprit = expected.samples[position], None
-    if changed_files or not verdict.matches:
+    # The model that a fixed cache was made from has other tensors than the pieces, so it can't show where they differ.
+    if (changed_files or not verdict.matches) and not plan.cache:
         progress("finding the cause", None)
         failed = {name: difference for name, difference in outputs.items() if not difference.passed}
         reference = expected.tensors_at_cuts(sample)
@@ -107,9 +110,11 @@ def _verify_variant(bundle: Bundle, model: Path, options: VerifyOptions, progres
     if verdict.error and not (culprit and culprit.message == verdict.error):
         notes.append(verdict.error)
     steps = [each for each in expected.samples if each.step]
-    state_faults = [*expected.state_faults, *stays_empty(plan, steps)]
+    state_faults = [*expected.state_faults, *stays_empty(original_form(plan), steps)]
     if len(steps) == 1:
-        state_faults.append("The model or --up-to allows no second step on these inputs. Give --inputs that do.")
+        state_faults.append(
+            f"The model or {_limit(plan)} allows no second step on these inputs. Give --inputs that do."
+        )
     is_declined = any(each.strict for each in verdict.declined)
     accelerators_first = sorted(verdict.options.runtimes.values(), key=lambda runtime: runtime.is_cpu)
     stand_in = _stand_ins(plan, verdict.declined, as_run.runtimes)
@@ -204,6 +209,10 @@ def _stand_ins(plan: Plan, declined: Sequence[Declined], runtimes: Mapping[str, 
     return list(dict.fromkeys(devices))
 
 
+def _limit(plan: Plan) -> str:
+    return "--cache" if plan.cache else "--up-to"
+
+
 def _notes(plan: Plan, expected: Expected, verdict: Verdict) -> list[str]:
     notes, steps = list(expected.notes), expected.samples[-1].step
     if expected.random_operators:
@@ -214,8 +223,13 @@ def _notes(plan: Plan, expected: Expected, verdict: Verdict) -> list[str]:
     if step := expected.samples[verdict.failed_sample or 0].step:
         notes.append(f"The difference is in step {step} of a sequence.")
     elif verdict.matches and steps > 1:
-        short = " The model or --up-to allows no more on these inputs." if steps < STEPS else ""
+        short = f" The model or {_limit(plan)} allows no more on these inputs." if steps < STEPS else ""
         notes.append(f"A sequence matches too, with its state, over {counted(steps, 'step')}.{short}")
+    if plan.cache and not verdict.matches:
+        notes.append(
+            "With a fixed cache, the node at fault is not looked for. To find it, partition without --cache, with "
+            "each size fixed by --dim, and verify that bundle."
+        )
     first = verdict.differences[0] if verdict.differences else {}
     atol = verdict.criteria.user.atol or 0
     if tiny := [name for name, each in first.items() if each.passed and each.max_error and 0 < each.peak <= atol]:

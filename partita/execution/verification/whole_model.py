@@ -10,7 +10,9 @@ from onnx import helper
 
 from partita.basics.errors import InputError, listed
 from partita.execution.loaded_piece import load_fault
+from partita.feeds.cache_steps import token_counts
 from partita.feeds.checker import input_specs
+from partita.feeds.original_form import original_form
 from partita.feeds.part_feeds import computed_inputs, plan_before
 from partita.feeds.reference import Reference
 from partita.modelgraph.onnx_model import ir
@@ -36,6 +38,8 @@ class WholeModel(Reference):
         before: Reference | None = None,
     ) -> None:
         """`tables` has the number of rows of the table that an input's ids are for."""
+        fits_cache = partial(token_counts, plan.cache) if plan.cache else None
+        plan = original_form(plan)
         _check_same_inputs_and_outputs(file, plan)
         try:
             self.model = ReferenceModel(partial(file.open, runtime, custom_ops, adjust, alone))
@@ -43,19 +47,20 @@ class WholeModel(Reference):
             message = f"onnxruntime can't load the whole model: {load_fault(error)}"
             raise InputError("bad-model", message, "model") from None
         inputs = [DeclaredInput(each.name, each.type, each.shape) for each in self.model.runner.session.get_inputs()]
-        super().__init__(plan, self.model.run, inputs, tables or {}, before)
+        super().__init__(plan, self.model.run, inputs, tables or {}, before, fits_cache)
 
 
 def planned_model(path: Path, plan: Plan) -> EditableModel:
     """The user's model, or the part of it that the plan is for."""
     file = EditableModel(path)
     if plan.part:
-        _cut(file, plan, plan.outputs)
+        _cut(file, original_form(plan), plan.outputs)
     return file
 
 
 def model_before(path: Path, plan: Plan, custom_ops: Sequence[str | os.PathLike[str]]) -> WholeModel | None:
     """What computes the start tensors of a part. None if there are none, or if onnxruntime can't load it."""
+    plan = original_form(plan)
     if not (start := computed_inputs(plan)):
         return None
     file, own = EditableModel(path), plan_before(plan).model_copy(update={"outputs": start})

@@ -1,19 +1,20 @@
 """Which instances may run each node: support first, then rules, pins, groups, state and last resorts."""
 
+import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
 from partita.basics.errors import NoPlanError, listed, printable, quoted
 from partita.devices.support import Support
-from partita.modelgraph.graph import Graph, Node
+from partita.modelgraph.graph import Graph, Node, Tensor
 from partita.planning.inputs.fallback_rules import apply_rules
 from partita.planning.inputs.instances import Instance
 from partita.planning.inputs.pins import apply_pins
 from partita.planning.inputs.plan_options import PlanOptions, StatePair
 from partita.planning.inputs.state_pairs import left_out_state, state_pairs
 from partita.planning.inputs.topology import Topology
-from partita.runtime.runtime_settings import device_memory, short_name
+from partita.runtime.runtime_settings import Runtime, device_memory, short_name
 
 RestrictionKind = Literal["rule", "pinned", "group", "state", "last-resort", "shape-arithmetic"]
 FASTER_TO_MOVE = "its nodes do better on different instances"
@@ -22,6 +23,8 @@ NO_MEMORY = "has no memory of its own"
 """How the reason of a state ends if a provider couldn't keep it."""
 IN_PLACE = "the rows of a fixed cache are written in host memory"
 _REGARDLESS = "To accept the error, give --min-sqnr-db none."
+_BINDABLE = re.compile(r"bool|u?int(8|16|32|64)|float(16|32|64)")
+"""The types that IO binding takes."""
 _LARGEST_SHAPE_BYTES = 256
 """A result of up to 32 int64 values is taken for a shape. A larger one may be real work, such as a mask."""
 
@@ -149,13 +152,13 @@ def _join_state(
         choices = {found.allowed[node]: node for node in members}
         shared = frozenset(range(len(instances))).intersection(*choices)
         runtimes = [instances[each].device.runtime for each in sorted(shared)]
-        unable = [each.provider for each in runtimes if not (each.is_cpu or device_memory(each.provider))]
+        unable = next(filter(None, (_why_not_kept(graph.tensors[pair.input], each) for each in runtimes)), None)
         if not nodes or (pair.output is not None and pair.output not in made):
             found.split_state[pair] = "no node computes its new value" if pair.output else "no node reads it"
         elif pair.input in outputs:
             found.split_state[pair] = "its old value is an output of the model too"
         elif unable:
-            found.split_state[pair] = f"the provider {quoted(short_name(unable[0]))} {NO_MEMORY}"
+            found.split_state[pair] = unable
         elif pair.input in fixed:
             found.split_state[pair] = IN_PLACE
         elif shared:
@@ -168,6 +171,15 @@ def _join_state(
                 for allowed, node in choices.items()
             )
     found.groups.extend(members for node, members in sorted(mates.items()) if members[1:] and node == members[0])
+
+
+def _why_not_kept(state: Tensor, runtime: Runtime) -> str | None:
+    """Why the executor can't leave this state with the provider between steps. None if it can."""
+    if runtime.is_cpu:
+        return None
+    if not device_memory(runtime.provider):
+        return f"the provider {quoted(short_name(runtime.provider))} {NO_MEMORY}"
+    return None if _BINDABLE.fullmatch(state.dtype or "bool") else f"IO binding takes no {state.dtype}"
 
 
 def _supporting(graph: Graph, instances: Sequence[Instance]) -> list[tuple[int, ...]]:
