@@ -52,10 +52,10 @@ class AccuratePlanner:
 
     @cached_property
     def _meter(self) -> "Meter":
-        from partita.accuracy.feeds import Feeds
+        from partita.accuracy.feeds import feeds_for
         from partita.accuracy.meter import Meter
 
-        return Meter(self._variants, Feeds(self._variants, self._options), self._memory_bytes, self._progress)
+        return Meter(self._variants, feeds_for(self._variants, self._options), self._memory_bytes, self._progress)
 
     @cached_property
     def _provider_runs(self) -> "ProviderRuns":

@@ -2,20 +2,26 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, cast
+from typing import Any, TypeAlias, cast
 
-from onnx import TensorProto, TypeProto
+import numpy as np
 
+from partita.accuracy.cache_feeds import CacheFeeds
+from partita.accuracy.declared_inputs import declared_inputs, type_name
 from partita.accuracy.emulation.emulator import Emulator
+from partita.accuracy.scores import Scores, scores_of
 from partita.basics.errors import InputError, listed
 from partita.basics.options.declaration import default_options
 from partita.devices.cost_tables import CostLayers
 from partita.devices.devices_file import devices_from
 from partita.devices.node_prices import price_graph
+from partita.feeds.cache_steps import Chunk, token_counts
 from partita.feeds.given_samples import GivenFeed, checked_samples
+from partita.feeds.original_form import original_form
 from partita.feeds.part_feeds import computed_inputs, plan_before, resizing_notes
 from partita.feeds.reference import Reference, Sample
-from partita.feeds.steps import steps_of_model
+from partita.feeds.steps import STEPS, steps_of_model
+from partita.modelgraph.fixed_cache import FixedCache
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.onnx_model.dependencies import table_rows
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
@@ -32,15 +38,20 @@ from partita.runtime.sample_files import SampleFile
 WITHOUT_ACCURACY = "plan without regard to accuracy with --min-sqnr-db none"
 
 
-class Feeds:
-    """Making one checks the samples, and runs nothing."""
+_Run: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 
-    def __init__(self, variants: Sequence[Variant[OnnxModel]], options: Mapping[str, Any]) -> None:
-        """Of a request's `options`, it reads `samples` and `state`."""
-        self._variants = variants
-        plan = _plan_on_one_device(variants, options)
+
+def feeds_for(variants: Sequence[Variant[OnnxModel]], options: Mapping[str, Any]) -> "Feeds":
+    """Checks the samples, and runs nothing. Of a request's `options`, it reads `samples` and `state`."""
+    plan = _plan_on_one_device(variants, options)
+    given = checked_samples(original_form(plan), cast(Sequence[SampleFile], options["samples"]))
+    return _FixedCacheFeeds(variants, plan, given, plan.cache) if plan.cache else Feeds(variants, plan, given)
+
+
+class Feeds:
+    def __init__(self, variants: Sequence[Variant[OnnxModel]], plan: Plan, given: Sequence[GivenFeed]) -> None:
+        self._variants, self._given = variants, given
         self._plans = list(plan.by_variant().values())
-        self._given = checked_samples(plan, cast(Sequence[SampleFile], options["samples"]))
         self._resized: dict[str, None] = {}
 
     @property
@@ -55,15 +66,13 @@ class Feeds:
         note = f"No sample has the sizes of the variant {listed(others)}, so its accuracy is that on made-up inputs."
         return [*[note] * bool(fitted and others), *resizing_notes(self._resized)]
 
-    def of_variant(self, index: int, run: Callable[[dict[str, Any]], dict[str, Any]]) -> list[Sample]:
+    def of_variant(self, index: int, run: _Run) -> list[Sample]:
         """The variant's feeds with their outputs from `run`, which raises `SessionError` if the model fails.
 
         With state, a sequence's steps come last. They go on from the first sample, if that allows enough of them.
         """
         model, plan = self._variants[index].model, self._plans[index]
-        integers = [name for name in plan.inputs if "int" in (model.graph.tensors[name].dtype or "")]
-        declared = [DeclaredInput(name, _type_name(model.type_of(name))) for name in plan.inputs]
-        reference = Reference(plan, run, declared, table_rows(model.ir.graph, integers), _before(model, plan))
+        reference = Reference(plan, run, *declared_inputs(model, plan.inputs), _before(model, plan))
         given = [_sample_of(each, reference) for each in self._given if index in each.variants]
         self._resized |= reference.resized
         first, *others = given or [Sample(each.feed, each.outputs) for each in _made_up(reference, plan)]
@@ -73,11 +82,89 @@ class Feeds:
         is_left_out = first.is_given and steps[0].feed is not first.feed
         return [*[first] * is_left_out, *others, *steps]
 
-    def with_own_state(self, index: int, sample: Sample, last_outputs: Mapping[str, Any]) -> dict[str, Any]:
-        """The sample's feed. In a later step, the state is that of `last_outputs`, so that errors add up."""
-        if sample.step <= 1:
-            return sample.feed
-        return sample.feed | {each.input: last_outputs[each.output] for each in self._plans[index].state if each.output}
+    def with_own_state(self, index: int, sample: Sample, last: Mapping[str, Any]) -> dict[str, Any]:
+        """The sample's feed. In a later step, the state follows from the `last` one's own, so that errors add up.
+
+        `last` has that step's outputs, and the state that it started with.
+        """
+        return sample.feed | (self._next_state(index, last) if sample.step > 1 else {})
+
+    def scores(self, outputs: Mapping[str, Any], sample: Sample) -> Scores:
+        return scores_of(outputs, sample.wanted)
+
+    def _next_state(self, index: int, last: Mapping[str, Any]) -> dict[str, Any]:
+        return {each.input: last[each.output] for each in self._plans[index].state if each.output}
+
+
+class _FixedCacheFeeds(Feeds):
+    """A sample is a feed of the original decoder, and serves every variant.
+
+    The first variant is measured on the sample's first chunks, and `token` on its last tokens. Padding doesn't count.
+    """
+
+    def __init__(
+        self, variants: Sequence[Variant[OnnxModel]], plan: Plan, given: Sequence[GivenFeed], cache: FixedCache
+    ) -> None:
+        super().__init__(variants, plan, given)
+        self._feeds = CacheFeeds(variants, cache)
+        for each in given:
+            with each.file.named_in_errors():
+                token_counts(cache, each.feed)
+        self._endings: list[Mapping[str, Any]] = []
+        """For each sample, the feed of its last tokens, once the first variant has made their cache."""
+
+    @property
+    def warnings(self) -> list[str]:
+        return []
+
+    def of_variant(self, index: int, run: _Run) -> list[Sample]:
+        """The variants must be asked for in their order."""
+        feeds = self._feeds
+        prompts = [each.feed for each in self._given] or [feeds.made_up(feeds.two_chunks)]
+        samples, endings = [], []
+        for feed in self._endings if index else prompts:
+            steps, ending = self._steps(index, feed, run)
+            samples += steps
+            endings.append(ending)
+        self._endings = endings
+        return samples
+
+    def scores(self, outputs: Mapping[str, Any], sample: Sample) -> Scores:
+        first = self._feeds.cache.tensors[0]
+        count = sample.wanted[first.output].shape[first.axis]
+        return scores_of(self._feeds.without_padding(outputs, count), sample.wanted)
+
+    def _steps(self, index: int, feed: Mapping[str, Any], run: _Run) -> tuple[list[Sample], Mapping[str, Any]]:
+        """The variant's first runs on the feed's tokens, and the feed of the last few of those."""
+        feeds, width, count = self._feeds, self._feeds.widths[index], self._feeds.token_count(feed)
+        tensors, samples = feeds.cache.tensors, list[Sample]()
+
+        def run_chunk(chunk: Chunk) -> dict[str, Any]:
+            outputs = run(chunk.feed)
+            if len(samples) < STEPS:
+                # The cache is a view of memory that later chunks write to.
+                own = chunk.feed | {each.input: chunk.feed[each.input].copy() for each in tensors}
+                wanted = feeds.without_padding(outputs, min(width, count - width * len(samples)))
+                samples.append(Sample(own, wanted, bool(self._given), len(samples) + 1))
+            return outputs
+
+        if index == len(self._variants) - 1 and count > STEPS * width:
+            count = STEPS * width
+            feed = feeds.part_of(feed, range(count), {})
+        made = feeds.steps_at([width]).step(feed, run_chunk)
+        last = range(max(0, count - STEPS), count)
+        rows = range(feeds.past_count(feed) + last.start)
+        past = {each.input: made[each.output].to_array().take(rows, each.axis) for each in tensors}
+        return samples, feeds.part_of(feed, last, past)
+
+    def _next_state(self, index: int, last: Mapping[str, Any]) -> dict[str, Any]:
+        """Only a sequence's last chunk has padding, so all the new rows are kept."""
+        cache, width = self._feeds.cache, self._feeds.widths[index]
+        kept = range(width, width + cache.length)
+        return {
+            each.input: np.concatenate([last[each.input], last[each.output]], each.axis).take(kept, each.axis)
+            for each in cache.tensors
+        }
 
 
 def _plan_on_one_device(variants: Sequence[Variant[OnnxModel]], options: Mapping[str, Any]) -> Plan:
@@ -97,7 +184,7 @@ def _before(model: OnnxModel, plan: Plan) -> Reference | None:
         return None
     around, own = model.ir.surroundings, plan_before(plan)
     before = model.after(around.before)
-    declared = [DeclaredInput(name, _type_name(to_type(around.model_inputs[name]))) for name in own.inputs]
+    declared = [DeclaredInput(name, type_name(to_type(around.model_inputs[name]))) for name in own.inputs]
     integers = [each.name for each in declared if "int" in each.type]
     tables = table_rows(model.ir.graph, integers) | table_rows(before.ir.graph, integers)
     # It runs once for each feed, so it keeps nothing, and leaves the memory to the part.
@@ -120,19 +207,3 @@ def _made_up(reference: Reference, plan: Plan) -> list[TriedFeed]:
         cause = error.message.rpartition("\n")[0]
         fix = f"Give real ones with --samples, or {WITHOUT_ACCURACY}."
         raise InputError("accuracy-unknown", f"Accuracy can't be measured. {cause}\n{fix}", "samples") from None
-
-
-def _type_name(declared: TypeProto) -> str:
-    """onnxruntime's name for a type, such as `seq(tensor(float))`."""
-
-    def element(number: int) -> str:
-        return str(TensorProto.DataType.Name(number)).lower()
-
-    match declared.WhichOneof("value"):
-        case "sequence_type":
-            return f"seq({_type_name(declared.sequence_type.elem_type)})"
-        case "optional_type":
-            return f"optional({_type_name(declared.optional_type.elem_type)})"
-        case "map_type":
-            return f"map({element(declared.map_type.key_type)},{_type_name(declared.map_type.value_type)})"
-    return f"tensor({element(declared.tensor_type.elem_type or TensorProto.FLOAT)})"

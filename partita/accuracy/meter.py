@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from partita.accuracy.emulation.emulator import MAX_BYTES, Emulator, Narrowed
 from partita.accuracy.emulation.survey import Survey
 from partita.accuracy.feeds import WITHOUT_ACCURACY, Feeds
-from partita.accuracy.scores import Scores, scores_of, shows_something, worst_of
+from partita.accuracy.scores import Scores, shows_something, worst_of
 from partita.basics.errors import InputError
 from partita.basics.progress import Progress
 from partita.feeds.reference import Sample
@@ -126,12 +126,12 @@ class Meter:
         for sample in self._steps[case]:
             feed = self.feeds.with_own_state(case.variant, sample, outputs)
             try:
-                outputs = self._emulator(model).run(feed, narrowed, headroom=headroom)
+                outputs = feed | self._emulator(model).run(feed, narrowed, headroom=headroom)
             except SessionError:
                 # The reference ran, so a wrong number has become a size or an index that can't be.
                 yield dict.fromkeys(sample.wanted, -math.inf)
                 return
-            yield scores_of(outputs, sample.wanted)
+            yield self.feeds.scores(outputs, sample)
 
     def _emulator(self, model: OnnxModel) -> Emulator:
         """Only one is kept, since each may hold the model's weights."""

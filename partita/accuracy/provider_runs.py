@@ -13,7 +13,7 @@ from partita.accuracy.diagnosis.piece import Piece, ProviderDevice, Values, inpu
 from partita.accuracy.emulation.narrowing import narrowed_model
 from partita.accuracy.meter import Case, Meter, identity_of
 from partita.accuracy.narrowed_plan import NarrowedPlan, names_of, narrow_types_of
-from partita.accuracy.scores import Scores, lowest, scores_of, worst_of
+from partita.accuracy.scores import Scores, lowest, worst_of
 from partita.asking.provider_probe import ProviderProbe
 from partita.basics.errors import quoted
 from partita.basics.progress import Progress, no_progress
@@ -64,7 +64,7 @@ class ProviderRuns:
         asked = [node for node, _ in plan.movable() if devices[node.name] in self._probes]
 
         def margin(target_db: float, outputs: Values) -> float:
-            return lowest(scores_of({**sample.feed, **outputs}, sample.wanted)) - target_db
+            return lowest(self._meter.feeds.scores({**sample.feed, **outputs}, sample)) - target_db
 
         found: dict[str, Finding] = {}
         with self._written(variant) as pieces:
@@ -104,24 +104,26 @@ class ProviderRuns:
         scores: dict[Case, list[Scores]] = {case: [] for case in cases}
         values: dict[Case, dict[str, Any]] = {case: {} for case in cases}
         last_use = {name: at for at, each in enumerate(plan.subgraphs) for name in each.input_names}
+        feeds, kept = self._meter.feeds, {*plan.outputs, *(each.input for each in plan.state)}
         with ExitStack() as loaded:
             runs: dict[int, _Run] = {}
             for step in range(longest):
                 samples = {case: steps[case][step] for case in values if step < len(steps[case])}
-                with_state = self._meter.feeds.with_own_state
-                values = {case: with_state(case.variant, sample, values[case]) for case, sample in samples.items()}
+                values = {
+                    case: feeds.with_own_state(case.variant, each, values[case]) for case, each in samples.items()
+                }
                 for at, piece in enumerate(pieces if values else ()):
                     self._progress("running on the provider", (step + at / len(pieces)) / longest)
                     if at not in runs:
                         runs[at] = loaded.enter_context(_on_provider(piece)) if piece.device else _on_cpu(piece)
-                    live = {*plan.outputs, *(name for name, reader in last_use.items() if reader > at)}
+                    live = {*kept, *(name for name, reader in last_use.items() if reader > at)}
                     values = dict(_after(runs[at], values, live))
                     if longest == 1:
                         runs.clear()
                         loaded.close()
                 for case, sample in samples.items():
                     failed = dict.fromkeys(sample.wanted, -math.inf)
-                    scores[case].append(scores_of(values[case], sample.wanted) if case in values else failed)
+                    scores[case].append(feeds.scores(values[case], sample) if case in values else failed)
         return scores
 
     @contextmanager

@@ -12,6 +12,8 @@ from partita.modelgraph.input_options import InputKeywords, InputOptions, Sizes
 from partita.planning.inputs.plan_options import PlanKeywords, PlanOptions
 
 MAX_VARIANTS = 64
+MAX_CACHE = 2**20
+PROMPT_CHUNK = 32
 _VARIANT_NAME = re.compile(r"[\w.-]{1,64}")
 
 
@@ -58,6 +60,28 @@ class RequestKeywords(
             syntax=_Variants(),
         ),
     ]
+    cache: Annotated[
+        int | None,
+        Option(
+            "N",
+            "Gives a decoder a fixed cache of this many tokens, with the variants prompt and token.",
+            example="1024",
+            label="Fixed cache",
+            group="sizes",
+            bounds={"ge": 1, "le": MAX_CACHE},
+        ),
+    ]
+    prompt_chunk: Annotated[
+        int,
+        Option(
+            "N",
+            "With `cache`, how many tokens the variant prompt takes at once.",
+            default=PROMPT_CHUNK,
+            example="64",
+            group="sizes",
+            bounds={"ge": 1, "le": MAX_CACHE},
+        ),
+    ]
 
 
 class Options(RequestKeywords[Never], InputOptions, PlanOptions, AccuracyOptions, CostOptions):
@@ -70,3 +94,17 @@ def check_variants_fit_dims(options: Options) -> None:
         if both := [dim for dim, size in dims.items() if options["dim"].get(dim, size) != size]:
             message = f"--dim fixes {listed(both)} for all variants, and {quoted(name)} has another size. Remove one."
             raise InputError("bad-option", message, "variant")
+
+
+def check_cache_options(options: Options) -> None:
+    if options["cache"] and options["variant"]:
+        message = "--cache makes its own variants, prompt and token. Remove --variant, and set --prompt-chunk."
+        raise InputError("bad-option", message, "variant")
+    if options["cache"] and (options["start"] or options["end"]):
+        message = (
+            "--cache needs the whole decoder, since it checks a step from the tokens to the new cache. "
+            "Remove --start and --end, and keep what they cut off on the fallback device with --pin."
+        )
+        raise InputError("bad-option", message, "cache")
+    if options["prompt_chunk"] != PROMPT_CHUNK and not options["cache"]:
+        raise InputError("bad-option", "--prompt-chunk needs --cache. Add that, or remove it.", "prompt_chunk")

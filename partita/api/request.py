@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
-from partita.api.options import Options, check_variants_fit_dims
+from partita.api.options import Options, check_cache_options, check_variants_fit_dims
 from partita.api.plan_id import measured_id, request_id, result_id
 from partita.basics.errors import InputError, listed, quoted
 from partita.basics.options.declaration import default_options
@@ -120,14 +120,14 @@ def planner_for(
     """A function that plans the model for this request, or for others that differ in nothing that a provider sees."""
     if request.options["approximate"] and not request.options["rewrite"]:
         raise InputError("bad-option", "--approximate only widens --rewrite. Add that, or remove it.", "approximate")
-    variants = _variants(model, request.options)
+    variants = _variants(model, request, progress)
     is_wanted = request.options["min_sqnr_db"] is not None
     if is_wanted and request.options["samples"] and model.graph.runnable:
         # Imported here, since a JSON graph is planned without onnx.
-        from partita.accuracy.feeds import Feeds
+        from partita.accuracy.feeds import feeds_for
 
         # Samples that don't fit are refused before any planning, and also where nothing would run them.
-        Feeds(_as_onnx(variants), request.options)
+        feeds_for(_as_onnx(variants), request.options)
     with _support_query(request, model, progress, scratch, by_signature) as query:
 
         def plan(
@@ -191,7 +191,16 @@ def _unmeasured(planned: Planned, options: Options) -> Planned:
     return planned.map(lambda each: each.with_warnings(warnings)) if warnings else planned
 
 
-def _variants(model: Model, options: Options) -> list[Variant[Model]]:
+def _variants(model: Model, request: PartitionRequest, progress: Progress) -> _Variants:
+    options = request.options
+    check_cache_options(options)
+    if length := options["cache"]:
+        if not model.graph.runnable:
+            raise InputError("not-runnable", "--cache needs an ONNX model. For a JSON graph, use --state.", "cache")
+        # Imported here, since a JSON graph is planned without onnx.
+        from partita.api.cache_variants import cache_variants
+
+        return cache_variants(cast("OnnxModel", model), length, options["prompt_chunk"], request.memory_bytes, progress)
     if not options["variant"]:
         return [Variant(model)]
     check_variants_fit_dims(options)

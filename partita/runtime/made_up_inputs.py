@@ -177,6 +177,11 @@ class FeedMaker:
         common = [replace(first.guess, seed=2, has_common_ids=True)] * has_ids
         return [first, *islice(self._trials(guesses), 1), *self._trials(common)]
 
+    def like_text(self) -> TriedFeed:
+        """The first guess, with common tokens as a text has them."""
+        first = self.first()
+        return next(self._trials([replace(first.guess, has_common_ids=True)]), first)
+
     def varied(self, first: TriedFeed) -> list[TriedFeed]:
         """Two feeds with other values, padding and sizes, and one for each dimension that still had one size only."""
         base, trials = first.guess, [first]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from partita import PartitaError
-from partita.accuracy.feeds import Feeds
+from partita.accuracy.feeds import feeds_for
 from partita.api.keywords import request_of
 from partita.planning.variants.variant import Variant
 from partita.runtime.reference import ReferenceModel
@@ -19,7 +19,7 @@ def feeds_of(model, **keywords):
         read, whole = request.read(), ReferenceModel(lambda: open_session(request.model, Runtime()))
         sizes = request.options["variant"]
         variants = [Variant(read.with_dims(dims), name, dims) for name, dims in sizes.items()] or [Variant(read)]
-        feeds, runs = Feeds(variants, request.options), []
+        feeds, runs = feeds_for(variants, request.options), []
 
         def run(feed):
             runs.append(feed)

@@ -57,6 +57,7 @@ def planning_graph(
         weight_nodes=tuple(weight_nodes),
         part=_part(model),
         growth=growth,
+        cache=model.cache,
     )
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
+from partita.modelgraph.fixed_cache import FixedCache
 from partita.modelgraph.model import ReadOptions
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.shapes.inference import Inference
@@ -43,6 +44,8 @@ class TypedModel(ir.Model):
     """Types and shapes that inference can't find: those that the user stated, and those of measured weights."""
     surroundings: Surroundings | None = None
     """None unless the model is a part. The `cut_part` pass sets it."""
+    cache: FixedCache | None = None
+    """How the model is fed, once the `fix_cache` pass has run."""
 
     @staticmethod
     def of(model: ir.Model, options: ReadOptions, schemas: SchemaInference | None = None) -> "TypedModel":

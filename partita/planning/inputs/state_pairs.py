@@ -18,7 +18,8 @@ _FORGETS = (
 def state_pairs(graph: Graph, patterns: Sequence[StatePair]) -> list[StatePair]:
     """The pairs that the `state` option matches, in the order of the model's inputs. A named pair wins over `auto`.
 
-    A fixed cache is state whatever they say. No output replaces it, since its rows are written in place.
+    A fixed cache implies `auto`, and is state whatever they say. No output replaces it, since its rows are written in
+    place.
     """
     fixed = {each.input for each in graph.cache.tensors} if graph.cache else set()
     found = {name: StatePair(None, name) for name in fixed}
@@ -32,7 +33,7 @@ def state_pairs(graph: Graph, patterns: Sequence[StatePair]) -> list[StatePair]:
                 raise _bad(f"{quoted(str(pair))} can't be state: {fault}")
             if found.setdefault(pair.input, pair) != pair:
                 raise _bad(f"Two different state settings name the input {quoted(pair.input)}. Remove one.")
-    if AUTO_STATE in patterns:
+    if AUTO_STATE in patterns or fixed:
         proposed, _, forgetful = usual_state(graph)
         usual = [pair for pair in proposed if pair.input not in found]
         if not (usual or found):

@@ -1,0 +1,162 @@
+"""Checks that a decoder with a fixed cache gives what its original does, before any plan is made of it.
+
+The steps are a prompt that takes two chunks and needs padding, a token after it, and the token that fills the cache.
+Each starts from the original's cache, and the free rows hold junk. Since the new rows are compared too, what holds for
+a step holds for a sequence.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from partita.accuracy.cache_feeds import CacheFeeds
+from partita.accuracy.emulation.emulator import MAX_BYTES, Emulator
+from partita.accuracy.scores import score_of
+from partita.basics.errors import InputError, quoted
+from partita.basics.progress import Progress
+from partita.basics.quantities import counted
+from partita.feeds.cache_rows import CacheRows
+from partita.feeds.cache_steps import Chunk
+from partita.modelgraph.fixed_cache import FixedCache
+from partita.modelgraph.onnx_model.cache.obstacles import cache_error, in_the_way
+from partita.modelgraph.onnx_model.dependencies import reached_from
+from partita.modelgraph.onnx_model.loaded_model import OnnxModel
+from partita.planning.variants.variant import Variant
+from partita.runtime.reference import SessionError
+
+_EXACT_DB = 60.0
+"""What each output must reach. Summing in another order costs far less, and a wrong mask or position far more."""
+_ROUNDING_DB = 20.0
+"""The same for a model that rounds its activations, where a last bit can tip a rounding, and that the next layer's."""
+_ROUNDING_OPS = ("Quantize", "MatMulNBits")
+_MEMORY_SHARE = 0.1
+"""The share of a limited memory that each of the three models may keep between runs. More is faster."""
+
+
+class _Step(NamedTuple):
+    feed: dict[str, Any]
+    wanted: dict[str, Any]
+
+
+class CacheCheck:
+    def __init__(
+        self, original: OnnxModel, variants: Sequence[Variant[OnnxModel]], cache: FixedCache, memory_bytes: int | None
+    ) -> None:
+        self._original, self._variants, self._cache = original, variants, cache
+        self._feeds = CacheFeeds(variants, cache)
+        most = min(MAX_BYTES // 2, int(memory_bytes * _MEMORY_SHARE) if memory_bytes else MAX_BYTES)
+        self._whole = Emulator(original, most)
+        self._fixed = [Emulator(each.model, most) for each in variants]
+        self._limit_db = _ROUNDING_DB if _rounds(original) else _EXACT_DB
+
+    def run(self, progress: Progress) -> None:
+        """Raise the error that names the node in the way, unless the variants give the original's outputs."""
+        progress("checking the fixed cache", None)
+        for step in self._steps():
+            progress("checking the fixed cache", None)
+            got, chunks = self._run_fixed(step)
+            for name, wanted in step.wanted.items():
+                value = got[name]
+                if isinstance(value, CacheRows):
+                    new = range(self._feeds.past_count(step.feed), value.count)
+                    value, wanted = (each.take(new, value.axis, mode="clip") for each in (value.to_array(), wanted))
+                if score_of(value, wanted) < self._limit_db:
+                    raise self._difference_error(self._first_difference(step, chunks[0]) or name, step)
+
+    def _steps(self) -> Iterator[_Step]:
+        cache = self._cache
+        prompt = self._feeds.two_chunks if takes_many_tokens(self._original, cache) else 1
+        feed = self._feeds.made_up(cache.length)
+        step = self._run_original(feed, range(prompt), {})
+        yield step
+        for start in sorted({prompt, cache.length - 1} if prompt < cache.length else ()):
+            # Repeated rows stand in for the tokens that are skipped.
+            rows = range(start)
+            past = {each.input: step.wanted[each.output].take(rows, each.axis, mode="wrap") for each in cache.tensors}
+            step = self._run_original(feed, range(start, start + 1), past)
+            yield step
+
+    def _run_original(self, feed: dict[str, Any], tokens: range, past: dict[str, Any]) -> _Step:
+        part = self._feeds.part_of(feed, tokens, past)
+        try:
+            return _Step(part, self._whole.run(part))
+        except SessionError as error:
+            if tokens.start:
+                raise cache_error(
+                    f"the model itself fails on token {tokens.stop:,}, as it does past the end of a table of "
+                    f"positions. {error} Give a smaller --cache."
+                ) from None
+            raise cache_error(
+                f"the result can't be checked, since the model itself fails on {counted(tokens.stop, 'made-up token')}"
+                f". {error} If it takes only one token at a time, fix that size at 1 with --dim."
+            ) from None
+
+    def _run_fixed(self, step: _Step) -> tuple[dict[str, Any], list[Chunk]]:
+        """The step's outputs, and the chunks in which it ran."""
+        chunks: list[Chunk] = []
+
+        def run(chunk: Chunk) -> dict[str, Any]:
+            chunks.append(chunk._replace(feed=self._with_junk(chunk.feed, step)))
+            return self._fixed[chunk.variant].run(chunks[-1].feed)
+
+        try:
+            return self._feeds.steps.step(step.feed, run), chunks
+        except SessionError as error:
+            raise cache_error(f"it fails with {self._cache.length:,} rows. {error} Try a smaller --cache.") from None
+
+    def _with_junk(self, feed: dict[str, Any], step: _Step) -> dict[str, Any]:
+        """The feed with real rows in the place of the free ones, which draw attention unless they are hidden."""
+        free = int(np.argmax(feed[self._cache.mask][0] != 0))
+        junk = {}
+        for each in self._cache.tensors:
+            rows = step.wanted[each.output].take(range(free), each.axis, mode="wrap")
+            valid = feed[each.input].take(range(free, self._cache.length), each.axis)
+            junk[each.input] = np.concatenate([rows, valid], each.axis)
+        return feed | junk
+
+    def _first_difference(self, step: _Step, chunk: Chunk) -> str | None:
+        """The first tensor that differs in the step's first chunk, of those that have no entry for each key."""
+        count, width = self._feeds.token_count(step.feed), self._feeds.widths[chunk.variant]
+        tensors = self._variants[chunk.variant].model.graph.tensors
+        shared = (reached_from(self._original.ir.graph, self._cache.token_axes) & tensors.keys()) - set(step.wanted)
+        names = [name for node in self._original.graph.nodes for name in node.outputs if name in shared]
+        names = [name for name in names if self._cache.length + width not in (tensors[name].shape or ())]
+        got = self._fixed[chunk.variant].run(chunk.feed, watch=names)
+        wanted = self._whole.run(step.feed, watch=names)
+        for name in names:
+            ours, theirs = np.asarray(got[name]), np.asarray(wanted[name])
+            sizes = list(zip(ours.shape, theirs.shape, strict=False))
+            if ours.ndim == theirs.ndim and all(pair[0] == pair[1] or pair == (width, count) for pair in sizes):
+                common = tuple(slice(min(pair)) for pair in sizes)
+                if score_of(ours[common], theirs[common]) < self._limit_db:
+                    return name
+        return None
+
+    def _difference_error(self, tensor: str, step: _Step) -> InputError:
+        count, past = self._feeds.token_count(step.feed), self._feeds.past_count(step.feed)
+        if count > 1:
+            cause = (
+                f"when a prompt of {count:,} tokens runs in chunks. No token may see a later one, and the mask must "
+                "hide the cache's free rows. If the model is meant for one token at a time, fix that size at 1 with "
+                "--dim."
+            )
+        else:
+            cause = (
+                f"for token {past + 1:,}. The mask must hide the cache's free rows, and only positions may depend on "
+                "its length. Export the model with inputs for a mask and positions."
+            )
+        writer = next((node for node in self._original.ir.graph.nodes if tensor in node.outputs), None)
+        what = f"gives another {quoted(tensor)} {cause}"
+        return in_the_way(writer, what) if writer else cache_error(f"it {what}")
+
+
+def takes_many_tokens(original: OnnxModel, cache: FixedCache) -> bool:
+    name, axis = next(iter(cache.token_axes.items()))
+    return (original.graph.tensors[name].shape or ())[axis] != 1
+
+
+def _rounds(model: OnnxModel) -> bool:
+    dtypes = {each.dtype for each in model.graph.tensors.values() if not each.constant}
+    ops = {op for node in model.graph.nodes for op in (node.op, *(member.op for member in node.members))}
+    return not dtypes.isdisjoint({"float16", "bfloat16"}) or any(word in op for op in ops for word in _ROUNDING_OPS)

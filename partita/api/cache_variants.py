@@ -1,0 +1,34 @@
+"""Makes the variants that `--cache` asks for, and checks them."""
+
+from partita.accuracy.cache_check import CacheCheck, takes_many_tokens
+from partita.basics.errors import InputError
+from partita.basics.progress import Progress
+from partita.modelgraph.onnx_model.cache.fix_cache import fix_cache
+from partita.modelgraph.onnx_model.cache.obstacles import cache_error
+from partita.modelgraph.onnx_model.cache.sizes import with_dims
+from partita.modelgraph.onnx_model.loaded_model import OnnxModel, load_model
+from partita.planning.variants.variant import Variant
+
+
+def cache_variants(
+    model: OnnxModel, length: int, chunk: int, memory_bytes: int | None, progress: Progress
+) -> list[Variant[OnnxModel]]:
+    """The variants `prompt` and `token`, or only `token` where a run takes no more than one."""
+    progress("fixing the cache", None)
+    fixed = fix_cache(model.ir, length)
+    cache = fixed.cache
+    assert cache is not None
+    is_open = takes_many_tokens(model, cache)
+    widths = {"prompt": min(chunk, length), "token": 1} if is_open and min(chunk, length) > 1 else {"token": 1}
+    variants = []
+    for name, width in widths.items():
+        dims = {cache.dimension: width}
+        try:
+            sized = load_model(with_dims(fixed, dims if is_open else {}), model.wait_for_digest)
+        except InputError as error:
+            if error.field != "dim":
+                raise
+            raise cache_error(f"it doesn't take {length:,} rows and {width:,} more. {error.message}") from None
+        variants.append(Variant(sized, name, dims))
+    CacheCheck(model, variants, cache, memory_bytes).run(progress)
+    return variants

@@ -1,0 +1,224 @@
+"""Writes an attention operator that keeps a cache as Concat, MatMul and Softmax, whose scores the mask can reach.
+
+These operators take the past's length for the number of earlier tokens, or want the cache's valid rows first.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import numpy as np
+from onnx import TensorProto
+
+from partita.basics.errors import quoted
+from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.cache.editor import Editor, additive_mask, scalar
+from partita.modelgraph.onnx_model.cache.obstacles import in_the_way
+from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
+
+_GROUPED = "com.microsoft:GroupQueryAttention"
+_TO_THE_END = 2**31 - 1
+
+
+class Step(NamedTuple):
+    """The model's inputs whose second axes tell a step's lengths."""
+
+    mask: str
+    tokens: str
+
+
+class _Form(NamedTuple):
+    """Where an operator has its inputs, and what it calls its attributes."""
+
+    inputs: tuple[str, ...]
+    """Each one's role. An empty role is an input that isn't supported."""
+    heads: str
+    is_causal: tuple[str, int]
+    """The attribute, and its default."""
+    others: tuple[str, ...]
+    """The other attributes that are supported, or that change nothing here."""
+
+
+_FORMS = {
+    "Attention": _Form(
+        ("query", "key", "value", "bias", "past_key", "past_value"),
+        "q_num_heads",
+        ("is_causal", 0),
+        ("softmax_precision", "qk_matmul_output_mode", "left_window_size"),
+    ),
+    _GROUPED: _Form(
+        ("query", "key", "value", "past_key", "past_value", "lengths", "total", "cos", "sin", "positions", "bias"),
+        "num_heads",
+        ("causal", 1),
+        ("local_window_size", "do_rotary", "rotary_interleaved", "qk_norm_epsilon"),
+    ),
+    "com.microsoft:MultiHeadAttention": _Form(
+        ("query", "key", "value", "", "", "bias", "past_key", "past_value"),
+        "num_heads",
+        ("unidirectional", 0),
+        ("mask_filter_value",),
+    ),
+}
+
+
+def is_fused_attention(node: ir.Node) -> bool:
+    return node.op in _FORMS
+
+
+def cache_ports(node: ir.Node) -> list[tuple[str, str, str]]:
+    """Return the past, the source of the new rows and the present, for an attention operator's keys and values."""
+    inputs = _inputs(node) if is_fused_attention(node) else {}
+    return [
+        (inputs[f"past_{part}"], inputs.get(part, inputs["query"]), present)
+        for part, present in zip(("key", "value"), node.outputs[1:], strict=False)
+        if f"past_{part}" in inputs
+    ]
+
+
+def head_size(node: ir.Node, infos: Mapping[str, TensorInfo]) -> int:
+    """Return the size of a query's or key's head, which onnxruntime-genai's builder leaves open in the cache."""
+    inputs, (heads, shared_heads) = _inputs(node), _head_counts(node, infos)
+    shape = infos[inputs["query"]].shape or (None,)
+    if isinstance(size := shape[-1], int) and heads:
+        return size if len(shape) == 4 else size // (heads if "key" in inputs else heads + 2 * shared_heads)
+    past = infos[inputs["past_key"]].shape if "past_key" in inputs else None
+    if past and isinstance(past[-1], int):
+        return past[-1]
+    raise in_the_way(node, "has heads of an unknown size. Give the cache's last size with --dim.")
+
+
+def unfuse(editor: Editor, node: ir.Node, infos: Mapping[str, TensorInfo], step: Step) -> None:
+    """Replace the node by plain ones that also ignore the keys for which the mask has 0."""
+    _check_supported(node)
+    editor.at(node)
+    op, inputs = editor.op, _inputs(node)
+    heads, shared_heads = _head_counts(node, infos)
+    size, dtype = head_size(node, infos), infos[inputs["query"]].dtype
+    query, key, value = _split_heads(editor, node, infos)
+    if node.attribute("do_rotary", 0):
+        query, key = (_rotated(editor, node, infos, step, each) for each in (query, key))
+    if "past_key" in inputs:
+        key, value = op("Concat", inputs["past_key"], key, axis=2), op("Concat", inputs["past_value"], value, axis=2)
+
+    def regrouped(tensor: str, count: int) -> str:
+        """The query heads that share a key head lie one after another, so that the cache needn't be repeated."""
+        return tensor if heads == shared_heads else op("Reshape", tensor, [0, count, -1, 0])
+
+    query = op("Mul", query, scalar(node.attribute("scale", 0.0) or 1 / math.sqrt(size), dtype))
+    scores = regrouped(op("MatMul", regrouped(query, shared_heads), op("Transpose", key, perm=[0, 1, 3, 2])), heads)
+    if cap := node.attribute("softcap", 0.0):
+        scores = op("Mul", op("Tanh", op("Div", scores, scalar(cap, dtype))), scalar(cap, dtype))
+    is_visible = _visible_keys(editor, node, step)
+    if bias := inputs.get("bias"):
+        if infos[bias].dtype == TensorProto.BOOL:
+            is_visible = op("And", is_visible, bias)
+        else:
+            scores = op("Add", scores, bias)
+    weights = op("Softmax", op("Add", scores, additive_mask(editor, is_visible, dtype)), axis=-1)
+    result = regrouped(op("MatMul", regrouped(weights, shared_heads), value), heads)
+    if len(infos[inputs["query"]].shape or ()) != 4:
+        result = op("Reshape", op("Transpose", result, perm=[0, 2, 1, 3]), [0, 0, -1])
+    editor.replace(node, dict(zip(node.outputs, (result, key, value), strict=False)))
+
+
+def _inputs(node: ir.Node) -> dict[str, str]:
+    return {role: name for role, name in zip(_FORMS[node.op].inputs, node.inputs, strict=False) if role and name}
+
+
+def _head_counts(node: ir.Node, infos: Mapping[str, TensorInfo]) -> tuple[int, int]:
+    """Return how many heads the queries have, and how many the keys."""
+    query, key = (infos[name].shape or () if name else () for name in node.inputs[:2])
+    if len(query) == len(key) == 4 and isinstance(query[1], int) and isinstance(key[1], int):
+        return query[1], key[1]
+    heads = node.attribute(_FORMS[node.op].heads, 0)
+    return heads, node.attribute("kv_num_heads", heads)
+
+
+def _check_supported(node: ir.Node) -> None:
+    form = _FORMS[node.op]
+    known = {form.heads, form.is_causal[0], "kv_num_heads", "scale", "softcap", *form.others}
+    is_off = (0, -1, "NONE")
+    extras = [
+        f"the attribute {quoted(each.name)}"
+        for each in node.proto.attribute
+        if each.name not in known
+        if node.attribute(each.name) not in is_off
+    ]
+    extras += [
+        f"the input {quoted(name)}" for at, name in enumerate(node.inputs) if name and not any(form.inputs[at:][:1])
+    ]
+    extras += [f"the output {quoted(name)}" for name in node.outputs[3:] if name]
+    if extras:
+        raise in_the_way(node, f"has {extras[0]}, which isn't supported. Export the model with plain attention.")
+
+
+def _split_heads(editor: Editor, node: ir.Node, infos: Mapping[str, TensorInfo]) -> list[str]:
+    """Return the queries, keys and values, each as [batch, heads, tokens, head size]."""
+    inputs, (heads, shared_heads) = _inputs(node), _head_counts(node, infos)
+
+    def by_head(tensor: str, count: int) -> str:
+        if len(infos[tensor].shape or ()) == 4:
+            return tensor
+        return editor.op("Transpose", editor.op("Reshape", tensor, [0, 0, count, -1]), perm=[0, 2, 1, 3])
+
+    if "key" in inputs:
+        return [by_head(inputs["query"], heads), *(by_head(inputs[part], shared_heads) for part in ("key", "value"))]
+    ends = [heads, heads + shared_heads, heads + 2 * shared_heads]
+    packed = by_head(inputs["query"], ends[-1])
+    return [editor.op("Slice", packed, [start], [end], [1]) for start, end in zip([0, *ends], ends, strict=False)]
+
+
+def _lengths(editor: Editor, step: Step) -> tuple[str, str]:
+    """Return the number of earlier tokens' keys, and that of all keys."""
+    total, new = (editor.op("Gather", editor.op("Shape", name), 1) for name in step)
+    return editor.op("Sub", total, new), total
+
+
+def _visible_keys(editor: Editor, node: ir.Node, step: Step) -> str:
+    """Return which keys each query sees, as booleans that broadcast to [batch, heads, tokens, keys]."""
+    op = editor.op
+    is_visible = op("Cast", op("Reshape", step.mask, [0, 1, 1, -1]), to=TensorProto.BOOL)
+    is_causal = node.attribute(*_FORMS[node.op].is_causal)
+    # One operator counts the query's own key in its window, and the other doesn't.
+    window = max(node.attribute("local_window_size", 0), node.attribute("left_window_size", -1) + 1)
+    if is_causal or window:
+        past, total = _lengths(editor, step)
+        distances = op("Sub", op("Reshape", op("Range", past, total, 1), [-1, 1]), op("Range", 0, total, 1))
+        for is_near in [op("Greater", distances, -1)] * is_causal + [op("Less", distances, window)] * bool(window):
+            is_visible = op("And", is_visible, is_near)
+    return is_visible
+
+
+def _rotated(editor: Editor, node: ir.Node, infos: Mapping[str, TensorInfo], step: Step, tensor: str) -> str:
+    """Apply the rotary position embedding: each pair of features (a, b) becomes (a cos - b sin, b cos + a sin)."""
+    op, inputs = editor.op, _inputs(node)
+    table = infos[inputs["cos"]] if "cos" in inputs else TensorInfo()
+    pairs = (table.shape or (None,))[-1]
+    if not isinstance(pairs, int):
+        raise in_the_way(node, "has a table of cosines of an unknown width. Export the model with constant tables.")
+    positions = inputs.get("positions") or _positions_from_mask(editor, node, step)
+    cos, sin = (op("Reshape", op("Gather", inputs[name], positions), [0, 1, -1, pairs]) for name in ("cos", "sin"))
+    is_partial = 2 * pairs < head_size(node, infos)
+    part = op("Slice", tensor, [0], [2 * pairs], [3]) if is_partial else tensor
+    features = np.arange(2 * pairs)
+    if node.attribute("rotary_interleaved", 0):
+        angles, is_first = features // 2, features % 2 == 0
+        partners = op("Gather", part, features ^ 1, axis=3)
+    else:
+        angles, is_first = features % pairs, features < pairs
+        second, first = op("Slice", part, [pairs], [2 * pairs], [3]), op("Slice", part, [0], [pairs], [3])
+        partners = op("Concat", second, first, axis=3)
+    signs = np.where(is_first, scalar(-1, table.dtype), scalar(1, table.dtype))
+    cos, sin = op("Gather", cos, angles, axis=3), op("Mul", op("Gather", sin, angles, axis=3), signs)
+    turned = op("Add", op("Mul", part, cos), op("Mul", partners, sin))
+    return op("Concat", turned, op("Slice", tensor, [2 * pairs], [_TO_THE_END], [3]), axis=3) if is_partial else turned
+
+
+def _positions_from_mask(editor: Editor, node: ir.Node, step: Step) -> str:
+    """Count the tokens before each new one, as GroupQueryAttention does. Padding must stay within the table."""
+    op, inputs = editor.op, _inputs(node)
+    counts = op("CumSum", op("Cast", step.mask, to=TensorProto.INT32), 1)
+    past, _ = _lengths(editor, step)
+    new = op("Slice", counts, op("Reshape", past, [1]), [_TO_THE_END], [1])
+    rows = op("Cast", op("Gather", op("Shape", inputs["cos"]), 0), to=TensorProto.INT32)
+    return op("Sub", op("Min", new, rows), scalar(1, TensorProto.INT32))

@@ -1,0 +1,150 @@
+"""`--cache` gives a decoder a fixed cache that computes what the growing one did, or says what is in the way."""
+
+import numpy as np
+import onnx
+import pytest
+
+import partita
+from tests.support.causal_decoders import PARTS, POSITIONS, causal_decoder, decoder_steps, grouped_decoder
+from tests.support.decoders import decoder, recurrent
+from tests.support.onnx_models import CPU, model_from, refusal, saved
+
+STATIC = [{"name": "npu", "ops": "*", "static_shapes_only": True}, CPU]
+# A prompt of two chunks and a padded one, tokens, and a padded chunk that fills the cache.
+COUNTS = (11, 1, 1, 5, 2)
+
+
+def assert_runs_as_the_original(folder, model, counts=COUNTS, mask=None, **options):
+    options = {"cache": sum(counts), "prompt_chunk": 4, **options}
+    plan = partita.partition(saved(model, folder), STATIC, out=folder / "bundle", **options)
+    assert {each.device for variant in plan.by_variant().values() for each in variant.subgraphs} == {"npu"}
+    is_real = np.ones((1, sum(counts)), bool) if mask is None else np.array(mask, bool)
+    with partita.Executor.open(folder / "bundle") as executor, executor.sequence() as sequence:
+        for (feed, wanted), end, count in zip(
+            decoder_steps(model, counts, mask), np.cumsum(counts), counts, strict=True
+        ):
+            real = is_real[:, end - count : end]
+            np.testing.assert_allclose(sequence.run(feed)["logits"][real], wanted["logits"][real], atol=2e-4)
+        if mask is None:
+            for part in PARTS:
+                np.testing.assert_allclose(
+                    sequence.state[f"past_key_values.{part}"], wanted[f"present.{part}"], atol=2e-4
+                )
+    return plan
+
+
+def edited(model, text, outputs=(), **weights):
+    """The model with the nodes in `text`, each in the place of any that has its output, and with more outputs."""
+    extra = model_from(f"g () => () {{ {text} }}", **weights).graph
+    for node in extra.node:
+        node.name = node.output[0]
+    kept = [node for node in model.graph.node if node.name not in {each.name for each in extra.node}]
+    graph = model.graph
+    nodes = onnx.helper.make_graph([*kept, *extra.node], "g", [], []).node
+    del graph.node[:]
+    graph.node.extend(nodes)
+    graph.initializer.extend(extra.initializer)
+    graph.output.extend(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs)
+    return model
+
+
+@pytest.mark.parametrize(
+    "style",
+    [
+        {},
+        {"window": 3},
+        {"positions": "alibi", "window": 6},
+        {"mask": False, "positions": "range"},
+        {"mask": False, "positions": "slice", "attention": "onnx"},
+        {"positions": "sinusoid", "attention": "onnx"},
+        {"mask": False, "attention": "onnx-with-past"},
+        {"mask": False, "positions": "range", "attention": "multi-head"},
+    ],
+    ids=str,
+)
+def test_a_fixed_cache_gives_what_the_original_does(tmp_path, style):
+    plan = assert_runs_as_the_original(tmp_path, causal_decoder(**style))
+    assert list(plan.by_variant()) == ["prompt", "token"]
+    assert plan.cache.adds_mask == (not style.get("mask", True))
+    assert bool(plan.cache.positions) == (style.get("positions", "input") not in ("input", "alibi"))
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [{"pairs": 16}, {"rotary_interleaved": 1, "local_window_size": 5}, {"softcap": 2.0, "scale": 0.5}],
+    ids=str,
+)
+def test_grouped_query_attention_gets_a_fixed_cache(tmp_path, attributes):
+    assert_runs_as_the_original(tmp_path, grouped_decoder(**attributes))
+
+
+@pytest.mark.parametrize("model", [grouped_decoder(), causal_decoder()], ids=["grouped", "plain"])
+def test_padding_stays_within_a_table_of_positions_that_the_cache_fills(tmp_path, model):
+    assert_runs_as_the_original(tmp_path, model, (POSITIONS - 2, 2), prompt_chunk=32)
+    message = refusal(tmp_path / "bundle", model, "--cache", POSITIONS + 1)
+    assert f"fails on token {POSITIONS + 1}" in message
+    assert "smaller --cache" in message
+
+
+def test_a_batch_keeps_its_padding(tmp_path):
+    mask = [[1] * 9, [0] * 3 + [1] * 6]
+    assert_runs_as_the_original(tmp_path, causal_decoder(), (6, 1, 2), mask, dim={"batch": 2})
+
+
+def test_grouped_query_attention_counts_positions_past_a_batchs_padding(tmp_path):
+    mask = [[1] * 8, [1] * 4 + [0] * 2 + [1] * 2]
+    assert_runs_as_the_original(tmp_path, grouped_decoder(), (6, 1, 1), mask, dim={"batch": 2})
+
+
+def test_a_model_of_one_token_has_one_variant(tmp_path):
+    model = causal_decoder(mask=False, positions="sinusoid", is_causal=False)
+    plan = assert_runs_as_the_original(tmp_path, model, (1, 1, 1, 1), dim={"length": 1})
+    assert list(plan.by_variant()) == ["token"]
+
+
+def test_the_pieces_take_a_fixed_cache_and_give_only_new_rows(tmp_path):
+    plan = partita.partition(saved(causal_decoder(), tmp_path), STATIC, cache=40)
+    for name, tokens in {"prompt": 32, "token": 1}.items():
+        shapes = {each.name: each.shape for each in plan.by_variant()[name].tensors}
+        assert shapes["past_key_values.0.key"] == [1, 2, 40, 8]
+        assert shapes["present.0.key"] == [1, 2, tokens, 8]
+        assert shapes["attention_mask"] == [1, 40 + tokens]
+
+
+WINDOW = """whole = Concat<axis=2>("past_key_values.1.key", kh1) kt1 = Transpose<perm=[0, 1, 3, 2]>(whole)
+    "present.1.key" = Slice(whole, first, end_of_axis, twos)"""
+BY_LENGTH = "real_total = Cast<to=1>(total) scaled = Div(sum1, real_total) h2 = Tanh(scaled)"
+MERGED = """g (bool[1] use_cache, float[n] past) => (float[m] present) {
+    present = If(use_cache) <then_branch = a () => (float[m] x) { x = Concat<axis=0>(past, past) },
+                             else_branch = b () => (float[m] y) { y = Neg(past) }> }"""
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "words"),
+    [
+        (causal_decoder(is_causal=False), (), ['node "heads0" (MatMul)', "No token may see a later one"]),
+        (decoder(), (), ["(MatMul)", "fix that size at 1"]),
+        (edited(causal_decoder(), "is_visible = And(is_allowed, is_allowed)"), (), ['"heads0"', "mask must hide"]),
+        (
+            edited(causal_decoder(), WINDOW, first=[-4], end_of_axis=[999], twos=[2]),
+            (),
+            ['node "present.1.key" (Slice) drops rows'],
+        ),
+        (edited(causal_decoder(), BY_LENGTH), (), ["(Shape) takes a number from the cache's length"]),
+        (edited(causal_decoder(), "mean = ReduceMean(h2, ones)", ["mean"]), (), ['node "mean"', "padding would"]),
+        (edited(causal_decoder(), "", ["weights0"]), (), ['node "weights0"']),
+        (grouped_decoder(smooth_softmax=1), (), ['node "wide0"', 'the attribute "smooth_softmax"']),
+        (model_from(MERGED), (), ["(If)", "--value use_cache=true"]),
+        (recurrent(), (), ["no output is an input with new rows appended", "--state"]),
+        (causal_decoder(), ("--dim", "past=8"), ["has a fixed length already"]),
+        (causal_decoder(), ("--dim", "length=8"), ["--prompt-chunk"]),
+        (causal_decoder(), ("--variant", "a:length=8"), ["Remove --variant"]),
+    ],
+)
+def test_what_is_in_the_way_is_named(tmp_path, model, flags, words):
+    message = refusal(tmp_path, model, "--cache", 16, "--prompt-chunk", 4, *flags)
+    assert all(each in message for each in words), message
+
+
+def test_a_prompt_chunk_needs_a_cache(tmp_path):
+    assert "needs --cache" in refusal(tmp_path, causal_decoder(), "--prompt-chunk", 4)
