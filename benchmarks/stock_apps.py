@@ -1,0 +1,155 @@
+"""Runs bundles and exports through the loaders of `examples/`, each in a process that has none of Partita."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from importlib import import_module
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+PLUG_INS = {"qnn": "onnxruntime_qnn", "webgpu": "onnxruntime_ep_webgpu"}
+
+Feed = dict[str, np.ndarray]
+Ran = list[tuple[str, str, str]]
+"""The name, the operator and the provider of each kernel that ran."""
+
+_PYTHON_APP = """
+import importlib, importlib.util, os, sys
+import numpy, onnxruntime
+from load_export import open_export
+
+assert not importlib.util.find_spec("partita"), "This environment has Partita."
+options = onnxruntime.SessionOptions()
+options.enable_profiling = True
+session = open_export(sys.argv[1], map(importlib.import_module, sys.argv[3:]), sys.argv[2] or None, options)
+outputs = session.run(None, dict(numpy.load("inputs.npz")))
+numpy.savez("outputs.npz", **{each.name: value for each, value in zip(session.get_outputs(), outputs)})
+os.replace(session.end_profiling(), "profile.json")
+"""
+
+_NODE_APP = """
+import fs from "node:fs";
+import { Tensor } from "onnxruntime-node";
+import { openExport } from "./load_export.mjs";
+
+const types = { float32: Float32Array, int64: BigInt64Array };
+const session = await openExport(process.argv[2], { enableProfiling: true, profileFilePrefix: "profile" });
+const feed = {};
+for (const [name, { dtype, shape, file }] of Object.entries(JSON.parse(process.argv[3]))) {
+  feed[name] = new Tensor(dtype, new types[dtype](new Uint8Array(fs.readFileSync(file)).buffer), shape);
+}
+Object.entries(await session.run(feed)).forEach(([name, { type, dims, data }], at) => {
+  fs.writeFileSync(`output_${at}.bin`, data);
+  console.log(JSON.stringify({ name, dtype: type, shape: dims }));
+});
+session.endProfiling();
+await session.release();
+"""
+
+
+class AppError(Exception):
+    """An app failed. It holds what the app printed."""
+
+
+def stock_python(folder: Path, providers: Iterable[str]) -> Path:
+    """The interpreter of a new environment with links to only NumPy, onnxruntime and these providers' plug-ins."""
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", folder], check=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    for name in ("numpy", "onnxruntime", *(PLUG_INS[each] for each in providers)):
+        package = Path(import_module(name).__file__).parent
+        # A wheel keeps the libraries that it needs beside its package.
+        for each in filter(Path.exists, (package, package.with_suffix(".libs"))):
+            (packages / each.name).symlink_to(each)
+    return folder / "bin" / "python"
+
+
+def in_python(
+    python: Path, session_file: Path, feed: Feed, folder: Path, providers: Iterable[str] = (), variant: str = ""
+) -> tuple[Feed, Ran]:
+    shutil.copy(EXAMPLES / "load_export" / "load_export.py", folder)
+    np.savez(folder / "inputs.npz", **feed)
+    _run([python, "-E", "-c", _PYTHON_APP, session_file, variant, *(PLUG_INS[each] for each in providers)], folder)
+    return dict(np.load(folder / "outputs.npz")), _kernels(folder / "profile.json")
+
+
+def in_node(modules: Path, session_file: Path, feed: Feed, folder: Path) -> tuple[Feed, Ran]:
+    """`modules` is a `node_modules` that has onnxruntime-node, and `folder` is empty."""
+    (folder / "node_modules").symlink_to(modules)
+    shutil.copy(EXAMPLES / "load_export" / "load_export.mjs", folder)
+    (folder / "app.mjs").write_text(_NODE_APP)
+    inputs = {
+        name: {"dtype": str(value.dtype), "shape": value.shape, "file": _raw(value, folder / f"{at}.bin").name}
+        for at, (name, value) in enumerate(feed.items())
+    }
+    done = _run(["node", "app.mjs", session_file, json.dumps(inputs)], folder)
+    (profile,) = folder.glob("profile*.json")
+    return dict(_raw_outputs(done.stdout, folder)), _kernels(profile)
+
+
+def build_cpp(prefix: str | Path, folder: Path) -> Path:
+    """Builds with the headers in `prefix`, and the library in onnxruntime's wheel, which is as new as the plug-ins."""
+    (library,) = Path(onnxruntime.__file__).with_name("capi").glob("libonnxruntime.so.*")
+    (folder / "include").symlink_to(Path(prefix, "include").absolute())
+    (folder / "lib").mkdir()
+    for name in ("libonnxruntime.so", "libonnxruntime.so.1"):
+        (folder / "lib" / name).symlink_to(library)
+    subprocess.run([EXAMPLES / "cpp" / "build.sh", folder, folder / "run_bundle"], check=True)
+    return folder / "run_bundle"
+
+
+def in_cpp(
+    program: Path,
+    source: Path,
+    steps: Sequence[Sequence[np.ndarray | None]],
+    folder: Path,
+    providers: Iterable[str] = (),
+) -> tuple[list[tuple[str, np.ndarray]], str]:
+    """The outputs of every step, and the program's warnings. A step has the model's inputs in order."""
+    words = []
+    for package in (import_module(PLUG_INS[each]) for each in providers):
+        words += ["--plug-in", f"{package.get_ep_name()}={package.get_library_path()}"]
+    for number, values in enumerate(steps):
+        words += ["--then"] * bool(number)
+        for at, value in enumerate(values):
+            if value is None:
+                words.append("-")
+            else:
+                words.append(f"{_raw(value, folder / f'{number}-{at}.bin')}@{'x'.join(map(str, value.shape))}")
+    done = _run([program, source, folder, *words], folder)
+    return _raw_outputs(done.stdout, folder), done.stderr
+
+
+def _run(command: list, folder: Path) -> subprocess.CompletedProcess:
+    environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
+    done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise AppError(f"Exit status {done.returncode}: {done.stderr}")
+    return done
+
+
+def _raw(value: np.ndarray, path: Path) -> Path:
+    value.tofile(path)
+    return path
+
+
+def _raw_outputs(printed: str, folder: Path) -> list[tuple[str, np.ndarray]]:
+    # QNN prints too.
+    described = [json.loads(line) for line in printed.splitlines() if line.startswith("{")]
+    return [
+        (each["name"], np.fromfile(folder / f"output_{at}.bin", each["dtype"]).reshape(each["shape"]))
+        for at, each in enumerate(described)
+    ]
+
+
+def _kernels(profile: Path) -> Ran:
+    return [
+        (event["name"].removesuffix("_kernel_time"), event["args"]["op_name"], event["args"]["provider"])
+        for event in json.loads(profile.read_text())
+        if event["name"].endswith("_kernel_time")
+    ]
