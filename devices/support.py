@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from partita.basics.errors import printable, quoted
 from partita.basics.field_types import operator_name
@@ -14,6 +14,7 @@ from partita.modelgraph.graph import Node
 
 NOT_ASKED = "its provider was not asked about such a node: run partita probe again"
 _ABOUT_SIZES = re.compile("get shape|dynamic shape|must be static", re.IGNORECASE)
+_ABOUT_THE_OPERATOR = re.compile(r"Operators of type \S+ are not supported")
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,6 +26,8 @@ class Refusal:
     """A clause about the node, to follow the device's name: "not in its ops"."""
     op: str
     """The operator at fault. For a control-flow node, it is the one in its body."""
+    conditions: frozenset[RefusalKind] = field(default=frozenset(), compare=False)
+    """The kinds of all the conditions that the node fails, in any rule. Empty if no form of the operator would do."""
 
 
 class Support:
@@ -97,7 +100,7 @@ class Support:
 
     def _by_requirements(self, node: Node) -> Refusal | None:
         for _, (kind, message) in self.unmet(node) if self._required else ():
-            return Refusal(kind, f"{message} (under require)", node.op)
+            return Refusal(kind, f"{message} (under require)", node.op, frozenset([kind]))
         return None
 
     def _by_provider(self, node: Node) -> Refusal | None:
@@ -109,7 +112,8 @@ class Support:
             return None if node.signature in self._accepted else Refusal("provider", NOT_ASKED, node.op)
         is_about_sizes = _ABOUT_SIZES.search(reason) and _dynamic_shape(node)
         message = f"its provider declines it{reason and ': '}{printable(reason)}"
-        return Refusal("dynamic-shape" if is_about_sizes else "provider", message, node.op)
+        kind: RefusalKind = "dynamic-shape" if is_about_sizes else "provider"
+        return Refusal(kind, message, node.op, frozenset(() if _ABOUT_THE_OPERATOR.match(reason) else [kind]))
 
     def _by_operator(self, node: Node) -> Refusal | None:
         if self._nodes and (node.name in self._nodes or self._nodes.issuperset(node.user_names)):
@@ -131,7 +135,8 @@ class Support:
         kind, message = min(missed, key=len)[0]
         # Two rules that are each one step away offer two fixes.
         other = next((found[0][1] for found in missed if len(found) == 1 and found[0][0] != kind), None)
-        return Refusal(kind, f"{message}, or else {other}" if other else message, node.op)
+        conditions = frozenset(kind for found in missed for kind, _ in found)
+        return Refusal(kind, f"{message}, or else {other}" if other else message, node.op, conditions)
 
     def _look_up(self, op: str) -> Refusal | list[OpRule] | None:
         """What the device's lists say of an operator: a refusal, rules of which one must hold, or None for yes."""

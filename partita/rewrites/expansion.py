@@ -24,6 +24,8 @@ class Expansion:
     weights: tuple[TensorProto, ...]
     accessed_bytes: int
     max_error: float | None = None
+    has_refused_ends: bool = False
+    """Whether the device refuses a Reshape or a Cast at either end, which must cancel or run on another device."""
 
     def placed(self, excerpt: Excerpt) -> Replacement:
         """Return the replacement for the excerpt's nodes, in the names of the excerpt's model."""

@@ -2,16 +2,18 @@
 
 It is a depth-first search with a cache. Each rule for the node is applied to an excerpt, which is then inferred like
 any model. The new nodes that the device still refuses are rewritten in turn, but never if their operator is already
-being rewritten further up, so the search ends. The forms that are left are checked against the original: exact ones
-first, and then in the order of their memory traffic. Equal excerpts are worked out once.
+being rewritten further up, so the search ends. A node that fails only conditions may instead keep its operator, and
+get other shapes or types (`forms/`). The results are checked against the original: exact ones first, and then in the
+order of their memory traffic. Equal excerpts are worked out once.
 """
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 from partita.basics.errors import InputError, printable
-from partita.modelgraph.graph import Node
+from partita.devices.support import Refusal
+from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.model import ReadOptions, Target
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel, load_model
@@ -22,6 +24,10 @@ from partita.rewrites.equivalence import check
 from partita.rewrites.excerpt import Array, Excerpt, Values
 from partita.rewrites.expansion import Expansion, flattened, sharing_weights
 from partita.rewrites.folds import fold, fold_names
+from partita.rewrites.forms.builder import built, starting_node
+from partita.rewrites.forms.cancel_pairs import cancel_pairs
+from partita.rewrites.forms.form import CONVERSIONS
+from partita.rewrites.forms.search import SupportCheck, accepted_forms, may_have_forms
 from partita.rewrites.masks.masked_regions import UNMASK, unmasked
 from partita.rewrites.rule import RewriteRule
 from partita.rewrites.rule_types import NotCoveredError
@@ -32,18 +38,19 @@ MAX_DEPTH = 12
 MAX_NEW_NODES = 20_000
 """The most nodes that one node may become. More would unroll longer layers, and slow every trial plan."""
 NEEDS_APPROXIMATION = "only an approximation would do, which needs --approximate"
+NOTHING_APPLIES = "it has no rule, and no form that the device accepts"
 _INLINE = "inline-function"
-
-SupportCheck: TypeAlias = Callable[[Node], str | None]
-"""Returns why the device refuses a node, as a clause, or None if it accepts the node."""
+_IN_A_FORM = ""
+"""Among the ancestors, it marks the nodes that a form made. They get no forms of their own."""
 
 
 class _Method(NamedTuple):
-    """A way to replace an excerpt: a rule, a fold, a function's body, or a Where for a mask."""
+    """A way to replace an excerpt: a rule, a form, a fold, a function's body, or a Where for a mask."""
 
     names: tuple[str, ...]
     apply: Callable[[Excerpt], Replacement]
     max_error: float | None = None
+    is_form: bool = False
 
 
 class Rewriter:
@@ -69,7 +76,8 @@ class Rewriter:
         self._cache: dict[Hashable, Expansion | str] = {}
 
     def has_rule(self, model: OnnxModel, node: Node) -> bool:
-        return bool(self._methods(model, [node]))
+        """Whether the node has a rule, or may have a form."""
+        return bool(self._methods(model, [node])) or may_have_forms(self._refusal_of(node))
 
     def expand(self, excerpt: Excerpt, ancestors: frozenset[str] = frozenset()) -> Expansion:
         """Return the best form of the excerpt, or raise NotCoveredError with the reason why there is none.
@@ -96,14 +104,23 @@ class Rewriter:
             return [_Method((_INLINE,), partial(_run_rule, Site.inlined))]
         return [] if node.body else methods
 
+    def _forms(self, excerpt: Excerpt) -> list[_Method]:
+        if len(excerpt.originals) > 1 or excerpt.originals[0].body:
+            return []
+        forms = accepted_forms(starting_node(excerpt), self._refusal_of, excerpt.small_values)
+        builds = [(form.names, partial(built, excerpt, form, self._refusal_of)) for form in forms]
+        return [_Method(names, partial(_run_rule, build), is_form=True) for names, build in builds]
+
     def _best(self, excerpt: Excerpt, ancestors: frozenset[str]) -> Expansion | str:
         """Return the best form that passes the check, or the reason why there is none."""
         found, reasons = [], []
+        methods = [] if excerpt.originals[0].op in ancestors else self._methods(excerpt.source, excerpt.originals)
+        methods += [] if _IN_A_FORM in ancestors else self._forms(excerpt)
         if len(excerpt.originals) == 1:
             ancestors |= {excerpt.originals[0].op}
-        for method in self._methods(excerpt.source, excerpt.originals):
+        for method in methods:
             try:
-                found.append(self._lower(excerpt, method, ancestors))
+                found.append(self._lower(excerpt, method, ancestors | {_IN_A_FORM} if method.is_form else ancestors))
             except NotCoveredError as error:
                 reasons.append(str(error))
         for expansion in sorted(found, key=_preference):
@@ -116,38 +133,48 @@ class Rewriter:
                 return expansion
             except NotCoveredError as error:
                 reasons.insert(0, str(error))
-        return NEEDS_APPROXIMATION if NEEDS_APPROXIMATION in reasons else reasons[0]
+        return NEEDS_APPROXIMATION if NEEDS_APPROXIMATION in reasons else next(iter(reasons), NOTHING_APPLIES)
 
     def _lower(self, excerpt: Excerpt, method: _Method, ancestors: frozenset[str]) -> Expansion:
         """Apply a method, and rewrite the new nodes until the device accepts them all."""
         model = self._apply_to(excerpt, method.apply(excerpt))
         needed = {*model.graph.outputs, *(name for node in model.graph.nodes for name in node.inputs)}
         values = partial(_value_of, excerpt, model)
-        parts = [
-            self._expand_new_node(model, node, why, needed, values, ancestors) for node, why in self._refused(model)
-        ]
+        ends, parts = _ends(model.graph) if method.is_form else set(), []
+        refused = self._refused(model)
+        for node, why in refused:
+            try:
+                parts.append(self._expand_new_node(model, node, why, needed, values, ancestors))
+            except NotCoveredError:
+                if node.name not in ends or not why.conditions:
+                    raise
         if parts:
             if len(model.graph.nodes) + sum(len(part.nodes) for part, _ in parts) > MAX_NEW_NODES:
                 raise NotCoveredError(f"it would take over {MAX_NEW_NODES:,} nodes")
-            model = model.replaced(list(sharing_weights(replacement for _, replacement in parts)))
-            for node, why in self._refused(model):
-                raise _would_need(node, why)
+            model = model.replaced(list(sharing_weights(replacement for _, replacement in parts)), cancel_pairs)
+            may_leave_ends = method.is_form or any(part.has_refused_ends for part, _ in parts)
+            ends, refused = _ends(model.graph) if may_leave_ends else set(), self._refused(model)
+            for node, why in refused:
+                if node.name not in ends or not why.conditions:
+                    raise _would_need(node, why)
         errors = [method.max_error or 0, *(part.max_error or 0 for part, _ in parts)]
         return Expansion(
             tuple(dict.fromkeys([*method.names, *(name for part, _ in parts for name in part.rules)])),
             *flattened(excerpt, model),
             accessed_bytes=sum(node.accessed_bytes for node in model.graph.nodes if node.op != "Identity"),
             max_error=max(errors) or None,
+            has_refused_ends=bool(refused),
         )
 
-    def _refused(self, model: OnnxModel) -> list[tuple[Node, str]]:
+    def _refused(self, model: OnnxModel) -> list[tuple[Node, Refusal]]:
         # An Identity is dropped when the nodes are put back into the model.
         return [(node, why) for node in model.graph.nodes if node.op != "Identity" and (why := self._refusal_of(node))]
 
     def _expand_new_node(
-        self, model: OnnxModel, node: Node, why: str, needed: set[str], values: Values, ancestors: frozenset[str]
+        self, model: OnnxModel, node: Node, why: Refusal, needed: set[str], values: Values, ancestors: frozenset[str]
     ) -> tuple[Expansion, Replacement]:
-        if node.op in ancestors or len(ancestors) >= MAX_DEPTH or node.members or not self.has_rule(model, node):
+        is_open = (node.op not in ancestors and self._methods(model, [node])) or may_have_forms(why)
+        if len(ancestors) >= MAX_DEPTH or node.members or not is_open:
             raise _would_need(node, why)
         excerpt = Excerpt(model, [node], needed, values)
         try:
@@ -171,7 +198,25 @@ class Rewriter:
 
 
 def _preference(expansion: Expansion) -> tuple[float, ...]:
-    return expansion.max_error or 0, expansion.accessed_bytes, len(expansion.nodes), len(expansion.rules)
+    sizes = expansion.accessed_bytes, len(expansion.nodes), len(expansion.rules)
+    return expansion.max_error or 0, expansion.has_refused_ends, *sizes
+
+
+def _ends(graph: Graph) -> set[str]:
+    """Return the conversions that only other conversions lie before, or after."""
+    conversions = {node.name for node in graph.nodes if node.op in CONVERSIONS}
+    computed, used, first, last = set[str](), set[str](), set[str](), set[str]()
+    for node in graph.nodes:
+        if node.name in conversions and computed.isdisjoint(node.inputs):
+            first.add(node.name)
+        else:
+            computed.update(node.outputs)
+    for node in reversed(graph.nodes):
+        if (node.name in conversions or node.op == "Identity") and used.isdisjoint(node.outputs):
+            last.add(node.name)
+        else:
+            used.update(node.inputs)
+    return first | last
 
 
 def _run_rule(build: Callable[[Site], object], excerpt: Excerpt) -> Replacement:
@@ -190,5 +235,5 @@ def _value_of(excerpt: Excerpt, model: OnnxModel, name: str) -> Array | None:
     return None if any(name in node.outputs for node in model.graph.weight_nodes) else model.value_of(name)
 
 
-def _would_need(node: Node, why: str) -> NotCoveredError:
-    return NotCoveredError(f"it would need {printable(node.op)} ({why.rstrip('.')})")
+def _would_need(node: Node, why: Refusal) -> NotCoveredError:
+    return NotCoveredError(f"it would need {printable(node.op)} ({why.message.rstrip('.')})")

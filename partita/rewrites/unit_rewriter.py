@@ -11,8 +11,9 @@ from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE, QUANTIZE
 from partita.rewrites.excerpt import Array, Excerpt, is_small
 from partita.rewrites.expansion import Expansion
+from partita.rewrites.forms.search import SupportCheck
 from partita.rewrites.requantizer import requantized
-from partita.rewrites.rewriter import NEEDS_APPROXIMATION, Rewriter, SupportCheck
+from partita.rewrites.rewriter import NEEDS_APPROXIMATION, Rewriter
 from partita.rewrites.rule import RewriteRule
 from partita.rewrites.rule_types import NotCoveredError
 

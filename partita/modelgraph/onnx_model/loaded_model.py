@@ -10,7 +10,7 @@ from partita.modelgraph.onnx_model.diagnoses import unfit_inputs_error
 from partita.modelgraph.onnx_model.node_signatures import operators_in
 from partita.modelgraph.onnx_model.op_schemas import standard_operators
 from partita.modelgraph.onnx_model.opsets.converter import OpsetConverter
-from partita.modelgraph.onnx_model.passes.pipeline import CLEANUP_PASSES, READING_PASSES, run_passes
+from partita.modelgraph.onnx_model.passes.pipeline import CLEANUP_PASSES, READING_PASSES, Pass, run_passes
 from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement, replace_nodes
 from partita.modelgraph.onnx_model.piece_extractor import PieceExtractor
 from partita.modelgraph.onnx_model.planning_graph import planning_graph
@@ -49,13 +49,13 @@ class OnnxModel:
         options = replace(self.original.options, inputs=inputs | {"dim": {**inputs["dim"], **dims}})
         return load_model(replace(self.original, options=options, schemas=SchemaInference()), self.wait_for_digest)
 
-    def replaced(self, replacements: Sequence[Replacement]) -> "OnnxModel":
+    def replaced(self, replacements: Sequence[Replacement], *last_passes: Pass) -> "OnnxModel":
         """Return the model with some nodes replaced. It keeps the digest, and no large weight is read."""
-        return self.after(replace_nodes(self.ir, replacements))
+        return self.after(replace_nodes(self.ir, replacements), *last_passes)
 
-    def after(self, changed: TypedModel) -> "OnnxModel":
+    def after(self, changed: TypedModel, *last_passes: Pass) -> "OnnxModel":
         """Return the model whose `ir` is what a pass made of this one's, cleaned up. It keeps the digest."""
-        return _analyzed(self.original, run_passes(changed, CLEANUP_PASSES), self.wait_for_digest)
+        return _analyzed(self.original, run_passes(changed, (*CLEANUP_PASSES, *last_passes)), self.wait_for_digest)
 
     @property
     def failures(self) -> Mapping[str, str]:

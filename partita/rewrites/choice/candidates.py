@@ -6,6 +6,7 @@ A rewrite is worked out for each variant by itself, since its new nodes may have
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 from partita.basics.errors import InputError, printable
@@ -19,6 +20,8 @@ from partita.planning.variants.variant import Variant
 from partita.rewrites.choice.node_rewrites import NodeRewrite, NodeRewrites
 from partita.rewrites.choice.user_constraints import UserConstraints
 from partita.rewrites.expansion import sharing_weights
+from partita.rewrites.forms.cancel_pairs import cancel_pairs
+from partita.rewrites.forms.form import CONVERSIONS
 
 Variants: TypeAlias = Sequence[Variant[OnnxModel]]
 
@@ -77,6 +80,9 @@ class Candidates:
         self.all = list(self._in_all_variants(found))
         """In the devices' order."""
         self._ranks = {candidate: rank for rank, candidate in enumerate(self.all)}
+        self._cancelling = [partial(cancel_pairs, fixed=own.named_nodes()) for own in constraints]
+        self.with_cuts: set[CandidateRewrite] = set()
+        """The candidates that leave a Reshape or a Cast to another device. `drop_refused` finds them."""
 
     def ordered(self, candidates: Iterable[CandidateRewrite]) -> list[CandidateRewrite]:
         return sorted(candidates, key=self._ranks.__getitem__)
@@ -84,9 +90,10 @@ class Candidates:
     def applied(self, chosen: RewriteSet) -> Variants:
         """The variants with these rewrites made."""
         ordered, rewritten = self.ordered(chosen), []
-        for variant in self._variants:
+        for variant, cancel in zip(self._variants, self._cancelling, strict=True):
             replacements = [each.forms[variant.name].replacement for each in ordered if variant.name in each.forms]
-            model = variant.model.replaced(list(sharing_weights(replacements))) if replacements else variant.model
+            shared = list(sharing_weights(replacements))
+            model = variant.model.replaced(shared, cancel) if shared else variant.model
             rewritten.append(replace(variant, model=model))
         return rewritten
 
@@ -118,7 +125,9 @@ class Candidates:
                 for node in variant.model.graph.nodes:
                     owner = next((owners[name] for name in node.origins if name in owners), None)
                     refusal = owner and supports[owner.device].refusal(node)
-                    if owner and (why := refusal.message if refusal else failures.get(node.name)):
+                    if owner and refusal and _may_run_elsewhere(node, owner, supports):
+                        self.with_cuts.add(owner)
+                    elif owner and (why := refusal.message if refusal else failures.get(node.name)):
                         refused.add(owner)
                         reason = self.reason(owner, f"it would need {printable(node.op)} ({why})")
                         self.reasons |= {each.name: reason for each in owner.nodes}
@@ -144,6 +153,18 @@ class Candidates:
                 self.reasons.setdefault(
                     name, self.reason(candidate, f"the rule doesn't apply in the variant {unmet[0]}")
                 )
+
+
+def _may_run_elsewhere(node: Node, owner: CandidateRewrite, supports: Sequence[Support]) -> bool:
+    """Whether a refused new node only leads into a form or out of it, and another device may take it."""
+    is_free = (
+        node.op in CONVERSIONS and not owner.is_required and any(map(_has_more_than_conversions, owner.forms.values()))
+    )
+    return is_free and any(support.refusal(node) is None for support in supports)
+
+
+def _has_more_than_conversions(form: NodeRewrite) -> bool:
+    return any(node.op_type not in CONVERSIONS for node in form.replacement.nodes)
 
 
 def _joint_reasons(found: dict[str, NodeRewrites]) -> dict[str, str]:

@@ -6,6 +6,7 @@ from partita.devices.spec import Device
 from partita.devices.support import Support
 from partita.modelgraph.graph import Graph, Node
 from partita.rewrites.catalog import BUILT_IN_RULES
+from partita.rewrites.forms.search import accepted_forms
 from partita.rewrites.rule import BuiltInRule
 from partita.rewrites.rules.recurrent import has_few_steps
 
@@ -29,7 +30,7 @@ def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) ->
     after_pads = {node.inputs[0] for node in graph.nodes if node.op == "Conv" and node.inputs}
     found: dict[str, str] = {}
     for node in graph.nodes:
-        refusal = support.refusal(node) if node.op in by_op and not support.finding(node) else None
+        refusal = support.refusal(node) if not support.finding(node) else None
         if refusal is None or refusal.kind in _NOT_REWRITABLE or not _rules_may_apply(node, device):
             continue
         if node.op == "Pad" and node.attributes.get("mode") == "constant" and after_pads.issuperset(node.outputs):
@@ -39,6 +40,9 @@ def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) ->
             fits = refusal.kind == "rank" or node.op not in rule.makes
             if fits and rule.covers(node) and reachable.issuperset(rule.makes):
                 found.setdefault(node.name, rule.name)
+        if node.name not in found and "Reshape" in reachable and not node.body:
+            for form in accepted_forms(node, support.refusal)[:1]:
+                found[node.name] = "+".join(form.names)
     return found
 
 

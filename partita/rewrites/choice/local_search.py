@@ -47,6 +47,8 @@ class LocalSearch:
                 gains[each] = plain.places.node_ms(each.nodes) - everything.places.node_ms(each.nodes)
         for device in dict.fromkeys(each.device for each in candidates):
             self._consider(each for each in candidates if each.device == device)
+        if self._candidates.with_cuts:
+            self._consider(each for each in candidates if each not in self._candidates.with_cuts)
         self._consider(each for each in candidates if gains[each] >= 0)
         groups: list[list[CandidateRewrite]] = []
         for level in self._groups():

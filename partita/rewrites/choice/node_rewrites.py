@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from partita.basics.errors import printable
 from partita.basics.progress import Progress
 from partita.devices.spec import Device, DeviceList
-from partita.devices.support import NOT_ASKED, Support
+from partita.devices.support import NOT_ASKED, Refusal, Support
 from partita.modelgraph.graph import Node
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement
@@ -15,9 +15,10 @@ from partita.rewrites.choice.user_constraints import UserConstraints
 from partita.rewrites.excerpt import Excerpt
 from partita.rewrites.expansion import Expansion
 from partita.rewrites.folds import foldable_chains
+from partita.rewrites.forms.search import SupportCheck
 from partita.rewrites.installed_rules import installed_rules
 from partita.rewrites.masks.masked_regions import masked_regions
-from partita.rewrites.rewriter import Rewriter, SupportCheck
+from partita.rewrites.rewriter import NOTHING_APPLIES, Rewriter
 from partita.rewrites.rule_types import NotCoveredError
 from partita.rewrites.unit_rewriter import UnitRewriter
 
@@ -95,7 +96,7 @@ class NodeRewrites:
                 raise NotCoveredError("the partition config names one of its tensors")
         except NotCoveredError as error:
             for node in nodes:
-                if device in self._refusing[node.name]:
+                if device in self._refusing[node.name] and str(error) != NOTHING_APPLIES:
                     self.reasons.setdefault(node.name, f"{printable(self._devices[device].name)}: {error}")
             return None
         is_required = any(
@@ -115,11 +116,11 @@ def support_check(device: Device, barred: set[str]) -> SupportCheck:
     # New nodes are checked by what they are, whatever their names.
     support = Support(device.model_copy(update={"nodes": []}))
 
-    def refusal_of(node: Node) -> str | None:
+    def refusal_of(node: Node) -> Refusal | None:
         if node.op in barred:
-            return "a pin or a rule keeps that off the device"
+            return Refusal("operator", "a pin or a rule keeps that off the device", node.op)
         refusal = support.refusal(node)
         # What a provider has yet to see gets its chance. It is checked again inside the whole model.
-        return refusal.message if refusal and refusal.message != NOT_ASKED else None
+        return refusal if refusal and refusal.message != NOT_ASKED else None
 
     return refusal_of

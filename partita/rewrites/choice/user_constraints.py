@@ -33,6 +33,11 @@ class UserConstraints:
     def is_pinned(self, node: Node) -> bool:
         return node.name in self._pins
 
+    def named_nodes(self) -> set[str]:
+        """The nodes that a pin, a rule or a device's list speaks of."""
+        by_tensor = {node.name for node in self._graph.nodes if self.names_a_tensor_of([node])}
+        return {*self._forced, *self._listed, *self._pins, *by_tensor}
+
     def names_a_tensor_of(self, nodes: Sequence[Node]) -> bool:
         """Whether a rule of the partition config could stop matching if these tensors went."""
         config = self._options["partition_config"]

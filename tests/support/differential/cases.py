@@ -79,6 +79,8 @@ def draw_case(seed, op=None):
     case.devices = [*(_device(dice, n, case) for n in range(dice.choice((1, 1, 2)))), CPU]
     if runs and dice.chance(0.2):
         _make_narrow(dice, case)
+    if dice.chance(0.35):
+        _add_conditions(dice, case)
     return case if runs and model.graph.output else None
 
 
@@ -117,6 +119,38 @@ def _device(dice, number, case):
         ops |= {"Abs", "Erf", "Greater", "Less", "Log", "Pow", "Shape", "Sqrt", "Transpose", "Where"}
     device = {"name": f"npu{number}", "ops": sorted(ops), "static_shapes_only": dice.chance(0.3)}
     return device | ({"opset": dice.choice(OPSETS)} if dice.chance(0.5) else {})
+
+
+def _add_conditions(dice, case):
+    """Has the model rewritten for accelerators that take its operators only in some forms."""
+    case.options["rewrite"] = True
+    for device in case.devices[:-1]:
+        if dice.chance(0.25):
+            device["preset"] = dice.choice(("nnapi", "qnn-htp", "tidl", "coreml-neuralnetwork", "webgpu"))
+            device["computes_in"] = device.get("computes_in", [])
+            del device["ops"]
+            continue
+        rules = {op: _rule(dice, op) for op in sorted({*case.ops, *device["ops"]})}
+        free = ["Identity", *(op for op in ("Reshape", "Cast", "Expand", "Squeeze", "Unsqueeze") if dice.chance(0.8))]
+        device["ops"] = [*free, *(rule for op, rule in rules.items() if op not in free)]
+
+
+def _rule(dice, op):
+    rank = dice.choice((1, 2, 2, 3, 4, 4, 5))
+    conditions = (
+        {"max_rank": dice.choice((1, 2, 2, 3))},
+        {"input_ranks": {0: [rank]}},
+        {"input_ranks": {0: [rank]}},
+        {"input_ranks": {0: [rank], 1: [rank]}},
+        {"input_sizes": {0: {dice.choice((0, -1)): [1]}}},
+        {"input_sizes": {at: {-1: list(range(2, 200))} for at in (0, 1)}},
+        {"max_fixed_dim": dice.choice((3, 4, 6))},
+        {"axes": [dice.choice((-1, 0, 1, 2))]},
+        {"dtypes": dice.choice((["float32"], ["float32"], ["int32"], ["float32", "int64"]))},
+        {"input_dtypes": {1: ["float32", "int32"]}},
+        {"constant_inputs": [1, 2, 3, 4]},
+    )
+    return {"op": op} | dice.choice(conditions) | (dice.choice(conditions) if dice.chance(0.3) else {})
 
 
 def _make_narrow(dice, case):
