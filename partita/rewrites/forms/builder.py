@@ -34,7 +34,11 @@ def built(excerpt: Excerpt, form: Form, refusal_of: SupportCheck, s: Site) -> li
     for before, after in pairwise(form.steps):
         operands = list(map(converter.converted, operands, before.operands, after.operands))
     settings: dict[str, Any] = {each.name: helper.get_attribute_value(each) for each in excerpt.nodes[0].attribute}
-    settings |= {name: value for name, value in form.node.attributes.items() if value != first.attributes.get(name)}
+    settings |= {
+        name: value
+        for name, value in form.node.attributes.items()
+        if name in SETTINGS.get(first.op, ()) or value != first.attributes.get(name)
+    }
     count = max(at + 1 for at, tensor in enumerate(first.results) if tensor)
     results: list[Value | None] = list(s.ops(first.op, count, *operands, **settings))
     for after, before in pairwise(reversed(form.steps)):

@@ -24,7 +24,7 @@ _PER_AXIS_SETTINGS = {"kernel_shape": 1, "strides": 1, "dilations": 1, "output_s
 
 SETTINGS: dict[str, dict[str, int]] = {
     **{op: {"axes": 1} for op in _REDUCTIONS},
-    "Slice": {"axes": 3, "starts": 1},
+    "Slice": {"starts": 1, "ends": 2, "axes": 3, "steps": 4},
     "Pad": {"pads": 1},
     "Tile": {"repeats": 1},
 }
