@@ -18,7 +18,7 @@ from partita.devices.node_prices import price_graph
 from partita.feeds.cache_steps import Chunk, token_counts
 from partita.feeds.given_samples import GivenFeed, checked_samples
 from partita.feeds.original_form import original_form
-from partita.feeds.part_feeds import computed_inputs, plan_before, resizing_notes
+from partita.feeds.part_feeds import computed_inputs, plan_before
 from partita.feeds.reference import Reference, Sample
 from partita.feeds.steps import STEPS, steps_of_model
 from partita.modelgraph.fixed_cache import FixedCache
@@ -52,7 +52,7 @@ class Feeds:
     def __init__(self, variants: Sequence[Variant[OnnxModel]], plan: Plan, given: Sequence[GivenFeed]) -> None:
         self._variants, self._given = variants, given
         self._plans = list(plan.by_variant().values())
-        self._resized: dict[str, None] = {}
+        self._notes: dict[str, None] = {}
 
     @property
     def count(self) -> int:
@@ -64,7 +64,7 @@ class Feeds:
         fitted = {index for each in self._given for index in each.variants}
         others = [variant.name for index, variant in enumerate(self._variants) if index not in fitted]
         note = f"No sample has the sizes of the variant {listed(others)}, so its accuracy is that on made-up inputs."
-        return [*[note] * bool(fitted and others), *resizing_notes(self._resized)]
+        return [*[note] * bool(fitted and others), *self._notes]
 
     def of_variant(self, index: int, run: _Run) -> list[Sample]:
         """The variant's feeds with their outputs from `run`, which raises `SessionError` if the model fails.
@@ -74,8 +74,8 @@ class Feeds:
         model, plan = self._variants[index].model, self._plans[index]
         reference = Reference(plan, run, *declared_inputs(model, plan.inputs), _before(model, plan))
         given = [_sample_of(each, reference) for each in self._given if index in each.variants]
-        self._resized |= reference.resized
         first, *others = given or [Sample(each.feed, each.outputs) for each in _made_up(reference, plan)]
+        self._notes |= reference.notes
         if not plan.state:
             return [first, *others]
         steps = steps_of_model(reference, plan, first)

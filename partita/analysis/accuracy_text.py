@@ -56,10 +56,13 @@ def _narrowing(plan: Plan) -> dict[str, tuple[str, ...]]:
 
 
 def _float_inputs(plan: Plan) -> list[str]:
-    """Those whose scale the model doesn't tell. State is made by the model itself."""
-    state = {each.input for each in plan.state}
-    floats = {each.name for each in plan.tensors if "float" in (each.dtype or "")}
-    return [name for name in plan.inputs if name in floats and name not in state and name not in plan.fixed_values]
+    """Those whose scale the model doesn't tell. State and a part's start tensors are made by the model itself."""
+    left_out = {*(each.input for each in plan.state), *plan.fixed_values}
+    inputs = [each for each in plan.tensors if each.role == "input"]
+    if plan.part:
+        inputs = plan.part.model_inputs
+        left_out.update(plan.part.unneeded_inputs, plan.part.fixed_values)
+    return [each.name for each in inputs if "float" in (each.dtype or "") and each.name not in left_out]
 
 
 def _reached(accuracy: Accuracy) -> str:

@@ -25,7 +25,7 @@ Cause = Literal[
     "priority",
     "choice",
 ]
-Kind = Literal["support", "limit", "constraint", "static-shapes", "strategy", "rewrite", "state", "hardware"]
+Kind = Literal["support", "limit", "constraint", "static-shapes", "strategy", "rewrite", "state", "hardware", "part"]
 
 
 class Reason(Record):

@@ -1,11 +1,11 @@
 """For the plan of a model's part: tells a feed of the whole model from one of the part, and fits values to the part."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from partita.basics.errors import InputError, listed, quoted
+from partita.basics.errors import InputError, quoted
 from partita.feeds.checker import FeedChecker
 from partita.modelgraph.open_sizes import open_axes
 from partita.planning.plan import Plan, PlannedSubgraph
@@ -82,8 +82,3 @@ def resized(name: str, value: Any, shape: Shape | None, up_to: Mapping[str, int]
         if size != has:
             value = value.take(np.arange(size), axis, mode="wrap")
     return value
-
-
-def resizing_notes(names: Collection[str]) -> list[str]:
-    note = f"On some samples, {listed(list(names), 3)} had to be cut short or repeated to the size that the part takes."
-    return [note] if names else []

@@ -40,8 +40,8 @@ class Reference:
         `check` raises `InputError` for a feed that the bundle would refuse, though it has the plan's shapes.
         """
         self._before = before
-        self.resized: dict[str, None] = {}
-        """The start tensors that a given feed of the whole model gave another size than the part takes."""
+        self.notes: dict[str, None] = {}
+        """Sentences on the start tensors that aren't as the whole model computes them."""
         self._plan, self._run, self._inputs, self._tables = plan, run, inputs, tables
         self._checker, self._check = FeedChecker(plan), check
         self._shapes: Mapping[str, Shape | None] = {name: spec.shape for name, spec in input_specs(plan).items()}
@@ -80,6 +80,9 @@ class Reference:
             with suppress(InputError):
                 maker.first()
                 return maker
+        if start := computed_inputs(plan):
+            why = "since the nodes before the start can't be run on made-up inputs"
+            self.notes[f"Made-up values of {listed(start, 3)} are noise, {why}. Give real ones with --samples."] = None
         check = self._checked if plan.up_to or self._check else None
         return FeedMaker(self._run, self._inputs, shapes, plan.fixed_values, plan.up_to, self._tables, check)
 
@@ -92,7 +95,8 @@ class Reference:
         feed = self._before.feed(inputs)
         made = self._before.run(feed)
         fitted = {name: resized(name, made[name], self._shapes[name], plan.up_to) for name in computed_inputs(plan)}
-        self.resized |= dict.fromkeys(name for name, value in fitted.items() if value is not made[name])
+        if changed := [name for name, value in fitted.items() if value is not made[name]]:
+            self.notes[f"On some samples, {listed(changed, 3)} had to be cut short or repeated to fit the part."] = None
         return {name: feed[name] for name in plan.inputs if name in feed} | fitted
 
     def assumed_shapes(self) -> dict[str, Shape | None]:

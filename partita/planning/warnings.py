@@ -11,6 +11,7 @@ from partita.devices.spec import Device
 from partita.devices.support import Support
 from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.open_sizes import fixing_options
+from partita.planning.held_back import held_nodes, most_held_back
 from partita.planning.inputs.candidates import IN_PLACE, NO_MEMORY
 from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.limits.violations import violations
@@ -63,6 +64,8 @@ def plan_warnings(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[s
     yield from _unpriced_state(problem, layout)
     yield from _unread_state(problem)
     yield from _open_switches(problem.graph)
+    if most := most_held_back(problem, held_nodes(problem, layout)):
+        yield f"{most} A part that starts after it can have static shapes: partita explain has advice on --start."
 
 
 def _moving_state(problem: Problem) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from partita.analysis.advice import proposals
 from partita.analysis.advice.other_strategies import better_strategies
+from partita.analysis.advice.parts import parts
 from partita.analysis.advice.replanner import COST_BASED, Outcome, Replanner, fallback_nodes, narrowed_nodes
 from partita.analysis.advice.support_gaps import Gap, SupportGaps
 from partita.analysis.offloading import how_to_get_times
@@ -16,6 +17,7 @@ from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import counted, duration
 from partita.bundles.opened_plan import OpenedPlan
 from partita.devices.spec import PRESET_NAMES
+from partita.planning.held_back import held_nodes, most_held_back
 from partita.planning.layout import Layout
 from partita.planning.warnings import slower_than_fallback
 
@@ -37,6 +39,7 @@ _NOTICEABLY = 1.01
 _LEAST_GAIN = 0.01
 # These pay by spreading the nodes anew, which the screen doesn't try.
 _RESHAPING = ("limit", "hardware", "constraint")
+_NEED_THE_MODEL = ("static-shapes", "rewrite", "part")
 _ROUNDING = 1e-9
 _BASES = ("replanned", "screened", "estimate")
 
@@ -64,6 +67,7 @@ def advise(opened: OpenedPlan, progress: Progress = no_progress, replan: int | N
         proposals.keeping_state(problem),
         proposals.fixed_shapes(problem),
         proposals.rewriting(problem),
+        parts(opened),
     )
     others = list(changes)
     trials = advisor.support_trials(len(others))
@@ -136,10 +140,10 @@ class _Advisor:
 
     def suggestion(self, proposal: proposals.Proposal, outcome: Outcome) -> Suggestion:
         opened = self._opened
-        gain = opened.ms - outcome.ms
-        is_guess = (
-            proposal.kind in ("static-shapes", "rewrite") or opened.problem.options["rewrite"] or opened.plan.variants
-        )
+        # Nodes that a part leaves out are no gain, and no loss: they run as they do in this plan.
+        ms = min(outcome.ms + proposal.left_out_ms, max(outcome.ms, opened.ms))
+        gain = opened.ms - ms
+        is_guess = proposal.kind in _NEED_THE_MODEL or opened.problem.options["rewrite"] or opened.plan.variants
         saves_time = _saves_time(gain, opened)
         is_searched = self._replanner.is_search or proposal.set_options.get("partitioner") == COST_BASED
         is_unchecked = opened.plan.accuracy is not None and outcome.narrowed not in (self._checked, frozenset())
@@ -155,7 +159,7 @@ class _Advisor:
             accuracy_unchecked=is_unchecked,
             saves_time=saves_time,
             basis="estimate" if is_guess else outcome.basis,
-            after_ms=outcome.ms,
+            after_ms=ms,
             gain_ms=gain if abs(gain) > _ROUNDING * opened.ms else 0.0,
             subgraphs=len(outcome.layout),
             subgraphs_saved=len(opened.layout) - len(outcome.layout),
@@ -189,9 +193,9 @@ class _Advisor:
         kept: list[tuple[SupportGaps, frozenset[Gap], _TriedChange]] = []
         for done, (device_gaps, gaps) in enumerate(queue):
             self._progress("advising", done / len(queue))
-            parts = [(less, trial.suggestion) for owner, less, trial in kept if owner is device_gaps and less < gaps]
+            subsets = [(less, trial.suggestion) for owner, less, trial in kept if owner is device_gaps and less < gaps]
             if (trial := self._closed(device_gaps, gaps)) and (
-                len(gaps) == 1 or _pays_together(trial.suggestion, parts)
+                len(gaps) == 1 or _pays_together(trial.suggestion, subsets)
             ):
                 kept.append((device_gaps, gaps, trial))
         if useless := [gap.op for _, gaps, each in kept for gap in gaps if gap.op and not _helps(each.suggestion)]:
@@ -291,5 +295,9 @@ def _notes(opened: OpenedPlan, suggestions: list[Suggestion]) -> Iterator[str]:
     if all(each.kind != "state" for each in suggestions):
         for each in proposals.keeping_state(opened.problem):
             yield f"{each.title}: that gains no predicted time here, but a sequence would carry it. {each.how}"
+    if any(each.kind == "part" for each in suggestions):
+        yield "For a part, the subgraphs and nodes are its own. Its time includes the nodes that it leaves out."
+    elif most := most_held_back(opened.problem, held_nodes(opened.problem, opened.layout)):
+        yield f"{most} No start after it was found that helps. You can give --start a tensor of your own choice."
     if opened.problem.options["rewrite"] and suggestions:
         yield "These figures keep the plan's rewrites. With the change, --rewrite may choose others."

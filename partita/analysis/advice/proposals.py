@@ -14,6 +14,7 @@ from partita.analysis.results import DeviceChange, Kind
 from partita.basics.errors import NoPlanError, listed, printable, quoted
 from partita.basics.options.declaration import declared_options
 from partita.devices.spec import MAX_INSTANCES
+from partita.modelgraph.graph import Graph
 from partita.modelgraph.open_sizes import fixing_options
 from partita.planning.inputs.plan_options import AUTO_STATE, PlanOptions
 from partita.planning.inputs.state_pairs import usual_pairs
@@ -41,6 +42,8 @@ class Proposal:
     flags: list[str] = field(default_factory=list)
     add_options: dict[str, list[str]] = field(default_factory=dict)
     set_options: dict[str, Any] = field(default_factory=dict)
+    left_out_ms: float = 0.0
+    """The time of the nodes that the changed problem lacks, and which must still run somewhere."""
 
 
 def device_proposal(problem: Problem, kind: Kind, title: str, change: DeviceChange) -> Proposal:
@@ -171,16 +174,23 @@ def keeping_state(problem: Problem) -> Iterator[Proposal]:
         )
 
 
+def stated_sizes(graph: Graph) -> list[str]:
+    """Those of the options `assume` and `up_to` that were given. A fixed dimension can't have them too."""
+    return [name for name, given in (("assume", graph.stated_dimensions), ("up_to", graph.size_limits)) if given]
+
+
+def in_place_of(options: list[str]) -> str:
+    return f", in place of {' and '.join('--' + name.replace('_', '-') for name in options)}" if options else ""
+
+
 def fixed_shapes(problem: Problem) -> Iterator[Proposal]:
     graph = problem.graph
     if graph.runnable and (flags := shape_flags(graph)):
-        # A fixed dimension can't have these too.
-        stated = [name for name, given in (("assume", graph.stated_dimensions), ("up_to", graph.size_limits)) if given]
-        instead = f", in place of {' and '.join('--' + name.replace('_', '-') for name in stated)}" if stated else ""
+        stated = stated_sizes(graph)
         yield Proposal(
             "static-shapes",
             "Fix the inputs' shapes",
-            printable(f"Add {' '.join(flags)}, with your own sizes{instead}."),
+            printable(f"Add {' '.join(flags)}, with your own sizes{in_place_of(stated)}."),
             partial(with_fixed_inputs, problem),
             flags=flags,
             add_options=fixing_options(graph),

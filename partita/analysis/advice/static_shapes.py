@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from partita.devices.spec import Device
 from partita.devices.support import Support
+from partita.modelgraph.data_sizes import READ_ONLY_SHAPES, sized_by_data
 from partita.modelgraph.graph import Graph, Node, Tensor
+from partita.modelgraph.open_sizes import sizes_from_data
 from partita.planning.problem import Problem
-
-_READ_ONLY_SHAPES = ("Shape", "Size")
 
 
 def with_fixed_inputs(problem: Problem) -> Problem:
     """The problem with the assumed sizes fixed wherever they follow from the inputs', and their arithmetic folded."""
     graph = problem.graph
-    unfixable = _sized_by_data(graph)
+    unfixable = set(sized_by_data(graph))
     outputs = set(graph.outputs)
     folded: set[str] = set()
 
@@ -36,7 +36,7 @@ def with_fixed_inputs(problem: Problem) -> Problem:
 
     kept = []
     for position, node in enumerate(graph.nodes):
-        is_known = unfixable.isdisjoint(node.inputs) if node.op in _READ_ONLY_SHAPES else folded.issuperset(node.inputs)
+        is_known = unfixable.isdisjoint(node.inputs) if node.op in READ_ONLY_SHAPES else folded.issuperset(node.inputs)
         if node.inputs and is_known and not node.body and outputs.isdisjoint(node.outputs):
             folded.update(node.outputs)
         else:
@@ -45,6 +45,7 @@ def with_fixed_inputs(problem: Problem) -> Problem:
         graph,
         nodes=tuple(rebuilt(graph.nodes[position]) for position in kept),
         tensors={name: fixed(tensor) for name, tensor in graph.tensors.items()},
+        assumed_dimensions=sizes_from_data(graph),
     )
     costs = [replace(cost, node_ms=tuple(cost.node_ms[position] for position in kept)) for cost in problem.costs]
     devices = [_given_fixed_sizes(device, graph, smaller) for device in problem.devices.devices]
@@ -60,22 +61,4 @@ def _given_fixed_sizes(device: Device, before: Graph, after: Graph) -> Device:
     support = Support(device)
     declined = {node.name for node in before.nodes if (why := support.refusal(node)) and why.kind == "dynamic-shape"}
     fixed = [node for node in after.nodes if all(each.is_static for each in (*node.operands, *node.results) if each)]
-    return device.model_copy(update={"nodes": [node.name for node in fixed if node.name in declined]})
-
-
-def _sized_by_data(graph: Graph) -> set[str]:
-    """The tensors with a size that some input's values decide, as after a NonZero."""
-    given = {size for name in graph.inputs for size in graph.tensors[name].shape or () if isinstance(size, str)}
-    guessed = graph.assumed_dimensions.keys() - given
-    sources = {name.rpartition("[")[0] for name in guessed}
-    downstream: set[str] = set()
-    found = set()
-    for node in graph.nodes:
-        follows = not downstream.isdisjoint(node.inputs)
-        for name in node.outputs:
-            shape = graph.tensors[name].shape
-            if follows or name in sources or not guessed.isdisjoint(shape or ()):
-                downstream.add(name)
-                if shape is None or not all(isinstance(size, int) or size in given for size in shape):
-                    found.add(name)
-    return found
+    return device.model_copy(update={"nodes": [*device.nodes, *(node.name for node in fixed if node.name in declined)]})

@@ -12,7 +12,6 @@ from partita.execution.verification.rounding import add_rounding_errors, phase_o
 from partita.execution.verification.samples import choose_samples
 from partita.execution.verification.whole_model import WholeModel, model_before, planned_model
 from partita.feeds.original_form import original_form
-from partita.feeds.part_feeds import resizing_notes
 from partita.feeds.reference import Sample
 from partita.feeds.steps import steps_of_model
 from partita.modelgraph.onnx_model import ir
@@ -52,7 +51,7 @@ class Expected:
         whole = WholeModel(file, self._plan, self._runtime, custom_ops, tables=tables, before=before)
         del file, graph, before
         requests = choose_samples(whole, plan, given, self.varying)
-        self.notes = resizing_notes(whole.resized)
+        self.notes = list(whole.notes)
         self.samples = [*requests, *(steps_of_model(whole, plan, requests[0]) if plan.state else ())]
         """The requests, and then the steps of a sequence."""
         if self.random_operators:

@@ -137,7 +137,9 @@ def test_made_up_start_tensors_come_from_the_nodes_before_them(tmp_path):
         large = Mul(x, scale) squared = Mul(large, large) y = Relu(squared) }"""
     model = model_from(text, scale=np.float32(1000))
     # Noise of the usual size would fit float16.
-    assert partita.partition(model, NARROW, start="large", out=tmp_path).accuracy.kept_off["npu"]
+    plan = partita.partition(model, NARROW, start="large", out=tmp_path)
+    assert plan.accuracy.kept_off["npu"]
+    assert 'Made-up values of "x", "gain", "shift" are near 1' in partita.partition(layers(), NARROW, start="b").text()
     assert partita.verify(tmp_path, model).outputs["y"].peak > 1e5
 
 
@@ -148,7 +150,9 @@ def custom():
 
 def test_operators_that_nothing_runs_can_be_cut_off(tmp_path):
     options = {"start": "a", "end": "b", "tensor_type": "a=float32[2x4]"}
-    assert partita.partition(custom(), NARROW, **options, out=tmp_path).accuracy.worst_db > 30
+    plan = partita.partition(custom(), NARROW, **options, out=tmp_path)
+    assert plan.accuracy.worst_db > 30
+    assert any('"a" are noise' in each for each in plan.warnings)
     assert partita.verify(tmp_path, custom()).ok
     assert_same(run_bundle(tmp_path, {"a": np.eye(2, 4, dtype="f")}), {"b": floats(4, 4)[:2]})
 

@@ -59,11 +59,12 @@ def _settings(model: TypedModel) -> InputOptions:
     if not given["start"] or model.surroundings:
         return given
     dimensions = _dimension_names(model.graph)
-    return given | {
+    own: InputOptions = given | {
         "shape": {name: shape for name, shape in given["shape"].items() if name in inputs},
         "value": {name: value for name, value in given["value"].items() if name in inputs},
         "dim": {name: size for name, size in given["dim"].items() if name in dimensions},
     }
+    return own
 
 
 def _dimension_names(main: ir.Graph) -> list[str]:
