@@ -26,8 +26,8 @@ from partita.modelgraph.model import Target
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.piece_builder import set_ir_version
 from partita.modelgraph.onnx_model.protos import nested_nodes
+from partita.planning.instance_options import with_provider_options
 from partita.planning.plan import Plan, PlannedSubgraph, joined_variants
-from partita.runtime.provider_options import portable_options
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import rest_file, share_binary, write_compiled
 
@@ -187,9 +187,9 @@ def _completed(bundle: Bundle, subgraphs: list[PlannedSubgraph], compiled: Mappi
             target = compiled_for(compiled[instance.name])
             # --provider-option may have chosen the chip, and need not be given again.
             runtime = instance.runtime.model_copy(update={"options": instance.runtime.options | target.chip})
-            update = {"compiled": target, "runtime": runtime, "provider_options": portable_options(runtime)}
-            instance = instance.model_copy(update=update)
+            instance = instance.model_copy(update={"compiled": target, "runtime": runtime})
         instances.append(instance)
+    instances = with_provider_options(instances)
     digests = {name: sha256_of(folder / name) for name in sorted(names)}
     changes = {"subgraphs": subgraphs, "instances": instances, "data_files": data_files, "sha256": digests}
     return bundle.plan.model_copy(update=changes)

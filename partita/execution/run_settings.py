@@ -7,9 +7,9 @@ from typing import Literal, get_args
 from partita.basics.errors import InputError, printable, quoted
 from partita.bundles.plan_file import MAX_IN_FLIGHT
 from partita.execution.engine import EngineOptions
+from partita.planning.instance_options import own_gpus
 from partita.planning.plan import CompiledFor, Plan, PlannedInstance
 from partita.runtime.provider_options import ProviderOption, TrustedOptions, checked_options
-from partita.runtime.provider_spellings import gpu_option
 from partita.runtime.providers import find_provider
 from partita.runtime.runtime_settings import Fuser, Runtime, short_name
 
@@ -52,28 +52,12 @@ def checked_in_flight(given: int | None, default: int) -> int:
 def planned_runtimes(plan: Plan, fuser: Fuser | None, provider_option: ProviderOption = ()) -> dict[str, Runtime]:
     """The settings of each instance that has a subgraph, by its name."""
     trusted = TrustedOptions.parse(provider_option, device_names(plan))
-    gpus, runtimes = _own_gpus(plan), {}
+    gpus, runtimes = own_gpus(plan.instances), {}
     for name in dict.fromkeys(subgraph.device for subgraph in plan.all_subgraphs):
         instance = instance_named(plan, name)
         changes = {"fuser": fuser or instance.runtime.fuser, "options": instance.runtime.options | gpus.get(name, {})}
         runtimes[name] = trusted.onto(instance.runtime.model_copy(update=changes), instance.device, name)
     return runtimes
-
-
-def _own_gpus(plan: Plan) -> dict[str, dict[str, str]]:
-    """For each instance of a device with a count, the option that gives it a GPU of its own, unless any chooses one."""
-    by_device: dict[str, list[PlannedInstance]] = {}
-    for instance in plan.instances:
-        by_device.setdefault(instance.device, []).append(instance)
-    gpus: dict[str, dict[str, str]] = {}
-    for instances in by_device.values():
-        options = {
-            each.name: gpu_option(each.runtime.provider, each.runtime.options, number)
-            for number, each in enumerate(instances)
-        }
-        if len(options) > 1 and all(options.values()):
-            gpus |= options
-    return gpus
 
 
 def device_names(plan: Plan) -> set[str]:

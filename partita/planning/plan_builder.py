@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from partita.modelgraph.graph import Member, Part
 from partita.planning.inputs.state_sizes import state_axes
+from partita.planning.instance_options import with_provider_options
 from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.plan import (
     PRICING_VERSION,
@@ -26,7 +27,6 @@ from partita.planning.simulation.memory import plan_memory, weight_bytes
 from partita.planning.simulation.simulator import TimedSubgraph, Timing
 from partita.planning.time_basis import weakest_basis
 from partita.planning.warnings import grown_weights, plan_warnings, slower_than_fallback
-from partita.runtime.provider_options import portable_options
 
 _ROUNDING = 1e-6
 # Bounds keep a margin for rounding, which a tight one should not show.
@@ -75,7 +75,7 @@ def describe(
             for position, parts in enumerate(zip(layout, ports, timing.steps, strict=True))
         ],
         tensors=tensors,
-        instances=_instances(problem, layout, timing, in_flight),
+        instances=with_provider_options(_instances(problem, layout, timing, in_flight)),
         predicted=Predicted(
             latency_ms=timing.latency_ms,
             period_ms=timing.period_ms,
@@ -166,7 +166,6 @@ def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int)
     weights, twins = weight_bytes(problem, layout), problem.twins
     memory = plan_memory(problem, layout, timing, in_flight)
     on_host = sum(problem.topology.memory_bytes[tensor] for tensor in problem.host_state)
-    runtimes = [each.device.runtime.of_instance(at - twins[at].start) for at, each in enumerate(problem.instances)]
     subgraphs = Counter(subgraph.instance for subgraph in layout)
     nodes: list[list[int]] = [[] for _ in problem.instances]
     moved: list[list[int]] = [[] for _ in problem.instances]
@@ -178,8 +177,7 @@ def _instances(problem: Problem, layout: Layout, timing: Timing, in_flight: int)
             name=instance.name,
             device=instance.device.name,
             fallback=instance.is_fallback,
-            runtime=runtimes[index],
-            provider_options=portable_options(runtimes[index]),
+            runtime=instance.device.runtime.of_instance(index - twins[index].start),
             computes_in=list(instance.device.computes_in or ()),
             resources=instance.device.resources,
             nodes=len(nodes[index]),

@@ -31,7 +31,7 @@ def test_each_instance_has_its_own_gpu(tmp_path):
 
 
 def test_an_optimizer_is_off_only_for_the_piece_that_it_would_break(tmp_path):
-    model = model_from("g (float[2] x, int64[1] n) => (float[m] y) { r = Relu(x) y = Expand(r, n) }")
+    model = model_from("g (float[1] x, int64[1] n) => (float[m] y) { r = Relu(x) y = Expand(r, n) }")
     devices = [npu("Relu", runtime={"fuser": "all"})[0], CPU]
     first, second = partition(saved(model, tmp_path), devices, tmp_path / "bundle")["subgraphs"]
     assert first["session_config"] == {}
