@@ -4,6 +4,7 @@ from .api.compile import compile as compile  # noqa: A004
 from .api.costs import costs as costs
 from .api.diff import diff as diff
 from .api.explain import explain as explain
+from .api.export import export as export
 from .api.partition import load_plan as load_plan
 from .api.partition import partition as partition
 from .api.probe import probe as probe

@@ -37,12 +37,12 @@ def staged_bundle(out: Path) -> Iterator[Path]:
     target, zipped = _destination(out)
     # A folder that is there stays: it may be a mount point, or a shell's current folder.
     home = target if target.is_dir() else target.parent
-    _clear_killed_runs(home)
+    clear_killed_runs(home)
     check_replaceable(out)
     with ExitStack() as stack:
         with writing(out):
             stack.enter_context(made_folder(home))
-            staged = stack.enter_context(_scratch_folder(home)) / _NEW
+            staged = stack.enter_context(scratch_folder(home)) / _NEW
             staged.mkdir()
         yield staged
         if zipped:
@@ -58,10 +58,10 @@ def staged_bundle(out: Path) -> Iterator[Path]:
                     if not target.is_dir():
                         raise
                     # Another run has made it. If this one is killed, the next looks for its scratch folder there.
-                    staged = staged.rename(stack.enter_context(_scratch_folder(target)) / _NEW)
+                    staged = staged.rename(stack.enter_context(scratch_folder(target)) / _NEW)
                 else:
                     return
-            with _locked(target):
+            with locked(target):
                 _check_contents(out, "out")
                 _replace_files(staged, target)
 
@@ -100,7 +100,7 @@ def _destination(out: Path) -> tuple[Path, bool]:
 def check_replaceable(out: Path, field: str = "out") -> None:
     """Refuses `out` as the place for a bundle, unless it is absent, empty or holds only an earlier bundle."""
     # Another run may be in the middle of replacing a folder's files.
-    with _locked(out) if out.is_dir() else nullcontext():
+    with locked(out) if out.is_dir() else nullcontext():
         _check_contents(out, field)
 
 
@@ -143,7 +143,7 @@ def _contents(folder: Path) -> list[str]:
 
 
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
+def locked(folder: Path) -> Iterator[None]:
     with ExitStack() as stack:
         # Some network file systems have no locks.
         with suppress(OSError):
@@ -157,19 +157,19 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _scratch_folder(parent: Path) -> Iterator[Path]:
+def scratch_folder(parent: Path) -> Iterator[Path]:
     """Makes a hidden folder, which is locked while the block runs and removed afterwards."""
     scratch = scratch_in(parent)
     # A run that failed may just have removed the parent, which it had made.
     scratch.mkdir(parents=True)
     try:
-        with _locked(scratch):
+        with locked(scratch):
             yield scratch
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _clear_killed_runs(parent: Path) -> None:
+def clear_killed_runs(parent: Path) -> None:
     """Undoes and removes what killed runs left: the scratch folders that hold something and are not locked."""
     for scratch in [path for path in parent.glob(".partita-*.tmp") if SCRATCH.fullmatch(path.name)]:
         # A live run's scratch folder may go at any moment.
@@ -178,7 +178,7 @@ def _clear_killed_runs(parent: Path) -> None:
                 continue
             with FileLock(scratch / _LOCK, timeout=0):
                 if (scratch / _OLD).is_dir():
-                    with _locked(parent):
+                    with locked(parent):
                         _put_back(scratch / _NEW, parent)
             # A run that has just ended may be removing it too, and taking the lock may have made it again.
             shutil.rmtree(scratch, ignore_errors=True)

@@ -19,6 +19,11 @@ def _add_partitioner_flag(parser: ArgumentParser) -> None:
     add_declared_flag(parser, option._replace(help=f"{option.help} FILE.py:Class runs your own."))
 
 
+def _add_samples_flag(parser: ArgumentParser) -> None:
+    samples = declared_options(RequestKeywords)["samples"]
+    add_declared_flag(parser, samples._replace(help="Real inputs: an .npz file with one feed, or a folder of them."))
+
+
 def partition(parser: ArgumentParser) -> None:
     """Split a model between devices, and write the bundle.
 
@@ -38,8 +43,7 @@ def partition(parser: ArgumentParser) -> None:
 def verify(parser: ArgumentParser) -> None:
     """Check that a bundle gives the whole model's outputs, and find the node at fault if not."""
     shared_flags.add_reference_flags(parser)
-    samples = declared_options(RequestKeywords)["samples"]
-    add_declared_flag(parser, samples._replace(help="Real inputs: an .npz file with one feed, or a folder of them."))
+    _add_samples_flag(parser)
     flag(parser, "--fuser none|basic|extended|all|default", "for both sides (default: run's, for the pieces alone)")
     flag(parser, "--rtol X", "the relative tolerance (default: 1e-4, or as the plan needs)", type=float)
     flag(parser, "--atol X", "the absolute tolerance (default: 1e-5, or as the plan needs)", type=float)
@@ -75,6 +79,16 @@ def compile(parser: ArgumentParser) -> None:  # noqa: A001
     """Compile a bundle's pieces for their chips, so that it starts without compiling."""
     flag(parser, "--out DIR", "the new bundle: a folder or a .zip", required=True)
     flag(parser, "--separate-weights", "give each variant its own weights, as QNN's simulator needs")
+    shared_flags.add_bundle_flags(parser)
+
+
+def export(parser: ArgumentParser) -> None:
+    """Join a bundle into one ONNX model, which a stock onnxruntime session runs as planned.
+
+    It loads the model as an app would, and writes nothing unless the placement and the outputs are the bundle's.
+    """
+    flag(parser, "--out NAME.onnx", "the model to write; NAME.session.json has the session's settings", required=True)
+    _add_samples_flag(parser)
     shared_flags.add_bundle_flags(parser)
 
 
@@ -186,4 +200,4 @@ def costs(parser: ArgumentParser) -> None:
         flag(action, "--json", "print what it holds as JSON")
 
 
-JOBS = (partition, verify, run, bench, compile, explain, report, compare, sweep, diff, probe, profile, costs)
+JOBS = (partition, verify, run, bench, compile, export, explain, report, compare, sweep, diff, probe, profile, costs)

@@ -39,6 +39,16 @@ def assignment_of(session: Any) -> Assignment:
     return Assignment(tuple(partitions), tuple(declined))
 
 
+def nodes_by_provider(session: Any) -> dict[str, list[AssignedNode]]:
+    """The nodes that each of a session's providers took, if the session recorded its assignment."""
+    taken: dict[str, list[AssignedNode]] = {}
+    for entry in session.get_provider_graph_assignment_info():
+        taken.setdefault(entry.ep_name, []).extend(
+            AssignedNode(each.name, _operator(each)) for each in entry.get_nodes()
+        )
+    return taken
+
+
 def name_in_model(name: str) -> str:
     """A node's name without the suffixes that onnxruntime added. A fused node has the name of one of its parts."""
     return _SUFFIX.sub("", name)

@@ -4,6 +4,7 @@ import importlib
 import pkgutil
 import sys
 import threading
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext, redirect_stdout
 from dataclasses import dataclass
 from functools import cache
@@ -117,6 +118,17 @@ def find_provider(name: str) -> Provider:
     """The provider that is written as `cuda` or `CUDAExecutionProvider`. A plug-in is loaded on first use."""
     with _REGISTERING:
         return _found(short_name(name))
+
+
+def add_providers(session_options: Any, providers: Mapping[str, dict[str, str]]) -> list[Any] | None:
+    """Adds providers in turn. Returns `InferenceSession`'s `providers`, which can't be mixed with plug-ins."""
+    found = {find_provider(name): options for name, options in providers.items()}
+    if not any(provider._is_plug_in() for provider in found):
+        return [*((provider.name, options) for provider, options in found.items()), "CPUExecutionProvider"]
+    for provider, options in found.items():
+        if provider.add_to(session_options, options):
+            session_options.add_provider(provider.name, options)
+    return None
 
 
 def provider_lock(provider: str) -> AbstractContextManager[object]:

@@ -2,8 +2,8 @@
 
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +12,8 @@ import onnxruntime as ort
 from partita.basics.errors import InputError, PartitaError, printable, quoted
 from partita.runtime.native_output import printing_to_stderr
 from partita.runtime.provider_options import checked_options
-from partita.runtime.providers import find_provider, provider_lock
-from partita.runtime.runtime_settings import Runtime
+from partita.runtime.providers import add_providers, find_provider, provider_lock
+from partita.runtime.runtime_settings import Fuser, Runtime
 from partita.runtime.session_config import session_config
 
 __all__ = ["cause_of", "open_session", "ort", "run_options", "usable_cores"]
@@ -170,7 +170,13 @@ def _optimizations_to_try(runtime: Runtime, disabled: Sequence[str]) -> Iterator
         disabled = ["SkipLayerNormFusion", *disabled]
     yield runtime, disabled
     # Another provider may compile for minutes before it fails, and does its own optimizing.
-    if not runtime.is_cpu or runtime.fuser in ("none", "basic"):
+    if runtime.is_cpu:
+        yield from safer_optimizations(runtime, disabled)
+
+
+def safer_optimizations(runtime: Runtime, disabled: Sequence[str]) -> Iterator[tuple[Runtime, Sequence[str]]]:
+    """What to try in turn, if onnxruntime's optimizers make a model fail to load on the CPU."""
+    if runtime.fuser in ("none", "basic"):
         return
     # It turns an int8 zero point into uint8, and leaves the node's `output_dtype`, which opset 21 added, at int8.
     yield runtime, [*disabled, "QDQS8ToU8Transformer"]
@@ -202,6 +208,24 @@ def _new_session(
         message = f"onnxruntime could not start {provider.name}. Install its libraries, or change runtime.provider."
         raise InputError("missing-provider", message, "devices")
     return session
+
+
+def open_stock_session(
+    model: Path | bytes, providers: Mapping[str, dict[str, str]], level: Fuser, adjust: Callable[[Any], None]
+) -> Any:
+    """A session with onnxruntime's own defaults, on these providers in turn and then the CPU, as an app opens it."""
+    with ExitStack() as stack:
+        stack.enter_context(printing_to_stderr() if providers else nullcontext())
+        options = ort.SessionOptions()
+        options.log_severity_level = _FATAL_ONLY
+        options.graph_optimization_level = _LEVELS[level]
+        options.add_session_config_entry("session.record_ep_graph_assignment_info", "1")
+        adjust(options)
+        for name in providers:
+            stack.enter_context(provider_lock(name))
+        by_name = add_providers(options, providers)
+        source = model if isinstance(model, bytes) else path_text(model)
+        return ort.InferenceSession(source, options, providers=by_name, enable_fallback=0)
 
 
 def path_text(path: str | os.PathLike[str]) -> str:

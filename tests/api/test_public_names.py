@@ -10,7 +10,7 @@ import pytest
 import partita
 
 CLASSES = "Executor ModelPartitioner PartitaError Placement Plan Problem RewriteRule"
-FUNCTIONS = "bench compare compile costs diff explain load_plan partition probe profile report run sweep verify"
+FUNCTIONS = "bench compare compile costs diff explain export load_plan partition probe profile report run sweep verify"
 # What stands before a * may be passed by position.
 SIGNATURES = {
     "bench": "bundle model inputs * seconds in_flight progress options",

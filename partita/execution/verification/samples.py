@@ -8,9 +8,8 @@ import numpy as np
 
 from partita.basics.errors import InputError
 from partita.execution.verification.criteria import DEFAULT_TOLERANCE
-from partita.execution.verification.whole_model import WholeModel
 from partita.feeds.part_feeds import is_of_whole_model
-from partita.feeds.reference import Sample
+from partita.feeds.reference import Reference, Sample
 from partita.feeds.starting_state import with_state
 from partita.planning.plan import Plan
 from partita.runtime.comparison.differences import compare
@@ -19,12 +18,12 @@ from partita.runtime.values import Array, is_float
 
 
 def choose_samples(
-    whole: WholeModel, plan: Plan, given: Sequence[Mapping[str, Any]], varying: Sequence[str]
+    whole: Reference, plan: Plan, given: Sequence[Mapping[str, Any]], varying: Sequence[str]
 ) -> list[Sample]:
     """The given feeds, or else several made-up ones. More are made up for as long as an output shows nothing."""
     feeds = [whole.feed(each if is_of_whole_model(plan, each) else with_state(plan, each)) for each in given]
     samples = [Sample(feed, whole.run(feed), is_given=True) for feed in feeds]
-    blank = _showing_nothing(varying, samples)
+    blank = showing_nothing(varying, samples)
     if samples and not blank:
         return samples
     maker = whole.feed_maker()
@@ -40,9 +39,9 @@ def choose_samples(
             trials.insert(0, whole.feed_maker(whole.assumed_shapes()).first())
     samples += map(_sample_of, trials)
     tests_for_nan = any(op in ("IsNaN", "IsInf") for subgraph in plan.subgraphs for op in subgraph.ops)
-    blank, others = _showing_nothing(varying, samples), maker.other_values(trials[-3:], tests_for_nan)
+    blank, others = showing_nothing(varying, samples), maker.other_values(trials[-3:], tests_for_nan)
     while blank and (trial := next(others, None)):
-        if (left := _showing_nothing(blank, [*samples, _sample_of(trial)])) != blank:
+        if (left := showing_nothing(blank, [*samples, _sample_of(trial)])) != blank:
             samples, blank = [*samples, _sample_of(trial)], left
     return samples
 
@@ -51,7 +50,9 @@ def _sample_of(trial: TriedFeed) -> Sample:
     return Sample(trial.feed, trial.outputs)
 
 
-def _showing_nothing(names: Sequence[str], samples: Sequence[Sample]) -> list[str]:
+def showing_nothing(names: Sequence[str], samples: Sequence[Sample]) -> list[str]:
+    """Those of these outputs for which a wrong bundle would pass on every sample."""
+
     def passes(got: Array, wanted: Array) -> bool:
         return compare(got, wanted, DEFAULT_TOLERANCE).passed
 

@@ -26,7 +26,7 @@ class EditableModel:
         _make_loadable(self.proto)
         self.data_folder = _relocate_data(self.proto, store)
 
-    def _point_to_data(self, options: Any) -> None:
+    def point_to_data(self, options: Any) -> None:
         """Tells a session that is made from bytes where the external data and compiled binaries are."""
         if any(node.op_type == "EPContext" for node in self.nodes()):
             options.add_session_config_entry("ep.context_file_path", path_text(self._path.absolute()))
@@ -44,7 +44,7 @@ class EditableModel:
         """A session, as `open_session` makes it, without the optimizers that would fail on this model."""
 
         def adjusted(options: Any) -> None:
-            self._point_to_data(options)
+            self.point_to_data(options)
             if adjust:
                 adjust(options)
 

@@ -67,13 +67,15 @@ def write_models(
     chunks: Callable[[Extent], Iterator[bytes]],
     folder: Path,
     progress: Progress,
+    prefix: str = "",
 ) -> Written:
     """Write each model under its file name. The models are emptied on the way.
 
-    `chunks` reads a weight's data, whether that is in the model's files or was computed.
+    `chunks` reads a weight's data, whether that is in the model's files or was computed. `prefix` starts the names
+    of the data files that models share.
     """
     weights = {name: [part for _, part in _large_weights(model)] for name, model in models.items()}
-    files, places = _lay_out_data(weights)
+    files, places = _lay_out_data(weights, prefix)
     data_files = {
         name: tuple(sorted({places[p].location for p in parts if p in places})) for name, parts in weights.items()
     }
@@ -132,7 +134,9 @@ def _large_weights(model: ModelProto) -> Iterator[tuple[TensorProto, Part]]:
             yield tensor, data
 
 
-def _lay_out_data(weights: Mapping[str, Sequence[Part]]) -> tuple[dict[str, list[Part]], dict[Part, Extent]]:
+def _lay_out_data(
+    weights: Mapping[str, Sequence[Part]], prefix: str
+) -> tuple[dict[str, list[Part]], dict[Part, Extent]]:
     """Decide which weights go to data files. Return each file's parts, and each weight's place.
 
     Weights that pieces share go to one file for each set of readers. A large piece's other weights go to its own file.
@@ -149,7 +153,7 @@ def _lay_out_data(weights: Mapping[str, Sequence[Part]]) -> tuple[dict[str, list
     for part, names in readers.items():
         first, *others = names
         if others:
-            file = shared.setdefault(tuple(names), f"shared_{len(shared):03}.data")
+            file = shared.setdefault(tuple(names), f"{prefix}shared_{len(shared):03}.data")
         elif first in large:
             file = f"{first}.data"
         else:

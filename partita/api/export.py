@@ -1,0 +1,79 @@
+"""Exports a bundle for a stock runtime."""
+
+from collections.abc import Sequence
+
+from partita.api.accuracy_options import AccuracyOptions
+from partita.api.argument_types import AnyPath, AnySamples
+from partita.api.arguments import as_path, job, paths_among
+from partita.api.keywords import parse_keywords
+from partita.basics.errors import InputError, listed, printable, quoted
+from partita.basics.output_files import check_out
+from partita.basics.progress import Progress, no_progress
+from partita.basics.records import Result
+from partita.bundles.bundle import bundle_paths, open_bundle
+from partita.execution.loaded_piece import check_runnable, check_unchanged
+from partita.execution.run_settings import engine_options
+from partita.exporting.onnx_export import export_onnx
+from partita.exporting.staging import session_name
+from partita.feeds.given_samples import checked_samples
+from partita.feeds.original_form import original_form
+from partita.feeds.part_feeds import is_of_whole_model
+from partita.runtime.provider_options import ProviderOption
+
+
+class ExportResult(Result):
+    out: str
+    session_file: str
+    """The path of the file with the session's settings."""
+    files: list[str]
+    """The name of each file that the app needs. They are all beside `session_file`."""
+    devices: dict[str, str]
+    """The provider that runs each instance's nodes."""
+    min_onnxruntime: str
+    warnings: list[str]
+
+    def text(self) -> str:
+        lines = [f"{name}: runs on {provider}." for name, provider in self.devices.items()]
+        lines.append(f"The placement and the outputs are the bundle's. It needs onnxruntime {self.min_onnxruntime}.")
+        lines.append(f"Wrote {listed(self.files, 8)}.")
+        return "".join(f"{printable(line)}\n" for line in lines)
+
+
+@job
+def export(
+    bundle: AnyPath,
+    out: AnyPath,
+    *,
+    samples: AnySamples | None = None,
+    provider_option: ProviderOption = (),
+    custom_ops: Sequence[AnyPath] = (),
+    progress: Progress = no_progress,
+) -> ExportResult:
+    """Joins the bundle into one model, `out`, which a stock session runs with the settings in `NAME.session.json`.
+
+    It writes nothing unless that session keeps the plan's placement, and gives the bundle's outputs for `samples` or
+    for made-up inputs.
+    """
+    path, target, libraries = as_path(bundle, "bundle"), as_path(out, "out"), paths_among(custom_ops)
+    if target.suffix != ".onnx":
+        raise InputError("bad-out", f"--out should end in .onnx, and {quoted(str(target))} doesn't.", "out")
+    files = parse_keywords(AccuracyOptions, {} if samples is None else {"samples": samples})["samples"]
+    with open_bundle(path) as opened:
+        plan = opened.plan
+        check_runnable(plan)
+        check_out(target, [*libraries, *bundle_paths(path, plan)])
+        options = engine_options(plan, custom_ops=libraries, provider_option=provider_option)
+        given = checked_samples(original_form(plan), files)
+        if any(is_of_whole_model(plan, each.feed) for each in given):
+            message = f"The export is of a part of the model, so its samples must hold {listed(plan.inputs)}."
+            raise InputError("bad-input", message, "samples")
+        check_unchanged(opened)
+        exported = export_onnx(opened, target, options, given, progress)
+    return ExportResult(
+        out=str(target),
+        session_file=str(target.with_name(session_name(target))),
+        files=[*exported.session.sha256, session_name(target)],
+        devices=exported.providers,
+        min_onnxruntime=exported.session.min_onnxruntime,
+        warnings=exported.warnings,
+    )

@@ -1,0 +1,1 @@
+"""Turns a bundle into files that a stock runtime loads, with none of Partita there."""
