@@ -1,6 +1,6 @@
 """A token's time through a sequence, against the whole model's; and what several sequences gain from two stages.
 
-python -m benchmarks.decoder EXPORT_DIR [--past 1024]
+python -m benchmarks.decoder EXPORT_DIR [--past 1024] [--only fixed_cache]
 
 The folder has SmolLM2-135M's model.onnx. docs/decoders.md says how to export it.
 """
@@ -20,7 +20,9 @@ from tritonclient.utils import np_to_triton_dtype
 
 import partita
 from examples.text_generation.generate import Tensors, generate
-from partita.runtime.sessions import ort
+from partita.basics.quantities import counted
+from partita.feeds.original_form import original_form
+from partita.runtime.sessions import ort, usable_cores
 from tests.support.decoders import cache_of, carrying_state
 from tests.support.server import Server
 
@@ -58,7 +60,7 @@ def over_http(server: Server, plan_id: str, state: Tensors, name: int = 1) -> Ca
     return run
 
 
-def _token_ms(*generators: Iterator[int]) -> list[float]:
+def _token_ms(*generators: Iterator[int], clock: Callable[[], float] = time.perf_counter) -> list[float]:
     """Each one's median. They take turns, and must give the same tokens."""
     tokens: list[list[int]] = [[next(each)] for each in generators]
     seconds: list[list[float]] = [[] for _ in generators]
@@ -66,9 +68,9 @@ def _token_ms(*generators: Iterator[int]) -> list[float]:
         for generator, own, times in zip(generators, tokens, seconds, strict=True):
             time.sleep(_REST_SECONDS)
             for _ in range(_TOKENS_A_ROUND):
-                began = time.perf_counter()
+                began = clock()
                 own.append(next(generator))
-                times.append(time.perf_counter() - began)
+                times.append(clock() - began)
     assert all(own == tokens[0] for own in tokens), tokens
     return [1000 * statistics.median(times) for times in seconds]
 
@@ -86,6 +88,23 @@ def one_sequence(model: Path, sizes: dict[str, int], folder: Path) -> None:
             whole, local, remote = _token_ms(*(generate(run, plan.inputs, _PROMPT, past) for run in runs))
     for what, ms, target in (("in process", local, 1.05), ("over HTTP", remote, 1.3)):
         print(f"A token {what}: {ms:.1f} ms / {whole:.1f} ms = {ms / whole:.2f} (target: at most {target})", flush=True)
+
+
+def fixed_cache(model: Path, sizes: dict[str, int], folder: Path) -> None:
+    """The tokens that fill the cache, on one thread in CPU time, and on all cores by the clock."""
+    length = sizes["past_sequence_length"]
+    past = length - 1 - _ROUNDS * _TOKENS_A_ROUND
+    for threads, what, clock in (1, "CPU time", time.process_time), (usable_cores(), "time", time.perf_counter):
+        devices = [{"name": "cpu", "ops": "*", "runtime": {"threads": threads}}]
+        plan = original_form(partita.partition(model, devices, cache=length, out=folder / "fixed"))
+        options = ort.SessionOptions()
+        options.intra_op_num_threads = threads
+        state, session = cache_of(plan, past), ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
+        with partita.Executor.open(folder / "fixed") as executor, executor.sequence(state) as sequence:
+            runs = carrying_state(session, plan, state), sequence.run
+            whole, fixed = _token_ms(*(generate(run, plan.inputs, _PROMPT, past) for run in runs), clock=clock)
+        figures = f"{fixed:.1f} ms / {whole:.1f} ms = {fixed / whole:.2f} (target: at most 1.15)"
+        print(f"A token's {what} with a full fixed cache, on {counted(threads, 'thread')}: {figures}", flush=True)
 
 
 def four_sequences(model: Path, sizes: dict[str, int], folder: Path) -> None:
@@ -123,12 +142,14 @@ def _tokens_a_second(generator: Callable[[int], Iterator[int]]) -> tuple[float, 
 
 
 def main() -> None:
+    parts = {each.__name__: each for each in (one_sequence, fixed_cache, four_sequences)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("export", type=Path)
     parser.add_argument("--past", type=int, default=1024)
+    parser.add_argument("--only", choices=parts)
     arguments = parser.parse_args()
     sizes = {"batch_size": 1, "sequence_length": 1, "past_sequence_length": arguments.past}
-    for part in (one_sequence, four_sequences):
+    for part in [parts[arguments.only]] if arguments.only else parts.values():
         with tempfile.TemporaryDirectory(prefix="partita-") as folder:
             part(arguments.export / "model.onnx", sizes, Path(folder))
 
