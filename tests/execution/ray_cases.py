@@ -24,6 +24,7 @@ from partita.execution.ray_engine.local_node import on_loopback_alone
 from partita.runtime import provider_spellings
 from tests.support import variants
 from tests.support.bundles import bundle_of, devices_for, layers, npz, wait_for
+from tests.support.causal_decoders import POSITIONS, causal_decoder, decoder_steps
 from tests.support.command import partita
 from tests.support.decoders import BIAS, recurrent, recurrent_steps
 from tests.support.onnx_models import floats, model_from, npu, saved
@@ -170,6 +171,18 @@ class TestTwoNodes:
             with pytest.raises(PartitaError, match='state on "npu" is lost'):
                 sequence.run(steps[3][0])
             np.testing.assert_allclose(remote.sequence({"bias": BIAS}).run(steps[0][0])["y"], steps[0][1], atol=1e-5)
+        wait_for(lambda: not actors())
+
+    def test_a_fixed_cache_takes_the_originals_steps(self, address, tmp_path):
+        model, devices = causal_decoder(), [{"name": "cpu", "ops": "*", "runtime": {"threads": 1}}]
+        partition(model, devices, cache=12, prompt_chunk=4, out=tmp_path / "b")
+        with Executor.open(tmp_path / "b", engine="ray", ray_address=address) as remote, remote.sequence() as sequence:
+            for feed, outputs in decoder_steps(model, [6, 1, 5]):
+                ending_too_late = feed["position_ids"] + POSITIONS - feed["position_ids"].max()
+                with pytest.raises(PartitaError, match="failed"):
+                    sequence.run({**feed, "position_ids": ending_too_late})
+                np.testing.assert_allclose(sequence.run(feed)["logits"], outputs["logits"], atol=1e-4)
+            np.testing.assert_allclose(sequence.state["past_key_values.1.key"], outputs["present.1.key"], atol=1e-4)
         wait_for(lambda: not actors())
 
     def test_variants_share_the_actors_and_their_state_through_a_client_server(self, address, tmp_path):
