@@ -42,14 +42,7 @@ def models_in(exports: Path) -> dict[str, tuple[Callable[[], Path], dict[str, An
     text = {"dim": {"batch_size": 1, "sequence_length": 128}}
     image = {"shape": {"pixel_values": (1, 3, 224, 224)}}
     source = {"dim": {"batch_size": 1, "encoder_sequence_length": 128}}
-    decoder = {
-        "dim": {
-            "batch_size": 1,
-            "sequence_length": 1,
-            "past_sequence_length": 255,
-            "past_sequence_length + sequence_length": 256,
-        }
-    }
+    decoder = {"cache": 256}
     return {
         "minilm": (partial(download, "minilm"), text),
         "minilm-quantized": (partial(download, "minilm-quantized"), text),

@@ -140,23 +140,22 @@ class Rewriter:
         model = self._apply_to(excerpt, method.apply(excerpt))
         needed = {*model.graph.outputs, *(name for node in model.graph.nodes for name in node.inputs)}
         values = partial(_value_of, excerpt, model)
-        ends, parts = _ends(model.graph) if method.is_form else set(), []
-        refused = self._refused(model)
+        refused, parts = self._refused(model), []
         for node, why in refused:
             try:
                 parts.append(self._expand_new_node(model, node, why, needed, values, ancestors))
             except NotCoveredError:
-                if node.name not in ends or not why.conditions:
+                if not _may_be_left(node, why):
                     raise
         if parts:
             if len(model.graph.nodes) + sum(len(part.nodes) for part, _ in parts) > MAX_NEW_NODES:
                 raise NotCoveredError(f"it would take over {MAX_NEW_NODES:,} nodes")
             model = model.replaced(list(sharing_weights(replacement for _, replacement in parts)), cancel_pairs)
-            may_leave_ends = method.is_form or any(part.has_refused_ends for part, _ in parts)
-            ends, refused = _ends(model.graph) if may_leave_ends else set(), self._refused(model)
-            for node, why in refused:
-                if node.name not in ends or not why.conditions:
-                    raise _would_need(node, why)
+            refused = self._refused(model)
+        ends = _ends(model.graph) if refused else set()
+        for node, why in refused:
+            if node.name not in ends or not _may_be_left(node, why):
+                raise _would_need(node, why)
         errors = [method.max_error or 0, *(part.max_error or 0 for part, _ in parts)]
         return Expansion(
             tuple(dict.fromkeys([*method.names, *(name for part, _ in parts for name in part.rules)])),
@@ -202,8 +201,16 @@ def _preference(expansion: Expansion) -> tuple[float, ...]:
     return expansion.max_error or 0, expansion.has_refused_ends, *sizes
 
 
+def _may_be_left(node: Node, why: Refusal) -> bool:
+    """Whether a refused node may yet cancel against a neighbour, or is worth leaving to another device.
+
+    A device that has no Reshape at all would be cut around every form. One that has no Cast is cut there anyway.
+    """
+    return node.op == "Cast" or (node.op in CONVERSIONS and bool(why.conditions))
+
+
 def _ends(graph: Graph) -> set[str]:
-    """Return the conversions that only other conversions lie before, or after."""
+    """Return the conversions that lie wholly before the other nodes, or after them. Empty if there are no others."""
     conversions = {node.name for node in graph.nodes if node.op in CONVERSIONS}
     computed, used, first, last = set[str](), set[str](), set[str](), set[str]()
     for node in graph.nodes:
@@ -216,7 +223,7 @@ def _ends(graph: Graph) -> set[str]:
             last.add(node.name)
         else:
             used.update(node.inputs)
-    return first | last
+    return first | last if len(last) < len(graph.nodes) else set()
 
 
 def _run_rule(build: Callable[[Site], object], excerpt: Excerpt) -> Replacement:

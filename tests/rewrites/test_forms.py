@@ -146,3 +146,31 @@ def test_a_quantized_matmul_keeps_its_integers_and_scales(tmp_path):
     pieces = planned(tmp_path, model_from(text, **weights), {"preset": "nnapi"}, feed)
     assert [piece[0] for piece in pieces] == ["npu"]
     assert pieces[0].count("QuantizeLinear") == 3
+
+
+def test_the_reshapes_in_a_function_body_cancel_against_those_of_its_forms(tmp_path):
+    model = model_from('g (float[1,8,3,5] x) => (y) { y = DepthToSpace<blocksize=2, mode="CRD">(x) }', 28)
+    ops = [{"op": op, "max_rank": 4} for op in ("Reshape", "Transpose")]
+    feed = {"x": floats(1, 8, 3, 5)}
+    result = rewritten(model, {"name": "npu", "ops": ops}, feed)
+    assert_same(result.outputs, run_whole(model, feed))
+
+
+def test_a_float_is_expanded_in_a_rank_that_the_device_lacks(tmp_path):
+    text = "g (float[1,2,5,4] x) => (y) { t = Unsqueeze(x, two) u = Expand(t, five) y = Reshape(u, four) }"
+    model = model_from(text, two=np.array([2]), five=np.array([1, 2, 3, 5, 4]), four=np.array([1, 6, 5, 4]))
+    pieces = planned(tmp_path, model, {"preset": "nnapi"}, {"x": floats(1, 2, 5, 4)})
+    assert [piece[0] for piece in pieces] == ["npu"]
+
+
+@pytest.mark.parametrize(("depth", "is_exact"), [(256, True), (260, False)])
+def test_integers_are_multiplied_as_floats_only_where_no_sum_can_round(depth, is_exact):
+    text = f"g (uint8[2,3,{depth}] x, uint8 zero) => (y) {{ y = MatMulInteger(x, w, zero) }}"
+    model = model_from(text, w=np.full((depth, 2), 255, np.uint8))
+    feed = {"x": np.full((2, 3, depth), 255, np.uint8), "zero": np.array(0, np.uint8)}
+    device = {"name": "npu", "ops": [*FREE, "Sub", {"op": "MatMul", **MATRICES}]}
+    if is_exact:
+        assert_same(rewritten(model, device, feed).outputs, run_whole(model, feed))
+    else:
+        with pytest.raises(NoPlanError, match="would round"):
+            rewritten(model, device, feed)

@@ -18,7 +18,7 @@ from tests.support.rewritten import rewritten, without
 pytestmark = pytest.mark.slow
 
 # ONNX has no case in the form that these rules take.
-UNTESTED = {"Concat", "Erf", "Gather", "SimplifiedLayerNormalization", "Transpose"}
+UNTESTED = {"Concat", "Erf", "Gather", "MatMulInteger", "SimplifiedLayerNormalization", "Transpose"}
 GENERAL_RULES = [rule for rule in BUILT_IN_RULES if not rule.name.startswith("drop-idle")]
 OPERATORS = sorted({rule.op for rule in GENERAL_RULES if ":" not in rule.op} - UNTESTED)
 LEFT_ALONE = {

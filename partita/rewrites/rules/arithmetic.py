@@ -46,6 +46,20 @@ def _gemm(s: Site) -> Value:
     return s.op("Add", product, scaled(bias, "beta")) if bias and s.attributes["beta"] else product
 
 
+def _matmul_integer(s: Site) -> Value:
+    """Multiply in float32, which is exact as long as no sum can pass 2^24."""
+    weight, weight_zero = s.value(s.input(1)), s.value(s.optional(3))
+    if weight is None or weight.ndim != 2 or (weight_zero is None and s.optional(3)):
+        raise NotCoveredError("its weight is not a constant matrix")
+    weight = weight.astype(np.float32) - (0 if weight_zero is None else weight_zero.astype(np.float32))
+    s.require(255 * np.abs(weight).sum(0, np.float64).max(initial=0) <= 2**24, "float32 would round its sums")
+    rows = s.cast(s.x, s.x.dtype, "float32")
+    if zero := s.optional(2):
+        s.require(s.shape(zero) in ((), (1,)), "its rows have zero points of their own")
+        rows = s.op("Sub", rows, s.cast(zero, zero.dtype, "float32"))
+    return s.cast(s.op("MatMul", rows, weight), "float32", "int32")
+
+
 def _pow(s: Site) -> Value:
     """Compute a whole power by repeated squaring, or a power of one half by Sqrt."""
     values = np.unique(s.setting("exponent", 1))
@@ -107,6 +121,7 @@ RULES = (
     built_in("mean-by-add", "Mean", "Add Mul", _mean),
     built_in("gemm-by-matmul", "Gemm", "MatMul Add", _gemm, _has_matrices),
     built_in("gemm-by-onnx-body", "Gemm", "MatMul Add", lambda s: s.inlined(), lambda node: not _has_matrices(node)),
+    built_in("matmulinteger-by-matmul", "MatMulInteger", "Cast Sub MatMul", _matmul_integer, has_constant(1)),
     built_in("pow-by-mul", "Pow", "Mul", _pow, has_constant(1)),
     built_in("neg-by-mul", "Neg", "Mul", lambda s: s.op("Mul", s.x, -1.0)),
     built_in("sub-by-add", "Sub", "Neg Add", lambda s: s.op("Add", s.x, s.op("Neg", s.input(1)))),
