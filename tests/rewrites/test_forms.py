@@ -5,6 +5,7 @@ import pytest
 
 import partita
 from partita.basics.errors import NoPlanError
+from tests.support.asked_devices import asking, use_mock
 from tests.support.onnx_models import CPU, floats, model_from, saved
 from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
 from tests.support.rewritten import rewritten
@@ -118,6 +119,14 @@ def test_a_rank_that_the_device_refuses_vanishes_with_the_reshapes_around_it(tmp
     pieces = planned(tmp_path, model, {"preset": "nnapi"}, {"x": floats(2, 4, 6, 3)}, pin=pins)
     assert [piece[0] for piece in pieces] == devices
     assert pieces[-1][-2:] == ("Transpose", "Reshape")
+
+
+@pytest.mark.slow
+def test_a_provider_that_gives_no_reason_is_asked_about_the_forms(tmp_path, monkeypatch):
+    use_mock(monkeypatch, max_rank=4)
+    model = model_from(WINDOWS, six=np.array([2, 2, 2, 3, 2, 3]), flat=np.array([12, 4, 3]))
+    pieces = planned(tmp_path, model, asking()[0], {"x": floats(2, 4, 6, 3)})
+    assert pieces == [("npu", "Reshape", "Transpose", "Reshape")]
 
 
 def test_a_cast_that_the_device_lacks_runs_on_the_cpu(tmp_path):

@@ -3,7 +3,7 @@
 So only the process that Partita starts for asking imports it. The variable MOCK_PROVIDER holds its habits, as JSON:
 lists of operators under `lacks`, `lacks_at_a_cut`, `renames`, `fails_on`, `crashes_on` and `hangs_on`,
 under `fails_on_both` two operators that don't compile together, and under `fails_on_chain` some that don't where each
-reads the one before it.
+reads the one before it. `max_rank` is the highest rank of a result that it takes.
 A process that outlives one test reads them from the file that MOCK_PROVIDER_FILE names.
 """
 
@@ -55,10 +55,12 @@ class Session:
         if has_chain(graph, habits.get("fails_on_chain", ["nothing"])):
             raise RuntimeError("Failed to finalize the graph")
         cuts = {each.name for each in graph.input} - {"x"}
+        ranks = {each.name: len(each.type.tensor_type.shape.dim) for each in (*graph.value_info, *graph.output)}
         self.entries = []
         for node in graph.node:
             lacking = [*habits.get("lacks", ()), *habits.get("renames", ())]
             lacking += habits.get("lacks_at_a_cut", ()) if cuts & {*node.input} else ()
+            lacking += [node.op_type] if ranks.get(node.output[0], 0) > habits.get("max_rank", 99) else ()
             name = "made_up" if node.op_type in habits.get("renames", ()) else f"{node.name}_token_7"
             seen = SimpleNamespace(name=name, op_type=node.op_type, domain=node.domain)
             provider = "CPUExecutionProvider" if node.op_type in lacking else NAME
