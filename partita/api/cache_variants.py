@@ -3,6 +3,7 @@
 from partita.accuracy.cache_check import CacheCheck, takes_many_tokens
 from partita.basics.errors import InputError
 from partita.basics.progress import Progress
+from partita.devices.spec import DeviceList
 from partita.modelgraph.onnx_model.cache.fix_cache import fix_cache
 from partita.modelgraph.onnx_model.cache.obstacles import cache_error
 from partita.modelgraph.onnx_model.cache.sizes import with_dims
@@ -11,11 +12,12 @@ from partita.planning.variants.variant import Variant
 
 
 def cache_variants(
-    model: OnnxModel, length: int, chunk: int, memory_bytes: int | None, progress: Progress
+    model: OnnxModel, length: int, chunk: int, devices: DeviceList, memory_bytes: int | None, progress: Progress
 ) -> list[Variant[OnnxModel]]:
     """The variants `prompt` and `token`, or only `token` where a run takes no more than one."""
     progress("fixing the cache", None)
-    fixed = fix_cache(model.ir, length)
+    take_anything = all(each.ops == "*" and not (each.except_ops or each.require) for each in devices.devices)
+    fixed = fix_cache(model.ir, length, take_anything)
     cache = fixed.cache
     assert cache is not None
     is_open = takes_many_tokens(model, cache)

@@ -200,7 +200,9 @@ def _variants(model: Model, request: PartitionRequest, progress: Progress) -> _V
         # Imported here, since a JSON graph is planned without onnx.
         from partita.api.cache_variants import cache_variants
 
-        return cache_variants(cast("OnnxModel", model), length, options["prompt_chunk"], request.memory_bytes, progress)
+        return cache_variants(
+            cast("OnnxModel", model), length, options["prompt_chunk"], request.devices, request.memory_bytes, progress
+        )
     if not options["variant"]:
         return [Variant(model)]
     check_variants_fit_dims(options)

@@ -21,7 +21,7 @@ def measured(tmp_path_factory):
     """The feeds for a sample of six tokens in chunks of four, each variant's steps, and the original's logits."""
     ((feed, wanted),) = decoder_steps(MODEL, [6])
     with request_of(saved(MODEL, tmp_path_factory.mktemp("decoder")), [CPU], {"samples": [feed]}) as request:
-        variants = cache_variants(request.read(), 16, 4, None, no_progress)
+        variants = cache_variants(request.read(), 16, 4, request.devices, None, no_progress)
         feeds = feeds_for(variants, request.options)
         steps = [feeds.of_variant(index, Emulator(each.model).run) for index, each in enumerate(variants)]
     return feeds, steps, wanted["logits"]

@@ -10,13 +10,15 @@ from tests.support.decoders import decoder, recurrent
 from tests.support.onnx_models import CPU, model_from, refusal, saved
 
 STATIC = [{"name": "npu", "ops": "*", "static_shapes_only": True}, CPU]
+GROUPED = "com.microsoft:GroupQueryAttention"
+WITHOUT_GROUPED = [{**STATIC[0], "except_ops": [GROUPED]}, CPU]
 # A prompt of two chunks and a padded one, tokens, and a padded chunk that fills the cache.
 COUNTS = (11, 1, 1, 5, 2)
 
 
-def assert_runs_as_the_original(folder, model, counts=COUNTS, mask=None, **options):
+def assert_runs_as_the_original(folder, model, counts=COUNTS, mask=None, devices=STATIC, **options):
     options = {"cache": sum(counts), "prompt_chunk": 4, **options}
-    plan = partita.partition(saved(model, folder), STATIC, out=folder / "bundle", **options)
+    plan = partita.partition(saved(model, folder), devices, out=folder / "bundle", **options)
     assert {each.device for variant in plan.by_variant().values() for each in variant.subgraphs} == {"npu"}
     is_real = np.ones((1, sum(counts)), bool) if mask is None else np.array(mask, bool)
     with partita.Executor.open(folder / "bundle") as executor, executor.sequence() as sequence:
@@ -74,8 +76,15 @@ def test_a_fixed_cache_gives_what_the_original_does(tmp_path, style):
     [{"pairs": 16}, {"rotary_interleaved": 1, "local_window_size": 5}, {"softcap": 2.0, "scale": 0.5}],
     ids=str,
 )
-def test_grouped_query_attention_gets_a_fixed_cache(tmp_path, attributes):
-    assert_runs_as_the_original(tmp_path, grouped_decoder(**attributes))
+def test_grouped_query_attention_is_written_out_for_a_device_that_lacks_it(tmp_path, attributes):
+    assert_runs_as_the_original(tmp_path, grouped_decoder(**attributes), devices=WITHOUT_GROUPED)
+
+
+@pytest.mark.parametrize("mask", [None, [[1] * 4 + [0] * 2 + [1] * 2]])
+def test_grouped_query_attention_stays_where_the_devices_take_it(tmp_path, mask):
+    model = grouped_decoder(local_window_size=5)
+    plan = assert_runs_as_the_original(tmp_path, model, (6, 1, 1) if mask else COUNTS, mask)
+    assert GROUPED in plan.subgraphs[0].ops
 
 
 @pytest.mark.parametrize("model", [grouped_decoder(), causal_decoder()], ids=["grouped", "plain"])

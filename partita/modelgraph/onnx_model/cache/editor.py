@@ -1,6 +1,6 @@
 """Collects changes to a model's main graph, with new nodes that any later node may share."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -27,7 +27,8 @@ class Editor:
         self._constants = dict(main.constants)
         self._node_names = ir.Names([*self._groups, *model.removed])
         self._tensor_names = ir.Names(ir.tensor_names(main))
-        self._made: dict[Hashable, str] = {}
+        self._results: dict[bytes, Sequence[str]] = {}
+        self._values: dict[Hashable, str] = {}
         self._removed: dict[str, str] = {}
         self._renames: dict[str, str] = {}
         self._current = ""
@@ -39,17 +40,17 @@ class Editor:
     def op(self, op_type: str, *operands: Operand, **attributes: Any) -> str:
         """Add a node, unless an equal one was added before, and return its result."""
         inputs = [self._name_of(each) for each in operands]
-        return self.add(helper.make_node(op_type, inputs, [], **attributes))
+        return self.add(helper.make_node(op_type, inputs, [], **attributes))[0]
 
-    def add(self, proto: NodeProto) -> str:
-        """Add a node that has no name or result yet, unless an equal one was added before, and return its result."""
+    def add(self, proto: NodeProto, count: int = 1) -> Sequence[str]:
+        """Add a node that has no name or results yet, unless an equal one was added before, and return its results."""
         key = proto.SerializeToString()
-        if key not in self._made:
+        if key not in self._results:
             name = self._node_names.fresh(f"{self._current}/{proto.op_type}")
-            self._made[key] = self._tensor_names.fresh(f"{name}_output")
-            proto.output.append(self._made[key])
+            self._results[key] = [self._tensor_names.fresh(f"{name}_output") for _ in range(count)]
+            proto.output.extend(self._results[key])
             self._groups[self._current].insert(-1, ir.read_node(proto, name))
-        return self._made[key]
+        return self._results[key]
 
     def redirect(self, node: ir.Node, inputs: Mapping[str, str]) -> None:
         """Make an old node read other tensors."""
@@ -68,7 +69,7 @@ class Editor:
             tensor not in (*self._model.graph.inputs, *self._model.graph.outputs) and tensor not in self._constants
         )
         if not is_made or tensor in self._renames:
-            tensor = self.add(helper.make_node("Identity", [tensor], [], doc_string=output))
+            tensor = self.add(helper.make_node("Identity", [tensor], [], doc_string=output))[0]
         self._renames |= {output: self._tensor_names.fresh(f"{output}_with_past"), tensor: output}
 
     def result(self) -> TypedModel:
@@ -92,10 +93,10 @@ class Editor:
             return operand
         value = operand if isinstance(operand, np.ndarray) else np.array(operand, np.int64)
         key = (value.dtype, value.shape, value.tobytes())
-        if key not in self._made:
-            name = self._made[key] = self._tensor_names.fresh(f"{self._current}/constant")
+        if key not in self._values:
+            name = self._values[key] = self._tensor_names.fresh(f"{self._current}/constant")
             self._constants[name] = numpy_helper.from_array(value, name)
-        return self._made[key]
+        return self._values[key]
 
 
 def scalar(value: float, dtype: int) -> Array:

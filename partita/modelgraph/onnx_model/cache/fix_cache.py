@@ -5,7 +5,7 @@ a sequence with padding on the left, so causal masks, sliding windows and relati
 supplies a mask and positions to a decoder that lacks them, and cuts each output of the cache down to its new rows.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 
 from onnx import TensorProto, TypeProto, helper
@@ -15,14 +15,14 @@ from partita.modelgraph.fixed_cache import CacheTensor, FixedCache
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.cache.decoder import Decoder, find_appends, find_decoder
 from partita.modelgraph.onnx_model.cache.editor import Editor, additive_mask
-from partita.modelgraph.onnx_model.cache.fused_attention import Step, is_fused_attention, unfuse
+from partita.modelgraph.onnx_model.cache.fused_attention import Step, can_stay, is_fused_attention, keep_fused, unfuse
 from partita.modelgraph.onnx_model.cache.obstacles import cache_error, in_the_way
 from partita.modelgraph.onnx_model.cache.positions import supply_positions
 from partita.modelgraph.onnx_model.cache.sizes import Sizes, with_dims
 from partita.modelgraph.onnx_model.dependencies import reached_from
 from partita.modelgraph.onnx_model.passes.fix_inputs import fix_inputs
 from partita.modelgraph.onnx_model.passes.remove_unused import remove_unused
-from partita.modelgraph.onnx_model.shapes.tensor_info import Shape, TensorInfo
+from partita.modelgraph.onnx_model.shapes.tensor_info import Shape
 from partita.modelgraph.onnx_model.typed_model import TypedModel
 from partita.modelgraph.size_formulas import named_formula
 
@@ -30,8 +30,10 @@ _Declared = Mapping[str, tuple[int, list[int | str | None]]]
 """The type and shape of some inputs."""
 
 
-def fix_cache(model: TypedModel, length: int) -> TypedModel:
+def fix_cache(model: TypedModel, length: int, may_stay_fused: bool) -> TypedModel:
     """Give a decoder a cache of `length` rows, with the interface that `FixedCache` describes.
+
+    `may_stay_fused` says that the devices take any operator.
 
     Requires: the reading passes have run.
     Ensures: `cache` is set, and the reading passes can run again. Only the number of new tokens is left open of the
@@ -45,8 +47,13 @@ def fix_cache(model: TypedModel, length: int) -> TypedModel:
     step, is_open = Step(mask, ids), (model.input_infos[ids].shape or ())[1] != 1
     inputs = _fixed_inputs(model, decoder, mask, past, tokens if is_open else 1)
     inputs[positions] = (TensorProto.INT64, [1, tokens if is_open else 1])
-    fused = list(dict.fromkeys(each.node for each in decoder.appends if is_fused_attention(each.node)))
-    model = _unfused(_with_inputs(model, inputs), model.shapes.infos, fused, step)
+    infos, editor = model.shapes.infos, Editor(_with_inputs(model, inputs))
+    for node in dict.fromkeys(each.node for each in decoder.appends if is_fused_attention(each.node)):
+        if may_stay_fused and inputs[mask][1][0] == 1 and can_stay(node, infos, length):
+            keep_fused(editor, node, step)
+        else:
+            unfuse(editor, node, infos, step)
+    model = remove_unused(editor.result())
 
     sizes = Sizes(model, past, tokens if is_open else None)
     editor = Editor(model)
@@ -139,13 +146,6 @@ def _without_sizes(declared: TypeProto) -> TypeProto:
     for size in copy.tensor_type.shape.dim:
         size.ClearField("dim_param")
     return copy
-
-
-def _unfused(model: TypedModel, infos: Mapping[str, TensorInfo], nodes: Iterable[ir.Node], step: Step) -> TypedModel:
-    editor = Editor(model)
-    for node in nodes:
-        unfuse(editor, node, infos, step)
-    return remove_unused(editor.result())
 
 
 def _token_outputs(model: TypedModel, decoder: Decoder, sizes: Sizes) -> dict[str, int]:

@@ -1,6 +1,8 @@
-"""Writes an attention operator that keeps a cache as Concat, MatMul and Softmax, whose scores the mask can reach.
+"""Adapts the attention operators that append to a cache by themselves.
 
-These operators take the past's length for the number of earlier tokens, or want the cache's valid rows first.
+They take the past's length for the number of earlier tokens, or want the cache's valid rows first. So they are written
+as Concat, MatMul and Softmax, which any device has, and whose scores the mask can reach. Where no device needs that,
+GroupQueryAttention stays and gets its rows reordered: a 4-bit model turns another order of summing into other tokens.
 """
 
 import math
@@ -8,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
-from onnx import TensorProto
+from onnx import NodeProto, TensorProto, helper
 
 from partita.basics.errors import quoted
 from partita.modelgraph.onnx_model import ir
@@ -119,6 +121,44 @@ def unfuse(editor: Editor, node: ir.Node, infos: Mapping[str, TensorInfo], step:
     if len(infos[inputs["query"]].shape or ()) != 4:
         result = op("Reshape", op("Transpose", result, perm=[0, 2, 1, 3]), [0, 0, -1])
     editor.replace(node, dict(zip(node.outputs, (result, key, value), strict=False)))
+
+
+def can_stay(node: ir.Node, infos: Mapping[str, TensorInfo], length: int) -> bool:
+    """Whether `keep_fused` can adapt the node. onnxruntime wants a row of cosines for each key, padding included."""
+    inputs = _inputs(node)
+    rows = (infos[inputs["cos"]].shape or (None,))[0] if "cos" in inputs else 2 * length
+    return node.op == _GROUPED and "bias" not in inputs and isinstance(rows, int) and rows >= 2 * length
+
+
+def keep_fused(editor: Editor, node: ir.Node, step: Step) -> None:
+    """Give a GroupQueryAttention buffers with the valid rows first, and take the new rows from where it writes them.
+
+    It requires a batch of 1.
+    """
+    _check_supported(node)
+    editor.at(node)
+    op, inputs = editor.op, _inputs(node)
+    past, total = _lengths(editor, step)
+    new, mask = op("Sub", total, past), op("Cast", op("Gather", step.mask, 0), to=TensorProto.INT64)
+    valid = op("ReduceSum", op("Slice", mask, [0], op("Reshape", past, [1])))
+    # Equal values keep their order. The rows after the valid ones only make room.
+    _, order = editor.add(helper.make_node("TopK", [mask, op("Reshape", total, [1])], []), count=2)
+    order = op("Min", order, op("Sub", past, 1))
+    changed = {
+        **{role: op("Gather", inputs[role], order, axis=2) for role in ("past_key", "past_value")},
+        "lengths": op("Cast", op("Add", valid, op("Sub", new, 1)), to=TensorProto.INT32),
+        "total": op("Cast", total, to=TensorProto.INT32),
+    }
+    operands = [changed.get(role, name) for role, name in zip(_FORMS[node.op].inputs, node.inputs, strict=False)]
+    adapted = NodeProto(op_type=node.proto.op_type, domain=node.proto.domain, attribute=node.proto.attribute)
+    adapted.input.extend(operands)
+    result, *buffers = editor.add(adapted, count=3)
+    written = op("Add", valid, op("Range", 0, new, 1))
+    presents = [
+        op("Concat", inputs[role], op("Gather", buffer, written, axis=2), axis=2)
+        for role, buffer in zip(("past_key", "past_value"), buffers, strict=True)
+    ]
+    editor.replace(node, dict(zip(node.outputs, (result, *presents), strict=False)))
 
 
 def _inputs(node: ir.Node) -> dict[str, str]:

@@ -89,7 +89,8 @@ def _true_value(editor: Editor, node: ir.Node, name: str, sizes: Sizes, position
             "the positions.",
         )
     copy = renamed(node.proto, true)
-    return editor.add(NodeProto(op_type=copy.op_type, domain=copy.domain, input=copy.input, attribute=copy.attribute))
+    proto = NodeProto(op_type=copy.op_type, domain=copy.domain, input=copy.input, attribute=copy.attribute)
+    return editor.add(proto)[0]
 
 
 def _sliced_rows(node: ir.Node, sizes: Sizes) -> tuple[int, int] | None:
