@@ -31,7 +31,7 @@ from partita.runtime.values import BLOCK, Array
 
 # Each session has its own threads, so these trade speed for the number of threads. Few quantized units share a session.
 _MOST_THREADS = 8
-_FLOPS_FOR_THREADS = 1e7
+_FLOPS_FOR_THREADS = 1e8
 _FLOPS_FOR_A_UNITS_THREADS = 1e9
 _ACTIVATIONS = ("Erf", "Gelu", "Sigmoid", "Softmax", "Tanh")
 _HALVES = (TensorProto.FLOAT16, TensorProto.BFLOAT16)
@@ -67,6 +67,8 @@ class NodeSession:
         # A body's own names could clash with new ones.
         tensors = (*self.inputs, *constants, *(name for member in self._members for name in member.outputs if name))
         self._names = {name: name if self._has_bodies else f"partita:{at}" for at, name in enumerate(tensors)}
+        self._fed = [self._names[name] for name in self.inputs]
+        self._last: tuple[list[Any], ReferenceModel] | None = None
         self._nodes = [_nameless(renamed(proto, self._names)) for proto in protos]
         self._constants = {self._names[name]: constant for name, constant in constants.items()}
         parts = (*self._nodes, *map(_nameless, constants.values()))
@@ -79,17 +81,29 @@ class NodeSession:
         """
         if mode and not (self._is_unit or self._has_bodies or is_approximated(self._members[0].op, mode)):
             mode = None
-        feed, types = {}, []
-        for name, value in zip(self.inputs, operands, strict=True):
-            feed[self._names[name]] = operand = value if self._takes_float32 else as_declared(value, self._infos[name])
-            types.append(self._type_of(name, operand)._replace(constant=self._infos[name].constant))
-        key = (self._key, tuple(types), mode, self._threads)
-        # A session that is run again draws other numbers.
-        if key not in self._sessions or self._is_random:
-            self._sessions[key] = self._open(dict(zip(feed, types, strict=True)), mode)
+        if not self._takes_float32:
+            operands = [
+                as_declared(value, self._infos[name]) for name, value in zip(self.inputs, operands, strict=True)
+            ]
+        session, feed = self._session(operands, mode), dict(zip(self._fed, operands, strict=True))
         if len(feed) == 1 and self._takes_float32 and self._is_by_rows(operands[0]):
-            return [_by_rows(self._sessions[key], next(iter(feed)), operands[0])]
-        return list(map(widened, self._sessions[key].run(feed).values()))
+            return [_by_rows(session, self._fed[0], operands[0])]
+        return list(map(widened, session.run(feed).values()))
+
+    def _session(self, operands: Sequence[Any], mode: Mode | None) -> ReferenceModel:
+        """Finding it takes longer than a small node does to run, so it is kept while the operands stay alike."""
+        form = [mode, *((value.dtype, value.shape) if isinstance(value, np.ndarray) else None for value in operands)]
+        # A session that is run again draws other numbers.
+        if self._last is None or self._last[0] != form or self._is_random:
+            types = [
+                self._type_of(name, value)._replace(constant=self._infos[name].constant)
+                for name, value in zip(self.inputs, operands, strict=True)
+            ]
+            key = (self._key, tuple(types), mode, self._threads)
+            if key not in self._sessions or self._is_random:
+                self._sessions[key] = self._open(dict(zip(self._fed, types, strict=True)), mode)
+            self._last = (form, self._sessions[key])
+        return self._last[1]
 
     def _is_by_rows(self, operand: Any) -> bool:
         """Whether the node is an activation, whose operand is large and can be cut into runs of whole rows."""

@@ -14,7 +14,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.node_runner import IR_VERSION, Runner, loaded
-from partita.runtime.values import blocks_of
+from partita.runtime.values import BLOCK, blocks_of
 
 _FLOAT32_BITS, _BFLOAT16_BITS = 24, 8
 _LARGEST = {"float16": float(np.finfo(np.float16).max), "bfloat16": 2.0**111}
@@ -99,6 +99,8 @@ def narrowed_value(value: Any, precision: Precision, in_place: bool = False) -> 
     if not isinstance(value, np.ndarray) or not precision.narrows(dtype := dtype_of(value)):
         return value
     narrow = _narrower(dtype, precision)
+    if value.size <= BLOCK:
+        return narrow({"x": value.reshape(-1)})[0].reshape(value.shape)
     result = value if in_place and value.flags.carray else np.empty(value.shape, value.dtype)
     for source, target in zip(blocks_of(value), blocks_of(result), strict=True):
         (target[:],) = narrow({"x": source})

@@ -53,9 +53,10 @@ def energies(got: Array, wanted: Array) -> Similarity:
     """The sums of squares and products of two flat arrays of float64 or complex128."""
     finite = np.isfinite(got) & np.isfinite(wanted)
     unmatched = np.count_nonzero(~(finite | (got == wanted) | (np.isnan(got) & np.isnan(wanted))))
-    ours, theirs = got[finite], wanted[finite]
+    ours, theirs = got[finite].view(np.float64), wanted[finite].view(np.float64)
     pairs = ((theirs, theirs), (ours, ours), (ours - theirs, ours - theirs), (ours, theirs))
-    first, second, error, product = (float(np.vdot(left, right).real) for left, right in pairs)
+    # Not BLAS, whose threads would spin afterwards, and take the cores from the next run of the model.
+    first, second, error, product = (float(np.einsum("i,i", left, right)) for left, right in pairs)
     return Similarity(first, second, error, product, int(unmatched))
 
 
