@@ -12,12 +12,16 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 
+from partita.planning.plan import Plan
+from partita.runtime.assignments import name_in_model
+from partita.runtime.runtime_settings import short_name
+
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PLUG_INS = {"qnn": "onnxruntime_qnn", "webgpu": "onnxruntime_ep_webgpu"}
 
 Feed = dict[str, np.ndarray]
-Ran = list[tuple[str, str, str]]
-"""The name, the operator and the provider of each kernel that ran."""
+Ran = list[tuple[str, str]]
+"""The name and the provider of each kernel that ran."""
 
 _PYTHON_APP = """
 import importlib, importlib.util, os, sys
@@ -39,9 +43,11 @@ import { Tensor } from "onnxruntime-node";
 import { openExport } from "./load_export.mjs";
 
 const types = { float32: Float32Array, int64: BigInt64Array };
-const session = await openExport(process.argv[2], { enableProfiling: true, profileFilePrefix: "profile" });
+const [sessionFile, inputs, variant] = process.argv.slice(2);
+const options = { variant: variant || undefined, enableProfiling: true, profileFilePrefix: "profile" };
+const session = await openExport(sessionFile, options);
 const feed = {};
-for (const [name, { dtype, shape, file }] of Object.entries(JSON.parse(process.argv[3]))) {
+for (const [name, { dtype, shape, file }] of Object.entries(JSON.parse(inputs))) {
   feed[name] = new Tensor(dtype, new types[dtype](new Uint8Array(fs.readFileSync(file)).buffer), shape);
 }
 Object.entries(await session.run(feed)).forEach(([name, { type, dims, data }], at) => {
@@ -78,7 +84,7 @@ def in_python(
     return dict(np.load(folder / "outputs.npz")), _kernels(folder / "profile.json")
 
 
-def in_node(modules: Path, session_file: Path, feed: Feed, folder: Path) -> tuple[Feed, Ran]:
+def in_node(modules: Path, session_file: Path, feed: Feed, folder: Path, variant: str = "") -> tuple[Feed, Ran]:
     """`modules` is a `node_modules` that has onnxruntime-node, and `folder` is empty."""
     (folder / "node_modules").symlink_to(modules)
     shutil.copy(EXAMPLES / "load_export" / "load_export.mjs", folder)
@@ -87,7 +93,7 @@ def in_node(modules: Path, session_file: Path, feed: Feed, folder: Path) -> tupl
         name: {"dtype": str(value.dtype), "shape": value.shape, "file": _raw(value, folder / f"{at}.bin").name}
         for at, (name, value) in enumerate(feed.items())
     }
-    done = _run(["node", "app.mjs", session_file, json.dumps(inputs)], folder)
+    done = _run(["node", "app.mjs", session_file, json.dumps(inputs), variant], folder)
     (profile,) = folder.glob("profile*.json")
     return dict(_raw_outputs(done.stdout, folder)), _kernels(profile)
 
@@ -125,6 +131,23 @@ def in_cpp(
     return _raw_outputs(done.stdout, folder), done.stderr
 
 
+def misplaced(plan: Plan, ran: Ran) -> list[str]:
+    """How the kernels that ran differ from the plan. Each piece of QNN is one kernel, and has no node's name."""
+    provider_of = {instance.name: short_name(instance.runtime.provider) for instance in plan.instances}
+    planned = {
+        node: provider_of[subgraph.device]
+        for subgraph in plan.subgraphs
+        for node in set(subgraph.nodes) - set(subgraph.weight_nodes)
+    }
+    kernels = [(name if name in planned else name_in_model(name), short_name(provider)) for name, provider in ran]
+    faults = [f"{node} ran on {provider}" for node, provider in kernels if planned.get(node, provider) != provider]
+    pieces = sum(provider_of[subgraph.device] == "qnn" for subgraph in plan.subgraphs)
+    if (on_qnn := sum(provider == "qnn" for _, provider in kernels)) != pieces:
+        faults.append(f"{on_qnn} of {pieces} pieces ran on qnn")
+    unseen = set(planned.values()) - {"qnn"} - {provider for node, provider in kernels if node in planned}
+    return faults + [f"none of the plan's nodes ran on {provider}" for provider in unseen]
+
+
 def _run(command: list, folder: Path) -> subprocess.CompletedProcess:
     environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
     done = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True, check=False)
@@ -149,7 +172,7 @@ def _raw_outputs(printed: str, folder: Path) -> list[tuple[str, np.ndarray]]:
 
 def _kernels(profile: Path) -> Ran:
     return [
-        (event["name"].removesuffix("_kernel_time"), event["args"]["op_name"], event["args"]["provider"])
+        (event["name"].removesuffix("_kernel_time"), event["args"]["provider"])
         for event in json.loads(profile.read_text())
         if event["name"].endswith("_kernel_time")
     ]

@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 import zipfile
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,7 @@ from benchmarks.real_models import devices_by_name, download, inputs_for
 from benchmarks.stock_apps import AppError, build_cpp, in_cpp
 from tests.support import decoders, variants
 from tests.support.command import partition
+from tests.support.exported import exported
 from tests.support.onnx_models import CPU, floats, model_from, npu, saved
 from tests.support.onnx_oracle import run_whole
 from tests.support.providers import AROUND_DET, QNN, WEBGPU, require, with_a_determinant
@@ -202,3 +204,18 @@ def test_a_declined_node_is_a_warning_or_with_strict_an_error(run, bundle, tmp_p
     edit_plan(bundle, lambda plan: plan["instances"][0]["runtime"].update(strict=True))
     with pytest.raises(AppError, match=r"runtime.strict forbids: det \(Det\)"):
         run(feed, providers=providers)
+
+
+@pytest.mark.parametrize("runtime", [{"provider": "cpu"}, WEBGPU, QNN], ids=lambda runtime: runtime["provider"])
+def test_an_export(program, tmp_path, runtime):
+    require(runtime["provider"])
+    feed, providers = {"x": floats(8, 8)}, {runtime["provider"]} - {"cpu"}
+    app = exported(tmp_path, with_a_determinant(), npu(*AROUND_DET, runtime=runtime))
+    run = partial(in_cpp, program, tmp_path / "app" / "app.session.json", [[feed["x"]]], tmp_path)
+    np.testing.assert_equal(dict(run(providers)[0]), app.run(feed))
+    if providers:
+        with pytest.raises(AppError, match="onnxruntime has no provider"):
+            run()
+    (tmp_path / "app" / "app.session.json").write_text(json.dumps(app.settings | {"min_onnxruntime": "1.100"}))
+    with pytest.raises(AppError, match=r"needs onnxruntime 1\.100"):
+        run(providers)
