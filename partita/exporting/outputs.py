@@ -11,6 +11,7 @@ from onnx import TypeProto
 
 from partita.basics.errors import InputError, RunError, listed, quoted
 from partita.bundles.bundle import Bundle
+from partita.execution.cache_engine import cache_steps
 from partita.execution.declined_nodes import Declined
 from partita.execution.engine import EngineOptions
 from partita.execution.executor import Executor
@@ -19,8 +20,6 @@ from partita.execution.verification.samples import choose_samples, showing_nothi
 from partita.exporting.app_session import PIECES_ADVICE, open_as_app
 from partita.exporting.session_file import SessionFile
 from partita.feeds.cache_rows import CacheRows
-from partita.feeds.cache_steps import CacheSteps
-from partita.feeds.checker import input_specs
 from partita.feeds.original_form import original_form
 from partita.feeds.reference import Reference, Sample
 from partita.feeds.steps import steps_of_model
@@ -186,8 +185,7 @@ def _session_run(session: Any) -> Run:
 
 def _with_fixed_cache(plan: Plan, cache: FixedCache, runs: Sequence[Run]) -> Run:
     """Takes and gives what the original decoder does, as the executor does."""
-    widths, mask = [each.dims[cache.dimension] for each in plan.variants], input_specs(plan)[cache.mask]
-    steps = CacheSteps(cache, widths, int((mask.shape or [1])[0] or 1), mask.dtype or "int64")
+    steps = cache_steps(plan, cache)
 
     def run(feed: Mapping[str, Any]) -> dict[str, Any]:
         made = steps.step(feed, lambda chunk: runs[chunk.variant](chunk.feed))

@@ -11,7 +11,7 @@ from partita.execution.context_nodes import context_files
 from partita.execution.executor import Executor
 from partita.execution.piece_settings import piece_settings
 from partita.execution.run_settings import device_names, planned_runtimes, steps_in_flight
-from partita.planning.plan import Plan
+from partita.planning.plan import Plan, PlannedSubgraph
 from partita.runtime.provider_options import options_for
 
 # The most threads that one plan may start. It is far above any useful number, and below the usual limits of a process.
@@ -47,8 +47,9 @@ def loaded_plan(
     """
     if bundle not in _loaded:
         plan = read_plan(bundle)
-        _check_threads(plan)
-        _check_not_compiled(bundle, plan)
+        check_threads(plan)
+        runtimes = planned_runtimes(plan, None)
+        check_not_compiled(bundle, [each for each in plan.all_subgraphs if not runtimes[each.device].is_cpu])
         room = max_bytes - size
         while _loaded and (len(_loaded) >= max_plans or sum(each.size for each in _loaded.values()) > room):
             if (unused := next((each for each in _loaded if each not in in_use), None)) is None:
@@ -74,11 +75,10 @@ def close_plan(bundle: Path) -> None:
         _loaded.pop(bundle).executor.close()
 
 
-def _check_not_compiled(bundle: Path, plan: Plan) -> None:
-    """Refuses EPContext nodes off the CPU. Every model here was uploaded, and a provider would run their binaries."""
-    runtimes = planned_runtimes(plan, None)
-    for subgraph in plan.all_subgraphs:
-        if not runtimes[subgraph.device].is_cpu and context_files(bundle / str(subgraph.file)) is not None:
+def check_not_compiled(bundle: Path, subgraphs: Sequence[PlannedSubgraph]) -> None:
+    """Refuses EPContext nodes in these. Every model here was uploaded, and a provider would run their binaries."""
+    for subgraph in subgraphs:
+        if subgraph.file and context_files(bundle / subgraph.file) is not None:
             message = (
                 "The model has an EPContext node, and a server runs no uploaded binary on a provider. "
                 "Upload the model as it was before it was compiled."
@@ -86,7 +86,7 @@ def _check_not_compiled(bundle: Path, plan: Plan) -> None:
             raise InputError("untrusted-context", message, "model")
 
 
-def _check_threads(plan: Plan) -> None:
+def check_threads(plan: Plan) -> None:
     """Refuses too many threads. Pieces have their own pools, so a devices file could use up all of the machine's."""
     asked = {instance.name: instance.runtime.threads or 1 for instance in plan.instances}
     pieces = zip(plan.all_subgraphs, piece_settings(plan), strict=True)

@@ -1,5 +1,7 @@
 """The store and the workers, as the routes and the jobs use them."""
 
+import asyncio
+import hashlib
 from collections.abc import AsyncIterator, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
@@ -9,6 +11,7 @@ from partita.basics.errors import InputError, quoted
 from partita.basics.progress import Progress, no_progress
 from partita.service import metrics
 from partita.service.jobs.checked_requests import CheckedRequest, RequestLimits, check_request, gate_results
+from partita.service.jobs.export_task import export_plan
 from partita.service.jobs.plan_task import plan_request
 from partita.service.jobs.shared_work import Published, SharedWork, publish
 from partita.service.jobs.upload import Upload
@@ -47,7 +50,7 @@ class Backend:
         self.store = store
         self.limits = limits
         self.planners = planners
-        """The pool for planning, sweeps, advice and reports, which may take minutes."""
+        """The pool for planning, sweeps, advice, reports and exports, which may take minutes."""
         self.runners = runners
         """The pool for inference without state."""
         self.readers = readers
@@ -58,7 +61,7 @@ class Backend:
         """Pools of one worker each. A plan that has state always runs in the same one, which holds its sequences."""
         self.pools = (planners, runners, readers, analyzers, *sequence_runners)
         self.zips = ZipLayoutCache()
-        self._planning = SharedWork()
+        self._planning, self._exporting = SharedWork(), SharedWork()
 
     def open_plan(self, plan_id: str) -> tuple[Entry, Lease]:
         found = self.store.open("plans", plan_id)
@@ -102,6 +105,25 @@ class Backend:
             metrics.PLANS_FOUND.inc()
             return *stored, False
         return await self._planning.join(checked.key, make, leased.leases, progress)
+
+    async def export(self, plan: Entry, bundle: Lease) -> Published:
+        """Returns a plan's export: the stored one, the one that is being made for another request, or a new one."""
+        options = self.limits.provider_option
+        # The server may be started again with options that choose another chip.
+        export_id = plan.id + hashlib.sha256("\0".join(options).encode()).hexdigest()[:16]
+
+        async def make(report: Progress) -> Published:
+            with self.store.scratch() as staged:
+                await self.planners.run(export_plan, bundle.folder, staged.folder, options, progress=report)
+                published = await publish(self.store, "exports", export_id, staged.folder, "{}")
+            if bundle.is_marked_for_removal:
+                # The plan was deleted meanwhile. The lease still serves those who are waiting.
+                asyncio.get_running_loop().run_in_executor(None, self.store.delete, "exports", export_id)
+            return published
+
+        if stored := self.store.open("exports", export_id):
+            return *stored, False
+        return await self._exporting.join(export_id, make, [bundle])
 
     async def gate_results(self, checked: CheckedRequest, bundle: Lease) -> list[GateResult]:
         return await self.readers.run(gate_results, checked, bundle.folder, admitted=True) if checked.has_gates else []

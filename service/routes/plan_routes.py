@@ -109,6 +109,23 @@ async def get_bundle(request: Request, plan_id: str) -> Response:
 
 
 @router.get(
+    "/{plan_id}/export",
+    response_class=Response,
+    responses={**_file_responses("application/zip"), **problems(400, 422, 503, 507)},
+)
+async def get_export(request: Request, plan_id: str) -> Response:
+    """A zip of `model.onnx`, its data files and `model.session.json`, for one stock onnxruntime session.
+
+    The first request makes and checks the export, which is then stored with the plan.
+    """
+    backend = service_of(request).backend
+    export, lease, _ = await backend.export(*held_plan(request, plan_id))
+    zipped = await backend.zips.of(export, hold(request, lease))
+    # A compiler need not give the same bytes again, so the tag is that of this one export.
+    return download(request, zipped, "application/zip", f"{plan_id}-export-{export.position}", f"{plan_id}.export.zip")
+
+
+@router.get(
     "/{plan_id}/subgraphs/{number}", response_class=Response, responses={**_file_responses(_BINARY), **problems(400)}
 )
 async def get_subgraph(request: Request, plan_id: str, number: Annotated[int, Path(ge=0)]) -> Response:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Self
 
-from partita.bundles.plan_file import PLAN_FILE
 from partita.bundles.staged_output import copy_into, zip_into
 
 
@@ -45,11 +44,12 @@ class Content:
         return cls([FileRange(path, range(status.st_size))], int(status.st_mtime))
 
     @classmethod
-    def of_zip(cls, bundle: Path) -> Self:
-        """The bytes that `write_zip` would write for a bundle. It reads every file once, for the zip's checksums."""
+    def of_zip(cls, folder: Path) -> Self:
+        """The bytes that `write_zip` would write for a folder. It reads every file once, for the zip's checksums."""
         recorder = _ZipRecorder()
-        zip_into(bundle, recorder, recorder.copy)
-        return cls([recorder.parts[at] for at in sorted(recorder.parts)], cls.of_file(bundle / PLAN_FILE).modified)
+        zip_into(folder, recorder, recorder.copy)
+        modified = max(cls.of_file(path).modified for path in folder.iterdir())
+        return cls([recorder.parts[at] for at in sorted(recorder.parts)], modified)
 
     @property
     def size(self) -> int:

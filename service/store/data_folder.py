@@ -12,7 +12,7 @@ from partita.basics.errors import InputError, quoted
 from partita.service.resource_errors import is_disk_full
 from partita.service.store.database import Database
 
-Kind = Literal["models", "plans", "jobs"]
+Kind = Literal["models", "plans", "exports", "jobs"]
 KINDS: tuple[Kind, ...] = get_args(Kind)
 SCRATCH = "scratch"
 _INDEX = "partita.db"

@@ -6,6 +6,8 @@ row, so a row always has its files and a crash leaves at most a folder that nobo
 Whoever reads an entry holds a lease on its folder. Deleting an entry removes its row at once, and its files when the
 last lease is closed. When the store is over its size, it evicts the entries that were least recently used and have no
 lease. The times of use are collected in memory and saved with the next commit, so that reading writes nothing.
+
+An export's id starts with its plan's, and it is removed with that plan.
 """
 
 import json
@@ -31,7 +33,7 @@ _COLUMNS = "position, kind, id, bytes, created, about"
 
 @dataclass(frozen=True, slots=True)
 class Entry:
-    """A row of the index: one stored model, plan or job."""
+    """A row of the index: one stored model, plan, export or job."""
 
     position: int
     """A number that rises with each entry that is published. Lists are paged by it."""
@@ -189,6 +191,9 @@ class Store:
             self._leases.mark_for_removal(folder)
         with lease:
             try:
+                # They go first, so that a crash leaves none without its plan.
+                for export in self._exports_of(entry):
+                    self._remove(export, even_in_use=True)
                 with self._transaction() as index:
                     index.execute("DELETE FROM entries WHERE position = ?", (entry.position,))
             except BaseException as error:
@@ -199,6 +204,9 @@ class Store:
                 self._deleted_rows |= {entry.position}
         self.total_bytes -= entry.bytes
         return True
+
+    def _exports_of(self, entry: Entry) -> list[Entry]:
+        return self._select("WHERE kind = 'exports' AND id GLOB ?", f"{entry.id}*") if entry.kind == "plans" else []
 
     def wait_for_removals(self) -> None:
         """Waits until the folders that were deleted or abandoned, and have no lease, are off the disk."""

@@ -13,14 +13,14 @@ _MAX_LAYOUTS = 32
 class ZipLayoutCache:
     def __init__(self) -> None:
         self._layouts: dict[int, asyncio.Task[Content]] = {}
-        """The task that computes each layout, by the plan's position in the store, least recently used first."""
+        """The task that computes each layout, by the entry's position in the store, least recently used first."""
 
-    async def of(self, plan: Entry, bundle: Lease) -> Content:
-        """The zip of a plan's bundle. The caller must hold `bundle` for as long as it reads the result."""
-        layout = self._layouts.pop(plan.position, None)
+    async def of(self, entry: Entry, lease: Lease) -> Content:
+        """The zip of a bundle or an export. The caller must hold `lease` for as long as it reads the result."""
+        layout = self._layouts.pop(entry.position, None)
         if layout is None or (layout.done() and layout.exception()):
-            layout = asyncio.create_task(asyncio.to_thread(Content.of_zip, bundle.folder))
-        self._layouts[plan.position] = layout
+            layout = asyncio.create_task(asyncio.to_thread(Content.of_zip, lease.folder))
+        self._layouts[entry.position] = layout
         if len(self._layouts) > _MAX_LAYOUTS:
             del self._layouts[next(iter(self._layouts))]
         return await asyncio.shield(layout)

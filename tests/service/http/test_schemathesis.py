@@ -54,6 +54,6 @@ def test_no_server_error_and_no_reply_outside_the_schema(server, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
     answered = {(line["path"], line["status"]) for line in server.logs()[before:] if line["event"] == "request"}
-    views = ("bundle", "report", "dot", "explanation", "advice", f"diff/{job['plan_id']}")
+    views = ("bundle", "export", "report", "dot", "explanation", "advice", f"diff/{job['plan_id']}")
     assert {(f"/v1/partitions/{job['plan_id']}/{view}", 200) for view in views} <= answered
     assert {("/v1/partitions", 201), ("/v1/comparisons", 200), ("/v1/sweeps", 200)} <= answered

@@ -156,3 +156,15 @@ def test_the_index_the_folders_and_the_leases_always_agree(tmp_path_factory, ste
             folders = {path.parent.name for path in store.root.glob("plans/*/file")}
             assert folders == ids(store) | {lease.folder.name for lease in held}
             assert store.total_bytes == 100 * len(ids(store))
+
+
+def test_an_export_is_evicted_with_its_plan(store):
+    put(store, 0).close()
+    with store.scratch() as staged:
+        staged.folder.mkdir()
+        (staged.folder / "model.onnx").write_bytes(bytes(100))
+        store.publish("exports", name(0) + "ab", staged.folder, "{}")[1].close()
+    put(store, 1).close()
+    assert ids(store, "exports") == {name(0) + "ab"}
+    put(store, 2).close()
+    assert (ids(store), ids(store, "exports"), store.total_bytes) == ({name(1), name(2)}, set(), 200)
