@@ -77,6 +77,9 @@ class Bundle {
     if (plan_.at("format_version") != 1) throw Error("this header reads plans of format version 1");
     if (plan_.value("cache", json()).is_object())
       throw Error("the plan has a fixed cache, which this header can't feed. Use `partita export --format genai`");
+    for (const json& instance : plan_.at("instances"))
+      if (is_cpu(instance) && !instance.value("computes_in", json()).empty())
+        options_.warn(instance.at("name").dump() + " describes a chip but names no provider, so the CPU stands in");
     const json variants = plan_.value("variants", json::array());
     for (const json& variant : variants.empty() ? json::array({plan_}) : variants) variants_.push_back(load(variant));
   }
@@ -140,8 +143,7 @@ class Bundle {
       piece.subgraph = subgraph;
       piece.instance = instances.at(subgraph.at("device"));
       piece.is_quantized = subgraph.value("ops", json()).dump().find("DequantizeLinear") != std::string::npos;
-      // An older plan doesn't say which of the CPU's optimizers would break a piece.
-      piece.session = open(piece, !is_cpu(piece.instance) || subgraph.value("session_config", json()).is_object());
+      piece.session = is_cpu(piece.instance) ? open_on_cpu(piece) : open(piece, true);
     }
     for (const json& tensor : planned.at("tensors")) {
       if (tensor.at("role") == "input") variant.inputs[tensor.at("name")] = tensor;
@@ -181,6 +183,17 @@ class Bundle {
     Ort::Session session(env_, (folder_ / piece.subgraph.at("file").get<std::string>()).c_str(), options);
     if (!is_cpu(piece.instance)) check_assignment(session, piece);
     return session;
+  }
+
+  Ort::Session open_on_cpu(const Piece& piece) const {
+    // An older plan doesn't say which optimizers would break a piece.
+    if (piece.subgraph.value("session_config", json()).is_null()) return open(piece, false);
+    try {
+      return open(piece, true);
+    } catch (const Ort::Exception&) {
+      // Some valid pieces, such as int8 ones of opset 21, fail to load once they are optimized.
+      return open(piece, false);
+    }
   }
 
   // onnxruntime gives the CPU whatever a provider declines, and says nothing.

@@ -14,6 +14,7 @@ import partita
 from benchmarks.real_models import devices_by_name, download, inputs_for
 from benchmarks.stock_apps import AppError, build_cpp, in_cpp
 from tests.support import decoders, variants
+from tests.support.causal_decoders import causal_decoder
 from tests.support.command import partition
 from tests.support.exported import exported
 from tests.support.onnx_models import CPU, floats, model_from, npu, saved
@@ -116,6 +117,15 @@ def test_a_quantized_piece_takes_empty_rows(run, bundle, tmp_path):
     np.testing.assert_equal(dict(run(feed)), run_whole(model, feed))
 
 
+def test_a_piece_that_the_optimizers_fail_on_still_loads(run, bundle, tmp_path):
+    text = """g (float[2, 3] x) => (y) {
+        q = QuantizeLinear(x, s, z) d = DequantizeLinear(q, s, z) t = Transpose(d) y = Neg(t)
+    }"""
+    model, feed = model_from(text, 21, s=np.float32(0.25), z=np.int8(0)), {"x": floats(2, 3)}
+    partition(saved(model, tmp_path), [CPU], bundle)
+    np.testing.assert_equal(run(feed), [("y", -np.round(4 * feed["x"].T) / 4)])
+
+
 def test_a_cache_grows_from_nothing(run, bundle, tmp_path):
     model = decoders.decoder()
     plan = partition(saved(model, tmp_path), npu("MatMul", "Concat"), bundle, "--state", "auto")
@@ -171,11 +181,16 @@ def test_the_cpu_never_stands_in_for_a_provider(run, bundle, tmp_path, runtime, 
         run({"x": floats(8, 8)})
 
 
+def test_a_chip_without_a_provider_is_a_warning(run, bundle, tmp_path):
+    partition(saved(with_a_determinant(), tmp_path), "qnn-htp", bundle, *UNCHECKED)
+    run({"x": floats(8, 8)})
+    assert "names no provider, so the CPU stands in" in run.warnings
+
+
 def test_a_fixed_cache_is_refused(run, bundle, tmp_path):
-    partition(saved(with_a_determinant(), tmp_path), [CPU], bundle)
-    edit_plan(bundle, lambda plan: plan.update(cache={"length": 8}))
+    partition(saved(causal_decoder(), tmp_path), [CPU], bundle, "--cache", 8, "--prompt-chunk", 1)
     with pytest.raises(AppError, match="has a fixed cache"):
-        run({"x": floats(8, 8)})
+        run({})
 
 
 @on_each_provider
