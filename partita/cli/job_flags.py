@@ -87,7 +87,9 @@ def export(parser: ArgumentParser) -> None:
 
     It loads the model as an app would, and writes nothing unless the placement and the outputs are the bundle's.
     """
-    flag(parser, "--out NAME.onnx", "the model to write; NAME.session.json has the session's settings", required=True)
+    flag(parser, "--out PATH", "NAME.onnx, with its settings in NAME.session.json; for genai, a folder", required=True)
+    flag(parser, "--format onnx|genai", "one model (the default), or a decoder's pipeline for onnxruntime-genai")
+    flag(parser, "--model-dir DIR", "for genai: the folder with the model's config.json and tokenizer")
     _add_samples_flag(parser)
     shared_flags.add_bundle_flags(parser)
 

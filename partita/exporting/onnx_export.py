@@ -14,7 +14,6 @@ from partita.basics.errors import InputError, RunError, listed, quoted
 from partita.basics.progress import Progress
 from partita.bundles.bundle import Bundle, sha256_of
 from partita.bundles.plan_file import is_plain_name
-from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.engine import EngineOptions
 from partita.execution.loaded_piece import LoadedPiece
 from partita.execution.piece_settings import piece_settings
@@ -25,7 +24,7 @@ from partita.exporting.joiner import JoinedModel, join_pieces
 from partita.exporting.outputs import BundleOutputs, check_outputs, run_bundle
 from partita.exporting.pieces import PieceReader, in_one_opset
 from partita.exporting.placement import BASIC_OPTIMIZERS, PlannedModel, misplaced, origin_of
-from partita.exporting.providers import CPU, check_providers
+from partita.exporting.providers import CPU, check_providers, declined_warnings
 from partita.exporting.session_file import SessionFile, SessionModel
 from partita.exporting.session_settings import SessionSettings
 from partita.exporting.staging import session_name, staged_export
@@ -56,7 +55,7 @@ def export_onnx(
     providers = {name: find_provider(runtime.provider).name for name, runtime in runtimes.items()}
     check_compiled(plan.instances, runtimes)
     names = _model_names(plan, out)
-    with staged_export(out, names) as folder:
+    with staged_export(out, out.with_name(session_name(out)), names) as folder:
         scratch = folder.with_name("compiled")
         scratch.mkdir()
         compiled, notes = compiled_bundle(bundle, runtimes, custom_ops, scratch, progress)
@@ -64,7 +63,7 @@ def export_onnx(
         progress("running the pieces", None)
         wanted = _run_bundle(bundle, options, models, samples)
         declined = [each for outputs in wanted for each in outputs.declined]
-        warnings += [*notes, *_declined_warnings(declined, runtimes), *(w for each in wanted for w in each.warnings)]
+        warnings += [*notes, *declined_warnings(declined, runtimes), *(w for each in wanted for w in each.warnings)]
         models = [
             replace(model, declined=frozenset(each.node for each in declined), added=added)
             for model, added in zip(models, _added_nodes(compiled, runtimes, custom_ops), strict=True)
@@ -139,14 +138,6 @@ def _run_bundle(
         run_bundle(variant, options, model.path, [each.feed for each in samples if number in each.variants])
         for number, (variant, model) in enumerate(zip(bundle.by_variant().values(), models, strict=True))
     ]
-
-
-def _declined_warnings(declined: Sequence[Declined], runtimes: Mapping[str, Runtime]) -> list[str]:
-    """Declined nodes are not where the plan has them, so they are refused unless the device allows for them."""
-    if messages := fallback_messages([each for each in declined if runtimes[each.device].strict is not False]):
-        advice = "Or set `strict: false` in its runtime, to export it so. Nothing was written."
-        raise RunError("provider-declined", " ".join([*messages, advice]), "devices")
-    return fallback_messages(declined)
 
 
 def _added_nodes(

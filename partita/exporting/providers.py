@@ -1,12 +1,13 @@
 """The providers of an exported model, and the plans that their one session can't express."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath, PureWindowsPath
 
-from partita.basics.errors import InputError, listed, quoted
+from partita.basics.errors import InputError, RunError, listed, quoted
 from partita.bundles.bundle import Bundle
 from partita.bundles.opened_plan import open_plan
 from partita.devices.spec import Device
+from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.run_settings import instance_named
 from partita.exporting.session_file import SessionProvider
 from partita.planning.plan import CompiledFor, Plan
@@ -49,6 +50,14 @@ def left_out_warnings(runtimes: Mapping[str, Runtime]) -> list[str]:
         for name, runtime in runtimes.items()
         if (keys := [key for key, value in checked_options(runtime).items() if _is_path(key, value)])
     ]
+
+
+def declined_warnings(declined: Sequence[Declined], runtimes: Mapping[str, Runtime]) -> list[str]:
+    """Declined nodes are not where the plan has them, so they are refused unless the device allows for them."""
+    if messages := fallback_messages([each for each in declined if runtimes[each.device].strict is not False]):
+        advice = "Or set `strict: false` in its runtime, to export it so. Nothing was written."
+        raise RunError("provider-declined", " ".join([*messages, advice]), "devices")
+    return fallback_messages(declined)
 
 
 def _check_one_instance_each(runtimes: Mapping[str, Runtime]) -> None:

@@ -8,21 +8,27 @@ from pydantic import ValidationError
 
 from partita.basics.errors import InputError, listed
 from partita.basics.output_files import made_folder, writing
+from partita.basics.records import Record
 from partita.bundles.bundle import sha256_of
 from partita.bundles.plan_file import is_plain_name
 from partita.bundles.staged_output import clear_killed_runs, locked, scratch_folder
-from partita.exporting.session_file import SESSION_SUFFIX, SessionFile
+from partita.exporting.session_file import SESSION_SUFFIX
+
+
+class _Listing(Record):
+    sha256: dict[str, str]
 
 
 @contextmanager
-def staged_export(out: Path, models: list[str]) -> Iterator[Path]:
+def staged_export(out: Path, listing: Path, entries: list[str]) -> Iterator[Path]:
     """Yields an empty folder, whose files replace the export at `out` if the block ends without an error.
 
-    `models` are the names of the ONNX files that it will have. The folder's parent is for scratch files.
+    They go beside `listing`, a JSON file that has the others' `sha256`. `entries` are the names of those that an app
+    opens first. The folder's parent is for scratch files.
     """
-    home = out.parent
+    home = listing.parent
     clear_killed_runs(home)
-    _files_to_replace(out, [*models, session_name(out)])
+    _files_to_replace(listing, [*entries, listing.name])
     with ExitStack() as stack:
         with writing(out):
             stack.enter_context(made_folder(home))
@@ -31,21 +37,21 @@ def staged_export(out: Path, models: list[str]) -> Iterator[Path]:
         yield staged
         with writing(out), locked(home):
             new = [path.name for path in staged.iterdir()]
-            _swap(staged, home, _files_to_replace(out, new), new)
+            _swap(staged, listing, entries, _files_to_replace(listing, new), new)
 
 
 def session_name(out: Path) -> str:
     return out.stem + SESSION_SUFFIX
 
 
-def _files_to_replace(out: Path, new: list[str]) -> list[str]:
-    """The files of an earlier export at `out`. Refuses to replace any other, such as the model that was partitioned."""
-    session, earlier = out.with_name(session_name(out)), []
+def _files_to_replace(listing: Path, new: list[str]) -> list[str]:
+    """The files of an earlier export. Refuses to replace any other, such as the model that was partitioned."""
+    earlier = []
     with suppress(OSError, ValidationError):
-        digests = SessionFile.model_validate_json(session.read_bytes()).sha256
-        present = [name for name in digests if is_plain_name(name) and out.with_name(name).is_file()]
-        earlier = [session.name, *(name for name in present if sha256_of(out.with_name(name)) == digests[name])]
-    paths = [out.with_name(name) for name in new if name not in earlier]
+        digests = _Listing.model_validate_json(listing.read_bytes()).sha256
+        present = [name for name in digests if is_plain_name(name) and listing.with_name(name).is_file()]
+        earlier = [listing.name, *(name for name in present if sha256_of(listing.with_name(name)) == digests[name])]
+    paths = [listing.with_name(name) for name in new if name not in earlier]
     if others := sorted(str(path) for path in paths if path.exists() or path.is_symlink()):
         message = (
             f"The export would replace {listed(others, 3)}, which Partita can't tell to be from an earlier export. "
@@ -55,16 +61,16 @@ def _files_to_replace(out: Path, new: list[str]) -> list[str]:
     return earlier
 
 
-def _swap(staged: Path, home: Path, old: list[str], new: list[str]) -> None:
-    """The old models leave first and the new ones arrive last, so a model that is there has all its files.
+def _swap(staged: Path, listing: Path, entries: list[str], old: list[str], new: list[str]) -> None:
+    """The old entries leave first and the new ones arrive last, so an entry that is there has all its files.
 
-    The session file is there while any other is, so a later run can replace what a killed one left.
+    The listing is there while any other is, so a later run can replace what a killed one left.
     """
 
     def order(name: str) -> int:
-        return 0 if name.endswith(SESSION_SUFFIX) else 2 if name.endswith(".onnx") else 1
+        return 0 if name == listing.name else 3 if name in entries else 2 if name.endswith(".onnx") else 1
 
-    aside = staged.with_name("replaced")
+    home, aside = listing.parent, staged.with_name("replaced")
     aside.mkdir()
     moves = [(home / name, aside / name) for name in sorted(old, key=order, reverse=True)]
     moves += [(staged / name, home / name) for name in sorted(new, key=order)]

@@ -163,11 +163,15 @@ def open_session(
     raise errors[-1]
 
 
+def slow_optimizers(runtime: Runtime, of_piece: Sequence[str] = ()) -> list[str]:
+    """Those that the default fuser leaves out on the CPU: for every piece, and `of_piece`."""
+    # The shapes that a piece declares allow this fusion, whose CPU kernel is slower than the two that it replaces.
+    return ["SkipLayerNormFusion", *of_piece] if runtime.is_cpu and runtime.fuser == "default" else []
+
+
 def _optimizations_to_try(runtime: Runtime, disabled: Sequence[str]) -> Iterator[tuple[Runtime, Sequence[str]]]:
     """The settings, and the optimizers to leave out, from the fastest to the safest."""
-    if runtime.is_cpu and runtime.fuser == "default":
-        # The shapes that a piece declares allow this fusion, whose CPU kernel is slower than the two that it replaces.
-        disabled = ["SkipLayerNormFusion", *disabled]
+    disabled = [*slow_optimizers(runtime), *disabled]
     yield runtime, disabled
     # Another provider may compile for minutes before it fails, and does its own optimizing.
     if runtime.is_cpu:

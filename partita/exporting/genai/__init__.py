@@ -1,0 +1,1 @@
+"""Writes a decoder's bundle as a pipeline for onnxruntime-genai."""
