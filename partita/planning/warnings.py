@@ -13,6 +13,7 @@ from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.open_sizes import fixing_options
 from partita.planning.held_back import held_nodes, most_held_back
 from partita.planning.inputs.candidates import IN_PLACE, NO_MEMORY
+from partita.planning.inputs.state_pairs import cache_options
 from partita.planning.layout import Layout, Subgraph, assignment_of
 from partita.planning.limits.violations import violations
 from partita.planning.limits.weight_ledger import WeightLedger
@@ -50,6 +51,7 @@ def plan_warnings(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[s
     for index, device in enumerate(problem.devices.devices[:-1]):
         if index not in used and problem.nodes:
             yield f"{printable(device.name)} got no nodes: {_why_idle(problem, device, moves)}."
+    yield from _growing_cache(problem, used)
     yield from _spills(problem, layout, moves)
     small = [
         problem.nodes[nodes[0]].name
@@ -66,6 +68,18 @@ def plan_warnings(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[s
     yield from _open_switches(problem.graph)
     if most := most_held_back(problem, held_nodes(problem, layout)):
         yield f"{most} A part that starts after it can have static shapes: partita explain has advice on --start."
+
+
+def _growing_cache(problem: Problem, used: set[int]) -> Iterator[str]:
+    """Warns of a device that gets only a decoder's arithmetic on shapes. One that gets nothing has its own warning."""
+    for index, device in enumerate(problem.devices.devices[:-1]):
+        if index in used and (device.static_shapes_only or device.is_answered) and cache_options(problem.graph):
+            refusals = map(Support(device).refusal, problem.nodes)
+            if any(refusal and refusal.kind == "dynamic-shape" for refusal in refusals):
+                flags = " ".join(shape_flags(problem.graph))
+                yield printable(
+                    f"{device.name} needs static shapes, and the cache grows. Add {flags}, with your own sizes."
+                )
 
 
 def _moving_state(problem: Problem) -> Iterator[str]:
@@ -195,6 +209,8 @@ def fallback_alone(problem: Problem) -> Timing | None:
 
 def shape_flags(graph: Graph) -> list[str]:
     """The flags that would fix every dynamic input, with the assumed sizes, quoted for a shell."""
+    if decoder := cache_options(graph):
+        return [f"--cache {decoder['cache']}", *(f"--dim {shlex.quote(text)}" for text in decoder["dim"])]
     return [f"--{name} {shlex.quote(text)}" for name, texts in fixing_options(graph).items() for text in texts]
 
 

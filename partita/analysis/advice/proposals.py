@@ -17,7 +17,7 @@ from partita.devices.spec import MAX_INSTANCES
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.open_sizes import fixing_options
 from partita.planning.inputs.plan_options import AUTO_STATE, PlanOptions
-from partita.planning.inputs.state_pairs import usual_pairs
+from partita.planning.inputs.state_pairs import cache_options, usual_pairs
 from partita.planning.layout import Layout
 from partita.planning.limits.repair import fit
 from partita.planning.limits.violations import amount_text, caps_of, peak_usage
@@ -186,13 +186,14 @@ def in_place_of(options: list[str]) -> str:
 def fixed_shapes(problem: Problem) -> Iterator[Proposal]:
     graph = problem.graph
     if graph.runnable and (flags := shape_flags(graph)):
-        stated = stated_sizes(graph)
+        stated, decoder = stated_sizes(graph), cache_options(graph)
+        dims = {"dim": decoder["dim"]} if decoder.get("dim") else {}
         yield Proposal(
             "static-shapes",
-            "Fix the inputs' shapes",
+            "Give the decoder a fixed cache" if decoder else "Fix the inputs' shapes",
             printable(f"Add {' '.join(flags)}, with your own sizes{in_place_of(stated)}."),
             partial(with_fixed_inputs, problem),
             flags=flags,
-            add_options=fixing_options(graph),
-            set_options={name: [] for name in stated},
+            add_options=dims if decoder else fixing_options(graph),
+            set_options={name: [] for name in stated} | ({"cache": decoder["cache"]} if decoder else {}),
         )

@@ -3,12 +3,16 @@
 import shlex
 from collections import Counter
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
 from partita.modelgraph.graph import Graph
+from partita.modelgraph.open_sizes import open_axes
 from partita.planning.inputs.plan_options import AUTO_STATE, StatePair
 from partita.planning.inputs.usual_state import CROSS_ATTENTION, matching_pairs, usual_state
 
+_SOME_LENGTH = 256
+"""A length of a cache that every decoder's table of positions has room for."""
 _FORGETS = (
     "the output doesn't depend on the input, so it holds only the new tokens, and each step would lose the earlier "
     "ones. Export the model so that it gives the whole cache. If only the last step should be kept, name the pair."
@@ -52,6 +56,19 @@ def usual_pairs(graph: Graph) -> list[StatePair]:
     """The pairs that `auto` would find, or none if it would fail."""
     pairs, _, forgetful = usual_state(graph)
     return [] if forgetful or any(_fault(graph, pair) or _merged_fault(graph, pair) for pair in pairs) else pairs
+
+
+def cache_options(graph: Graph) -> dict[str, Any]:
+    """The options that would make a decoder static, if its cache grows: `cache`, and `dim` for the state that stays."""
+    appenders = [node for node in graph.nodes if node.op == "Concat" or "Attention" in node.op]
+    appended = {(output, name) for node in appenders for output in node.outputs for name in node.inputs}
+    pairs = [] if graph.cache else usual_pairs(graph)
+    if not any(pair in appended and not graph.tensors[pair.input].is_static for pair in pairs):
+        return {}
+    staying = (pair.input for pair in pairs if not pair.output)
+    labels = (label for name in staying for axis, label in open_axes(name, graph.tensors[name].shape) if axis)
+    dims = [f"{label}={graph.assumed_dimensions.get(label, 1)}" for label in dict.fromkeys(labels)]
+    return {"cache": _SOME_LENGTH, "dim": dims}
 
 
 def left_out_state(graph: Graph, patterns: Sequence[StatePair], pairs: Collection[StatePair]) -> list[str]:
@@ -101,7 +118,8 @@ def _fault(graph: Graph, pair: StatePair) -> str | None:
         if isinstance(taken, int) and isinstance(given, int) and taken != given:
             return (
                 f"along axis {axis} the output has size {given}, and the input is fixed at {taken}, so it would not "
-                "fit after one step. Leave that size open, or export the model with a cache of a fixed size."
+                "fit after one step. For a decoder with static shapes, give --cache N in place of the sizes of its "
+                "past, mask and tokens. Otherwise leave that size open."
             )
     return None
 

@@ -35,8 +35,8 @@ def check_fixed_state(graphs: Mapping[str, Graph], pairs: Sequence[StatePair]) -
         if fault := _state_fault(graphs, pair):
             message = (
                 f"With variants, state must have one fixed size in all of them, and {quoted(pair.input)} "
-                f"{printable(fault)}. Export the model with a cache of a fixed size and give that size with --dim, "
-                "or use --up-to in place of the variants."
+                f"{printable(fault)}. For a decoder whose cache grows, give --cache N in place of the variants. "
+                "For other state, give its size with --dim."
             )
             raise InputError("bad-option", message, "state")
 

@@ -157,3 +157,16 @@ def test_what_is_in_the_way_is_named(tmp_path, model, flags, words):
 
 def test_a_prompt_chunk_needs_a_cache(tmp_path):
     assert "needs --cache" in refusal(tmp_path, causal_decoder(), "--prompt-chunk", 4)
+
+
+def test_every_message_about_a_growing_cache_leads_to_the_option(tmp_path):
+    model = causal_decoder()
+    fixed = ("--state", "auto", "--dim", "batch=1")
+    assert "give --cache N" in refusal(tmp_path, model, *fixed, "--dim", "past=8", "--dim", "length=1")
+    assert "give --cache N" in refusal(tmp_path, model, *fixed, "--variant", "token:length=1")
+
+    plan = partita.partition(saved(model, tmp_path), STATIC, out=tmp_path / "bundle")
+    assert any("Add --cache 256" in each for each in plan.warnings)
+    suggestions = partita.explain(tmp_path / "bundle").advice.suggestions
+    (advice,) = (each for each in suggestions if each.kind == "static-shapes")
+    assert (advice.flags, advice.add_options, advice.set_options) == (["--cache 256"], {}, {"cache": 256})
