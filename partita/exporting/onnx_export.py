@@ -5,7 +5,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 from onnx import ModelProto
 
@@ -18,7 +17,7 @@ from partita.execution.engine import EngineOptions
 from partita.execution.loaded_piece import LoadedPiece
 from partita.execution.piece_settings import piece_settings
 from partita.execution.run_settings import check_compiled, instance_named
-from partita.exporting.app_session import PIECES_ADVICE, LoadError, open_as_app
+from partita.exporting.app_session import PIECES_ADVICE, LoadError
 from partita.exporting.compiled import compiled_bundle, copy_binaries
 from partita.exporting.joiner import JoinedModel, join_pieces
 from partita.exporting.outputs import BundleOutputs, check_outputs, run_bundle
@@ -68,7 +67,7 @@ def export_onnx(
             replace(model, declined=frozenset(each.node for each in declined), added=added)
             for model, added in zip(models, _added_nodes(compiled, runtimes, custom_ops), strict=True)
         ]
-        progress("checking the placement", None)
+        progress("choosing the optimizers", None)
         session_file = folder / session_name(out)
         for attempt in _with_cuts_kept(settings, models, custom_ops).safer_in_turn():
             session_file.write_bytes(attempt.session_file().to_json())
@@ -86,7 +85,9 @@ def _model_names(plan: Plan, out: Path) -> list[str]:
     names = [f"{out.stem}.{each.name}{out.suffix}" for each in plan.variants] or [out.name]
     # The longest name is that of a binary.
     if not all(is_plain_name(f"{name}.variant_00_subgraph_0000_provider.bin") for name in names):
-        raise InputError("bad-out", f"{quoted(out.name)} is too long, or not a name on every system.", "out")
+        raise InputError(
+            "bad-out", f"{quoted(out.name)} is too long, or not a name on every system. Give another --out.", "out"
+        )
     if len({name.casefold() for name in names}) < len(names):
         message = f"{listed(names)} would be one file on Windows. Give the variants other names, and partition again."
         raise InputError("not-exportable", message, "bundle")
@@ -164,9 +165,7 @@ def _with_cuts_kept(
     def keeps_placement(disabled: tuple[str, ...]) -> bool:
         trial = settings.without(disabled).session_file()
         try:
-            return not any(
-                misplaced(each, open_as_app(each.path, trial, custom_ops), trial, custom_ops) for each in models
-            )
+            return not any(misplaced(each, trial, custom_ops) for each in models)
         except LoadError:
             return False
 
@@ -187,20 +186,16 @@ def _check(
 ) -> SessionFile:
     """Loads the models from the session file alone, and raises unless they run as the bundle does."""
     settings = SessionFile.model_validate_json(session_file.read_bytes())
+    progress("checking the placement", None)
+    if settings.providers and (faults := [each for model in models for each in misplaced(model, settings, custom_ops)]):
+        more = f" There are {len(faults) - _MOST_NAMED:,} more." if len(faults) > _MOST_NAMED else ""
+        message = (
+            f"One session doesn't keep the plan's placement. {' '.join(faults[:_MOST_NAMED])}{more} "
+            f"Pin such nodes to the CPU, and partition again. {PIECES_ADVICE}"
+        )
+        raise RunError("export-misplaced", message, "bundle")
     files = [session_file.with_name(each.file) for each in settings.models]
-    count = len(files) // len(wanted)
     for number, outputs in enumerate(wanted):
-        together = slice(number * count, (number + 1) * count)
-        sessions: list[Any] = [open_as_app(path, settings, custom_ops) for path in files[together]]
-        pairs = zip(models[together], sessions, strict=True)
-        if faults := [fault for model, session in pairs for fault in misplaced(model, session, settings, custom_ops)]:
-            more = f" There are {len(faults) - _MOST_NAMED:,} more." if len(faults) > _MOST_NAMED else ""
-            message = (
-                f"One session doesn't keep the plan's placement. {' '.join(faults[:_MOST_NAMED])}{more} "
-                f"Pin such nodes to the CPU, and partition again. {PIECES_ADVICE}"
-            )
-            raise RunError("export-misplaced", message, "bundle")
-        del pairs
         progress("checking the outputs", number / len(wanted))
-        check_outputs(outputs, files[together], sessions, settings, custom_ops)
+        check_outputs(outputs, files if settings.cache else [files[number]], settings, custom_ops)
     return settings

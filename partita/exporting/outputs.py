@@ -120,31 +120,28 @@ def _replayed(outputs: BundleOutputs, options: EngineOptions) -> BundleOutputs:
 
 
 def check_outputs(
-    wanted: BundleOutputs, files: Sequence[Path], sessions: list[Any], settings: SessionFile, custom_ops: Sequence[Path]
+    wanted: BundleOutputs, files: Sequence[Path], settings: SessionFile, custom_ops: Sequence[Path]
 ) -> None:
-    """Raises unless the `sessions` of these files give what the bundle gave. It empties that list.
+    """Raises unless the exported files give what the bundle gave.
 
     Joined pieces fuse where the bundle's can't, and so round otherwise. Outputs beyond the tolerance must then be as
     near as a narrow type allows, and within the tolerance once neither side is optimized.
     """
     plan = wanted.bundle.plan
 
-    def reopened(settings: SessionFile) -> list[Any]:
-        sessions.clear()
-        return [
-            open_as_app(_seeded(path) if wanted.options.is_seeded else path, settings, custom_ops) for path in files
-        ]
+    def sessions(settings: SessionFile) -> list[Any]:
+        models = map(_seeded, files) if wanted.options.is_seeded else files
+        return [open_as_app(model, settings, custom_ops) for model in models]
 
     criteria = criteria_for(plan, wanted.options.runtimes, UserCriteria())
-    faults = _differences(wanted, reopened(settings) if wanted.options.is_seeded else sessions, criteria)
-    sessions.clear()
+    faults = _differences(wanted, sessions(settings), criteria)
     is_quantized = any("Quantize" in op or "QLinear" in op for each in plan.subgraphs for op in each.ops)
     gates = GATES_BY_PRECISION["int8" if is_quantized else "float16"]
     if faults and all(gates.apply_to(each) and not gates.failed_by(each) for _, each in faults):
         runtimes = {name: each.model_copy(update={"fuser": "none"}) for name, each in wanted.options.runtimes.items()}
         plain = _replayed(wanted, replace(wanted.options, runtimes=runtimes))
         unoptimized = settings.model_copy(update={"graph_optimization_level": "disabled"})
-        faults = _differences(plain, reopened(unoptimized), criteria)
+        faults = _differences(plain, sessions(unoptimized), criteria)
     for name, difference in faults[:1]:
         message = f"The joined model's output {quoted(name)} is not the bundle's: {difference}. {PIECES_ADVICE}"
         raise RunError("export-differs", message, "bundle")

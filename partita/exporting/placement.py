@@ -23,6 +23,7 @@ from partita.exporting.session_file import SessionFile, SessionProvider
 from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.runtime.assignments import AssignedNode, name_in_model, nodes_by_provider
+from partita.runtime.runtime_settings import short_name
 
 ANNOTATION_RULES = "session.layer_assignment_settings"
 _ANNOTATION = "layer_ann"
@@ -48,17 +49,21 @@ def annotate(model: ModelProto, providers: Mapping[str, str]) -> None:
             node.metadata_props.add(key=_ANNOTATION, value=providers[node.name])
 
 
+def takes_only_contexts(provider: SessionProvider) -> bool:
+    """Whether it needs no annotations. In a model with EPContext nodes, QNN takes no others."""
+    return provider.compiled_for is not None and short_name(provider.name) == "qnn"
+
+
 def annotation_rules(providers: Sequence[SessionProvider]) -> str:
     """Which labels go to which provider. Names are in full, since `npu` or even `cpu` may match another, or none.
 
-    A provider sees only its own nodes and those without a rule, and QNN fails on such a part of a graph. So with
-    EPContext nodes, the first provider's nodes have no rule, and the CPU's go to the last, which declines them.
+    A provider sees only its own nodes and those without a rule, and QNN fails on such a part of a graph. So QNN must
+    be last: the first provider's nodes then get no rule, and the CPU's go to QNN, which leaves them.
     """
     labels = {name: [name] for name in (*(each.name for each in providers), CPU)}
-    if providers[-1].compiled_for:
+    if takes_only_contexts(providers[-1]):
         labels[providers[-1].name] += labels.pop(CPU)
-        if len(providers) > 1:
-            del labels[providers[0].name]
+        del labels[providers[0].name]
     return ";".join(f"{name}({','.join(own)})" for name, own in labels.items())
 
 
@@ -83,14 +88,14 @@ class PlannedModel:
     """By provider and operator: the nodes that onnxruntime adds to the bundle's own pieces."""
 
 
-def misplaced(model: PlannedModel, session: Any, settings: SessionFile, custom_ops: Sequence[Path]) -> list[str]:
-    """A sentence for each way in which the session's assignment is not the plan's.
+def misplaced(model: PlannedModel, settings: SessionFile, custom_ops: Sequence[Path]) -> list[str]:
+    """A sentence for each way in which a session's assignment is not the plan's.
 
     A node that kept its name is looked up. A fusion across a cut may leave no trace but that a node is gone, as nodes
     also are after a fusion within a piece. So the model is loaded again with the tensors at its cuts as outputs, which
     no optimizer may remove, and both must have the same nodes. Nodes with new names must be those of the pieces.
     """
-    placed = _placed(model, session)
+    placed = _placed(model, open_as_app(model.path, settings, custom_ops))
     faults = [
         f"{_title(each)} runs on {each.provider}, and not on {model.providers[each.node]}."
         for each in placed

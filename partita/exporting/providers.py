@@ -81,7 +81,7 @@ def stand_in_warnings(bundle: Bundle, runtimes: Mapping[str, Runtime]) -> list[s
     Raises an error instead if such a device describes a real chip, which its user expects the export to use.
     """
     instances = [instance_named(bundle.plan, name) for name, runtime in runtimes.items() if runtime.is_cpu]
-    names = {each.device for each in instances if not each.fallback}
+    names = {each.device for each in instances if each.device != "cpu"}
     devices = open_plan(bundle.folder).problem.devices.devices if names else []
     stand_ins = [device for device in devices if device.name in names and not device.is_called_cpu]
     for device in filter(_describes_a_chip, stand_ins):
@@ -96,6 +96,7 @@ def stand_in_warnings(bundle: Bundle, runtimes: Mapping[str, Runtime]) -> list[s
         f"{quoted(device.name)} names no provider, so the export runs its nodes on the CPU. To use an accelerator, "
         "set its runtime.provider, and partition again."
         for device in stand_ins
+        if device is not devices[-1]
     ]
 
 

@@ -6,11 +6,10 @@ from typing import Self
 
 from onnx import ModelProto
 
-from partita.execution.context_nodes import CONTEXT_OP
 from partita.execution.run_settings import instance_named
 from partita.exporting.joiner import JoinedModel
-from partita.exporting.placement import ANNOTATION_RULES, annotate, annotation_rules
-from partita.exporting.providers import CPU, session_provider
+from partita.exporting.placement import ANNOTATION_RULES, annotate, annotation_rules, takes_only_contexts
+from partita.exporting.providers import session_provider
 from partita.exporting.session_file import OptimizationLevel, SessionFile, SessionModel, SessionState
 from partita.exporting.versions import least_version
 from partita.modelgraph.onnx_model.faulty_optimizers import faulty_optimizers
@@ -38,10 +37,9 @@ class SessionSettings:
     def for_models(cls, plan: Plan, runtimes: Mapping[str, Runtime], joined: Sequence[JoinedModel]) -> Self:
         """The settings for each variant's model. It annotates their nodes, if any provider needs that."""
         compiled = {name: instance_named(plan, name).compiled for name in runtimes}
-        # `annotation_rules` needs those that have EPContext nodes to be last.
-        in_order = sorted(runtimes, key=lambda name: bool(compiled[name]))
-        providers = [session_provider(runtimes[name], compiled[name]) for name in in_order if not runtimes[name].is_cpu]
-        is_annotated = any(_needs_annotations(each) for each in joined)
+        providers = [session_provider(each, compiled[name]) for name, each in runtimes.items() if not each.is_cpu]
+        providers.sort(key=takes_only_contexts)
+        is_annotated = not all(map(takes_only_contexts, providers))
         for each in joined if is_annotated else ():
             annotate(each.model, each.providers)
         models = [each.model for each in joined]
@@ -82,11 +80,6 @@ class SessionSettings:
             config[ANNOTATION_RULES] = annotation_rules(self.base.providers)
         changes = {"session_config": config, "graph_optimization_level": _LEVELS.get(self.fuser, "all")}
         return self.base.model_copy(update=changes)
-
-
-def _needs_annotations(joined: JoinedModel) -> bool:
-    nodes = nested_nodes(joined.model.graph.node)
-    return any(node.op_type != CONTEXT_OP and joined.providers.get(node.name, CPU) != CPU for node in nodes)
 
 
 def _custom_domains(model: ModelProto) -> set[str]:

@@ -1,5 +1,6 @@
 """`partita export` on the CPU: the joined model, and what the session file says of it."""
 
+import json
 from collections import Counter
 from pathlib import Path
 
@@ -7,12 +8,14 @@ import numpy as np
 import onnx
 import onnxruntime as ort
 import pytest
+from onnxruntime_extensions import get_library_path
 
 import partita
 from partita.exporting.versions import least_version
 from partita.modelgraph.onnx_model.files import piece_files
 from tests.support import variants
 from tests.support.bundles import contents, counting, devices_for, layers
+from tests.support.causal_decoders import causal_decoder, decoder_steps
 from tests.support.command import partita as command
 from tests.support.decoders import decoder
 from tests.support.exported import App, exported, planned
@@ -205,3 +208,33 @@ def test_the_least_version(node, dtype, opset, ir_version, wanted):
     )
     assert "{}.{}".format(*least_version(model, False, "1.32.1")) == wanted
     assert least_version(model, False, "1.40.0") == (1, 40)
+
+
+def test_a_fixed_cache_is_described_and_checked(tmp_path):
+    bundle = planned(tmp_path, causal_decoder(), npu("MatMul"), cache=16, prompt_chunk=4)
+    partita.export(bundle, tmp_path / "app.onnx")
+    app = App(tmp_path, "token")
+    assert [each["file"] for each in app.settings["models"]] == ["app.prompt.onnx", "app.token.onnx"]
+    cache, (feed, wanted) = app.settings["cache"], next(decoder_steps(causal_decoder(), [1]))
+    shapes = {each.name: each.shape for each in app.session.get_inputs()}
+    feed |= {each["input"]: np.zeros(shapes[each["input"]], np.float32) for each in cache["tensors"]}
+    feed[cache["mask"]] = np.array([[0] * cache["length"] + [1]])
+    assert_same(app.run(feed)["logits"], wanted["logits"])
+
+
+def test_custom_operators_need_their_library(tmp_path):
+    text = """g (float[3, 8] x) => (float[3, 8] y) <float[3, 8] low, float[3, 8] high> {
+        n = Neg(x) low, high = ai.onnx.contrib.NegPos(n) y = Sub(high, low)
+    }"""
+    bundle = planned(tmp_path, model_from(text, domains=["ai.onnx.contrib"]), npu("Neg", "Sub"))
+    with pytest.raises(partita.PartitaError, match="--custom-ops"):
+        partita.export(bundle, tmp_path / "app.onnx")
+    result = partita.export(bundle, tmp_path / "app.onnx", custom_ops=[get_library_path()])
+    assert json.loads(Path(result.session_file).read_text())["custom_op_domains"] == ["ai.onnx.contrib"]
+
+
+@pytest.mark.parametrize("release", sorted(SAMPLES.iterdir()), ids=lambda path: path.name)
+def test_a_stored_bundle(release, tmp_path):
+    partita.export(release / "bundle.zip", tmp_path / "app.onnx")
+    feed = {"x": floats(2, 32)}
+    assert_same(App(tmp_path).run(feed), dict(partita.run(release / "bundle.zip", feed)))
