@@ -157,6 +157,9 @@ class Bundle {
     const json recorded = instance.value("provider_options", json());
     const json stated = instance.at("runtime").value("options", json::object());
     Options options = recorded.is_null() ? stated : recorded;
+    // An older plan lacks the options that Partita fills in.
+    if (recorded.is_null() && short_name(instance.at("runtime").at("provider")) == "qnn")
+      options.insert({{"backend_type", "htp"}, {"offload_graph_io_quantization", "0"}});
     for (const std::string name : {instance.at("device"), instance.at("name")})
       if (const auto given = options_.provider_options.find(name); given != options_.provider_options.end())
         for (const auto& [key, value] : given->second) options[key] = value;

@@ -30,9 +30,9 @@ using Options = std::unordered_map<std::string, std::string>;
 using Error = std::runtime_error;
 
 inline json read_json(const std::filesystem::path& path) {
-  std::ifstream file(path);
-  if (!file) throw Error("can't read " + path.string());
-  return json::parse(file);
+  const json read = json::parse(std::ifstream(path), nullptr, /*allow_exceptions=*/false);
+  if (!read.is_object()) throw Error(path.string() + " is missing, or is not the JSON file that Partita wrote");
+  return read;
 }
 
 // "cuda" for "CUDAExecutionProvider". A devices file may have either.

@@ -202,6 +202,8 @@ def test_pieces_run_on_a_plug_in(run, bundle, tmp_path, runtime):
     assert not np.array_equal(wanted["y"], run_whole(with_a_determinant(), feed)["y"]), "The CPU would round the same."
     np.testing.assert_equal(dict(run(feed, providers=[runtime["provider"]])), wanted)
     assert "declined" not in run.warnings
+    edit_plan(bundle, lambda plan: plan["instances"][0].pop("provider_options"))
+    np.testing.assert_equal(dict(run(feed, providers=[runtime["provider"]])), wanted)
     if runtime is QNN:
         partita.compile(bundle, tmp_path / "compiled")
         shutil.rmtree(bundle)
