@@ -1,6 +1,6 @@
 """Whether exports of real models run as planned on stock runtimes, and how long an export of CPU pieces takes.
 
-    python -m benchmarks.export EXPORTS [MODEL...] [--on qnn|webgpu] [--cpp PREFIX] [--node NODE_MODULES] [--keep DIR]
+    python -m benchmarks.export EXPORTS [MODEL...] [--on qnn|webgpu] [--preset] [--cpp PREFIX] [--node NODE_MODULES]
     python -m benchmarks.export EXPORTS [MODEL...] --time [--rounds N]
 
 EXPORTS, the models and their inputs are those of `benchmarks.accuracy`. Each model is cut between a provider and the
@@ -35,6 +35,7 @@ from benchmarks.stock_apps import Feed, misplaced
 KEPT_OFF = {"minilm": ["Softmax"], "resnet": ["MaxPool", "Gemm"], "flan-t5": ["Softmax"], "piper": ["Tanh"]}
 MODELS = {"qnn": list(KEPT_OFF), "webgpu": ["minilm", "resnet"]}
 RUNTIMES = {"qnn": QNN, "webgpu": {"provider": "webgpu"}}
+PRESETS = {"qnn": "qnn-htp", "webgpu": "webgpu"}
 # WebGPU computes in float32.
 WEBGPU_DB = 80
 
@@ -51,10 +52,11 @@ def placement_lines(
     model, feeds = row.model(), list(row.feeds())
     feed, least_db = feeds[SEEN], row.least_db if provider == "qnn" else WEBGPU_DB
     wanted = run_by_name(onnxruntime.InferenceSession(model), feed)
-    device = {"name": provider, "ask_provider": True, "except_ops": KEPT_OFF[name], "runtime": RUNTIMES[provider]}
-    options = options_of(row, feeds)
+    support = {"preset": PRESETS[provider]} if arguments.preset else {"ask_provider": True}
+    device = {"name": provider, **support, "except_ops": KEPT_OFF[name], "runtime": RUNTIMES[provider]}
+    options = options_of(row, feeds) | {"samples": feeds[: SEEN if row.with_samples else 1]}
     plan = partita.partition(model, [device, CPU], out=folder / "bundle", **options)
-    exported = partita.export(folder / "bundle", folder / "model.onnx", samples=(options["samples"] or feeds)[:1])
+    exported = partita.export(folder / "bundle", folder / "model.onnx", samples=feeds[:1])
     session_file = Path(exported.session_file).absolute()
     start = [name, provider, *(str(instance.subgraphs) for instance in plan.instances)]
     uncut = [] if all(instance.subgraphs for instance in plan.instances) else ["not cut"]
@@ -122,6 +124,7 @@ def main() -> None:
     parser.add_argument("exports", type=Path, metavar="EXPORTS")
     parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(KEPT_OFF)}")
     parser.add_argument("--on", choices=MODELS, action="append", help="default: both")
+    parser.add_argument("--preset", action="store_true", help="plan from presets, which is quicker than asking")
     parser.add_argument("--cpp", type=Path, metavar="PREFIX", help="also run from C++: see examples/cpp/build.sh")
     parser.add_argument("--node", type=Path, metavar="NODE_MODULES", help="also run from this onnxruntime-node")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="leave the bundles and the exports in this folder")
