@@ -1,7 +1,7 @@
 """All the options of a partition request: reading, planning, accuracy, pricing and the variants."""
 
 import re
-from typing import Annotated, Any, Never
+from typing import Annotated, Any, Never, TypedDict
 
 from partita.api.accuracy_options import AccuracyKeywords, AccuracyOptions
 from partita.api.cost_options import CostKeywords, CostOptions
@@ -44,22 +44,9 @@ class _Variants(Entries):
         return f"{name}:{','.join(f'{dim}={size}' for dim, size in value.items())}"
 
 
-class RequestKeywords(
-    InputKeywords[Unparsed], PlanKeywords[Unparsed], AccuracyKeywords[Unparsed], CostKeywords[Unparsed], total=False
-):
-    """An option that is declared here is not stored in the bundle. That suits one whose effect is in the graph."""
+class CacheKeywords(TypedDict, total=False):
+    """The options of a fixed cache, which `profile` takes too."""
 
-    variant: Annotated[
-        dict[str, dict[str, int]] | Unparsed,
-        Option(
-            "NAME:DIM=N,DIM=N",
-            "Adds fixed pieces for these sizes. All variants share one copy of the weights.",
-            example="prompt:length=64,batch=1",
-            label="Variants",
-            group="sizes",
-            syntax=_Variants(),
-        ),
-    ]
     cache: Annotated[
         int | None,
         Option(
@@ -80,6 +67,29 @@ class RequestKeywords(
             example="64",
             group="sizes",
             bounds={"ge": 1, "le": MAX_CACHE},
+        ),
+    ]
+
+
+class RequestKeywords(
+    InputKeywords[Unparsed],
+    PlanKeywords[Unparsed],
+    AccuracyKeywords[Unparsed],
+    CostKeywords[Unparsed],
+    CacheKeywords,
+    total=False,
+):
+    """An option that is declared here is not stored in the bundle. That suits one whose effect is in the graph."""
+
+    variant: Annotated[
+        dict[str, dict[str, int]] | Unparsed,
+        Option(
+            "NAME:DIM=N,DIM=N",
+            "Adds fixed pieces for these sizes. All variants share one copy of the weights.",
+            example="prompt:length=64,batch=1",
+            label="Variants",
+            group="sizes",
+            syntax=_Variants(),
         ),
     ]
 

@@ -10,8 +10,10 @@ from pydantic import Field
 from partita.api.argument_types import LONGEST_SECONDS, AnyDevices, AnyForm, AnyInputs, AnyModel, AnyPath
 from partita.api.arguments import as_list, as_path, check_number, job, known_keywords, paths_among
 from partita.api.keywords import request_of
+from partita.api.options import CacheKeywords
+from partita.api.request import variants_of
 from partita.api.run import feed_of
-from partita.basics.errors import listed, printable, quoted
+from partita.basics.errors import InputError, listed, printable, quoted
 from partita.basics.output_files import atomic_file, check_out
 from partita.basics.progress import Progress, no_progress
 from partita.basics.quantities import duration
@@ -19,7 +21,7 @@ from partita.basics.records import Record, Result
 from partita.basics.text_tables import text_table
 from partita.devices.cost_tables import CostTable, StandIn
 from partita.devices.spec import DeviceList, Link
-from partita.devices.table_builder import table_json
+from partita.devices.table_builder import merge_tables, table_json
 from partita.execution.declined_nodes import Declined, fallback_messages
 from partita.execution.profiler.measurement import DEFAULT_SECONDS, Measured, measure_costs
 from partita.execution.profiler.profile_inputs import open_shapes
@@ -35,6 +37,10 @@ _STAND_INS = {
     "cpu": ("this machine's CPU", "Give it a runtime.provider that takes its nodes, or `cpu` if it is a CPU."),
     "simulator": ("a simulator", "Profile on the hardware, or use `partita costs import`."),
 }
+
+
+class ProfileKeywords(InputKeywords[AnyForm], CacheKeywords, total=False):
+    """The options of `partition` that decide which nodes there are to time."""
 
 
 class DeviceTimes(Record):
@@ -79,32 +85,41 @@ def profile(
     custom_ops: Sequence[AnyPath] = (),
     provider_option: ProviderOption = (),
     progress: Progress = no_progress,
-    **options: Unpack[InputKeywords[AnyForm]],
+    **options: Unpack[ProfileKeywords],
 ) -> ProfileResult:
-    """Measures for about `seconds` under each device's runtime settings. The cost table goes to `out`, if given."""
+    """Measures for about `seconds` under each device's runtime settings. The cost table goes to `out`, if given.
+
+    With `cache`, the table has both variants' nodes, and the other figures are those of a token.
+    """
     check_number(seconds, "seconds", 1e-6, LONGEST_SECONDS)
     if target := None if out is None else as_path(out, "out"):
         check_out(target, paths_among(model, devices, inputs, custom_ops))
     with (
-        request_of(model, devices, known_keywords(options, InputKeywords)) as request,
+        request_of(model, devices, known_keywords(options, ProfileKeywords)) as request,
         atomic_file(target) if target else nullcontext() as file,
     ):
+        if request.options["cache"] and inputs is not None:
+            raise InputError("bad-option", "--cache fixes the shapes that are timed. Leave out --inputs.", "inputs")
         read = request.read(progress)
         feed = feed_of(inputs, read.graph.inputs)
         shapes = open_shapes(read.graph, feed or {})
         if shapes:
             fixed = request.options | {"shape": request.options["shape"] | shapes, "assume": {}, "up_to": {}}
             read = replace(request, options=fixed).read(progress)
-        table, by_device = measure_costs(
-            read, request.devices, feed, as_list(custom_ops), seconds, progress, provider_option
-        )
+        tables = []
+        for variant in variants_of(read, request, progress):
+            table, by_device = measure_costs(
+                variant.model, request.devices, feed, as_list(custom_ops), seconds, progress, provider_option
+            )
+            tables.append(table)
+        table = merge_tables(tables) if tables[1:] else table
         if file:
             file.write(table_json(table))
     return ProfileResult(
         table=table,
         out=str(target) if target else None,
         devices={name: DeviceTimes(**vars(each), **vars(each.overheads)) for name, each in by_device.items()},
-        warnings=_warnings(read.graph, request.devices, by_device, shapes),
+        warnings=_warnings(variant.model.graph, request.devices, by_device, shapes),
     )
 
 

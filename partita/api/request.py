@@ -120,7 +120,7 @@ def planner_for(
     """A function that plans the model for this request, or for others that differ in nothing that a provider sees."""
     if request.options["approximate"] and not request.options["rewrite"]:
         raise InputError("bad-option", "--approximate only widens --rewrite. Add that, or remove it.", "approximate")
-    variants = _variants(model, request, progress)
+    variants = variants_of(model, request, progress)
     is_wanted = request.options["min_sqnr_db"] is not None
     if is_wanted and request.options["samples"] and model.graph.runnable:
         # Imported here, since a JSON graph is planned without onnx.
@@ -191,7 +191,8 @@ def _unmeasured(planned: Planned, options: Options) -> Planned:
     return planned.map(lambda each: each.with_warnings(warnings)) if warnings else planned
 
 
-def _variants(model: Model, request: PartitionRequest, progress: Progress) -> _Variants:
+def variants_of(model: Model, request: PartitionRequest, progress: Progress) -> _Variants:
+    """The variants that `variant` or `cache` asks for, or else the model alone."""
     options = request.options
     check_cache_options(options)
     if length := options["cache"]:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from partita.analysis.gates.gate_options import Gates
 from partita.analysis.sweeps.sweep_options import SweepOptions
-from partita.api.options import RequestKeywords
+from partita.api.options import CacheKeywords, RequestKeywords
 from partita.basics.options.declaration import declared_options
 from partita.cli import shared_flags
 from partita.cli.shared_flags import add_declared_flag, add_declared_flags, flag
@@ -181,7 +181,7 @@ def profile(parser: ArgumentParser) -> None:
     flag(parser, "--custom-ops LIBRARY...", "a shared library of custom operators")
     shared_flags.add_provider_option_flag(parser)
     flag(parser, "--json", "print what was measured as JSON")
-    add_declared_flags(parser, InputOptions)
+    add_declared_flags(parser, InputOptions, CacheKeywords)
 
 
 def costs(parser: ArgumentParser) -> None:

@@ -15,6 +15,7 @@ import partita
 from partita import Executor, PartitaError
 from partita.analysis.summary import summary
 from partita.execution.loaded_piece import LoadedPiece
+from tests.support import command
 from tests.support.causal_decoders import HEAD_SIZE, HEADS, PARTS, WORDS, causal_decoder, decoder_steps
 from tests.support.onnx_models import CPU, saved
 
@@ -212,3 +213,13 @@ def test_a_cache_that_doesnt_fit_its_plan_is_refused(bundle_of, tmp_path, change
     file.write_text(json.dumps(plan | {"cache": plan["cache"] | change}))
     with pytest.raises(PartitaError, match="damaged: its cache"):
         Executor.open(file.parent)
+
+
+@pytest.mark.slow
+def test_a_profile_with_the_cache_prices_every_node_of_both_variants(tmp_path):
+    model, table, flags = saved(KINDS["fed"][0], tmp_path), tmp_path / "costs.json", ["--cache", LENGTH]
+    devices = command.write_json(tmp_path / "devices.json", {"devices": [CPU]})
+    outcome = command.partita("profile", model, "--devices", devices, "--seconds", 0.01, "--out", table, *flags)
+    assert outcome.status == 0, outcome.err
+    plan = command.partition(model, devices, tmp_path / "bundle", "--costs", table, *flags)
+    assert [list(each["priced_by"]["cpu"]) for each in plan["variants"]] == [["costs"], ["costs"]]
