@@ -3,13 +3,16 @@
 from partita.rewrites.rules import (
     activations,
     arithmetic,
+    attention,
     functions,
     fusions,
     high_ranks,
     normalizations,
+    packed_weights,
     padding,
     pools,
     recurrent,
+    rotary,
     shapes,
 )
 
@@ -26,6 +29,9 @@ BUILT_IN_RULES = tuple(
         pools,
         padding,
         fusions,
+        rotary,
+        attention,
+        packed_weights,
     )
     for rule in module.RULES
 )

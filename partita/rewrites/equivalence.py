@@ -16,6 +16,7 @@ from partita.modelgraph.onnx_model.agreement import agree
 from partita.modelgraph.onnx_model.dtypes import CODES
 from partita.modelgraph.onnx_model.node_runner import loaded
 from partita.modelgraph.onnx_model.shapes.lone_node import TRIED_EMPTY
+from partita.rewrites.attention_feeds import ATTENTION, attention_feeds
 from partita.rewrites.excerpt import Array, Excerpt
 from partita.rewrites.rule_types import NotCoveredError
 from partita.runtime.random_tensors import random_tensor
@@ -66,7 +67,9 @@ def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[Tensor
         raise NotCoveredError(_CANNOT_RUN)
     random = np.random.default_rng(0)
     large = {t.name: _weight(excerpt, t, random) for t in inputs if t.constant and t.name not in excerpt.small_values}
-    original = excerpt.model([each for node in excerpt.nodes for each in _time_major(node)], [], large)
+    original = excerpt.model(
+        [each for node in excerpt.nodes for each in _time_major(_in_full_precision(node))], [], large
+    )
     rewritten = excerpt.model(nodes, weights, large)
     shrunk = {name for name, tensor in tensors.items() if tensor.shape != excerpt.tensors[name].shape}
     for value in (*original.graph.input, *rewritten.graph.input):
@@ -125,6 +128,16 @@ def _with_open(tensor: Tensor, opened: int) -> Tensor:
     return replace(tensor, shape=tuple(None if size == opened else size for size in tensor.shape))
 
 
+def _in_full_precision(node: NodeProto) -> NodeProto:
+    """The node without MatMulNBits's `accuracy_level`, which only allows a kernel to round its input."""
+    if node.op_type != "MatMulNBits":
+        return node
+    attributes = [each for each in node.attribute if each.name != "accuracy_level"]
+    return NodeProto(
+        op_type=node.op_type, domain=node.domain, input=node.input, output=node.output, attribute=attributes
+    )
+
+
 def _time_major(node: NodeProto) -> list[NodeProto]:
     """The node, or for a batch-first RNN, GRU or LSTM, which onnxruntime lacks, its usual form between Transposes."""
     if node.op_type not in _RECURRENT or not any(each.name == "layout" and each.i for each in node.attribute):
@@ -157,7 +170,9 @@ def _growth(tensor: Tensor) -> float:
 def _weight(excerpt: Excerpt, tensor: Tensor, random: np.random.Generator) -> Array:
     """A weight's value. A rewrite that didn't look at the weights holds for any, so random ones save reading them."""
     value = excerpt.value_of(tensor.name) if excerpt.has_read_weights else None
-    return _made_up(tensor, tensor.assumed_shape or (), random, 0.1) if value is None else value
+    # A byte may hold several numbers, so all its bits must vary.
+    top = 255 if tensor.dtype == "uint8" else 2
+    return _made_up(tensor, tensor.assumed_shape or (), random, 0.1, top) if value is None else value
 
 
 def _made_up(tensor: Tensor, shape: Sequence[int], random: np.random.Generator, spread: float, top: int = 2) -> Array:
@@ -172,6 +187,10 @@ def _feeds(
 ) -> Iterator[tuple[dict[str, Array], bool]]:
     """The feeds, each with whether it holds extreme values. The node may refuse some for their integers."""
     op = excerpt.originals[0].op
+    if op in ATTENTION:
+        for each in attention_feeds(excerpt, tensors, lambda tensor, shape: _made_up(tensor, shape, random, 1.0)):
+            yield each, False
+        return
 
     def feed(shape_of: Callable[[Tensor], Sequence[int]], spread: float, top: int) -> dict[str, Array]:
         made = {t.name: _made_up(t, shape_of(t), random, spread if t.name == "in0" else 0.3, top) for t in tensors}

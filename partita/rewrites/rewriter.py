@@ -17,6 +17,7 @@ from partita.modelgraph.graph import Graph, Node
 from partita.modelgraph.model import ReadOptions, Target
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel, load_model
+from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE
 from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement, replace_nodes
 from partita.modelgraph.onnx_model.shapes.schema_inference import SchemaInference
 from partita.modelgraph.onnx_model.typed_model import TypedModel
@@ -138,6 +139,7 @@ class Rewriter:
     def _lower(self, excerpt: Excerpt, method: _Method, ancestors: frozenset[str]) -> Expansion:
         """Apply a method, and rewrite the new nodes until the device accepts them all."""
         model = self._apply_to(excerpt, method.apply(excerpt))
+        self._check_new_tensors(excerpt, model)
         needed = {*model.graph.outputs, *(name for node in model.graph.nodes for name in node.inputs)}
         values = partial(_value_of, excerpt, model)
         refused, parts = self._refused(model), []
@@ -164,6 +166,18 @@ class Rewriter:
             max_error=max(errors) or None,
             has_refused_ends=bool(refused),
         )
+
+    def _check_new_tensors(self, excerpt: Excerpt, model: OnnxModel) -> None:
+        """Refuse results that a device would take on paper, and that defeat the rewrite's purpose."""
+        # NPUs take no empty tensor, and a provider may crash on one.
+        if not any(0 in (tensor.shape or ()) for tensor in excerpt.tensors.values()):
+            for node in model.graph.nodes:
+                if any(0 in (model.graph.tensors[name].shape or ()) for name in node.outputs):
+                    raise NotCoveredError(f"it would need {printable(node.op)} with an empty result")
+        # Without that node, the piece would hold the weight as floats. Another rule may keep it smaller.
+        for node in model.graph.weight_nodes:
+            if node.op in DEQUANTIZE and (why := self._refusal_of(node)):
+                raise _would_need(node, why)
 
     def _refused(self, model: OnnxModel) -> list[tuple[Node, Refusal]]:
         # An Identity is dropped when the nodes are put back into the model.

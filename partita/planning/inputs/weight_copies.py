@@ -8,6 +8,7 @@ from partita.modelgraph.graph import Graph, Node
 
 MAX_COPIES = 256
 """The most nodes copied for one weight. Without a limit, each reader along a chain would copy all that is before it."""
+_UNDER_A_BYTE = ("int4", "uint4", "int2", "uint2")
 
 
 class WeightCopies:
@@ -56,7 +57,14 @@ class WeightCopies:
             # What a quantized unit reads beside its operands are scales, which integer kernels are built with.
             is_scale = bool(node.members) and not positions
             loosened = node.with_variables({name})
-            if is_scale or (is_setting and self._needs_literal_settings) or self._support.refusal(loosened):
+            # No source of it is smaller, and compilers know such a weight only as a literal.
+            is_packed = self._graph.tensors[name].dtype in _UNDER_A_BYTE
+            if (
+                is_scale
+                or is_packed
+                or (is_setting and self._needs_literal_settings)
+                or self._support.refusal(loosened)
+            ):
                 yield name
             else:
                 node = loosened

@@ -25,7 +25,6 @@ _BODIES = {
     "ReduceLogSum": "ReduceSum Log",
     "ReduceSumSquare": "Mul ReduceSum",
     "Relu": "Max",
-    "RotaryEmbedding": "Reshape Transpose Slice Split Mul Add Sub Concat",
     "Selu": "Exp Mul Sub Less Where",
     "Shrink": "Less Add Sub Where",
     "Softmax": "ReduceMax Sub Exp ReduceSum Div",
