@@ -15,6 +15,7 @@ from partita.modelgraph.graph import Tensor
 from partita.modelgraph.onnx_model.agreement import agree
 from partita.modelgraph.onnx_model.dtypes import CODES
 from partita.modelgraph.onnx_model.node_runner import loaded
+from partita.modelgraph.onnx_model.protos import use_full_precision
 from partita.modelgraph.onnx_model.shapes.lone_node import TRIED_EMPTY
 from partita.rewrites.attention_feeds import ATTENTION, attention_feeds
 from partita.rewrites.excerpt import Array, Excerpt
@@ -68,8 +69,10 @@ def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[Tensor
     random = np.random.default_rng(0)
     large = {t.name: _weight(excerpt, t, random) for t in inputs if t.constant and t.name not in excerpt.small_values}
     original = excerpt.model(
-        [each for node in excerpt.nodes for each in _time_major(_in_full_precision(node))], [], large
+        [each for node in excerpt.nodes for each in _time_major(node)], [], large
     )
+    for node in original.graph.node:
+        use_full_precision(node)
     rewritten = excerpt.model(nodes, weights, large)
     shrunk = {name for name, tensor in tensors.items() if tensor.shape != excerpt.tensors[name].shape}
     for value in (*original.graph.input, *rewritten.graph.input):
@@ -126,16 +129,6 @@ def _with_open(tensor: Tensor, opened: int) -> Tensor:
     if tensor.constant or tensor.shape is None:
         return tensor
     return replace(tensor, shape=tuple(None if size == opened else size for size in tensor.shape))
-
-
-def _in_full_precision(node: NodeProto) -> NodeProto:
-    """The node without MatMulNBits's `accuracy_level`, which only allows a kernel to round its input."""
-    if node.op_type != "MatMulNBits":
-        return node
-    attributes = [each for each in node.attribute if each.name != "accuracy_level"]
-    return NodeProto(
-        op_type=node.op_type, domain=node.domain, input=node.input, output=node.output, attribute=attributes
-    )
 
 
 def _time_major(node: NodeProto) -> list[NodeProto]:

@@ -206,6 +206,13 @@ def test_a_packed_weight_grows_only_as_far_as_the_device_needs(device, bits):
     np.testing.assert_allclose(result.outputs["y"], run_whole(n_bits(rows=256, columns=128)[0], feed)["y"], atol=1e-3)
 
 
+def test_the_rounding_that_accuracy_level_allows_is_not_held_against_a_rewrite(tmp_path):
+    model, _ = n_bits(accuracy_level=4)
+    plan = partita.partition(model, [QNN, CPU], rewrite=True, min_sqnr_db=55, out=tmp_path / "bundle")
+    assert [subgraph.device for subgraph in plan.subgraphs] == ["npu"]
+    assert partita.verify(tmp_path / "bundle", model).ok
+
+
 @pytest.mark.parametrize(("bits", "arguments"), [(4, "w,ids,scales"), (4, "w,ids,scales,zero"), (8, "w,ids,scales")])
 def test_an_embedding_of_few_bits(bits, arguments):
     feed, op = {"ids": np.array([[3, 0, -1]])}, "com.microsoft:GatherBlockQuantized"

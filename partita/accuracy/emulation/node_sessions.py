@@ -21,7 +21,7 @@ from partita.modelgraph.onnx_model.files.weight_store import is_stored, tensors_
 from partita.modelgraph.onnx_model.formal_parameters import data_positions
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.modelgraph.onnx_model.piece_builder import build_piece
-from partita.modelgraph.onnx_model.protos import nested_nodes, renamed
+from partita.modelgraph.onnx_model.protos import nested_nodes, renamed, use_full_precision
 from partita.modelgraph.onnx_model.random_operators import give_seed, may_be_random
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo
 from partita.runtime.reference import ReferenceModel
@@ -153,6 +153,7 @@ class NodeSession:
             if isinstance(tensor, TensorProto) and is_stored(tensor):
                 self._model.store.embed(tensor)
         for node in _all_nodes(proto.graph.node, proto.functions):
+            use_full_precision(node)
             if may_be_random(node):
                 give_seed(node)
         return proto

@@ -17,12 +17,14 @@ from partita.feeds.steps import steps_of_model
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dependencies import reached_from, table_rows
 from partita.modelgraph.onnx_model.editable_model import EditableModel
+from partita.modelgraph.onnx_model.protos import use_full_precision
 from partita.planning.plan import Plan
 from partita.runtime.runtime_settings import Fuser, Runtime
 from partita.runtime.sessions import reuse_no_buffers
 
 # A value on the edge of a step crosses it in half of the trials. More of them make only a failing check slower.
 _TRIALS = 17
+_N_BITS = "com.microsoft:MatMulNBits"
 
 
 class Expected:
@@ -100,6 +102,11 @@ class Expected:
     def _file(self) -> EditableModel:
         file = planned_model(self._model, self._plan)
         self.random_operators = file.seed()
+        # The nodes that replace a MatMulNBits don't round as its kernel may.
+        if replaced := {name for each in self._plan.rewrites for name in each.nodes if _N_BITS in each.ops}:
+            for node in ir.read_body(file.proto.graph).nodes:
+                if node.name in replaced:
+                    use_full_precision(node.proto)
         return file
 
     def _load(self, file: EditableModel) -> WholeModel:

@@ -36,6 +36,13 @@ def rename_in(graph: GraphProto, names: Mapping[str, str]) -> None:
         _rename_node(node, names)
 
 
+def use_full_precision(node: NodeProto) -> None:
+    """Clear a MatMulNBits's `accuracy_level`, which only allows the CPU to round its input, to as few as 8 bits."""
+    for attribute in node.attribute if node.op_type == "MatMulNBits" else ():
+        if attribute.name == "accuracy_level":
+            attribute.i = 0
+
+
 def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
     """Yield the nodes, and those of their bodies at any depth."""
     for node in nodes:
