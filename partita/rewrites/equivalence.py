@@ -68,9 +68,7 @@ def check(excerpt: Excerpt, nodes: Sequence[NodeProto], weights: Sequence[Tensor
         raise NotCoveredError(_CANNOT_RUN)
     random = np.random.default_rng(0)
     large = {t.name: _weight(excerpt, t, random) for t in inputs if t.constant and t.name not in excerpt.small_values}
-    original = excerpt.model(
-        [each for node in excerpt.nodes for each in _time_major(node)], [], large
-    )
+    original = excerpt.model([each for node in excerpt.nodes for each in _time_major(node)], [], large)
     for node in original.graph.node:
         use_full_precision(node)
     rewritten = excerpt.model(nodes, weights, large)

@@ -139,7 +139,6 @@ class Rewriter:
     def _lower(self, excerpt: Excerpt, method: _Method, ancestors: frozenset[str]) -> Expansion:
         """Apply a method, and rewrite the new nodes until the device accepts them all."""
         model = self._apply_to(excerpt, method.apply(excerpt))
-        self._check_new_tensors(excerpt, model)
         needed = {*model.graph.outputs, *(name for node in model.graph.nodes for name in node.inputs)}
         values = partial(_value_of, excerpt, model)
         refused, parts = self._refused(model), []
@@ -158,6 +157,7 @@ class Rewriter:
         for node, why in refused:
             if node.name not in ends or not _may_be_left(node, why):
                 raise _would_need(node, why)
+        self._check_new_tensors(excerpt, model)
         errors = [method.max_error or 0, *(part.max_error or 0 for part, _ in parts)]
         return Expansion(
             tuple(dict.fromkeys([*method.names, *(name for part, _ in parts for name in part.rules)])),

@@ -218,3 +218,10 @@ def test_an_embedding_of_few_bits(bits, arguments):
     feed, op = {"ids": np.array([[3, 0, -1]])}, "com.microsoft:GatherBlockQuantized"
     weights = {"w": random_bytes(40, 12 * bits), "scales": floats(40, 3), "zero": random_bytes(40, 2)}
     same_after(one_call(op, arguments, feed, weights, bits=bits, block_size=32), without(op), feed)
+
+
+@pytest.mark.parametrize(("arguments", "results"), [("q,k,v", "y"), ("q,k,v,,pk,pv", "y,nk,nv")])
+def test_the_body_of_the_standard_attention_makes_no_empty_tensor(arguments, results):
+    feed = qkv(2, 3, 4, 2) | (pasts(2, 4) if "pk" in arguments else {})
+    model = one_call("Attention", arguments, feed, None, results, 23, q_num_heads=4, kv_num_heads=2, is_causal=1)
+    same_after(model, QNN, feed)
