@@ -159,7 +159,7 @@ class InputKeywords(TypedDict, Generic[Unparsed], total=False):
         list[str] | Unparsed,
         Option(
             "TENSOR",
-            "Plans only the part of the model up to this tensor, which becomes an output.",
+            "Plans only the part of the model up to this tensor, which becomes an output. A glob picks outputs.",
             example="scores",
             label="End tensors",
             group="sizes",

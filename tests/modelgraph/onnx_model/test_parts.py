@@ -48,6 +48,7 @@ def shapes_of(plan):
         ("--start b", ["b", "shift"], ["y"], ["Add", "MatMul", "Relu"]),
         ("--end b", ["x", "gain"], ["b"], ["MatMul", "Mul"]),
         ("--start a --end d --end b --end d", ["a", "gain"], ["d", "b"], ["MatMul", "Mul", "Relu"]),
+        ("--end ear* --end b", ["x", "gain"], ["early", "b"], ["MatMul", "Mul", "Neg"]),
         ("--start shift --start c", ["c", "shift"], ["y"], ["Add", "Relu"]),
         ("--start b --value gain=[1,2,3,4] --shape x=5x4", ["b", "shift"], ["y"], ["Add", "MatMul", "Relu"]),
     ],

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from tests.support.onnx_models import CPU, cut, floats, model_from, read_options, saved
-from tests.support.onnx_oracle import contradictions, run_whole, with_every_tensor_as_output
+from tests.support.onnx_oracle import assert_same, contradictions, run_bundle, run_whole, with_every_tensor_as_output
 
 pytestmark = pytest.mark.slow
 
@@ -68,6 +68,27 @@ def test_a_random_graph_under_random_support(tmp_path, model, devices, flags):
     for device in devices:
         in_units = {"QuantizeLinear", "DequantizeLinear", *(["Relu"] if "Add" in device["ops"] else [])}
         assert set(result.ops_on(device["name"])) <= {*device["ops"], *in_units}
+
+
+@settings(max_examples=40)
+@given(models(), st.sampled_from(FLAGS), st.data())
+def test_a_random_part_gives_the_whole_models_tensors(tmp_path, model, flags, data):
+    feed = {"t0": floats(3, 4), "t1": floats(3, 4, seed=1), "c": np.array(True)}
+    values = feed | run_whole(with_every_tensor_as_output(model), feed)
+    reads = {name: node.input for node in model.graph.node for name in node.output}
+    end = data.draw(st.sampled_from(sorted(name for name in reads if name[1:].isdigit())))
+    earlier, pending = set(), list(reads[end])
+    while pending:
+        earlier.add(name := pending.pop())
+        pending += set(reads.get(name, ())) - earlier
+    # A block's result may be that of a DequantizeLinear, whose unit would be cut.
+    whole = {node.output[0] for node in model.graph.node if node.op_type != "DequantizeLinear"}
+    start = data.draw(st.sampled_from([None, *sorted(name for name in earlier & whole if name[1:].isdigit())]))
+    assume(not any(node.op_type == "QuantizeLinear" and node.input[0] == end for node in model.graph.node))
+    devices = [{"name": "npu", "ops": OPS[::2]}, CPU]
+    result = cut(tmp_path, model, devices, None, *flags, "--end", end, *(["--start", start] if start else []))
+    given = {name: values[name] for name in result.plan["inputs"]}
+    assert_same(run_bundle(result.bundle, given), {end: values[end]})
 
 
 INDEX = st.sampled_from([0, 1, 2, -1, -2, 100, -100, 2**63 - 1, -(2**63)])

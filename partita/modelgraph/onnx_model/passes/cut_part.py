@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 from onnx import TypeProto
 
 from partita.basics.errors import InputError, quoted
+from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dependencies import nodes_between
 from partita.modelgraph.onnx_model.passes.fix_inputs import fix_inputs
 from partita.modelgraph.onnx_model.passes.part_checks import check_names, check_types, check_units, part_outputs
@@ -29,7 +31,7 @@ def cut_part(model: TypedModel) -> TypedModel:
     main, options = model.graph, model.options.inputs
     if not (options["start"] or options["end"]):
         return model
-    start, end = list(dict.fromkeys(options["start"])), list(dict.fromkeys(options["end"]))
+    start, end = list(dict.fromkeys(options["start"])), _matching_outputs(main, options["end"])
     check_names(main, start, end)
     computed = [name for name in start if name not in main.inputs]
     part = _between(model, computed, part_outputs(main, start, end))
@@ -45,6 +47,13 @@ def cut_part(model: TypedModel) -> TypedModel:
     part = replace(_without_unread_inputs(fixed), surroundings=around)
     check_types(part, end, "end")
     return part
+
+
+def _matching_outputs(main: ir.Graph, names: Sequence[str]) -> list[str]:
+    """Replace a pattern such as "present.*" by the outputs that it matches, since a decoder has dozens."""
+    tensors = set(ir.tensor_names(main))
+    matches = ([] if name in tensors else [each for each in main.outputs if fnmatchcase(each, name)] for name in names)
+    return list(dict.fromkeys(each for name, found in zip(names, matches, strict=True) for each in found or [name]))
 
 
 def _without_unread_inputs(model: TypedModel) -> TypedModel:
