@@ -170,7 +170,6 @@ def test_it_replaces_only_its_own_files(bundle, tmp_path):
     [
         ({"vocab_size": 51}, "another model than the bundle: its vocab_size is 51"),
         ({"num_hidden_layers": 3}, "it has 3 layers"),
-        ({"head_dim": 64}, "its heads have the size 64"),
         ({"eos_token_id": 50}, "eos_token_id 50 is not among"),
         ({"eos_token_id": None}, "eos_token_id: field required"),
         ({"max_position_embeddings": None}, "max_position_embeddings. Add that field"),

@@ -41,7 +41,7 @@ class Adapter:
 
 
 class _Graph:
-    """Builds a graph from the left. Each method returns the name of the tensor that it adds."""
+    """Builds a graph node by node. `input`, `op` and `size` return the name of the tensor that they add."""
 
     def __init__(self) -> None:
         self._nodes: list[NodeProto] = []

@@ -66,9 +66,12 @@ def choose_sequences(
     usual = np.setdiff1d(np.arange(settings.vocab_size), [settings.pad_token])
     tokens = np.random.default_rng(0).choice(usual, sum(counts))
     prompt, *later = (each.tolist() for each in np.split(tokens, np.cumsum(counts)[:-1]))
-    given = [np.trim_zeros(each.feed[decoder.tokens.name][0] - settings.pad_token, "b") for each in samples]
-    prompts = [(each + settings.pad_token).tolist() for each in given if each.size] or [prompt]
-    return [list(_fitting([each[:context_length], *later], context_length)) for each in prompts]
+    given = [each.feed[decoder.tokens.name][0, :context_length].tolist() for each in samples]
+    for row in given:
+        while row and row[-1] == settings.pad_token:
+            row.pop()
+    prompts = [*filter(None, given)] or [prompt]
+    return [list(_fitting([each, *later], context_length)) for each in prompts]
 
 
 def _fitting(steps: Steps, room: int) -> Iterator[list[int]]:
@@ -163,7 +166,9 @@ def check_on_genai(folder: Path, runtimes: Mapping[str, Runtime], decoder: Decod
     }
     if fault := _stock_run(job):
         said = quoted(fault.replace(f"{folder}{os.sep}", ""), _MOST_QUOTED)
-        message = f"onnxruntime-genai can't run the pipeline: {said}. Upgrade it, if it is old. {PIECES_ADVICE}"
+        message = (
+            f"onnxruntime-genai can't run the pipeline: {said}. Upgrade it, if it is before 0.13.1. {PIECES_ADVICE}"
+        )
         raise RunError("export-failed", message, "bundle")
     with np.load(out) as results:
         _compare("onnxruntime-genai", decoder, list(results["logits"]), wanted)

@@ -81,6 +81,13 @@ class ModelDir:
 
 def read_model_dir(folder: Path, decoder: Decoder) -> ModelDir:
     """Refuses a folder that lacks a file, or that is of another model than `decoder`."""
+    try:
+        return _read(folder, decoder)
+    except InputError as error:
+        raise InputError(error.code, str(error), _FIELD) from None
+
+
+def _read(folder: Path, decoder: Decoder) -> ModelDir:
     if not folder.is_dir():
         raise _bad(f"--model-dir {quoted(str(folder))} is not a folder. {_SAVE}")
     fields = _model_fields(folder)
@@ -137,19 +144,13 @@ def _difference(settings: Settings, tokens: int, decoder: Decoder) -> str | None
         return f"its eos_token_id {outside[0]} is not among the {vocabulary:,} tokens"
     if settings.layers not in (None, layers):
         return f"it has {settings.layers} layers, and the bundle has a key and a value for {layers}"
-    shape = decoder.cache[0].shape or []
-    if settings.head_dim and all(isinstance(size, int) for size in shape[1::2]) and settings.head_dim not in shape:
-        return f"its heads have the size {settings.head_dim}, which no axis of the bundle's cache has"
     return None
 
 
 def _text(path: Path) -> str:
     if not path.is_file():
         raise _bad(f"{quoted(str(path.parent))} has no {path.name}. {_SAVE}")
-    try:
-        return decode(read_bytes(path, path.name, _MAX_FILE_BYTES), path.name)
-    except InputError as error:
-        raise InputError(error.code, str(error), _FIELD) from None
+    return decode(read_bytes(path, path.name, _MAX_FILE_BYTES), path.name)
 
 
 def _object(path: Path) -> dict[str, Any]:
@@ -159,10 +160,7 @@ def _object(path: Path) -> dict[str, Any]:
 def _parsed(text: str, name: str) -> dict[str, Any]:
     if text.startswith("version https://git-lfs"):
         raise _bad(f"{name} is only a pointer of Git LFS. Run `git lfs pull` in --model-dir.")
-    try:
-        value = parse_json(text, name)
-    except InputError as error:
-        raise InputError(error.code, str(error), _FIELD) from None
+    value = parse_json(text, name)
     if not isinstance(value, dict):
         raise _bad(f"{name} should hold a JSON object. {_SAVE}")
     return value
