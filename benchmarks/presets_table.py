@@ -14,19 +14,25 @@ MiniLM, Piper and Kokoro are downloaded. Make the other models in the folder EXP
 
 A cell has the share of the arithmetic on the device, and the number of its pieces. Rewriting includes --approximate.
 Sizes are fixed, accuracy is not checked, and no bundle is written. `--why` adds the commonest reasons for what is left.
+The decoders take one token, with a fixed cache of 256.
 """
 
 import argparse
 import sys
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import partita
 from benchmarks.real_models import download
+from partita.api.keywords import parse_keywords
+from partita.api.options import Options
+from partita.api.request import PartitionRequest, planner_for
+from partita.basics.progress import no_progress
+from partita.devices.devices_file import devices_from
 from partita.devices.spec import PRESET_NAMES
 from partita.planning.plan import Plan, PlanFigures
 
@@ -42,7 +48,7 @@ def models_in(exports: Path) -> dict[str, tuple[Callable[[], Path], dict[str, An
     text = {"dim": {"batch_size": 1, "sequence_length": 128}}
     image = {"shape": {"pixel_values": (1, 3, 224, 224)}}
     source = {"dim": {"batch_size": 1, "encoder_sequence_length": 128}}
-    decoder = {"cache": 256}
+    decoder = {"cache": 256, "prompt_chunk": 1}
     return {
         "minilm": (partial(download, "minilm"), text),
         "minilm-quantized": (partial(download, "minilm-quantized"), text),
@@ -69,6 +75,24 @@ def print_what_is_left(plan: Plan, preset: str) -> None:
         print(f"  {count} not rewritten for {reason}", file=sys.stderr)
 
 
+def row(path: Path, options: dict[str, Any], presets: list[str], why: bool) -> Iterator[str]:
+    """The cells of one model, which is read once. It is read for `tidl`, the only preset that limits a piece's form."""
+    plain = parse_keywords(Options, {**options, "min_sqnr_db": "none"})
+    request = PartitionRequest(path, devices_from("tidl"), plain, trusted=True)
+    with planner_for(request, request.read(), no_progress) as plan_with:
+        for preset in presets:
+            began, plans = time.process_time(), []
+            for rewrite in (False, True):
+                each = replace(
+                    request, devices=devices_from(preset), options=plain | {"rewrite": rewrite, "approximate": rewrite}
+                )
+                plans.append(plan_with(each, each.partitioner(), no_progress).plan)
+            yield (text := " → ".join(dict.fromkeys(cell(plan, preset) for plan in plans)))
+            if why:
+                print(f"{preset}: {text}, in {time.process_time() - began:.1f} s of CPU time", file=sys.stderr)
+                print_what_is_left(plans[-1], preset)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("exports", type=Path)
@@ -80,18 +104,7 @@ def main() -> None:
     print(f"| model | {' | '.join(arguments.presets)} |\n|{' --- |' * (len(arguments.presets) + 1)}")
     for name in arguments.models or models:
         path, options = models[name]
-        cells = []
-        for preset in arguments.presets:
-            plan_with = partial(partita.partition, path(), preset, min_sqnr_db="none", **options)
-            plain, began = plan_with(), time.process_time()
-            rewritten = plan_with(rewrite=True, approximate=True)
-            cells.append(" → ".join(dict.fromkeys(cell(each, preset) for each in (plain, rewritten))))
-            if arguments.why:
-                print(
-                    f"{name} on {preset}: {cells[-1]}, in {time.process_time() - began:.1f} s of CPU", file=sys.stderr
-                )
-                print_what_is_left(rewritten, preset)
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        print(f"| {name} | {' | '.join(row(path(), options, arguments.presets, arguments.why))} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 """Estimates what rewriting could do from a planning graph alone, for advice, which has no model."""
 
+from collections.abc import Hashable
 from dataclasses import replace
 
 from partita.devices.spec import Device
 from partita.devices.support import Support
 from partita.modelgraph.graph import Graph, Node
 from partita.rewrites.catalog import BUILT_IN_RULES
-from partita.rewrites.forms.search import accepted_forms
+from partita.rewrites.forms.form import Form
+from partita.rewrites.forms.search import accepted_forms, may_have_forms
 from partita.rewrites.rule import BuiltInRule
 from partita.rewrites.rules.recurrent import has_few_steps
 
@@ -16,7 +18,7 @@ _RECURRENT = ("RNN", "GRU", "LSTM")
 
 
 def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) -> dict[str, str]:
-    """The nodes that the device refuses and a built-in rule could likely bring onto it, each with that rule.
+    """The nodes that the device refuses and a built-in rule or a form could likely bring onto it, each with that rule.
 
     It goes by the names of the operators that rules usually make, so only rewriting itself can tell for sure.
     """
@@ -29,6 +31,7 @@ def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) ->
     support, reachable = Support(device), _reachable(device, rules)
     after_pads = {node.inputs[0] for node in graph.nodes if node.op == "Conv" and node.inputs}
     found: dict[str, str] = {}
+    forms: dict[Hashable, list[Form]] = {}
     for node in graph.nodes:
         refusal = support.refusal(node) if not support.finding(node) else None
         if refusal is None or refusal.kind in _NOT_REWRITABLE or not _rules_may_apply(node, device):
@@ -40,10 +43,17 @@ def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) ->
             fits = refusal.kind == "rank" or node.op not in rule.makes
             if fits and rule.covers(node) and reachable.issuperset(rule.makes):
                 found.setdefault(node.name, rule.name)
-        if node.name not in found and "Reshape" in reachable and not node.body:
-            for form in accepted_forms(node, support.refusal)[:1]:
-                found[node.name] = "+".join(form.names)
+        if node.name not in found and "Reshape" in reachable and may_have_forms(refusal) and not node.body:
+            if (key := _likeness(node)) not in forms:
+                forms[key] = accepted_forms(node, support.refusal)
+            found |= {node.name: "+".join(form.names) for form in forms[key][:1]}
     return found
+
+
+def _likeness(node: Node) -> Hashable:
+    """A key that is equal for nodes that have the same forms."""
+    tensors = tuple(t and (t.dtype, t.shape, t.constant, t.value) for t in (*node.operands, *node.results))
+    return node.op, tensors, tuple(node.attributes.items())
 
 
 def _rules_may_apply(node: Node, device: Device) -> bool:

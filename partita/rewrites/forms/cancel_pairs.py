@@ -9,6 +9,7 @@ from onnx import helper
 
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import NAMES
+from partita.modelgraph.onnx_model.op_schemas import DEQUANTIZE
 from partita.modelgraph.onnx_model.passes.remove_unused import remove_unused
 from partita.modelgraph.onnx_model.protos import renamed
 from partita.modelgraph.onnx_model.shapes.tensor_info import constant_info
@@ -46,6 +47,7 @@ class _Walk:
         # The shapes inside a body are stored under its node, so such a node must stay the same object.
         kept = [node for node in main.nodes if node in model.shapes.inner or self._is_fixed(node)]
         self._kept_names = {*main.outputs, *(name for node in kept for name in node.reads)}
+        self._dequantized = {name for node in main.nodes if node.op in DEQUANTIZE for name in node.outputs}
         self._aliases: dict[str, str] = {}
         self._conversions: dict[str, ir.Node] = {}
         """By their results."""
@@ -72,7 +74,9 @@ class _Walk:
                 return None
             node = self._merged(before, node)
         info = self.infos[result]
-        if node.origins and info.static_shape is not None and result not in self._kept_names:
+        # A Reshape that feeds two QuantizeLinear nodes would be no quantized unit.
+        may_be_shared = node.origins and result not in self._kept_names and node.inputs[0] not in self._dequantized
+        if may_be_shared and info.static_shape is not None:
             equal = self._made.setdefault((node.inputs[0], info.dtype, info.shape), result)
             if equal != result:
                 self._drop(node, equal)

@@ -9,7 +9,7 @@ from partita.planning.inputs.instances import instances_of
 from partita.rewrites.choice.estimates import rewritable_nodes
 from partita.rewrites.choice.node_rewrites import NodeRewrites
 from partita.rewrites.choice.user_constraints import UserConstraints
-from tests.support.onnx_models import model_from, npu, saved
+from tests.support.onnx_models import floats, model_from, npu, saved
 
 
 @pytest.mark.slow
@@ -27,6 +27,13 @@ def test_the_estimate_is_what_rewriting_finds(tmp_path, preset):
         assert rewritable_nodes(model.graph, devices.devices[0]).keys() == {
             rewrite.nodes[0].name for rewrite in rewrites
         }
+
+
+def test_it_counts_the_nodes_that_a_form_brings_onto_the_device(tmp_path):
+    text = "g (float[2,4,4] x) => (y) { [a] t = MatMul(x, w) [b] y = MatMul(t, x) }"
+    devices = devices_from("coreml-neuralnetwork")
+    graph = PartitionRequest(saved(model_from(text, w=floats(4, 4)), tmp_path), devices).read().graph
+    assert rewritable_nodes(graph, devices.devices[0]) == {"a": "matmul-in-rank-2"}
 
 
 def test_it_promises_nothing_that_the_device_cannot_do(tmp_path):
