@@ -5,7 +5,8 @@ import pytest
 
 import partita
 from partita.basics.errors import NoPlanError
-from tests.support.asked_devices import asking, use_mock
+from tests.support.asked_devices import asking, ops_on, use_mock
+from tests.support.causal_decoders import causal_decoder, decoder_steps
 from tests.support.onnx_models import CPU, floats, model_from, saved
 from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
 from tests.support.rewritten import rewritten
@@ -183,3 +184,13 @@ def test_integers_are_multiplied_as_floats_only_where_no_sum_can_round(depth, is
     else:
         with pytest.raises(NoPlanError, match="would round"):
             rewritten(model, device, feed)
+
+
+@pytest.mark.slow
+def test_each_variant_of_a_decoder_gets_forms_for_its_own_sizes(tmp_path):
+    model = causal_decoder()
+    plan = partita.partition(model, "nnapi", cache=8, prompt_chunk=3, rewrite=True, out=tmp_path / "b")
+    assert "MatMul" not in ops_on(plan, "cpu")
+    with partita.Executor.open(tmp_path / "b") as executor, executor.sequence() as sequence:
+        for feed, wanted in decoder_steps(model, [5, 1, 1]):
+            np.testing.assert_allclose(sequence.run(feed)["logits"], wanted["logits"], atol=2e-4)

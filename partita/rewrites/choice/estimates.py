@@ -46,7 +46,8 @@ def rewritable_nodes(graph: Graph, device: Device, approximate: bool = False) ->
         if node.name not in found and "Reshape" in reachable and may_have_forms(refusal) and not node.body:
             if (key := _likeness(node)) not in forms:
                 forms[key] = accepted_forms(node, support.refusal)
-            found |= {node.name: "+".join(form.names) for form in forms[key][:1]}
+            if forms[key]:
+                found[node.name] = "+".join(forms[key][0].names)
     return found
 
 
