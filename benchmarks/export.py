@@ -10,7 +10,7 @@ against the whole model's. C++ writes no profile, so its outputs must be Python'
 a row fails.
 
 `--time` cuts each model between two devices that the CPU stands in for. In each round, the export and two sessions of
-the whole model run once, in a rotating order. A ratio is the median over the rounds, with its quartiles. The second
+the whole model run once each. A ratio is the median over the rounds, with its quartiles. The second
 whole model's shows the noise.
 """
 
@@ -38,6 +38,7 @@ RUNTIMES = {"qnn": QNN, "webgpu": {"provider": "webgpu"}}
 PRESETS = {"qnn": "qnn-htp", "webgpu": "webgpu"}
 # WebGPU computes in float32.
 WEBGPU_DB = 80
+WARM_UP = 3
 
 
 def verdict(faults: list[str], outputs: Feed, wanted: Feed, least_db: float) -> list[str]:
@@ -93,14 +94,13 @@ def time_line(name: str, row: Row, folder: Path, rounds: int) -> list[str]:
     open_export = runpy.run_path(str(stock_apps.EXAMPLES / "load_export" / "load_export.py"))["open_export"]
     sessions = [onnxruntime.InferenceSession(model, settings()) for _ in range(2)]
     sessions.append(open_export(exported.session_file, options=settings()))
-    warm_up = len(sessions)
-    seconds = np.empty((len(sessions), warm_up + rounds))
-    for turn in range(warm_up + rounds):
-        for at in np.roll(range(len(sessions)), turn):
+    seconds = np.empty((len(sessions), WARM_UP + rounds))
+    for turn in range(WARM_UP + rounds):
+        for at, session in enumerate(sessions):
             began = time.perf_counter()
-            sessions[at].run(None, feed)
+            session.run(None, feed)
             seconds[at, turn] = time.perf_counter() - began
-    whole, again, export = seconds[:, warm_up:]
+    whole, again, export = seconds[:, WARM_UP:]
     ratios = [
         "{1:.3f} ({0:.3f} to {2:.3f})".format(*np.percentile(each / whole, [25, 50, 75])) for each in (export, again)
     ]
