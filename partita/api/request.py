@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
+from partita.api.function_calls import InliningPolicy, has_answered_calls
 from partita.api.options import Options, check_cache_options, check_variants_fit_dims
 from partita.api.plan_id import measured_id, request_id, result_id
 from partita.basics.errors import InputError, listed, quoted
@@ -61,6 +62,10 @@ class PartitionRequest:
     def read(self, progress: Progress = no_progress) -> Model:
         progress("reading", None)
         model = read_model(self.model, self._read_options(), progress)
+        inlined = {name for name, why in model.graph.removed_nodes.items() if why == "inlined"}
+        if inlined and any(device.answers for device in self.devices.devices):
+            whole = read_model(self.model, replace(self._read_options(), should_inline=None), progress)
+            model = whole if has_answered_calls(whole.graph, inlined, self.devices) else model
         if (known := model.known_operators()) is not None:
             check_operators(self.devices, known)
         return model
@@ -79,6 +84,7 @@ class PartitionRequest:
             max_nodes=self.max_nodes,
             follow_links=self.trusted,
             with_signatures=any(device.is_answered for device in devices),
+            should_inline=InliningPolicy(self.devices, self.options),
         )
 
 

@@ -1,5 +1,6 @@
 """Finds the few nodes that keep a model from compiling, and the other places where the model has the same nodes."""
 
+import operator
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -31,12 +32,13 @@ class Pattern:
         """The culprit of each copy among `nodes`: of nodes with the same signatures, connected in the same way."""
         signatures = {node.signature for node in self.nodes}
         own, whole = _wiring(self.nodes), _wiring([node for node in nodes if node.signature in signatures])
-        reach = nx.eccentricity(own.to_undirected(), self.culprit.name)
+        reach = max(nx.single_source_shortest_path_length(own.to_undirected(), self.culprit.name).values())
         undirected = whole.to_undirected(as_view=True)
         for node in nodes:
             if node.signature == self.culprit.signature:
                 near = whole.subgraph(nx.single_source_shortest_path_length(undirected, node.name, reach))
-                matcher = nx.isomorphism.DiGraphMatcher(_marked(near, node), _marked(own, self.culprit), dict.__eq__)
+                graphs = _marked(near, node), _marked(own, self.culprit)
+                matcher: Any = nx.isomorphism.DiGraphMatcher(*graphs, node_match=operator.eq)
                 if matcher.subgraph_is_monomorphic():
                     yield node
 

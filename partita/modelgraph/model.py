@@ -1,6 +1,6 @@
 """What the rest of Partita asks of a model, whatever its format."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -33,6 +33,8 @@ class ReadOptions:
     follow_links: bool = True
     """Whether external data may be a symbolic link. Never for uploads."""
     with_signatures: bool = False
+    should_inline: Callable[[str, str, Set[str]], bool] | None = None
+    """Whether to inline a function's call, given its name, its operator and those inside it. By default, none is."""
 
 
 @dataclass(frozen=True, slots=True)

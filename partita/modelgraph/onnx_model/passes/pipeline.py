@@ -13,6 +13,7 @@ from typing import TypeAlias
 from partita.modelgraph.onnx_model.passes.cut_part import cut_part
 from partita.modelgraph.onnx_model.passes.dequantize_last import dequantize_last
 from partita.modelgraph.onnx_model.passes.fix_inputs import fix_inputs
+from partita.modelgraph.onnx_model.passes.inline_functions import inline_functions
 from partita.modelgraph.onnx_model.passes.remove_unused import remove_unused
 from partita.modelgraph.onnx_model.passes.simplify import simplify
 from partita.modelgraph.onnx_model.passes.state_types import state_types
@@ -28,6 +29,7 @@ CLEANUP_PASSES: tuple[Pass, ...] = (
 """These run again whenever rewrites have replaced nodes."""
 
 READING_PASSES: tuple[Pass, ...] = (
+    inline_functions,
     fix_inputs,
     state_types,
     cut_part,

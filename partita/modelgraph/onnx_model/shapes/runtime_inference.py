@@ -34,6 +34,10 @@ def _schemas() -> dict[str, Any]:
     return {ir.qualified(schema.domain, schema.name): schema for schema in runtime_schemas()}
 
 
+def is_runtime_operator(op: str) -> bool:
+    return op in _schemas()
+
+
 def has_kernel(node: NodeProto, infos: Mapping[str, TensorInfo], opset: int) -> bool:
     """Whether onnxruntime loads this node, which has no bodies, with its inputs' types. `opset` is its domain's."""
     try:
