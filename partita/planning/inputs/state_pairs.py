@@ -63,7 +63,7 @@ def cache_options(graph: Graph) -> dict[str, Any]:
     appenders = [node for node in graph.nodes if node.op == "Concat" or "Attention" in node.op]
     appended = {(output, name) for node in appenders for output in node.outputs for name in node.inputs}
     pairs = [] if graph.cache else usual_pairs(graph)
-    if not any(pair in appended and not graph.tensors[pair.input].is_static for pair in pairs):
+    if not any(not graph.tensors[pair.input].is_static and pair in appended for pair in pairs):
         return {}
     staying = (pair.input for pair in pairs if not pair.output)
     labels = (label for name in staying for axis, label in open_axes(name, graph.tensors[name].shape) if axis)
