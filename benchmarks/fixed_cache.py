@@ -1,11 +1,11 @@
 """Whether a decoder gives its own tokens with `--cache 256`, on a device with static shapes or on QNN's simulator.
 
-python -m benchmarks.fixed_cache EXPORT_DIR [--qnn] [--out BUNDLE]
+python -m benchmarks.fixed_cache EXPORT_DIR [--qnn asked|preset] [--out BUNDLE]
 
 The folder is Optimum's export of a language model or of Whisper, or one from onnxruntime-genai's builder.
 docs/decoders.md says how to export one. A language model's prompt needs `pip install 'tokenizers>=1'`, and Whisper
-listens to noise. With --qnn, the plan is rewritten, and 8 tokens are compared in place of 32. The status is 1 if a
-token differs.
+listens to noise. With --qnn, the plan is rewritten, and 8 tokens are compared in place of 32. Asking the simulator
+takes many times as long as planning from its preset. The status is 1 if a token differs.
 """
 
 import argparse
@@ -30,7 +30,8 @@ from tests.support.decoders import carrying_state
 
 _CPU = {"name": "cpu", "ops": "*"}
 _STATIC = {"name": "npu", "ops": "*", "static_shapes_only": True}
-_QNN = {"name": "npu", "ask_provider": True, "runtime": {"provider": "qnn", "options": {"soc_model": "57"}}}
+_SIMULATOR = {"name": "npu", "runtime": {"provider": "qnn", "options": {"soc_model": "57"}}}
+_QNN = {"asked": {**_SIMULATOR, "ask_provider": True}, "preset": {**_SIMULATOR, "preset": "qnn-htp"}}
 # It is longer than one chunk.
 _PROMPT = (
     "A graph partitioner is a program that splits a neural network among the processors of a phone, so that each one "
@@ -96,14 +97,14 @@ def _compare(task: _Task, plan: partita.Plan, bundle: Path, count: int) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("export", type=Path)
-    parser.add_argument("--qnn", action="store_true")
+    parser.add_argument("--qnn", choices=list(_QNN))
     parser.add_argument("--out", type=Path, help="keeps the bundle there")
     arguments = parser.parse_args()
-    export, on_qnn = arguments.export, arguments.qnn
+    export, on_qnn = arguments.export, bool(arguments.qnn)
     task = _speech_task(export) if (export / "encoder_model.onnx").exists() else _language_task(export)
     with tempfile.TemporaryDirectory() as folder:
         bundle, began = arguments.out or Path(folder, "bundle"), time.perf_counter()
-        devices = [_QNN if on_qnn else _STATIC, _CPU]
+        devices = [_QNN.get(arguments.qnn, _STATIC), _CPU]
         plan = partita.partition(task.model, devices, out=bundle, cache=256, dim=task.dims, rewrite=on_qnn)
         print(f"Partitioned in {time.perf_counter() - began:.0f} s.")
         for name, variant in plan.by_variant().items():

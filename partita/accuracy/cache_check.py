@@ -5,17 +5,19 @@ Each starts from the original's cache, and the free rows hold junk. Since the ne
 a step holds for a sequence.
 """
 
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+import psutil
 
 from partita.accuracy.cache_feeds import CacheFeeds
 from partita.accuracy.emulation.emulator import MAX_BYTES, Emulator
 from partita.accuracy.scores import score_of
 from partita.basics.errors import InputError, quoted
 from partita.basics.progress import Progress
-from partita.basics.quantities import counted
+from partita.basics.quantities import counted, size
 from partita.feeds.cache_rows import CacheRows
 from partita.feeds.cache_steps import Chunk
 from partita.modelgraph.fixed_cache import FixedCache
@@ -29,7 +31,9 @@ _EXACT_DB = 60.0
 """What each output must reach. Summing in another order costs far less, and a wrong mask or position far more."""
 _ROUNDING_DB = 20.0
 """The same for a model that rounds its activations, where a last bit can tip a rounding, and that the next layer's."""
-_ROUNDING_OPS = ("Quantize", "MatMulNBits")
+_ROUNDING_OPS = re.compile(r"\b(Dynamic)?Quantize")
+_COPIES = 5
+"""How many copies of a full cache a step holds: the original's past and present, the fixed one, and its junk twice."""
 _MEMORY_SHARE = 0.1
 """The share of a limited memory that each of the three models may keep between runs. More is faster."""
 
@@ -45,6 +49,7 @@ class CacheCheck:
     ) -> None:
         self._original, self._variants, self._cache = original, variants, cache
         self._feeds = CacheFeeds(variants, cache)
+        _check_room(variants[0].model, cache, memory_bytes)
         most = min(MAX_BYTES // 2, int(memory_bytes * _MEMORY_SHARE) if memory_bytes else MAX_BYTES)
         self._whole = Emulator(original, most)
         self._fixed = [Emulator(each.model, most) for each in variants]
@@ -65,30 +70,28 @@ class CacheCheck:
                     raise self._difference_error(self._first_difference(step, chunks[0]) or name, step)
 
     def _steps(self) -> Iterator[_Step]:
-        cache = self._cache
-        prompt = self._feeds.two_chunks if takes_many_tokens(self._original, cache) else 1
-        feed = self._feeds.made_up(cache.length)
-        step = self._run_original(feed, range(prompt), {})
-        yield step
-        for start in sorted({prompt, cache.length - 1} if prompt < cache.length else ()):
-            # Repeated rows stand in for the tokens that are skipped.
-            rows = range(start)
-            past = {each.input: step.wanted[each.output].take(rows, each.axis, mode="wrap") for each in cache.tensors}
-            step = self._run_original(feed, range(start, start + 1), past)
-            yield step
+        cache, feeds = self._cache, self._feeds
+        prompt = feeds.two_chunks if takes_many_tokens(self._original, cache) else 1
+        tokens = feeds.made_up(min(prompt + 1, cache.length))
+        yield (step := self._run_original(feeds.part_of(tokens, range(prompt), {})))
+        past = {each.input: step.wanted[each.output] for each in cache.tensors}
+        if prompt < cache.length:
+            yield self._run_original(feeds.part_of(tokens, range(prompt, prompt + 1), past))
+        if prompt + 1 < cache.length:
+            yield self._run_original(feeds.filling(tokens | past))
 
-    def _run_original(self, feed: dict[str, Any], tokens: range, past: dict[str, Any]) -> _Step:
-        part = self._feeds.part_of(feed, tokens, past)
+    def _run_original(self, feed: dict[str, Any]) -> _Step:
+        past, count = self._feeds.past_count(feed), self._feeds.token_count(feed)
         try:
-            return _Step(part, self._whole.run(part))
+            return _Step(feed, self._whole.run(feed))
         except SessionError as error:
-            if tokens.start:
+            if past:
                 raise cache_error(
-                    f"the model itself fails on token {tokens.stop:,}, as it does past the end of a table of "
+                    f"the model itself fails on token {past + count:,}, as it does past the end of a table of "
                     f"positions. {error} Give a smaller --cache."
                 ) from None
             raise cache_error(
-                f"the result can't be checked, since the model itself fails on {counted(tokens.stop, 'made-up token')}"
+                f"the result can't be checked, since the model itself fails on {counted(count, 'made-up token')}"
                 f". {error} If it takes only one token at a time, fix that size at 1 with --dim."
             ) from None
 
@@ -135,6 +138,13 @@ class CacheCheck:
 
     def _difference_error(self, tensor: str, step: _Step) -> InputError:
         count, past = self._feeds.token_count(step.feed), self._feeds.past_count(step.feed)
+        scaler = next((each for each in self._original.ir.graph.nodes if "DynamicQuantize" in each.op), None)
+        if scaler and count > 1:
+            return in_the_way(
+                scaler,
+                f"takes its scale from all the tokens of a run, and in chunks {quoted(tensor)} differs too much. "
+                "Quantize only the weights, or with fixed scales.",
+            )
         if count > 1:
             cause = (
                 f"when a prompt of {count:,} tokens runs in chunks. No token may see a later one, and the mask must "
@@ -156,7 +166,17 @@ def takes_many_tokens(original: OnnxModel, cache: FixedCache) -> bool:
     return (original.graph.tensors[name].shape or ())[axis] != 1
 
 
+def _check_room(fixed: OnnxModel, cache: FixedCache, memory_bytes: int | None) -> None:
+    cache_bytes = sum(fixed.graph.tensors[each.input].bytes for each in cache.tensors)
+    limit = memory_bytes or psutil.virtual_memory().total
+    if _COPIES * cache_bytes > limit:
+        raise cache_error(
+            f"{cache.length:,} tokens take {size(cache_bytes)}. Checking the result takes {_COPIES} times that, and "
+            f"there is {size(limit)} of memory. Give a smaller --cache."
+        )
+
+
 def _rounds(model: OnnxModel) -> bool:
     dtypes = {each.dtype for each in model.graph.tensors.values() if not each.constant}
     ops = {op for node in model.graph.nodes for op in (node.op, *(member.op for member in node.members))}
-    return not dtypes.isdisjoint({"float16", "bfloat16"}) or any(word in op for op in ops for word in _ROUNDING_OPS)
+    return not dtypes.isdisjoint({"float16", "bfloat16"}) or any(map(_ROUNDING_OPS.search, ops))

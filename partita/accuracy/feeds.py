@@ -100,6 +100,7 @@ class _FixedCacheFeeds(Feeds):
     """A sample is a feed of the original decoder, and serves every variant.
 
     The first variant is measured on the sample's first chunks, and `token` on its last tokens. Padding doesn't count.
+    `token` is also measured on the token that fills the cache, since narrow types lose most at large positions.
     """
 
     def __init__(
@@ -123,10 +124,12 @@ class _FixedCacheFeeds(Feeds):
         prompts = [each.feed for each in self._given] or [feeds.made_up(feeds.two_chunks)]
         samples, endings = [], []
         for feed in self._endings if index else prompts:
-            steps, ending = self._steps(index, feed, run)
+            steps, ending = self._steps(index, feed, run, bool(self._given))
             samples += steps
             endings.append(ending)
         self._endings = endings
+        if index == len(self._variants) - 1 and feeds.past_count(endings[0]):
+            samples += self._steps(index, feeds.filling(endings[0]), run, is_given=False)[0]
         return samples
 
     def scores(self, outputs: Mapping[str, Any], sample: Sample) -> Scores:
@@ -134,7 +137,9 @@ class _FixedCacheFeeds(Feeds):
         count = sample.wanted[first.output].shape[first.axis]
         return scores_of(self._feeds.without_padding(outputs, count), sample.wanted)
 
-    def _steps(self, index: int, feed: Mapping[str, Any], run: _Run) -> tuple[list[Sample], Mapping[str, Any]]:
+    def _steps(
+        self, index: int, feed: Mapping[str, Any], run: _Run, is_given: bool
+    ) -> tuple[list[Sample], Mapping[str, Any]]:
         """The variant's first runs on the feed's tokens, and the feed of the last few of those."""
         feeds, width, count = self._feeds, self._feeds.widths[index], self._feeds.token_count(feed)
         tensors, samples = feeds.cache.tensors, list[Sample]()
@@ -145,14 +150,15 @@ class _FixedCacheFeeds(Feeds):
                 # The cache is a view of memory that later chunks write to.
                 own = chunk.feed | {each.input: chunk.feed[each.input].copy() for each in tensors}
                 wanted = feeds.without_padding(outputs, min(width, count - width * len(samples)))
-                samples.append(Sample(own, wanted, bool(self._given), len(samples) + 1))
+                samples.append(Sample(own, wanted, is_given, len(samples) + 1))
             return outputs
 
         if index == len(self._variants) - 1 and count > STEPS * width:
             count = STEPS * width
             feed = feeds.part_of(feed, range(count), {})
         made = feeds.steps_at([width]).step(feed, run_chunk)
-        last = range(max(0, count - STEPS), count)
+        # The first token stays in the cache, so that there is a row to repeat.
+        last = range(max(min(1, count - 1), count - STEPS), count)
         rows = range(feeds.past_count(feed) + last.start)
         past = {each.input: made[each.output].to_array().take(rows, each.axis) for each in tensors}
         return samples, feeds.part_of(feed, last, past)

@@ -5,9 +5,12 @@ from partita.basics.errors import InputError
 from partita.basics.progress import Progress
 from partita.devices.spec import DeviceList
 from partita.modelgraph.onnx_model.cache.fix_cache import fix_cache
-from partita.modelgraph.onnx_model.cache.obstacles import cache_error
+from partita.modelgraph.onnx_model.cache.obstacles import in_the_way
 from partita.modelgraph.onnx_model.cache.sizes import with_dims
+from partita.modelgraph.onnx_model.diagnoses import brief
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel, load_model
+from partita.modelgraph.onnx_model.passes.pipeline import READING_PASSES, run_passes
+from partita.modelgraph.onnx_model.typed_model import TypedModel
 from partita.planning.variants.variant import Variant
 
 
@@ -25,12 +28,20 @@ def cache_variants(
     variants = []
     for name, width in widths.items():
         dims = {cache.dimension: width}
+        sized = with_dims(fixed, dims if is_open else {})
         try:
-            sized = load_model(with_dims(fixed, dims if is_open else {}), model.wait_for_digest)
+            variants.append(Variant(load_model(sized, model.wait_for_digest), name, dims))
         except InputError as error:
-            if error.field != "dim":
-                raise
-            raise cache_error(f"it doesn't take {length:,} rows and {width:,} more. {error.message}") from None
-        variants.append(Variant(sized, name, dims))
+            raise (_unfit_error(sized, length, width) if error.field == "dim" else error) from None
     CacheCheck(model, variants, cache, memory_bytes).run(progress)
     return variants
+
+
+def _unfit_error(sized: TypedModel, length: int, width: int) -> InputError:
+    model = run_passes(sized, READING_PASSES)
+    name, failure = next(iter(model.failures.items()))
+    return in_the_way(
+        model.nodes_by_name[name],
+        f"can't take a cache of {length:,} tokens and {width:,} new ones: {brief(failure)}. If the model has a largest "
+        "length, give a --cache and a --prompt-chunk that add up to no more.",
+    )

@@ -29,9 +29,15 @@ def measured(tmp_path_factory):
 
 def test_one_sample_of_the_original_serves_both_variants(measured):
     _, (chunks, tokens), logits = measured
-    assert [[each.step for each in steps] for steps in (chunks, tokens)] == [[1, 2], [1, 2, 3]]
+    assert [[each.step for each in steps] for steps in (chunks, tokens)] == [[1, 2], [1, 2, 3, 1]]
     np.testing.assert_allclose(np.hstack([each.wanted["logits"] for each in chunks]), logits, atol=1e-4)
-    np.testing.assert_allclose(np.hstack([each.wanted["logits"] for each in tokens]), logits[:, 3:], atol=1e-4)
+    np.testing.assert_allclose(np.hstack([each.wanted["logits"] for each in tokens[:3]]), logits[:, 3:], atol=1e-4)
+
+
+def test_the_token_that_fills_the_cache_is_measured_too(measured):
+    _, (_, (*_, last)), _ = measured
+    assert last.feed["position_ids"].tolist() == [[15]]
+    assert last.feed["attention_mask"].tolist() == [[0] + [1] * 16]
 
 
 def test_padding_does_not_count(measured):
@@ -45,7 +51,7 @@ def test_padding_does_not_count(measured):
 
 
 def test_a_step_goes_on_from_the_rows_that_the_device_made(measured):
-    feeds, (_, (first, second, _)), _ = measured
+    feeds, (_, (first, second, *_)), _ = measured
     own = {name: value + 1 for name, value in (first.feed | first.wanted).items()}
     name = "past_key_values.1.value"
     np.testing.assert_array_equal(feeds.with_own_state(1, second, own)[name], second.feed[name] + 1)

@@ -1,5 +1,7 @@
 """`--cache` gives a decoder a fixed cache that computes what the growing one did, or says what is in the way."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import onnx
 import pytest
@@ -7,7 +9,7 @@ import pytest
 import partita
 from tests.support.causal_decoders import PARTS, POSITIONS, causal_decoder, decoder_steps, grouped_decoder
 from tests.support.decoders import decoder, recurrent
-from tests.support.onnx_models import CPU, model_from, refusal, saved
+from tests.support.onnx_models import CPU, floats, model_from, refusal, saved
 
 STATIC = [{"name": "npu", "ops": "*", "static_shapes_only": True}, CPU]
 GROUPED = "com.microsoft:GroupQueryAttention"
@@ -123,6 +125,9 @@ def test_the_pieces_take_a_fixed_cache_and_give_only_new_rows(tmp_path):
 WINDOW = """whole = Concat<axis=2>("past_key_values.1.key", kh1) kt1 = Transpose<perm=[0, 1, 3, 2]>(whole)
     "present.1.key" = Slice(whole, first, end_of_axis, twos)"""
 BY_LENGTH = "real_total = Cast<to=1>(total) scaled = Div(sum1, real_total) h2 = Tanh(scaled)"
+TABLE = """end = Unsqueeze(total, zeros) row = Slice(biases, zeros, end)
+    both = Add(bias, row) biased0 = Add(scores0, both)"""
+SCALED = """q, scale, point = DynamicQuantizeLinear(e) back = DequantizeLinear(q, scale, point) h0 = Div(back, scale)"""
 MERGED = """g (bool[1] use_cache, float[n] past) => (float[m] present) {
     present = If(use_cache) <then_branch = a () => (float[m] x) { x = Concat<axis=0>(past, past) },
                              else_branch = b () => (float[m] y) { y = Neg(past) }> }"""
@@ -142,6 +147,8 @@ MERGED = """g (bool[1] use_cache, float[n] past) => (float[m] present) {
         (edited(causal_decoder(), BY_LENGTH), (), ["(Shape) takes a number from the cache's length"]),
         (edited(causal_decoder(), "mean = ReduceMean(h2, ones)", ["mean"]), (), ['node "mean"', "padding would"]),
         (edited(causal_decoder(), "", ["weights0"]), (), ['node "weights0"']),
+        (edited(causal_decoder(), TABLE, biases=floats(16)), (), ['node "both"', "add up to no more"]),
+        (edited(causal_decoder(), SCALED), (), ['node "q"', "all the tokens of a run"]),
         (grouped_decoder(smooth_softmax=1), (), ['node "wide0"', 'the attribute "smooth_softmax"']),
         (model_from(MERGED), (), ["(If)", "--value use_cache=true"]),
         (recurrent(), (), ["no output is an input with new rows appended", "--state"]),
@@ -153,6 +160,12 @@ MERGED = """g (bool[1] use_cache, float[n] past) => (float[m] present) {
 def test_what_is_in_the_way_is_named(tmp_path, model, flags, words):
     message = refusal(tmp_path, model, "--cache", 16, "--prompt-chunk", 4, *flags)
     assert all(each in message for each in words), message
+
+
+def test_a_cache_that_is_too_large_to_check_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("psutil.virtual_memory", lambda: SimpleNamespace(total=2**20))
+    with pytest.raises(partita.PartitaError, match="1,024 tokens take 256"):
+        partita.partition(saved(causal_decoder(), tmp_path), STATIC, cache=1024)
 
 
 def test_a_prompt_chunk_needs_a_cache(tmp_path):
