@@ -76,14 +76,17 @@ def test_starting_where_the_advice_says_offloads_what_a_size_held_back(tmp_path,
     assert [each["device"] for each in part["subgraphs"]] == ["npu"]
     assert partita.verify(tmp_path / "part", model).ok
     before = shlex.split(start.how.rpartition("made with ")[2].removesuffix("."))
-    assert command.partition(model, DEVICES, tmp_path / "before", *before)["outputs"] == ["spread"]
+    assert command.partition(model, DEVICES, tmp_path / "before", *before)["outputs"] == ["spread", "length"]
 
 
-def test_a_program_can_follow_the_advice_from_its_fields(tmp_path):
-    model, given = saved(speech("n"), tmp_path), {"up_to": ["n=3"]}
-    _, (start,) = advised(tmp_path, model, DEVICES, "--up-to", "n=3")
+@pytest.mark.parametrize("given", [{"up_to": "n=3"}, {"start": "e", "shape": "e=2x8"}])
+def test_a_program_can_follow_the_advice_from_its_fields(tmp_path, given):
+    model = saved(speech("n"), tmp_path)
+    _, (start,) = advised(tmp_path, model, DEVICES, *(f"--{name.replace('_', '-')}={given[name]}" for name in given))
     plan = partita.partition(model, DEVICES, **given | start.set_options | start.add_options)
-    assert [each.device for each in plan.subgraphs] == ["npu"]
+    assert (len(plan.subgraphs), plan.instances[-1].nodes) == (start.subgraphs, start.fallback_nodes)
+    assert plan.subgraphs[-1].device == "npu"
+    assert plan.subgraphs[-1].ops.count("MatMul") == 2
 
 
 def test_ending_where_the_advice_says_leaves_a_detector_static(tmp_path):

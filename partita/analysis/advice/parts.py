@@ -5,7 +5,7 @@ so has each node that the part loses and an accelerator could run. It takes one 
 """
 
 import shlex
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import networkx as nx
@@ -15,7 +15,7 @@ from partita.analysis.advice.static_shapes import with_fixed_inputs
 from partita.basics.errors import listed, printable, quoted
 from partita.bundles.opened_plan import OpenedPlan
 from partita.modelgraph.data_sizes import READ_ONLY_SHAPES, DataSize, sized_by_data
-from partita.modelgraph.graph import Graph
+from partita.modelgraph.graph import Dimension, Graph
 from partita.modelgraph.open_sizes import fixing_options, sizes_from_data
 from partita.planning.held_back import HeldBack, held_nodes, most_held_back
 from partita.planning.layout import assignment_of
@@ -36,9 +36,7 @@ def parts(opened: OpenedPlan) -> Iterator[Proposal]:
     if plan.state or len(problem.nodes) > _MOST_NODES or not (held := held_nodes(problem, opened.layout)):
         return
     if most := most_held_back(problem, held):
-        # The bundle doesn't say which sizes were given for an earlier start, and a later one would make them wrong.
-        if not (plan.part and plan.part.start):
-            yield from _starting_after(opened, most, held)
+        yield from _starting_after(opened, most, held)
     elif not fixing_options(problem.graph):
         yield from _ending_before(opened, held)
 
@@ -50,16 +48,13 @@ def _starting_after(opened: OpenedPlan, most: HeldBack, held: Mapping[int, DataS
     start = _crossing(fixed.graph, after)
     if not start:
         return
-    read = {name for node in whole.nodes if node.name in after for name in node.inputs}
-    # Arithmetic on the inputs' sizes must be folded, or the part would keep the nodes that lead to it.
-    has_open_reads = any(fixed.graph.tensors[name] != whole.tensors[name] for name in read.difference(start))
-    sizes = fixing_options(whole) if has_open_reads else {}
-    of_variant = [f"{name}={size}" for name, size in opened.plan.variant.dims.items()]
-    shapes = [f"{name}={'x'.join(map(str, whole.tensors[name].assumed_shape or ()))}" for name in start]
-    shapes = [text for name, text in zip(start, shapes, strict=True) if not whole.tensors[name].is_static]
-    added = {"start": start, "shape": [*shapes, *sizes.get("shape", ())], "dim": [*of_variant, *sizes.get("dim", ())]}
-    replaced = [*stated_sizes(whole), *["variant"] * bool(of_variant)]
-    before = " ".join(_flags({"end": start}))
+    added, replaced = _settings_for(opened, fixed.graph, after, start)
+    made = {name for node in whole.nodes if node.name in after for name in node.outputs}
+    # An earlier output may depend on a start tensor too, and would bring its nodes along.
+    if earlier := [name for name in whole.outputs if name not in made and _is_computed(whole, name)]:
+        added["end"] = [name for name in whole.outputs if name in made]
+        replaced += ["end"] * bool(opened.plan.part and opened.plan.part.end)
+    before = " ".join(_flags({"end": list(dict.fromkeys([*start, *earlier]))}))
     yield _proposal(
         opened,
         fixed,
@@ -72,6 +67,42 @@ def _starting_after(opened: OpenedPlan, most: HeldBack, held: Mapping[int, DataS
         added=added,
         replaced=replaced,
     )
+
+
+def _settings_for(
+    opened: OpenedPlan, fixed: Graph, after: Collection[str], start: list[str]
+) -> tuple[dict[str, list[str]], list[str]]:
+    """The entries to add for a static part from `start`, by option, and the options that they replace."""
+    whole, plan = opened.problem.graph, opened.plan
+    read = {name for node in whole.nodes if node.name in after for name in node.inputs}
+    replaced = [*stated_sizes(whole), *["variant"] * bool(plan.variants)]
+    if plan.part and plan.part.start:
+        # The bundle doesn't say which sizes were given for the earlier start, so all are given anew.
+        inputs = [*start, *(name for name in whole.inputs if name in read)]
+        shapes = {each.name: each.shape for each in plan.part.model_inputs if _is_static(each.shape)}
+        shapes |= {name: list(whole.tensors[name].assumed_shape or ()) for name in inputs}
+        start = [name for name in inputs if name in start or name in plan.part.start]
+        texts = [_shape_setting(name, shape) for name, shape in shapes.items() if shape]
+        return {"start": start, "shape": texts}, ["start", "shape", "dim", *replaced]
+    # Arithmetic on the inputs' sizes must be folded, or the part would keep the nodes that lead to it.
+    has_open_reads = any(fixed.tensors[name] != whole.tensors[name] for name in read.difference(start))
+    sizes = fixing_options(whole) if has_open_reads else {}
+    tensors = (whole.tensors[name] for name in start)
+    texts = [_shape_setting(each.name, each.assumed_shape or ()) for each in tensors if not each.is_static]
+    dims = [f"{name}={size}" for name, size in plan.variant.dims.items()]
+    return {"start": start, "shape": texts + sizes.get("shape", []), "dim": dims + sizes.get("dim", [])}, replaced
+
+
+def _is_computed(graph: Graph, tensor: str) -> bool:
+    return tensor not in graph.inputs and not graph.tensors[tensor].constant
+
+
+def _is_static(shape: Sequence[Dimension] | None) -> bool:
+    return shape is not None and all(isinstance(size, int) for size in shape)
+
+
+def _shape_setting(name: str, shape: Sequence[Dimension]) -> str:
+    return f"{name}={'x'.join(map(str, shape))}"
 
 
 def _ending_before(opened: OpenedPlan, held: Mapping[int, DataSize]) -> Iterator[Proposal]:
@@ -133,8 +164,8 @@ def _proposal(
         printable(how),
         lambda: with_fixed_inputs(_part_of(problem, kept)),
         flags=_flags(added),
-        add_options={name: texts for name, texts in added.items() if texts},
-        set_options={name: [] for name in replaced},
+        add_options={name: texts for name, texts in added.items() if texts and name not in replaced},
+        set_options={name: added.get(name, []) for name in replaced},
         left_out_ms=sum(
             whole.instances[instance].node_ms[position]
             for position, instance in enumerate(assignment)

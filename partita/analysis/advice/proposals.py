@@ -9,7 +9,7 @@ from typing import Any, cast
 
 from partita.analysis.advice.static_shapes import with_fixed_inputs
 from partita.analysis.advice.support_gaps import changed_devices, instruction, keeping_speeds, lost_speeds
-from partita.analysis.phrases import op_counts
+from partita.analysis.phrases import op_counts, some
 from partita.analysis.results import DeviceChange, Kind
 from partita.basics.errors import NoPlanError, listed, printable, quoted
 from partita.basics.options.declaration import declared_options
@@ -180,7 +180,7 @@ def stated_sizes(graph: Graph) -> list[str]:
 
 
 def in_place_of(options: list[str]) -> str:
-    return f", in place of {' and '.join('--' + name.replace('_', '-') for name in options)}" if options else ""
+    return f", in place of {some(['--' + name.replace('_', '-') for name in options], 6)}" if options else ""
 
 
 def fixed_shapes(problem: Problem) -> Iterator[Proposal]:

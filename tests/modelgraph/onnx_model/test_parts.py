@@ -11,6 +11,7 @@ from partita.bundles.bundle import read_plan
 from tests.support import command
 from tests.support.onnx_models import CPU, cut, floats, model_from, npu, refusal, saved
 from tests.support.onnx_oracle import assert_same, run_bundle, run_whole, with_every_tensor_as_output
+from tests.support.server import shared_server
 
 STATIC = npu("MatMul", "Mul", "Add", "Relu", "Conv", static_shapes_only=True)
 NARROW = npu("MatMul", "Mul", "Add", "Relu", computes_in=["float16"])
@@ -251,6 +252,15 @@ def test_every_size_that_the_summary_prints_can_be_assumed(tmp_path, text):
 
 
 @pytest.mark.slow
+def test_a_server_plans_the_same_part_and_its_bundle_verifies(tmp_path):
+    options = {"start": "kept", "end": "c", "dim": "kept[0]=6", "samples": [ROWS]}
+    served = partita.partition(selecting(), NARROW, **options, server=shared_server().url, out=tmp_path)
+    assert served.id == partita.partition(selecting(), NARROW, **options).id
+    assert any("cut short or repeated" in each for each in served.warnings)
+    assert partita.verify(tmp_path, selecting(), ROWS).ok
+
+
+@pytest.mark.slow
 def test_the_other_jobs_take_a_part(tmp_path):
     model, part = saved(selecting(), tmp_path), {"start": "kept", "end": "c", "dim": "kept[0]=6"}
     plan = partita.partition(model, STATIC, **part, rewrite=True, out=tmp_path / "bundle")
@@ -260,3 +270,5 @@ def test_the_other_jobs_take_a_part(tmp_path):
     assert partita.probe(model, NARROW, **part).accuracy.sqnr_db.keys() == {"c"}
     assert partita.profile(model, STATIC, seconds=0.01, **part).table.kinds
     assert list(partita.bench(tmp_path / "bundle", model, seconds=0.01).inputs) == ["kept"]
+    partita.export(tmp_path / "bundle", tmp_path / "part.onnx")
+    assert run_whole(tmp_path / "part.onnx", {"kept": floats(6, 4)}).keys() == {"c"}
