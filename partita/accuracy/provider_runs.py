@@ -19,6 +19,7 @@ from partita.basics.errors import quoted
 from partita.basics.progress import Progress, no_progress
 from partita.devices.findings import Finding
 from partita.modelgraph.model_writer import write_pieces
+from partita.modelgraph.onnx_model.protos import use_full_precision
 from partita.planning.plan import Plan
 from partita.planning.ports import pieces_of
 from partita.planning.variants.variant import Planned, PlannedModel
@@ -178,6 +179,8 @@ def _on_cpu(piece: Piece) -> _Run:
     Each run has a session of its own, since only a session's first run draws the reference's random numbers.
     """
     model = piece.open_file()
+    for node in model.nodes():
+        use_full_precision(node)
     if piece.computes_in:
         model.proto = narrowed_model(model.proto, piece.computes_in)
     if model.seed():
