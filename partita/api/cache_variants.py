@@ -6,7 +6,6 @@ from partita.basics.progress import Progress
 from partita.devices.spec import DeviceList
 from partita.modelgraph.onnx_model.cache.fix_cache import fix_cache
 from partita.modelgraph.onnx_model.cache.obstacles import in_the_way
-from partita.modelgraph.onnx_model.cache.sizes import with_dims
 from partita.modelgraph.onnx_model.diagnoses import brief
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel, load_model
 from partita.modelgraph.onnx_model.passes.pipeline import READING_PASSES, run_passes
@@ -28,7 +27,7 @@ def cache_variants(
     variants = []
     for name, width in widths.items():
         dims = {cache.dimension: width}
-        sized = with_dims(fixed, dims if is_open else {})
+        sized = fixed.with_dims(dims if is_open else {})
         try:
             variants.append(Variant(load_model(sized, model.wait_for_digest), name, dims))
         except InputError as error:

@@ -45,9 +45,7 @@ class OnnxModel:
 
     def with_dims(self, dims: Mapping[str, int]) -> "OnnxModel":
         """Run the passes on the original again, with these dimensions fixed too. The file isn't read again."""
-        inputs = self.original.options.inputs
-        options = replace(self.original.options, inputs=inputs | {"dim": {**inputs["dim"], **dims}})
-        return load_model(replace(self.original, options=options, schemas=SchemaInference()), self.wait_for_digest)
+        return load_model(replace(self.original.with_dims(dims), schemas=SchemaInference()), self.wait_for_digest)
 
     def replaced(self, replacements: Sequence[Replacement], *last_passes: Pass) -> "OnnxModel":
         """Return the model with some nodes replaced. It keeps the digest, and no large weight is read."""

@@ -65,6 +65,11 @@ class TypedModel(ir.Model):
         vars(model)["shapes"] = scope  # This is where `cached_property` looks first.
         return model
 
+    def with_dims(self, dims: Mapping[str, int]) -> "TypedModel":
+        """Return a copy in which the `fix_inputs` pass fixes these dimensions too."""
+        inputs = self.options.inputs
+        return replace(self, options=replace(self.options, inputs=inputs | {"dim": {**inputs["dim"], **dims}}))
+
     def new_inference(self) -> Inference:
         return Inference(self, self.options.max_nodes, self.stated_infos, self.schemas)
 

@@ -37,6 +37,11 @@ class Decoder:
     """The inputs that have an entry for each new token, with that axis. The ids or embeddings come first."""
     mask: str | None
 
+    @property
+    def ids(self) -> str:
+        """The input with the new tokens' ids or embeddings."""
+        return next(iter(self.token_axes))
+
 
 def find_decoder(model: TypedModel) -> Decoder:
     """Read the roles off the graph, or raise the error that says why the model is no decoder with a growing cache."""

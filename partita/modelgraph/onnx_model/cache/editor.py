@@ -8,6 +8,7 @@ import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.passes.remove_unused import remove_unused
 from partita.modelgraph.onnx_model.protos import renamed
 from partita.modelgraph.onnx_model.shapes.tensor_info import Array
 from partita.modelgraph.onnx_model.typed_model import TypedModel
@@ -65,15 +66,14 @@ class Editor:
 
     def give_out(self, output: str, tensor: str) -> None:
         """Make the tensor the model's output of this name. The tensor that had the name gets another."""
-        is_made = (
-            tensor not in (*self._model.graph.inputs, *self._model.graph.outputs) and tensor not in self._constants
-        )
-        if not is_made or tensor in self._renames:
+        main = self._model.graph
+        if any(tensor in named for named in (main.inputs, main.outputs, self._constants, self._renames)):
+            # The note keeps two outputs of one tensor from sharing a copy.
             tensor = self.add(helper.make_node("Identity", [tensor], [], doc_string=output))[0]
         self._renames |= {output: self._tensor_names.fresh(f"{output}_with_past"), tensor: output}
 
     def result(self) -> TypedModel:
-        """Return the changed model. Unused nodes may be left."""
+        """Return the changed model, without the nodes that nothing needs any more."""
         main, renames = self._model.graph, self._renames
         nodes = [
             node
@@ -84,9 +84,8 @@ class Editor:
         ]
         nodes = ir.sort_nodes(nodes, {*main.inputs, *self._constants}, main.outputs)
         declared = {name: each for name, each in main.declared.items() if name not in renames}
-        return replace(self._model, graph=replace(main, declared=declared)).with_nodes(
-            nodes, self._constants, self._removed
-        )
+        model = replace(self._model, graph=replace(main, declared=declared))
+        return remove_unused(model.with_nodes(nodes, self._constants, self._removed))
 
     def _name_of(self, operand: Operand) -> str:
         if isinstance(operand, str):

@@ -5,29 +5,21 @@ a sequence with padding on the left, so causal masks, sliding windows and relati
 supplies a mask and positions to a decoder that lacks them, and cuts each output of the cache down to its new rows.
 """
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from onnx import TensorProto, TypeProto, helper
+from onnx import TensorProto
 
 from partita.basics.errors import quoted
 from partita.modelgraph.fixed_cache import CacheTensor, FixedCache
-from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.cache.decoder import Decoder, find_appends, find_decoder
 from partita.modelgraph.onnx_model.cache.editor import Editor, additive_mask
+from partita.modelgraph.onnx_model.cache.fixed_inputs import interface_for, with_interface
 from partita.modelgraph.onnx_model.cache.fused_attention import Step, can_stay, is_fused_attention, keep_fused, unfuse
-from partita.modelgraph.onnx_model.cache.obstacles import cache_error, in_the_way
+from partita.modelgraph.onnx_model.cache.obstacles import in_the_way
 from partita.modelgraph.onnx_model.cache.positions import supply_positions
-from partita.modelgraph.onnx_model.cache.sizes import Sizes, with_dims
+from partita.modelgraph.onnx_model.cache.sizes import Sizes
 from partita.modelgraph.onnx_model.dependencies import reached_from
-from partita.modelgraph.onnx_model.passes.fix_inputs import fix_inputs
-from partita.modelgraph.onnx_model.passes.remove_unused import remove_unused
-from partita.modelgraph.onnx_model.shapes.tensor_info import Shape
 from partita.modelgraph.onnx_model.typed_model import TypedModel
-from partita.modelgraph.size_formulas import named_formula
-
-_Declared = Mapping[str, tuple[int, list[int | str | None]]]
-"""The type and shape of some inputs."""
 
 
 def fix_cache(model: TypedModel, length: int, may_stay_fused: bool) -> TypedModel:
@@ -40,112 +32,35 @@ def fix_cache(model: TypedModel, length: int, may_stay_fused: bool) -> TypedMode
     cache's, the mask's and the tokens' sizes. That the model computes what it did is for the caller to check.
     """
     decoder = find_decoder(model)
-    names = ir.Names(ir.tensor_names(model.graph))
-    mask, positions = decoder.mask or names.fresh("attention_mask"), names.fresh("position_ids")
-    past, tokens = _dimension_names(model, decoder)
-    ids = next(iter(decoder.token_axes))
-    step, is_open = Step(mask, ids), (model.input_infos[ids].shape or ())[1] != 1
-    inputs = _fixed_inputs(model, decoder, mask, past, tokens if is_open else 1)
-    inputs[positions] = (TensorProto.INT64, [1, tokens if is_open else 1])
-    infos, editor = model.shapes.infos, Editor(_with_inputs(model, inputs))
+    interface = interface_for(model, decoder)
+    step = Step(interface.mask, decoder.ids)
+
+    editor, infos = Editor(with_interface(model, decoder, interface)), model.shapes.infos
     for node in dict.fromkeys(each.node for each in decoder.appends if is_fused_attention(each.node)):
-        if may_stay_fused and inputs[mask][1][0] == 1 and can_stay(node, infos, length):
+        if may_stay_fused and interface.batch == 1 and can_stay(node, infos, length):
             keep_fused(editor, node, step)
         else:
             unfuse(editor, node, infos, step)
-    model = remove_unused(editor.result())
+    model = editor.result()
 
-    sizes = Sizes(model, past, tokens if is_open else None)
-    editor = Editor(model)
+    editor, sizes = Editor(model), Sizes(model, interface.past, interface.tokens if interface.takes_many else None)
     token_outputs = _token_outputs(model, decoder, sizes)
-    has_positions = supply_positions(editor, model, sizes, positions)
+    has_positions = supply_positions(editor, model, sizes, interface.positions)
     if decoder.mask is None:
         _mask_scores(editor, model, sizes, step)
-    model = fix_inputs(editor.result())
-    model = _giving_new_rows(model)
-    kept = tuple(name for name in model.graph.inputs if has_positions or name != positions)
+    model = _giving_new_rows(editor.result())
+
     cache = FixedCache(
         length=length,
         tensors=[CacheTensor(input=each.input, output=each.output, axis=each.axis) for each in decoder.appends],
-        dimension=tokens,
+        dimension=interface.tokens,
         token_axes=decoder.token_axes | token_outputs,
-        mask=mask,
+        mask=interface.mask,
         adds_mask=decoder.mask is None,
-        positions=positions if has_positions else None,
+        positions=interface.positions if has_positions else None,
     )
-    return with_dims(replace(model, graph=replace(model.graph, inputs=kept), cache=cache), {past: length})
-
-
-def _dimension_names(model: TypedModel, decoder: Decoder) -> tuple[str, str]:
-    """Return names for the past's length and the number of new tokens. The second is the model's own if it can be."""
-    ids = next(iter(decoder.token_axes))
-    size = (model.input_infos[ids].shape or ())[1]
-    if isinstance(size, int) and size != 1:
-        raise cache_error(
-            f"the input {quoted(ids)} is fixed at {size:,} tokens. Leave that size open, and set --prompt-chunk."
-        )
-    others = (info for name, info in model.input_infos.items() if name not in (*decoder.token_axes, decoder.mask))
-    names = ir.Names(str(each) for info in others for each in info.shape or ())
-    return names.fresh("cache_length"), names.fresh(
-        str(size) if size and str(size).isidentifier() else "sequence_length"
-    )
-
-
-def _fixed_inputs(
-    model: TypedModel, decoder: Decoder, mask: str, past: str, tokens: str | int
-) -> dict[str, tuple[int, list[int | str | None]]]:
-    """Return every tensor input's type and shape, with the batch at 1 unless the user fixed it."""
-    infos = {name: info for name, info in model.variable_inputs.items() if info.shape and not info.container}
-    first = (infos[next(iter(decoder.token_axes))].shape or ())[0]
-    batch = first if isinstance(first, int) else 1
-    shapes = {name: _with_batch(info.shape or (), batch) for name, info in infos.items()}
-    for name, axis in decoder.token_axes.items():
-        shapes[name][axis] = tokens
-    for each in decoder.appends:
-        if isinstance(each.shape[each.axis], int):
-            raise cache_error(
-                f"the input {quoted(each.input)} has a fixed length already. Remove the --dim or --shape that fixes "
-                "it, or export the model with that length open."
-            )
-        shape = shapes[each.input] = _with_batch(each.shape, batch)
-        shape[each.axis] = past
-        for axis, size in enumerate(shape):
-            if axis != each.axis and not isinstance(size, int):
-                label = size or f"{each.input}[{axis}]"
-                raise cache_error(
-                    f"the input {quoted(each.input)} has the open size {quoted(label)}. Fix it with --dim."
-                )
-    return {name: (infos[name].dtype, shape) for name, shape in shapes.items()} | {
-        mask: (infos[mask].dtype if decoder.mask else TensorProto.INT64, [batch, f"{tokens} + {past}"])
-    }
-
-
-def _with_batch(shape: Shape, batch: int) -> list[int | str | None]:
-    sizes: list[int | str | None] = [size if isinstance(size, int | None) else str(size) for size in shape]
-    first = sizes[0]
-    if len(sizes) > 1 and not isinstance(first, int) and not (first and named_formula(first)):
-        sizes[0] = batch
-    return sizes
-
-
-def _with_inputs(model: TypedModel, inputs: _Declared) -> TypedModel:
-    """Declare these inputs, of which the new ones come last. The user's sizes and types are applied by now."""
-    main = model.graph
-    declared = {name: _without_sizes(each) for name, each in main.declared.items()}
-    declared |= {name: main.declared[name] for name in main.inputs}
-    declared |= {name: helper.make_tensor_type_proto(*each) for name, each in inputs.items()}
-    graph = replace(main, inputs=tuple(dict.fromkeys((*main.inputs, *inputs))), declared=declared)
-    options = replace(model.options, inputs=model.options.inputs | {"dim": {}, "shape": {}, "tensor_type": {}})
-    return fix_inputs(replace(model, graph=graph, options=options))
-
-
-def _without_sizes(declared: TypeProto) -> TypeProto:
-    """Drop the names of open sizes, which are the growing model's."""
-    copy = TypeProto()
-    copy.CopyFrom(declared)
-    for size in copy.tensor_type.shape.dim:
-        size.ClearField("dim_param")
-    return copy
+    inputs = tuple(name for name in model.graph.inputs if has_positions or name != interface.positions)
+    return replace(model, graph=replace(model.graph, inputs=inputs), cache=cache).with_dims({interface.past: length})
 
 
 def _token_outputs(model: TypedModel, decoder: Decoder, sizes: Sizes) -> dict[str, int]:
@@ -188,8 +103,6 @@ def _giving_new_rows(model: TypedModel) -> TypedModel:
     editor, infos = Editor(model), model.shapes.infos
     for each in find_appends(model):
         editor.at(each.node)
-        dtype = infos[each.output].dtype
-        editor.give_out(
-            each.output, each.rows if infos[each.rows].dtype == dtype else editor.op("Cast", each.rows, to=dtype)
-        )
-    return remove_unused(editor.result())
+        rows, dtype = each.rows, infos[each.output].dtype
+        editor.give_out(each.output, rows if infos[rows].dtype == dtype else editor.op("Cast", rows, to=dtype))
+    return editor.result()

@@ -3,8 +3,6 @@
 With every size a number, inference follows all the shape arithmetic, whichever way an exporter wrote it.
 """
 
-from dataclasses import replace
-
 from partita.modelgraph.onnx_model.passes.fix_inputs import fix_inputs
 from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
 from partita.modelgraph.onnx_model.typed_model import TypedModel
@@ -14,18 +12,12 @@ _TOKENS = 2
 """Small sizes, so that inference follows the values of masks. A size of 1 would broadcast."""
 
 
-def with_dims(model: TypedModel, dims: dict[str, int]) -> TypedModel:
-    """Return the model with these dimensions fixed too, once `fix_inputs` runs."""
-    inputs = model.options.inputs
-    return replace(model, options=replace(model.options, inputs=inputs | {"dim": inputs["dim"] | dims}))
-
-
 class Sizes:
     def __init__(self, model: TypedModel, past: str, tokens: str | None) -> None:
         """`past` and `tokens` are names of dimensions. There is none for a model that takes just one token."""
 
         def inferred(past_size: int, count: int) -> dict[str, TensorInfo]:
-            return fix_inputs(with_dims(model, {past: past_size} | ({tokens: count} if tokens else {}))).shapes.infos
+            return fix_inputs(model.with_dims({past: past_size} | ({tokens: count} if tokens else {}))).shapes.infos
 
         self.tokens = _TOKENS if tokens else 1
         self.infos = inferred(PAST, _TOKENS)
