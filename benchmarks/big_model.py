@@ -1,10 +1,11 @@
 """Partitions a generated model with 3 GB of external weights over four devices of 1 GiB.
 
-python -m benchmarks.big_model [--gigabytes 3] [--folder DIR] [--server] [--computed]
+python -m benchmarks.big_model [--gigabytes 3] [--folder DIR] [--server | --export] [--computed]
 
 It needs free disk for three times the model, and with --server for six. --server does the job over HTTP instead, with
 the bundle downloaded as a zip. With --computed, each weight is transposed by a node that the devices lack, so all
-of them are computed while the pieces are written.
+of them are computed while the pieces are written. --export sets the memory of `partita export` against that of one
+session of the whole model.
 """
 
 import argparse
@@ -89,7 +90,7 @@ def measure_command(command: list[str], model: Path, folder: Path) -> None:
         shutil.rmtree(folder / "copy")
         os.sync()
         start = time.perf_counter()
-        peaks.append(int(subprocess.check_output([sys.executable, "-c", PEAK_OF_CHILD, *command, "--out", bundle])))
+        peaks.append(peak_of(*command, "--out", bundle))
         ours.append(time.perf_counter() - start)
     plan = json.loads((bundle / "plan.json").read_text())
     seconds, baseline_seconds = statistics.median(ours), statistics.median(baseline)
@@ -99,6 +100,18 @@ def measure_command(command: list[str], model: Path, folder: Path) -> None:
     print(f"bundle: {size_of(bundle) / size_of(model.parent):.4f} times the model")
     verify(bundle, model)
     shutil.rmtree(bundle)
+
+
+def peak_of(*command: str | Path) -> int:
+    return int(subprocess.check_output([sys.executable, "-c", PEAK_OF_CHILD, *command]))
+
+
+def measure_export(command: list[str], model: Path, folder: Path) -> None:
+    subprocess.run([*command, "--out", folder / "bundle"], check=True, stdout=subprocess.DEVNULL)
+    exporting = peak_of(*PARTITA, "export", folder / "bundle", "--out", folder / "app" / "app.onnx")
+    session = peak_of(sys.executable, "-c", "import sys, onnxruntime; onnxruntime.InferenceSession(sys.argv[1])", model)
+    print(f"export: {size_of(folder / 'app') / size_of(model.parent):.4f} times the model")
+    print(f"peak memory: {exporting / 1e6:.0f} MB, and {session / 1e6:.0f} MB for a session of the whole model")
 
 
 def measure_server(command: list[str], model: Path, folder: Path) -> None:
@@ -130,7 +143,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--gigabytes", type=float, default=3)
     parser.add_argument("--folder", type=Path)
-    parser.add_argument("--server", action="store_true")
+    parser.set_defaults(measure=measure_command)
+    parser.add_argument("--server", dest="measure", action="store_const", const=measure_server)
+    parser.add_argument("--export", dest="measure", action="store_const", const=measure_export)
     parser.add_argument("--computed", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
@@ -142,7 +157,7 @@ def main() -> None:
         devices = [{"name": "npu", "count": count, "ops": ["MatMul", "Tanh"], "max_memory_bytes": "1GiB"}]
         (folder / "devices.json").write_text(json.dumps({"devices": devices}))
         command = [*PARTITA, "partition", str(model), "--devices", str(folder / "devices.json")]
-        (measure_server if arguments.server else measure_command)(command, model, folder)
+        arguments.measure(command, model, folder)
 
 
 if __name__ == "__main__":

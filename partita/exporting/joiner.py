@@ -60,6 +60,8 @@ class _Joiner:
         self._passed: dict[int, str] = {}
         self._ends: dict[str, ValueInfoProto] = {}
         """The declarations of the pieces' inputs and outputs."""
+        self._outputs: dict[str, ValueInfoProto] = {}
+        """Those of their outputs, by the original names. An earlier copy of a node may have taken such a name."""
         self._inner: dict[str, ValueInfoProto] = {}
         self.providers: dict[str, str] = {}
 
@@ -78,6 +80,7 @@ class _Joiner:
             names.update(zip(node.output, self._add_node(node, names, provider, piece.provider), strict=True))
         for name, index in zip(subgraph.output_names, subgraph.output_indexes, strict=True):
             self._passed[index] = names[name]
+        self._outputs |= {value.name: value for value in graph.output}
         for declared, values in ((self._ends, (*graph.output, *graph.input)), (self._inner, graph.value_info)):
             for value in values:
                 if value.name in names:
@@ -126,7 +129,7 @@ class _Joiner:
         for name, spec in input_specs(plan).items():
             if name not in plan.fixed_values and (declared := self._ends.get(name) or _unread_input(spec)):
                 graph.input.append(declared)
-        graph.output.extend(self._ends[name] for name in dict.fromkeys(plan.outputs))
+        graph.output.extend(self._outputs[name] for name in dict.fromkeys(plan.outputs))
         graph.value_info.extend(self._value_info())
         return self._model
 

@@ -105,12 +105,14 @@ def _run(executor: Executor, feed: Mapping[str, Any]) -> dict[str, Any]:
 
 @contextmanager
 def _asking_for_samples() -> Iterator[None]:
+    """Puts an error about `verify`'s inputs in this command's words."""
     try:
         yield
     except InputError as error:
         if error.field != "inputs":
             raise
-        raise InputError(error.code, str(error).replace("--inputs", "--samples"), "samples") from None
+        message = str(error).replace("--inputs", "--samples").replace("The whole model", "The bundle")
+        raise InputError(error.code, message, "samples") from None
 
 
 def _replayed(outputs: BundleOutputs, options: EngineOptions) -> BundleOutputs:
@@ -138,6 +140,9 @@ def check_outputs(
     is_quantized = any("Quantize" in op or "QLinear" in op for each in plan.subgraphs for op in each.ops)
     gates = GATES_BY_PRECISION["int8" if is_quantized else "float16"]
     if faults and all(gates.apply_to(each) and not gates.failed_by(each) for _, each in faults):
+        if any(each.role == "internal" and each.dtype == "float16" for each in plan.tensors):
+            # A cut rounds to float16, where one session on the CPU stays in float32, optimized or not.
+            return
         runtimes = {name: each.model_copy(update={"fuser": "none"}) for name, each in wanted.options.runtimes.items()}
         plain = _replayed(wanted, replace(wanted.options, runtimes=runtimes))
         unoptimized = settings.model_copy(update={"graph_optimization_level": "disabled"})

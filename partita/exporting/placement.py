@@ -102,8 +102,8 @@ def misplaced(model: PlannedModel, settings: SessionFile, custom_ops: Sequence[P
         if each.node and each.provider != model.providers[each.node]
         if not (each.provider == CPU and each.node in model.declined)
     ]
-    used = {each.provider for each in placed}
-    faults += [f"No node runs on {each.name}." for each in settings.providers if each.name not in used]
+    unused = set(model.providers.values()) - {CPU, *(each.provider for each in placed)}
+    faults += [f"No node runs on {provider}." for provider in sorted(unused)]
     if faults or ANNOTATION_RULES not in settings.session_config:
         return faults
     added = Counter((each.provider, each.op) for each in placed if not each.node and each.provider != CPU)
@@ -113,8 +113,10 @@ def misplaced(model: PlannedModel, settings: SessionFile, custom_ops: Sequence[P
     exposed = EditableModel(model.path)
     exposed.expose(model.cuts)
     apart = _placed(model, open_as_app(exposed, settings, custom_ops))
-    # A provider that wants channels last has Transposes added, moved and cancelled. That can't be turned off.
-    changed = [each for each in (apart - placed) + (placed - apart) if each.op != "Transpose"]
+    # onnxruntime always copies a DequantizeLinear for each reader, and an output counts as one.
+    changed = [each for each in (apart - placed) + (placed - apart) if not (each.node and placed[each] and apart[each])]
+    # For a provider that wants channels last, it always adds, moves and cancels Transposes.
+    changed = [each for each in changed if each.op != "Transpose"]
     return [f"{_title(each)} is changed by an optimizer across a cut." for each in changed]
 
 

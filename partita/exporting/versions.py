@@ -1,6 +1,7 @@
 """The least version of onnxruntime that runs an exported model.
 
 The tables come from the releases' own wheels: the IR versions and opsets that each loads, and its list of CPU kernels.
+They don't cover faults that later releases mended, which the original model would meet too.
 """
 
 from collections.abc import Iterator
@@ -21,12 +22,13 @@ NEWEST = (1, 32)
 """The last release that the tables cover. A later one may have kernels that they don't know to be new."""
 WITH_PROVIDERS = (1, 25)
 """Older releases ignore layer annotations, and say nothing."""
+_SCALES_OF_ANY_TYPE = 23
 # Each release, with the newest IR version and opset that it loads.
 _FORMATS = {(1, 21): (10, 22), (1, 23): (11, 23), (1, 24): (13, 25), (1, 25): (13, 26), (1, 32): (14, 28)}
 # The kernels that came later than their opset did: by release and operator, the types. None stands for all.
 _LATE_KERNELS: dict[Version, dict[str, tuple[str, ...] | None]] = {
     (1, 23): {"Cast": ("int4", "uint4"), "SplitToSequence": None},
-    (1, 24): {"ConvInteger": ("int8",), "Max": ("int8", "uint8"), "Min": ("int8", "uint8")},
+    (1, 24): {"ConvInteger": ("int8",), "MatMulInteger": ("int8",), "Max": ("int8", "uint8"), "Min": ("int8", "uint8")},
     (1, 25): {"DeformConv": None, "TensorScatter": None},
     (1, 26): {"TopK": ("int8", "uint8", "int16")},
     (1, 27): {"Cast": ("float8_e8m0",)},
@@ -44,14 +46,16 @@ def least_version(model: ModelProto, has_providers: bool, installed: str) -> Ver
     nodes = list(nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]))
     opset = ir.opsets_of(model).get("", 0)
     loading = [version for version, most in _FORMATS.items() if model.ir_version <= most[0] and opset <= most[1]]
-    if (major, minor) > NEWEST or not loading or any(_is_runtimes_own(node) for node in nodes):
+    if (major, minor) > NEWEST or not loading or any(_is_still_changing(node, opset) for node in nodes):
         return major, minor
     needed = [loading[0], WITH_PROVIDERS if has_providers else OLDEST, *_late_kernels(model)]
     return min(max(needed), (major, minor))
 
 
-def _is_runtimes_own(node: NodeProto) -> bool:
-    """Whether onnxruntime defines the operator. Its own gain attributes and inputs, and keep their version."""
+def _is_still_changing(node: NodeProto, opset: int) -> bool:
+    """Whether releases differ in the forms of the operator that they run. onnxruntime's own keep their version."""
+    if node.op_type == "QuantizeLinear" and opset >= _SCALES_OF_ANY_TYPE:
+        return True
     if node.domain == "com.microsoft":
         return node.op_type != CONTEXT_OP
     return not node.domain and not defs.has(node.op_type)

@@ -18,6 +18,8 @@ from tests.support.bundles import contents, counting, devices_for, layers
 from tests.support.causal_decoders import causal_decoder, decoder_steps
 from tests.support.command import partita as command
 from tests.support.decoders import decoder
+from tests.support.differential.cases import draw_case
+from tests.support.differential.rounding import is_close
 from tests.support.exported import App, exported, planned
 from tests.support.onnx_models import CPU, floats, model_from, npu
 from tests.support.onnx_oracle import assert_same, run_whole
@@ -238,3 +240,27 @@ def test_a_stored_bundle(release, tmp_path):
     partita.export(release / "bundle.zip", tmp_path / "app.onnx")
     feed = {"x": floats(2, 32)}
     assert_same(App(tmp_path).run(feed), dict(partita.run(release / "bundle.zip", feed)))
+
+
+def test_a_cut_at_float16_may_round_where_the_export_does_not(tmp_path):
+    model = model_from("g (float16[3, 8] x) => (float16[3, 8] y) { e = Exp(x) m = Mul(e, e) y = Sin(m) }")
+    feed = {"x": np.tanh(X["x"]).astype(np.float16)}
+    partita.export(planned(tmp_path, model, npu("Mul")), tmp_path / "app.onnx", samples=[feed])
+    assert_same(App(tmp_path).run(feed), run_whole(model, feed))
+
+
+@pytest.mark.slow
+def test_random_models_devices_and_flags(tmp_path):
+    """In the last case, one piece's copy of a node has the name of a model output that another piece writes."""
+    outcomes = Counter()
+    for seed in [*range(12), 141]:
+        if not (case := draw_case(seed)):
+            continue
+        (feed, wanted), folder = case.runs[0], tmp_path / str(seed)
+        folder.mkdir()
+        devices = [{**each, "kind": "cpu", "computes_in": []} for each in case.devices]
+        options = {key: value for key, value in case.options.items() if key not in ("min_sqnr_db", "samples")}
+        partita.export(planned(folder, case.model, devices, **options), folder / "app.onnx", samples=[feed])
+        app = App(folder)
+        outcomes[is_close(app.run({each.name: feed[each.name] for each in app.session.get_inputs()}), wanted)] += 1
+    assert outcomes[True] > 10

@@ -71,6 +71,12 @@ def test_fusions_within_a_piece_stay_on(ops, tmp_path):
     assert app.disabled == ""
 
 
+def test_a_cut_after_a_dequantization(tmp_path):
+    nodes = "q = QuantizeLinear(x, step, zero) d = DequantizeLinear(q, step, zero) a = Sin(d) c = Cos(d) y = Add(a, c)"
+    model = model_from(f"g (float[8, 8] x) => (float[8, 8] y) {{ {nodes} }}", step=np.float32(0.1), zero=np.uint8(99))
+    assert exported(tmp_path, model, gpu("Sin"), X).disabled == ""
+
+
 def test_functions_and_bodies_stay_on_their_provider(tmp_path):
     text = """g (float[8, 8] x, bool c) => (float[8, 8] y) {
         [neg] n = Neg(x) a = local.Twice(n)
