@@ -108,6 +108,16 @@ def test_a_device_that_takes_open_sizes_gets_no_such_advice(tmp_path, model):
     assert not any("depends on the data" in each for each in plan["warnings"])
 
 
+def test_the_start_is_not_inside_a_function(tmp_path):
+    text = """g (int64 count) => (float[?, 64] y) { [call] h = local.Frames(count, w) y = MatMul(h, square) }
+        <domain: "local", opset_import: ["" : 18]> Frames (n, up) => (out) {
+            zero = Constant<value_int=0>() one = Constant<value_int=1>() tall = Constant<value_ints=[-1, 1]>()
+            steps = Range(zero, n, one) time = Cast<to=1>(steps) column = Reshape(time, tall) out = Mul(column, up) }"""
+    model = saved(model_from(text, domains=["local"], w=floats(64), square=floats(64, 64)), tmp_path)
+    _, (start,) = advised(tmp_path, model, DEVICES)
+    assert followed(tmp_path, model, DEVICES, start)["inputs"] == ["h"]
+
+
 def test_the_start_is_no_shape_since_the_data_would_still_decide_the_size(tmp_path):
     text = """g (int64 count) => (float[?, 64] y) {
         steps = Range(zero, count, one) sequence = SequenceConstruct(steps) again = SequenceAt(sequence, zero)

@@ -207,6 +207,7 @@ def _nodes_after_cut(
 def _cuttable(graph: Graph) -> set[str]:
     """The tensors that have their name from the user's model, a known type and rank, and no sizes as their values."""
     sized, shapes, found = sized_by_data(graph), set[str](), set[str]()
+    in_functions = tuple(f"{call}/" for call, why in graph.removed_nodes.items() if why == "inlined")
     read_as_written = {name for node in graph.nodes if not node.origins for name in node.inputs}
     for node in graph.nodes:
         is_as_written = set(node.origins) <= {member.name for member in node.members}
@@ -216,6 +217,7 @@ def _cuttable(graph: Graph) -> set[str]:
                 shapes.add(tensor.name)
             elif (
                 (is_as_written or tensor.name in read_as_written)
+                and not tensor.name.startswith(in_functions)
                 and tensor.dtype
                 and tensor.kind == "tensor"
                 and tensor.shape is not None

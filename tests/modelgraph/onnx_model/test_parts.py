@@ -221,6 +221,13 @@ def test_a_part_that_cant_be_cut_is_refused_with_the_fix(tmp_path, model, flags,
     assert words in refusal(tmp_path, model(), *flags.split())
 
 
+def test_a_cut_inside_a_function_is_refused_though_its_call_is_inlined(tmp_path):
+    text = """g (float[4] x) => (float[4] y) { [call] y = local.Block(x) }
+        <domain: "local", opset_import: ["" : 18]> Block (a) => (b) { t = Relu(a) b = Neg(t) }"""
+    model = model_from(text, domains=["local"])
+    assert "inside a function" in refusal(tmp_path, model, "--start", "call/t", devices=npu("Relu"))
+
+
 SIZED = {
     "unnamed": "g (float[?, 4, ?] x) => (float[?, 4, ?] y) { y = Relu(x) }",
     "derived": """g (

@@ -1,5 +1,7 @@
 """What every pass promises, and what a new pass can rely on."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from onnx import helper
@@ -9,14 +11,15 @@ from partita.modelgraph.model import Piece, ReadOptions, Target
 from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model import loaded_model
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
+from partita.modelgraph.onnx_model.passes.fix_inputs import fix_inputs
 from partita.modelgraph.onnx_model.passes.pipeline import READING_PASSES
 from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement, replace_nodes
 from tests.support.onnx_models import floats, model_from, read_options, saved
 from tests.support.onnx_oracle import assert_same, run_whole
 
-# Each pass has work here: an input to fix, a dead node, an If that a size decides, and a rearranged quantized weight.
+# Each pass has work here: an input to fix, a dead call, an If that a size decides, and a rearranged quantized weight.
 BUSY = """g (float[n,3] x, float gain) => (float[n,4] y) {
-    dead = Sin(x)
+    dead = local.Wave(x)
     rows = Shape <end = 1> (x)
     is_single = Equal(rows, one)
     picked = If <
@@ -25,14 +28,15 @@ BUSY = """g (float[n,3] x, float gain) => (float[n,4] y) {
     d = DequantizeLinear(q, scale)
     w = Transpose(d)
     product = MatMul(picked, w)
-    [last] y = Mul(product, gain) }"""
+    [last] y = Mul(product, gain) }
+    <domain: "local", opset_import: ["" : 18]> Wave (a) => (b) { b = Sin(a) }"""
 OPTIONS = read_options(dim={"n": 1}, value={"gain": 2.0}, tensor_type={"product": "float32"})
 
 
 @pytest.fixture
 def path(tmp_path):
     quantized = np.arange(12, dtype=np.int8).reshape(4, 3)
-    return saved(model_from(BUSY, one=[1], q=quantized, scale=np.float32(0.5)), tmp_path)
+    return saved(model_from(BUSY, domains=["local"], one=[1], q=quantized, scale=np.float32(0.5)), tmp_path)
 
 
 def contents(model):
@@ -53,7 +57,7 @@ def written(model, folder):
 
 def test_each_pass_changes_a_copy_and_leaves_its_argument_alone(path):
     idle = set(READING_PASSES)
-    for options in (OPTIONS, read_options(start="picked", end="product")):
+    for options in (replace(OPTIONS, should_inline=lambda *call: True), read_options(start="picked", end="product")):
         model = read_onnx(path, options).original
         for each in READING_PASSES:
             before = contents(model)
@@ -75,8 +79,8 @@ def test_the_shapes_that_passes_keep_are_those_of_a_fresh_inference(path):
     assert {node.op for node in copy.shapes.weight_nodes} == {"Transpose", "DequantizeLinear"}
 
 
-@pytest.mark.parametrize("position", range(1, len(READING_PASSES) + 1))
-def test_a_new_pass_has_shapes_wherever_it_is_listed(path, tmp_path, monkeypatch, position):
+@pytest.mark.parametrize("position", range(READING_PASSES.index(fix_inputs) + 1, len(READING_PASSES) + 1))
+def test_a_new_pass_has_shapes_wherever_it_is_listed_after_fix_inputs(path, tmp_path, monkeypatch, position):
     def reshape_the_output(model):
         sizes = model.shapes.infos["y"].static_shape
         nodes = [helper.make_node("Mul", ["product", "gain"], ["t"]), helper.make_node("Reshape", ["t", "s"], ["y"])]

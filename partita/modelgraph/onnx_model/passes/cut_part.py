@@ -32,7 +32,7 @@ def cut_part(model: TypedModel) -> TypedModel:
     if not (options["start"] or options["end"]):
         return model
     start, end = list(dict.fromkeys(options["start"])), _matching_outputs(main, options["end"])
-    check_names(main, start, end)
+    check_names(model, start, end)
     computed = [name for name in start if name not in main.inputs]
     part = _between(model, computed, part_outputs(main, start, end))
     check_units(model, part.graph, computed)

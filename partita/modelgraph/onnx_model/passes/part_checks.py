@@ -15,13 +15,18 @@ _NAMES_COMPARED = 5000
 """How many names a wrong one is compared with. More would find a match in a larger model, and delay the error."""
 
 
-def check_names(main: ir.Graph, start: Sequence[str], end: Sequence[str]) -> None:
+def check_names(model: ir.Model, start: Sequence[str], end: Sequence[str]) -> None:
     """Refuse a name that is neither a node's result in the main graph nor, for a start, an input."""
+    main, written = model.graph, {name for node in model.proto.graph.node for name in node.output}
     made = dict.fromkeys(name for node in main.nodes for name in node.outputs if name)
     for field, names in (("start", start), ("end", end)):
         for name in names:
             if name not in made and not (field == "start" and name in main.inputs):
                 raise _refused(field, _why_not_made(main, name, field, [*main.inputs, *made]))
+            # Whether a call is inlined depends on the devices, and `verify` cuts the model as it is written.
+            if name in made and name not in written:
+                message = f"Tensor {quoted(name)} is inside a function. Give one that its call reads or makes."
+                raise _refused(field, message)
     for name in filter(start.__contains__, end):
         raise _refused("end", f"The part would start and end at {quoted(name)}. Give a later tensor as its end.")
 
