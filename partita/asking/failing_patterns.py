@@ -40,6 +40,8 @@ class Pattern:
                 graphs = _marked(near, node), _marked(own, self.culprit)
                 matcher: Any = nx.isomorphism.DiGraphMatcher(*graphs, node_match=operator.eq)
                 if matcher.subgraph_is_monomorphic():
+                    # Without it, a later copy that overlaps this one is broken too.
+                    whole.remove_node(node.name)
                     yield node
 
 

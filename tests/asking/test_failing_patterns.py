@@ -57,6 +57,13 @@ def test_rewriting_mends_every_copy_after_few_compiles(devices, loads):
     assert len(loads) < 30
 
 
+def test_copies_that_overlap_share_a_culprit(monkeypatch):
+    use_mock(monkeypatch, fails_on_chain=["Tanh"] * 3)
+    body = " ".join(f"t{at + 1} = Tanh(t{at})" for at in range(8))
+    plan = partita.partition(model_from(f"g (float[4] t0) => (float[4] t8) {{ {body} }}"), asking())
+    assert [len(subgraph.ops) for subgraph in plan.subgraphs] == [2, 1, 2, 1, 2]
+
+
 def test_nodes_that_fail_only_far_apart_are_cut_apart(monkeypatch, loads):
     use_mock(monkeypatch, fails_on_both=["Neg", "Abs"])
     ops = ["Neg", *["Relu"] * 200, "Abs", "Tanh"]
