@@ -107,6 +107,12 @@ def test_grouped_query_attention_counts_positions_past_a_batchs_padding(tmp_path
     assert_runs_as_the_original(tmp_path, grouped_decoder(), (6, 1, 1), mask, dim={"batch": 2})
 
 
+def test_a_cache_may_be_cast_on_its_way_in_and_out(tmp_path):
+    casts = """wide_past = Cast<to=11>("past_key_values.1.value") wide_rows = Cast<to=11>(vh1)
+        whole = Concat<axis=2>(wide_past, wide_rows) "present.1.value" = Cast<to=1>(whole)"""
+    assert_runs_as_the_original(tmp_path, edited(causal_decoder(), casts))
+
+
 def test_a_model_of_one_token_has_one_variant(tmp_path):
     model = causal_decoder(mask=False, positions="sinusoid", is_causal=False)
     plan = assert_runs_as_the_original(tmp_path, model, (1, 1, 1, 1), dim={"length": 1})
@@ -149,6 +155,7 @@ MERGED = """g (bool[1] use_cache, float[n] past) => (float[m] present) {
         (edited(causal_decoder(), "", ["weights0"]), (), ['node "weights0"']),
         (edited(causal_decoder(), TABLE, biases=floats(16)), (), ['node "both"', "add up to no more"]),
         (edited(causal_decoder(), SCALED), (), ['node "q"', "all the tokens of a run"]),
+        (edited(causal_decoder(), "heads0 = Attention(qh0)"), (), ['node "heads0" (Attention) lacks an input']),
         (grouped_decoder(smooth_softmax=1), (), ['node "wide0"', 'the attribute "smooth_softmax"']),
         (model_from(MERGED), (), ["(If)", "--value use_cache=true"]),
         (recurrent(), (), ["no output is an input with new rows appended", "--state"]),

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from partita.basics.errors import InputError, printable, quoted
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.cache.fused_attention import cache_ports, head_size
+from partita.modelgraph.onnx_model.cache.fused_attention import cache_ports, head_size, is_fused_attention, lacks_inputs
 from partita.modelgraph.onnx_model.cache.obstacles import cache_error, in_the_way
 from partita.modelgraph.onnx_model.dependencies import reached_from
 from partita.modelgraph.onnx_model.shapes.tensor_info import Shape
@@ -45,11 +45,22 @@ class Decoder:
 
 def find_decoder(model: TypedModel) -> Decoder:
     """Read the roles off the graph, or raise the error that says why the model is no decoder with a growing cache."""
+    for node in model.graph.nodes:
+        if _is_incomplete(node):
+            raise in_the_way(node, "lacks an input. Export the model again.")
     appends = list(find_appends(model))
     if not appends:
         raise _no_cache_error(model)
     mask = _find_mask(model, appends)
     return Decoder(appends, _token_axes(model, appends, mask), mask)
+
+
+def _is_incomplete(node: ir.Node) -> bool:
+    """Whether the node is of a kind that the pass looks into, and couldn't run."""
+    if is_fused_attention(node):
+        return lacks_inputs(node)
+    needed = node.inputs if node.op == "Concat" else node.inputs[:1]
+    return node.op in (*_COPIES, "Concat", "Gather", "If", "Slice", "Softmax") and not (needed and all(needed))
 
 
 def find_appends(model: TypedModel) -> Iterator[Append]:
@@ -65,6 +76,10 @@ def find_appends(model: TypedModel) -> Iterator[Append]:
             name = sources.get(past, past)
             if name not in inputs or not (shape := inputs[name].shape):
                 continue
+            if not is_concat and len(shape) != 4:
+                raise in_the_way(
+                    node, f"takes the cache {quoted(name)}, which isn't of rank 4. Export the model again."
+                )
             axis = node.attribute("axis", 0) % len(shape) if is_concat else 2
             if present in outputs:
                 known = (infos[rows].shape or ()) if is_concat else (None, None, None, head_size(node, infos))
@@ -118,12 +133,10 @@ def _find_mask(model: TypedModel, appends: list[Append]) -> str | None:
     pasts = {str(each.shape[each.axis]) for each in appends}
     shapes = {name: info.shape or () for name, info in model.variable_inputs.items() if name not in caches}
     of_others = {str(size) for shape in shapes.values() if len(shape) > 2 for size in shape[2:]}
-    found = [name for name, shape in shapes.items() if shape[1:] and pasts & set(names_in(str(shape[-1] or "")))] or [
-        name
-        for name, shape in shapes.items()
-        if "mask" in name.lower() and "encoder" not in name.lower() and shape[1:]
-        if len(shape) > 2 or str(shape[-1]) not in of_others
-    ]
+    wide = {name: shape for name, shape in shapes.items() if len(shape) > 1}
+    by_size = [name for name, shape in wide.items() if not pasts.isdisjoint(names_in(str(shape[-1] or "")))]
+    by_name = [name for name in wide if "mask" in name.lower() and "encoder" not in name.lower()]
+    found = by_size or [name for name in by_name if len(wide[name]) > 2 or str(wide[name][-1]) not in of_others]
     if len(found) > 1 or (found and len(shapes[found[0]]) != 2):
         raise cache_error(
             f"the input {quoted(found[-1])} has an entry for each earlier token, and only one mask of the shape "

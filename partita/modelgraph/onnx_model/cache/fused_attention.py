@@ -67,6 +67,16 @@ def is_fused_attention(node: ir.Node) -> bool:
     return node.op in _FORMS
 
 
+def lacks_inputs(node: ir.Node) -> bool:
+    """Whether an attention operator has no query, or only a part of the inputs that go together."""
+    roles = _inputs(node).keys()
+    pairs = [{"key", "value"}, {"past_key", "past_value"}]
+    needed = {"query"}.union(*(pair for pair in pairs if pair & roles))
+    if node.attribute("do_rotary", 0):
+        needed |= {"cos", "sin"}
+    return not needed <= roles or (node.op == "Attention" and "key" not in roles)
+
+
 def cache_ports(node: ir.Node) -> list[tuple[str, str, str]]:
     """Return the past, the source of the new rows and the present, for an attention operator's keys and values."""
     inputs = _inputs(node) if is_fused_attention(node) else {}
