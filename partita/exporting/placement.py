@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from onnx import ModelProto
+from onnx import ModelProto, TensorProto
 
 from partita.basics.errors import printable, quoted
 from partita.exporting.app_session import open_as_app
@@ -47,6 +47,29 @@ def annotate(model: ModelProto, providers: Mapping[str, str]) -> None:
     for node in nested_nodes(model.graph.node):
         if node.name in providers:
             node.metadata_props.add(key=_ANNOTATION, value=providers[node.name])
+
+
+def merging_optimizers(model: ModelProto, providers: Mapping[str, str]) -> list[str]:
+    """The optimizer that merges equal nodes, if two providers have such. No cut need lie between the two.
+
+    Equal tensors get one number, in one pass over the nodes. onnxruntime takes equal weights for one, too.
+    """
+    numbers: dict[object, int] = {}
+    tensors: dict[str, object] = {}
+    for weight in model.graph.initializer:
+        unnamed = TensorProto()
+        unnamed.CopyFrom(weight)
+        unnamed.ClearField("name")
+        tensors[weight.name] = numbers.setdefault(unnamed.SerializeToString(), len(numbers))
+    owners: dict[int, str] = {}
+    for node in model.graph.node:
+        attributes = frozenset(each.SerializeToString() for each in node.attribute)
+        key = (node.domain, node.op_type, attributes, tuple(tensors.get(name, name) for name in node.input))
+        number = numbers.setdefault(key, len(numbers))
+        tensors.update((name, (number, at)) for at, name in enumerate(node.output) if name)
+        if node.name in providers and owners.setdefault(number, providers[node.name]) != providers[node.name]:
+            return ["CommonSubexpressionElimination"]
+    return []
 
 
 def takes_only_contexts(provider: SessionProvider) -> bool:

@@ -8,7 +8,7 @@ from partita.bundles.bundle import Bundle
 from partita.bundles.opened_plan import open_plan
 from partita.devices.spec import Device
 from partita.execution.declined_nodes import Declined, fallback_messages
-from partita.execution.run_settings import instance_named
+from partita.execution.run_settings import compiled_for, instance_named
 from partita.exporting.session_file import SessionProvider
 from partita.planning.plan import CompiledFor, Plan
 from partita.runtime.provider_options import checked_options, filled_options
@@ -20,11 +20,11 @@ CPU = "CPUExecutionProvider"
 _NO_OVERLAP = 0.9
 
 
-def session_provider(runtime: Runtime, compiled_for: CompiledFor | None = None) -> SessionProvider:
+def session_provider(runtime: Runtime, compiled: CompiledFor | None = None) -> SessionProvider:
     """The provider as an app adds it. Options that name a file or a folder are left out."""
     name = find_provider(runtime.provider).name
     options = {key: value for key, value in checked_options(runtime).items() if not _is_path(key, value)}
-    return SessionProvider(name=name, options=filled_options(name, options), compiled_for=compiled_for)
+    return SessionProvider(name=name, options=filled_options(name, options), compiled_for=compiled)
 
 
 def _is_path(key: str, value: str) -> bool:
@@ -39,6 +39,7 @@ def check_providers(bundle: Bundle, runtimes: Mapping[str, Runtime]) -> list[str
         *stand_in_warnings(bundle, runtimes),
         *_overlap_warnings(bundle.plan, runtimes),
         *left_out_warnings(runtimes),
+        *_chip_warnings(runtimes),
     ]
 
 
@@ -49,6 +50,16 @@ def left_out_warnings(runtimes: Mapping[str, Runtime]) -> list[str]:
         "It was checked without them."
         for name, runtime in runtimes.items()
         if (keys := [key for key, value in checked_options(runtime).items() if _is_path(key, value)])
+    ]
+
+
+def _chip_warnings(runtimes: Mapping[str, Runtime]) -> list[str]:
+    """A warning for each instance that would be compiled for whichever chip QNN's simulator assumes."""
+    return [
+        f"{quoted(name)} is compiled for the simulator's default chip. Name yours with the option soc_model."
+        for name, runtime in runtimes.items()
+        if short_name(runtime.provider) == "qnn" and not compiled_for(runtime).chip
+        if find_provider(runtime.provider).is_simulated(checked_options(runtime))
     ]
 
 

@@ -8,7 +8,13 @@ from onnx import ModelProto
 
 from partita.execution.run_settings import instance_named
 from partita.exporting.joiner import JoinedModel
-from partita.exporting.placement import ANNOTATION_RULES, annotate, annotation_rules, takes_only_contexts
+from partita.exporting.placement import (
+    ANNOTATION_RULES,
+    annotate,
+    annotation_rules,
+    merging_optimizers,
+    takes_only_contexts,
+)
 from partita.exporting.providers import session_provider
 from partita.exporting.session_file import OptimizationLevel, SessionFile, SessionModel, SessionState
 from partita.exporting.versions import least_version
@@ -60,7 +66,8 @@ class SessionSettings:
         fuser = min(fusers or ["default"], key=_SAFEST_FIRST.index)
         starts_empty = [each.input for each in plan.state if each.growing_axes]
         faulty = [name for model in models if fuser != "none" for name in faulty_optimizers(model, starts_empty)]
-        return cls(base, fuser, tuple(faulty), is_annotated)
+        merging = [name for each in joined if is_annotated for name in merging_optimizers(each.model, each.providers)]
+        return cls(base, fuser, (*faulty, *merging), is_annotated)
 
     def with_files(self, models: list[SessionModel], sha256: dict[str, str]) -> Self:
         return replace(self, base=self.base.model_copy(update={"models": models, "sha256": sha256}))

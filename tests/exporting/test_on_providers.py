@@ -135,6 +135,12 @@ def test_qnns_pieces_become_context_nodes(tmp_path):
     assert not any(str(tmp_path).encode() in content for content in contents(tmp_path / "app").values())
 
 
+def test_qnn_without_a_chip_is_warned_of(tmp_path):
+    require("qnn")
+    bundle = planned(tmp_path, with_a_determinant(), npu("Tanh", runtime={"provider": "qnn"}))
+    assert ["soc_model" in each for each in partita.export(bundle, tmp_path / "app.onnx").warnings] == [True]
+
+
 def test_qnn_with_webgpu_and_the_cpu(tmp_path):
     require("qnn")
     devices = [{**gpu("Tanh", "Mul")[0], "name": "gpu"}, npu("MatMul", runtime=QNN)[0], CPU]
@@ -151,3 +157,13 @@ def test_qnns_variants(tmp_path):
     partita.export(bundle, tmp_path / "app.onnx")
     feed = {"x": floats(4, 128)}
     np.testing.assert_allclose(App(tmp_path, "b").run(feed)["h4"], run_whole(variants.encoder(), feed)["h4"], atol=0.1)
+
+
+def test_equal_nodes_on_two_providers_are_not_merged(tmp_path):
+    require("webgpu")
+    text = """g (float[8, 8] x) => (float[8, 8] y) {
+        [left] a = Mul(x, two) [sin] s = Sin(a) [right] b = Mul(x, twice) [cos] c = Cos(b) y = Add(s, c)
+    }"""
+    devices = [{"name": "gpu", "nodes": ["left", "sin"], "runtime": WEBGPU}, CPU]
+    app = exported(tmp_path, model_from(text, two=np.float32(2), twice=np.float32(2)), devices, X)
+    assert (app.placement.get("left"), app.placement.get("right")) == (GPU, CPU_PROVIDER)
