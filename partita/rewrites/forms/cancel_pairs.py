@@ -52,7 +52,7 @@ class _Walk:
         self._conversions: dict[str, ir.Node] = {}
         """By their results."""
         self._made: dict[Hashable, str] = {}
-        """The result of each new conversion, by its input, type and shape."""
+        """The result of each new conversion, by its input, type, shape and attributes."""
         self._widened_from: dict[str, int] = {}
         """For a tensor that holds only values of a narrower type, that type."""
 
@@ -77,7 +77,8 @@ class _Walk:
         # A Reshape that feeds two QuantizeLinear nodes would be no quantized unit.
         may_be_shared = node.origins and result not in self._kept_names and node.inputs[0] not in self._dequantized
         if may_be_shared and info.static_shape is not None:
-            equal = self._made.setdefault((node.inputs[0], info.dtype, info.shape), result)
+            settings = tuple(each.SerializeToString() for each in node.proto.attribute)
+            equal = self._made.setdefault((node.inputs[0], info.dtype, info.shape, settings), result)
             if equal != result:
                 self._drop(node, equal)
                 return None

@@ -24,7 +24,8 @@ def with_constants(node: Node, known: Collection[str]) -> Iterator[tuple[str, No
 
 def with_int32_indices(node: Node) -> Iterator[tuple[str, Node]]:
     """Narrow the indices into an axis of fixed size. Any that is in range fits."""
-    if node.op not in _TAKE_INDICES or not (indices := node.operands[1]) or indices.dtype != "int64":
+    indices = node.operands[1] if node.op in _TAKE_INDICES and len(node.operands) > 1 else None
+    if indices is None or indices.dtype != "int64":
         return
     data, axis = shapes_of(node.operands)[0], node.attributes.get("axis", 0)
     size = data[axis] if isinstance(axis, int) and -len(data) <= axis < len(data) else None
