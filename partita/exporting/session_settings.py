@@ -62,8 +62,8 @@ class SessionSettings:
             fixed_values=plan.fixed_values,
             custom_op_domains=sorted({domain for model in models for domain in _custom_domains(model)}),
         )
-        fusers: list[Fuser] = [runtime.fuser for name, runtime in runtimes.items() if not compiled[name]]
-        fuser = min(fusers or ["default"], key=_SAFEST_FIRST.index)
+        fusers = {runtime.fuser for name, runtime in runtimes.items() if not compiled[name]}
+        fuser: Fuser = next((each for each in _SAFEST_FIRST if each in fusers), "default")
         starts_empty = [each.input for each in plan.state if each.growing_axes]
         faulty = [name for model in models if fuser != "none" for name in faulty_optimizers(model, starts_empty)]
         merging = [name for each in joined if is_annotated for name in merging_optimizers(each.model, each.providers)]
