@@ -7,6 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from partita.runtime.comparison.differences import Tolerance, compare
+from partita.runtime.comparison.similarity import similarity_of
+from partita.runtime.value_text import form_of
 from partita.runtime.values import is_float
 
 Scores: TypeAlias = dict[str, float]
@@ -46,6 +48,9 @@ def score_of(got: Any, wanted: Any) -> float:
 
     Another shape scores minus infinity, and so does a NaN or an infinity on one side alone.
     """
+    if isinstance(wanted, np.ndarray) and wanted.dtype.kind == "f" and form_of(got) == form_of(wanted):
+        sums = similarity_of(got, wanted)
+        return -math.inf if sums.unmatched else sums.sqnr_db
     difference = compare(got, wanted, Tolerance(0.0, 0.0), top_k=0)
     similarity = difference.similarity
     if difference.mismatch or (similarity and similarity.unmatched):

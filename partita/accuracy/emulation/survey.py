@@ -1,13 +1,12 @@
 """What one run shows of each tensor and each node."""
 
-import math
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
+from partita.accuracy.scores import score_of
 from partita.rewrites.rescaling.ranges import Range
-from partita.runtime.values import blocks_of
 
 
 @dataclass(frozen=True)
@@ -19,22 +18,12 @@ class Survey:
 
 
 def noise_ratio(got: Any, wanted: Any) -> float:
-    """Return the power of the error over that of `wanted`. It is infinite where the two can't be compared."""
-    if isinstance(wanted, list):
-        return max(map(noise_ratio, got, wanted), default=0.0) if len(got) == len(wanted) else math.inf
-    if not isinstance(wanted, np.ndarray) or wanted.dtype == object:
-        return 0.0 if np.array_equal(got, wanted) else math.inf
-    if got.shape != wanted.shape:
-        return math.inf
-    signal = noise = 0.0
-    for ours, theirs in zip(blocks_of(got), blocks_of(wanted), strict=True):
-        ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
-        if not np.isfinite(theirs).all():
-            is_finite = np.isfinite(theirs)
-            ours, theirs = ours[is_finite], theirs[is_finite]
-        ours -= theirs
-        signal += float(np.einsum("i,i", theirs, theirs))
-        noise += float(np.einsum("i,i", ours, ours))
-    if not noise:
-        return 0.0
-    return noise / signal if signal and math.isfinite(noise) else math.inf
+    """Return the score as a ratio of powers. An infinity that is wanted doesn't count, since a mask may saturate."""
+    if _has_infinities(wanted) and np.shape(got) == wanted.shape:
+        got = np.where(np.isfinite(wanted), got, wanted)
+    with np.errstate(over="ignore"):
+        return float(np.power(10.0, -score_of(got, wanted) / 10))
+
+
+def _has_infinities(value: Any) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.kind == "f" and not np.isfinite(value).all()

@@ -1,11 +1,11 @@
 """How alike two arrays are as a whole, in the measures that vendors' accuracy tools use."""
 
 import math
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 
 import numpy as np
 
-from partita.runtime.values import Array
+from partita.runtime.values import Array, blocks_of
 
 # Arrays are widened to float64 a chunk at a time. A larger chunk takes more memory, and a smaller one more calls.
 CHUNK_ELEMENTS = 2**20
@@ -28,7 +28,9 @@ class Similarity:
     ranked_alike: int = 0
 
     def __add__(self, other: "Similarity") -> "Similarity":
-        return Similarity(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
+        return Similarity(
+            *(ours + theirs for ours, theirs in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
 
     @property
     def cosine(self) -> float:
@@ -49,15 +51,25 @@ class Similarity:
         return self.ranked_alike / self.ranked if self.ranked else None
 
 
+def similarity_of(got: Array, wanted: Array) -> Similarity:
+    """The sums of two real arrays of one shape. It is quicker than `compare`, which also judges each element."""
+    pairs = zip(blocks_of(got), blocks_of(wanted), strict=True)
+    with np.errstate(all="ignore"):
+        return sum((energies(*(each.astype(np.float64) for each in pair)) for pair in pairs), Similarity())
+
+
 def energies(got: Array, wanted: Array) -> Similarity:
     """The sums of squares and products of two flat arrays of float64 or complex128."""
-    finite = np.isfinite(got) & np.isfinite(wanted)
-    unmatched = np.count_nonzero(~(finite | (got == wanted) | (np.isnan(got) & np.isnan(wanted))))
-    ours, theirs = got[finite].view(np.float64), wanted[finite].view(np.float64)
-    pairs = ((theirs, theirs), (ours, ours), (ours - theirs, ours - theirs), (ours, theirs))
+    finite, unmatched = np.isfinite(got) & np.isfinite(wanted), 0
+    if not finite.all():
+        unmatched = int(np.count_nonzero(~(finite | (got == wanted) | (np.isnan(got) & np.isnan(wanted)))))
+        got, wanted = got[finite], wanted[finite]
+    ours, theirs = got.view(np.float64), wanted.view(np.float64)
+    errors = ours - theirs
+    pairs = ((theirs, theirs), (ours, ours), (errors, errors), (ours, theirs))
     # Not BLAS, whose threads would spin afterwards, and take the cores from the next run of the model.
     first, second, error, product = (float(np.einsum("i,i", left, right)) for left, right in pairs)
-    return Similarity(first, second, error, product, int(unmatched))
+    return Similarity(first, second, error, product, unmatched)
 
 
 def ranking(got: Array, wanted: Array, k: int) -> Similarity:
