@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -10,6 +10,7 @@ from partita.accuracy.emulation.emulator import MAX_BYTES, Emulator, Narrowed
 from partita.accuracy.emulation.survey import Survey
 from partita.accuracy.feeds import WITHOUT_ACCURACY, Feeds
 from partita.accuracy.scores import Scores, shows_something, worst_of
+from partita.accuracy.suspects import HEADROOM
 from partita.basics.errors import InputError
 from partita.basics.progress import Progress
 from partita.feeds.reference import Sample
@@ -44,6 +45,7 @@ class Meter:
         self._cache_bytes = min(MAX_BYTES, int(memory_bytes * _CACHE_SHARE)) if memory_bytes else MAX_BYTES
         self._loaded: tuple[OnnxModel, Emulator] | None = None
         self._scores: dict[Hashable, Scores] = {}
+        self._measured: set[tuple[Case, int]] = set()
         self._surveys: dict[Hashable, tuple[Narrowed, Survey]] = {}
 
     @property
@@ -73,9 +75,16 @@ class Meter:
         """The worst score of each output over the case's steps. `model` is the case's variant, perhaps rewritten."""
         if not narrowed and model is self._variants[case.variant].model:
             return dict.fromkeys(self._steps[case][0].wanted, math.inf)
-        if (key := (case, identity_of(model), _hash_of(narrowed), headroom)) not in self._scores:
-            self._scores[key] = worst_of(self._run(case, model, narrowed, headroom))
-        return self._scores[key]
+        form = (case, identity_of(model))
+        key = (*form, _hash_of(narrowed))
+        # A first plan that is right is then asked for its headroom, which costs little alongside.
+        if form not in self._measured and headroom == 1:
+            self._measured.add(form)
+            with suppress(SessionError):
+                self._scores[key, 1], self._scores[key, HEADROOM] = self._run_twice(case, model, narrowed)
+        if (key, headroom) not in self._scores:
+            self._scores[key, headroom] = worst_of(self._run(case, model, narrowed, headroom))
+        return self._scores[key, headroom]
 
     def survey(self, variant: int, model: OnnxModel, narrowed: Narrowed) -> Survey:
         """The worst that the variant's samples show of each tensor, and of each narrowed node."""
@@ -132,6 +141,18 @@ class Meter:
                 yield dict.fromkeys(sample.wanted, -math.inf)
                 return
             yield self.feeds.scores(outputs, sample)
+
+    def _run_twice(self, case: Case, model: OnnxModel, narrowed: Narrowed) -> tuple[Scores, Scores]:
+        """The case's worst scores without headroom, and with it."""
+        outputs: list[dict[str, Any]] = [{}, {}]
+        scores = []
+        for sample in self._steps[case]:
+            feeds = [self.feeds.with_own_state(case.variant, sample, last) for last in outputs]
+            results = self._emulator(model).run_twice(feeds[0], feeds[1], narrowed, HEADROOM)
+            outputs = [feed | result for feed, result in zip(feeds, results, strict=True)]
+            scores.append([self.feeds.scores(each, sample) for each in outputs])
+        plain, with_headroom = map(worst_of, zip(*scores, strict=True))
+        return plain, with_headroom
 
     def _emulator(self, model: OnnxModel) -> Emulator:
         """Only one is kept, since each may hold the model's weights."""

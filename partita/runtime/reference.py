@@ -1,7 +1,6 @@
 """Runs a model in one session, as the reference for what Partita makes of it."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from partita.basics.errors import PartitaError
@@ -18,21 +17,20 @@ class ReferenceModel:
 
     def __init__(self, open_it: Callable[[], Any]) -> None:
         """`open_it` makes the session."""
-        with _as_session_error():
+        try:
             self.runner = SessionRunner(open_it())
+        except Exception as error:
+            raise _as_session_error(error) from None
         self._options = run_options()
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Any]:
-        with _as_session_error():
+        try:
             made = self.runner({name: for_session(value) for name, value in feed.items()}, self._options)
             return {name: for_python(value) for name, value in zip(self.runner.outputs, made, strict=True)}
+        except Exception as error:
+            raise _as_session_error(error) from None
 
 
-@contextmanager
-def _as_session_error() -> Iterator[None]:
-    try:
-        yield
-    except (MemoryError, PartitaError):
-        raise
-    except Exception as error:  # onnxruntime's errors share no narrower class.
-        raise SessionError(cause_of(error)) from None
+def _as_session_error(error: Exception) -> Exception:
+    """onnxruntime's errors share no class narrower than Exception."""
+    return error if isinstance(error, MemoryError | PartitaError) else SessionError(cause_of(error))

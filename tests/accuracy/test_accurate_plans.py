@@ -57,7 +57,7 @@ def plan(tmp_path):
 def runs(monkeypatch):
     """A list with an entry for each run of a whole model."""
     made = []
-    for name in ("run", "survey"):
+    for name in ("run", "run_twice", "survey"):
         method = getattr(Emulator, name)
         monkeypatch.setattr(Emulator, name, lambda *a, method=method, **k: made.append(1) or method(*a, **k))
     return made
@@ -68,7 +68,7 @@ def test_an_accurate_model_keeps_its_plan_for_a_few_runs(plan, runs):
     assert not on(result, "cpu")
     assert (result.accuracy.basis, result.accuracy.samples) == ("emulated", 3)
     assert 50 < result.accuracy.sqnr_db["y"] < 80
-    assert 6 <= len(runs) <= 15
+    assert len(runs) == 2 * 3
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,8 @@ _SOFTMAX_BITS = 9
 _SOFTMAX_SUM = 0.9989
 _REQUANTIZING_BITS = {8: 9, 16: 12}
 """The right bits of a quantized product, by the bits of its integers. Of those of 8 bits, about 3% come out 1 off."""
+OVERFLOWING_INSIDE = frozenset({"Div", "Reciprocal", "ReduceL2"})
+"""The operators whose forms narrow a value that is neither an operand nor a result."""
 _PRODUCTS = ("Conv", "Gemm", "MatMul")
 _FLOAT = TensorProto.FLOAT
 

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from partita.accuracy.emulation.node_sessions import widened
-from partita.accuracy.emulation.rounding import Precision, narrowed_value
+from partita.accuracy.emulation.rounding import Precision, may_saturate, narrowed_value
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 
 Key: TypeAlias = tuple[Hashable, ...]
@@ -28,12 +28,13 @@ class Weights:
         tensors = [model.graph.tensors[name] for name in {name for node in model.graph.nodes for name in node.weights}]
         self._keeps = sum(t.bytes * (2 if t.dtype in ("float16", "bfloat16") else 1) for t in tensors) <= max_bytes
         self._kept: dict[str, tuple[Precision | None, Any]] = {}
+        self._saturating: dict[tuple[str, Precision], bool] = {}
 
     def get(self, name: str, precision: Precision | None = None) -> Any:
         """Return a weight, narrowed if there is a precision. Don't change it."""
-        if precision and not precision.narrows(self._model.ir.shapes.infos[name].dtype):
-            precision = None
         form, value = self._kept.get(name, (None, None))
+        if precision and precision != form and not precision.narrows(self._model.ir.shapes.infos[name].dtype):
+            precision = None
         if value is None or form not in (None, precision):
             form, value = None, widened(self._model.value_of(name))
         if precision and not form:
@@ -41,6 +42,12 @@ class Weights:
         if self._keeps:
             self._kept[name] = (precision, value)
         return value
+
+    def may_saturate(self, name: str, value: Any, precision: Precision) -> bool:
+        """Whether a weight reaches the precision's limit. Its `value` is looked at only once."""
+        if (key := (name, precision)) not in self._saturating:
+            self._saturating[key] = may_saturate(value, precision)
+        return self._saturating[key]
 
 
 class Checkpoints:

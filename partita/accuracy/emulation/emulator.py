@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import deque
 from collections.abc import Collection, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, TypeAlias
@@ -13,7 +14,8 @@ from partita.accuracy.emulation.fusions import find_fusions
 from partita.accuracy.emulation.modes import Mode, node_modes
 from partita.accuracy.emulation.node_sessions import NodeSession, as_declared, widened
 from partita.accuracy.emulation.operators import SELECTING, narrowed_reads
-from partita.accuracy.emulation.rounding import Precision, narrowed_value
+from partita.accuracy.emulation.rounding import Precision
+from partita.accuracy.emulation.steps import Step, shared_with
 from partita.accuracy.emulation.survey import Survey, noise_ratio
 from partita.basics.errors import quoted
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
@@ -28,6 +30,8 @@ MAX_BYTES = 5 << 28
 _CHECKPOINT_SHARE = 0.2
 _CHECKPOINTS = 16
 """How many a run leaves. More would let the next run resume later, and fill the budget sooner."""
+_KNOWN_STEPS = 2
+"""For how many runs the steps are kept. Each sample takes the same two, and trials seldom repeat."""
 
 
 class Emulator:
@@ -51,9 +55,14 @@ class Emulator:
         self._fusions = list(find_fusions(model.ir.graph, self._infos))
         self._exponentials = {node.name for node in self._nodes if node.op == "Exp"}
         self._writers = {name: position for position, node in enumerate(self._nodes) for name in node.outputs}
-        self._last_use = self._writers | {name: at for at, node in enumerate(self._nodes) for name in node.inputs}
+        last_use = self._writers | {name: at for at, node in enumerate(self._nodes) for name in node.inputs}
+        self._dead: list[list[str]] = [[] for _ in self._nodes]
+        for name, position in last_use.items():
+            self._dead[position].append(name)
         self._weights = Weights(model, int(max_bytes * (1 - _CHECKPOINT_SHARE)))
         self._checkpoints = Checkpoints(int(max_bytes * _CHECKPOINT_SHARE))
+        self._exact = [Step(session, self._weights, None, {}, {}) for session in self._sessions]
+        self._known_steps: deque[tuple[Narrowed, float, list[Step]]] = deque(maxlen=_KNOWN_STEPS)
 
     def run(
         self,
@@ -67,10 +76,10 @@ class Emulator:
         Floats overflow at their type's largest value divided by `headroom`. The run resumes from the last checkpoint
         up to which an earlier one had the same feeds and narrowed the same nodes.
         """
-        modes = self._modes(narrowed, headroom)
+        steps = self._steps(narrowed, headroom)
         wanted = dict.fromkeys((*self._model.graph.outputs, *watch))
         values = self._inputs(feeds)
-        keys = self._checkpoint_keys(values, frozenset(wanted), modes)
+        keys = self._checkpoint_keys(values, frozenset(wanted), [step.mode for step in steps]) if narrowed else {}
         start = 0
         for position in reversed(keys):
             if (found := self._checkpoints.find(keys[position])) is not None:
@@ -79,9 +88,30 @@ class Emulator:
         for position in range(start, len(self._nodes)):
             if position > start and position in keys:
                 self._checkpoints.add(keys[position], {k: v for k, v in values.items() if k in self._writers})
-            values |= self._run_node(position, values, modes[position], modes)
+            values |= steps[position].run(values)
             self._drop_dead(position, values, wanted)
         return {name: self._result(name, values) for name in wanted}
+
+    def run_twice(
+        self, feeds: Mapping[str, Any], other_feeds: Mapping[str, Any], narrowed: Narrowed, headroom: float
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Return what `run` gives for `feeds` without headroom, and for `other_feeds` with it.
+
+        The two go side by side, and the second computes only what may differ. So with equal feeds, and values far
+        from overflow, it takes little longer than one run. A mask makes them differ only as far as its Softmax.
+        """
+        wanted, values = dict.fromkeys(self._model.graph.outputs), self._inputs(feeds)
+        others = shared_with(values, self._inputs(other_feeds))
+        pairs = zip(self._steps(narrowed, 1.0), self._steps(narrowed, headroom), strict=True)
+        for position, (step, other_step) in enumerate(pairs):
+            operands = step.operands(values)
+            results = step.results(operands)
+            others |= other_step.following(others, values, operands, results)
+            values |= results
+            self._drop_dead(position, values, wanted)
+            self._drop_dead(position, others, wanted)
+        first, second = ({name: self._result(name, each) for name in wanted} for each in (values, others))
+        return first, second
 
     def survey(self, feeds: Mapping[str, Any], narrowed: Narrowed) -> Survey:
         """Measure each tensor of the reference, and the error that each of the nodes would add if it alone narrowed."""
@@ -89,17 +119,28 @@ class Emulator:
         exact = [None] * len(modes)
         survey.ranges.update((name, Range.of(value)) for name, value in values.items() if _is_float(value))
         for position, (node, mode) in enumerate(zip(self._nodes, modes, strict=True)):
-            wanted = self._run_node(position, values, None, exact)
+            wanted = self._exact[position].run(values)
             survey.ranges.update((name, Range.of(value)) for name, value in wanted.items() if _is_float(value))
             if node.name in narrowed:
                 try:
-                    got = self._run_node(position, values, mode, exact)
+                    got = self._step(position, mode, exact).run(values)
                     survey.errors[node.name] = max(map(noise_ratio, got.values(), wanted.values()), default=0.0)
                 except SessionError:
                     survey.errors[node.name] = math.inf
             values |= wanted
             self._drop_dead(position, values, ())
         return survey
+
+    def _steps(self, narrowed: Narrowed, headroom: float) -> list[Step]:
+        if not narrowed:
+            return self._exact
+        for known, known_headroom, steps in self._known_steps:
+            if known_headroom == headroom and known == narrowed:
+                return steps
+        modes = self._modes(narrowed, headroom)
+        steps = [self._step(position, mode, modes) for position, mode in enumerate(modes)]
+        self._known_steps.append((dict(narrowed), headroom, steps))
+        return steps
 
     def _modes(self, narrowed: Narrowed, headroom: float) -> list[Mode | None]:
         """Return each node's mode, or None where it is computed as on the CPU."""
@@ -124,43 +165,27 @@ class Emulator:
         step, digest = max(1, math.ceil(len(modes) / _CHECKPOINTS)), digest_of(inputs)
         return {position: (digest, wanted, *modes[:position]) for position in range(step, len(modes), step)}
 
-    def _run_node(
-        self, position: int, values: Mapping[str, Any], mode: Mode | None, modes: Sequence[Mode | None]
-    ) -> dict[str, Any]:
-        """Return a node's results. `modes` are those in which the values were computed."""
-        node, session = self._nodes[position], self._sessions[position]
-        precision = mode and mode.precision
-        to_narrow = {name for name in self._narrowed_reads[position] if not self._is_done(name, mode, modes)}
-        narrows_results = mode is not None
+    def _step(self, position: int, mode: Mode | None, modes: Sequence[Mode | None]) -> Step:
+        """`modes` are those in which the node's operands are computed."""
+        if mode is None:
+            return self._exact[position]
+        node, precision = self._nodes[position], mode.precision
+        reads = {name: precision for name in self._narrowed_reads[position] if not self._is_done(name, mode, modes)}
+        writes = {name: precision for name in node.outputs if name not in mode.wide}
         if node.op in SELECTING:
-            narrows_results, to_narrow = bool(to_narrow), set()
-        operands = []
-        for name in session.inputs:
-            if name not in values:
-                operands.append(self._weights.get(name, precision if name in to_narrow else None))
-            elif precision and name in to_narrow:
-                operands.append(narrowed_value(values[name], precision))
-            else:
-                operands.append(values[name])
-        results = session.run(operands, mode)
-        return {
-            name: narrowed_value(value, mode.precision, in_place=True)
-            if mode and narrows_results and name not in mode.wide
-            else value
-            for name, value in zip(node.outputs, results, strict=True)
-        }
+            reads, writes = {}, writes if reads else {}
+        return Step(self._sessions[position], self._weights, mode, reads, writes)
 
-    def _is_done(self, tensor: str, reader: Mode | None, modes: Sequence[Mode | None]) -> bool:
+    def _is_done(self, tensor: str, reader: Mode, modes: Sequence[Mode | None]) -> bool:
         """Whether a node in this mode takes the tensor as it is."""
-        if reader is None or tensor in reader.wide:
+        if tensor in reader.wide:
             return True
         writer = modes[self._writers[tensor]] if tensor in self._writers else None
         return writer is not None and writer.precision == reader.precision and tensor not in writer.wide
 
     def _drop_dead(self, position: int, values: dict[str, Any], wanted: Collection[str]) -> None:
-        node = self._nodes[position]
-        for name in (*node.inputs, *node.outputs):
-            if self._last_use[name] == position and name not in wanted:
+        for name in self._dead[position]:
+            if name not in wanted:
                 del values[name]
 
     def _result(self, name: str, values: Mapping[str, Any]) -> Any:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 from onnx import FunctionProto, ModelProto, NodeProto, TensorProto, helper
 
-from partita.accuracy.emulation.approximations import is_approximated
+from partita.accuracy.emulation.approximations import OVERFLOWING_INSIDE, is_approximated
 from partita.accuracy.emulation.modes import Mode
 from partita.accuracy.emulation.narrowing import narrowed_inside
 from partita.accuracy.emulation.rounding import dtype_of
@@ -52,23 +52,24 @@ class NodeSession:
         protos = [member.proto for member in self._members]
         functions = model.ir.called_functions(protos)
         self._has_bodies = bool(functions or self._members[0].bodies)
+        self.may_overflow_inside = self._has_bodies or (not self._is_unit and node.op in OVERFLOWING_INSIDE)
         self._is_plain = not self._has_bodies and all(":" not in member.op for member in self._members)
         self._is_random = any(map(may_be_random, _all_nodes(protos, functions)))
         plain = () if self._has_bodies else self._members
         self._data = {each.inputs[at] for each in plain for at in data_positions(each, model.ir.opsets) or ()}
         constants = {name: model.ir.graph.constants[name] for name in node.weights if self._stays_constant(name)}
         self.inputs = (*node.inputs, *(name for name in node.weights if name not in constants))
-        self._outputs = node.outputs
+        self.outputs = node.outputs
         self._takes_float32 = self._is_plain and not (
             self._is_random  # The CPU draws float16 only if the node's operand is float16 too.
             or any(self._infos[name].dtype in _HALVES for name in constants)
-            or any(self._infos[name].container for name in (*self.inputs, *self._outputs))
+            or any(self._infos[name].container for name in (*self.inputs, *self.outputs))
         )
         # A body's own names could clash with new ones.
         tensors = (*self.inputs, *constants, *(name for member in self._members for name in member.outputs if name))
         self._names = {name: name if self._has_bodies else f"partita:{at}" for at, name in enumerate(tensors)}
         self._fed = [self._names[name] for name in self.inputs]
-        self._last: tuple[list[Any], ReferenceModel] | None = None
+        self._last: dict[Mode | None, tuple[list[Any], ReferenceModel]] = {}
         self._nodes = [_nameless(renamed(proto, self._names)) for proto in protos]
         self._constants = {self._names[name]: constant for name, constant in constants.items()}
         parts = (*self._nodes, *map(_nameless, constants.values()))
@@ -92,9 +93,10 @@ class NodeSession:
 
     def _session(self, operands: Sequence[Any], mode: Mode | None) -> ReferenceModel:
         """Finding it takes longer than a small node does to run, so it is kept while the operands stay alike."""
-        form = [mode, *((value.dtype, value.shape) if isinstance(value, np.ndarray) else None for value in operands)]
+        form = [(value.dtype, value.shape) if isinstance(value, np.ndarray) else None for value in operands]
+        last = self._last.get(mode)
         # A session that is run again draws other numbers.
-        if self._last is None or self._last[0] != form or self._is_random:
+        if last is None or last[0] != form or self._is_random:
             types = [
                 self._type_of(name, value)._replace(constant=self._infos[name].constant)
                 for name, value in zip(self.inputs, operands, strict=True)
@@ -102,8 +104,8 @@ class NodeSession:
             key = (self._key, tuple(types), mode, self._threads)
             if key not in self._sessions or self._is_random:
                 self._sessions[key] = self._open(dict(zip(self._fed, types, strict=True)), mode)
-            self._last = (form, self._sessions[key])
-        return self._last[1]
+            last = self._last[mode] = (form, self._sessions[key])
+        return last[1]
 
     def _is_by_rows(self, operand: Any) -> bool:
         """Whether the node is an activation, whose operand is large and can be cut into runs of whole rows."""
@@ -145,7 +147,7 @@ class NodeSession:
         return ReferenceModel(lambda: open_session(proto.SerializeToString(), runtime))
 
     def _proto(self, inputs: Mapping[str, TensorInfo]) -> ModelProto:
-        piece = Piece("node", (), tuple(inputs), tuple(self._names[name] for name in self._outputs), Target())
+        piece = Piece("node", (), tuple(inputs), tuple(self._names[name] for name in self.outputs), Target())
         nodes = [ir.read_node(proto, member.name) for proto, member in zip(self._nodes, self._members, strict=True)]
         infos = {**dict.fromkeys(piece.outputs, UNKNOWN), **inputs}
         proto = build_piece(self._model, infos, piece, nodes, self._constants)

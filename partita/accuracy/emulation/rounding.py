@@ -14,7 +14,7 @@ from onnx import NodeProto, TensorProto, helper, numpy_helper
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.node_runner import IR_VERSION, Runner, loaded
-from partita.runtime.values import BLOCK, blocks_of
+from partita.runtime.values import BLOCK, blocks_of, is_float
 
 _FLOAT32_BITS, _BFLOAT16_BITS = 24, 8
 _LARGEST = {"float16": float(np.finfo(np.float16).max), "bfloat16": 2.0**111}
@@ -35,6 +35,11 @@ class Precision(NamedTuple):
     def of(computes_in: Iterable[str], headroom: float = 1.0) -> "Precision":
         types = set(computes_in)
         return Precision(next((name for name in _LARGEST if name in types), None), "int32" in types, headroom)
+
+    @property
+    def limit(self) -> float:
+        """Where floats saturate. Only a precision that narrows them has one."""
+        return _LARGEST[self.floats or ""] / self.headroom
 
     def of_exponential(self) -> "Precision":
         """The precision of an Exp, whose operand gets the headroom: twice the operand is the square of the result."""
@@ -75,7 +80,7 @@ class NodeWriter:
         """Add the nodes that narrow a tensor, and return the last one's result."""
         if dtype in _WRAPPED:
             return self.op("Cast", self.op("Cast", tensor, to=_WRAPPED[dtype]), to=dtype)
-        limit = _LARGEST[self.precision.floats or ""] / self.precision.headroom
+        limit = self.precision.limit
         tensor = self.cast(tensor, dtype, TensorProto.FLOAT)
         if self._opset < 11:
             tensor = self.op("Clip", tensor, min=-limit, max=limit)
@@ -105,6 +110,15 @@ def narrowed_value(value: Any, precision: Precision, in_place: bool = False) -> 
     for source, target in zip(blocks_of(value), blocks_of(result), strict=True):
         (target[:],) = narrow({"x": source})
     return result
+
+
+def may_saturate(value: Any, precision: Precision) -> bool:
+    """Whether an array, or one of a sequence, has a float that isn't below the precision's limit."""
+    if isinstance(value, list):
+        return any(may_saturate(item, precision) for item in value)
+    if not (precision.floats and isinstance(value, np.ndarray) and value.size and is_float(value.dtype)):
+        return False
+    return not -precision.limit < float(value.min()) <= float(value.max()) < precision.limit
 
 
 def dtype_of(value: np.ndarray[Any, Any]) -> int:

@@ -222,6 +222,36 @@ def test_a_trial_resumes_where_it_differs_and_gives_what_a_fresh_one_does(load, 
         got[watch[0]][:] = 0
 
 
+@pytest.mark.parametrize(
+    ("nodes", "x"),
+    [
+        ("y = Abs(x)", 40_000),
+        ("s = Mul(x, x) y = Sqrt(s)", 200),
+        ("y = Mul(x, large)", 2**-10),
+        ("y = Div(x, x)", 10_000),
+        ("y = ReduceL2(x)", 150),
+        ("e = Exp(x) t = Transpose(e) y = Log(t)", 7),
+    ],
+)
+def test_running_twice_sees_each_lack_of_headroom(load, nodes, x):
+    model = load(model_from(f"g (float[2] x) => (y) {{ {nodes} }}", large=np.float32([1, 40_000])))
+    emulator, feed, narrowed = Emulator(model), {"x": np.float32([x, x])}, everything(model)
+    first, second = emulator.run_twice(feed, feed, narrowed, 2)
+    assert not np.array_equal(first["y"], second["y"])
+    np.testing.assert_equal([first, second], [emulator.run(feed, narrowed, headroom=each) for each in (1, 2)])
+
+
+def test_running_twice_repeats_only_the_nodes_that_a_mask_reaches(load, node_runs):
+    text = "g (float[2] x) => (y) { a = Abs(x) b = Add(a, mask) c = Softmax(b) d = Sqrt(c) y = Neg(d) }"
+    model = load(model_from(text, mask=np.float32([0, -3e38])))
+    emulator, feed = Emulator(model), {"x": np.float32([1, 2])}
+    emulator.run_twice(feed, {"x": feed["x"].copy()}, everything(model), 2)
+    assert len(node_runs) == 5 + 2
+    node_runs.clear()
+    emulator.run_twice(feed, {"x": feed["x"] * 2}, everything(model), 2)
+    assert len(node_runs) == 5 + 3
+
+
 def test_equal_nodes_share_a_session_over_all_trials(load, monkeypatch):
     opened, open_session = [], node_sessions.open_session
     monkeypatch.setattr(node_sessions, "open_session", lambda *given: opened.append(1) or open_session(*given))
@@ -262,4 +292,7 @@ def test_random_models_give_the_whole_models_results_and_run_narrowed(load, seed
         emulator = Emulator(model)
         got = emulator.run(feed)
         assert_same(got, {name: want[name] for name in got})
-        assert emulator.run(feed, everything(model)).keys() == got.keys()
+        # So much headroom that ordinary values overflow.
+        apart = [emulator.run(feed, everything(model), headroom=each) for each in (1, 2**14)]
+        assert apart[0].keys() == got.keys()
+        np.testing.assert_equal(list(emulator.run_twice(feed, feed, everything(model), 2**14)), apart)
