@@ -7,7 +7,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, StrictBool, StrictInt, StrictStr
 
 from partita.bundles.bundle import read_plan
-from partita.feeds.original_form import original_form
 from partita.planning.plan import Plan, PlannedTensor
 
 DTYPE_BY_DATATYPE = {
@@ -123,6 +122,9 @@ class InferenceReply:
 
 
 def model_metadata(bundle: Path) -> ModelMetadata:
+    # It loads onnxruntime, which only a worker may.
+    from partita.feeds.original_form import original_form
+
     plan = original_form(read_plan(bundle))
     renewed = {each.input: each.output for each in plan.state if each.output}
     inputs = [name for name in plan.inputs if name not in plan.fixed_values and name not in renewed]
