@@ -1,13 +1,12 @@
 """Rules for onnxruntime's attention operators. Queries, keys and values are [batch, heads, tokens, head size] here."""
 
-import math
 from collections.abc import Collection, Mapping
-from itertools import pairwise
 
 import numpy as np
 
 from partita.basics.errors import printable
 from partita.modelgraph.graph import Tensor
+from partita.modelgraph.onnx_model.plain_attention import Heads, attend, join_heads, split_heads, split_packed
 from partita.rewrites.rule import built_in
 from partita.rewrites.rule_types import Value
 from partita.rewrites.rules.lengths import fixed_size, indexes, length_of
@@ -23,7 +22,6 @@ _GROUP_QUERY_ATTRIBUTES = (
     *("do_rotary", "rotary_interleaved", "qk_norm_epsilon"),
 )
 _SWITCHED_OFF = (0, -1, "NONE")
-_HEADS_FIRST = [0, 2, 1, 3]
 
 
 def _multi_head(s: Site) -> list[Value]:
@@ -39,7 +37,7 @@ def _multi_head(s: Site) -> list[Value]:
             continue
         end = start + fixed_size(s, tensor, 2)
         biased = s.op("Add", tensor, s.op("Slice", bias, starts=[start], ends=[end])) if bias else tensor
-        parts.append(_by_head(s, biased, heads, (end - start) // heads))
+        parts.append(split_heads(s.op, biased, heads, (end - start) // heads))
         start = end
     query, key, value = parts
     past = _past(s, 6)
@@ -112,14 +110,10 @@ def _grouped_heads(s: Site) -> tuple[Value, Value, Value, int]:
     if key := s.optional(1):
         s.require(s.shape(key)[1] == s.shape(s.x)[1], "it has more or fewer new keys than queries")
         size = fixed_size(s, s.x, 2) // heads
-        query, new_key, value = (_by_head(s, s.input(at), shared if at else heads, size) for at in range(3))
+        query, new_key, value = (split_heads(s.op, s.input(at), shared if at else heads, size) for at in range(3))
         return query, new_key, value, size
-    bounds = [0, heads, heads + shared, heads + 2 * shared]
-    size = fixed_size(s, s.x, 2) // bounds[-1]
-    packed = _by_head(s, s.x, bounds[-1], size)
-    query, new_key, value = (
-        s.op("Slice", packed, starts=[start], ends=[end], axes=[1]) for start, end in pairwise(bounds)
-    )
+    size = fixed_size(s, s.x, 2) // (heads + 2 * shared)
+    query, new_key, value = split_packed(s.op, s.x, Heads(heads, shared, size))
     return query, new_key, value, size
 
 
@@ -145,21 +139,10 @@ def _lengthened(s: Site, old: Tensor, new: Value, capacity: Value) -> Value:
 
 def _attend(s: Site, query: Value, key: Value, value: Value, head_size: int, biases: list[Value]) -> Value:
     """Return the attention's result, as [batch, tokens, features]."""
-    heads = s.attributes["num_heads"]
-    shared = s.attributes.get("kv_num_heads", heads)
-
-    def regrouped(tensor: Value, count: int) -> Value:
-        """The queries that share a head of keys become more rows of it, so that the cache needn't be repeated."""
-        return tensor if shared == heads else s.op("Reshape", tensor, shape=[0, count, -1, 0])
-
-    scaled = s.op("Mul", query, s.attributes.get("scale") or 1 / math.sqrt(head_size))
-    scores = regrouped(s.op("MatMul", regrouped(scaled, shared), s.op("Transpose", key, perm=[0, 1, 3, 2])), heads)
-    if (cap := s.attributes.get("softcap", 0)) > 0:
-        scores = s.op("Mul", s.op("Tanh", s.op("Div", scores, cap)), cap)
-    for bias in biases:
-        scores = s.op("Add", scores, bias)
-    result = regrouped(s.op("MatMul", regrouped(s.op("Softmax", scores, axis=3), shared), value), heads)
-    return s.op("Reshape", s.op("Transpose", result, perm=_HEADS_FIRST), shape=[0, 0, -1])
+    count = s.attributes["num_heads"]
+    heads = Heads(count, s.attributes.get("kv_num_heads", count), head_size)
+    scale, softcap = s.attributes.get("scale", 0.0), s.attributes.get("softcap", 0.0)
+    return join_heads(s.op, attend(s.op, query, key, value, biases, heads, scale, softcap))
 
 
 def _require_only(s: Site, attributes: Collection[str], inputs: int, extras: Mapping[int, str]) -> None:
@@ -174,10 +157,6 @@ def _past(s: Site, position: int) -> Tensor | None:
     """Return the earlier keys, unless there are never any."""
     past = s.optional(position)
     return past if past and s.shape(past)[2] != 0 else None
-
-
-def _by_head(s: Site, tensor: Value, heads: int, size: int) -> Value:
-    return s.op("Transpose", s.op("Reshape", tensor, shape=[0, 0, heads, size]), perm=_HEADS_FIRST)
 
 
 def _column(s: Site, vector: Value) -> Value:

@@ -1,8 +1,8 @@
-"""Rules for rotary position embeddings, which turn each pair of features (a, b) into (a cos - b sin, b cos + a sin)."""
+"""Rules for rotary position embeddings."""
 
-import numpy as np
 from onnx import TensorProto
 
+from partita.modelgraph.onnx_model.plain_attention import rotate
 from partita.rewrites.rule import built_in
 from partita.rewrites.rule_types import Value
 from partita.rewrites.rules.lengths import fixed_size, indexes, length_of
@@ -12,26 +12,7 @@ from partita.rewrites.site import Site
 def rotated(s: Site, x: Value, angles: tuple[Value, Value], head_size: int, pairs: int, interleaved: bool) -> Value:
     """Rotate the first `pairs` pairs on the last of `x`'s four axes. `angles` are the cosines and the sines."""
     s.require(0 < 2 * pairs <= head_size, "its tables don't fit its heads")
-
-    def features(start: int, end: int, step: int = 1) -> Value:
-        return s.op("Slice", x, starts=[start], ends=[end], axes=[3], steps=[step] if step > 1 else None)
-
-    if interleaved:
-        first, second = features(0, 2 * pairs, 2), features(1, 2 * pairs, 2)
-    else:
-        first, second = features(0, pairs), features(pairs, 2 * pairs)
-    cos, sin = angles
-    parts = [
-        s.op("Sub", s.op("Mul", first, cos), s.op("Mul", second, sin)),
-        s.op("Add", s.op("Mul", second, cos), s.op("Mul", first, sin)),
-    ]
-    rest = [features(2 * pairs, head_size)] if 2 * pairs < head_size else []
-    joined = s.op("Concat", *parts, *rest, axis=3)
-    if not interleaved:
-        return joined
-    order = np.arange(head_size, dtype=np.int32)
-    order[: 2 * pairs] = order[: 2 * pairs].reshape(2, pairs).T.flatten()
-    return s.op("Gather", joined, order, axis=3)
+    return rotate(s.op, x, *angles, head_size, pairs, interleaved)
 
 
 def _embedding(s: Site, cos: Value, sin: Value, pairs: int, head_size: int) -> Value:

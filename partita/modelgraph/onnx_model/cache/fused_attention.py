@@ -5,17 +5,24 @@ as Concat, MatMul and Softmax, which any device has, and whose scores the mask c
 GroupQueryAttention stays and gets its rows reordered: a 4-bit model turns another order of summing into other tokens.
 """
 
-import math
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-import numpy as np
 from onnx import NodeProto, TensorProto, helper
 
 from partita.basics.errors import quoted
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.cache.editor import Editor, additive_mask, scalar
 from partita.modelgraph.onnx_model.cache.obstacles import in_the_way
+from partita.modelgraph.onnx_model.plain_attention import (
+    AddNode,
+    Heads,
+    attend,
+    join_heads,
+    rotate,
+    split_heads,
+    split_packed,
+)
 from partita.modelgraph.onnx_model.shapes.tensor_info import TensorInfo
 
 _GROUPED = "com.microsoft:GroupQueryAttention"
@@ -103,33 +110,25 @@ def unfuse(editor: Editor, node: ir.Node, infos: Mapping[str, TensorInfo], step:
     """Replace the node by plain ones that also ignore the keys for which the mask has 0."""
     _check_supported(node)
     editor.at(node)
-    op, inputs = editor.op, _inputs(node)
-    heads, shared_heads = _head_counts(node, infos)
-    size, dtype = head_size(node, infos), infos[inputs["query"]].dtype
-    query, key, value = _split_heads(editor, node, infos)
+    inputs, heads = _inputs(node), Heads(*_head_counts(node, infos), head_size(node, infos))
+    dtype = infos[inputs["query"]].dtype
+    op = _with_floats_as(dtype, editor)
+    query, key, value = _in_heads(op, node, infos, heads)
     if node.attribute("do_rotary", 0):
         query, key = (_rotated(editor, node, infos, step, each) for each in (query, key))
     if "past_key" in inputs:
         key, value = op("Concat", inputs["past_key"], key, axis=2), op("Concat", inputs["past_value"], value, axis=2)
-
-    def regrouped(tensor: str, count: int) -> str:
-        """The query heads that share a key head lie one after another, so that the cache needn't be repeated."""
-        return tensor if heads == shared_heads else op("Reshape", tensor, [0, count, -1, 0])
-
-    query = op("Mul", query, scalar(node.attribute("scale", 0.0) or 1 / math.sqrt(size), dtype))
-    scores = regrouped(op("MatMul", regrouped(query, shared_heads), op("Transpose", key, perm=[0, 1, 3, 2])), heads)
-    if cap := node.attribute("softcap", 0.0):
-        scores = op("Mul", op("Tanh", op("Div", scores, scalar(cap, dtype))), scalar(cap, dtype))
-    is_visible = _visible_keys(editor, node, step)
+    is_visible, biases = _visible_keys(editor, node, step), []
     if bias := inputs.get("bias"):
         if infos[bias].dtype == TensorProto.BOOL:
             is_visible = op("And", is_visible, bias)
         else:
-            scores = op("Add", scores, bias)
-    weights = op("Softmax", op("Add", scores, additive_mask(editor, is_visible, dtype)), axis=-1)
-    result = regrouped(op("MatMul", regrouped(weights, shared_heads), value), heads)
+            biases.append(bias)
+    biases.append(additive_mask(editor, is_visible, dtype))
+    scale, softcap = node.attribute("scale", 0.0), node.attribute("softcap", 0.0)
+    result = attend(op, query, key, value, biases, heads, scale, softcap)
     if len(infos[inputs["query"]].shape or ()) != 4:
-        result = op("Reshape", op("Transpose", result, perm=[0, 2, 1, 3]), [0, 0, -1])
+        result = join_heads(op, result)
     editor.replace(node, dict(zip(node.outputs, (result, key, value), strict=False)))
 
 
@@ -202,20 +201,21 @@ def _check_supported(node: ir.Node) -> None:
         raise in_the_way(node, f"has {extras[0]}, which isn't supported. Export the model with plain attention.")
 
 
-def _split_heads(editor: Editor, node: ir.Node, infos: Mapping[str, TensorInfo]) -> list[str]:
+def _with_floats_as(dtype: int, editor: Editor) -> AddNode[str]:
+    def op(op_type: str, *operands: Any, **attributes: Any) -> str:
+        typed = (scalar(each, dtype) if isinstance(each, float) else each for each in operands)
+        return editor.op(op_type, *typed, **attributes)
+
+    return op
+
+
+def _in_heads(op: AddNode[str], node: ir.Node, infos: Mapping[str, TensorInfo], heads: Heads) -> list[str]:
     """Return the queries, keys and values, each as [batch, heads, tokens, head size]."""
-    inputs, (heads, shared_heads) = _inputs(node), _head_counts(node, infos)
-
-    def by_head(tensor: str, count: int) -> str:
-        if len(infos[tensor].shape or ()) == 4:
-            return tensor
-        return editor.op("Transpose", editor.op("Reshape", tensor, [0, 0, count, -1]), perm=[0, 2, 1, 3])
-
-    if "key" in inputs:
-        return [by_head(inputs["query"], heads), *(by_head(inputs[part], shared_heads) for part in ("key", "value"))]
-    ends = [heads, heads + shared_heads, heads + 2 * shared_heads]
-    packed = by_head(inputs["query"], ends[-1])
-    return [editor.op("Slice", packed, [start], [end], [1]) for start, end in zip([0, *ends], ends, strict=False)]
+    inputs = _inputs(node)
+    if "key" not in inputs:
+        return split_packed(op, inputs["query"], heads)
+    counts = [(inputs["query"], heads.count), (inputs["key"], heads.kv_count), (inputs["value"], heads.kv_count)]
+    return [name if len(infos[name].shape or ()) == 4 else split_heads(op, name, count, -1) for name, count in counts]
 
 
 def _lengths(editor: Editor, step: Step) -> tuple[str, str]:
@@ -240,7 +240,7 @@ def _visible_keys(editor: Editor, node: ir.Node, step: Step) -> str:
 
 
 def _rotated(editor: Editor, node: ir.Node, infos: Mapping[str, TensorInfo], step: Step, tensor: str) -> str:
-    """Apply the rotary position embedding: each pair of features (a, b) becomes (a cos - b sin, b cos + a sin)."""
+    """Apply the node's rotary position embedding to its queries or keys."""
     op, inputs = editor.op, _inputs(node)
     table = infos[inputs["cos"]] if "cos" in inputs else TensorInfo()
     pairs = (table.shape or (None,))[-1]
@@ -248,20 +248,7 @@ def _rotated(editor: Editor, node: ir.Node, infos: Mapping[str, TensorInfo], ste
         raise in_the_way(node, "has a table of cosines of an unknown width. Export the model with constant tables.")
     positions = inputs.get("positions") or _positions_from_mask(editor, node, step)
     cos, sin = (op("Reshape", op("Gather", inputs[name], positions), [0, 1, -1, pairs]) for name in ("cos", "sin"))
-    is_partial = 2 * pairs < head_size(node, infos)
-    part = op("Slice", tensor, [0], [2 * pairs], [3]) if is_partial else tensor
-    features = np.arange(2 * pairs)
-    if node.attribute("rotary_interleaved", 0):
-        angles, is_first = features // 2, features % 2 == 0
-        partners = op("Gather", part, features ^ 1, axis=3)
-    else:
-        angles, is_first = features % pairs, features < pairs
-        second, first = op("Slice", part, [pairs], [2 * pairs], [3]), op("Slice", part, [0], [pairs], [3])
-        partners = op("Concat", second, first, axis=3)
-    signs = np.where(is_first, scalar(-1, table.dtype), scalar(1, table.dtype))
-    cos, sin = op("Gather", cos, angles, axis=3), op("Mul", op("Gather", sin, angles, axis=3), signs)
-    turned = op("Add", op("Mul", part, cos), op("Mul", partners, sin))
-    return op("Concat", turned, op("Slice", tensor, [2 * pairs], [_TO_THE_END], [3]), axis=3) if is_partial else turned
+    return rotate(op, tensor, cos, sin, head_size(node, infos), pairs, bool(node.attribute("rotary_interleaved", 0)))
 
 
 def _positions_from_mask(editor: Editor, node: ir.Node, step: Step) -> str:
