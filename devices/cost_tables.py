@@ -108,6 +108,10 @@ class CostLayers:
     tables: tuple[CostTable, ...] = ()
     fallback: CostTable | None = None
 
+    @property
+    def all_tables(self) -> list[CostTable]:
+        return [table for table in (self.preferred, *self.tables, self.fallback) if table]
+
 
 def parse_cost_table(data: bytes, field: str) -> CostTable:
     """A table from a file's bytes. `field` names the flag or form field that gave it."""

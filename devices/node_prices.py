@@ -141,7 +141,7 @@ def _table_warnings(device: Device, is_unmatched: bool, stand_ins: set[StandIn])
 
 
 def _unused_tables(graph: Graph, devices: DeviceList, layers: CostLayers) -> list[str]:
-    tables = [table for table in (layers.preferred, *layers.tables, layers.fallback) if table]
+    tables = layers.all_tables
     if tables and not graph.runnable:
         return ["The cost tables were not used: a JSON graph is priced by its nodes' cost_ms."]
     warnings = []

@@ -84,7 +84,7 @@ class PartitionRequest:
             max_nodes=self.max_nodes,
             follow_links=self.trusted,
             with_signatures=any(device.is_answered for device in devices),
-            should_inline=InliningPolicy(self.devices, self.options),
+            should_inline=InliningPolicy(self.devices, self.options, self.costs),
         )
 
 

@@ -78,9 +78,22 @@ def test_names_stay_short_however_deep_the_calls():
     assert (device, len(name) < 300) == ("npu", True)
 
 
-def test_saved_answers_about_whole_calls_still_hold(monkeypatch):
-    use_mock(monkeypatch)
+@pytest.mark.parametrize(("lacks", "device"), [([], "npu"), (["Block"], "cpu")])
+def test_saved_answers_about_whole_calls_still_hold(monkeypatch, lacks, device):
+    use_mock(monkeypatch, lacks=lacks)
+    model = with_functions("[first] h = MatMul(x, w) [block] y = local.Block(h, w)", BLOCK)
     with monkeypatch.context() as patch:
         patch.setattr(request, "InliningPolicy", lambda *_: None)
-        earlier = partita.probe(one_block(), asking()).devices
-    assert ops_on(partita.partition(one_block(), earlier), "npu") == ["local:Block"]
+        earlier = partita.probe(model, asking()).devices
+    plan = partita.partition(model, earlier)
+    assert "local:Block" in ops_on(plan, device)
+    assert not [each for each in plan.warnings if "probe again" in each]
+
+
+@pytest.mark.parametrize(("kind", "nodes"), [("cpu", ["block"]), ("other", ["block/in", "block/erf", "block/out"])])
+def test_a_cost_table_that_times_whole_calls_still_prices_them(kind, nodes):
+    types = {"inputs": ["float32[4x64]", "const float32[64x64]"], "outputs": ["float32[4x64]"]}
+    table = {"format_version": 1, "kinds": [{"kind": kind, "nodes": [{"op": "local:Block", **types, "ms": 7}]}]}
+    plan = partita.partition(one_block(), [{**CPU, "count": 2}], costs=[table])
+    assert [name for subgraph in plan.subgraphs for name in subgraph.nodes] == nodes
+    assert (plan.predicted.latency_ms == 7) == (kind == "cpu")
