@@ -18,7 +18,7 @@ from partita.bundles.bundle import Bundle, sha256_of
 from partita.bundles.problem_file import problem_file_of
 from partita.execution.context_nodes import check_contained, context_files
 from partita.execution.declined_nodes import Declined, check_strict
-from partita.execution.loaded_piece import LoadedPiece, is_refused_by_simulator
+from partita.execution.loaded_piece import LoadedPiece
 from partita.execution.piece_settings import PieceSettings, piece_settings
 from partita.execution.run_settings import compiled_for
 from partita.execution.shared_binaries import sharing_groups, unfinished_binary
@@ -27,7 +27,8 @@ from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.piece_builder import set_ir_version
 from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.planning.instance_options import with_provider_options
-from partita.planning.plan import Plan, PlannedSubgraph, joined_variants
+from partita.planning.plan import CompiledFor, Plan, PlannedSubgraph, joined_variants
+from partita.runtime.providers import is_simulated
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import rest_file, share_binary, write_compiled
 
@@ -63,7 +64,7 @@ def compile_pieces(
     groups = [[number] for number in range(len(subgraphs))] if separate_weights else sharing_groups(plan, runtimes)
     compiled: list[int] = []
     declined: list[Declined] = []
-    warnings: list[str] = []
+    sharing: set[str] = set()
     for done, group in enumerate(groups):
         progress("compiling", done / len(groups))
         runtime = runtimes[subgraphs[group[0]].device]
@@ -76,22 +77,24 @@ def compile_pieces(
         for number, names in data_files.items():
             compiled.append(number)
             subgraphs[number] = subgraphs[number].model_copy(update={"data_files": names})
-            fault = _load_fault(number, subgraphs[number], folder, runtime, settings[number], custom_ops)
-            if fault and is_refused_by_simulator(fault, runtime) and len(group) > 1:
-                warnings = [_NOT_LOADED]
-            elif fault:
-                message = f"The provider can't load what it compiled. {fault} Run the bundle without compiling it."
-                raise RunError(fault.code, message, "bundle")
+            if len(group) > 1:
+                sharing.add(subgraphs[number].device)
+            if len(group) == 1 or not is_simulated(runtime):
+                _check_loads(number, subgraphs[number], folder, runtime, settings[number], custom_ops)
     check_strict(declined)
     devices = {subgraphs[number].device for number in compiled}
     if not devices:
         message = "No provider compiled any piece. Only some do, such as qnn, tensorrt and openvino: run it as it is."
         raise InputError("nothing-to-compile", message, "bundle")
-    left, chips = iter(subgraphs), {name: runtimes[name] for name in devices}
+    left = iter(subgraphs)
+    chips = {
+        name: compiled_for(runtimes[name]).model_copy(update={"shares_weights": name in sharing}) for name in devices
+    }
     plans = [
         _completed(each, list(islice(left, len(each.plan.subgraphs))), chips, folder)
         for each in bundle.by_variant().values()
     ]
+    warnings = [_NOT_LOADED] if any(is_simulated(runtimes[name]) for name in sharing) else []
     return Compiled(joined_variants(plans), sorted(compiled), declined, warnings)
 
 
@@ -137,19 +140,19 @@ def _keep_versions(compiled: Path, source: Path) -> None:
     compiled.write_bytes(model.SerializeToString(deterministic=True))
 
 
-def _load_fault(
+def _check_loads(
     number: int,
     subgraph: PlannedSubgraph,
     folder: Path,
     runtime: Runtime,
     settings: PieceSettings,
     custom_ops: Sequence[Path],
-) -> RunError | None:
+) -> None:
     try:
         LoadedPiece(number, subgraph, folder, runtime, settings, custom_ops)
     except RunError as error:
-        return error
-    return None
+        message = f"The provider can't load what it compiled. {error} Run the bundle without compiling it."
+        raise RunError(error.code, message, "bundle") from None
 
 
 def _moved(targets: Mapping[int, Path], source: Path, folder: Path) -> dict[int, list[str]]:
@@ -170,7 +173,9 @@ def _moved(targets: Mapping[int, Path], source: Path, folder: Path) -> dict[int,
     return data_files
 
 
-def _completed(bundle: Bundle, subgraphs: list[PlannedSubgraph], compiled: Mapping[str, Runtime], folder: Path) -> Plan:
+def _completed(
+    bundle: Bundle, subgraphs: list[PlannedSubgraph], compiled: Mapping[str, CompiledFor], folder: Path
+) -> Plan:
     """One variant's plan with the compiled `subgraphs`. The files that it still needs are copied into `folder`."""
     data_files = sorted({name for subgraph in subgraphs for name in subgraph.data_files})
     names = [
@@ -184,7 +189,7 @@ def _completed(bundle: Bundle, subgraphs: list[PlannedSubgraph], compiled: Mappi
     instances = []
     for instance in bundle.plan.instances:
         if instance.name in compiled:
-            target = compiled_for(compiled[instance.name])
+            target = compiled[instance.name]
             # --provider-option may have chosen the chip, and need not be given again.
             runtime = instance.runtime.model_copy(update={"options": instance.runtime.options | target.chip})
             instance = instance.model_copy(update={"compiled": target, "runtime": runtime})

@@ -23,8 +23,6 @@ from partita.runtime.assignments import Assignment, assignment_of
 from partita.runtime.cuda_arena import one_arena
 from partita.runtime.device_values import IoBindingRunner
 from partita.runtime.host_memory import MappedWeights
-from partita.runtime.provider_options import checked_options
-from partita.runtime.providers import find_provider
 from partita.runtime.reference import SessionError
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import cause_of, open_session, shrinking_options
@@ -38,7 +36,6 @@ _MAY_BREAK_OPTIMIZERS = frozenset(
     {"DequantizeLinear", "Dropout", "Expand", "QuantizeLinear", "Shape", "Size", "Squeeze", "Transpose", "Unsqueeze"}
     | {"If", "Loop", "Scan", "SequenceMap"}
 )
-_SIMULATOR_ADVICE = " QNN's simulator can't load variants that share their weights. Compile with --separate-weights."
 
 
 def piece_title(number: int, subgraph: PlannedSubgraph) -> str:
@@ -100,8 +97,7 @@ class LoadedPiece:
         except InputError as error:
             raise InputError(error.code, f"Can't load {self._title}. {error}", error.field) from None
         except Exception as error:
-            advice = _SIMULATOR_ADVICE if is_refused_by_simulator(error, runtime) else ""
-            raise RunError("piece-load-failed", f"Can't load {self._title}: {load_fault(error)}{advice}") from None
+            raise RunError("piece-load-failed", f"Can't load {self._title}: {load_fault(error)}") from None
         self._weights.drop_pages()
         self._inputs = subgraph.input_names
         unshared = {item.name for item in session.get_inputs()} ^ set(self._inputs)
@@ -255,12 +251,6 @@ def _faulty_optimizers(path: Path, subgraph: PlannedSubgraph, empty_inputs: Coll
     except InputError:
         # onnxruntime will say what is wrong with the file.
         return []
-
-
-def is_refused_by_simulator(error: Exception, runtime: Runtime) -> bool:
-    """Whether QNN's simulator refused a binary for a feature that only the chip has, as shared weights are."""
-    is_lacking = "contextCreateFromBinary" in str(error) and "NOT_SUPPORTED" in str(error)
-    return is_lacking and find_provider(runtime.provider).is_simulated(checked_options(runtime))
 
 
 def load_fault(error: Exception) -> str:

@@ -10,7 +10,7 @@ from partita.execution.engine import EngineOptions
 from partita.planning.instance_options import own_gpus
 from partita.planning.plan import CompiledFor, Plan, PlannedInstance
 from partita.runtime.provider_options import ProviderOption, TrustedOptions, checked_options
-from partita.runtime.providers import find_provider
+from partita.runtime.providers import find_provider, is_simulated
 from partita.runtime.runtime_settings import Fuser, Runtime, short_name
 
 ExecutorKind = Literal["simple", "parallel", "profiling", "default"]
@@ -78,10 +78,17 @@ def compiled_for(runtime: Runtime) -> CompiledFor:
 
 
 def check_compiled(instances: Iterable[PlannedInstance], runtimes: Mapping[str, Runtime]) -> None:
-    """Refuses pieces that were compiled for another chip or version, which a provider may load without an error."""
+    """Refuses pieces that were compiled for another chip or version, which a provider may load wrongly or die of."""
     for instance in instances:
         if instance.compiled and instance.name in runtimes:
             _check_same(instance.name, instance.compiled, compiled_for(runtimes[instance.name]))
+            if instance.compiled.shares_weights and is_simulated(runtimes[instance.name]):
+                message = (
+                    f"The variants on {quoted(instance.name)} share their weights, which only the chip can load, and "
+                    "this machine has QNN's simulator. Run `partita compile --separate-weights` on the bundle that "
+                    "they came from."
+                )
+                raise InputError("compiled-mismatch", message, "bundle")
 
 
 def _check_same(instance: str, then: CompiledFor, now: CompiledFor) -> None:

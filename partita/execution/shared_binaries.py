@@ -21,12 +21,13 @@ _UNFINISHED = threading.Lock()
 def sharing_groups(plan: Plan, runtimes: Mapping[str, Runtime]) -> list[list[int]]:
     """The numbers of `plan.all_subgraphs`, in groups that share a binary: the pieces that have a node in common.
 
-    A piece loads its whole binary, so one binary for all of a device's pieces would take far more memory.
+    A piece loads its whole binary, so one binary for all of a device's pieces would take far more memory. A piece
+    without a data file has no weights in common with another.
     """
     joined: UnionFind[int] = UnionFind(range(len(plan.all_subgraphs)))
     first_with: dict[tuple[str, str], int] = {}
     for number, subgraph in enumerate(plan.all_subgraphs):
-        if len(plan.variants) > 1 and _can_share(runtimes[subgraph.device]):
+        if len(plan.variants) > 1 and subgraph.data_files and _can_share(runtimes[subgraph.device]):
             for node in set(subgraph.nodes).difference(subgraph.weight_nodes):
                 joined.union(number, first_with.setdefault((subgraph.device, node), number))
     return sorted(sorted(group) for group in joined.to_sets())

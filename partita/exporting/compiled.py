@@ -15,8 +15,7 @@ from partita.execution.shared_binaries import sharing_groups
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.protos import nested_nodes
 from partita.planning.plan import Plan
-from partita.runtime.provider_options import checked_options
-from partita.runtime.providers import find_provider
+from partita.runtime.providers import is_simulated
 from partita.runtime.runtime_settings import Runtime
 
 _SEPARATE = (
@@ -35,7 +34,7 @@ def compiled_bundle(
     sharing = [
         runtimes[plan.all_subgraphs[first].device] for first, *others in sharing_groups(plan, runtimes) if others
     ]
-    separate = any(find_provider(each.provider).is_simulated(checked_options(each)) for each in sharing)
+    separate = any(is_simulated(each) for each in sharing)
     try:
         compiled = compile_pieces(bundle, runtimes, custom_ops, folder, progress, separate)
     except InputError as error:

@@ -12,7 +12,7 @@ from partita.execution.run_settings import compiled_for, instance_named
 from partita.exporting.session_file import SessionProvider
 from partita.planning.plan import CompiledFor, Plan
 from partita.runtime.provider_options import checked_options, filled_options
-from partita.runtime.providers import find_provider
+from partita.runtime.providers import find_provider, is_simulated
 from partita.runtime.runtime_settings import Runtime, short_name
 
 CPU = "CPUExecutionProvider"
@@ -59,7 +59,7 @@ def _chip_warnings(runtimes: Mapping[str, Runtime]) -> list[str]:
         f"{quoted(name)} is compiled for the simulator's default chip. Name yours with the option soc_model."
         for name, runtime in runtimes.items()
         if short_name(runtime.provider) == "qnn" and not compiled_for(runtime).chip
-        if find_provider(runtime.provider).is_simulated(checked_options(runtime))
+        if is_simulated(runtime)
     ]
 
 

@@ -109,6 +109,8 @@ class CompiledFor(Record):
     """The version of the vendor's SDK, where the provider states it."""
     chip: dict[str, str] = {}
     """The provider's options that choose a chip. Without any, it is that of the machine which compiled them."""
+    shares_weights: bool = False
+    """Whether the variants of a piece are in one binary, which QNN's simulator can't load."""
 
     def __str__(self) -> str:
         chip = ", ".join(f"{key}={value}" for key, value in self.chip.items()) or "the default chip"

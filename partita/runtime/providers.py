@@ -15,8 +15,8 @@ from typing import Any
 import onnxruntime as ort
 
 from partita.basics.errors import InputError, did_you_mean, listed, quoted
-from partita.runtime.provider_options import filled_options
-from partita.runtime.runtime_settings import device_memory, short_name
+from partita.runtime.provider_options import checked_options, filled_options
+from partita.runtime.runtime_settings import Runtime, device_memory, short_name
 
 _PLUG_IN_PREFIX = "onnxruntime_ep_"
 _EXTRAS = ("qnn", "webgpu")
@@ -118,6 +118,10 @@ def find_provider(name: str) -> Provider:
     """The provider that is written as `cuda` or `CUDAExecutionProvider`. A plug-in is loaded on first use."""
     with _REGISTERING:
         return _found(short_name(name))
+
+
+def is_simulated(runtime: Runtime) -> bool:
+    return find_provider(runtime.provider).is_simulated(checked_options(runtime))
 
 
 def add_providers(session_options: Any, providers: Mapping[str, dict[str, str]]) -> list[Any] | None:

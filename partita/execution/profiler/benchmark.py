@@ -10,11 +10,11 @@ from typing import Any
 
 from partita.basics.errors import quoted
 from partita.execution.executor import Executor
-from partita.execution.profiler.provider_coverage import is_simulated
 from partita.execution.profiler.stopwatch import Job, MeasuredTime, one_by_one, timed
 from partita.execution.verification.whole_model import WholeModel
 from partita.modelgraph.onnx_model.editable_model import EditableModel
 from partita.planning.plan import Plan
+from partita.runtime.providers import is_simulated
 from partita.runtime.runtime_settings import Fuser, Runtime, short_name
 from partita.runtime.sessions import cause_of, ort, usable_cores
 from partita.runtime.values import for_session

@@ -9,8 +9,7 @@ from partita.devices.support import Support
 from partita.execution.declined_nodes import Declined
 from partita.execution.profiler.profiling_bundles import CustomOps, ProfilingBundle
 from partita.modelgraph.graph import Graph
-from partita.runtime.provider_options import checked_options
-from partita.runtime.providers import find_provider
+from partita.runtime.providers import is_simulated
 from partita.runtime.runtime_settings import Runtime
 
 
@@ -41,7 +40,3 @@ def coverage_of(
     if not piece.uses_provider:
         return ProviderCoverage(declined, "cpu")
     return ProviderCoverage(declined, "simulator" if is_simulated(runtime) else None)
-
-
-def is_simulated(runtime: Runtime) -> bool:
-    return find_provider(runtime.provider).is_simulated(checked_options(runtime))

@@ -93,20 +93,35 @@ def test_compiled_variants_hold_their_weights_once(tmp_path):
     assert (len(separate), len(shared)) == (4, 2)
     assert sum(shared) < 1.2 * sum(separate) / 2
     assert contents(tmp_path / "shared").keys() == {"plan.json", *partita.load_plan(tmp_path / "shared").sha256}
-    with pytest.raises(partita.PartitaError, match="Compile with --separate-weights"):
-        partita.Executor.open(tmp_path / "shared")
+    # A process that has compiled nothing dies if it loads such a binary.
+    np.savez(tmp_path / "in.npz", x=floats(1, 256))
+    done = partita_process("run", tmp_path / "shared", "--inputs", tmp_path / "in.npz", "--out", tmp_path / "out.npz")
+    assert (done.status, "compile --separate-weights" in done.err) == (2, True)
+    with pytest.raises(partita.PartitaError, match="compile --separate-weights"):
+        partita.verify(tmp_path / "shared", model)
+    with pytest.raises(partita.PartitaError, match="compile --separate-weights"):
+        partita.export(tmp_path / "shared", tmp_path / "model.npu.onnx")
 
 
 def test_variants_that_fail_to_compile_leave_nothing_to_the_next_ones(tmp_path):
     norm = "q = Pow(x, two) v = ReduceMean(q, last) e = Add(v, two) s = Sqrt(e) r = Reciprocal(s)"
-    norm += " n = Mul(x, r) y = Mul(gain, n)"
-    for name, body in {"failing": norm, "good": "y = Tanh(x)"}.items():
-        text = f"g (float[1, length, 64] x) => (float[1, length, 64] y) {{ {body} }}"
-        model = model_from(text, two=np.float32(2), last=np.array([-1]), gain=floats(64))
+    norm += " n = Mul(x, r) t = Mul(gain, n)"
+    for name, body in {"failing": norm, "good": "t = Tanh(x)"}.items():
+        text = f"g (float[1, length, 64] x) => (float[1, length, 64] y) {{ {body} y = MatMul(t, w) }}"
+        model = model_from(text, two=np.float32(2), last=np.array([-1]), gain=floats(64), w=floats(64, 64))
         partita.partition(model, static_npu(runtime=QNN), variant=STEPS, min_sqnr_db="none", out=tmp_path / name)
+    partita.compile(tmp_path / "good", tmp_path / "before")
     with pytest.raises(partita.PartitaError, match="Can't load subgraph 0"):
         partita.compile(tmp_path / "failing", tmp_path / "none")
-    assert not partita.compile(tmp_path / "good", tmp_path / "compiled").warnings
+    partita.compile(tmp_path / "good", tmp_path / "after")
+    [before], [after] = ([each.stat().st_size for each in (tmp_path / n).glob("*.bin")] for n in ("before", "after"))
+    assert before == after
+
+
+def test_variants_without_weights_run_on_the_simulator_once_compiled(tmp_path):
+    model = model_from("g (float[1, length, 64] x) => (float[1, length, 64] y) { y = Tanh(x) }")
+    partita.partition(model, static_npu(runtime=QNN), variant=STEPS, min_sqnr_db="none", out=tmp_path / "bundle")
+    assert not partita.compile(tmp_path / "bundle", tmp_path / "compiled").warnings
     with partita.Executor.open(tmp_path / "compiled") as executor:
         for x in (floats(1, 4, 64), floats(1, 1, 64)):
             np.testing.assert_allclose(executor.run({"x": x})["y"], np.tanh(x), atol=0.05)
