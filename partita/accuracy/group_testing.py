@@ -1,6 +1,6 @@
-"""Finds the few items that a test needs among many."""
+"""Finds the few items that matter among many, by testing them in groups."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -19,6 +19,28 @@ def needed_items(items: Sequence[_Item], is_enough: Callable[[list[_Item]], bool
         *left, last = _shortest_prefix(left, needed, is_enough)
         needed = [last, *needed]
     return needed
+
+
+def failing_alone(items: tuple[_Item, ...], fails: Callable[[tuple[_Item, ...]], bool]) -> Iterator[_Item]:
+    """The items that fail by themselves, in their order. Halving the groups that fail takes O(k log n) tests."""
+    if not items or not fails(items):
+        return
+    if len(items) == 1:
+        yield items[0]
+        return
+    for half in _halves(items):
+        yield from failing_alone(half, fails)
+
+
+def heaviest(items: tuple[_Item, ...], weight: Callable[[tuple[_Item, ...]], float]) -> _Item:
+    """The item that is left after taking the heavier half, again and again. That takes 2 log2(n) tests."""
+    while len(items) > 1:
+        items = max(_halves(items), key=weight)
+    return items[0]
+
+
+def _halves(items: tuple[_Item, ...]) -> tuple[tuple[_Item, ...], tuple[_Item, ...]]:
+    return items[: len(items) // 2], items[len(items) // 2 :]
 
 
 def _shortest_prefix(items: list[_Item], needed: list[_Item], is_enough: Callable[[list[_Item]], bool]) -> list[_Item]:

@@ -1,8 +1,10 @@
 """Finds which of many errors make a model's outputs fail, by trying them in groups."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cache
+
+from partita.accuracy.group_testing import failing_alone, heaviest, needed_items
 
 # How far trials may be from the device. With more, a fused node is blamed for an error that it makes only by itself.
 _LEEWAY_DB = 10.0
@@ -34,7 +36,7 @@ def blame(errors: Sequence[str], margin: Callable[[Sequence[str]], float], obser
     floor = observed - _LEEWAY_DB if observed > _GARBAGE_DB else float("-inf")
     faults: list[str] = []
     rest = tuple(errors)
-    for name in _failing_alone(rest, tried):
+    for name in failing_alone(rest, lambda group: tried(group) < 0):
         if len(faults) == limit:
             return Blame(faults, [], is_complete=False)
         rest = _without(rest, [name])
@@ -44,46 +46,23 @@ def blame(errors: Sequence[str], margin: Callable[[Sequence[str]], float], obser
     if not faults and 0 <= tried(rest) <= observed + _LEEWAY_DB:
         # The device rounds a little worse than its nodes do one by one, so the same shortfall must be made up.
         goal = tried(rest) - observed
-    sharing: list[str] = []
+    others, sharing = rest, list[str]()
     while rest and tried(rest) < goal and len(sharing) < _MOST_SHARING and len(faults) + len(sharing) != limit:
         before = tried(rest)
-        sharing.append(_worst(rest, tried))
+        sharing.append(heaviest(rest, lambda group: tried(_without(others, [*sharing, *group]))))
         rest = _without(rest, sharing)
         if limit and not _may_reach(goal, before, tried(rest), limit - len(faults) - len(sharing)):
             break
     is_complete = tried(rest) >= goal
-    for name in sharing[:-1] if is_complete else ():
-        if tried((*rest, name)) >= goal:
-            sharing.remove(name)
-            rest = (*rest, name)
-    return Blame([*faults, *sharing], list(rest), is_complete)
-
-
-def _failing_alone(group: tuple[str, ...], tried: Callable[[tuple[str, ...]], float]) -> Iterator[str]:
-    if not group or tried(group) >= 0:
-        return
-    if len(group) == 1:
-        yield group[0]
-        return
-    for half in _halves(group):
-        yield from _failing_alone(half, tried)
-
-
-def _worst(errors: tuple[str, ...], tried: Callable[[tuple[str, ...]], float]) -> str:
-    group = errors
-    while len(group) > 1:
-        group = max(_halves(group), key=lambda half: tried(_without(errors, half)))
-    return group[0]
+    if is_complete:
+        sharing = needed_items(sharing, lambda some: tried(_without(others, some)) >= goal)
+    return Blame([*faults, *sharing], list(_without(others, sharing)), is_complete)
 
 
 def _may_reach(goal: float, before: float, after: float, steps: int) -> bool:
     """Whether the margin may reach the goal, if no further step takes away more noise than the last did."""
     allowed, earlier, left = (10 ** (-max(each, _LOWEST_DB) / 10) for each in (goal, before, after))
     return bool(left - steps * (earlier - left) <= allowed)
-
-
-def _halves(group: tuple[str, ...]) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    return group[: len(group) // 2], group[len(group) // 2 :]
 
 
 def _without(group: tuple[str, ...], names: Sequence[str]) -> tuple[str, ...]:
