@@ -1,7 +1,8 @@
 """The feeds on which each variant's accuracy is measured: the samples that fit it, or made-up ones."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from itertools import chain
 from typing import Any, TypeAlias, cast
 
 import numpy as np
@@ -66,21 +67,24 @@ class Feeds:
         note = f"No sample has the sizes of the variant {listed(others)}, so its accuracy is that on made-up inputs."
         return [*[note] * bool(fitted and others), *self._notes]
 
-    def of_variant(self, index: int, run: _Run) -> list[Sample]:
+    def of_variant(self, index: int, run: _Run) -> Iterator[Sample]:
         """The variant's feeds with their outputs from `run`, which raises `SessionError` if the model fails.
 
         With state, a sequence's steps come last. They go on from the first sample, if that allows enough of them.
         """
         model, plan = self._variants[index].model, self._plans[index]
         reference = Reference(plan, run, *declared_inputs(model, plan.inputs), _before(model, plan))
-        given = [_sample_of(each, reference) for each in self._given if index in each.variants]
-        first, *others = given or [Sample(each.feed, each.outputs) for each in _made_up(reference, plan)]
+        given = [each for each in self._given if index in each.variants]
+        made_up = [] if given else [Sample(each.feed, each.outputs) for each in _made_up(reference, plan)]
+        samples = chain((_sample_of(each, reference) for each in given), made_up)
+        steps: list[Sample] = []
+        if plan.state:
+            first = next(samples)
+            steps = steps_of_model(reference, plan, first)
+            if first.is_given and steps[0].feed is not first.feed:
+                yield first
+        yield from chain(samples, steps)
         self._notes |= reference.notes
-        if not plan.state:
-            return [first, *others]
-        steps = steps_of_model(reference, plan, first)
-        is_left_out = first.is_given and steps[0].feed is not first.feed
-        return [*[first] * is_left_out, *others, *steps]
 
     def with_own_state(self, index: int, sample: Sample, last: Mapping[str, Any]) -> dict[str, Any]:
         """The sample's feed. In a later step, the state follows from the `last` one's own, so that errors add up.
@@ -118,19 +122,18 @@ class _FixedCacheFeeds(Feeds):
     def warnings(self) -> list[str]:
         return []
 
-    def of_variant(self, index: int, run: _Run) -> list[Sample]:
+    def of_variant(self, index: int, run: _Run) -> Iterator[Sample]:
         """The variants must be asked for in their order."""
         feeds = self._feeds
         prompts = [each.feed for each in self._given] or [feeds.made_up(feeds.two_chunks)]
-        samples, endings = [], []
+        endings = []
         for feed in self._endings if index else prompts:
             steps, ending = self._steps(index, feed, run, bool(self._given))
-            samples += steps
+            yield from steps
             endings.append(ending)
         self._endings = endings
         if index == len(self._variants) - 1 and feeds.past_count(endings[0]):
-            samples += self._steps(index, feeds.filling(endings[0]), run, is_given=False)[0]
-        return samples
+            yield from self._steps(index, feeds.filling(endings[0]), run, is_given=False)[0]
 
     def scores(self, outputs: Mapping[str, Any], sample: Sample) -> Scores:
         first = self._feeds.cache.tensors[0]

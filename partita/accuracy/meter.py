@@ -1,7 +1,7 @@
 """Measures plans on the emulation, against the user's model in full precision."""
 
 import math
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -10,10 +10,10 @@ from partita.accuracy.emulation.emulator import MAX_BYTES, Emulator, Narrowed
 from partita.accuracy.emulation.survey import Survey
 from partita.accuracy.feeds import WITHOUT_ACCURACY, Feeds
 from partita.accuracy.scores import Scores, shows_something, worst_of
+from partita.accuracy.stored_samples import SampleStore, StoredSteps
 from partita.accuracy.suspects import HEADROOM
 from partita.basics.errors import InputError
 from partita.basics.progress import Progress
-from partita.feeds.reference import Sample
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
 from partita.modelgraph.onnx_model.missing_kernels import is_for_lack_of_kernel
 from partita.rewrites.choice.candidates import Variants
@@ -22,6 +22,8 @@ from partita.runtime.reference import SessionError
 
 # The share of a limited memory that the emulator may keep between runs. More is faster, and leaves less for the runs.
 _CACHE_SHARE = 0.25
+# Beyond this, the samples and their outputs go to disk. More spares reading them back.
+_SAMPLE_BYTES = 1 << 25
 
 
 class Case(NamedTuple):
@@ -45,6 +47,8 @@ class Meter:
         self._cache_bytes = min(MAX_BYTES, int(memory_bytes * _CACHE_SHARE)) if memory_bytes else MAX_BYTES
         self._loaded: tuple[OnnxModel, Emulator] | None = None
         self._scores: dict[Hashable, Scores] = {}
+        self._with_given: set[int] = set()
+        self._blank: dict[int, set[str]] = {}
         self._measured: set[tuple[Case, int]] = set()
         self._surveys: dict[Hashable, tuple[Narrowed, Survey]] = {}
 
@@ -61,15 +65,14 @@ class Meter:
             return False
 
     def has_given_samples(self, variant: int) -> bool:
-        return any(each.is_given for each in self._samples(variant))
+        return bool(self._steps) and variant in self._with_given
 
-    def steps(self, case: Case) -> Sequence[Sample]:
+    def steps(self, case: Case) -> StoredSteps:
         return self._steps[case]
 
     def blank_outputs(self, variant: int) -> set[str]:
         """The outputs that all the variant's feeds leave empty, zero or NaN."""
-        samples = self._samples(variant)
-        return {name for name in samples[0].wanted if not any(shows_something(each.wanted[name]) for each in samples)}
+        return self._blank[variant] if self._steps else set()
 
     def scores(self, case: Case, model: OnnxModel, narrowed: Narrowed, headroom: float = 1) -> Scores:
         """The worst score of each output over the case's steps. `model` is the case's variant, perhaps rewritten."""
@@ -102,15 +105,19 @@ class Meter:
         return _worst(self.survey(index, each.model, {}) for index, each in enumerate(self._variants)).ranges
 
     @cached_property
-    def _steps(self) -> dict[Case, list[Sample]]:
-        cases: dict[Case, list[Sample]] = {}
+    def _steps(self) -> dict[Case, StoredSteps]:
+        """It also notes what is asked of all samples together, so that they need not be read for that."""
+        store, cases = SampleStore(_SAMPLE_BYTES), dict[Case, StoredSteps]()
         for index, variant in enumerate(self._variants):
             self._progress("running the model", index / len(self._variants))
             with _as_unknown():
-                samples = self.feeds.of_variant(index, partial(self._reference, variant.model))
-            for sample in samples:
-                goes_on = sample.step > 1
-                cases.setdefault(Case(index, len(cases) - goes_on), []).append(sample)
+                for sample in self.feeds.of_variant(index, partial(self._reference, variant.model)):
+                    goes_on = sample.step > 1
+                    cases.setdefault(Case(index, len(cases) - goes_on), StoredSteps(store)).append(sample)
+                    blank = self._blank.get(index, sample.wanted)
+                    self._blank[index] = {name for name in blank if not shows_something(sample.wanted[name])}
+                    if sample.is_given:
+                        self._with_given.add(index)
         return cases
 
     def _reference(self, model: OnnxModel, feed: dict[str, Any]) -> dict[str, Any]:
@@ -121,14 +128,12 @@ class Meter:
                 raise _NoKernelError(error) from None
             raise
 
-    def _samples(self, variant: int) -> list[Sample]:
-        return [sample for case, steps in self._steps.items() if case.variant == variant for sample in steps]
-
     def _each_survey(self, variant: int, model: OnnxModel, narrowed: Narrowed) -> Iterator[Survey]:
-        samples = self._samples(variant)
-        for done, sample in enumerate(samples):
-            self._progress("surveying the values", done / len(samples))
-            yield self._emulator(model).survey(sample.feed, narrowed)
+        cases = [steps for case, steps in self._steps.items() if case.variant == variant]
+        for done, steps in enumerate(cases):
+            self._progress("surveying the values", done / len(cases))
+            for sample in steps:
+                yield self._emulator(model).survey(sample.feed, narrowed)
 
     def _run(self, case: Case, model: OnnxModel, narrowed: Narrowed, headroom: float) -> Iterator[Scores]:
         outputs: dict[str, Any] = {}

@@ -25,7 +25,7 @@ def feeds_of(model, **keywords):
             runs.append(feed)
             return whole.run(feed)
 
-        return feeds, [feeds.of_variant(index, run) for index in range(len(variants))], len(runs)
+        return feeds, [list(feeds.of_variant(index, run)) for index in range(len(variants))], len(runs)
 
 
 def encoder():

@@ -23,7 +23,7 @@ def measured(tmp_path_factory):
     with request_of(saved(MODEL, tmp_path_factory.mktemp("decoder")), [CPU], {"samples": [feed]}) as request:
         variants = cache_variants(request.read(), 16, 4, request.devices, None, no_progress)
         feeds = feeds_for(variants, request.options)
-        steps = [feeds.of_variant(index, Emulator(each.model).run) for index, each in enumerate(variants)]
+        steps = [list(feeds.of_variant(index, Emulator(each.model).run)) for index, each in enumerate(variants)]
     return feeds, steps, wanted["logits"]
 
 
