@@ -53,7 +53,9 @@ class ProviderRuns:
     def nodes_to_keep_off(self, planned: Planned, targets_db: Sequence[float]) -> dict[str, dict[str, Finding]]:
         """By device, the nodes at fault in the worst case that was run, for the first target that shows any.
 
-        Where no node can be shown to be at fault, the later half of them leave, so that a few rounds end it.
+        Plain rounding waits for the next round if there are worse faults: they hide how much of it the device really
+        has, and the diagnosis overrates it. Where no node can be shown to be at fault, the later half of them leave,
+        so that a few rounds end it.
         """
         by_case = self._known.get(_key_of(planned), {})
         case = min(by_case, key=lambda each: lowest(worst_of(by_case[each])))
@@ -74,6 +76,7 @@ class ProviderRuns:
                 faults = diagnose(pieces, sample.feed, partial(margin, target_db), observed, self._progress).faults
                 if found := {each.node: each.finding for each in faults if devices.get(each.node) in self._probes}:
                     break
+        found = {name: finding for name, finding in found.items() if finding.cause != "rounding"} or found
         if not found:
             found = {
                 node.name: Finding(cause="wrong-result", tensor=node.outputs[0]) for node in asked[len(asked) // 2 :]
