@@ -40,6 +40,7 @@ from benchmarks.accuracy_inputs import Feed
 from benchmarks.asking import QNN
 from benchmarks.real_models import MODELS, download
 from partita.accuracy.emulation.narrowing import narrowed_model
+from partita.devices.number_types import emulated_types
 from partita.planning.plan import Plan, PlanFigures
 
 CPU = {"name": "cpu", "ops": "*"}
@@ -106,10 +107,11 @@ def on_the_simulator(bundle: Path, feeds: list[Feed]) -> Iterator[Feed]:
 
 def emulated(bundle: Path, feeds: list[Feed]) -> list[Feed]:
     plan, tensors = partita.load_plan(bundle), [dict(feed) for feed in feeds]
+    npu = plan.instances[0]
     for subgraph in plan.subgraphs:
         piece = onnx.load(bundle / subgraph.file)
         if subgraph.device == "npu":
-            piece = narrowed_model(piece, plan.instances[0].computes_in)
+            piece = narrowed_model(piece, emulated_types(npu.computes_in, npu.runtime))
         session = onnxruntime.InferenceSession(piece.SerializeToString())
         for known in tensors:
             known |= run_by_name(session, {name: known[name] for name in subgraph.input_names})

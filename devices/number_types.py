@@ -10,6 +10,8 @@ from partita.runtime.runtime_settings import Runtime, short_name
 
 NumberType = Literal["float16", "bfloat16", "float32", "int32", "int64"]
 _NARROW = ("float16", "bfloat16", "int32")
+COARSE_TABLES = "coarse tables"
+"""Among the types that are emulated, it says that an activation after a product comes from a coarse table."""
 
 
 def _one_of_each_kind(types: list[NumberType]) -> list[NumberType]:
@@ -30,6 +32,13 @@ def narrowed_types(computes_in: Iterable[str]) -> tuple[str, ...]:
 
 def narrows_floats(computes_in: Iterable[str]) -> bool:
     return any("float" in name for name in narrowed_types(computes_in))
+
+
+def emulated_types(computes_in: Iterable[str], runtime: Runtime) -> tuple[str, ...]:
+    """The narrow types, with `COARSE_TABLES` where the device may be Qualcomm's NPU: no other provider is named."""
+    types = narrowed_types(computes_in)
+    may_be_qnn = runtime.is_cpu or short_name(runtime.provider) == "qnn"
+    return (*types, COARSE_TABLES) if may_be_qnn and "float16" in types else types
 
 
 def _qnn(options: Mapping[str, str]) -> ComputesIn:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Self, TypeAlias
 
-from partita.devices.number_types import narrowed_types, narrows_floats
+from partita.devices.number_types import emulated_types, narrows_floats
 from partita.devices.spec import Device
 from partita.modelgraph.graph import Node
 from partita.modelgraph.onnx_model.loaded_model import OnnxModel
@@ -20,7 +20,7 @@ NarrowTypes: TypeAlias = tuple[str, ...]
 
 
 def narrow_types_of(device: Device) -> NarrowTypes:
-    return narrowed_types(device.computes_in or ())
+    return emulated_types(device.computes_in or (), device.runtime)
 
 
 def names_of(node: Node) -> Names:

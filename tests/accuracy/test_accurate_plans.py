@@ -2,11 +2,13 @@
 
 import itertools
 import random
+import tracemalloc
 
 import numpy as np
 import pytest
 
 import partita
+from partita.accuracy import meter
 from partita.accuracy.emulation.emulator import Emulator
 from partita.accuracy.group_testing import needed_items
 from partita.accuracy.scores import scores_of
@@ -204,6 +206,34 @@ def test_a_node_may_go_to_a_device_that_narrows_otherwise(plan):
     assert on(strict, "cpu") >= {"mean0", "sqrt0"}
 
 
+@pytest.mark.parametrize(
+    ("fields", "has_tables"),
+    [
+        ({"preset": "qnn-htp"}, True),
+        ({"runtime": {"provider": "qnn"}}, True),
+        ({"runtime": {"provider": "coreml"}}, False),
+    ],
+)
+def test_only_qualcomms_npu_loses_an_activation_to_its_tables(plan, fields, has_tables):
+    text = "g (float[8, 64] x) => (float[8, 64] y) { [product] p = MatMul(x, w) [tanh] y = Tanh(p) }"
+    result = plan(model_from(text, 17, w=floats(64, 64) / 200), [NPU | fields, CPU], min_sqnr_db=45)
+    assert on(result, "cpu") == ({"tanh"} if has_tables else set())
+
+
+def test_the_outputs_of_many_samples_are_not_held_in_memory(plan, monkeypatch):
+    model = model_from("g (float[64, 2] x) => (float[64, 2048] y) { y = MatMul(x, w) }", w=floats(2, 2048))
+    samples = [{"x": floats(64, 2, seed=seed)} for seed in range(40)]
+    wanted = plan(model, samples=samples).accuracy
+    monkeypatch.setattr(meter, "_SAMPLE_BYTES", 2**20)
+    tracemalloc.start()
+    try:
+        assert plan(model, samples=samples).accuracy == wanted
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 40 * 64 * 2048 * 4 / 2
+
+
 def test_random_operators_draw_the_same_noise_on_both_sides(plan):
     text = "g (float[64] x) => (float[64] y) { [draw] r = RandomNormalLike(x) [add] a = Add(x, r) [last] y = Tanh(a) }"
     assert on(plan(model_from(text)), "npu") == {"add", "last"}
@@ -360,6 +390,18 @@ def test_the_provider_shows_faults_that_the_emulation_lacks(plan, tmp_path):
     result = plan(model, probed.devices, min_sqnr_db=50)
     assert (result.accuracy.basis, on(result, "cpu") - {"down"}) == ("device", {"square", "root", "tanh"})
     assert result.accuracy.sqnr_db["y"] > 50
+
+
+@pytest.mark.slow
+def test_a_wrong_kernel_takes_no_node_with_it_that_rounds_within_the_limit(plan):
+    products = " ".join(f"[mul{i}] t{i + 1} = Mul(t{i}, gain)" for i in range(12))
+    text = f"g (float[4096] x) => (float[4096] t12) {{ [tanh] t0 = Tanh(x) {products} }}"
+    model, devices = model_from(text, gain=number(1.125)), asking("half", computes_in=["float16"])
+    samples = [{"x": floats(4096)}]
+    reached = plan(model, [NPU | {"except_ops": ["Tanh"]}, CPU], samples=samples).accuracy.sqnr_db["t12"]
+    with half_provider():
+        result = plan(model, devices, samples=samples, min_sqnr_db=reached - 1)
+    assert on(result, "cpu") == {"tanh"}
 
 
 @pytest.mark.slow

@@ -5,9 +5,10 @@ import math
 import numpy as np
 
 from partita.accuracy.emulation.survey import noise_ratio
+from partita.devices.number_types import COARSE_TABLES
 from tests.support.onnx_models import model_from
 
-NPU = ("float16", "int32")
+NPU = ("float16", "int32", COARSE_TABLES)
 
 
 def everything(model, computes_in=NPU):

@@ -1,7 +1,7 @@
 """The operators that lose more on a device than the rounding of their results.
 
 Each form here was fitted to the simulator of Qualcomm's NPU. It has errors of the same size, and not the same bits.
-Every device that computes in float16 is taken to be as coarse, which errs on the safe side for a GPU.
+Every device that computes in float16 is taken to be as coarse, but one with another provider gets no tables.
 """
 
 import math

@@ -24,7 +24,7 @@ def node_modes(precisions: Mapping[str, Precision], fusions: Iterable[Fusion]) -
         if first is None or any(other != first for other in others):
             continue
         if fusion.has_table:
-            modes[fusion.nodes[-1].name] = Mode(first, uses_table=True)
+            modes[fusion.nodes[-1].name] = Mode(first, uses_table=first.has_tables)
         else:
             modes |= {node.name: Mode(first, fusion.wide) for node in fusion.nodes}
     return modes

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from onnx import NodeProto, TensorProto, helper, numpy_helper
 
+from partita.devices.number_types import COARSE_TABLES
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import FLOATS
 from partita.modelgraph.onnx_model.node_runner import IR_VERSION, Runner, loaded
@@ -30,11 +31,13 @@ class Precision(NamedTuple):
     wraps_integers: bool
     headroom: float = 1.0
     """Floats saturate at their type's largest value divided by this."""
+    has_tables: bool = False
 
     @staticmethod
     def of(computes_in: Iterable[str], headroom: float = 1.0) -> "Precision":
         types = set(computes_in)
-        return Precision(next((name for name in _LARGEST if name in types), None), "int32" in types, headroom)
+        floats = next((name for name in _LARGEST if name in types), None)
+        return Precision(floats, "int32" in types, headroom, COARSE_TABLES in types)
 
     @property
     def limit(self) -> float:

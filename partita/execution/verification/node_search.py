@@ -16,7 +16,7 @@ from partita.basics.errors import PartitaError, listed, printable, quoted
 from partita.basics.progress import Progress
 from partita.basics.quantities import counted
 from partita.bundles.bundle import Bundle
-from partita.devices.number_types import provider_computes_in
+from partita.devices.number_types import emulated_types, provider_computes_in
 from partita.execution.engine import EngineOptions
 from partita.execution.loaded_piece import piece_title
 from partita.execution.run_settings import instance_named
@@ -125,7 +125,7 @@ class NodeSearch:
 
 def _computes_in(instance: PlannedInstance) -> Sequence[str]:
     """Not every bundle records it."""
-    return instance.computes_in or provider_computes_in(instance.runtime) or ()
+    return emulated_types(instance.computes_in or provider_computes_in(instance.runtime) or (), instance.runtime)
 
 
 def _run_once(runtime: Runtime, options: EngineOptions, model: EditableModel, feed: Values) -> dict[str, Any]:
