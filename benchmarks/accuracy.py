@@ -107,12 +107,14 @@ def on_the_simulator(bundle: Path, feeds: list[Feed]) -> Iterator[Feed]:
 
 def emulated(bundle: Path, feeds: list[Feed]) -> list[Feed]:
     plan, tensors = partita.load_plan(bundle), [dict(feed) for feed in feeds]
-    npu = plan.instances[0]
+    npu, settings = plan.instances[0], onnxruntime.SessionOptions()
+    # An output would keep its piece's whole arena alive.
+    settings.enable_cpu_mem_arena = False
     for subgraph in plan.subgraphs:
         piece = onnx.load(bundle / subgraph.file)
         if subgraph.device == "npu":
             piece = narrowed_model(piece, emulated_types(npu.computes_in, npu.runtime))
-        session = onnxruntime.InferenceSession(piece.SerializeToString())
+        session = onnxruntime.InferenceSession(piece.SerializeToString(), settings)
         for known in tensors:
             known |= run_by_name(session, {name: known[name] for name in subgraph.input_names})
     return tensors
