@@ -15,7 +15,7 @@ from partita.exporting.versions import least_version
 from partita.modelgraph.onnx_model.files import piece_files
 from tests.support import variants
 from tests.support.bundles import contents, counting, devices_for, layers
-from tests.support.causal_decoders import causal_decoder, decoder_steps
+from tests.support.causal_decoders import HEAD_SIZE, PARTS, causal_decoder, decoder_steps, grouped_decoder
 from tests.support.command import partita as command
 from tests.support.decoders import decoder
 from tests.support.differential.cases import draw_case
@@ -182,6 +182,16 @@ def test_an_optimizer_that_would_give_wrong_results_is_left_out(tmp_path):
     }"""
     model = model_from(text, coarse=np.float32(0.5), fine=np.float32(0.03), zero=np.int8(0))
     assert "DoubleQDQPairsRemover" in exported(tmp_path, model, npu("Neg"), X).disabled
+
+
+@pytest.mark.parametrize("options", [{}, {"state": "auto"}])
+def test_a_cache_whose_head_size_is_open_needs_no_samples(options, tmp_path):
+    model = grouped_decoder()
+    app = exported(tmp_path, model, npu("MatMul"), **options)
+    ((feed, wanted),) = decoder_steps(model, [3])
+    empty = {f"past_key_values.{part}": np.zeros((1, 2, 0, 4 * HEAD_SIZE), np.float32) for part in PARTS}
+    assert_same(app.run(feed | empty), wanted)
+    assert partita.verify(tmp_path / "bundle", tmp_path / "model.onnx").ok
 
 
 def test_no_path_of_the_machine_is_written(tmp_path):

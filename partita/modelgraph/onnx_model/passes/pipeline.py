@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 from partita.modelgraph.onnx_model.passes.cut_part import cut_part
 from partita.modelgraph.onnx_model.passes.dequantize_last import dequantize_last
+from partita.modelgraph.onnx_model.passes.fix_head_sizes import fix_head_sizes
 from partita.modelgraph.onnx_model.passes.fix_inputs import fix_inputs
 from partita.modelgraph.onnx_model.passes.inline_functions import inline_functions
 from partita.modelgraph.onnx_model.passes.remove_unused import remove_unused
@@ -33,6 +34,7 @@ READING_PASSES: tuple[Pass, ...] = (
     fix_inputs,
     state_types,
     cut_part,
+    fix_head_sizes,
     *CLEANUP_PASSES,
 )
 """These take a model from its file to the form that is planned. They run again for each variant."""
