@@ -181,8 +181,11 @@ def test_a_compiled_node_is_never_shown_to_the_provider(tmp_path, monkeypatch):
 def test_nor_is_a_function_that_has_its_name():
     text = """net (float[4] x) => (float[4] y) { a = own.EPContext(x) y = Relu(a) }
         <domain: "own", opset_import: ["": 17]> EPContext (p) => (q) { q = Neg(p) }"""
-    plan = partita.partition(model_from(text, domains=["own"]), asking("cpu"))
-    assert ops_on(plan, "npu") == ["Relu"]
+    model = model_from(text, domains=["own"])
+    assert ops_on(partita.partition(model, asking("cpu")), "npu") == ["Neg", "Relu"]
+    # A call that a device names is not inlined.
+    devices = [asking("cpu")[0], {"name": "cpu", "ops": ["own:EPContext"]}]
+    assert ops_on(partita.partition(model, devices), "npu") == ["Relu"]
 
 
 def test_a_weight_that_grew_is_not_blamed_on_the_provider():
