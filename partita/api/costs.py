@@ -1,4 +1,4 @@
-"""Makes a cost table from other tables, or from onnxruntime's profile of a real device."""
+"""Makes a cost table from other tables, or from a profile of a real device."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,8 +14,8 @@ from partita.basics.progress import Progress, no_progress
 from partita.basics.text_files import read_bytes
 from partita.devices.cost_tables import CostTable
 from partita.devices.table_builder import merge_tables, table_json
-from partita.execution.profiler.kernels import MAX_TRACE_BYTES, read_kernels
-from partita.execution.profiler.trace_import import import_profile, with_planning_names
+from partita.execution.profiler.profile_file import MAX_PROFILE_BYTES, read_runs
+from partita.execution.profiler.trace_import import import_profile
 from partita.modelgraph.input_options import InputKeywords
 
 
@@ -37,13 +37,13 @@ def costs(
     if as_list(tables) and not (profile or model or kind or provider or options):
         table = merge_tables([_named_table(each) for each in as_list(tables)])
     elif not as_list(tables) and profile and model and kind is not None:
-        kernels = read_kernels(read_bytes(as_path(profile, "profile"), "profile", MAX_TRACE_BYTES))
+        runs = read_runs(read_bytes(as_path(profile, "profile"), "profile", MAX_PROFILE_BYTES))
         with request_of(model, [{"name": "profiled", "ops": "*"}], known_keywords(options, InputKeywords)) as request:
             graph = request.read(progress).graph
             if not (graph.runnable and isinstance(request.model, Path)):
                 message = "onnxruntime runs no JSON graph. Give the ONNX model that it ran."
                 raise InputError("not-runnable", message, "model")
-            table = import_profile(graph, with_planning_names(kernels, request.model), kind, provider)
+            table = import_profile(graph, request.model, runs, kind, provider)
     else:
         raise InputError("bad-option", "Give either tables to merge, or a profile with its model and a kind.")
     if target:

@@ -131,6 +131,11 @@ def _warnings(
         if each.stand_in:
             what, fix = _STAND_INS[each.stand_in]
             warnings.append(f"{quoted(name)} ran on {what}, so its times were not measured on such a device. {fix}")
+        if each.divided_by_estimates:
+            warnings.append(
+                f"The provider of {quoted(name)} reports no times from its device. The whole model's time is "
+                "measured, and estimates divide it among the nodes."
+            )
     if shapes:
         flags = " ".join(f"--shape {name}={'x'.join(map(str, shape))}" for name, shape in shapes.items())
         warnings.append(f"The times are for the shapes of --inputs. Partition with {flags}.")

@@ -185,12 +185,12 @@ def profile(parser: ArgumentParser) -> None:
 
 
 def costs(parser: ArgumentParser) -> None:
-    """Merge cost tables, or make one from an onnxruntime profile of a real device."""
+    """Merge cost tables, or make one from a profile of a real device."""
     actions = parser.add_subparsers(metavar="merge|import", required=True)
     summary = "Merge tables into one that keeps the fastest of each time."
     merging = actions.add_parser("merge", help=summary, description=summary, allow_abbrev=False)
     flag(merging, "tables TABLE", "a cost table", nargs="+")
-    summary = "Make a table from the JSON file that onnxruntime writes with enable_profiling."
+    summary = "Make a table from the JSON file of onnxruntime's enable_profiling, or of trtexec's --exportProfile."
     importing = actions.add_parser("import", help=summary, description=summary, allow_abbrev=False)
     flag(importing, "profile PROFILE", "the profile")
     flag(importing, "--model MODEL", "the ONNX model that was profiled", required=True)

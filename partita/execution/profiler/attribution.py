@@ -1,14 +1,14 @@
 """Shares kernels' times among the nodes that they were made from.
 
-onnxruntime keeps no record of what it fused, but it leaves traces. A kernel keeps a node's name, or builds its own from
-one, or makes a tensor that a node made. Those nodes are its anchors. A fusion ends at its anchor, so the nodes without
-a kernel that lead to an anchor were fused too. Each kernel's time is then split among its nodes in proportion to their
+onnxruntime keeps no record of what it fused, but a fused kernel still makes the tensor that its last node made. That
+node is its anchor, as is a node that the kernel is named after. The nodes without a kernel that lead to an anchor were
+fused too, back to the tensors that survived. Each kernel's time is then split among its nodes in proportion to their
 roofline times. All of it takes O(N + E).
 """
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from partita.devices.node_prices import FALLBACK_SPEEDS, roofline_ms
@@ -16,8 +16,9 @@ from partita.execution.profiler.kernels import Kernel
 from partita.modelgraph.graph import Graph
 from partita.planning.inputs.topology import Topology
 
-# What optimizers add to the name of a node or, for the blocked layout, of a tensor.
-_ADDED = re.compile(r"(?:/\w+/|_(?:bn_|mul_)?nchwc|_quant)?(?:_token_\d+)*$")
+_WORD_END = re.compile(r"[/_ ]")
+# Optimizers add a few words to a name. The limit keeps a long name from taking quadratic time.
+_MOST_ADDED_WORDS = 8
 # A node whose sizes are unknown or tiny weighs this much, so that it still gets a share of its kernel's time.
 _LEAST_WEIGHT_MS = 1e-5
 # These take in the normalization and the activation that follow them, and keep their name.
@@ -31,7 +32,7 @@ class Attribution:
     providers: list[str]
     """The provider that ran each node."""
     traced: list[bool]
-    """Whether each kernel has an anchor."""
+    """Whether each kernel has an anchor. A wait has none."""
 
 
 def attribute(graph: Graph, kernels: Sequence[Kernel]) -> Attribution:
@@ -41,7 +42,7 @@ def attribute(graph: Graph, kernels: Sequence[Kernel]) -> Attribution:
     owner = _absorb(graph, kernels, members)
     _charge_inserted(kernels, members)
     # What a provider compiled has a name of its own. All that is known is that it holds nodes which no other does.
-    untraced = [position for position, nodes in enumerate(members) if not nodes]
+    untraced = [position for position, nodes in enumerate(members) if not (nodes or kernels[position].is_wait)]
     unowned = [node for node, kernel in enumerate(owner) if kernel is None]
     time_by_provider = Counter[str]()
     for position in untraced or range(len(kernels)):
@@ -53,6 +54,8 @@ def attribute(graph: Graph, kernels: Sequence[Kernel]) -> Attribution:
         ran = [node for node, name in enumerate(providers) if name == provider]
         untraced_ms = sum(kernels[position].ms for position in untraced if kernels[position].provider == provider)
         shares.append((untraced_ms, (provider == host and unowned) or ran))
+    waits = [kernel for kernel in kernels if kernel.is_wait]
+    shares += [(wait.ms, [node for node, name in enumerate(providers) if name == wait.provider]) for wait in waits]
     weights = [max(roofline_ms(node, **FALLBACK_SPEEDS), _LEAST_WEIGHT_MS) for node in graph.nodes]
     node_ms = [0.0] * len(graph.nodes)
     for ms, nodes in shares:
@@ -66,13 +69,24 @@ def _anchors(graph: Graph, kernels: Sequence[Kernel]) -> list[list[int]]:
     writers = {name: position for position, node in enumerate(graph.nodes) for name in node.outputs}
     named = {member.name: position for position, node in enumerate(graph.nodes) for member in node.members}
     named |= {node.name: position for position, node in enumerate(graph.nodes)}
+    names = writers | named
     anchors = []
     for kernel in kernels:
-        stem = _ADDED.sub("", kernel.name, count=1)
-        by_name = writers.get(stem) if "_nchwc" in kernel.name[len(stem) :] else named.get(stem)
-        found = [named.get(kernel.name, by_name), *map(writers.get, kernel.outputs)]
-        anchors.append([node for node in dict.fromkeys(found) if node is not None])
+        found = [writers[name] for name in kernel.outputs if name in writers]
+        if kernel.name in named:
+            found.append(named[kernel.name])
+        elif not (found or kernel.is_compiled):
+            # The blocked layout renames every tensor, and another provider's fusions are in no optimized graph here.
+            found = [node for name in kernel.listed_nodes or [kernel.name] for node in _named_after(name, names)]
+        anchors.append(list(dict.fromkeys(found)))
     return anchors
+
+
+def _named_after(name: str, names: Mapping[str, int]) -> list[int]:
+    """The node, if any, whose name or tensor is the longest start of `name`. Optimizers name by appending words."""
+    ends = [*(match.start() for match in _WORD_END.finditer(name)), len(name)]
+    starts = (name[:end] for end in reversed(ends[-1 - _MOST_ADDED_WORDS :]))
+    return next(([names[start]] for start in starts if start in names), [])
 
 
 def _absorb(graph: Graph, kernels: Sequence[Kernel], members: list[list[int]]) -> list[int | None]:
@@ -85,7 +99,9 @@ def _absorb(graph: Graph, kernels: Sequence[Kernel], members: list[list[int]]) -
         for node in members[position]:
             owner[node] = position
             same = (kernel.name, kernel.op) == (graph.nodes[node].name, graph.nodes[node].op.rpartition(":")[2])
-            fused[position] |= not same
+            fused[position] |= not (same or kernel.listed_nodes)
+
+    surviving = {name for kernel in kernels for name in (*kernel.inputs, *kernel.outputs)}
 
     def join(node: int, candidates: list[int]) -> None:
         if candidates:
@@ -96,7 +112,9 @@ def _absorb(graph: Graph, kernels: Sequence[Kernel], members: list[list[int]]) -
         return [kernel for node in nodes if (kernel := owner[node]) is not None]
 
     def absorbs_followers(kernel: int) -> bool:
-        return kernels[kernel].op.endswith(_ABSORBING) and not kernels[kernel].name.endswith("/")
+        return kernels[kernel].op.endswith(_ABSORBING) and not any(
+            name in graph.tensors for name in kernels[kernel].outputs
+        )
 
     for node in range(len(graph.nodes)):
         before = topology.predecessors[node]
@@ -104,7 +122,7 @@ def _absorb(graph: Graph, kernels: Sequence[Kernel], members: list[list[int]]) -
             only_here = [earlier for earlier in before if topology.successors[earlier] == [node]]
             join(node, [kernel for kernel in kernels_of(only_here) if absorbs_followers(kernel)])
     for node in reversed(range(len(graph.nodes))):
-        if owner[node] is None:
+        if owner[node] is None and surviving.isdisjoint(graph.nodes[node].outputs):
             join(node, [kernel for kernel in kernels_of(topology.successors[node]) if fused[kernel]])
     return owner
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import onnx
-
-from partita.execution.profiler.kernels import Kernel, read_kernels
+from partita.execution.profiler.kernels import Kernel, median_run
+from partita.execution.profiler.optimized_graph import save_optimized, saved_nodes, with_tensors
+from partita.execution.profiler.profile_file import read_runs
 from partita.execution.profiler.profiling_bundles import CustomOps, ProfilingBundle
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import run_options
@@ -27,7 +27,6 @@ def trace_kernels(
     """Runs a bundle that has one piece, and gives its kernels with their times."""
     (subgraph,) = bundle.plan.subgraphs
     with tempfile.TemporaryDirectory(dir=bundle.folder) as scratch:
-        optimized = Path(scratch, "optimized.onnx")
 
         def profile(options: Any) -> None:
             options.enable_profiling = True
@@ -35,28 +34,22 @@ def trace_kernels(
 
         def profile_and_save(options: Any) -> None:
             profile(options)
-            options.optimized_model_filepath = str(optimized)
-            options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "weights")
+            save_optimized(Path(scratch), options)
 
         try:
             piece = bundle.load_whole(runtime, custom_ops, profile_and_save)
-            nodes = {node.name: node for node in onnx.load(optimized, load_external_data=False).graph.node}
+            nodes = saved_nodes(Path(scratch))
         except Exception:
             # A graph with parts that a provider compiled can't be saved. Any other fault comes again here.
-            piece, nodes = bundle.load_whole(runtime, custom_ops, profile), {}
+            piece, nodes = bundle.load_whole(runtime, custom_ops, profile), []
         inputs = [for_session(feed[name]) for name in subgraph.input_names]
         end = time.perf_counter() + seconds
         for run in range(1, 1 + max(_FEWEST_RUNS, _MOST_EVENTS // (2 + len(nodes or subgraph.nodes)))):
             piece.run(inputs, run_options())
             if run >= _FEWEST_RUNS and time.perf_counter() > end:
                 break
-        kernels = read_kernels(Path(piece.session.end_profiling()).read_bytes())
-    return [
-        replace(kernel, inputs=tuple(filter(None, node.input)), outputs=tuple(filter(None, node.output)))
-        if (node := nodes.get(kernel.name))
-        else kernel
-        for kernel in kernels
-    ]
+        runs = read_runs(Path(piece.session.end_profiling()).read_bytes())
+    return with_tensors(median_run(runs[1:] or runs), nodes, {node.name for node in nodes if node.name})
 
 
 def calibrated(kernels: list[Kernel], unprofiled_ms: float) -> list[Kernel]:

@@ -1,19 +1,13 @@
-"""Reads the trace that onnxruntime's profiler writes. A kernel is a node of the optimized graph that it ran."""
+"""A kernel is a node of the optimized graph that a profiler timed."""
 
-import json
 import statistics
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
-from partita.basics.errors import InputError
 from partita.basics.field_types import MAX_MS
-from partita.basics.text_files import decode
 
-MAX_TRACE_BYTES = 2**30
-
-_SUFFIX = "_kernel_time"
-_INSERTED = ("ReorderInput", "ReorderOutput", "MemcpyFromHost", "MemcpyToHost", "Transpose", "Cast")
-_CONTROL_FLOW = ("If", "Loop", "Scan", "SequenceMap", "BeamSearch", "GreedySearch", "Sampling")
+COPIES = ("MemcpyFromHost", "MemcpyToHost")
+_INSERTED = ("ReorderInput", "ReorderOutput", *COPIES, "Transpose", "Cast")
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,72 +17,39 @@ class Kernel:
     """Its operator, without the domain."""
     provider: str
     ms: float
-    """Its median time in one run, which includes that of its bodies."""
+    """Its time in one run, which includes that of its bodies."""
     input_shapes: frozenset[tuple[int, ...]] = frozenset()
     inputs: tuple[str, ...] = ()
     outputs: tuple[str, ...] = ()
     """Its tensors' names, where the optimized graph is at hand."""
+    index: str = ""
+    """Its number in the optimized graph, which tells apart kernels of one name."""
+    listed_nodes: tuple[str, ...] = ()
+    """The names of all its nodes, where the profiler lists them."""
+    is_compiled: bool = False
+    """Whether a provider made it of many nodes, and named it after none."""
+    is_wait: bool = False
+    """Whether it stands for the wait for a device that reports no times of its own."""
 
     @property
     def may_be_inserted(self) -> bool:
         """Whether onnxruntime adds such kernels itself, to change a layout, a type or a device."""
         return self.op in _INSERTED
 
-    @property
-    def is_compiled(self) -> bool:
-        return self.name.startswith(f"{self.provider}_")
+
+Run = list[Kernel]
 
 
-def read_kernels(data: bytes) -> list[Kernel]:
-    """The kernels of the main graph, in running order. The first run is a warm-up, unless it is the only one."""
-    try:
-        events = json.loads(decode(data, "profile"))
-        kernels = _kernels(events["traceEvents"] if isinstance(events, dict) else events)
-    except json.JSONDecodeError as error:
-        raise _bad(f"is malformed or cut short at line {error.lineno}. Did the program end profiling?") from None
-    except (AttributeError, KeyError, OverflowError, RecursionError, TypeError, ValueError):
-        raise _bad("is not one that onnxruntime wrote. Set enable_profiling in its session options.") from None
-    if not kernels:
-        raise _bad("holds no node times. Run the model a few times before profiling ends.")
-    return kernels
+def checked_ms(ms: float) -> float:
+    if not 0 <= ms <= MAX_MS:
+        raise ValueError(ms)
+    return ms
 
 
-def _bad(problem: str) -> InputError:
-    return InputError("bad-profile", f"The profile {problem}", "profile")
-
-
-def _kernels(events: list[Any]) -> list[Kernel]:
-    timed = [event for event in events if event.get("cat") == "Node" and event["name"].endswith(_SUFFIX)]
-    runs: dict[tuple[str, str], list[float]] = {}
-    last: dict[tuple[str, str], Any] = {}
-    for event in _outside_bodies(timed):
-        key = event["name"].removesuffix(_SUFFIX), str(event["args"].get("node_index"))
-        if not 0 <= (ms := event["dur"] / 1000) <= MAX_MS:
-            raise ValueError(ms)
-        runs.setdefault(key, []).append(ms)
-        last[key] = event["args"]
-    return [
-        Kernel(
-            name=key[0],
-            op=str(last[key]["op_name"]),
-            provider=str(last[key].get("provider", "")),
-            ms=statistics.median(times[1:] or times),
-            input_shapes=frozenset(
-                tuple(shape) for typed in last[key].get("input_type_shape", []) for shape in typed.values()
-            ),
-        )
-        for key, times in runs.items()
-    ]
-
-
-def _outside_bodies(events: list[Any]) -> list[Any]:
-    """The events of the main graph. A body's kernels lie within their control-flow node's time, on its thread."""
-    kept = []
-    covered_until: dict[Any, float] = {}
-    for event in sorted(events, key=lambda event: (event["ts"], -event["dur"])):
-        if event["ts"] < covered_until.get(event.get("tid"), 0):
-            continue
-        kept.append(event)
-        if event["args"]["op_name"] in _CONTROL_FLOW:
-            covered_until[event.get("tid")] = event["ts"] + event["dur"]
-    return kept
+def median_run(runs: Sequence[Run]) -> Run:
+    """Each kernel with its median time over the runs."""
+    samples: dict[tuple[str, str, str], list[Kernel]] = {}
+    for run in runs:
+        for kernel in run:
+            samples.setdefault((kernel.name, kernel.index, kernel.provider), []).append(kernel)
+    return [replace(each[-1], ms=statistics.median(kernel.ms for kernel in each)) for each in samples.values()]

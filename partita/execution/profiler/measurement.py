@@ -53,6 +53,8 @@ class Measured:
     node_ms: list[float]
     wake_ms: float
     core_share: float | None
+    divided_by_estimates: bool
+    """Whether the provider timed only its launches, so that estimates divide the wait for its device."""
     declined: Sequence[Declined] = ()
     """The nodes that the device is said to support, and that its provider left to the CPU."""
     stand_in: StandIn | None = None
@@ -158,6 +160,7 @@ class _Profiler:
         node_ms = attribute(self.graph, calibrated(kernels, nodes_ms)).node_ms
         low, _, high = statistics.quantiles(wholes)
         spread, cut_ms = (high - low) / whole_ms, whole_ms + excess_ms
+        waits = any(kernel.is_wait for kernel in kernels)
         return Measured(
-            runtime, whole_ms, spread, cut_ms, self.cut.launches, len(kernels), overheads, node_ms, waking, share
+            runtime, whole_ms, spread, cut_ms, self.cut.launches, len(kernels), overheads, node_ms, waking, share, waits
         )

@@ -4,7 +4,8 @@ import pytest
 
 from partita.execution.profiler.attribution import attribute
 from partita.execution.profiler.kernel_tracer import calibrated
-from partita.execution.profiler.kernels import Kernel, read_kernels
+from partita.execution.profiler.kernels import Kernel, median_run
+from partita.execution.profiler.profile_file import read_runs
 from partita.modelgraph.graph import Graph, Node, Tensor
 
 IMAGE = Tensor("any", "float32", (1, 4), (1, 4))
@@ -83,7 +84,7 @@ def test_calibrated_times_are_positive_and_add_up(profiled):
     assert sum(times) == pytest.approx(8)
 
 
-def test_a_kernels_time_is_its_median_after_warm_up_with_its_body_counted_once():
+def test_a_kernels_time_is_its_median_with_its_body_counted_once():
     def event(name, op, start, micros):
         return {"cat": "Node", "name": f"{name}_kernel_time", "ts": start, "dur": micros, "args": {"op_name": op}}
 
@@ -92,4 +93,5 @@ def test_a_kernels_time_is_its_median_after_warm_up_with_its_body_counted_once()
         start = 10_000 * run
         events += [event("inner", "Add", start + 1, 500), event("loop", "Loop", start, micros)]
         events.append(event("after", "Abs", start + micros, 100))
-    assert [(each.name, each.ms) for each in read_kernels(json.dumps(events).encode())] == [("loop", 2), ("after", 0.1)]
+    kernels = median_run(read_runs(json.dumps(events).encode())[1:])
+    assert [(each.name, each.ms) for each in kernels] == [("loop", 2), ("after", 0.1)]
