@@ -19,8 +19,7 @@ _HEADS_FIRST = [0, 2, 1, 3]
 
 
 class Heads(NamedTuple):
-    count: int
-    """The queries'."""
+    q_count: int
     kv_count: int
     size: int
 
@@ -32,7 +31,7 @@ def split_heads(op: AddNode[T], tensor: Any, count: int, size: int) -> T:
 
 def split_packed(op: AddNode[T], packed: Any, heads: Heads) -> list[T]:
     """Return the queries, keys and values that lie one after another on the last axis."""
-    bounds = [0, heads.count, heads.count + heads.kv_count, heads.count + 2 * heads.kv_count]
+    bounds = [0, heads.q_count, heads.q_count + heads.kv_count, heads.q_count + 2 * heads.kv_count]
     split = split_heads(op, packed, bounds[-1], heads.size)
     return [op("Slice", split, _int64(start), _int64(end), _int64(1)) for start, end in pairwise(bounds)]
 
@@ -49,16 +48,16 @@ def attend(
 
     def regrouped(tensor: T, count: int) -> T:
         """The queries that share a head of keys become more rows of it, so that the cache needn't be repeated."""
-        return tensor if heads.count == heads.kv_count else op("Reshape", tensor, _int64(0, count, -1, 0))
+        return tensor if heads.q_count == heads.kv_count else op("Reshape", tensor, _int64(0, count, -1, 0))
 
     scaled = regrouped(op("Mul", query, scale or 1 / math.sqrt(heads.size)), heads.kv_count)
-    scores = regrouped(op("MatMul", scaled, op("Transpose", key, perm=[0, 1, 3, 2])), heads.count)
+    scores = regrouped(op("MatMul", scaled, op("Transpose", key, perm=[0, 1, 3, 2])), heads.q_count)
     if softcap > 0:
         scores = op("Mul", op("Tanh", op("Div", scores, softcap)), softcap)
     for bias in biases:
         scores = op("Add", scores, bias)
     weights = regrouped(op("Softmax", scores, axis=3), heads.kv_count)
-    return regrouped(op("MatMul", weights, value), heads.count)
+    return regrouped(op("MatMul", weights, value), heads.q_count)
 
 
 def rotate(op: AddNode[T], tensor: Any, cos: Any, sin: Any, head_size: int, pairs: int, interleaved: bool) -> T:

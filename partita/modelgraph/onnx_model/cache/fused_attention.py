@@ -214,7 +214,7 @@ def _in_heads(op: AddNode[str], node: ir.Node, infos: Mapping[str, TensorInfo], 
     inputs = _inputs(node)
     if "key" not in inputs:
         return split_packed(op, inputs["query"], heads)
-    counts = [(inputs["query"], heads.count), (inputs["key"], heads.kv_count), (inputs["value"], heads.kv_count)]
+    counts = [(inputs["query"], heads.q_count), (inputs["key"], heads.kv_count), (inputs["value"], heads.kv_count)]
     return [name if len(infos[name].shape or ()) == 4 else split_heads(op, name, count, -1) for name, count in counts]
 
 
