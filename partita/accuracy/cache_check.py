@@ -1,12 +1,13 @@
 """Checks that a decoder with a fixed cache gives what its original does, before any plan is made of it.
 
-The steps are a prompt that takes two chunks and needs padding, a token after it, and the token that fills the cache.
-Each starts from the original's cache, and the free rows hold junk. Since the new rows are compared too, what holds for
-a step holds for a sequence.
+The steps are a prompt that takes two chunks and needs padding, a token after it, and a step of each variant that fills
+the cache. Each starts from the original's cache, and the free rows hold junk. Since the new rows are compared too, what
+holds for a step holds for a sequence.
 """
 
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ import psutil
 
 from partita.accuracy.cache_feeds import CacheFeeds
 from partita.accuracy.emulation.emulator import MAX_BYTES, Emulator
-from partita.accuracy.scores import score_of
+from partita.accuracy.scores import score_of, shows_something
 from partita.basics.errors import InputError, quoted
 from partita.basics.progress import Progress
 from partita.basics.quantities import counted, size
@@ -60,6 +61,7 @@ class CacheCheck:
         progress("checking the fixed cache", None)
         for step in self._steps():
             progress("checking the fixed cache", None)
+            self._check_shows_something(step)
             got, chunks = self._run_fixed(step)
             for name, wanted in step.wanted.items():
                 value = got[name]
@@ -79,6 +81,22 @@ class CacheCheck:
             yield self._run_original(feeds.part_of(tokens, range(prompt, prompt + 1), past))
         if prompt + 1 < cache.length:
             yield self._run_original(feeds.filling(tokens | past))
+        if prompt < cache.length and max(feeds.widths) > 1:
+            # Its padding lies past the cache's end, where a table of positions may have no rows.
+            feed = feeds.filling(tokens | past, 2)
+            # GroupQueryAttention takes no such step for a batch, so there is nothing to agree with.
+            with suppress(SessionError):
+                yield _Step(feed, self._whole.run(feed))
+
+    def _check_shows_something(self, step: _Step) -> None:
+        caches = [each.output for each in self._cache.tensors]
+        results = [name for name in step.wanted if name in self._cache.token_axes]
+        blank = [name for name in (*caches, *results[:1]) if not shows_something(step.wanted[name])]
+        if blank:
+            raise cache_error(
+                f"the result can't be checked, since on made-up inputs the model's own {quoted(blank[0])} has only "
+                "zeros or NaNs. If an input needs a certain value, give it with --value."
+            )
 
     def _run_original(self, feed: dict[str, Any]) -> _Step:
         past, count = self._feeds.past_count(feed), self._feeds.token_count(feed)
@@ -106,7 +124,10 @@ class CacheCheck:
         try:
             return self._feeds.steps.step(step.feed, run), chunks
         except SessionError as error:
-            raise cache_error(f"it fails with {self._cache.length:,} rows. {error} Try a smaller --cache.") from None
+            raise cache_error(
+                f"it fails with {self._cache.length:,} rows. {error} If the model has a largest length, give a smaller "
+                "--cache, which leaves room for a --prompt-chunk after it."
+            ) from None
 
     def _with_junk(self, feed: dict[str, Any], step: _Step) -> dict[str, Any]:
         """The feed with real rows in the place of the free ones, which draw attention unless they are hidden."""

@@ -48,12 +48,12 @@ class CacheFeeds:
         maker = FeedMaker(lambda feed: {}, declared, shapes, graph.fixed_values, graph.size_limits, tables)
         return maker.like_text().feed
 
-    def filling(self, earlier: Mapping[str, Any]) -> dict[str, Any]:
-        """A made-up step for the last token that the cache has room for.
+    def filling(self, earlier: Mapping[str, Any], count: int = 1) -> dict[str, Any]:
+        """A made-up step for the last `count` tokens that the cache has room for.
 
         Its other inputs are those of an `earlier` feed, whose cache's rows are repeated for the tokens between.
         """
-        cache, rows = self.cache, range(self.cache.length - 1)
+        cache, rows = self.cache, range(self.cache.length - count)
         past = {each.input: earlier[each.input].take(rows, each.axis, mode="wrap") for each in cache.tensors}
         step = self.part_of(self.made_up(cache.length), range(rows.stop, cache.length), past)
         return {**earlier, **past, **{name: step[name] for name in (*cache.token_axes, cache.mask) if name in step}}

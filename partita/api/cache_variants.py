@@ -31,9 +31,17 @@ def cache_variants(
         try:
             variants.append(Variant(load_model(sized, model.wait_for_digest), name, dims))
         except InputError as error:
+            if error.field in ("assume", "up_to"):
+                raise _fixed_size_error(error.field) from None
             raise (_unfit_error(sized, length, width) if error.field == "dim" else error) from None
     CacheCheck(model, variants, cache, memory_bytes).run(progress)
     return variants
+
+
+def _fixed_size_error(field: str) -> InputError:
+    flag = f"--{field.replace('_', '-')}"
+    message = f"--cache fixes the sizes of the batch, the past and the new tokens. Remove those from {flag}."
+    return InputError("bad-dim", message, field)
 
 
 def _unfit_error(sized: TypedModel, length: int, width: int) -> InputError:

@@ -51,7 +51,7 @@ def plan_warnings(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[s
     for index, device in enumerate(problem.devices.devices[:-1]):
         if index not in used and problem.nodes:
             yield f"{printable(device.name)} got no nodes: {_why_idle(problem, device, moves)}."
-    yield from _growing_cache(problem, used)
+    yield from _dynamic_decoder(problem, used)
     yield from _spills(problem, layout, moves)
     small = [
         problem.nodes[nodes[0]].name
@@ -70,15 +70,17 @@ def plan_warnings(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[s
         yield f"{most} A part that starts after it can have static shapes: partita explain has advice on --start."
 
 
-def _growing_cache(problem: Problem, used: set[int]) -> Iterator[str]:
-    """Warns of a device that gets only a decoder's arithmetic on shapes. One that gets nothing has its own warning."""
+def _dynamic_decoder(problem: Problem, used: set[int]) -> Iterator[str]:
+    """Warns of a device that open sizes keep from some of a decoder. One that gets nothing has its own warning."""
+    graph = problem.graph
     for index, device in enumerate(problem.devices.devices[:-1]):
-        if index in used and (device.static_shapes_only or device.is_answered) and cache_options(problem.graph):
+        may_need_static = device.static_shapes_only or device.is_answered
+        if index in used and may_need_static and (graph.cache or cache_options(graph)):
             refusals = map(Support(device).refusal, problem.nodes)
-            if any(refusal and refusal.kind == "dynamic-shape" for refusal in refusals):
-                flags = " ".join(shape_flags(problem.graph))
+            if any(each and each.kind == "dynamic-shape" for each in refusals) and (flags := shape_flags(graph)):
+                cause = "--cache leaves some open" if graph.cache else "the cache grows"
                 yield printable(
-                    f"{device.name} needs static shapes, and the cache grows. Add {flags}, with your own sizes."
+                    f"{device.name} needs static shapes, and {cause}. Add {' '.join(flags)}, with your own sizes."
                 )
 
 

@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from partita.basics.errors import InputError, did_you_mean, listed, printable, quoted
+from partita.modelgraph.fixed_cache import FixedCache
 from partita.modelgraph.graph import Graph
 from partita.modelgraph.open_sizes import open_axes
 from partita.planning.inputs.plan_options import AUTO_STATE, StatePair
@@ -32,6 +33,8 @@ def state_pairs(graph: Graph, patterns: Sequence[StatePair]) -> list[StatePair]:
             continue
         if not (matches := list(matching_pairs(graph, pattern))):
             raise _no_match_error(graph, pattern)
+        if graph.cache:
+            _check_fits_cache(graph.cache, matches)
         for pair in (each for each in matches if each.input not in fixed):
             if fault := _fault(graph, pair) or (pair.output and _merged_fault(graph, pair)):
                 raise _bad(f"{quoted(str(pair))} can't be state: {fault}")
@@ -62,7 +65,9 @@ def cache_options(graph: Graph) -> dict[str, Any]:
     """The options that would make a decoder static, if its cache grows: `cache`, and `dim` for the state that stays."""
     appenders = [node for node in graph.nodes if node.op == "Concat" or "Attention" in node.op]
     appended = {(output, name) for node in appenders for output in node.outputs for name in node.inputs}
-    pairs = [] if graph.cache else usual_pairs(graph)
+    # --cache needs the whole model. A bundle's stored graph tells only by its removed nodes that it is a part.
+    is_part = "outside the part" in graph.removed_nodes.values()
+    pairs = [] if graph.cache or is_part else usual_pairs(graph)
     if not any(not graph.tensors[pair.input].is_static and pair in appended for pair in pairs):
         return {}
     staying = (pair.input for pair in pairs if not pair.output)
@@ -82,6 +87,18 @@ def left_out_state(graph: Graph, patterns: Sequence[StatePair], pairs: Collectio
         f"it. If it is state, add --state {printable(shlex.quote(first))}."
         for first in doubtful[:1]
     ]
+
+
+def _check_fits_cache(cache: FixedCache, pairs: Sequence[StatePair]) -> None:
+    outputs = {each.input: each.output for each in cache.tensors}
+    for pair in pairs:
+        if pair.input in (*cache.token_axes, cache.mask, cache.positions):
+            raise _bad(f"{quoted(pair.input)} can't be state, since with --cache each step gives its own.")
+        if pair.output and outputs.get(pair.input, pair.output) != pair.output:
+            raise _bad(
+                f"{quoted(str(pair))} can't be state: the model appends to that input for "
+                f"{quoted(outputs[pair.input])}. Remove the setting, since --cache finds the pairs."
+            )
 
 
 def _no_match_error(graph: Graph, pattern: StatePair) -> InputError:

@@ -97,6 +97,22 @@ def test_padding_stays_within_a_table_of_positions_that_the_cache_fills(tmp_path
     assert "smaller --cache" in message
 
 
+def test_positions_that_count_the_masks_padding_are_refused_before_a_sequence_fails(tmp_path):
+    counted = """counts = CumSum(attention_mask, one) indexes = Sub(counts, one) start = Unsqueeze(past, zeros)
+        own = Slice(indexes, start, end_of_axis, ones) p = Gather(position_table, own)"""
+    model = edited(causal_decoder(positions="range"), counted, end_of_axis=[999])
+    assert "room for a --prompt-chunk" in refusal(tmp_path, model, "--cache", POSITIONS, "--prompt-chunk", 4)
+    assert_runs_as_the_original(tmp_path, model, (POSITIONS - 6, 2))
+
+
+def test_a_size_that_the_cache_leaves_open_is_named(tmp_path):
+    model = edited(causal_decoder(), "context = ReduceMean(memory, ones) h0 = Add(e, context)")
+    model.graph.input.append(onnx.helper.make_tensor_value_info("memory", onnx.TensorProto.FLOAT, [1, "frames", 16]))
+    plan = partita.partition(model, STATIC, cache=8, assume={"frames": 7})
+    assert any("leaves some open. Add --shape memory=1x7x16" in each for each in plan.warnings)
+    assert partita.partition(model, STATIC, cache=8, shape={"memory": [1, 7, 16]}).warnings == []
+
+
 def test_a_batch_keeps_its_padding(tmp_path):
     mask = [[1] * 9, [0] * 3 + [1] * 6]
     assert_runs_as_the_original(tmp_path, causal_decoder(), (6, 1, 2), mask, dim={"batch": 2})
@@ -162,6 +178,12 @@ MERGED = """g (bool[1] use_cache, float[n] past) => (float[m] present) {
         (causal_decoder(), ("--dim", "past=8"), ["has a fixed length already"]),
         (causal_decoder(), ("--dim", "length=8"), ["--prompt-chunk"]),
         (causal_decoder(), ("--variant", "a:length=8"), ["Remove --variant"]),
+        (causal_decoder(), ("--assume", "length=1"), ["--cache fixes", "from --assume"]),
+        (causal_decoder(), ("--up-to", "past=8"), ["--cache fixes", "from --up-to"]),
+        (causal_decoder(), ("--state", "position_ids"), ["each step gives its own"]),
+        (causal_decoder(), ("--state", "present.0.key=past_key_values.0.value"), ['for "present.0.value"']),
+        (edited(causal_decoder(is_causal=False), "h0 = Log(e)"), (), ["can't be checked", "only zeros or NaNs"]),
+        (edited(causal_decoder(is_causal=False), "h0 = Mul(e, nothing)"), (), ["can't be checked"]),
     ],
 )
 def test_what_is_in_the_way_is_named(tmp_path, model, flags, words):
@@ -190,3 +212,9 @@ def test_every_message_about_a_growing_cache_leads_to_the_option(tmp_path):
     suggestions = partita.explain(tmp_path / "bundle").advice.suggestions
     (advice,) = (each for each in suggestions if each.kind == "static-shapes")
     assert (advice.flags, advice.add_options, advice.set_options) == (["--cache 256"], {}, {"cache": 256})
+
+
+def test_a_part_is_not_told_to_add_the_option_that_it_is_refused(tmp_path):
+    plan = partita.partition(saved(causal_decoder(), tmp_path), STATIC, start=["e"], out=tmp_path / "bundle")
+    assert not [each for each in plan.warnings if "--cache" in each]
+    assert "--cache" not in partita.explain(tmp_path / "bundle").text()
