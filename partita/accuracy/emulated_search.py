@@ -82,9 +82,10 @@ class EmulatedPlan:
 
     def _by_case(self, kept_off: Names, headroom: float) -> dict[Case, Scores]:
         cases, scores = self._meter.cases, {}
+        narrowed = [plan.narrowed(kept_off) for plan in self._plans]
         for done, case in enumerate(cases):
             self._progress("measuring accuracy", done / len(cases))
-            scores[case] = self.score_of(case, kept_off, headroom)
+            scores[case] = self._meter.scores(case, self._plans[case.variant].model, narrowed[case.variant], headroom)
         return scores
 
     def _suspects(self, case: Case, target_db: float, headroom: float) -> tuple[list[Suspect], list[Suspect]]:
