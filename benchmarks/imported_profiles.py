@@ -3,7 +3,8 @@
     python -m benchmarks.imported_profiles [MODEL.onnx[:DIM=SIZE,...] ...]
 
 MiniLM is always run: dynamic, with fixed sizes, and quantized to the QDQ form. Add a ResNet and a decoder as arguments.
-Sessions have onnxruntime's defaults, on one thread. Profiled and plain runs take turns.
+Sessions have onnxruntime's defaults, on one thread. Profiled and plain runs take turns. A profiled run also has the
+time that the profiler takes between kernels, which a table leaves out.
 """
 
 import argparse
@@ -70,14 +71,20 @@ def measure(model: Path, sizes: dict[str, int], runs: int, folder: Path) -> list
         plain_ms.append(1e3 * (time.perf_counter() - start))
     profile = Path(profiled.end_profiling())
     del profiled, plain
-    profiled_ms = [event["dur"] / 1e3 for event in json.loads(profile.read_text()) if event["name"] == "model_run"]
+    kernels_ms, profiled_ms = [0.0], []
+    for event in json.loads(profile.read_text()):
+        if event["cat"] == "Node":
+            kernels_ms[-1] += event["dur"] / 1e3
+        elif event["name"] == "model_run":
+            profiled_ms.append(event["dur"] / 1e3)
+            kernels_ms.append(0.0)
     start = time.perf_counter()
     table = partita.costs(profile=profile, model=model, kind="cpu", dim=sizes)
     seconds = time.perf_counter() - start
     plan = partita.partition(model, [{"name": "cpu", "ops": "*"}], dim=sizes, costs=[table])
     predicted = plan.predicted.latency_ms
     row = [model.name, plan.predicted.basis, f"{seconds:.1f}", f"{predicted:.1f}"]
-    for times in (profiled_ms, plain_ms):
+    for times in (kernels_ms[:-1], profiled_ms, plain_ms):
         median = statistics.median(times[1:])
         row += [f"{median:.1f}", f"{predicted / median - 1:+.1%}"]
     return row
@@ -88,7 +95,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*")
     parser.add_argument("--runs", type=int, default=12)
     arguments = parser.parse_args()
-    rows = [["model", "basis", "import s", "predicted ms", "profiled run", "error", "plain run", "error"]]
+    rows = [["model", "basis", "import s", "predicted ms", "kernels", "error", "profiled", "error", "plain", "error"]]
     with tempfile.TemporaryDirectory() as scratch:
         cases = list(minilm_forms(Path(scratch)))
         for text in arguments.models:

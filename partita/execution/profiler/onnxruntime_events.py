@@ -42,6 +42,8 @@ class _Launch:
 
 def runs_of(events: list[Any]) -> list[Run]:
     """The kernels of each run. A kernel of the main graph has one event in each."""
+    # A trace viewer's copy has events that only name its threads.
+    events = [event for event in events if event.get("ph") != "M"]
     launches = _outside_bodies(_launches(events))
     self_timed = {launch.provider for launch in launches if launch.device_ms}
     runs: list[Run] = []
@@ -92,10 +94,12 @@ def _launches(events: list[Any]) -> list[_Launch]:
             for name in _names_on_device(launch):
                 by_name.setdefault(name, []).append(launch)
         elif event["cat"] == "Kernel":
-            parent = event.get("args", {}).get("parent_name")
-            if launches and parent in (None, launches[-1].event["name"]):
+            details = event.get("args", {})
+            # One with no parent, such as the copy of a run's input, belongs to no node.
+            parent = details.get("parent_name") or details.get("op_name", "")
+            if launches and parent in _names_on_device(launches[-1]):
                 launches[-1].device_ms += _ms(event)
-            elif parent:
+            else:
                 apart.setdefault(parent, []).append(_ms(event))
         elif event["cat"] == "Api":
             apart.setdefault(event["name"].rpartition("&")[0], []).append(_ms(event))
@@ -107,8 +111,10 @@ def _launches(events: list[Any]) -> list[_Launch]:
 
 
 def _names_on_device(launch: _Launch) -> Iterator[str]:
+    """What the events of its work may call it."""
     if short_name(launch.provider) != "cpu":
         yield launch.event["name"]
+        yield launch.op
         yield f"{launch.name}&{launch.op}"
         # Only the `Node` event makes up a name for a node that has none.
         if launch.name == f"{launch.op}_{launch.index}":

@@ -24,6 +24,8 @@ def layers_of(entries: list[Any]) -> Run:
         name = entry["name"]
         ms = checked_ms(entry["medianMs"] if "medianMs" in entry else entry["averageMs"])
         is_compiled = bool(_COMPILED.search(name))
-        nodes = () if is_compiled else tuple(filter(None, _SEPARATORS.split(name)))
+        parts = [] if is_compiled else _SEPARATORS.split(name)
+        # A node without a name is called after its output.
+        nodes = tuple(part.removeprefix("node_of_") for part in parts if part)
         layers.append(Kernel(name, "", TRTEXEC, ms, index=str(index), listed_nodes=nodes, is_compiled=is_compiled))
     return layers

@@ -122,6 +122,11 @@ def test_cuda_is_timed_by_its_kernels(chain, form):
     assert imported(chain, events + last) == {"MatMul": 5, "Relu": 0.3, "Erf": 0}
 
 
+def test_a_copy_that_no_node_started_leaves_the_cpus_times_alone(chain):
+    copy = {"cat": "Kernel", "name": "MemcpyHostToDevice", "ts": 99, "dur": 7000, "args": {}}
+    assert imported(chain, [*launches("CPU"), copy]) == {"MatMul": 0.02, "Relu": 0.02, "Erf": 0.02}
+
+
 @pytest.mark.parametrize("is_named", [True, False])
 def test_webgpu_is_timed_by_its_programs(tmp_path, is_named):
     model = model_from(CHAIN, w=WEIGHTS["w"])
@@ -161,6 +166,7 @@ def test_webgpu_launches_are_not_taken_for_its_work(tmp_path):
     "first",
     [
         {"mat + relu": 5},
+        {"node_of_m + node_of_r": 5},
         {"Reformatting CopyNode for Input Tensor 0 to mat + PWN(relu)": 1, "mat + PWN(relu)": 4},
         {"{ForeignNode[mat...relu]}": 5},
         {"mat_myl0_1": 4, "__myl_Rel_myl0_2": 1},
