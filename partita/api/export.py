@@ -23,6 +23,7 @@ from partita.feeds.given_samples import checked_samples
 from partita.feeds.original_form import original_form
 from partita.feeds.part_feeds import is_of_whole_model
 from partita.runtime.provider_options import ProviderOption
+from partita.runtime.sessions import ort
 
 ExportFormat = Literal["onnx", "genai"]
 
@@ -36,11 +37,15 @@ class ExportResult(Result):
     devices: dict[str, str]
     """The provider that runs each instance's nodes."""
     min_onnxruntime: str
+    """The oldest onnxruntime that has the model's opset, kernels and settings. It may still have faults."""
+    checked_on: str
+    """The version of onnxruntime that ran the export."""
     warnings: list[str]
 
     def text(self) -> str:
         lines = [f"{name}: runs on {provider}." for name, provider in self.devices.items()]
-        lines.append(f"The placement and the outputs are the bundle's. It needs onnxruntime {self.min_onnxruntime}.")
+        lines.append(f"On onnxruntime {self.checked_on}, the placement and the outputs are the bundle's.")
+        lines.append(f"It needs at least onnxruntime {self.min_onnxruntime}.")
         lines.append(f"Wrote {listed(self.files, 8)}.")
         return "".join(f"{printable(line)}\n" for line in lines)
 
@@ -87,6 +92,7 @@ def export(
                 files=folder.files,
                 devices=folder.providers,
                 min_onnxruntime=folder.min_onnxruntime,
+                checked_on=ort.__version__,
                 warnings=folder.warnings,
             )
         exported = export_onnx(opened, target, options, given, progress)
@@ -96,6 +102,7 @@ def export(
         files=[*exported.session.sha256, session_name(target)],
         devices=exported.providers,
         min_onnxruntime=exported.session.min_onnxruntime,
+        checked_on=ort.__version__,
         warnings=exported.warnings,
     )
 

@@ -178,7 +178,3 @@ def _add_imports(model: ModelProto, pieces: Sequence[ReadPiece]) -> None:
     model.metadata_props.extend(metadata.values())
     model.ir_version = max(piece.model.ir_version for piece in pieces)
     set_ir_version(model, Target(opset=opsets.get("")))
-    # Exporters leave stack traces there, with their machine's paths. A layer annotation would override the plan.
-    for node in nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]):
-        node.ClearField("doc_string")
-        node.ClearField("metadata_props")

@@ -17,13 +17,15 @@ from partita.execution.engine import EngineOptions
 from partita.execution.loaded_piece import LoadedPiece
 from partita.execution.piece_settings import piece_settings
 from partita.execution.run_settings import check_compiled, instance_named
+from partita.exporting.annotations import BASIC_OPTIMIZERS
 from partita.exporting.app_session import PIECES_ADVICE, LoadError
+from partita.exporting.bundle_outputs import BundleOutputs, run_bundle
 from partita.exporting.compiled import compiled_bundle, copy_binaries
 from partita.exporting.joiner import JoinedModel, join_pieces
-from partita.exporting.outputs import BundleOutputs, check_outputs, run_bundle
+from partita.exporting.output_check import check_outputs
 from partita.exporting.pieces import PieceReader, in_one_opset
-from partita.exporting.placement import BASIC_OPTIMIZERS, PlannedModel, misplaced, origin_of
-from partita.exporting.providers import CPU, check_providers, declined_warnings
+from partita.exporting.placement import PlannedModel, misplaced, origin_of
+from partita.exporting.providers import check_providers, declined_warnings
 from partita.exporting.session_file import SessionFile, SessionModel
 from partita.exporting.session_settings import SessionSettings
 from partita.exporting.staging import session_name, staged_export
@@ -62,7 +64,8 @@ def export_onnx(
         progress("running the pieces", None)
         wanted = _run_bundle(bundle, options, models, samples)
         declined = [each for outputs in wanted for each in outputs.declined]
-        warnings += [*notes, *declined_warnings(declined, runtimes), *(w for each in wanted for w in each.warnings)]
+        warnings += [*notes, *declined_warnings(plan, declined, runtimes)]
+        warnings += [warning for each in wanted for warning in each.warnings]
         models = [
             replace(model, declined=frozenset(each.node for each in declined), added=added)
             for model, added in zip(models, _added_nodes(compiled, runtimes, custom_ops), strict=True)
@@ -78,6 +81,10 @@ def export_onnx(
                 failure = error
         else:
             raise failure
+    if (level := session.graph_optimization_level) != "all":
+        warnings.append(
+            f"The app must set graph_optimization_level to {quoted(level)}, the only level that was checked."
+        )
     return Exported(session, providers, list(dict.fromkeys(warnings)))
 
 
@@ -110,7 +117,7 @@ def _write_models(
     binaries = {}
     for name, variant in variants.items():
         pieces = [reader.read(each, providers[each.device]) for each in variant.subgraphs]
-        joined[name] = join_pieces(variant, in_one_opset(pieces, reader.store, CPU), reader.store)
+        joined[name] = join_pieces(variant, in_one_opset(pieces, reader.store), reader.store)
         binaries[name] = copy_binaries(bundle.folder, variant, joined[name].model, folder, prefix)
     settings = SessionSettings.for_models(plan, runtimes, list(joined.values()))
     protos: dict[str, ModelProto] = {name: each.model for name, each in joined.items()}
@@ -132,7 +139,7 @@ def _write_models(
 def _run_bundle(
     bundle: Bundle, options: EngineOptions, models: Sequence[PlannedModel], samples: Sequence[GivenFeed]
 ) -> list[BundleOutputs]:
-    """The outputs of each variant. Those of a fixed cache run together, as the one decoder that they stand for."""
+    """The outputs of each variant. The variants of a fixed cache run together, as one decoder."""
     if bundle.plan.cache:
         return [run_bundle(bundle, options, models[0].path, [each.feed for each in samples])]
     return [
@@ -144,7 +151,7 @@ def _run_bundle(
 def _added_nodes(
     bundle: Bundle, runtimes: Mapping[str, Runtime], custom_ops: Sequence[Path]
 ) -> Iterator[Counter[tuple[str, str]]]:
-    """For each variant, the nodes under new names that onnxruntime makes of the pieces that are annotated."""
+    """Counts, for each variant, the nodes that onnxruntime adds to a provider's uncompiled pieces as it loads them."""
     for variant in bundle.plan.by_variant().values():
         added = Counter[tuple[str, str]]()
         for number, (subgraph, settings) in enumerate(zip(variant.subgraphs, piece_settings(variant), strict=True)):
@@ -159,7 +166,7 @@ def _added_nodes(
 def _with_cuts_kept(
     settings: SessionSettings, models: Sequence[PlannedModel], custom_ops: Sequence[Path]
 ) -> SessionSettings:
-    """The settings without those optimizers that would move a node across a cut, and with all others."""
+    """The settings with just those optimizers turned off that would move a node across a cut."""
 
     @cache
     def keeps_placement(disabled: tuple[str, ...]) -> bool:

@@ -9,6 +9,7 @@ from onnx import ModelProto, NodeProto, TensorProto
 
 from partita.basics.errors import InputError, quoted
 from partita.execution.context_nodes import CONTEXT_OP
+from partita.exporting.providers import CPU
 from partita.modelgraph.model import MAX_NODES, ReadOptions, Target
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.files.model_parser import load
@@ -16,6 +17,7 @@ from partita.modelgraph.onnx_model.files.weight_store import Extent, WeightStore
 from partita.modelgraph.onnx_model.files.wire import OWN_FILE, refer
 from partita.modelgraph.onnx_model.opsets.converter import OpsetConverter
 from partita.modelgraph.onnx_model.passes.fix_inputs import fix_inputs
+from partita.modelgraph.onnx_model.protos import graphs_of, nested_nodes
 from partita.modelgraph.onnx_model.typed_model import TypedModel
 from partita.planning.plan import PlannedSubgraph
 
@@ -50,6 +52,7 @@ class PieceReader:
     def read(self, subgraph: PlannedSubgraph, provider: str) -> ReadPiece:
         file = str(subgraph.file)
         model, _ = load(self._folder / file, follow_links=True)
+        _clear_notes(model)
         for tensor in tensors_in(model):
             if isinstance(tensor, TensorProto) and is_stored(tensor):
                 location, offset, length = extent_of(tensor)
@@ -59,7 +62,7 @@ class PieceReader:
         return ReadPiece(subgraph, model, provider)
 
     def _first_place(self, name: str, extent: Extent) -> Extent:
-        """Pieces share their large weights already, but for those that a provider declined and wrote anew."""
+        """Where an equal weight of this name was first read. Compiling copies the weights of declined nodes."""
         places = self._places.setdefault((name, extent.length), [])
         for place in places:
             if place == extent or self._digest(place) == self._digest(extent):
@@ -76,12 +79,26 @@ class PieceReader:
         return self._digests[extent]
 
 
-def in_one_opset(pieces: Sequence[ReadPiece], store: WeightStore, cpu: str) -> list[ReadPiece]:
+def _clear_notes(model: ModelProto) -> None:
+    """Clears doc strings and metadata, but for the model's own metadata, which apps read.
+
+    Exporters leave stack traces there, with their machine's paths. A layer annotation would override the plan.
+    """
+    nodes = list(nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]))
+    graphs = [model.graph, *(body for node in nodes for body in graphs_of(node))]
+    values = [each for graph in graphs for each in (*graph.input, *graph.output, *graph.value_info, *graph.initializer)]
+    for part in (*nodes, *graphs, *values, *model.functions):
+        part.ClearField("doc_string")
+        part.ClearField("metadata_props")
+    model.ClearField("doc_string")
+
+
+def in_one_opset(pieces: Sequence[ReadPiece], store: WeightStore) -> list[ReadPiece]:
     """The pieces, converted to the first of their opsets that can hold them all.
 
     An accelerator's comes first, since its device asked for that one, and then the newest.
     """
-    ranked = sorted((each.provider == cpu, -each.opset) for each in pieces if each.opset)
+    ranked = sorted((each.provider == CPU, -each.opset) for each in pieces if each.opset)
     obstacles = []
     for opset in dict.fromkeys(-negated for _, negated in ranked):
         converted = [_converted(each, store, opset) for each in pieces]

@@ -33,17 +33,31 @@ def _is_path(key: str, value: str) -> bool:
 
 
 def check_providers(bundle: Bundle, runtimes: Mapping[str, Runtime]) -> list[str]:
-    """Refuses a plan whose instances one session can't stand for, and returns warnings about the others."""
+    """Refuses a plan that one session can't express, and returns the warnings of an export as one model."""
     _check_one_instance_each(runtimes)
+    return [*device_warnings(bundle, runtimes), *_overlap_warnings(bundle.plan, runtimes)]
+
+
+def device_warnings(bundle: Bundle, runtimes: Mapping[str, Runtime]) -> list[str]:
+    """The warnings of an export in any format. It refuses a chip that has no provider."""
     return [
-        *stand_in_warnings(bundle, runtimes),
-        *_overlap_warnings(bundle.plan, runtimes),
-        *left_out_warnings(runtimes),
+        *_stand_in_warnings(bundle, runtimes),
+        *_unused_warnings(bundle.plan, runtimes),
+        *_left_out_warnings(runtimes),
         *_chip_warnings(runtimes),
     ]
 
 
-def left_out_warnings(runtimes: Mapping[str, Runtime]) -> list[str]:
+def _unused_warnings(plan: Plan, runtimes: Mapping[str, Runtime]) -> list[str]:
+    """A warning for each device that names a provider and got no nodes, since its user expects the export to use it."""
+    used = {instance_named(plan, name).device for name in runtimes}
+    unused = dict.fromkeys(each.device for each in plan.instances if not (each.runtime.is_cpu or each.device in used))
+    return [
+        f"{quoted(name)} got no nodes, so the export doesn't use it. `partita explain` says why." for name in unused
+    ]
+
+
+def _left_out_warnings(runtimes: Mapping[str, Runtime]) -> list[str]:
     """A warning for each instance that has options which `session_provider` leaves out."""
     return [
         f"The export leaves out {listed(keys)} of {quoted(name)}, since paths differ on the app's machine. "
@@ -63,8 +77,14 @@ def _chip_warnings(runtimes: Mapping[str, Runtime]) -> list[str]:
     ]
 
 
-def declined_warnings(declined: Sequence[Declined], runtimes: Mapping[str, Runtime]) -> list[str]:
+def declined_warnings(plan: Plan, declined: Sequence[Declined], runtimes: Mapping[str, Runtime]) -> list[str]:
     """Declined nodes are not where the plan has them, so they are refused unless the device allows for them."""
+    for device in dict.fromkeys(each.device for each in declined):
+        own = [each for each in declined if each.device == device]
+        planned = {node for subgraph in plan.all_subgraphs if subgraph.device == device for node in subgraph.nodes}
+        if planned <= {each.node for each in own}:
+            message = f"The export would not use {quoted(device)} at all. {fallback_messages(own)[0]}"
+            raise RunError("provider-declined", message, "devices")
     if messages := fallback_messages([each for each in declined if runtimes[each.device].strict is not False]):
         advice = "Or set `strict: false` in its runtime, to export it so. Nothing was written."
         raise RunError("provider-declined", " ".join([*messages, advice]), "devices")
@@ -86,7 +106,7 @@ def _check_one_instance_each(runtimes: Mapping[str, Runtime]) -> None:
             raise InputError("not-exportable", message, "bundle")
 
 
-def stand_in_warnings(bundle: Bundle, runtimes: Mapping[str, Runtime]) -> list[str]:
+def _stand_in_warnings(bundle: Bundle, runtimes: Mapping[str, Runtime]) -> list[str]:
     """A warning for each device that names no provider, so that the CPU runs its nodes.
 
     Raises an error instead if such a device describes a real chip, which its user expects the export to use.
@@ -98,9 +118,9 @@ def stand_in_warnings(bundle: Bundle, runtimes: Mapping[str, Runtime]) -> list[s
     for device in filter(_describes_a_chip, stand_ins):
         message = (
             f"{quoted(device.name)} describes a chip but names no provider, so the export would run its nodes on the "
-            "CPU. Give it a runtime, such as `runtime: {provider: qnn, options: {soc_model: 57}}`, and partition "
-            "again. If onnxruntime has no provider for the chip, give the bundle's pieces to the vendor's compiler. "
-            "If the CPU is what you want, give the device `kind: cpu`."
+            "CPU. In a devices file, give it a runtime, as in `{name: npu, preset: qnn-htp, runtime: {provider: qnn, "
+            "options: {soc_model: 57}}}`, and partition again. If onnxruntime has no provider for the chip, give the "
+            "bundle's pieces to the vendor's compiler. If the CPU is what you want, give the device `kind: cpu`."
         )
         raise InputError("no-provider", message, "bundle")
     return [

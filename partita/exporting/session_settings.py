@@ -7,14 +7,15 @@ from typing import Self
 from onnx import ModelProto
 
 from partita.execution.run_settings import instance_named
-from partita.exporting.joiner import JoinedModel
-from partita.exporting.placement import (
+from partita.exporting.annotations import (
     ANNOTATION_RULES,
+    BASIC_OPTIMIZERS,
     annotate,
     annotation_rules,
     merging_optimizers,
     takes_only_contexts,
 )
+from partita.exporting.joiner import JoinedModel
 from partita.exporting.providers import session_provider
 from partita.exporting.session_file import OptimizationLevel, SessionFile, SessionModel, SessionState
 from partita.exporting.versions import least_version
@@ -65,9 +66,11 @@ class SessionSettings:
         fusers = {runtime.fuser for name, runtime in runtimes.items() if not compiled[name]}
         fuser: Fuser = next((each for each in _SAFEST_FIRST if each in fusers), "default")
         starts_empty = [each.input for each in plan.state if each.growing_axes]
-        faulty = [name for model in models if fuser != "none" for name in faulty_optimizers(model, starts_empty)]
+        faulty = [name for model in models for name in faulty_optimizers(model, starts_empty)]
         merging = [name for each in joined if is_annotated for name in merging_optimizers(each.model, each.providers)]
-        return cls(base, fuser, (*faulty, *merging), is_annotated)
+        # An app that leaves the level at its default must keep the placement too.
+        crossing = BASIC_OPTIMIZERS if is_annotated and fuser == "none" else ()
+        return cls(base, fuser, (*faulty, *merging, *crossing), is_annotated)
 
     def with_files(self, models: list[SessionModel], sha256: dict[str, str]) -> Self:
         return replace(self, base=self.base.model_copy(update={"models": models, "sha256": sha256}))
@@ -82,7 +85,9 @@ class SessionSettings:
             yield replace(self, fuser=runtime.fuser, disabled_optimizers=tuple(disabled))
 
     def session_file(self) -> SessionFile:
-        config = session_config(Runtime(fuser=self.fuser), sorted(set(self.disabled_optimizers)))
+        # The default's entries change nothing at these levels, and protect an app that doesn't set the level.
+        fuser: Fuser = "default" if self.fuser in ("none", "basic") else self.fuser
+        config = session_config(Runtime(fuser=fuser), sorted(set(self.disabled_optimizers)))
         if self.is_annotated:
             config[ANNOTATION_RULES] = annotation_rules(self.base.providers)
         changes = {"session_config": config, "graph_optimization_level": _LEVELS.get(self.fuser, "all")}

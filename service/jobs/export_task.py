@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import partita
+from partita.basics.errors import InputError
 from partita.bundles.bundle import read_plan
 from partita.runtime.provider_options import options_for
 from partita.service.workers.worker import report_progress
@@ -20,4 +21,10 @@ def export_plan(bundle: Path, folder: Path, provider_option: Sequence[str]) -> N
     # In one session, a provider would also be offered the EPContext nodes of the CPU's pieces.
     check_not_compiled(bundle, plan.all_subgraphs)
     options = options_for(device_names(plan), provider_option)
-    partita.export(bundle, folder / "model.onnx", provider_option=options, progress=report_progress)
+    try:
+        partita.export(bundle, folder / "model.onnx", provider_option=options, progress=report_progress)
+    except InputError as error:
+        if error.field != "samples":
+            raise
+        message = f"{error} This route takes none, so download the bundle and run `partita export` on it."
+        raise InputError(error.code, message) from None

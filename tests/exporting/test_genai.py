@@ -31,7 +31,9 @@ def without_genai(monkeypatch):
 
 @pytest.fixture(scope="module")
 def bundle(tmp_path_factory):
-    return planned(tmp_path_factory.mktemp("decoder"), causal_decoder(), [CPU], **GROWING)
+    model, folder = causal_decoder(), tmp_path_factory.mktemp("decoder")
+    model.graph.node[0].metadata_props.add(key="stack_trace", value=str(folder))
+    return planned(folder, model, [CPU], **GROWING)
 
 
 def exported(bundle, folder, source=None, **options):

@@ -194,9 +194,19 @@ def test_a_cache_whose_head_size_is_open_needs_no_samples(options, tmp_path):
     assert partita.verify(tmp_path / "bundle", tmp_path / "model.onnx").ok
 
 
+def test_an_app_that_sets_no_optimization_level_is_spared_a_faulty_optimizer(tmp_path):
+    model = causal_decoder()
+    usual, unfused = (
+        exported(tmp_path, model, [CPU | {"runtime": {"fuser": fuser}}], state="auto").settings["session_config"]
+        for fuser in ("default", "none")
+    )
+    assert unfused == usual != {}
+
+
 def test_no_path_of_the_machine_is_written(tmp_path):
     model = layers()
-    model.graph.node[0].doc_string = str(tmp_path)
+    for part in (model.graph.node[0], model.graph.initializer[0], model.graph.input[0], model.graph.output[0]):
+        part.doc_string = str(tmp_path)
     model.graph.node[1].metadata_props.add(key="stack_trace", value=str(tmp_path))
     model.metadata_props.add(key="labels", value="cat,dog")
     app = exported(tmp_path, model, npu("MatMul"), X)

@@ -105,8 +105,18 @@ def test_a_declined_node_is_refused_unless_the_device_allows_for_it(tmp_path):
     assert ['"det" (Det)' in each for each in result.warnings] == [True]
 
 
-def test_a_provider_that_takes_nothing_is_refused(tmp_path):
-    assert f"No node runs on {GPU}" in str(refusal(tmp_path, with_a_determinant(), gpu("Det", strict=False)))
+@pytest.mark.parametrize("strict", [None, False])
+def test_a_provider_that_takes_nothing_is_refused(strict, tmp_path):
+    error = refusal(tmp_path, with_a_determinant(), gpu("Det", strict=strict))
+    assert (error.code, 'would not use "npu" at all' in str(error)) == ("provider-declined", True)
+    assert ("set ask_provider" in str(error), "strict: false" in str(error)) == (True, False)
+
+
+def test_an_app_that_sets_no_optimization_level_keeps_the_placement(tmp_path):
+    model, feed = fusible(CROSSING["ConvBNFusion"][1]), {"x": floats(1, 2, 8, 8)}
+    app = exported(tmp_path, model, gpu("Conv", fuser="none"), feed)
+    (norm,) = [node.name for node in app.model.graph.node if node.op_type == "BatchNormalization"]
+    assert (app.settings["graph_optimization_level"], app.placement.get(norm)) == ("disabled", CPU_PROVIDER)
 
 
 def test_rules_that_onnxruntime_ignores_are_noticed(tmp_path, monkeypatch):

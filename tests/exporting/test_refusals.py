@@ -38,6 +38,16 @@ def test_a_device_that_is_meant_as_the_cpu_gets_no_warning(tmp_path, out):
     assert partita.export(planned(tmp_path, layers(), devices), out).warnings == []
 
 
+def test_a_provider_that_got_no_nodes_is_warned_of(tmp_path, out):
+    bundle = planned(tmp_path, layers(), npu("Conv", count=2, runtime={"provider": "qnn"}))
+    assert ['"npu" got no nodes' in each for each in partita.export(bundle, out).warnings] == [True]
+
+
+def test_a_level_that_the_app_must_set_is_warned_of(tmp_path, out):
+    bundle = planned(tmp_path, layers(), [CPU | {"runtime": {"fuser": "basic"}}])
+    assert ['graph_optimization_level to "basic"' in each for each in partita.export(bundle, out).warnings] == [True]
+
+
 def test_a_provider_that_is_not_installed_is_an_error(tmp_path, out):
     assert (
         refusal(planned(tmp_path, layers(), npu("MatMul", runtime={"provider": "absent"})), out).code

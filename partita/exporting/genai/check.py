@@ -179,7 +179,7 @@ def check_on_genai(folder: Path, runtimes: Mapping[str, Runtime], decoder: Decod
 
 
 def _stock_run(job: Mapping[str, Any]) -> str | None:
-    """Returns the process's last words, if it fails."""
+    """Runs the job in a process of its own, and returns the error if it fails."""
     try:
         done = subprocess.run(
             [sys.executable, "-P", Path(__file__).with_name("stock_run.py")],
@@ -190,8 +190,8 @@ def _stock_run(job: Mapping[str, Any]) -> str | None:
         )
     except subprocess.TimeoutExpired:
         return f"no answer in {_TIMEOUT_S:,} s"
-    last_words = done.stderr.decode(errors="replace").rpartition("Error: ")[2].strip()[-_MOST_QUOTED:]
-    return (last_words or f"exit status {done.returncode}") if done.returncode else None
+    error = done.stderr.decode(errors="replace").rpartition("Error: ")[2].strip()[-_MOST_QUOTED:]
+    return (error or f"exit status {done.returncode}") if done.returncode else None
 
 
 def _compare(runner: str, decoder: Decoder, got: Sequence[Array], wanted: Wanted) -> None:

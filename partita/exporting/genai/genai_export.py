@@ -18,9 +18,9 @@ from partita.exporting.genai.check import check_on_genai, check_on_onnxruntime, 
 from partita.exporting.genai.config import CONFIG_FILE
 from partita.exporting.genai.decoder import find_decoder, growing_cache
 from partita.exporting.genai.model_dir import read_model_dir
-from partita.exporting.genai.session_options import check_providers
+from partita.exporting.genai.session_options import check_stage_providers
 from partita.exporting.pieces import PieceReader
-from partita.exporting.providers import declined_warnings, left_out_warnings, stand_in_warnings
+from partita.exporting.providers import declined_warnings, device_warnings
 from partita.exporting.staging import staged_export
 from partita.exporting.versions import least_version
 from partita.feeds.given_samples import GivenFeed
@@ -54,16 +54,16 @@ def export_genai(
     source = read_model_dir(model_dir, decoder)
     settings = source.settings
     sizes = pipeline.sizes_of(plan, decoder, growing, settings)
-    check_providers(runtimes)
+    check_stage_providers(runtimes)
     check_compiled(plan.instances, runtimes)
-    warnings = [*stand_in_warnings(bundle, runtimes), *left_out_warnings(runtimes), *_state_warnings(plan, runtimes)]
+    warnings = [*device_warnings(bundle, runtimes), *_state_warnings(plan, runtimes)]
     providers = {name: find_provider(runtime.provider).name for name, runtime in runtimes.items()}
 
     with staged_export(out, out / _LISTING, [CONFIG_FILE]) as folder:
         progress("running the pieces", None)
         sequences = choose_sequences(plan, decoder, settings, sizes.context_length, samples)
         wanted = run_bundle(bundle, options, decoder, sizes, sequences)
-        warnings += declined_warnings(wanted.declined, runtimes)
+        warnings += declined_warnings(plan, wanted.declined, runtimes)
 
         scratch = folder.with_name("compiled")
         scratch.mkdir()
@@ -104,12 +104,12 @@ def _check_arguments(out: Path, options: EngineOptions) -> None:
 
 
 def _state_warnings(plan: Plan, runtimes: Mapping[str, Runtime]) -> list[str]:
-    keepers = {each.device for each in plan.state if each.device and device_memory(runtimes[each.device].provider)}
+    devices = {each.device for each in plan.state if each.device and device_memory(runtimes[each.device].provider)}
     message = (
-        f"The plan keeps the cache on {listed(sorted(keepers))}, but a pipeline keeps it in the host's memory. "
+        f"The plan keeps the cache on {listed(sorted(devices))}, but a pipeline keeps it in the host's memory. "
         "It is copied there and back for each token."
     )
-    return [message] if keepers else []
+    return [message] if devices else []
 
 
 def _read_pieces(
@@ -126,7 +126,7 @@ def _read_pieces(
 
 
 def _write_listing(folder: Path, plan: Plan, known_digests: Mapping[str, str]) -> list[str]:
-    """Returns the names of the files that it lists."""
+    """Writes the digest of each file in the folder, and returns the files' names."""
     digests = {path.name: known_digests.get(path.name) or sha256_of(path) for path in sorted(folder.iterdir())}
     (folder / _LISTING).write_bytes(json.dumps({"plan": plan.id, "sha256": digests}, indent=1).encode() + b"\n")
     return list(digests)

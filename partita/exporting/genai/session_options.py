@@ -30,7 +30,7 @@ _PROVIDERS = {
 _OTHER_WAY = "Or ship the bundle, and run its pieces as examples/cpp does."
 
 
-def check_providers(runtimes: Mapping[str, Runtime]) -> None:
+def check_stage_providers(runtimes: Mapping[str, Runtime]) -> None:
     """Refuses an instance whose stages genai couldn't run, or would run on other hardware than the plan's."""
     for name, runtime in runtimes.items():
         if not runtime.is_cpu and (problem := _problem(runtime)):

@@ -9,7 +9,7 @@ import pytest
 from tests.execution.providers.test_provider_trust import compiled_elsewhere
 from tests.support.exported import App
 from tests.support.http_requests import graph_request, layers, post_model, problem
-from tests.support.onnx_models import CPU, floats
+from tests.support.onnx_models import CPU, floats, model_from
 from tests.support.onnx_oracle import assert_same, run_whole
 
 pytestmark = pytest.mark.slow
@@ -48,3 +48,11 @@ def test_an_uploaded_context_is_refused_even_on_the_cpu(http):
     model = compiled_elsewhere(ep_cache_context="binary")
     plan_id = post_model(http, model, devices=json.dumps({"devices": [CPU]})).json()["id"]
     problem(http.get(f"/v1/partitions/{plan_id}/export"), 400, "untrusted-context")
+
+
+def test_a_model_that_needs_samples_is_sent_to_the_command(http):
+    model = model_from("g (float[4] x) => (float[4] y) { y = Sub(x, x) }")
+    plan_id = post_model(http, model, devices=json.dumps({"devices": [CPU]})).json()["id"]
+    reply = http.get(f"/v1/partitions/{plan_id}/export")
+    problem(reply, 400, "inputs-needed")
+    assert "download the bundle" in reply.json()["detail"]
