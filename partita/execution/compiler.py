@@ -25,7 +25,7 @@ from partita.execution.shared_binaries import sharing_groups, unfinished_binary
 from partita.modelgraph.model import Target
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.piece_builder import set_ir_version
-from partita.modelgraph.onnx_model.protos import nested_nodes
+from partita.modelgraph.onnx_model.protos import all_nodes
 from partita.planning.instance_options import with_provider_options
 from partita.planning.plan import CompiledFor, Plan, PlannedSubgraph, joined_variants
 from partita.runtime.providers import is_simulated
@@ -132,8 +132,7 @@ def _keep_versions(compiled: Path, source: Path) -> None:
     """
     model = onnx.load(compiled, load_external_data=False)
     set_ir_version(model, Target(max_ir_version=load(source, follow_links=True)[0].ir_version))
-    nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-    used = {"", *(node.domain for node in nested_nodes(nodes))}
+    used = {"", *(node.domain for node in all_nodes(model))}
     opsets = sorted((opset for opset in model.opset_import if opset.domain in used), key=lambda opset: opset.domain)
     del model.opset_import[:]
     model.opset_import.extend(opsets)

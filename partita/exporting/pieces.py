@@ -17,7 +17,7 @@ from partita.modelgraph.onnx_model.files.weight_store import Extent, WeightStore
 from partita.modelgraph.onnx_model.files.wire import OWN_FILE, refer
 from partita.modelgraph.onnx_model.opsets.converter import OpsetConverter
 from partita.modelgraph.onnx_model.passes.fix_inputs import fix_inputs
-from partita.modelgraph.onnx_model.protos import graphs_of, nested_nodes
+from partita.modelgraph.onnx_model.protos import all_graphs, all_nodes
 from partita.modelgraph.onnx_model.typed_model import TypedModel
 from partita.planning.plan import PlannedSubgraph
 
@@ -84,10 +84,9 @@ def _clear_notes(model: ModelProto) -> None:
 
     Exporters leave stack traces there, with their machine's paths. A layer annotation would override the plan.
     """
-    nodes = list(nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]))
-    graphs = [model.graph, *(body for node in nodes for body in graphs_of(node))]
+    graphs = all_graphs(model)
     values = [each for graph in graphs for each in (*graph.input, *graph.output, *graph.value_info, *graph.initializer)]
-    for part in (*nodes, *graphs, *values, *model.functions):
+    for part in (*all_nodes(model), *graphs, *values, *model.functions):
         part.ClearField("doc_string")
         part.ClearField("metadata_props")
     model.ClearField("doc_string")

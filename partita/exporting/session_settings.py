@@ -20,7 +20,7 @@ from partita.exporting.providers import session_provider
 from partita.exporting.session_file import OptimizationLevel, SessionFile, SessionModel, SessionState
 from partita.exporting.versions import least_version
 from partita.modelgraph.onnx_model.faulty_optimizers import faulty_optimizers
-from partita.modelgraph.onnx_model.protos import nested_nodes
+from partita.modelgraph.onnx_model.protos import all_nodes
 from partita.planning.plan import Plan
 from partita.runtime.runtime_settings import Fuser, Runtime
 from partita.runtime.session_config import session_config
@@ -95,6 +95,6 @@ class SessionSettings:
 
 
 def _custom_domains(model: ModelProto) -> set[str]:
-    nodes = nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+    nodes = all_nodes(model)
     functions = {(function.domain, function.name) for function in model.functions}
     return {node.domain for node in nodes if (node.domain, node.op_type) not in functions} - {*_BUILT_IN_DOMAINS}

@@ -11,7 +11,7 @@ from onnx import ModelProto, NodeProto, defs, shape_inference
 from partita.execution.context_nodes import CONTEXT_OP
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dtypes import NAMES
-from partita.modelgraph.onnx_model.protos import graphs_of, nested_nodes
+from partita.modelgraph.onnx_model.protos import all_nodes, graphs_of, nested_nodes
 from partita.modelgraph.onnx_model.shapes.schema_inference import ONNX_ERRORS
 
 Version = tuple[int, int]
@@ -43,7 +43,7 @@ _LATE_KERNELS: dict[Version, dict[str, tuple[str, ...] | None]] = {
 def least_version(model: ModelProto, has_providers: bool, installed: str) -> Version:
     """`installed` is the version that checks the export. It is the answer wherever the tables can't tell."""
     major, minor = map(int, installed.split(".")[:2])
-    nodes = list(nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)]))
+    nodes = list(all_nodes(model))
     opset = ir.opsets_of(model).get("", 0)
     loading = [version for version, most in _FORMATS.items() if model.ir_version <= most[0] and opset <= most[1]]
     if (major, minor) > NEWEST or not loading or any(_is_still_changing(node, opset) for node in nodes):

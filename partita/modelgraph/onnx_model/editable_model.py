@@ -13,7 +13,7 @@ from partita.modelgraph.onnx_model.faulty_optimizers import faulty_optimizers
 from partita.modelgraph.onnx_model.files.model_parser import load
 from partita.modelgraph.onnx_model.files.weight_store import WeightStore, extent_of, is_stored, tensors_in
 from partita.modelgraph.onnx_model.files.wire import refer
-from partita.modelgraph.onnx_model.protos import nested_nodes
+from partita.modelgraph.onnx_model.protos import all_graphs, all_nodes
 from partita.modelgraph.onnx_model.random_operators import give_seed, may_be_random
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session, path_text, read_data_from
@@ -53,7 +53,7 @@ class EditableModel:
 
     def nodes(self) -> Iterator[onnx.NodeProto]:
         """Every node, with those in bodies and functions."""
-        return _nodes(self.proto)
+        return all_nodes(self.proto)
 
     def seed(self) -> list[str]:
         """Gives a seed to each random node that has none, and returns the random operators."""
@@ -66,7 +66,7 @@ class EditableModel:
         """Keeps onnxruntime from inferring sizes: no shape is declared, and no vector or scalar counts as constant."""
         graph = self.proto.graph
         weights = {weight.name for weight in graph.initializer}
-        for each in _graphs(self.proto):
+        for each in all_graphs(self.proto):
             del each.value_info[:]
         for value in (*graph.input, *graph.output):
             if value.type.HasField("tensor_type") and value.name not in weights:
@@ -112,7 +112,7 @@ def keep_only(model: onnx.ModelProto, outputs: Collection[str], given: Sequence[
 
 def _make_loadable(model: onnx.ModelProto) -> None:
     """Clears repeated node names, which onnxruntime refuses, and dimensions named "?", which it takes to be equal."""
-    graphs = _graphs(model)
+    graphs = all_graphs(model)
     for body in [*(graph.node for graph in graphs), *(function.node for function in model.functions)]:
         seen = set()
         for node in body:
@@ -127,14 +127,6 @@ def _make_loadable(model: onnx.ModelProto) -> None:
             for dimension in declared.tensor_type.shape.dim:
                 if dimension.dim_param in ("?", "-1"):
                     dimension.ClearField("dim_param")
-
-
-def _graphs(model: onnx.ModelProto) -> list[onnx.GraphProto]:
-    return [model.graph, *(each.g for node in _nodes(model) for each in node.attribute if each.HasField("g"))]
-
-
-def _nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    return nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
 
 
 def _relocate_data(model: onnx.ModelProto, store: WeightStore) -> str | None:

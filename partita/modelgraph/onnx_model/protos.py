@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 
-from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 
 
 def graphs_of(node: NodeProto) -> list[GraphProto]:
@@ -49,3 +49,13 @@ def nested_nodes(nodes: Iterable[NodeProto]) -> Iterator[NodeProto]:
         yield node
         for graph in graphs_of(node):
             yield from nested_nodes(graph.node)
+
+
+def all_nodes(model: ModelProto) -> Iterator[NodeProto]:
+    """Yield the nodes of the model's graph and functions, and those of their bodies."""
+    return nested_nodes([*model.graph.node, *(node for function in model.functions for node in function.node)])
+
+
+def all_graphs(model: ModelProto) -> list[GraphProto]:
+    """Return the model's graph, and every body in it or in a function."""
+    return [model.graph, *(body for node in all_nodes(model) for body in graphs_of(node))]
