@@ -52,6 +52,7 @@ def plan_warnings(problem: Problem, layout: Layout, moves: _Moves) -> Iterator[s
         if index not in used and problem.nodes:
             yield f"{printable(device.name)} got no nodes: {_why_idle(problem, device, moves)}."
     yield from _dynamic_decoder(problem, used)
+    yield from _scales_by_chunk(problem.graph)
     yield from _spills(problem, layout, moves)
     small = [
         problem.nodes[nodes[0]].name
@@ -82,6 +83,17 @@ def _dynamic_decoder(problem: Problem, used: set[int]) -> Iterator[str]:
                 yield printable(
                     f"{device.name} needs static shapes, and {cause}. Add {' '.join(flags)}, with your own sizes."
                 )
+
+
+def _scales_by_chunk(graph: Graph) -> Iterator[str]:
+    cache = graph.cache
+    scalers = [node for node in graph.nodes if "DynamicQuantize" in node.op] if cache else []
+    if cache and scalers and any((graph.tensors[name].shape or ())[at] != 1 for name, at in cache.token_axes.items()):
+        yield (
+            f"Node {quoted(scalers[0].user_names[0])} ({printable(scalers[0].op)}) takes its scale from all the tokens "
+            "of a run. So a prompt in chunks gives other results than in the original, and partita verify will fail. "
+            "To avoid that, quantize only the weights, or with fixed scales."
+        )
 
 
 def _moving_state(problem: Problem) -> Iterator[str]:

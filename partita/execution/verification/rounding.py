@@ -77,7 +77,8 @@ def _is_unmeasured(difference: ValueDifference) -> bool:
 
 def rounds_otherwise(plan: Plan, other_kernels: Collection[str]) -> bool:
     """Whether right pieces may differ from the model at all."""
-    return bool(other_kernels or plan.rewrites or any(each.dtype in ("float16", "bfloat16") for each in plan.tensors))
+    has_halves = any(each.dtype in ("float16", "bfloat16") for each in plan.tensors)
+    return bool(other_kernels or plan.rewrites or plan.cache or has_halves)
 
 
 def add_rounding_errors(
@@ -149,10 +150,13 @@ def _types_in_bodies(file: EditableModel, graph: ir.Graph) -> dict[str, str]:
 
 
 def _largest_errors(graph: ir.Graph, plan: Plan) -> dict[str, float]:
-    """By rewritten node: the absolute error that it may have. One from an inlined branch counts for each If."""
+    """By rewritten node: the absolute error that it may have. One from an inlined branch counts for each If.
+
+    A fixed cache counts as an exact rewrite of every node, since its chunks and free rows change the order of sums.
+    """
     known = {node.name for node in graph.nodes}
     with_bodies = [node.name for node in graph.nodes if node.bodies]
-    errors: dict[str, float] = {}
+    errors = dict.fromkeys(known if plan.cache else (), 0.0)
     for rewrite in plan.rewrites:
         for name in known.intersection(rewrite.nodes) or with_bodies:
             errors[name] = max(errors.get(name, 0), rewrite.max_error or 0)

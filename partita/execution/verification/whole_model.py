@@ -8,13 +8,14 @@ from typing import Any
 
 from onnx import helper
 
-from partita.basics.errors import InputError, listed
+from partita.basics.errors import InputError, listed, quoted
 from partita.execution.loaded_piece import load_fault
 from partita.feeds.cache_steps import token_counts
 from partita.feeds.checker import input_specs
 from partita.feeds.original_form import original_form
 from partita.feeds.part_feeds import computed_inputs, plan_before
 from partita.feeds.reference import Reference
+from partita.modelgraph.fixed_cache import FixedCache
 from partita.modelgraph.onnx_model import ir
 from partita.modelgraph.onnx_model.dependencies import table_rows
 from partita.modelgraph.onnx_model.dtypes import CODES
@@ -38,7 +39,7 @@ class WholeModel(Reference):
         before: Reference | None = None,
     ) -> None:
         """`tables` has the number of rows of the table that an input's ids are for."""
-        fits_cache = partial(token_counts, plan.cache) if plan.cache else None
+        fits_cache = _feed_check(file, plan.cache) if plan.cache else None
         plan = original_form(plan)
         _check_same_inputs_and_outputs(file, plan)
         try:
@@ -48,6 +49,22 @@ class WholeModel(Reference):
             raise InputError("bad-model", message, "model") from None
         inputs = [DeclaredInput(each.name, each.type, each.shape) for each in self.model.runner.session.get_inputs()]
         super().__init__(plan, self.model.run, inputs, tables or {}, before, fits_cache)
+
+
+def _feed_check(file: EditableModel, cache: FixedCache) -> Callable[[Mapping[str, Any]], None]:
+    """A function that refuses a feed on which the model and its fixed cache can't be compared."""
+    counts_the_mask = not cache.adds_mask and any(node.op_type == "GroupQueryAttention" for node in file.nodes())
+
+    def check(feed: Mapping[str, Any]) -> None:
+        token_counts(cache, feed)
+        if counts_the_mask and not feed[cache.mask].all():
+            message = (
+                f"The model's GroupQueryAttention only counts the ones in {quoted(cache.mask)}, and writes over the "
+                "padding's rows, so its cache can't be compared with the bundle's. Give inputs without padding."
+            )
+            raise InputError("bad-input", message, "inputs")
+
+    return check
 
 
 def planned_model(path: Path, plan: Plan) -> EditableModel:

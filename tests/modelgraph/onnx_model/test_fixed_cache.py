@@ -105,6 +105,32 @@ def test_positions_that_count_the_masks_padding_are_refused_before_a_sequence_fa
     assert_runs_as_the_original(tmp_path, model, (POSITIONS - 6, 2))
 
 
+@pytest.mark.parametrize("devices", [STATIC, WITHOUT_GROUPED], ids=["kept", "written out"])
+def test_grouped_query_attention_is_verified_without_padding(tmp_path, devices):
+    model = grouped_decoder()
+    partita.partition(model, devices, cache=24, prompt_chunk=4, out=tmp_path / "bundle")
+    assert partita.verify(tmp_path / "bundle", model).ok
+    [(padded, _)] = decoder_steps(model, [3], [[0, 1, 1]])
+    with pytest.raises(partita.PartitaError, match="Give inputs without padding"):
+        partita.verify(tmp_path / "bundle", model, inputs=padded)
+
+
+def test_verify_allows_for_float16_inside_a_decoder(tmp_path):
+    narrowed = """old = Cast<to=10>("past_key_values.0.value") new_rows = Cast<to=10>(vh0)
+        rows = Concat<axis=2>(old, new_rows) "present.0.value" = Cast<to=1>(rows)
+        half = Cast<to=10>(weights0) product = MatMul(half, rows) heads0 = Cast<to=1>(product)"""
+    model = edited(causal_decoder(), narrowed)
+    partita.partition(model, STATIC, cache=24, prompt_chunk=4, out=tmp_path / "bundle")
+    assert partita.verify(tmp_path / "bundle", model).ok
+
+
+def test_a_scale_that_depends_on_the_chunk_is_warned_of(tmp_path):
+    quantized = "q, scale, point = DynamicQuantizeLinear(sum1) h2 = DequantizeLinear(q, scale, point)"
+    model = edited(causal_decoder(), quantized)
+    [warning] = partita.partition(model, STATIC, cache=24, prompt_chunk=4).warnings
+    assert 'Node "q" (DynamicQuantizeLinear) takes its scale from all the tokens' in warning
+
+
 def test_a_size_that_the_cache_leaves_open_is_named(tmp_path):
     model = edited(causal_decoder(), "context = ReduceMean(memory, ones) h0 = Add(e, context)")
     model.graph.input.append(onnx.helper.make_tensor_value_info("memory", onnx.TensorProto.FLOAT, [1, "frames", 16]))
