@@ -6,8 +6,8 @@ from typing import TypeAlias
 import numpy as np
 
 from partita.modelgraph.graph import Tensor
+from partita.modelgraph.onnx_model.plain_attention import GROUP_QUERY, MULTI_HEAD
 from partita.rewrites.excerpt import Array, Excerpt
-from partita.rewrites.rules.attention import GROUP_QUERY, MULTI_HEAD
 
 _MakeUp: TypeAlias = Callable[[Tensor, Sequence[int]], Array]
 

@@ -53,11 +53,11 @@ class WholeModel(Reference):
 
 def _feed_check(file: EditableModel, cache: FixedCache) -> Callable[[Mapping[str, Any]], None]:
     """A function that refuses a feed on which the model and its fixed cache can't be compared."""
-    counts_the_mask = not cache.adds_mask and any(node.op_type == "GroupQueryAttention" for node in file.nodes())
+    only_counts_ones = not cache.adds_mask and any(node.op_type == "GroupQueryAttention" for node in file.nodes())
 
     def check(feed: Mapping[str, Any]) -> None:
         token_counts(cache, feed)
-        if counts_the_mask and not feed[cache.mask].all():
+        if only_counts_ones and not feed[cache.mask].all():
             message = (
                 f"The model's GroupQueryAttention only counts the ones in {quoted(cache.mask)}, and writes over the "
                 "padding's rows, so its cache can't be compared with the bundle's. Give inputs without padding."

@@ -15,6 +15,10 @@ T = TypeVar("T")
 AddNode: TypeAlias = Callable[..., T]
 """Adds a node, given its operator, operands and attributes, and returns its result. A float takes the data's type."""
 
+MULTI_HEAD = "com.microsoft:MultiHeadAttention"
+GROUP_QUERY = "com.microsoft:GroupQueryAttention"
+SWITCHED_OFF = (0, -1, "NONE")
+"""The values with which an attribute of those operators changes nothing."""
 _HEADS_FIRST = [0, 2, 1, 3]
 
 

@@ -6,22 +6,27 @@ import numpy as np
 
 from partita.basics.errors import printable
 from partita.modelgraph.graph import Tensor
-from partita.modelgraph.onnx_model.plain_attention import Heads, attend, join_heads, split_heads, split_packed
+from partita.modelgraph.onnx_model.plain_attention import (
+    GROUP_QUERY,
+    MULTI_HEAD,
+    SWITCHED_OFF,
+    Heads,
+    attend,
+    join_heads,
+    split_heads,
+    split_packed,
+)
 from partita.rewrites.rule import built_in
 from partita.rewrites.rule_types import Value
 from partita.rewrites.rules.lengths import fixed_size, indexes, length_of
 from partita.rewrites.rules.rotary import rotated
 from partita.rewrites.site import Site
 
-MULTI_HEAD = "com.microsoft:MultiHeadAttention"
-GROUP_QUERY = "com.microsoft:GroupQueryAttention"
-
 _MULTI_HEAD_ATTRIBUTES = ("num_heads", "scale", "unidirectional", "mask_filter_value")
 _GROUP_QUERY_ATTRIBUTES = (
     *("num_heads", "kv_num_heads", "scale", "softcap", "causal", "local_window_size"),
     *("do_rotary", "rotary_interleaved", "qk_norm_epsilon"),
 )
-_SWITCHED_OFF = (0, -1, "NONE")
 
 
 def _multi_head(s: Site) -> list[Value]:
@@ -148,7 +153,7 @@ def _attend(s: Site, query: Value, key: Value, value: Value, head_size: int, bia
 def _require_only(s: Site, attributes: Collection[str], inputs: int, extras: Mapping[int, str]) -> None:
     """Decline the node if it uses another attribute, or more inputs. onnxruntime adds some in most releases."""
     for name, value in s.attributes.items():
-        s.require(name in attributes or value in _SWITCHED_OFF, f"it has the attribute {printable(name)}")
+        s.require(name in attributes or value in SWITCHED_OFF, f"it has the attribute {printable(name)}")
     for position, tensor in enumerate(s.inputs[inputs:], inputs):
         s.require(tensor is None, f"it has {extras.get(position, f'an input {position}')}")
 

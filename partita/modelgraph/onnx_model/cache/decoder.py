@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from partita.basics.errors import InputError, printable, quoted
 from partita.modelgraph.onnx_model import ir
-from partita.modelgraph.onnx_model.cache.fused_attention import cache_ports, head_size, is_fused_attention, lacks_inputs
+from partita.modelgraph.onnx_model.cache.attention_nodes import cache_ports, head_size, is_fused_attention, lacks_inputs
 from partita.modelgraph.onnx_model.cache.obstacles import cache_error, in_the_way
 from partita.modelgraph.onnx_model.dependencies import reached_from
 from partita.modelgraph.onnx_model.shapes.tensor_info import Shape
@@ -84,7 +84,7 @@ def find_appends(model: TypedModel) -> Iterator[Append]:
             if present in outputs:
                 known = (infos[rows].shape or ()) if is_concat else (None, None, None, head_size(node, infos))
                 yield Append(node, name, outputs[present], rows, axis, _completed(shape, known, axis))
-            elif not isinstance(shape[axis], int) and (reader := _cutter(main, present)):
+            elif not isinstance(shape[axis], int) and (reader := _slicing_node(main, present)):
                 raise in_the_way(
                     reader,
                     f"drops rows of the cache {quoted(name)}. Export the model so that it gives out the whole cache, "
@@ -101,8 +101,8 @@ def _completed(shape: Shape, known: Shape, axis: int) -> Shape:
     )
 
 
-def _cutter(main: ir.Graph, tensor: str) -> ir.Node | None:
-    """Return the node that gives out a part of the tensor."""
+def _slicing_node(main: ir.Graph, tensor: str) -> ir.Node | None:
+    """Return the node that makes a model output of only a part of the tensor."""
     readers = (node for node in main.nodes if node.op in ("Slice", "Gather") and node.inputs[0] == tensor)
     return next((node for node in readers if node.outputs[0] in main.outputs), None)
 
@@ -146,14 +146,17 @@ def _find_mask(model: TypedModel, appends: list[Append]) -> str | None:
 
 
 def _token_axes(model: TypedModel, appends: list[Append], mask: str | None) -> dict[str, int]:
-    """The first layer's rows come from the new tokens' inputs alone. Others have a length of the same name."""
+    """Return the inputs that have an entry for each new token, with that axis.
+
+    The ids are the input from which the first layer's new rows are computed. The others have a length of the same name.
+    """
     caches = {each.input for each in appends}
     later = reached_from(model.graph, caches)
     first_rows = {each.rows for each in appends} - later
     shapes: Mapping[str, Shape] = {
         name: info.shape for name, info in model.variable_inputs.items() if info.shape and name not in (*caches, mask)
     }
-    makers = _inputs_of(model.graph, first_rows)
+    makers = _sources_of(model.graph, first_rows)
     ids = next((name for name, shape in shapes.items() if name in makers and len(shape) > 1), None)
     if ids is None:
         raise in_the_way(appends[0].node, "appends rows that come from no input of the shape [batch, tokens, ...].")
@@ -170,7 +173,7 @@ def _token_axes(model: TypedModel, appends: list[Append], mask: str | None) -> d
     return axes
 
 
-def _inputs_of(main: ir.Graph, tensors: set[str]) -> set[str]:
+def _sources_of(main: ir.Graph, tensors: set[str]) -> set[str]:
     """Return the tensors whose values these are computed from."""
     needed = set(tensors)
     for node in reversed(main.nodes):

@@ -11,10 +11,11 @@ from onnx import TensorProto
 
 from partita.basics.errors import quoted
 from partita.modelgraph.fixed_cache import CacheTensor, FixedCache
+from partita.modelgraph.onnx_model.cache.attention_nodes import is_fused_attention
 from partita.modelgraph.onnx_model.cache.decoder import Decoder, find_appends, find_decoder
 from partita.modelgraph.onnx_model.cache.editor import Editor, additive_mask
 from partita.modelgraph.onnx_model.cache.fixed_inputs import interface_for, with_interface
-from partita.modelgraph.onnx_model.cache.fused_attention import Step, can_stay, is_fused_attention, keep_fused, unfuse
+from partita.modelgraph.onnx_model.cache.fused_attention import StepInputs, can_stay_fused, keep_fused, unfuse
 from partita.modelgraph.onnx_model.cache.obstacles import in_the_way
 from partita.modelgraph.onnx_model.cache.positions import supply_positions
 from partita.modelgraph.onnx_model.cache.sizes import Sizes
@@ -33,11 +34,11 @@ def fix_cache(model: TypedModel, length: int, may_stay_fused: bool) -> TypedMode
     """
     decoder = find_decoder(model)
     interface = interface_for(model, decoder)
-    step = Step(interface.mask, decoder.ids)
+    step = StepInputs(interface.mask, decoder.ids)
 
     editor, infos = Editor(with_interface(model, decoder, interface)), model.shapes.infos
     for node in dict.fromkeys(each.node for each in decoder.appends if is_fused_attention(each.node)):
-        if may_stay_fused and interface.batch == 1 and can_stay(node, infos, length):
+        if may_stay_fused and interface.batch == 1 and can_stay_fused(node, infos, length):
             keep_fused(editor, node, step)
         else:
             unfuse(editor, node, infos, step)
@@ -83,7 +84,7 @@ def _token_outputs(model: TypedModel, decoder: Decoder, sizes: Sizes) -> dict[st
     return found
 
 
-def _mask_scores(editor: Editor, model: TypedModel, sizes: Sizes, step: Step) -> None:
+def _mask_scores(editor: Editor, model: TypedModel, sizes: Sizes, step: StepInputs) -> None:
     """Add the mask to the scores of every attention over the cache that doesn't read it yet."""
     for node in model.graph.nodes:
         if node.op == "Softmax" and (axes := sizes.past_axes(node.inputs[0])):
