@@ -10,7 +10,7 @@ import partita
 from partita.exporting.genai import check, pipeline
 from partita.runtime.providers import find_provider
 from tests.support.bundles import contents, layers
-from tests.support.causal_decoders import HEAD_SIZE, causal_decoder, decoder_steps, grouped_decoder
+from tests.support.causal_decoders import HEAD_SIZE, LAYERS, causal_decoder, decoder_steps, grouped_decoder
 from tests.support.command import partita as command
 from tests.support.exported import planned
 from tests.support.genai_apps import CONFIG, model_dir, stock_logits
@@ -60,20 +60,28 @@ def assert_runs_as_the_original(folder, model, plug_ins=(), atol=2e-4):
 @pytest.mark.slow
 @pytest.mark.usefixtures("without_genai")
 @pytest.mark.parametrize(
-    ("model", "head_size", "options"),
+    ("model", "options"),
     [
-        (causal_decoder(), HEAD_SIZE, GROWING),
-        # Its graph leaves the size of a head open.
-        (grouped_decoder(), 4 * HEAD_SIZE, GROWING),
-        (causal_decoder(window=3), HEAD_SIZE, FIXED),
-        (causal_decoder(mask=False, positions="range"), HEAD_SIZE, FIXED | {"prompt_chunk": 1}),
+        (causal_decoder(), GROWING),
+        (grouped_decoder(), GROWING),
+        (causal_decoder(window=3), FIXED),
+        (causal_decoder(mask=False, positions="range"), FIXED | {"prompt_chunk": 1}),
     ],
 )
-def test_stock_genai_gives_the_originals_logits(model, head_size, options, tmp_path):
-    result = exported(planned(tmp_path, model, CUT, **options), tmp_path, model_dir(tmp_path, head_dim=head_size))
+def test_stock_genai_gives_the_originals_logits(model, options, tmp_path):
+    result = exported(planned(tmp_path, model, CUT, **options), tmp_path)
     assert "onnxruntime-genai is not installed" in result.warnings[0]
     assert len(config_of(tmp_path)["model"]["decoder"]["pipeline"][0]) > 3
     assert_runs_as_the_original(tmp_path, model)
+
+
+@pytest.mark.usefixtures("without_genai")
+def test_a_head_size_that_the_graph_leaves_open_comes_from_the_folder(tmp_path):
+    model = causal_decoder()
+    for value in model.graph.input[-2 * LAYERS :]:
+        value.type.tensor_type.shape.dim[3].dim_param = "head_size"
+    exported(planned(tmp_path, model, [CPU], **GROWING), tmp_path, model_dir(tmp_path, head_dim=HEAD_SIZE))
+    assert config_of(tmp_path)["model"]["decoder"]["head_size"] == HEAD_SIZE
 
 
 @pytest.mark.slow

@@ -175,13 +175,17 @@ def test_a_random_model_is_checked_with_a_seed_and_shipped_without(tmp_path):
     assert not exported(tmp_path, model, npu("Neg")).model.graph.node[0].attribute
 
 
-def test_an_optimizer_that_would_give_wrong_results_is_left_out(tmp_path):
+@pytest.mark.parametrize("fuser", ["default", "none"])
+def test_an_optimizer_that_would_give_wrong_results_is_left_out(fuser, tmp_path):
     text = """g (float[3, 8] x) => (float[3, 8] y) {
         q = QuantizeLinear(x, coarse, zero) d = DequantizeLinear(q, coarse, zero)
         p = QuantizeLinear(d, fine, zero) e = DequantizeLinear(p, fine, zero) y = Neg(e)
     }"""
     model = model_from(text, coarse=np.float32(0.5), fine=np.float32(0.03), zero=np.int8(0))
-    assert "DoubleQDQPairsRemover" in exported(tmp_path, model, npu("Neg"), X).disabled
+    # The app sets no optimization level.
+    app = exported(tmp_path, model, npu("Neg", runtime={"fuser": fuser}), X)
+    assert "DoubleQDQPairsRemover" in app.disabled
+    assert app.settings["session_config"]["session.qdq_matmulnbits_accuracy_level"] == "0"
 
 
 @pytest.mark.parametrize("options", [{}, {"state": "auto"}])
@@ -192,15 +196,6 @@ def test_a_cache_whose_head_size_is_open_needs_no_samples(options, tmp_path):
     empty = {f"past_key_values.{part}": np.zeros((1, 2, 0, 4 * HEAD_SIZE), np.float32) for part in PARTS}
     assert_same(app.run(feed | empty), wanted)
     assert partita.verify(tmp_path / "bundle", tmp_path / "model.onnx").ok
-
-
-def test_an_app_that_sets_no_optimization_level_is_spared_a_faulty_optimizer(tmp_path):
-    model = causal_decoder()
-    usual, unfused = (
-        exported(tmp_path, model, [CPU | {"runtime": {"fuser": fuser}}], state="auto").settings["session_config"]
-        for fuser in ("default", "none")
-    )
-    assert unfused == usual != {}
 
 
 def test_no_path_of_the_machine_is_written(tmp_path):
