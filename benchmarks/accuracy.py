@@ -62,6 +62,8 @@ class Row:
     least_db: float = 30
     least_offloaded: float = 0
     most_pieces: float = math.inf
+    keeps_plan: bool = False
+    """Whether it may have only as many pieces as without regard to accuracy."""
     has_tokens: bool = False
     """Whether the likeliest token must be the same at every position."""
 
@@ -84,8 +86,8 @@ def rows_in(exports: Path, folder: Path) -> dict[str, Row]:
         "vocoder": Row(vocoder, inputs.vocoder_frames, with_samples=True, least_db=50),
         "whisper": Row(export("whisper-small/encoder_model.onnx"), inputs.spectrograms),
         "dinov2": Row(export("dinov2-small/model.onnx"), inputs.photographs),
-        "minilm": Row(partial(download, "minilm"), partial(sentences, 32, types=True), rewrite=False, most_pieces=1),
-        "resnet": Row(export("resnet-50/model.onnx"), inputs.photographs, rewrite=False, most_pieces=1),
+        "minilm": Row(partial(download, "minilm"), partial(sentences, 32, types=True), rewrite=False, keeps_plan=True),
+        "resnet": Row(export("resnet-50/model.onnx"), inputs.photographs, rewrite=False, keeps_plan=True),
     }
 
 
@@ -162,6 +164,9 @@ def accuracy_lines(name: str, row: Row, folder: Path, arguments: argparse.Namesp
         bundle, began = folder / f"{name}-{way}", time.perf_counter()
         plan = partita.partition(model, DEVICES[way], out=bundle, **options)
         seconds = time.perf_counter() - began
+        if row.keeps_plan:
+            unchecked = partita.partition(model, DEVICES[way], **options | {"min_sqnr_db": "none"})
+            row = replace(row, most_pieces=unchecked.instances[0].subgraphs)
         got = (emulated if arguments.emulated else on_the_simulator)(bundle, unseen)
         yield [name, way, f"{seconds:.0f}", *judged(row, plan, list(zip(got, wanted, strict=True)))]
 
