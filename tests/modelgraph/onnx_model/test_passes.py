@@ -17,7 +17,7 @@ from partita.modelgraph.onnx_model.passes.replace_nodes import Replacement, repl
 from tests.support.onnx_models import floats, model_from, read_options, saved
 from tests.support.onnx_oracle import assert_same, run_whole
 
-# Each pass has work here: an input to fix, a dead call, an If that a size decides, and a rearranged quantized weight.
+# The passes have work here: an input to fix, a dead call, an If that a size decides, and a rearranged quantized weight.
 BUSY = """g (float[n,3] x, float gain) => (float[n,4] y) {
     dead = local.Wave(x)
     rows = Shape <end = 1> (x)
@@ -30,6 +30,10 @@ BUSY = """g (float[n,3] x, float gain) => (float[n,4] y) {
     product = MatMul(picked, w)
     [last] y = Mul(product, gain) }
     <domain: "local", opset_import: ["" : 18]> Wave (a) => (b) { b = Sin(a) }"""
+OPEN_HEADS = """g (float[1,1,24] qkv, float[1,1,4,head] k, float[1,1,4,head] v, int32[1] last, int32 total)
+    => (float[1,1,8] y) {
+    y, k2, v2 = com.microsoft.GroupQueryAttention <num_heads = 1, kv_num_heads = 1> (qkv, "", "", k, v, last, total)
+}"""
 OPTIONS = read_options(dim={"n": 1}, value={"gain": 2.0}, tensor_type={"product": "float32"})
 
 
@@ -44,7 +48,8 @@ def contents(model):
     nodes = [(node.name, node.proto.SerializeToString()) for node in graph.nodes]
     tables = (graph.constants, graph.declared, model.removed, model.input_infos, model.stated_infos)
     shapes = (list(model.shapes.infos), model.shapes.graph is graph) if model.input_infos else None
-    return nodes, [list(table) for table in tables], shapes, model.proto.SerializeToString()
+    inputs = {name: info.shape for name, info in model.input_infos.items()}
+    return nodes, [list(table) for table in tables], shapes, inputs, model.proto.SerializeToString()
 
 
 def written(model, folder):
@@ -55,17 +60,22 @@ def written(model, folder):
     return folder / "piece.onnx"
 
 
-def test_each_pass_changes_a_copy_and_leaves_its_argument_alone(path):
+def test_each_pass_changes_a_copy_and_leaves_its_argument_alone(path, tmp_path_factory):
     idle = set(READING_PASSES)
-    for options in (replace(OPTIONS, should_inline=lambda *call: True), read_options(start="picked", end="product")):
-        model = read_onnx(path, options).original
+    attention = saved(model_from(OPEN_HEADS, domains=["com.microsoft"]), tmp_path_factory.mktemp("attention"))
+    for file, options in (
+        (path, replace(OPTIONS, should_inline=lambda *call: True)),
+        (path, read_options(start="picked", end="product")),
+        (attention, read_options()),
+    ):
+        model = read_onnx(file, options).original
         for each in READING_PASSES:
             before = contents(model)
             result = each(model)
             assert contents(model) == before, each.__name__
             idle -= {each} if contents(result) != before else set()
             model = result
-    assert not idle, "BUSY gives these nothing to do"
+    assert not idle, "The models give these nothing to do"
 
 
 def test_the_shapes_that_passes_keep_are_those_of_a_fresh_inference(path):
