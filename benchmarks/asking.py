@@ -3,6 +3,7 @@
     python -m benchmarks.asking [MODEL...]
 
 It needs the extra `qnn`. Every NPU piece is loaded again here with the CPU forbidden, and its partitions are counted.
+Accuracy is left to `benchmarks.accuracy`.
 """
 
 import argparse
@@ -75,7 +76,7 @@ def alone(model: Path, graph: Graph, fuser: str) -> str:
 
 
 def with_partita(model: Path, bundle: Path, **options: object) -> str:
-    plan = partita.partition(model, DEVICES, out=bundle, **options)
+    plan = partita.partition(model, DEVICES, out=bundle, min_sqnr_db="none", **options)
     pieces = [bundle / subgraph.file for subgraph in plan.subgraphs if subgraph.device == "npu"]
     partitions = sum(
         len(assignment_of(open_session(each, Runtime(**QNN), adjust=forbid_cpu)).partitions) for each in pieces

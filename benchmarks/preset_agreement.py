@@ -146,7 +146,7 @@ def compare(preset: str, cases: dict[Path, tuple[Node, ...]], in_full: bool) -> 
 def load_pieces(preset: str, model: str, folder: Path) -> None:
     """A check apart from the node tests, which the presets' conditions were tuned on."""
     bundle = folder / f"{model}-{preset}"
-    subgraphs = partition(download(model), preset, bundle, *MODELS[model])["subgraphs"]
+    subgraphs = partition(download(model), preset, bundle, "--min-sqnr-db=none", *MODELS[model])["subgraphs"]
     pieces = [subgraph for subgraph in subgraphs if subgraph["device"] == preset]
     loaded = answers([bundle / piece["file"] for piece in pieces], preset)
     nodes = [sum(len(subgraph["nodes"]) for subgraph in some) for some in (pieces, subgraphs)]

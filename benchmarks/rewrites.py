@@ -79,7 +79,7 @@ def compare(name: str, preset: str, arguments: argparse.Namespace, flags: list[s
         plans, seconds = [], []
         for more in ([], ["--rewrite", *["--approximate"] * arguments.approximate]):
             start = time.process_time()
-            plans.append(partition(model, devices, bundle, *shapes, *flags, *more))
+            plans.append(partition(model, devices, bundle, "--min-sqnr-db=none", *shapes, *flags, *more))
             seconds.append(time.process_time() - start)
         is_same = matches(model, bundle, inputs, arguments.checker)
         verdict = "yes"

@@ -101,6 +101,12 @@ def test_a_layer_that_comes_near_leaves_with_a_similar_one_that_overflows(plan):
     assert not on(plan(norms(1, 35, 1)), "cpu")
 
 
+def test_an_operator_that_loads_only_with_known_sizes_is_measured(plan):
+    text = "g (float[8] x, string[1,2] s) => (float[8] y, string[1,?] t) { y = Exp(x) t = StringNormalizer(s) }"
+    result = plan(model_from(text), samples=[{"x": floats(8), "s": np.array([["a", "b"]])}])
+    assert 50 < result.accuracy.sqnr_db["y"] < 90
+
+
 def test_an_accurate_plan_without_room_gets_a_warning(plan):
     model = model_from("g (float[8] x) => (float[8] y) { s = Mul(x, x) y = Sqrt(s) }")
     near, far = (plan(model, samples=[{"x": np.full(8, size, np.float32)}]) for size in (250, 25))

@@ -24,7 +24,7 @@ from partita.modelgraph.onnx_model.piece_builder import build_piece
 from partita.modelgraph.onnx_model.protos import nested_nodes, renamed, use_full_precision
 from partita.modelgraph.onnx_model.random_operators import give_seed, may_be_random
 from partita.modelgraph.onnx_model.shapes.tensor_info import UNKNOWN, TensorInfo
-from partita.runtime.reference import ReferenceModel
+from partita.runtime.reference import ReferenceModel, SessionError
 from partita.runtime.runtime_settings import Runtime
 from partita.runtime.sessions import open_session, usable_cores
 from partita.runtime.values import BLOCK, Array
@@ -101,11 +101,20 @@ class NodeSession:
                 self._type_of(name, value)._replace(constant=self._infos[name].constant)
                 for name, value in zip(self.inputs, operands, strict=True)
             ]
-            key = (self._key, tuple(types), mode, self._threads)
-            if key not in self._sessions or self._is_random:
-                self._sessions[key] = self._open(dict(zip(self._fed, types, strict=True)), mode)
-            last = self._last[mode] = (form, self._sessions[key])
+            try:
+                session = self._shared_session(types, mode)
+            except SessionError:
+                # The inference of some operators, such as StringNormalizer, refuses open sizes.
+                sized = [each._replace(shape=own[1]) if own else each for each, own in zip(types, form, strict=True)]
+                session = self._shared_session(sized, mode)
+            last = self._last[mode] = (form, session)
         return last[1]
+
+    def _shared_session(self, types: Sequence[TensorInfo], mode: Mode | None) -> ReferenceModel:
+        key = (self._key, tuple(types), mode, self._threads)
+        if key not in self._sessions or self._is_random:
+            self._sessions[key] = self._open(dict(zip(self._fed, types, strict=True)), mode)
+        return self._sessions[key]
 
     def _is_by_rows(self, operand: Any) -> bool:
         """Whether the node is an activation, whose operand is large and can be cut into runs of whole rows."""

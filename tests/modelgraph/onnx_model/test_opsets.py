@@ -90,6 +90,13 @@ def test_no_node_is_converted_to_a_version_that_onnxruntime_cannot_run(tmp_path)
     assert "Relu" in cut(tmp_path, model, [device(opset=22), CPU], X).ops_on("npu")
 
 
+def test_a_node_is_not_tried_on_a_rank_that_would_end_the_process(tmp_path):
+    text = "g (float[1,1,5,4,4] x, int64[n] axes) => (y) { a = Squeeze(x, axes)  y = RoiAlign(a, boxes, batch) }"
+    model = model_from(text, opset=13, boxes=np.array([[0, 0, 2, 2]], np.float32), batch=[0])
+    feed = {"x": floats(1, 1, 5, 4, 4), "axes": np.array([0])}
+    assert "RoiAlign" in cut(tmp_path, model, [device(opset=17), CPU], feed).ops_on("npu")
+
+
 def test_an_unpadded_average_pool_is_converted_down_for_any_size(tmp_path):
     pool = "AveragePool <kernel_shape = [2, 2], strides = [2, 2], count_include_pad = 1>"
     model = model_from(f"g (float[1,5,h,w] x) => (float[1,5,?,?] y) {{ y = {pool} (x) }}", opset=19)

@@ -96,6 +96,8 @@ def _would_crash(op: str, values: Sequence[Array | None]) -> bool:
     if op in ("Div", "Mod") and given[-1].dtype.kind in "iu":
         left, right = given
         return not right.all() or bool((right == -1).any() and (left == np.iinfo(right.dtype).min).any())
+    if op in ("RoiAlign", "MaxRoiPool") and given[0].ndim != 4:
+        return True
     must_be_filled = given if op in CRASH_ON_EMPTY else given[1:][-1:] if op in ("Resize", "Upsample") else []
     return not all(value.size for value in must_be_filled)
 
