@@ -15,7 +15,7 @@ from partita.accuracy.meter import Case, Meter, identity_of
 from partita.accuracy.narrowed_plan import NarrowedPlan, names_of, narrow_types_of
 from partita.accuracy.scores import Scores, lowest, worst_of
 from partita.asking.provider_probe import ProviderProbe
-from partita.basics.errors import quoted
+from partita.basics.errors import RunError, quoted
 from partita.basics.progress import Progress, no_progress
 from partita.devices.findings import Finding
 from partita.modelgraph.model_writer import write_pieces
@@ -97,6 +97,10 @@ class ProviderRuns:
                     with self._written(variant) as pieces:
                         known |= self._measured(new, pieces, variant.plan)
                 except ProviderError as error:
+                    if not any(self._probes[name].only_compiles() for name in self.devices_in(planned)):
+                        fix = "Keep the operator at fault off the device with except_ops."
+                        message = f"The plan would fail, since {str(error).rstrip('.')}. {fix}"
+                        raise RunError("piece-failed", message) from None
                     self._errors[key] = error
                     raise
         return worst_of(scores for case in cases for scores in known[case])

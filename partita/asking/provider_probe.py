@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+import numpy as np
 from onnx import TensorProto, helper
 
 from partita.asking.failing_patterns import Cut, Pattern, find_failure
@@ -22,7 +23,8 @@ from partita.runtime.assignments import name_in_model
 from partita.runtime.load_reports import DeclinedNode, LoadReport
 from partita.runtime.provider_options import TrustedOptions
 from partita.runtime.provider_process import ProviderProcess
-from partita.runtime.runtime_settings import Runtime
+from partita.runtime.reference import SessionError
+from partita.runtime.runtime_settings import Runtime, short_name
 
 _PIECE_FILE = "subgraph.onnx"
 
@@ -45,9 +47,18 @@ class ProviderProbe:
     def runtime_of(self, instance: str) -> Runtime:
         return self._runtimes[self.device.instance_names.index(instance)]
 
+    def only_compiles(self) -> bool:
+        """Whether the provider can run nothing on this machine, though it loads models."""
+        try:
+            with self.process.session(self._runtimes[0], _write_sample_model(self.folder)) as run:
+                run({"x": np.ones((1, 4), np.float32)})
+        except SessionError:
+            return True
+        return False
+
     def ask_about(self, model: OnnxModel, nodes: Sequence[Node]) -> dict[str, str]:
         """The reason for each of `nodes` that the provider declines."""
-        unasked = {node.name: why for node in nodes if (why := _why_not_asked(model, node))}
+        unasked = {node.name: why for node in nodes if (why := _why_not_asked(model, node, self.device))}
         askable = [node for node in nodes if node.name not in unasked]
         declined = self._find_declined(model, askable, self._runtimes[0], must_take_all=False)
         for node in _lone_conversions(askable, declined):
@@ -123,14 +134,15 @@ def _write_sample_model(folder: Path) -> Path:
     return path
 
 
-def _why_not_asked(model: OnnxModel, node: Node) -> str | None:
+def _why_not_asked(model: OnnxModel, node: Node, device: Device) -> str | None:
     # Providers know such a node by its name alone, so a function of that name in any domain passes for one.
     if any(op.rpartition(":")[2] == "EPContext" for op in model.operators_in(node.name)):
         return "it was not asked, since an EPContext node makes a provider load a file or a binary"
-    if any(
-        tensor.kind == "tensor" and not tensor.dtype for tensor in map(model.graph.tensors.__getitem__, node.inputs)
-    ):
+    inputs = [model.graph.tensors[name] for name in node.inputs]
+    if any(tensor.kind == "tensor" and not tensor.dtype for tensor in inputs):
         return "it was not asked, since the type of an input is unknown: give it with --tensor-type"
+    if short_name(device.runtime.provider) == "qnn" and any(0 in (tensor.shape or ()) for tensor in inputs):
+        return "it was not asked, since QNN loads a piece that has an empty input, and then fails to run it"
     return None
 
 

@@ -12,7 +12,7 @@ from partita.accuracy import meter
 from partita.accuracy.emulation.emulator import Emulator
 from partita.accuracy.group_testing import needed_items
 from partita.accuracy.scores import scores_of
-from partita.basics.errors import InputError, NoPlanError
+from partita.basics.errors import InputError, NoPlanError, RunError
 from tests.support.asked_devices import asking, use_mock
 from tests.support.half_devices import half_provider
 from tests.support.onnx_models import CPU, floats, model_from, saved
@@ -416,6 +416,13 @@ def test_a_provider_that_only_compiles_leaves_the_word_to_the_emulation(plan, mo
     result = plan(norms(1000), asking(computes_in=["float16"]))
     assert (result.accuracy.basis, on(result, "cpu")) == ("emulated", norm(0))
     assert any("only on an emulation" in each for each in result.warnings)
+
+
+@pytest.mark.slow
+def test_a_piece_that_a_working_provider_cannot_run_is_an_error(plan):
+    model = model_from("g (float[8] x) => (float[8] y) { y = Atan(x) }")
+    with half_provider(), pytest.raises(RunError, match=r"Invalid tensor.*except_ops"):
+        plan(model, asking("half", computes_in=["float16"]))
 
 
 @pytest.mark.slow

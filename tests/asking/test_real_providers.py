@@ -47,6 +47,17 @@ def test_a_norm_that_qnn_compiles_only_once_optimized_stays_whole(tmp_path):
     assert_pieces_load(plan, tmp_path / "b", QNN[0])
 
 
+@pytest.mark.parametrize(("rewrite", "on_cpu"), [(False, ["Concat"]), (True, [])])
+def test_qnn_gets_no_empty_input(tmp_path, rewrite, on_cpu):
+    require("qnn")
+    text = """g (float[1,0,8] past, float[1,4,8] x) => (float[1,4,8] y, float[1,4,8] present) {
+        new = MatMul(x, w) present = Concat <axis = 1> (past, new) y = MatMul(present, w) }"""
+    model = model_from(text, w=floats(8, 8))
+    plan = partita.partition(model, QNN, out=tmp_path / "b", rewrite=rewrite)
+    assert (ops_on(plan, "cpu"), plan.accuracy.basis) == (on_cpu, "device")
+    assert partita.verify(tmp_path / "b", model).ok
+
+
 def test_where_qnn_needs_fixed_shapes_the_advice_is_to_fix_them(tmp_path):
     require("qnn")
     plan = partita.partition(network("n"), QNN, out=tmp_path / "b")

@@ -1,7 +1,7 @@
 """A plug-in provider that takes every node, and computes in float16 and int32 on the CPU. Importing it installs it.
 
 Like QNN, it has faults that no emulation knows: Tanh loses 3.5% of its gain, and Ceil is one float32 step too high.
-Where a Sigmoid reads a Neg, it fuses the two, and forgets the Neg. It crashes as it runs Sinh, and hangs in Cosh.
+Where a Sigmoid reads a Neg, it fuses the two, and forgets the Neg. It crashes in Sinh, hangs in Cosh and fails in Atan.
 """
 
 import os
@@ -59,6 +59,8 @@ class Session(ort.InferenceSession):
             os._exit(139)
         if "Cosh" in ops:
             time.sleep(600)
+        if "Atan" in ops:
+            raise RuntimeError("Invalid tensor.")
         return super().run(*arguments)
 
     def get_providers(self):
