@@ -94,6 +94,14 @@ def test_int8_pieces_load_at_opset_21(tmp_path, op, fuser):
     assert onnx.load(tmp_path / "bundle" / "subgraph_000.onnx").opset_import[0].version == 21
 
 
+@pytest.mark.parametrize("equation", ["abj,abj->ab", "...j,...j->..."])
+def test_a_size_of_1_that_an_einsum_broadcasts_is_not_folded(tmp_path, equation):
+    text = f"""g (float[2,1,4] a, float[2,m,4] b) => (t, y) {{
+        t = Einsum <equation = "{equation}"> (a, b)  y = Shape(t) }}"""
+    bundle = bundle_of(tmp_path, model_from(text), [CPU])
+    assert partita.run(bundle, {"a": floats(2, 1, 4), "b": floats(2, 3, 4)})["y"].tolist() == [2, 3]
+
+
 def requantized(source, target, parameters="s, z"):
     return f"{target}_q = QuantizeLinear({source}, {parameters}) {target} = DequantizeLinear({target}_q, {parameters})"
 

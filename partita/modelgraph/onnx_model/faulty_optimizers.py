@@ -13,6 +13,7 @@ from onnx import GraphProto, ModelProto, NodeProto, helper, shape_inference
 
 from partita.modelgraph.onnx_model.files.weight_store import is_stored
 from partita.modelgraph.onnx_model.protos import nested_nodes
+from partita.modelgraph.onnx_model.shapes.einsum import result_sizes
 from partita.modelgraph.onnx_model.shapes.schema_inference import ONNX_ERRORS
 from partita.modelgraph.onnx_model.shapes.tensor_info import MAX_VALUE_SIZE
 
@@ -146,7 +147,7 @@ def _has_misinferred_node(graph: _Graph) -> bool:
 
     Before opset 11, inference skips negative axes, and mixes the shapes of an If's branches. It also takes a Squeeze of
     an empty list for no change, pads a dilated pool otherwise, and gives an Attention with an open bias a width of 0.
-    And it takes a Concat's sizes from an empty weight, which the kernel skips.
+    And it takes a Concat's sizes from an empty weight, which the kernel skips, and an Einsum's from its first operand.
     """
     axes = [axis for node in graph.nodes("Squeeze", "Unsqueeze") for each in node.attribute for axis in each.ints]
     lists = [graph.shape(name) for node in graph.nodes("Squeeze") for name in node.input[1:]]
@@ -157,8 +158,19 @@ def _has_misinferred_node(graph: _Graph) -> bool:
         or (0,) in lists
         or any(empty_weights.intersection(node.input) for node in graph.nodes("Concat"))
         or any(map(_is_dilated_with_auto_pad, graph.nodes("AveragePool", "LpPool", "MaxPool")))
+        or any(_may_broadcast_first(graph, node) for node in graph.nodes("Einsum"))
         or not all(_is_fixed(graph.shape(name)) for name in biases if name)
     )
+
+
+def _may_broadcast_first(graph: _Graph, einsum: NodeProto) -> bool:
+    """Whether a letter of the result has the size 1 where it first appears, and may be larger in another operand."""
+    try:
+        letters = result_sizes(_attributes(einsum)["equation"].decode(), (graph.shape(n) or () for n in einsum.input))
+    except LookupError:
+        return False
+    pairs = (zip(first[::-1], other[::-1], strict=False) for first, *others in letters for other in others)
+    return any(size == 1 != later for pair in pairs for size, later in pair)
 
 
 def _is_dilated_with_auto_pad(pool: NodeProto) -> bool:

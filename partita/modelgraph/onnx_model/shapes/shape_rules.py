@@ -10,6 +10,7 @@ from itertools import zip_longest
 import numpy as np
 
 from partita.modelgraph.onnx_model import ir
+from partita.modelgraph.onnx_model.shapes.einsum import result_sizes
 from partita.modelgraph.onnx_model.shapes.symbolic import (
     Size,
     Symbolic,
@@ -102,16 +103,9 @@ def _matrix_product(context: InferenceContext, other: int = 1) -> list[Size]:
 
 def _einsum(context: InferenceContext) -> list[Size]:
     """Infer an Einsum. onnxruntime broadcasts a letter's sizes, where ONNX's inference takes the first."""
-    written, arrow, result = context.node.attribute("equation", "").replace(" ", "").replace("...", ".").partition("->")
-    by_letter: dict[str, list[Sequence[Size]]] = {}
-    for position, term in enumerate(written.split(",")):
-        sizes = list(context.shape(position))
-        extra = len(sizes) - len(term)
-        for letter in term:
-            by_letter.setdefault(letter, []).append([sizes.pop(0) for _ in range(extra + 1 if letter == "." else 1)])
-    if not arrow:
-        result = "".join(sorted(letter for letter in by_letter if letter == "." or written.count(letter) == 1))
-    return [size for letter in result for size in _broadcast_shapes(*by_letter[letter])]
+    shapes = map(context.shape, range(len(context.node.inputs)))
+    letters = result_sizes(context.node.attribute("equation", ""), shapes)
+    return [size for sizes in letters for size in _broadcast_shapes(*sizes)]
 
 
 def _range(context: InferenceContext) -> list[Size]:
