@@ -70,7 +70,10 @@ def original_names(name: str) -> Iterator[str]:
 
 def alone(model: Path, graph: Graph, fuser: str) -> str:
     """Nodes that optimization removes count as offloaded."""
-    assignment = assignment_of(open_session(model, Runtime(**QNN, fuser=fuser), alone=True))
+    try:
+        assignment = assignment_of(open_session(model, Runtime(**QNN, fuser=fuser), alone=True))
+    except Exception:  # onnxruntime's errors have no common class.
+        return "fails to load"
     on_cpu = {name for node in assignment.declined for name in original_names(node.name)}
     return f"{len(assignment.partitions)} ({offloaded(graph, on_cpu)})"
 
