@@ -68,7 +68,11 @@ def faulty_optimizers(model: ModelProto, empty_inputs: Collection[str] = ()) -> 
     inferred = _inferred(model) if is_sized else model.graph
     opset = max((each.version for each in model.opset_import if each.domain in ("", "ai.onnx")), default=0)
     graphs = list(_graphs(model.graph, inferred, _Graph(GraphProto(), {}, {}, opset, empty_inputs)))
-    return [name for name, is_broken_by in _FAULTS.items() if any(map(is_broken_by, graphs))]
+    try:
+        return [name for name, is_broken_by in _FAULTS.items() if any(map(is_broken_by, graphs))]
+    except IndexError:
+        # A node lacks an operand, so nothing can be told. onnxruntime names that node when it loads the model.
+        return list(_FAULTS)
 
 
 def _inferred(model: ModelProto) -> GraphProto:
@@ -165,8 +169,9 @@ def _has_misinferred_node(graph: _Graph) -> bool:
 
 def _may_broadcast_first(graph: _Graph, einsum: NodeProto) -> bool:
     """Whether a letter of the result has the size 1 where it first appears, and may be larger in another operand."""
+    equation = next((each.s.decode(errors="replace") for each in einsum.attribute if each.name == "equation"), "")
     try:
-        letters = result_sizes(_attributes(einsum)["equation"].decode(), (graph.shape(n) or () for n in einsum.input))
+        letters = result_sizes(equation, (graph.shape(name) or () for name in einsum.input))
     except LookupError:
         return False
     pairs = (zip(first[::-1], other[::-1], strict=False) for first, *others in letters for other in others)

@@ -13,7 +13,7 @@ from partita.modelgraph.model_writer import write_pieces
 from partita.modelgraph.onnx_model.onnx_reader import read_onnx
 from partita.modelgraph.onnx_model.shapes.scope import FunctionBodies
 from tests.support.command import partition
-from tests.support.onnx_models import floats, model_from, npu, read_options, refusal
+from tests.support.onnx_models import floats, model_from, npu, read_options, refusal, saved
 from tests.support.onnx_oracle import assert_same, run_bundle, run_whole
 
 GOOD = model_from(
@@ -123,6 +123,13 @@ def test_text_forms_as_people_save_them(tmp_path, form, encoding):
     partition(written(tmp_path, text.replace("\n", " \r\n").encode(encoding)), npu("Relu"), tmp_path / "bundle")
     feed = {"x": floats(2)}
     assert_same(run_bundle(tmp_path / "bundle", feed), run_whole(model, feed))
+
+
+def test_a_node_without_its_operand_is_written(tmp_path):
+    model = read_onnx(saved(model_from("g (float[2] x) => (int64[1] y) { y = Shape() }"), tmp_path), read_options())
+    graph = model.graph
+    piece = Piece("piece.onnx", tuple(node.name for node in graph.nodes), (), graph.outputs, Target())
+    assert list(write_pieces([(model, [piece])], tmp_path, no_progress).sha256) == ["piece.onnx"]
 
 
 @pytest.mark.slow
