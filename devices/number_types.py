@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 
 from partita.runtime.provider_spellings import is_on
 from partita.runtime.runtime_settings import Runtime, short_name
@@ -21,7 +21,11 @@ def _one_of_each_kind(types: list[NumberType]) -> list[NumberType]:
     return sorted(set(types))
 
 
-ComputesIn = Annotated[list[NumberType], AfterValidator(_one_of_each_kind)]
+def _lower_case(name: object) -> object:
+    return name.lower() if isinstance(name, str) else name
+
+
+ComputesIn = Annotated[list[Annotated[NumberType, BeforeValidator(_lower_case)]], AfterValidator(_one_of_each_kind)]
 """At most one type for floats, and one for integers."""
 
 

@@ -73,3 +73,7 @@ def test_a_presets_file_computes_in_what_the_preset_does(name):
 def test_a_bad_value_is_refused(given, message):
     with pytest.raises(PartitaError, match=f"computes_in.*{message}"):
         device(ops="*", computes_in=given)
+
+
+def test_the_letter_case_does_not_matter():
+    assert device(computes_in=["Float16", "INT32"]).computes_in == NPU
